@@ -1,0 +1,1 @@
+"""HDF5 files as rows, for any number of ranks. Importing this loads neither torch nor MPI."""

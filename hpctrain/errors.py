@@ -1,0 +1,23 @@
+"""The error for bad input, and help in wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A file or setting cannot be used. The message names it and says what to do."""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """Join names with commas, cutting a long list short."""
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - most:,} more" if len(words) > most else ""
+    return ", ".join(words[:most]) + rest
+
+
+def near_choices(wrong: str, choices: Iterable[str]) -> str:
+    """One sentence that offers the choices nearest to `wrong`, or else all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(wrong.lower(), by_lower_case, n=3):
+        return f"Did you mean {' or '.join(by_lower_case[name] for name in near)}?"
+    return f"The choices are: {listing(by_lower_case.values())}." if by_lower_case else ""

@@ -1,0 +1,96 @@
+"""Ways to start real processes and ranks, and to find the public test files."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import psutil
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+PROGRAMS = ROOT / "tests" / "programs"
+
+# Tests may run as root, on fewer cores than ranks, and stay on loopback.
+LOCAL_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def unavailable(reason):
+    """Skip the test, except in CI, which must have everything."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def shared(relative):
+    if not (SHARED / relative).exists():
+        unavailable(f"the public test file shared/{relative} is not beside this checkout")
+    return SHARED / relative
+
+
+def start(*command, env=None, cwd=None):
+    return subprocess.Popen(
+        [str(word) for word in command],
+        env={**os.environ, **LOCAL_MPI, **(env or {})},
+        cwd=cwd,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def kill_tree(process):
+    """SIGKILL a process that a test started, and everything below it."""
+    try:
+        victims = [*psutil.Process(process.pid).children(recursive=True), process]
+    except psutil.NoSuchProcess:
+        return
+    for victim in victims:
+        try:
+            os.kill(victim.pid, signal.SIGKILL)
+        except ProcessLookupError:
+            continue
+
+
+def finish(process, status=0, timeout=120):
+    """Wait for a process and check its exit status. `status=None` takes any but 0."""
+    try:
+        out, err = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        kill_tree(process)
+        out, err = process.communicate()
+        pytest.fail(f"still running after {timeout} s: {process.args}\n{out}\n{err}")
+    as_expected = process.returncode != 0 if status is None else process.returncode == status
+    assert as_expected, f"status {process.returncode} from {process.args}\n{out}\n{err}"
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def python_on(ranks):
+    """The words that start Python on that many ranks, or without a launcher for None."""
+    return [*(["mpirun", "-n", ranks] if ranks else []), sys.executable]
+
+
+def python(*words, ranks=None, status=0, timeout=120, env=None, cwd=None):
+    return finish(start(*python_on(ranks), *words, env=env, cwd=cwd), status, timeout)
+
+
+def hpctrain(*words, **options):
+    return python("-m", "hpctrain", *words, **options)
+
+
+def write_h5(path, options=None, **datasets):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        for name, values in datasets.items():
+            file.create_dataset(name, data=values, **(options or {}))
+    return path
