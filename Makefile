@@ -1,0 +1,41 @@
+# Every target sets up what it needs and can be run again. PYTHON picks the interpreter.
+export PYTHON ?= python3
+
+# For development only: the package itself takes any recent torch.
+TORCH := torch==2.13.0
+BIN := .venv/bin
+INSTALLED := .venv/installed
+DEMO := runs/demo
+
+.PHONY: demo test bench lint horovod
+
+demo: horovod
+	rm -rf $(DEMO)
+	$(BIN)/hpctrain pack docs/examples/power-plant/data.csv --out $(DEMO)/shards --targets PE
+	$(BIN)/hpctrain fit --train $(DEMO)/shards --valid_fraction 0.1 --hidden 128 128 \
+		--batch_size 128 --epochs 200 --print_epoch_loss 20 --ranks 2 --out $(DEMO)/run
+
+test: horovod
+	.ci/system-packages slurm
+	$(BIN)/python -m pytest
+
+bench: horovod
+	$(BIN)/python -m tests.benchmarks
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy hpctrain
+	$(BIN)/lint-imports
+
+horovod: $(INSTALLED)
+	.ci/system-packages horovod
+	$(BIN)/hpctrain install-horovod $(if $(HOROVOD_SOURCE),--source '$(HOROVOD_SOURCE)')
+
+$(INSTALLED): setup.cfg | $(BIN)/pip
+	$(BIN)/pip install $(TORCH) -e '.[dev,horovod,tensorboard]'
+	touch $@
+
+$(BIN)/pip:
+	.ci/system-packages python
+	$(PYTHON) -m venv .venv
