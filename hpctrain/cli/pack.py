@@ -1,0 +1,122 @@
+"""Turn tables and arrays into HDF5 shards with the fields x, y and, where known, w and ids."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hpctrain.errors import InputError, listing
+from hpctrain.units import format_size
+
+if TYPE_CHECKING:
+    from hpctrain.data.pack.packer import Summary
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        type=Path,
+        metavar="SOURCE",
+        help="a text table, an .npy, .npz or HDF5 file, or a DeepChem or HDF5 folder",
+    )
+    parser.add_argument(
+        "--out",
+        required=True,
+        type=Path,
+        metavar="DIR",
+        help="the folder for the shards; those of an earlier pack are replaced",
+    )
+
+    columns = parser.add_argument_group("columns or arrays, by name or by a pattern with *")
+    for flag, meaning in {
+        "--inputs": "become x (default: the numeric columns that are left)",
+        "--targets": "become y (default without --inputs: the last numeric column)",
+        "--weights": "become w: one for the row, or one for each target",
+    }.items():
+        columns.add_argument(
+            flag, nargs="+", action="extend", default=[], metavar="COL", help=meaning
+        )
+    columns.add_argument("--ids", metavar="COL", help="becomes ids (default: the first with text)")
+
+    shards = parser.add_argument_group("shards").add_argument
+    shards("--dtype", choices=["float32", "float64"], help="default: values are kept as they are")
+    shards("--compression", choices=["gzip"], help="default: none")
+    shards("--shard_size", default="256MiB", metavar="SIZE", help="before compression (256MiB)")
+    shards("--shard_rows", type=int, metavar="N", help="the most rows in a shard, in place of size")
+
+    text = parser.add_argument_group("text tables").add_argument
+    text("--separator", type=_separator, metavar="CHAR", help="also tab or space (default: found)")
+    text("--decimal", choices=[".", ","], metavar="MARK", help="a . or a , (default: found)")
+    text("--header", type=int, metavar="N", help="the line of names, 0 for none (default: found)")
+    text("--comment", metavar="MARK", help="starts lines to skip, '' for none (default: #)")
+    text("--encoding", default="utf-8", help="such as cp1252 or utf-16 (default: utf-8)")
+
+    hdf5 = parser.add_argument_group("HDF5").add_argument
+    hdf5("--row_axis", type=int, default=0, metavar="N", help="the axis that counts rows (0)")
+
+
+def run(args: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
+    from hpctrain.data.pack.folder import OutputFolder
+    from hpctrain.data.pack.packer import pack
+    from hpctrain.data.pack.sources import open_sources
+    from hpctrain.data.pack.text import TableFormat
+
+    ids = [args.ids] if args.ids else []
+    asked = {"x": args.inputs, "y": args.targets, "w": args.weights, "ids": ids}
+    table = TableFormat(args.separator, args.decimal, args.header, args.comment, args.encoding)
+    try:
+        out = OutputFolder(args.out, args.sources)
+        sources = list(open_sources(args.sources, asked, table, args.row_axis))
+        total = sum(source.size for source in sources)
+        with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+            summary = pack(
+                sources,
+                asked,
+                out,
+                args.dtype,
+                on_progress=lambda done: bar.update(done - bar.n),
+                shard_size=args.shard_size,
+                shard_rows=args.shard_rows,
+                compression=args.compression,
+            )
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error  # HDF5's own text is long.
+        raise InputError(f"Cannot pack: {error.filename or args.out}: {cause}.") from None
+    _report(summary, args)
+
+
+def _report(summary: "Summary", args: argparse.Namespace) -> None:
+    size = format_size(sum(shard.stat().st_size for shard in summary.shards))
+    shards = _count(len(summary.shards), "shard")
+    print(f"Packed {_count(summary.rows, 'row')} into {shards} ({size}) in {args.out}")
+    for name, row in summary.row_types.items():
+        kind = "text" if row.hasobject else row.base.name
+        origin = listing(summary.choice.get(name, ["1 for each target that is there"]), most=20)
+        print(f"  {name}: {kind} {(summary.rows, *row.shape)}: {origin}")
+    notes = list(summary.notes)
+    if summary.missing_targets:
+        notes.append(f"Weight 0 marks {_count(summary.missing_targets, 'missing target')}.")
+    if "w" in summary.row_types:
+        notes.append("Train with --weights w.")
+    if not args.inputs and not args.targets:
+        notes.append("These are the default choices. To change them, give --inputs and --targets.")
+    if summary.replaced:
+        notes.append(f"Replaced {_count(summary.replaced, 'shard')} of an earlier pack.")
+    for note in notes:
+        print(note)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _separator(word: str) -> str:
+    separator = _SEPARATOR_NAMES.get(word.lower(), word)
+    if len(separator) != 1 or separator in '"\r\n':
+        raise argparse.ArgumentTypeError(f"{word!r} is not one character, tab or space")
+    return separator
