@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -21,3 +22,10 @@ def near_choices(wrong: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(wrong.lower(), by_lower_case, n=3):
         return f"Did you mean {' or '.join(by_lower_case[name] for name in near)}?"
     return f"The choices are: {listing(by_lower_case.values())}." if by_lower_case else ""
+
+
+def require_at_least(lowest: int, **values: int | None) -> None:
+    """Each value that is given must be a whole number of at least `lowest`."""
+    for name, value in values.items():
+        if value is not None and not (isinstance(value, Integral) and value >= lowest):
+            raise InputError(f"{name} must be a whole number of at least {lowest}, not {value!r}.")

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import h5py
+import numpy as np
 import psutil
 import pytest
 
@@ -94,3 +95,17 @@ def write_h5(path, options=None, **datasets):
         for name, values in datasets.items():
             file.create_dataset(name, data=values, **(options or {}))
     return path
+
+
+def numbered_shards(folder, sizes, chunk=None):
+    """Shards in which row i has x = (i, i / 2) and y = -i. With `chunk` they are gzipped."""
+    first = 0
+    for number, size in enumerate(sizes):
+        rows = np.arange(first, first + size)
+        first += size
+        path = write_h5(folder / f"part{number}.h5")
+        with h5py.File(path, "a") as file:
+            for name, values in {"x": np.stack([rows, rows / 2], axis=1), "y": -rows}.items():
+                chunks = (min(chunk, size), *values.shape[1:]) if chunk and size else None
+                file.create_dataset(name, data=values, chunks=chunks, compression=chunks and "gzip")
+    return folder

@@ -1,0 +1,233 @@
+"""The reader's public face."""
+
+import copy
+import heapq
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from hpctrain.data.batch import Batch, take, view
+from hpctrain.data.blocks import DEFAULT_BUDGET, Blocks
+from hpctrain.data.catalog import Catalog
+from hpctrain.data.fields import Fields, named_fields
+from hpctrain.data.hdf5 import require_unchanged
+from hpctrain.data.order import Epoch
+from hpctrain.data.paths import Paths
+from hpctrain.data.reading import Table
+from hpctrain.data.selection import Selection, hold_out_rows, hold_out_trajectories
+from hpctrain.data.serving import from_memory, serve, slots_of
+from hpctrain.data.sharing import Alone, Communicator
+from hpctrain.data.streaming import stream
+from hpctrain.errors import InputError, near_choices, require_at_least
+from hpctrain.units import parse_size
+
+
+class ShardedDataset:
+    """The rows of many HDF5 files as one data set, shared among the ranks of `comm`.
+
+    Making one with `comm` is collective. Nothing else is, unless it takes a `comm` too.
+
+    Args:
+        paths: Files, folders or patterns.
+        fields: Dataset paths or `Field`s; a dict gives them other names.
+        comm: Any mpi4py communicator. None means one rank.
+        memory_budget: The buffers of one rank. Data that fits is read once and kept.
+        lanes: How many distant places each batch mixes when the data streams.
+
+    Attributes:
+        rank: This rank in `comm`.
+        size: The number of ranks in `comm`.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        fields: Fields = ("x", "y"),
+        comm: Communicator | None = None,
+        *,
+        memory_budget: int | str = DEFAULT_BUDGET,
+        lanes: int | None = None,
+    ) -> None:
+        comm = Alone() if comm is None else comm
+        require_at_least(1, lanes=lanes)
+        self.rank, self.size = comm.rank, comm.size
+        self._budget, self._lanes = parse_size(memory_budget), lanes
+        catalog = Catalog.scan(paths, named_fields(fields), comm)
+        everything = Selection.first(len(catalog))
+        blocks = Blocks.plan(catalog, everything, self._budget)
+        self._table = Table(catalog, everything, catalog.outputs, blocks)
+        self._memory: Batch | None = None
+        self._share_if_small(comm)
+        if blocks.warning and self.rank == 0:
+            warnings.warn(blocks.warning, stacklevel=2)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __repr__(self) -> str:
+        files = len(self._table.catalog.files)
+        return f"<ShardedDataset of {len(self):,} rows in {files:,} files: {self.shapes}>"
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of one row of each field, in the fields' order."""
+        return {name: output.shape for name, output in self._table.outputs.items()}
+
+    @property
+    def dtypes(self) -> dict[str, np.dtype]:
+        return {name: output.dtype for name, output in self._table.outputs.items()}
+
+    @property
+    def streams(self) -> bool:
+        """Whether the rows are too many for the memory budget, and are read in each epoch."""
+        return not self._table.blocks.fits_in_memory
+
+    def batches(
+        self,
+        batch_size: int,
+        epoch: int = 0,
+        shuffle: bool = True,
+        seed: int = 0,
+        *,
+        start: int = 0,
+        rank: int | None = None,
+        size: int | None = None,
+        worker: int = 0,
+        workers: int = 1,
+        drop_last: bool = False,
+        allow_duplicates: bool = False,
+        readers: int = 0,
+    ) -> Iterator[Batch]:
+        """This rank's slice, possibly empty, of each global batch of one epoch.
+
+        Args:
+            batch_size: The rows of all ranks together.
+            epoch: With `seed`, picks the shuffle.
+            shuffle: Without it, batch t is rows tB to tB + B - 1.
+            seed: With `epoch`, picks the shuffle.
+            start: The first step to give.
+            rank: Give this rank's view instead.
+            size: Divide batches among this many ranks instead.
+            worker: Give only this worker's part of the rank's slice.
+            workers: How many workers divide the slice.
+            drop_last: Leave out a short last batch.
+            allow_duplicates: Fill a short last batch from the epoch's first rows.
+            readers: Threads that read ahead. They never change the batches.
+        """
+        require_at_least(1, batch_size=batch_size)
+        require_at_least(0, epoch=epoch, seed=seed, start=start, readers=readers)
+        plan = Epoch(len(self), batch_size, epoch, seed, shuffle)
+        place = (*self._view(rank, size), worker, workers)
+        return serve(
+            partial(self._source, readers), plan, place, start, drop_last, allow_duplicates
+        )
+
+    def shards(
+        self, *, rank: int | None = None, size: int | None = None, worker: int = 0, workers: int = 1
+    ) -> list["Shard"]:
+        """Whole files for this rank and worker, balanced by rows, in the data set's order."""
+        rank, size = self._view(rank, size)
+        slots_of(0, rank, size, worker, workers)
+        catalog = self._table.catalog
+        edges = self._table.selection.positions_of(catalog.file_edges).tolist()
+        # Ties go to each rank's first worker before any rank's second.
+        loads, me, mine = [(0, owner) for owner in range(size * workers)], worker * size + rank, []
+        for file in np.argsort(-np.diff(edges), kind="stable").tolist():
+            load, owner = loads[0]
+            heapq.heapreplace(loads, (load + edges[file + 1] - edges[file], owner))
+            if owner == me:
+                mine.append(file)
+        return [
+            Shard(Path(catalog.files[file].path), range(edges[file], edges[file + 1]), self._table)
+            for file in sorted(mine)
+        ]
+
+    def split(
+        self, fraction: float, seed: int = 0, comm: Communicator | None = None
+    ) -> tuple["ShardedDataset", "ShardedDataset"]:
+        """The rest, and a held-out share: of rows, or of trajectories when rows are windows.
+
+        With `comm` the call is collective, and the ranks share the reading of small parts.
+        """
+        require_at_least(0, seed=seed)
+        catalog = self._table.catalog
+        if any(output.field.steps for output in catalog.outputs.values()):
+            edges = np.unique(self._table.selection.positions_of(catalog.trajectory_edges))
+            held_out = hold_out_trajectories(edges, fraction, seed)
+        else:
+            held_out = hold_out_rows(len(self), fraction, seed)
+        if not self.streams:
+            self._share_if_small(comm)
+            self._in_memory()
+        rest, valid = self._narrowed(held_out.complement(len(self))), self._narrowed(held_out)
+        rest._share_if_small(comm)
+        valid._share_if_small(comm)
+        return rest, valid
+
+    def subset(self, start: int, stop: int, fields: Iterable[str] = ()) -> "ShardedDataset":
+        """Rows `start` to `stop - 1`, with only `fields` if given. Rows keep their numbers."""
+        start, stop, _ = slice(start, stop).indices(len(self))
+        return self._narrowed(Selection(np.array([start]), np.array([stop])), fields)
+
+    def locate(self, row: int) -> tuple[Path, int]:
+        """The file that holds a row of `Batch.index`, and the row's number within that file."""
+        edges = self._table.catalog.file_edges
+        if not 0 <= row < edges[-1]:
+            raise IndexError(f"There is no row {row}: the files hold {edges[-1]}.")
+        file = int(edges.searchsorted(row, "right")) - 1
+        return Path(self._table.catalog.files[file].path), int(row - edges[file])
+
+    def _view(self, rank: int | None, size: int | None) -> tuple[int, int]:
+        return self.rank if rank is None else rank, self.size if size is None else size
+
+    def _source(self, readers: int, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
+        if not slots:
+            return (self._table.allocate(0) for _ in steps)
+        if self.streams:
+            return stream(self._table, epoch, slots, steps, self._lanes, readers)
+        for file in self._table.catalog.files[self.rank :: self.size]:
+            require_unchanged(file.stamps)
+        return from_memory(self._in_memory(), epoch, slots, steps)
+
+    def _share_if_small(self, comm: Communicator | None) -> None:
+        if comm is not None and comm.size > 1 and not self.streams and self._memory is None:
+            self._memory = self._table.read_together(comm)
+
+    def _in_memory(self) -> Batch:
+        if self._memory is None:
+            self._memory = self._table.read(0, len(self))
+        return self._memory
+
+    def _narrowed(self, positions: Selection, fields: Iterable[str] = ()) -> "ShardedDataset":
+        table, names = self._table, list(fields) or list(self._table.outputs)
+        for name in names:
+            if name not in table.outputs:
+                raise InputError(f"There is no field {name!r}. {near_choices(name, table.outputs)}")
+        selection = table.selection.within(positions)
+        blocks = Blocks.plan(table.catalog, selection, self._budget)
+        part = copy.copy(self)
+        part._table = Table(table.catalog, selection, {n: table.outputs[n] for n in names}, blocks)
+        if self._memory is not None:
+            rows = Batch({name: self._memory[name] for name in names}, self._memory.index)
+            if len(positions.starts) == 1:
+                part._memory = view(rows, positions.starts[0], positions.stops[0])
+            else:
+                part._memory = take(rows, positions.rows_at(np.arange(len(positions))))
+        return part
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One file of a data set, and which of the data set's rows it holds."""
+
+    path: Path
+    rows: range
+    _table: Table = field(repr=False, compare=False)
+
+    def read(self) -> Batch:
+        """All of the file's rows at once, whatever the memory budget."""
+        return self._table.read(self.rows.start, self.rows.stop)

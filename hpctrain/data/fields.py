@@ -1,0 +1,79 @@
+"""What the user asks to read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+
+from hpctrain.errors import InputError
+
+LENGTHS = "lengths"
+
+
+@dataclass(frozen=True)
+class Field:
+    """A field with options. A plain string is a Field with the defaults.
+
+    Attributes:
+        path: A dataset, or `path:member` of a compound type. `*` matches within one name.
+        row_axis: The axis that counts rows, not counting `trajectory_axis`.
+        trajectory_axis: An axis that counts trajectories, when one dataset holds several.
+        steps: Make each row a window over time, and give these of its steps: `range(k)` for
+            the first k, `range(k, k + m)` for the m that follow.
+        constant: The dataset has no row axis: repeat it for each row of its file, group or
+            trajectory.
+        pad: Pad rows to the longest, or to this length, even where files disagree.
+        lengths: Rows lie end to end in the dataset, and this other dataset holds their lengths.
+        decode: Apply netCDF's packing attributes, and give its fill values as NaN.
+    """
+
+    path: str
+    _: KW_ONLY
+    row_axis: int = 0
+    trajectory_axis: int | None = None
+    steps: range | None = None
+    constant: bool = False
+    pad: bool | int = False
+    lengths: str | None = None
+    decode: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.path.strip("/"):
+            raise InputError(f"{self.path!r} is not a field. Give a dataset's path, such as 'x'.")
+        steps = self.steps
+        if steps is not None and not (
+            isinstance(steps, range) and steps and steps.start >= 0 and steps.step > 0
+        ):
+            raise InputError(
+                f"The steps of {self.path!r} must be a rising range, such as range(4), "
+                f"not {steps!r}."
+            )
+
+
+Fields = str | Field | Iterable[str | Field] | Mapping[str, str | Field]
+
+
+def named_fields(fields: Fields) -> dict[str, Field]:
+    """Each field under its name in a batch, which is its path unless a mapping renames it."""
+    if isinstance(fields, str | Field):
+        fields = [fields]
+    if isinstance(fields, Mapping):
+        named = {name: _as_field(field) for name, field in fields.items()}
+    else:
+        named = {}
+        for field in map(_as_field, fields):
+            if named.setdefault(field.path, field) != field:
+                raise InputError(
+                    f"The field {field.path!r} is given twice with different options. "
+                    "Name each in a dict: fields={'now': ..., 'next': ...}."
+                )
+    if all(field.constant for field in named.values()):
+        raise InputError("Give at least one field that has rows.")
+    return named
+
+
+def lengths_name(name: str) -> str:
+    """The name under which a padded field's true lengths appear."""
+    return f"{name}:{LENGTHS}"
+
+
+def _as_field(field: str | Field) -> Field:
+    return field if isinstance(field, Field) else Field(field)
