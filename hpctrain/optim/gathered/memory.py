@@ -1,0 +1,46 @@
+"""How much more memory this process may take."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def available_memory() -> int:
+    """Bytes: the machine's free memory, or what a cgroup or SLURM leaves if that is less."""
+    used = psutil.Process().memory_info().rss
+    limits = [*cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")), *_slurm_limits()]
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+
+
+def cgroup_limits(membership: Path, mount: Path) -> Iterator[int]:
+    """The memory limits of this process's control groups and of those above them."""
+    for line in _text(membership).splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        relative = Path(group.lstrip("/"))
+        for folder in (relative, *relative.parents):
+            if (limit := _text(mount / controllers / folder / name)).isdecimal():
+                yield int(limit)
+
+
+def _slurm_limits() -> Iterator[int]:
+    # SLURM can enforce these by polling, without a cgroup. They are in MiB, and 0 means all.
+    per_node = _variable("SLURM_MEM_PER_NODE")
+    if mebibytes := per_node or _variable("SLURM_MEM_PER_CPU") * _variable("SLURM_CPUS_ON_NODE"):
+        yield mebibytes << 20
+
+
+def _variable(name: str) -> int:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() else 0
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,231 @@
+"""Optimizer lines, as in RuNNer's input.nn. Importing loads no torch or MPI.
+
+    default_optimizer adam lr=0.001 loss_function=mae
+    optimizer 1 kalman nue=0.9987 p_initial=1.0 lambda=0.98   # a comment
+    optimizer 2 lr=0.01
+
+The default line gives its type to the lines that name none, and each of its keys to every line
+whose type has that key. Its loss_function passes over the Kalman filter, which fits squared errors.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hpctrain.errors import InputError, listing
+from hpctrain.optim.gathered.keys import Value
+from hpctrain.optim.kinds import DEFAULT_KIND, LOSS_KEY, check_together, keys_of, uses_jacobian
+from hpctrain.units import format_size
+
+MAX_FILE_BYTES = 16 << 20
+_NUMBERED, _DEFAULT = "optimizer", "default_optimizer"
+_EXAMPLE = "'optimizer 1 kalman lambda=0.98'"
+
+
+@dataclass(frozen=True)
+class OptimizerLine:
+    """One optimizer. `options` holds the keys that its own line or the default line gave."""
+
+    index: int
+    kind: str
+    options: dict[str, bool | int | float | str]
+    loss_function: str | None = None
+
+    def __str__(self) -> str:
+        values = self.options | ({LOSS_KEY: self.loss_function} if self.loss_function else {})
+        pairs = [f"{key}={_written(value)}" for key, value in values.items()]
+        return " ".join([_NUMBERED, str(self.index), self.kind, *pairs])
+
+
+def parse_optimizers(lines: Sequence[str]) -> list[OptimizerLine]:
+    """The optimizers of the `optimizer` setting, by index.
+
+    It holds optimizer lines, or one short form such as `sgd momentum=0.9`, which is optimizer 1.
+    """
+    texts = _whole_lines([lines] if isinstance(lines, str) else lines)
+    for text in texts:
+        if len(texts) > 1 and not _has_keyword(text):
+            raise InputError(
+                f"{_quoted(text)} stands among other optimizer lines, so it must start with "
+                f"{_DEFAULT}, or with {_NUMBERED} and a number, as in {_EXAMPLE}."
+            )
+    return _resolved([_split(text, f"In {_quoted(text)}") for text in texts or [DEFAULT_KIND]])
+
+
+def read_optimizer_lines(path: str | os.PathLike[str]) -> list[str]:
+    """The checked optimizer lines of a file of up to 16 MiB, whose other lines are ignored."""
+    try:
+        with Path(path).open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read optimizer lines from {path}: {error.strerror}.") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path} is larger than {format_size(MAX_FILE_BYTES)}. "
+            "Put the optimizer lines in a smaller file."
+        )
+    texts = enumerate(_bare_lines(content.decode("utf-8-sig", errors="replace")), start=1)
+    found = {number: text for number, text in texts if _has_keyword(text)}
+    if not found:
+        raise InputError(
+            f"{path} has no line that starts with {_NUMBERED} or {_DEFAULT}. "
+            f"Add one such as {_EXAMPLE}, and save the file as plain text (UTF-8, not UTF-16)."
+        )
+    _resolved([_split(text, f"{path}, line {n} ({_quoted(text)})") for n, text in found.items()])
+    return list(found.values())
+
+
+def with_option(lines: Sequence[str], key: str, value: Any, index: int | None = None) -> list[str]:
+    """Canonical lines with `key` set on optimizer `index`, or on all whose type has that key."""
+    optimizers, key = parse_optimizers(lines), key.lower()
+    if index is None:
+        # If none has the key, reading it for the first one lists the choices.
+        chosen = [line for line in optimizers if _inherits(line.kind, key)] or optimizers[:1]
+    elif not (chosen := [line for line in optimizers if line.index == index]):
+        indices = listing(line.index for line in optimizers)
+        raise InputError(
+            f"There is no optimizer {index} to set {key} on. The choices are: {indices}."
+        )
+    changed = {line.index: line for line in optimizers}
+    for line in chosen:
+        with _blaming(f"Setting {key} in {_quoted(str(line))}"):
+            values = line.options | ({LOSS_KEY: line.loss_function} if line.loss_function else {})
+            values |= keys_of(line.kind).read(line.kind, [(key, value)])
+            changed[line.index] = _checked(line.index, line.kind, values)
+            if any(re.search(r"^$|[\s=#!]", text) for text in map(_written, values.values())):
+                raise InputError(f"{key} must be one word without =, # or !, not {value!r}.")
+    return [str(line) for line in changed.values()]
+
+
+@dataclass(frozen=True)
+class _Fields:
+    """A line's words, not yet checked against its type. The default line has no index."""
+
+    place: str
+    index: int | None
+    kind: str | None
+    pairs: list[tuple[str, str]]
+
+
+def _bare_lines(text: str) -> list[str]:
+    """The lines without comments and with single spaces."""
+    lines = re.split(r"\r\n|\r|\n", text)
+    return [" ".join(line.partition("#")[0].partition("!")[0].split()) for line in lines]
+
+
+def _has_keyword(text: str) -> bool:
+    # A slip such as `optimizer1` or `optimizer=adam` must be refused rather than passed over.
+    return bool(re.match(rf"({_NUMBERED}|{_DEFAULT})(?![a-z_])", text.lower()))
+
+
+def _whole_lines(items: Sequence[str]) -> list[str]:
+    """The items' lines, joined again where a shell split one into words."""
+    texts: list[str] = []
+    for item in items:
+        if not isinstance(item, str):
+            raise InputError(f"An optimizer line must be text such as {_EXAMPLE}, not {item!r}.")
+        lines = [text for text in _bare_lines(item) if text]
+        if texts and lines and not _has_keyword(lines[0]):
+            texts[-1] += " " + lines.pop(0)
+        texts += lines
+    return texts
+
+
+def _split(text: str, place: str) -> _Fields:
+    words = re.sub(r" ?([=,]) ?", r"\1", text).split()
+    index: int | None = 1
+    with _blaming(place):
+        if _has_keyword(text):
+            keyword = words.pop(0).lower()
+            if keyword == _DEFAULT:
+                index = None
+            elif keyword == _NUMBERED and words and re.fullmatch(r"0*[1-9][0-9]{0,8}", words[0]):
+                index = int(words.pop(0).lstrip("0"))
+            else:
+                raise InputError(
+                    f"A line starts with the word {_DEFAULT}, or with the word {_NUMBERED} and a "
+                    f"number from 1 up, as in {_EXAMPLE}."
+                )
+        kind = words.pop(0).lower() if words and "=" not in words[0] else None
+        if kind:
+            keys_of(kind)
+        pairs = []
+        for word in words:
+            key, _, value = word.partition("=")
+            if not key or not value or "=" in value:
+                raise InputError(f"Write key=value after the type, not {_quoted(word)}.")
+            pairs.append((key.lower(), value))
+    return _Fields(place, index, kind, pairs)
+
+
+def _resolved(lines: list[_Fields]) -> list[OptimizerLine]:
+    by_index: dict[int | None, _Fields] = {}
+    for line in lines:
+        if by_index.setdefault(line.index, line) is not line:
+            name = _DEFAULT if line.index is None else f"{_NUMBERED} {line.index}"
+            advice = "Keep one" if line.index is None else "Give each its own number"
+            raise InputError(f"{line.place}: There is already a line for {name}. {advice}.")
+    default = by_index.get(None, _Fields("", None, None, []))
+    numbered = {index: line for index, line in by_index.items() if index is not None}
+    numbered = numbered or {1: _Fields(default.place, 1, None, [])}
+    kinds = {index: line.kind or default.kind or DEFAULT_KIND for index, line in numbered.items()}
+    with _blaming(default.place):
+        _check_default(default, set(kinds.values()), alone=len(lines) == 1)
+    optimizers = []
+    for index, kind in sorted(kinds.items()):
+        keys, line = keys_of(kind), numbered[index]
+        with _blaming(default.place):
+            inherited = keys.read(
+                kind, [pair for pair in default.pairs if _inherits(kind, pair[0])]
+            )
+        with _blaming(line.place):
+            optimizers.append(_checked(index, kind, inherited | keys.read(kind, line.pairs)))
+    return optimizers
+
+
+def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> None:
+    """Each key must suit the default line's own type or, if it names none, a type in use."""
+    kind = default.kind or DEFAULT_KIND
+    others = set() if default.kind else kinds_in_use - {kind}
+    pairs = [pair for pair in default.pairs if not any(_inherits(k, pair[0]) for k in others)]
+    for key, _ in pairs:
+        if others and key not in keys_of(kind).names:
+            names = dict.fromkeys(name for k in sorted(kinds_in_use) for name in keys_of(k).names)
+            raise InputError(
+                f"No optimizer has the key {key!r}. The choices are: {', '.join(names)}."
+            )
+    values = keys_of(kind).read(kind, pairs)
+    if alone:
+        _checked(1, kind, values)
+
+
+def _inherits(kind: str, key: str) -> bool:
+    """Whether a key that is meant for all optimizers reaches one of this kind."""
+    return key in keys_of(kind).names and not (key == LOSS_KEY and uses_jacobian(kind))
+
+
+def _checked(index: int, kind: str, values: dict[str, Value]) -> OptimizerLine:
+    options = {key: value for key, value in values.items() if key != LOSS_KEY}
+    loss_function = str(values[LOSS_KEY]) if LOSS_KEY in values else None
+    check_together(kind, options, loss_function)
+    return OptimizerLine(index, kind, options, loss_function)
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def _written(value: Value) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _quoted(text: str) -> str:
+    return repr(text if len(text) <= 200 else text[:200] + "...")
