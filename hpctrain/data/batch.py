@@ -1,15 +1,22 @@
 """Rows in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+
+# Small batches are gathered this much at a time, which a core's cache still holds.
+_GATHERED_BYTES = 2**17
 
 
 class Batch(dict[str, np.ndarray]):
     """One array per field, and in `index` the rows' numbers in the whole data set."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], index: np.ndarray) -> None:
-        super().__init__(arrays)
+    __slots__ = ("index",)
+
+    def __init__(
+        self, arrays: Mapping[str, np.ndarray] | Iterable[tuple[str, np.ndarray]], index: np.ndarray
+    ) -> None:
+        self.update(arrays)
         self.index = index
 
 
@@ -17,6 +24,17 @@ def take(batch: Batch, picks: np.ndarray) -> Batch:
     """A copy of the picked rows."""
     arrays = {name: array.take(picks, axis=0) for name, array in batch.items()}
     return Batch(arrays, batch.index.take(picks))
+
+
+def take_each(batch: Batch, picks: np.ndarray) -> Iterator[Batch]:
+    """One batch for each row of `picks`. They share no row with `batch` or with each other."""
+    row_bytes = sum(array[:1].nbytes for array in (*batch.values(), batch.index))
+    at_once = max(1, _GATHERED_BYTES // max(1, row_bytes * picks.shape[1]))
+    names = tuple(batch)
+    for first in range(0, len(picks), at_once):
+        gathered = take(batch, picks[first : first + at_once])
+        for index, *arrays in zip(gathered.index, *gathered.values(), strict=True):
+            yield Batch(zip(names, arrays), index)  # noqa: B905  (strict doubles zip's cost)
 
 
 def view(batch: Batch, start: int, stop: int) -> Batch:

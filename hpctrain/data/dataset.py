@@ -13,7 +13,8 @@ import numpy as np
 from hpctrain.data.batch import Batch, take, view
 from hpctrain.data.blocks import DEFAULT_BUDGET, Blocks
 from hpctrain.data.catalog import Catalog
-from hpctrain.data.fields import Fields, named_fields
+from hpctrain.data.fields import Field, Fields, named_fields
+from hpctrain.data.fingerprint import fingerprint
 from hpctrain.data.hdf5 import require_unchanged
 from hpctrain.data.order import Epoch
 from hpctrain.data.paths import Paths
@@ -71,6 +72,11 @@ class ShardedDataset:
     def __repr__(self) -> str:
         files = len(self._table.catalog.files)
         return f"<ShardedDataset of {len(self):,} rows in {files:,} files: {self.shapes}>"
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """Each array of a batch by its name, including the lengths of padded fields."""
+        return {name: output.field for name, output in self._table.outputs.items()}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -180,6 +186,13 @@ class ShardedDataset:
             raise IndexError(f"There is no row {row}: the files hold {edges[-1]}.")
         file = int(edges.searchsorted(row, "right")) - 1
         return Path(self._table.catalog.files[file].path), int(row - edges[file])
+
+    def fingerprint(self) -> dict[str, str | int]:
+        """Counts and digests that change with the data, but not with its folder or the ranks.
+
+        It reads a sample of the values, from at most 16 places.
+        """
+        return fingerprint(self._table, self._memory)
 
     def _view(self, rank: int | None, size: int | None) -> tuple[int, int]:
         return self.rank if rank is None else rank, self.size if size is None else size

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hpctrain.data.batch import Batch, join, take
+from hpctrain.data.batch import Batch, join, take, take_each
 from hpctrain.data.order import Epoch
 from hpctrain.data.sizing import share
 from hpctrain.errors import InputError
@@ -16,8 +16,11 @@ Source = Callable[[Epoch, range, range], Iterator[Batch]]
 
 def from_memory(rows: Batch, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
     order, size = epoch.permutation(), epoch.batch_size
-    for step in steps:
-        yield take(rows, order[step * size + slots.start : step * size + slots.stop])
+    whole = epoch.rows // size
+    by_step = order[: whole * size].reshape(whole, size)
+    yield from take_each(rows, by_step[steps.start : steps.stop, slots.start : slots.stop])
+    if whole in steps:
+        yield take(rows, order[whole * size :][slots.start : slots.stop])
 
 
 def count_steps(rows: int, batch_size: int, drop_last: bool = False) -> int:
