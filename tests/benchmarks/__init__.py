@@ -1,0 +1,1 @@
+"""Speed and memory beside peers. `python -m tests.benchmarks [SECTION ...]` runs them."""
