@@ -33,7 +33,7 @@ horovod: $(INSTALLED)
 	$(BIN)/hpctrain install-horovod $(if $(HOROVOD_SOURCE),--source '$(HOROVOD_SOURCE)')
 
 $(INSTALLED): setup.cfg | $(BIN)/pip
-	$(BIN)/pip install $(TORCH) -e '.[dev,horovod,tensorboard]'
+	$(BIN)/pip install $(TORCH) -e '.[dev,horovod,onnx,tensorboard]'
 	touch $@
 
 $(BIN)/pip:

@@ -1,4 +1,4 @@
-"""The error for bad input, and help in wording it."""
+"""The ways a run ends early, and help in wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,6 +7,20 @@ from numbers import Integral
 
 class InputError(ValueError):
     """A file or setting cannot be used. The message names it and says what to do."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a reason that the message gives in full."""
+
+
+class Interrupted(SystemExit):
+    """A signal or `max_time` stopped the run, which can resume. Uncaught, it exits with 75."""
+
+    def __init__(self) -> None:
+        super().__init__(75)  # EX_TEMPFAIL
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Interrupted, ()
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

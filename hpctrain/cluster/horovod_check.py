@@ -2,29 +2,15 @@
 
 import importlib.util
 import json
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from hpctrain.cluster.launcher import local_environment
+
 RANKS = 2
 _SECONDS = 180  # the first import of torch from a parallel file system can take minutes
-
-# With these hidden, mpirun ignores the allocation around it and starts its ranks right here.
-_JOB_VARIABLES = ("SLURM_", "PMI_", "PMIX_")
-
-# A login node may be busy, lack the cluster's fabric, or be a container's root.
-_ON_THIS_NODE = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-}
 
 
 def find_fault() -> str | None:
@@ -33,10 +19,9 @@ def find_fault() -> str | None:
         return "Horovod is not installed."
     if not shutil.which("mpirun"):
         return "There is no mpirun on PATH."
-    outside_job = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
     with subprocess.Popen(
         ["mpirun", "-n", str(RANKS), sys.executable, "-m", "mpi4py", "-m", __name__],
-        env={**_ON_THIS_NODE, **outside_job},
+        env=local_environment(),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,0 +1,101 @@
+"""The three ways to sum a flat tensor over the ranks."""
+
+import importlib.util
+import socket
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from hpctrain.cluster.group import Group
+from hpctrain.errors import InputError, near_choices
+
+NAMES = ("auto", "horovod", "mpi", "torch")
+
+# Sums one tensor, always the same, in place.
+Summer = Callable[[], Any]
+
+
+class Backend:
+    """One rank has nothing to exchange. Subclasses supply `_summer`."""
+
+    reaches_gpus = False
+
+    def __init__(self, name: str, group: Group) -> None:
+        self.name, self.group = name, group
+
+    def summer(self, flat: torch.Tensor) -> Summer:
+        """A function that sums `flat` over the ranks. Making and calling it are collective."""
+        if self.group.size == 1:
+            return lambda: None
+        if flat.is_cpu or self.reaches_gpus:
+            return partial(self.group.wait, "the gradient exchange", self._summer(flat))
+        on_host = torch.empty_like(flat, device="cpu", pin_memory=True)
+        sum_on_host = self.summer(on_host)
+        return lambda: (on_host.copy_(flat), sum_on_host(), flat.copy_(on_host))
+
+    def _summer(self, flat: torch.Tensor) -> Summer:
+        raise NotImplementedError
+
+
+class MpiBackend(Backend):
+    def _summer(self, flat: torch.Tensor) -> Summer:
+        from mpi4py import MPI
+
+        return partial(self.group.comm.Allreduce, MPI.IN_PLACE, flat.numpy())  # type: ignore[attr-defined]
+
+
+class TorchBackend(Backend):
+    """Gloo on CPUs and NCCL on GPUs, in process groups that the host program never sees."""
+
+    reaches_gpus = True
+
+    def _summer(self, flat: torch.Tensor) -> Summer:
+        ranks = _process_group(self.group, flat.is_cuda)
+        return lambda: ranks.allreduce([flat]).wait()
+
+
+def start_backend(name: str, group: Group) -> Backend:
+    """Collective, and cheap after the first time."""
+    if name not in NAMES:
+        raise InputError(f"There is no backend {name!r}. {near_choices(name, NAMES)}")
+    has_mpi = group.size == 1 or hasattr(group, "comm")
+    installed = importlib.util.find_spec("horovod") is not None
+    if name == "auto":
+        name = "torch" if not has_mpi else "horovod" if installed and not group.borrowed else "mpi"
+    if len(set(names := group.allgather(name))) > 1:
+        raise InputError(
+            f"The ranks differ in their backend: {' and '.join(sorted(set(names)))}. "
+            "Give them one Python environment, or set backend."
+        )
+    if name != "torch" and not has_mpi:
+        raise InputError(f"The {name} backend needs mpirun or srun. Under torchrun, use torch.")
+    if name == "horovod" and not installed:
+        raise InputError("Horovod is not installed. Run `hpctrain install-horovod`, or use mpi.")
+    if group.size == 1:
+        return Backend(name, group)
+    if name == "horovod":
+        from hpctrain.cluster.horovod_backend import HorovodBackend
+
+        return HorovodBackend(name, group)
+    return (MpiBackend if name == "mpi" else TorchBackend)(name, group)
+
+
+@cache
+def _process_group(group: Group, on_gpus: bool) -> Any:
+    import torch.distributed as dist
+
+    from hpctrain.cluster.torch_group import NO_TIMEOUT
+
+    one_node = group.local_size == group.size
+    address = None
+    if group.rank == 0:
+        server = socket.create_server(("127.0.0.1" if one_node else "", 0))
+        address = ("127.0.0.1" if one_node else socket.gethostname(), server.getsockname()[1])
+    host, port = group.bcast(address)
+    descriptor = server.detach() if group.rank == 0 else None
+    store = dist.TCPStore(host, port, group.size, group.rank == 0, master_listen_fd=descriptor)
+    if on_gpus:
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, NO_TIMEOUT)
+    return dist.ProcessGroupGloo(store, group.rank, group.size, NO_TIMEOUT)

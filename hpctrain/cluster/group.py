@@ -1,0 +1,112 @@
+"""The ranks of a job, and the small messages between them. Gradients go through a backend."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from hpctrain.errors import InputError, RunError
+
+T = TypeVar("T")
+
+
+class PeerFailure(RunError):
+    """Another rank has raised an error, and reports it."""
+
+
+class Group:
+    """One rank alone. Subclasses supply the methods that start with an underscore, and `abort`.
+
+    Attributes:
+        waits: Rises on entering and on leaving each collective, so it is odd inside one.
+        waiting_in: The latest collective.
+        phase: What the job is busy with, for messages.
+        stall_timeout: Seconds after which the watchdog gives up on a collective, or None.
+        stall_folder: A folder that all ranks see, for the watchdog's markers.
+        last_words: Called with the reason before this rank aborts the job.
+    """
+
+    rank = local_rank = 0
+    size = local_size = 1
+    # Whether the ranks are a caller's own communicator, and whether a waiting MPI frees its core.
+    borrowed = yields = False
+
+    def __init__(self) -> None:
+        self.waits, self.waiting_in, self.phase = 0, "", "start-up"
+        self.stall_timeout: float | None = None
+        self.stall_folder = Path()
+        self.last_words: Callable[[str], None] | None = None
+
+    def wait(self, name: str, collective: Callable[..., T], *arguments: Any) -> T:
+        """Run a collective where the watchdog can see it."""
+        self.waiting_in = name
+        self.waits += 1
+        try:
+            return collective(*arguments)
+        finally:
+            self.waits += 1
+
+    def bcast(self, obj: Any, root: int = 0) -> Any:
+        return self.wait("a broadcast", self._bcast, obj, root)
+
+    def gather(self, obj: Any, root: int = 0) -> Any:
+        return self.wait("a gather", self._gather, obj, root)
+
+    def allgather(self, sendobj: Any) -> list[Any]:
+        return self.wait("an all-gather", self._allgather, sendobj)
+
+    def allgather_on_node(self, obj: Any) -> list[Any]:
+        return self.wait("an all-gather", self._allgather_on_node, obj)
+
+    def each(self, work: Callable[[], T]) -> T:
+        """This rank's result. If any rank's work raises an error, every rank raises one."""
+        try:
+            result = work()
+        except (Exception, SystemExit) as error:
+            self.raise_together(error)
+            raise
+        self.raise_together(None)
+        return result
+
+    def first(self, work: Callable[[], T]) -> T:
+        """Rank 0's result, or an error, on every rank."""
+        return self.bcast(self.each(work if self.rank == 0 else _nothing))
+
+    def raise_together(self, error: BaseException | None) -> None:
+        """Raise on every rank if any has an error. Bad input is the same error on all."""
+        words = None if error is None else (isinstance(error, InputError), str(error))
+        for rank, theirs in enumerate(self.allgather(words)):
+            if theirs is None:
+                continue
+            if error is not None and (theirs == words or not isinstance(error, InputError)):
+                raise error
+            is_bad_input, text = theirs
+            raise InputError(text) if is_bad_input else PeerFailure(f"Rank {rank} failed: {text}")
+
+    def fellow_failures(self, mine: T, seconds: float) -> list[T] | None:
+        """What each rank passed, if all of them call this within `seconds`."""
+        return [mine]
+
+    def departed(self) -> int | None:
+        """A rank that has exited without joining the collective that this one waits in."""
+        return None
+
+    def abort(self, status: int) -> NoReturn:
+        """End every rank now."""
+        os._exit(status)
+
+    def _bcast(self, obj: Any, root: int) -> Any:
+        return obj
+
+    def _gather(self, obj: Any, root: int) -> Any:
+        return [obj]
+
+    def _allgather(self, obj: Any) -> list[Any]:
+        return [obj]
+
+    def _allgather_on_node(self, obj: Any) -> list[Any]:
+        return [obj]
+
+
+def _nothing() -> Any:
+    return None
