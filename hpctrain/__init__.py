@@ -1,6 +1,30 @@
 """Train PyTorch models on HDF5 files with Horovod, MPI and SLURM."""
 
-from hpctrain.errors import InputError
+from typing import TYPE_CHECKING
+
+from hpctrain.errors import InputError, Interrupted, RunError
+from hpctrain.lazy import exporting
+
+if TYPE_CHECKING:
+    from hpctrain.train.batch_sources import TestDataBase, TrainDataBase
+    from hpctrain.trainer import DistributedTrainer, load_model
 
 __version__ = "0.1.0"
-__all__ = ["InputError"]
+__all__ = [
+    "DistributedTrainer",
+    "InputError",
+    "Interrupted",
+    "RunError",
+    "TestDataBase",
+    "TrainDataBase",
+    "load_model",
+]
+__getattr__ = exporting(
+    __name__,
+    {
+        "DistributedTrainer": "hpctrain.trainer",
+        "TestDataBase": "hpctrain.train.batch_sources",
+        "TrainDataBase": "hpctrain.train.batch_sources",
+        "load_model": "hpctrain.trainer",
+    },
+)

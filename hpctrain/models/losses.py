@@ -1,0 +1,157 @@
+"""Losses as a sum and a weight, which add up over parts and ranks and are divided once."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hpctrain.errors import InputError
+from hpctrain.models.importing import find
+from hpctrain.models.network import as_tuple
+from hpctrain.models.targets import labels_for, require_same_shape, spread
+
+Kind = Literal["regression", "classes", "binary", "own"]
+Weights = tuple[Tensor | None, ...]
+
+_NAMED: dict[str, tuple[Kind, Callable[..., Tensor]]] = {
+    "mse": ("regression", functional.mse_loss),
+    "mae": ("regression", functional.l1_loss),
+    "huber": ("regression", functional.huber_loss),
+    "cross_entropy": ("classes", functional.cross_entropy),
+    "bce": ("binary", functional.binary_cross_entropy_with_logits),
+}
+_TORCH_KINDS: dict[Kind, tuple[type, ...]] = {
+    "regression": (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss),
+    "classes": (nn.CrossEntropyLoss, nn.NLLLoss),
+    "binary": (nn.BCEWithLogitsLoss, nn.BCELoss),
+}
+
+
+class Loss:
+    """`given` is a name, `module:name`, a function, a module, or a factory of either.
+
+    Attributes:
+        is_mean: Whether the sum is divided by the weight.
+        threshold: The output above which a binary prediction is 1.
+    """
+
+    def __init__(self, given: Any, reduction: str = "mean") -> None:
+        self.name = given if isinstance(given, str) else None
+        if isinstance(given, str) and given not in _NAMED:
+            given = find("loss", given)
+        if isinstance(given, type) or (callable(given) and not _arguments(given)):
+            given = given()
+        self.is_mean = "sum" not in (reduction, getattr(given, "reduction", None))
+        self.threshold = 0.5 if isinstance(given, nn.BCELoss) else 0.0
+        self.ignored_label: int = getattr(given, "ignore_index", -100)
+        self.kind: Kind
+        self.kind, self._function = _per_element(given)
+        self._spreads = self.kind == "own" and len(_arguments(given)) > 2
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        if isinstance(self._function, nn.Module):
+            self._function.to(device, dtype)
+
+    def __call__(
+        self, output: Any, targets: tuple[Tensor, ...], weights: Weights
+    ) -> tuple[Tensor, float]:
+        """sum(w * loss) and sum(w), over the elements of all targets."""
+        if self.kind == "own":
+            return self._own(output, targets, weights)
+        total, weight = None, 0.0
+        for one in zip(self.outputs(output, targets), targets, weights, strict=True):
+            part, part_weight = self._of_one(*one)
+            total, weight = part if total is None else total + part, weight + part_weight
+        assert total is not None
+        return total, weight
+
+    def outputs(self, output: Any, targets: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        outputs = as_tuple(output)
+        if len(outputs) != len(targets) or not all(isinstance(o, Tensor) for o in outputs):
+            kinds = ", ".join(type(o).__name__ for o in outputs)
+            raise InputError(
+                f"The model returns ({kinds}) for {len(targets)} target(s). Return one tensor "
+                "for each target, or give a loss of your own."
+            )
+        return outputs
+
+    def _of_one(self, output: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
+        if self.kind == "classes":
+            return self._of_classes(output, target, weight)
+        require_same_shape(output, target)
+        if output.is_complex() or target.is_complex():
+            distance = (output - target).abs()
+            return _weighted(self._function(distance, torch.zeros_like(distance)), weight)
+        if output.dtype != target.dtype:
+            wide = torch.promote_types(output.dtype, target.dtype)
+            output, target = output.to(wide), target.to(wide)
+        if weight is None and self.name == "mse":
+            return functional.mse_loss(output, target, reduction="sum"), target.numel()
+        return _weighted(self._function(output, target), weight)
+
+    def _of_classes(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
+        labels = labels_for(scores, target, self.ignored_label)
+        losses = self._function(scores, labels)
+        if labels.is_floating_point():
+            return _weighted(losses, weight)
+        # As in torch, a mean leaves out ignored labels and is over the class weights.
+        counts = (labels != self.ignored_label).to(losses.dtype)
+        if (of_class := getattr(self._function, "weight", None)) is not None:
+            counts = counts * of_class[labels.where(counts > 0, 0)]
+        return _weighted(losses, weight)[0], _weighted(counts, weight)[0].item()
+
+    def _own(self, output: Any, targets: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, float]:
+        if self._spreads:
+            losses = self._function(*as_tuple(output), *targets)
+        else:
+            if isinstance(output, Tensor) and len(targets) == 1 and targets[0].is_floating_point():
+                require_same_shape(output, targets[0], only_if_broadcast=True)
+            losses = self._function(output, targets[0] if len(targets) == 1 else targets)
+        if isinstance(losses, Tensor) and losses.ndim == 0:
+            if any(weight is not None for weight in weights):
+                raise InputError(
+                    "With weights or missing targets the loss must give one value per element "
+                    "or row, not their mean or sum."
+                )
+            rows = len(targets[0])
+            return losses * rows if self.is_mean else losses, rows
+        parts = [_weighted(*pair) for pair in zip(as_tuple(losses), weights, strict=False)]
+        return sum((part for part, _ in parts[1:]), parts[0][0]), sum(w for _, w in parts)
+
+
+def _weighted(losses: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
+    if losses.element_size() < 4:
+        losses = losses.float()
+    if weight is None:
+        return losses.sum(), losses.numel()
+    weight = spread(weight, losses.shape)
+    return (losses * weight).sum(), weight.sum().item()
+
+
+def _per_element(given: Any) -> tuple[Kind, Callable[..., Any]]:
+    for name, (kind, function) in _NAMED.items():
+        if given is function or given == name:
+            return kind, partial(function, reduction="none")
+    if isinstance(given, nn.Module) and type(given).__module__ == nn.MSELoss.__module__:
+        given = copy.deepcopy(given)
+        given.reduction = "none"
+        return next((k for k, of in _TORCH_KINDS.items() if isinstance(given, of)), "own"), given
+    if not callable(given):
+        raise InputError(f"loss must be a name, a function or a module, not {given!r}.")
+    if getattr(given, "__module__", None) == functional.__name__:
+        return "own", partial(given, reduction="none")
+    return "own", given
+
+
+def _arguments(function: Any) -> list[str]:
+    """Those that a call must supply."""
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        return ["output", "target"]
+    return [n for n, p in signature.parameters.items() if p.default is p.empty and p.kind < 3]

@@ -1,0 +1,89 @@
+"""Files of tensors and plain values, which load without running any code."""
+
+import io
+import pickle
+import zipfile
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hpctrain.errors import InputError
+
+_ARRAY = "numpy array"
+
+
+class Damaged(InputError):
+    """The file is not as it was written."""
+
+
+def write(state: Any, path: Path) -> None:
+    """A failure to write is an OSError, which torch would otherwise bury."""
+    with path.open("wb") as file:
+        try:
+            torch.save(storable(state), file)
+        except RuntimeError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
+def read_checked(path: Path) -> bytes:
+    """The file's bytes, if its checksums hold. torch.load does not look at them."""
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    try:
+        if zipfile.ZipFile(io.BytesIO(content)).testzip() is None:
+            return content
+    except Exception:  # zipfile meets damage with errors of many types
+        pass
+    raise Damaged(f"{path} is damaged or cut short.")
+
+
+def decode(content: bytes, path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError):
+        state = None
+    if not isinstance(state, dict) or not isinstance(state.get("format"), int):
+        raise Damaged(f"{path} was not written by hpctrain.")
+    if state["format"] > newest_format:
+        raise InputError(
+            f"{path} has format {state['format']}, and this hpctrain reads up to {newest_format}. "
+            "Upgrade hpctrain."
+        )
+    return _restored(state)
+
+
+def storable(value: Any) -> Any:
+    """The same value in the types that `weights_only` loads."""
+    if isinstance(value, np.ndarray):
+        return {_ARRAY: torch.from_numpy(value)}
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if isinstance(value, Counter | bool | int | float | complex | str | bytes | torch.dtype | None):
+        return value
+    if isinstance(value, Mapping):
+        return {storable(key): storable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [storable(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    raise InputError(
+        f"The state of the model, optimizer or scheduler holds a {type(value).__name__}, which "
+        "cannot be saved without pickling code. Make its state_dict give tensors and plain values."
+    )
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is dict:
+        if _ARRAY in value:
+            return value[_ARRAY].numpy()
+        return {key: _restored(item) for key, item in value.items()}
+    return type(value)(map(_restored, value)) if type(value) in (list, tuple) else value

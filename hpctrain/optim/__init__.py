@@ -1,0 +1,29 @@
+"""Optimizers and schedules for many ranks. Only `DistributedOptimizer` loads torch."""
+
+from typing import TYPE_CHECKING
+
+from hpctrain.lazy import exporting
+from hpctrain.optim.factors import LinearCosine, LinearExponential, LinearInverse
+from hpctrain.optim.gathered import (
+    GatheredAdam,
+    GatheredOptimizer,
+    GatheredSGD,
+    Kalman,
+    register_optimizer,
+)
+
+if TYPE_CHECKING:
+    from hpctrain.optim.distributed import DistributedOptimizer
+
+__all__ = [
+    "DistributedOptimizer",
+    "GatheredAdam",
+    "GatheredOptimizer",
+    "GatheredSGD",
+    "Kalman",
+    "LinearCosine",
+    "LinearExponential",
+    "LinearInverse",
+    "register_optimizer",
+]
+__getattr__ = exporting(__name__, {"DistributedOptimizer": "hpctrain.optim.distributed"})

@@ -1,0 +1,94 @@
+"""A gathered optimizer in the shape of a torch optimizer, for schedules and checkpoints."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpctrain.cluster.lean import LeanOptimizer
+from hpctrain.optim.gathered import GatheredOptimizer
+
+_JACOBIAN_ROWS_AT_ONCE = 256
+
+
+class GatheredAdapter(LeanOptimizer):
+    """A step is any number of `offer_*` calls, then `step` or `discard`. `step` is collective."""
+
+    def __init__(
+        self, gathered: GatheredOptimizer, named: Mapping[str, Tensor], updates: int | None
+    ) -> None:
+        trainable = {name: p for name, p in named.items() if p.requires_grad}
+        super().__init__(list(trainable.values()), {"lr": gathered.lr})
+        self.gathered, self.parameters = gathered, list(trainable.values())
+        layers = groupby(trainable, lambda name: name.rpartition(".")[0])
+        gathered.prepare([sum(trainable[n].numel() for n in names) for _, names in layers], updates)
+        self.gradient_factor = 1.0
+        self.discard()
+
+    def discard(self) -> None:
+        self._rows: list[Tensor] = []
+        self._errors: list[Tensor] = []
+        self._weights: list[Tensor] = []
+        self._count = self._loss = 0.0
+
+    def offer_gradient(self, loss: float, count: float) -> None:
+        """This rank's `.grad`s, which are sums over `count`."""
+        if count:
+            self._rows = [_joined([p.grad for p in self.parameters], self.parameters, 1) / count]
+            self._count, self._loss = count, loss / count
+
+    def offer_jacobian(self, output: Tensor, target: Tensor, weight: Tensor | None) -> None:
+        """One row for each output element that has weight."""
+        output, errors = output.reshape(-1), (target - output.detach()).reshape(-1)
+        weights = torch.ones_like(errors) if weight is None else weight.reshape(-1)
+        if not output.requires_grad or not len(kept := weights.nonzero()[:, 0]):
+            return
+        for picks in kept.split(_JACOBIAN_ROWS_AT_ONCE):
+            selector = torch.nn.functional.one_hot(picks, len(output)).to(output.dtype)
+            rows = torch.autograd.grad(
+                output, self.parameters, selector,
+                retain_graph=True, allow_unused=True, is_grads_batched=True,
+            )  # fmt: skip
+            self._rows.append(_joined(rows, self.parameters, len(picks)))
+        self._errors.append(errors[kept])
+        self._weights.append(weights[kept])
+
+    def is_finite(self) -> bool:
+        return all(bool(rows.sum().isfinite()) for rows in self._rows)
+
+    def step(self, closure: Any = None) -> None:
+        gathered, flat = self.gathered, _joined(self.parameters, self.parameters, 1)[0].cpu()
+        gathered.lr = self.param_groups[0]["lr"]
+        if not self._rows:
+            gathered.step(flat.numpy(), None, None, update_flag=False)
+        elif gathered.uses_jacobian:
+            rows, errors, weights = (
+                torch.cat(parts).double().cpu().numpy()
+                for parts in (self._rows, self._errors, self._weights)
+            )
+            gathered.step(flat.numpy(), rows, errors, weights=weights)
+        else:
+            gradient = (self._rows[0][0] * self.gradient_factor).cpu().numpy()
+            gathered.step(flat.numpy(), gradient, self._loss, count=self._count)
+        sizes = [parameter.numel() for parameter in self.parameters]
+        for parameter, values in zip(self.parameters, flat.split(sizes), strict=True):
+            parameter.detach().copy_(values.view(parameter.shape))
+        self.discard()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**super().state_dict(), "gathered": self.gathered.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.gathered.load_state_dict(state_dict["gathered"])
+
+
+def _joined(parts: Sequence[Tensor | None], parameters: Sequence[Tensor], rows: int) -> Tensor:
+    """`rows` vectors over all parameters, in float64, with zeros for the missing parts."""
+    columns = [
+        p.new_zeros(rows, p.numel()) if part is None else part.detach().reshape(rows, -1)
+        for part, p in zip(parts, parameters, strict=True)
+    ]
+    return torch.cat(columns, 1).double()

@@ -1,0 +1,136 @@
+"""For people who keep their own training loop."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hpctrain.cluster.backends import start_backend
+from hpctrain.cluster.joining import join
+from hpctrain.errors import InputError, require_at_least
+from hpctrain.optim.agreement import broadcast_tensors, require_same_layout
+from hpctrain.optim.flat import FlatGradients
+
+
+def require_plain_steps(optimizer: Optimizer) -> None:
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise InputError(
+            f"{type(optimizer).__name__} needs a closure or sparse gradients, which ranks cannot "
+            "share. Use an optimizer such as Adam."
+        )
+
+
+class DistributedOptimizer(Optimizer):
+    """Steps `optimizer` with the count-weighted average of all ranks' gradients.
+
+    Making one is collective: it starts MPI and the backend if need be, and gives every rank the
+    parameters and optimizer state of rank 0. Schedulers may be given this object or the inner one.
+
+    Args:
+        optimizer: Any torch optimizer that needs no closure. It is used as it is.
+        named_parameters: The model's, so that those outside the optimizer are shared too.
+        comm: An mpi4py communicator. None means all ranks that the launcher started.
+        backend: `auto`, `horovod`, `mpi` or `torch`.
+        parallel_processes: Ranks from this number on add nothing, whatever their count.
+
+    Attributes:
+        rank: This rank.
+        size: The number of ranks.
+        working: How many ranks share the rows.
+        backend: The backend in use.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        named_parameters: Iterable[tuple[str, Tensor]] = (),
+        *,
+        comm: Any = None,
+        backend: str = "auto",
+        parallel_processes: int | None = None,
+    ) -> None:
+        self.optimizer, self._named = optimizer, dict(named_parameters or ())
+        self._group = join(comm)
+        require_plain_steps(optimizer)
+        require_at_least(1, parallel_processes=parallel_processes)
+        self._backend = start_backend(backend, self._group)
+        self.rank, self.size, self.backend = self._group.rank, self._group.size, self._backend.name
+        self.working = min(parallel_processes or self.size, self.size)
+        self._total: float | None = None
+        self.broadcast()
+        self._flat = FlatGradients(self._parameters(), self._backend, notes=1)
+        self._groups_seen = len(self.param_groups)
+
+    def __getattr__(self, name: str) -> Any:
+        # param_groups, state, defaults and hooks are the inner optimizer's. GradScaler must not
+        # see a fused optimizer's offer to unscale, since it would make that offer to this object.
+        if name in ("optimizer", "_step_supports_amp_scaling"):
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    def broadcast(self) -> None:
+        """Give every rank the parameters and optimizer state of rank 0. Collective."""
+        known = {id(parameter) for parameter in self._named.values()}
+        others = {f"parameter {i}": p for i, p in enumerate(self._parameters()) if id(p) not in known}
+        require_same_layout(self._group, self._named | others)
+        broadcast_tensors(self._group, self._named | others)
+        state = self._group.bcast(self.state_dict() if self.rank == 0 else None)
+        if self.rank:
+            self.load_state_dict(state)
+
+    def synchronize(self, count: float | None = None) -> float:
+        """Replace each `.grad` with the average over ranks, and return their total count.
+
+        `count` is how many rows this rank's mean loss covers. Without it, every rank that has
+        gradients counts once. Call this before clipping or unscaling; `step` then only steps.
+        """
+        if self._groups_seen != len(self.param_groups):
+            self._flat = FlatGradients(self._parameters(), self._backend, notes=1)
+            self._groups_seen = len(self.param_groups)
+        flat = self._flat
+        flat.admit_unfrozen()
+        if count is None:
+            count = any(parameter.grad is not None for parameter in flat.parameters)
+        if not (count := float(count)) >= 0:
+            raise InputError(f"count must be zero or more, not {count}.")
+        if count and self.rank < self.working:
+            flat.collect()
+        else:
+            count = 0
+            flat.fill_with_zeros()
+        if self.size > 1:
+            flat.values.mul_(count)
+        (self._total,) = flat.exchange([count])
+        if self.size > 1 and self._total:
+            flat.values.div_(self._total)
+        flat.deliver()
+        return self._total
+
+    def step(self, closure: None = None, *, count: float | None = None) -> None:  # type: ignore[override]
+        """Average the gradients and update. If no rank had rows, nothing changes. Collective."""
+        if closure is not None:
+            raise InputError("step takes no closure. Call backward, then step(count=rows).")
+        total = self.synchronize(count) if self._total is None else self._total
+        self._total = None
+        if total:
+            self.optimizer.step()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Gradients always become None, so that a parameter left unused is known as such."""
+        self._total = None
+        for parameter in self._parameters():
+            parameter.grad = None
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(state_dict)
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
