@@ -78,13 +78,15 @@ def test_the_decoupled_form_drops_the_covariance_between_layers(layers):
     assert_allclose(kalman.covariance(), p, atol=1e-12)
 
 
-@pytest.mark.parametrize("decoupled", [False, True])
-def test_endless_forgetting_keeps_the_covariance_symmetric_positive_and_useful(decoupled):
+@pytest.mark.parametrize(
+    ("keys", "ceiling"), [({}, 1e7), ({"decoupled": True}, 1e7), ({"p_max": 1e3}, 1e3)]
+)
+def test_endless_forgetting_keeps_the_covariance_symmetric_positive_and_useful(keys, ceiling):
     # The rows span 6 of 131 directions. Unchecked, the others would grow by a factor of 1e180.
     random = np.random.default_rng(0)
     basis = random.normal(size=(6, 131)) * np.logspace(-2, 2, 131)
     basis[:, 0] = 0
-    kalman = Kalman(decoupled=decoupled, p_initial=1, p_max=1e3, lambda_=0.5, nu=1)
+    kalman = Kalman(lambda_=0.5, nu=1, **keys)
     kalman.prepare([2, 129])
     parameters = np.zeros(131)
     for step in range(600):
@@ -95,7 +97,7 @@ def test_endless_forgetting_keeps_the_covariance_symmetric_positive_and_useful(d
     p = kalman.covariance()
     assert_array_equal(p, p.T)
     assert np.linalg.eigvalsh(p).min() > 0
-    assert p.max() <= 1e3
+    assert ceiling / 100 < p.max() <= ceiling
     assert_allclose(basis @ parameters, basis @ truth, atol=1e-6)
 
 

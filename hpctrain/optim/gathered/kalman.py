@@ -40,7 +40,8 @@ _OWN_KEYS = {
 _STANDARD_DEFAULTS = {"p_initial": 100.0, "q0": 0.01, "qmin": 1e-6}
 _TENFOLD = 2.302
 _ASSUMED_UPDATES_PER_EPOCH = 100
-_P_MAX_OVER_P_INITIAL = 1e3
+# A lower ceiling damps the last digits of a close fit, and a higher one costs precision.
+_P_MAX_OVER_P_INITIAL = 1e6
 
 
 @register_optimizer("kalman")
