@@ -85,6 +85,7 @@ def test_accepted(lines, expected):
         (["kalman qtau=1 qtau_per_epoch=1"], "not both"),
         (["kalman p_initial=10 p_max=1"], "p_max must be at least p_initial"),
         (["kalman loss_function=mae"], "must be mse"),
+        (["default_optimizer kalman loss_function=mae"], "must be mse"),
         (["adam lr=-1"], "lr must be .* at least 0"),
         (["adam lr=nan"], "finite"),
         (["adam lr=1e999"], "finite"),
@@ -175,6 +176,7 @@ def test_an_option_reaches_the_optimizers_that_have_the_key():
         (("lr", 0.1, 1), "kalman has no key 'lr'"),
         (("speed", 1), "no key 'speed'"),
         (("lambda", 2), "at most 1"),
+        (("lr", 10**400), "finite"),
         (("eta", 0.1), "one form"),
     ],
 )

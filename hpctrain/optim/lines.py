@@ -32,12 +32,11 @@ class OptimizerLine:
 
     index: int
     kind: str
-    options: dict[str, bool | int | float | str]
+    options: dict[str, Value]
     loss_function: str | None = None
 
     def __str__(self) -> str:
-        values = self.options | ({LOSS_KEY: self.loss_function} if self.loss_function else {})
-        pairs = [f"{key}={_written(value)}" for key, value in values.items()]
+        pairs = [f"{key}={_written(value)}" for key, value in _values(self).items()]
         return " ".join([_NUMBERED, str(self.index), self.kind, *pairs])
 
 
@@ -93,8 +92,7 @@ def with_option(lines: Sequence[str], key: str, value: Any, index: int | None = 
     changed = {line.index: line for line in optimizers}
     for line in chosen:
         with _blaming(f"Setting {key} in {_quoted(str(line))}"):
-            values = line.options | ({LOSS_KEY: line.loss_function} if line.loss_function else {})
-            values |= keys_of(line.kind).read(line.kind, [(key, value)])
+            values = _values(line) | keys_of(line.kind).read(line.kind, [(key, value)])
             changed[line.index] = _checked(line.index, line.kind, values)
             if any(re.search(r"^$|[\s=#!]", text) for text in map(_written, values.values())):
                 raise InputError(f"{key} must be one word without =, # or !, not {value!r}.")
@@ -199,6 +197,7 @@ def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> Non
                 f"No optimizer has the key {key!r}. The choices are: {', '.join(names)}."
             )
     values = keys_of(kind).read(kind, pairs)
+    # A lone default line is the optimizer itself, so none of its keys may be passed over.
     if alone:
         _checked(1, kind, values)
 
@@ -206,6 +205,10 @@ def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> Non
 def _inherits(kind: str, key: str) -> bool:
     """Whether a key that is meant for all optimizers reaches one of this kind."""
     return key in keys_of(kind).names and not (key == LOSS_KEY and uses_jacobian(kind))
+
+
+def _values(line: OptimizerLine) -> dict[str, Value]:
+    return line.options | ({LOSS_KEY: line.loss_function} if line.loss_function else {})
 
 
 def _checked(index: int, kind: str, values: dict[str, Value]) -> OptimizerLine:

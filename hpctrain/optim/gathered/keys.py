@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -47,8 +48,9 @@ class Number:
 def _as_float(given: Any) -> float:
     if isinstance(given, str) and _NUMBER.fullmatch(text := given.strip().lower()):
         return float(text.replace("d", "e"))
-    if isinstance(given, Real) and not isinstance(given, bool) and abs(given) < 2**1023:
-        return float(given)
+    if isinstance(given, Real) and not isinstance(given, bool):
+        with suppress(OverflowError):
+            return float(given)
     return math.nan
 
 
