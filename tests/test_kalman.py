@@ -82,7 +82,7 @@ def test_the_decoupled_form_drops_the_covariance_between_layers(layers):
     ("keys", "ceiling"), [({}, 1e7), ({"decoupled": True}, 1e7), ({"p_max": 1e3}, 1e3)]
 )
 def test_endless_forgetting_keeps_the_covariance_symmetric_positive_and_useful(keys, ceiling):
-    # The rows span 6 of 131 directions. Unchecked, the others would grow by a factor of 1e180.
+    # The rows span 6 of 131 directions. Unchecked, the others would grow by a factor of 1e200.
     random = np.random.default_rng(0)
     basis = random.normal(size=(6, 131)) * np.logspace(-2, 2, 131)
     basis[:, 0] = 0
@@ -99,6 +99,16 @@ def test_endless_forgetting_keeps_the_covariance_symmetric_positive_and_useful(k
     assert np.linalg.eigvalsh(p).min() > 0
     assert ceiling / 100 < p.max() <= ceiling
     assert_allclose(basis @ parameters, basis @ truth, atol=1e-6)
+
+
+def test_rounding_does_not_make_the_covariance_negative():
+    # These rows shrink P by a factor of 1e20, which is more than float64 resolves.
+    random = np.random.default_rng(0)
+    kalman, parameters, truth = Kalman(lambda_=1), np.zeros(20), random.normal(size=20)
+    for h in 1e9 * random.normal(size=(50, 20)):
+        kalman.step(parameters, h, h @ (truth - parameters))
+    assert np.linalg.eigvalsh(kalman.covariance()).min() > 0
+    assert_allclose(parameters, truth, atol=1e-9)
 
 
 def test_the_default_keys_fit_a_small_net_closely():
