@@ -13,7 +13,7 @@ from torch.nn import functional
 from hpctrain.errors import InputError
 from hpctrain.models.importing import find
 from hpctrain.models.network import as_tuple
-from hpctrain.models.targets import labels_for, require_same_shape, spread
+from hpctrain.models.targets import labels_for, require_classes, require_same_shape, spread
 
 Kind = Literal["regression", "classes", "binary", "own"]
 Weights = tuple[Tensor | None, ...]
@@ -38,6 +38,7 @@ class Loss:
     Attributes:
         is_mean: Whether the sum is divided by the weight.
         threshold: The output above which a binary prediction is 1.
+        label_ranges: Each target's lowest and highest label in all the data, where known.
     """
 
     def __init__(self, given: Any, reduction: str = "mean") -> None:
@@ -49,6 +50,7 @@ class Loss:
         self.is_mean = "sum" not in (reduction, getattr(given, "reduction", None))
         self.threshold = 0.5 if isinstance(given, nn.BCELoss) else 0.0
         self.ignored_label: int = getattr(given, "ignore_index", -100)
+        self.label_ranges: list[tuple[int, int] | None] = []
         self.kind: Kind
         self.kind, self._function = _per_element(given)
         self._spreads = self.kind == "own" and len(_arguments(given)) > 2
@@ -68,6 +70,9 @@ class Loss:
             part, part_weight = self._of_one(*one)
             total, weight = part if total is None else total + part, weight + part_weight
         assert total is not None
+        for scores, labels in zip(as_tuple(output), self.label_ranges, strict=False):
+            if labels:
+                require_classes(*labels, scores.shape[1])
         return total, weight
 
     def outputs(self, output: Any, targets: tuple[Tensor, ...]) -> tuple[Tensor, ...]:

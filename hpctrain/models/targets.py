@@ -64,14 +64,12 @@ def without_missing(
     target: Tensor, weights: Tensor | None, nan_as_missing: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The target with zeros wherever it has no weight, since NaN times zero is still NaN."""
-    if not (target.is_floating_point() or target.is_complex()):
-        return target, weights
-    if nan_as_missing:
+    if nan_as_missing and (target.is_floating_point() or target.is_complex()):
         known = (~target.isnan()).to(target.dtype.to_real())
         weights = known if weights is None else known * spread(weights, target.shape)
     if weights is None:
         return target, None
-    return target.where(spread(weights, target.shape) != 0, 0), weights
+    return target.where(spread(weights, target.shape) != 0, target.new_zeros(())), weights
 
 
 def _per_row(values: Tensor) -> str:

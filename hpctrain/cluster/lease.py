@@ -1,0 +1,145 @@
+"""Keeps two live jobs out of one run folder, without file locks.
+
+The owner holds a numbered file and keeps touching it. A job takes over by creating the next
+number, which only one can do, and an owner that finds its file gone stops writing.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from hpctrain.cluster import slurm
+from hpctrain.errors import InputError, RunError
+
+EXPIRY_SECONDS = 120
+_RENEWAL_SECONDS = 10
+
+
+class Lease:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._text = json.dumps({**_this_process(), "token": uuid.uuid4().hex})
+        self._released = threading.Event()
+        older = _leases(folder)
+        if older:
+            self._require_free(older[-1])
+        self._path = folder / f".lease-{_number(older[-1]) + 1 if older else 1}"
+        try:
+            with self._path.open("x") as file:
+                file.write(self._text)
+            if _leases(folder)[-1] != self._path:
+                self._path.unlink()
+                raise FileExistsError
+        except FileExistsError:
+            raise InputError(f"Another job has just started in {folder}. Set another out.") from None
+        for path in older:
+            path.unlink(missing_ok=True)
+        threading.Thread(target=self._renew, daemon=True).start()
+
+    def is_held(self) -> bool:
+        try:
+            return self._path.read_text() == self._text
+        except FileNotFoundError:
+            return False
+
+    def require_held(self) -> None:
+        if not self.is_held():
+            raise RunError(f"Another job has taken over {self._folder}, so this one stops.")
+
+    def release(self) -> None:
+        self._released.set()
+        if self.is_held():
+            self._path.unlink()
+
+    def _renew(self) -> None:
+        while not self._released.wait(_RENEWAL_SECONDS):
+            with suppress(OSError):
+                os.utime(self._path)
+
+    def _require_free(self, path: Path) -> None:
+        owner = _read(path)
+        job = owner.get("job")
+        if job and job == slurm.this_job():
+            return
+        alive = _is_alive(owner)
+        if alive is False or (alive is None and job and slurm.has_ended(job)):
+            return
+        # The file server's clock stamps both files, so the nodes' clocks need not agree.
+        probe = self._folder / f".clock-{uuid.uuid4().hex}"
+        probe.touch()
+        now = probe.stat().st_mtime
+        probe.unlink()
+        with suppress(FileNotFoundError):
+            if (left := EXPIRY_SECONDS - (now - path.stat().st_mtime)) > 0:
+                who = f"SLURM job {job}" if job else f"process {owner.get('pid')}"
+                raise InputError(
+                    f"{self._folder} is in use by {who} on {owner.get('host')}. Stop that job or "
+                    f"set another out. If it has died, its lease ends in {left:.0f} s."
+                )
+
+
+def is_in_use(folder: Path, live_jobs: dict[str, str] | None = None) -> bool:
+    """Whether a live job holds the folder. `live_jobs` is SLURM's answer, where there is one."""
+    if not (leases := _leases(folder)):
+        return False
+    owner = _read(leases[-1])
+    if (alive := _is_alive(owner)) is not None:
+        return alive
+    if owner.get("job") and live_jobs is not None:
+        return live_jobs.get(owner["job"], "PENDING") != "PENDING"
+    with suppress(FileNotFoundError):
+        return time.time() - leases[-1].stat().st_mtime < EXPIRY_SECONDS
+    return False
+
+
+def _leases(folder: Path) -> list[Path]:
+    return sorted(folder.glob(".lease-[0-9]*"), key=_number)
+
+
+def _number(path: Path) -> int:
+    return int(path.name.rpartition("-")[2])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text())
+    except (OSError, ValueError):  # just created, or just released
+        return {}
+
+
+def _this_process() -> dict[str, Any]:
+    return {
+        "host": socket.gethostname(),
+        "namespace": _pid_namespace(),
+        "pid": os.getpid(),
+        "started": psutil.Process().create_time(),
+        "job": slurm.this_job(),
+    }
+
+
+def _is_alive(owner: dict[str, Any]) -> bool | None:
+    """None if the owner's process cannot be seen from here."""
+    if (owner.get("host"), owner.get("namespace")) != (socket.gethostname(), _pid_namespace()):
+        return None
+    try:
+        process = psutil.Process(owner["pid"])
+        return process.status() != "zombie" and abs(process.create_time() - owner["started"]) < 2
+    except psutil.NoSuchProcess:
+        return False
+    except psutil.AccessDenied:
+        return None
+
+
+def _pid_namespace() -> str | None:
+    """Containers may share a host name and still not see each other's processes."""
+    with suppress(OSError):
+        return str(Path("/proc/self/ns/pid").readlink())
+    return None

@@ -1,0 +1,130 @@
+"""From what the user gave to valid settings, or to one message about what is wrong."""
+
+import glob
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from hpctrain.errors import InputError, near_choices
+from hpctrain.optim.lines import read_optimizer_lines
+from hpctrain.settings.schema import Settings
+from hpctrain.settings.values import is_object
+
+DEFAULT_BATCH_SIZE = 64
+ALTERNATIVES = (
+    ("batch_size", "num_batches"),
+    ("valid", "valid_fraction"),
+    ("drop_last", "allow_duplicates"),
+    ("optimizer", "optimizer_file"),
+)
+
+
+def make_settings(given: Mapping[str, Any]) -> Settings:
+    """Checked settings, with defaults that depend on others filled in and paths made absolute."""
+    values = {}
+    for name, value in given.items():
+        require_setting(name)
+        is_none = isinstance(value, str) and value.lower() in ("none", "null")
+        may_be_empty = not Settings.model_fields[name].default
+        if not (value is None or (is_none and may_be_empty)):
+            values[name] = value
+    try:
+        settings = Settings(**values)
+    except ValidationError as invalid:
+        raise InputError(_explanation(invalid.errors()[0])) from None
+    _check_together(settings)
+    return settings.model_copy(update=_resolved(settings))
+
+
+def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`changes` win, also over a setting's alternative. Mappings such as model_args are merged."""
+    merged = dict(base)
+    for pair in ALTERNATIVES:
+        for name, other in (pair, pair[::-1]):
+            if changes.get(name) not in (None, 0, [], "0", "false", "none"):
+                merged.pop(other, None)
+    for name, value in changes.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+        merged[name] = {**merged[name], **value} if both else value
+    return merged
+
+
+def require_setting(name: str) -> None:
+    if name not in Settings.model_fields:
+        hint = "Run a sweep file with `hpctrain sweep`." if name == "sweep" else ""
+        hint = hint or near_choices(str(name), Settings.model_fields)
+        raise InputError(f"There is no setting {name!r}. {hint}")
+
+
+def _explanation(error: Any) -> str:
+    name, cause = error["loc"][0], error.get("ctx", {}).get("error")
+    if cause is not None:
+        return f"{name}{' ' if str(cause).startswith(('must', 'cannot')) else ': '}{cause}"
+    if error["type"] in ("too_short", "string_too_short"):
+        return f"{name} must not be empty."
+    problem = error["msg"].replace("Input should", "must").split(", ")[0]
+    return f"{name}{' ' if problem.startswith('must') else ': '}{problem}, not {error['input']!r}."
+
+
+def _check_together(settings: Settings) -> None:
+    def is_set(name: str) -> bool:
+        return getattr(settings, name) != Settings.model_fields[name].default
+
+    for first, second in ALTERNATIVES:
+        if is_set(first) and is_set(second):
+            raise InputError(f"Set {first} or {second}, not both.")
+    for name in ("model_args",) if settings.model == "mlp" else ("hidden", "activation"):
+        if is_set(name):
+            instead = "hidden and activation" if settings.model == "mlp" else "model_args"
+            raise InputError(f"{name} has no effect on the model {settings.model}. Use {instead}.")
+    if len(settings.window) not in (0, 2):
+        raise InputError("window takes two numbers: the steps in and the steps out, such as 4 1.")
+    if len(settings.weights) not in (0, 1, len(settings.targets)):
+        raise InputError("weights takes one field, or one for each target.")
+    if settings.precision and settings.dtype == "float64":
+        raise InputError("precision applies to float32. Remove it, or set dtype to float32.")
+    if settings.per_rank and (settings.parallel_processes or settings.num_batches):
+        raise InputError("per_rank goes with neither parallel_processes nor num_batches.")
+    used = [*settings.inputs, *settings.targets, *settings.weights]
+    for name in ("constants", "pad", "lengths"):
+        for field in getattr(settings, name):
+            if field not in used:
+                raise InputError(
+                    f"{name} names {field!r}, which is not among the inputs, targets or weights. "
+                    f"{near_choices(field, used)}"
+                )
+
+
+def _resolved(settings: Settings) -> dict[str, Any]:
+    update: dict[str, Any] = {
+        "train": [_absolute_pattern(path) for path in settings.train],
+        "valid": [_absolute_pattern(path) for path in settings.valid],
+        "out": settings.out and absolute(settings.out),
+        "init_from": settings.init_from and absolute(settings.init_from),
+    }
+    for name in ("model", "loss"):
+        source, _, member = getattr(settings, name).rpartition(":")
+        if source.endswith(".py") and not is_object(source):
+            update[name] = f"{absolute(source)}:{member}"
+    if settings.standardize is None:
+        update["standardize"] = settings.model == "mlp"
+    if settings.dtype is None and settings.model == "mlp":
+        update["dtype"] = "float32"
+    if settings.batch_size is None and settings.num_batches is None:
+        update["batch_size"] = DEFAULT_BATCH_SIZE
+    if settings.optimizer_file:
+        update |= {"optimizer": read_optimizer_lines(settings.optimizer_file), "optimizer_file": None}
+    return update
+
+
+def absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _absolute_pattern(path: str) -> str:
+    if Path(path).exists() or not glob.has_magic(path):
+        return absolute(path)
+    return os.path.join(glob.escape(str(Path.cwd())), Path(path).expanduser())  # noqa: PTH118

@@ -1,0 +1,171 @@
+"""Every setting, with its type, default and meaning. Flags, help and the reference come from here."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from hpctrain.settings.values import (
+    Count,
+    Counts,
+    Duration,
+    Integer,
+    Natural,
+    Number,
+    OptimizerLines,
+    ScheduleWords,
+    Size,
+    StepsOrTime,
+    Text,
+    Texts,
+    one_of,
+)
+
+_ACTIVATIONS = ("relu", "sigmoid", "tanh", "elu", "gelu", "silu", "linear")
+_LOSSES = ("mse", "mae", "huber", "cross_entropy", "bce")
+
+
+def _setting(default: Any, meaning: str, section: str = "", free: bool = False, **rules: Any) -> Any:
+    """A `section` runs until the next one. A `free` setting may change when a run resumes."""
+    extra: dict[str, Any] = {"section": section, "free": free}
+    return Field(default, description=meaning, json_schema_extra=extra, **rules)
+
+
+def _free(default: Any, meaning: str, section: str = "") -> Any:
+    return _setting(default, meaning, section, free=True)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, protected_namespaces=(), coerce_numbers_to_str=True
+    )
+
+    train: Texts = _free([], "HDF5 files, folders or patterns to train on.", "Data")
+    valid: Texts = _free([], "Files, folders or patterns to validate on.")
+    valid_fraction: Number = _setting(0.0, "Hold out this share of train for validation.", lt=1)
+    split_seed: Natural = _setting(0, "Picks the held-out rows, which seed never changes.")
+    inputs: Texts = _setting(["x"], "The fields that the model gets.", min_length=1)
+    targets: Texts = _setting(["y"], "The fields that it should give.", min_length=1)
+    weights: Texts = _setting([], "A field of weights per row or element, or one for each target.")
+    nan_as_missing: bool = _setting(False, "Give targets that are NaN a weight of 0.")
+    row_axis: Integer = _setting(0, "The axis that counts rows; -1 is the last.")
+    trajectory_axis: Integer | None = _setting(None, "An axis that counts trajectories.")
+    window: Counts = _setting([], "K M: rows are windows of K steps in and the next M out.")
+    constants: Texts = _setting([], "Fields without rows, repeated for their file or trajectory.")
+    pad: Texts = _setting([], "Fields whose rows differ in length between files, to be padded.")
+    lengths: dict[Text, Text] = _setting(
+        {}, "FIELD=LENGTHS: the field's rows lie end to end, and that dataset holds their lengths."
+    )
+    decode: bool = _setting(True, "Apply netCDF's packing, and read its fill values as NaN.")
+    memory_budget: Size = _setting("256MiB", "The reader's buffers on each rank.")
+    lanes: Count | None = _setting(None, "How many distant places a streamed batch mixes.")
+    workers: Natural = _free(0, "Readers on each rank that work ahead of the model.")
+    per_rank: bool = _setting(False, "In Python, each rank brings its own data.")
+
+    model: Annotated[str, one_of("mlp", or_code=True)] = _setting(
+        "mlp", "mlp, or a factory named as file.py:name or package.module:name.", "Model"
+    )
+    model_args: dict[str, JsonValue] = _setting({}, "KEY=VALUE keywords for the factory.")
+    hidden: Counts = _setting([64, 64], "The widths of the mlp's hidden layers.")
+    activation: Annotated[str, one_of(*_ACTIVATIONS)] = _setting(
+        "relu", f"The mlp's activation: {', '.join(_ACTIVATIONS)}."
+    )
+    init_from: Text | None = _setting(None, "Start from the weights and scaling of this run folder.")
+    standardize: bool | None = _setting(
+        None, "Scale inputs and regression targets by mean and deviation. Unset, true for the mlp."
+    )
+    dtype: Annotated[str, one_of("float32", "float64")] | None = _setting(
+        None, "float32 or float64. Unset, float32, or what your own model already has."
+    )
+
+    loss: Annotated[str, one_of(*_LOSSES, or_code=True)] = _setting(
+        "mse", f"{', '.join(_LOSSES)}, or your own as file.py:name or module:name.", "Optimization"
+    )
+    reduction: Annotated[str, one_of("mean", "sum")] = _setting(
+        "mean", "mean or sum of the loss over the global batch."
+    )
+    optimizer: OptimizerLines = _setting(
+        "adam", "A name with KEY=VALUE words, or several optimizer lines."
+    )
+    optimizer_file: Text | None = _setting(None, "Read the optimizer lines from this file.")
+    optimizer_of: dict[Text, Natural] = _setting(
+        {}, "PART=N: optimizer N updates the model's parts of that name or pattern."
+    )
+    lr: Number = _setting(0.001, "The learning rate, where an optimizer line gives none.")
+    schedule: ScheduleWords | None = _setting(
+        None, "inverse, exponential, cosine or plateau, with KEY=VALUE words."
+    )
+    warmup: Natural = _setting(0, "Updates over which the learning rate rises.")
+    batch_step: bool = _setting(False, "After the warm-up, step the schedule per update.")
+    clip_grad: Annotated[Number, Field(gt=0)] | None = _setting(
+        None, "A cap on the norm of the global gradient."
+    )
+    on_nonfinite: Annotated[str, one_of("stop", "skip")] = _free(
+        "stop", "stop or skip, when a step's loss or gradient is NaN or infinite."
+    )
+
+    batch_size: Count | None = _setting(
+        None, "The rows of all ranks together in one batch. Unset, 64.", "Batches and stopping"
+    )
+    num_batches: Count | None = _setting(None, "Instead, about this many batches per epoch.")
+    step_freq: Count = _setting(1, "Batches that one update accumulates.")
+    shuffle: bool = _setting(True, "Take the rows in a new order in each epoch.")
+    seed: Natural = _setting(0, "Seeds the model, the shuffle and every random draw.")
+    drop_last: bool = _setting(False, "Leave out a short last batch.")
+    allow_duplicates: bool = _setting(False, "Fill a short last batch from the epoch's first rows.")
+    epochs: Natural = _free(100, "Stop after this many epochs. Raise it to extend a run.")
+    rel_loss_tol: Number = _setting(0.0, "Stop when the loss falls to this share of epoch 1's.")
+    patience: Count | None = _setting(
+        None, "Stop after this many epochs without a lower loss, and keep the best weights."
+    )
+    keep_best: Annotated[str, one_of("memory", "disk")] = _free(
+        "memory", "Where patience keeps the best weights: memory or disk."
+    )
+    max_n: Count | None = _setting(
+        None, "Report the training loss from a pass over this many first rows after each epoch."
+    )
+
+    out: Text | None = _free(None, "The run folder. Optional only in Python.", "The run")
+    checkpoint_every: StepsOrTime = _free("10m", "A number of steps, or a time.")
+    keep_checkpoints: Count = _free(3, "How many of the newest checkpoints stay.")
+    max_time: Duration | None = _free(None, "Save and stop after this time, and requeue the job.")
+    max_requeues: Natural = _free(10, "How often a job may requeue itself.")
+    stall_timeout: Duration = _free("30m", "End the job when a rank is silent for this long.")
+    print_loss: bool = _free(True, "Print epoch lines.")
+    print_epoch_loss: Natural = _free(1, "Print epoch 1 and every k-th.")
+    show_progress: bool = _free(False, "A bar on a terminal, and the time left in a log file.")
+    cb_freq: Count = _free(1, "Updates between step callbacks.")
+    tensorboard: bool = _free(False, "Write TensorBoard events into the run folder.")
+    report: bool = _free(True, "Write report.html at the end.")
+
+    backend: Annotated[str, one_of("auto", "horovod", "mpi", "torch")] = _free(
+        "auto", "horovod, mpi or torch. auto is horovod if it is installed, else mpi.", "Ranks"
+    )
+    ranks: Count | None = _free(None, "Start this many local ranks when there is no launcher.")
+    parallel_processes: Count | None = _free(None, "A cap on the ranks that take rows.")
+    threads: Count | None = _free(None, "Threads on each rank. Unset, its share of the cores.")
+    device: Annotated[str, one_of("auto", "cpu", "cuda")] = _free(
+        "auto", "cpu or cuda. auto is cuda if torch sees a GPU."
+    )
+    precision: Annotated[str, one_of("bfloat16", "float16")] | None = _setting(
+        None, "Mixed precision: bfloat16 or float16."
+    )
+
+
+def _extra(name: str, key: str) -> Any:
+    extra = Settings.model_fields[name].json_schema_extra
+    assert isinstance(extra, dict)
+    return extra[key]
+
+
+def is_free(name: str) -> bool:
+    return _extra(name, "free")
+
+
+def sections() -> dict[str, list[str]]:
+    """The settings' names under their headings."""
+    found: dict[str, list[str]] = {}
+    for name in Settings.model_fields:
+        if heading := _extra(name, "section"):
+            names = found[heading] = []
+        names.append(name)
+    return found

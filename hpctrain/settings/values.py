@@ -1,0 +1,97 @@
+"""The types of settings. Each takes a value as people type it, in a flag or in YAML."""
+
+import re
+from collections.abc import Callable
+from os import PathLike, fspath
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from hpctrain.errors import InputError, near_choices
+from hpctrain.optim.factors import parse_schedule
+from hpctrain.units import parse_duration, parse_size
+
+
+def _text(value: Any) -> Any:
+    return fspath(value) if isinstance(value, PathLike) else value
+
+
+def _many(value: Any) -> list[Any]:
+    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+    return [_text(item) for item in values]
+
+
+def _numbers(value: Any) -> list[Any]:
+    return re.findall(r"[^\s,\[\]]+", " ".join(map(str, _many(value))))
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise InputError(f"must be a number, not {str(value).lower()}.")
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eEdD][+-]?\d+", value):
+        return float(value.lower().replace("d", "e"))
+    return value
+
+
+def _words(value: Any) -> str:
+    return " ".join(map(str, _many(value)))
+
+
+def _optimizer_lines(value: Any) -> Any:
+    """A shell splits one line into words, and those are joined again."""
+    items = [line for item in _many(value) for line in str(item).splitlines() if line.strip()]
+    lines: list[str] = []
+    for item in items:
+        if lines and not re.match(r"\s*((default_)?optimizer\b|[#!])", item, re.IGNORECASE):
+            lines[-1] += f" {item}"
+        else:
+            lines.append(item)
+    return lines[0] if len(lines) == 1 else lines
+
+
+def _checked_by(parse: Callable[[Any], object]) -> AfterValidator:
+    """Keeps the value as it was written, if it parses."""
+    return AfterValidator(lambda value: (is_object(value) or parse(value), value)[1])
+
+
+def _steps_or_time(value: Any) -> int | str:
+    if not str(value).isdigit():
+        parse_duration(str(value))
+        return str(value)
+    if not int(value):
+        raise InputError("must be at least 1 step, or a time such as 10m.")
+    return int(value)
+
+
+def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
+    """One of `names` in any letter case. With `or_code`, a reference to the user's code too."""
+
+    def choose(value: Any) -> str:
+        text = str(value).strip()
+        if or_code and (is_object(text) or re.fullmatch(r".+:[A-Za-z_][\w.]*", text)):
+            return text
+        if (name := text.lower().removeprefix("torch.")) in names:
+            return name
+        other = " Your own is named as file.py:name or package.module:name." * or_code
+        raise InputError(f"cannot be {text!r}. {near_choices(text, names)}{other}")
+
+    return BeforeValidator(choose)
+
+
+def is_object(value: object) -> bool:
+    """A Python object stands in the settings as its description in angle brackets."""
+    return isinstance(value, str) and value.startswith("<")
+
+
+Integer = Annotated[int, BeforeValidator(_number)]
+Count = Annotated[Integer, Field(ge=1)]
+Natural = Annotated[Integer, Field(ge=0, lt=2**63)]
+Number = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
+Counts = Annotated[list[Count], BeforeValidator(_numbers)]
+Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(_many)]
+Size = Annotated[str, BeforeValidator(_words), _checked_by(parse_size)]
+Duration = Annotated[str, BeforeValidator(_words), _checked_by(parse_duration)]
+StepsOrTime = Annotated[int | str, BeforeValidator(_steps_or_time)]
+ScheduleWords = Annotated[str, BeforeValidator(_words), _checked_by(parse_schedule)]
+OptimizerLines = Annotated[str | list[str], BeforeValidator(_optimizer_lines)]

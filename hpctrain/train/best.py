@@ -1,0 +1,42 @@
+"""The best weights so far, which rank 0 keeps."""
+
+import tempfile
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+
+class InMemory:
+    def __init__(self) -> None:
+        self._weights: dict[str, Any] | None = None
+
+    def keep(self, weights: dict[str, Any]) -> None:
+        self._weights = {
+            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            for name, value in weights.items()
+        }
+
+    def weights(self) -> dict[str, Any] | None:
+        return self._weights
+
+
+class OnDisk(InMemory):
+    """In a file without a name, so a killed job leaves nothing. Checkpoints hold a copy."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+
+    def keep(self, weights: dict[str, Any]) -> None:
+        if self._file:
+            self._file.close()
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        torch.save(weights, self._file)
+
+    def weights(self) -> dict[str, Any] | None:
+        if self._file is None:
+            return None
+        self._file.seek(0)
+        return torch.load(self._file, map_location="cpu", weights_only=True)

@@ -1,0 +1,56 @@
+"""How far a run has come, and when it is over."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+Record = dict[str, Any]  # one epoch's numbers
+TIMINGS = ("seconds", "rows_per_second")
+
+
+@dataclass
+class Progress:
+    """The fields from `epoch_step` to `seconds` are sums over the epoch under way."""
+
+    epoch: int = 1
+    step: int = 0
+    epoch_step: int = 0
+    loss: float = 0.0
+    weight: float = 0.0
+    rows: int = 0
+    skipped: int = 0
+    seconds: float = 0.0
+    best_epoch: int = 0
+    best_loss: float = math.inf
+    history: list[Record] = field(default_factory=list)
+
+    def close_epoch(self, record: Record, watched_loss: float) -> bool:
+        """Whether this epoch is the best so far."""
+        if improved := watched_loss < self.best_loss:
+            self.best_epoch, self.best_loss = self.epoch, watched_loss
+        self.history.append(record)
+        self.epoch += 1
+        self.epoch_step = self.rows = self.skipped = 0
+        self.loss = self.weight = self.seconds = 0.0
+        return improved
+
+    def columns(self) -> dict[str, list[Any]]:
+        """The history as one list for each number, without timings."""
+        names = self.history[0] if self.history else ("epoch", "train_loss", "valid_loss", "lr")
+        return {n: [record[n] for record in self.history] for n in names if n not in TIMINGS}
+
+
+@dataclass(frozen=True)
+class Limits:
+    epochs: int
+    rel_loss_tol: float = 0.0
+    patience: int | None = None
+
+    def reached(self, progress: Progress) -> str | None:
+        """The setting that ends the run here, if one does."""
+        done = len(progress.history)
+        if self.patience and done - progress.best_epoch >= self.patience:
+            return "patience"
+        if self.rel_loss_tol and done and progress.history[-1]["rel_loss"] <= self.rel_loss_tol:
+            return "rel_loss_tol"
+        return "epochs" if done >= self.epochs else None
