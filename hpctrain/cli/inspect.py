@@ -1,0 +1,109 @@
+"""List the fields of HDF5 files, suggest flags for `fit`, and warn of slow layouts."""
+
+import argparse
+import os
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hpctrain.errors import InputError, listing
+from hpctrain.units import format_size, parse_size
+
+if TYPE_CHECKING:
+    from hpctrain.data.survey import Entry, Family
+
+_MOST_FIELDS = 40
+_MOST_FILES_NAMED = 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="files, folders or patterns")
+    parser.add_argument("--memory_budget", metavar="SIZE", help="as in fit (default: 256MiB)")
+    parser.add_argument("--all", action="store_true", help=f"list more than {_MOST_FIELDS} fields")
+
+
+def run(args: argparse.Namespace) -> None:
+    from hpctrain.data.advice import advise
+    from hpctrain.data.blocks import DEFAULT_BUDGET
+    from hpctrain.data.paths import find_files
+    from hpctrain.data.survey import survey
+
+    budget = parse_size(args.memory_budget or DEFAULT_BUDGET)
+    families, failures = survey(find_files(args.paths))
+    is_one_data_set = len(families) == 1 and not failures
+    if len(families) > 1:
+        print(f"The files have {len(families)} different sets of fields.\n")
+    for family in families:
+        _print_fields(family, None if args.all else _MOST_FIELDS)
+        advice = advise(family, budget)
+        if advice.flags:
+            flags = {"train": args.paths if is_one_data_set else _few(family.files), **advice.flags}
+            if args.memory_budget:
+                flags["memory_budget"] = [args.memory_budget]
+            words = " ".join(f"--{flag} {shlex.join(values)}" for flag, values in flags.items())
+            print(f"To train:\n  hpctrain fit {words} --out run")
+        for line in [*advice.notes, *(f"Warning: {warning}" for warning in advice.warnings)]:
+            print(line)
+        if family is not families[-1]:
+            print()
+    if failures:
+        rest = f"\n{len(failures) - 5:,} more files cannot be read." if len(failures) > 5 else ""
+        raise InputError("\n".join(failures[:5]) + rest)
+
+
+def _print_fields(family: "Family", most: int | None) -> None:
+    size = format_size(sum(Path(file).stat().st_size for file in family.files))
+    names = listing((Path(file).name for file in family.files), _MOST_FILES_NAMED)
+    print(f"{names} ({size})")
+    entries = list(family.entries.values())
+    table = [["Field", "Shape", "Type", "Chunks", "Filters", ""], *map(_cells, entries[:most])]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table if entries else ():
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    if len(entries) >= len(table):
+        print(f"  and {len(entries) - len(table) + 1:,} more, which --all lists")
+    for problem in dict.fromkeys(entry.problem for entry in entries[:most] if entry.problem):
+        print(f"Cannot be read: {problem}")
+
+
+def _cells(entry: "Entry") -> list[str]:
+    layouts = [layout for layout in entry.layouts if all(layout.shape)] or entry.layouts[:1]
+    notes = [f"{len(entry.layouts):,} datasets"] if "*" in entry.path else []
+    packing = entry.column and entry.column.packing
+    if packing and not layouts[0].is_auxiliary:
+        is_packed = (packing.scale, packing.offset) != (1, 0) or packing.unsigned
+        change = f"unpacked to {packing.dtype.name}" if is_packed else "fill values become NaN"
+        notes.append(f"{change} (unless --decode false)")
+    return [
+        entry.path,
+        _shape([layout.shape for layout in layouts], -1 if _is_from_matlab(entry) else 0),
+        _kinds(layout.type for layout in layouts),
+        _shape([layout.chunks for layout in layouts if layout.chunks], None),
+        _kinds(layout.filters or "-" for layout in layouts),
+        "; ".join(notes),
+    ]
+
+
+def _is_from_matlab(entry: "Entry") -> bool:
+    return any(layout.is_from_matlab for layout in entry.layouts)
+
+
+def _shape(shapes: list[tuple[int, ...]], row_axis: int | None) -> str:
+    """One shape for many datasets: rows are added up, and other axes give their range."""
+    if len({len(shape) for shape in shapes}) != 1:
+        return "varies" if shapes else "-"
+    axes = list(zip(*shapes, strict=True))
+    if axes and row_axis is not None:
+        axes[row_axis] = (sum(axes[row_axis]),)
+    sides = [f"{min(a):,}" + (f"..{max(a):,}" if min(a) < max(a) else "") for a in axes]
+    return " x ".join(sides) or "one value"
+
+
+def _kinds(words: Iterable[str]) -> str:
+    return listing(dict.fromkeys(words), 3) or "-"
+
+
+def _few(files: list[str]) -> list[str]:
+    names = [os.path.relpath(file) if Path.cwd() in Path(file).parents else file for file in files]
+    return names if len(names) <= _MOST_FILES_NAMED else [names[0], "...", names[-1]]
