@@ -1,7 +1,5 @@
 """Files as other programs write them give h5py's values, or a message with the cause."""
 
-import json
-
 import h5py
 import hdf5plugin
 import numpy as np
@@ -11,7 +9,8 @@ from hypothesis import strategies as st
 
 from hpctrain import InputError
 from hpctrain.data import Field, ShardedDataset
-from tests.support import shared, write_h5
+from tests.reading import read, read_one
+from tests.support import write_h5
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will be slow")
 
@@ -25,19 +24,6 @@ FILTERS = [
     *map(dict, [hdf5plugin.Zstd(), hdf5plugin.LZ4(), hdf5plugin.Blosc(), hdf5plugin.BZip2()]),
 ]
 TYPES = ["<f4", ">f4", ">f8", "<f2", ">i2", "u1", "<i8", "?", "<c8"]
-
-
-def read(paths, fields, budget=2000, **options):
-    """Every field in row order, put together from the shuffled batches of two ranks."""
-    data = ShardedDataset(paths, fields, memory_budget=budget, **options)
-    batches = [batch for rank in range(2) for batch in data.batches(7, rank=rank, size=2)]
-    order = np.argsort(np.concatenate([batch.index for batch in batches]))
-    assert len(order) == len(data)
-    return {name: np.concatenate([batch[name] for batch in batches])[order] for name in data.shapes}
-
-
-def read_one(paths, field, **options):
-    return next(iter(read(paths, [field], **options).values()))
 
 
 @given(st.data())
@@ -188,129 +174,50 @@ def test_netcdfs_default_fill_and_unsigned_bytes(tmp_path):
     assert got["b"].tolist() == [255, 1]
 
 
-def molecules(path):
-    with h5py.File(path, "w") as file:
-        for name, frames, atoms in [("mol10", 1, 1), ("mol2", 2, 3)]:
-            file[f"{name}/xyz"] = np.full((frames, atoms, 3), atoms, "f4")
-            file[f"{name}/energy"] = np.arange(frames) + atoms
-            file[f"{name}/z"] = np.arange(atoms) + 1
-        file["about/author"] = "someone"
-    return path
+@given(st.data())
+def test_large_rows_reach_their_places_whatever_their_layout(scratch, data):
+    """Rows of 4 KiB and more are read straight into their batches."""
+    folder, expected = scratch(), []
+    for number in range(data.draw(st.integers(1, 2))):
+        values = np.random.default_rng(number).random((data.draw(st.integers(20, 150)), 2, 520))
+        values = values.astype(data.draw(st.sampled_from(["<f4", "<f4", ">f4"])))
+        chunked = [{"chunks": (3, 2, 520), **options} for options in FILTERS[:2]]
+        options = data.draw(st.sampled_from([{}, {}, *chunked]))
+        write_h5(folder / f"{number}.h5", options, v=values)
+        with h5py.File(folder / f"{number}.h5", "a") as file:
+            file["first"] = values[:, 0, 0]
+        expected.append(values)
+    expected = np.concatenate(expected)
+    budget = data.draw(st.sampled_from([1, 60_000, 400_000]))
+    rows = ShardedDataset(folder, ["v", "first"], memory_budget=budget)
+    if data.draw(st.booleans()):
+        rows = rows.split(0.3)[0]
+    size = data.draw(st.integers(1, 3))
+    options = {
+        "batch_size": data.draw(st.integers(1, 30)),
+        "shuffle": data.draw(st.booleans()),
+        "readers": data.draw(st.integers(0, 2)),
+        "start": data.draw(st.integers(0, 2)),
+    }
+    kept, count = [], 0
+    for rank in range(size):
+        for step, batch in enumerate(rows.batches(rank=rank, size=size, **options)):
+            assert list(batch) == ["v", "first"]
+            assert np.array_equal(batch["v"], expected[batch.index])
+            assert np.array_equal(batch["first"], expected[batch.index, 0, 0])
+            count += len(batch.index)
+            if step % 5 == 0:  # Other batches' memory is used again, but not this view's.
+                kept.append((batch["v"][:, 1], batch.index))
+    assert count == max(0, len(rows) - options["start"] * options["batch_size"])
+    assert all(np.array_equal(view, expected[index, 1]) for view, index in kept)
 
 
-def test_a_group_per_molecule_is_padded_with_lengths(tmp_path):
-    got = read(molecules(tmp_path / "a.h5"), ["*/xyz", "*/energy", Field("*/z", constant=True)])
-    assert got["*/xyz"][:, :, 0].tolist() == [[3, 3, 3], [3, 3, 3], [1, 0, 0]]
-    assert got["*/xyz:lengths"].tolist() == [3, 3, 1]
-    assert got["*/energy"].tolist() == [3, 4, 1]
-    assert got["*/z"].tolist() == [[1, 2, 3], [1, 2, 3], [1, 0, 0]]
-
-
-def test_a_group_that_lacks_one_field_is_named(tmp_path):
-    with h5py.File(molecules(tmp_path / "a.h5"), "a") as file:
-        del file["mol2/energy"]
-    with pytest.raises(InputError, match=r"group 'mol2' has no '\*/energy'"):
-        read(tmp_path, ["*/xyz", "*/energy"])
-
-
-def test_three_ways_to_store_rows_of_different_lengths(tmp_path):
-    lengths = np.random.default_rng(0).integers(0, 5, 9000)
-    rows = [np.arange(length, dtype="f4") + i for i, length in enumerate(lengths)]
-    expected = np.array([np.pad(row, (0, 4 - len(row))) for row in rows])
-    with h5py.File(write_h5(tmp_path / "a.h5", flat=np.concatenate(rows), n=lengths), "a") as file:
-        file.create_dataset("vlen", data=np.array(rows, object), dtype=h5py.vlen_dtype("f4"))
-    got = read(tmp_path, ["vlen", Field("flat", lengths="n")], budget=400_000)
-    for name in ("vlen", "flat"):
-        np.testing.assert_array_equal(got[name], expected)
-        np.testing.assert_array_equal(got[f"{name}:lengths"], lengths)
-
-    files = [write_h5(tmp_path / f"{n}.h5", v=np.ones((1, n))) for n in (1, 2)]
-    with pytest.raises(InputError, match=r"shape \(1,\).*have \(2,\).*pad the field"):
-        read(files, "v")
-    assert read_one(files, Field("v", pad=3)).tolist() == [[1, 0, 0], [1, 1, 0]]
-    with pytest.raises(InputError, match="length 2, which is more than the 1"):
-        read(files, Field("v", pad=1))
-
-
-@pytest.mark.parametrize("layout", ["files", "groups", "axis"])
-def test_windows_stay_within_trajectories(tmp_path, layout):
-    lengths = [7] * 4 if layout == "axis" else [7, 2, 5, 9]
-    series = [100 * i + np.arange(length * 2.0).reshape(-1, 2) for i, length in enumerate(lengths)]
-    path, options = "u", {}
-    if layout == "files":
-        for i, values in enumerate(series):
-            write_h5(tmp_path / f"{i}.h5", u=values)
-    elif layout == "groups":
-        path = "run*/u"
-        write_h5(tmp_path / "a.h5", **{f"run{i}/u": values for i, values in enumerate(series)})
-    else:
-        options = {"trajectory_axis": 0}
-        write_h5(tmp_path / "a.h5", u=series)
-    steps = {"x": range(3), "y": range(3, 5)}
-    fields = {name: Field(path, steps=steps[name], **options) for name in steps}
-    windows = np.array([u[t : t + 5] for u in series for t in range(len(u) - 4)])
-    got = read(tmp_path, fields, budget=700)
-    np.testing.assert_array_equal(got["x"], windows[:, :3])
-    np.testing.assert_array_equal(got["y"], windows[:, 3:])
-
-    train, valid = (
-        set(next(part.batches(99))["x"][:, 0, 0] // 100)
-        for part in ShardedDataset(tmp_path, fields).split(0.3)
-    )
-    assert len(valid) == 1 and not train & valid
-    with pytest.raises(InputError, match="window of 20 steps is longer"):
-        ShardedDataset(tmp_path, Field(path, steps=range(20), **options))
-
-
-REFUSED = {
-    ("matlab73_array.mat", "/empty"): "empty MATLAB array",
-    ("matlab73_array.mat", "/string"): "MATLAB text",
-    ("netcdf4_cmip6_noy.nc", "/bnds"): "never written",
-    ("pytables_lzo.h5", "/tuple0"): r"filter lzo \(305\)",
-    ("nexus_missing_virtual_source.nxs", "/entry/data/data"): r"Therm_6_2_000001\.h5",
-}
-
-
-def test_every_dataset_of_the_public_files():
-    folder = shared("data/hdf5")
-    files = json.loads((folder / "manifest.json").read_text())["files"]
-    assert len(files) == 16
-    for file in files:
-        path = folder / file["file"]
-        for dataset in file["datasets"]:
-            name = dataset["path"]
-            if cause := REFUSED.get((path.name, name)):
-                with pytest.raises(InputError, match=cause):
-                    ShardedDataset(path, name)
-                continue
-            members = {
-                f"{name}:{member}": facts for member, facts in dataset.get("fields", {}).items()
-            }
-            for field, facts in (members or {name: dataset}).items():
-                sums = {False: facts["nansum"], True: facts.get("decoded_nansum", facts["nansum"])}
-                for decode, total in sums.items():
-                    values = read_one(path, Field(field, decode=decode), budget="1MiB")
-                    assert list(values.shape) == facts["shape"]
-                    assert np.nansum(values, dtype="f8") == pytest.approx(total, rel=1e-9, abs=0)
-
-
-def test_the_traits_of_the_public_files():
-    folder = shared("data/hdf5")
-    caffe = read(folder / "caffe_*.h5", ["data", "label"], budget="1MiB")
-    assert (caffe["label"].dtype, caffe["label"].sum()) == (np.float32, 110)
-
-    with h5py.File(folder / "spice_ions.hdf5") as file:
-        spice = [group["conformations"][()] for group in file.values()]
-    got = read_one(folder / "spice_ions.hdf5", "*/conformations", budget="1MiB")
-    np.testing.assert_array_equal(got, np.concatenate(spice))
-    assert len(ShardedDataset(folder / "spice_ions.hdf5", "[Br-:1].*/conformations")) % 51 == 0
-
-    with h5py.File(folder / "matlab73_array.mat") as file:
-        as_matlab_shows_it = file["a2x2"][()].T
-    got = read_one(folder / "matlab73_array.mat", Field("a2x2", row_axis=-1))
-    np.testing.assert_array_equal(got, as_matlab_shows_it)
-
-    path, record = folder / "openpmd_bmad_particles.h5", "data/00001/particles/weight"
-    with h5py.File(path) as file:
-        weight = file[record].attrs["value"].item()
-    assert read_one(path, record, budget="1MiB").tolist() == [weight] * 10_000
+def test_shards_that_differ_only_in_their_attributes_or_text_encoding(tmp_path):
+    for number, encoding in enumerate(["ascii", "utf-8", "ascii"]):
+        ids = np.array([b"ab"], h5py.string_dtype(encoding, 2))
+        path = write_h5(tmp_path / f"{number}.h5", {"chunks": (1,)}, t=np.float32([3]), ids=ids)
+        if number == 1:
+            with h5py.File(path, "a") as file:
+                file["t"].attrs["scale_factor"] = np.float32(2)
+    got = read(tmp_path, ["t", "ids"])
+    assert (got["t"].tolist(), got["ids"].tolist()) == ([3, 6, 3], ["ab"] * 3)

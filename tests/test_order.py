@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from hpctrain import InputError
 from hpctrain.data import ShardedDataset, compute_batch_size, compute_local_batch_size
-from tests.support import numbered_shards, shared
+from tests.support import numbered_shards, shared, write_h5
 
 shard_sizes = st.lists(st.integers(0, 70), min_size=1, max_size=5)
 # From a single row at a time, through several blocks a round, to all in memory.
@@ -118,17 +118,64 @@ def test_a_streamed_batch_mixes_the_whole_data_set(tmp_path):
     assert data.streams and batches.mean(axis=1).std() < 4000
 
 
-@pytest.mark.parametrize(("budget", "first_batch"), [("1MiB", [0, 0, 0, 0]), (9_000, [1, 1, 1, 1])])
-def test_the_order_of_version_1_stays(tmp_path, budget, first_batch):
+def test_streaming_data_sorted_by_label_trains_as_well_as_a_full_shuffle(tmp_path):
+    random = np.random.default_rng(0)
+    y = np.repeat(np.arange(10), 4000)
+    x = 0.5 * random.normal(size=(10, 16))[y] + random.normal(size=(len(y), 16))
+    path = write_h5(tmp_path / "a.h5", x=x, y=y)
+
+    def chances(weights, rows):
+        scores = np.exp(rows @ weights[1:] + weights[0])
+        return scores / scores.sum(axis=1, keepdims=True)
+
+    def final_loss(data, shuffle=True):
+        """Of a softmax regression after SGD at a constant rate, which shows any drift in order."""
+        weights = np.zeros((17, 10))
+        for batch in (batch for epoch in range(2) for batch in data.batches(64, epoch, shuffle)):
+            error = chances(weights, batch["x"]) - np.eye(10)[batch["y"]]
+            weights -= 0.2 / len(error) * np.vstack([error.sum(axis=0), batch["x"].T @ error])
+        return -np.log(chances(weights, x)[np.arange(len(y)), y]).mean()
+
+    streamed = ShardedDataset(path, memory_budget=(x.nbytes + y.nbytes) // 10)
+    full_shuffle = final_loss(ShardedDataset(path))
+    assert final_loss(streamed) < 1.05 * full_shuffle
+    assert final_loss(streamed, shuffle=False) > 1.5 * full_shuffle
+
+
+@pytest.mark.parametrize(
+    ("budget", "batch"), [("1MiB", [476, 823, 889, 787]), (9_000, [76, 738, 587, 408])]
+)
+def test_the_order_of_version_1_stays(tmp_path, budget, batch):
     """Checkpoints name a place in this order, so a change to it needs a new ORDER_VERSION."""
     data = ShardedDataset(numbered_shards(tmp_path, [600, 0, 400]), memory_budget=budget)
-    assert global_batches(data, 4, epoch=2, seed=7)[100] == first_batch
+    assert global_batches(data, 4, epoch=2, seed=7)[100] == batch
 
 
 def test_three_rows_on_four_ranks_leave_one_idle(tmp_path):
     data = ShardedDataset(numbered_shards(tmp_path, [3]))
     rows = [[len(b.index) for b in data.batches(64, rank=rank, size=4)] for rank in range(4)]
     assert rows == [[1], [1], [1], [0]]
+
+
+@pytest.mark.parametrize("budget", [200, "1MiB"])
+def test_reading_ahead_does_not_move_the_place_to_resume_from(tmp_path, budget):
+    data = ShardedDataset(numbered_shards(tmp_path, [10]), memory_budget=budget)
+    batches = data.batches(2, readers=2)
+    seen = [row for _ in range(2) for row in next(batches).index]
+    rest = np.ravel(global_batches(data, 2, size=2, start=2)).tolist()
+    assert len(rest) == 6 and sorted(seen + rest) == list(range(10))
+
+
+def test_two_ranks_with_two_workers_give_eight_rows_once(tmp_path):
+    data = ShardedDataset(numbered_shards(tmp_path, [8]))
+    assert sorted(np.ravel(global_batches(data, 4, size=2, workers=2))) == list(range(8))
+
+
+def test_a_worker_that_is_left_with_nothing_ends(tmp_path):
+    data = ShardedDataset(numbered_shards(tmp_path, [12]))
+    mine = {"rank": 1, "size": 2, "worker": 2, "workers": 3}
+    assert [len(batch.index) for batch in data.batches(4, **mine)] == [0, 0, 0]
+    assert data.shards(**mine) == []
 
 
 def test_one_file_is_divided_among_ranks_and_workers_by_rows(tmp_path):

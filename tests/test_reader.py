@@ -15,6 +15,8 @@ from hpctrain import InputError
 from hpctrain.data import ShardedDataset
 from tests.support import PROGRAMS, numbered_shards, python, write_h5
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*will be slow")
+
 
 def rows_of(data, **options):
     return [int(x) for batch in data.batches(4, **options) for x in batch["x"][:, 0]]
@@ -27,7 +29,7 @@ def test_importing_it_loads_neither_torch_nor_mpi():
 
 def test_ranks_of_any_communicator_share_the_work_and_the_errors(tmp_path):
     numbered_shards(tmp_path, [5, 0, 2, 40, 13], chunk=4)
-    python("-m", "mpi4py", PROGRAMS / "read_on_communicators.py", tmp_path, ranks=3, timeout=60)
+    python("-m", "mpi4py", PROGRAMS / "read_on_communicators.py", tmp_path, ranks=4, timeout=60)
 
 
 def test_folders_and_patterns_sort_naturally_and_named_files_keep_their_order(tmp_path):
@@ -166,23 +168,31 @@ def test_eight_ranks_together_read_the_data_about_once(tmp_path):
     assert path.stat().st_size * 0.95 < read < path.stat().st_size * 1.3
 
 
-@pytest.mark.parametrize("chunks", [None, (100, 16)])
-def test_streaming_keeps_to_the_budget(tmp_path, chunks):
+def test_plain_chunks_are_read_once(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"chunks": (4096, 16)}, x=np.ones((200_000, 16), "f4"))
+    data = ShardedDataset(path, "x", memory_budget="4MiB")
+    assert bytes_read_by(lambda: list(data.batches(256))) < 1.1 * path.stat().st_size
+
+
+@pytest.mark.parametrize(("width", "chunks"), [(16, None), (16, (100, 16)), (1024, None)])
+def test_streaming_keeps_to_the_budget(tmp_path, width, chunks):
     options = {"chunks": chunks, "compression": chunks and "gzip"}
-    path = write_h5(tmp_path / "a.h5", options, x=np.ones((400_000, 16), "f4"))
+    path = write_h5(tmp_path / "a.h5", options, x=np.ones(6_400_000, "f4").reshape(-1, width))
     data = ShardedDataset(path, "x", memory_budget=3_000_000)
     tracemalloc.start()
-    total = sum(batch["x"].sum() for batch in data.batches(256, readers=1))
+    total = sum(batch["x"].sum() for batch in data.batches(4096 // width, readers=1))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert total == 400_000 * 16 and peak < 3_000_000
+    assert total == 6_400_000 and peak < 3_000_000
 
 
-def test_changing_a_batch_changes_nothing_else(tmp_path):
-    data = ShardedDataset(numbered_shards(tmp_path, [8]))
-    for batch in data.batches(4, shuffle=False):
+@pytest.mark.parametrize("budget", [2000, "1MiB"])
+def test_batches_stay_valid_and_changing_one_changes_nothing_else(tmp_path, budget):
+    data = ShardedDataset(numbered_shards(tmp_path, [90]), memory_budget=budget)
+    for batch in list(data.batches(4)):
+        assert np.array_equal(batch["x"][:, 0], batch.index)
         batch["x"][:] = -1
-    assert rows_of(data, shuffle=False) == list(range(8))
+    assert rows_of(data, shuffle=False) == list(range(90))
 
 
 def test_locate_names_the_file_and_row(tmp_path):

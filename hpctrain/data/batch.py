@@ -1,11 +1,13 @@
 """Rows in memory."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 # Small batches are gathered this much at a time, which a core's cache still holds.
 _GATHERED_BYTES = 2**17
+_ALIGNMENT = 128
 
 
 class Batch(dict[str, np.ndarray]):
@@ -18,6 +20,14 @@ class Batch(dict[str, np.ndarray]):
     ) -> None:
         self.update(arrays)
         self.index = index
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array whose rows straddle as few cache lines as they can."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    padded = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, padded, -padded.ctypes.data % _ALIGNMENT)
 
 
 def take(batch: Batch, picks: np.ndarray) -> Batch:

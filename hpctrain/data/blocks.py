@@ -16,6 +16,7 @@ _MOST_BLOCKS = 2**23  # Blocks grow beyond this count, so that an epoch's plan s
 _BLOCKS_PER_ROUND = 128
 _FEWEST_BLOCKS_PER_ROUND = 8
 _MOST_CUTS_OF_A_CHUNK = 4
+_RANKS_THAT_CROWD_A_LANE = 4
 _BOOKKEEPING_PER_ROW = 24  # Its number, and its place in the shuffle.
 
 
@@ -61,7 +62,7 @@ class Blocks:
 
     @property
     def typical_rows(self) -> int:
-        return ceil_div(int(self.edges[-1]), max(1, len(self.edges) - 1))
+        return max(1, ceil_div(int(self.edges[-1]), max(1, len(self.edges) - 1)))
 
     @property
     def default_lanes(self) -> int:
@@ -69,11 +70,22 @@ class Blocks:
         lanes = min(self.round_rows // (2 * self.typical_rows), 8 * _BLOCKS_PER_ROUND)
         return 1 << max(0, lanes.bit_length() - 1)
 
+    def crowding(self, ranks: int, lanes: int | None) -> str | None:
+        """A warning, if so many ranks share each lane that they read the data many times over."""
+        lanes = lanes or self.default_lanes
+        if self.fits_in_memory or ranks < _RANKS_THAT_CROWD_A_LANE * lanes:
+            return None
+        return (
+            f"{ranks:,} ranks share {lanes:,} lanes, so a shuffled epoch reads the data about "
+            f"{ranks / lanes:.0f} times. Set lanes to {ranks} or a multiple of it."
+        )
+
 
 def _chunk_rows(catalog: Catalog) -> tuple[np.ndarray, np.ndarray]:
     """For each group, the rows per chunk of the field that costs most to decode, and its place."""
     row_bytes = {o.column: o.row_bytes for o in reversed(catalog.outputs.values())}
-    rows = np.array([[c.rows_per_chunk for c in group.columns] for _, group in catalog.groups])
+    rows = np.array([c.rows_per_chunk for _, group in catalog.groups for c in group.columns])
+    rows = rows.reshape(len(catalog.groups), -1)
     heaviest = ((rows - 1) * [row_bytes[place] for place in range(rows.shape[1])]).argmax(axis=1)
     return rows[np.arange(len(rows)), heaviest], heaviest
 

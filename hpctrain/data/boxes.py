@@ -8,7 +8,7 @@ from functools import cached_property
 import deflate
 import h5py
 import numpy as np
-from h5py import h5f, h5z
+from h5py import h5d, h5f, h5p, h5s, h5z
 
 from hpctrain.data.hdf5 import open_dataset, open_file
 from hpctrain.data.storage import Storage
@@ -16,6 +16,11 @@ from hpctrain.data.storage import Storage
 Box = tuple[range, ...]
 
 _OWN_FILTERS = {(h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE)}
+_MOST_BUFFERS = 1024  # IOV_MAX
+
+# With a chunk cache, HDF5 reads a whole chunk for a part of one, and copies it once more.
+_UNCACHED = h5p.create(h5p.DATASET_ACCESS)
+_UNCACHED.set_chunk_cache(0, 0, 0.75)
 
 
 class OpenFile:
@@ -24,7 +29,7 @@ class OpenFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor: int | None = None
-        self._datasets: dict[str, h5py.Dataset] = {}
+        self._datasets: dict[str, h5d.DatasetID] = {}
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -41,37 +46,51 @@ class OpenFile:
         if storage.value is not None:
             out[...] = storage.value
         elif storage.offset is not None and (first := _run_start(storage.shape, box)) is not None:
-            self._read_bytes(storage.offset + first * storage.dtype.itemsize, out)
+            buffer = out.reshape(-1).view(np.uint8).data
+            self.read_bytes(storage.offset + first * storage.dtype.itemsize, [buffer])
         elif not (_is_ours_to_decode(storage) and self._read_chunks(storage, box, out)):
-            where = tuple(slice(side.start, side.stop) for side in box)
-            out[...] = self._dataset(storage.path)[where]
+            self._read_with_hdf5(storage, box, out)
         return out
+
+    def read_bytes(self, offset: int, buffers: list[memoryview]) -> None:
+        """Fill the buffers, which are equally long, from one run of the file."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+        size, done = len(buffers[0]), 0
+        while done < size * len(buffers):
+            first, filled = divmod(done, size)
+            rest = buffers[first : first + _MOST_BUFFERS]
+            rest[0] = rest[0][filled:]
+            if not (count := os.preadv(self._descriptor, rest, offset + done)):
+                raise OSError("the file ends before its data does")
+            done += count
 
     @cached_property
     def _hdf5(self) -> h5f.FileID:
         return open_file(self.path)
 
-    def _dataset(self, path: str) -> h5py.Dataset:
+    def _dataset(self, path: str, access: h5p.PropDAID | None = None) -> h5d.DatasetID:
         if path not in self._datasets:
             if len(self._datasets) > 64:  # A file may hold a million groups.
                 self._datasets.clear()
-            self._datasets[path] = h5py.Dataset(open_dataset(self._hdf5, path), readonly=True)
+            self._datasets[path] = open_dataset(self._hdf5, path, access)
         return self._datasets[path]
 
-    def _read_bytes(self, offset: int, out: np.ndarray) -> None:
-        if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_RDONLY)
-        rest = out.reshape(-1).view(np.uint8).data
-        while rest:
-            count = os.preadv(self._descriptor, [rest], offset)
-            if not count:
-                raise OSError("the file ends before its data does")
-            rest, offset = rest[count:], offset + count
+    def _read_with_hdf5(self, storage: Storage, box: Box, out: np.ndarray) -> None:
+        if not (storage.is_raw and box) or storage.dtype.shape:
+            where = tuple(slice(side.start, side.stop) for side in box)
+            out[...] = h5py.Dataset(self._dataset(storage.path), readonly=True)[where]
+            return
+        is_one_run = storage.chunks and _run_start(storage.shape, box) is not None
+        dataset = self._dataset(storage.path, _UNCACHED if is_one_run else None)
+        space = dataset.get_space()
+        space.select_hyperslab(tuple(side.start for side in box), out.shape)
+        dataset.read(h5s.create_simple(out.shape), space, out, dataset.get_type())
 
     def _read_chunks(self, storage: Storage, box: Box, out: np.ndarray) -> bool:
         """Decode with libdeflate, outside h5py's lock. False leaves an odd chunk to HDF5."""
         assert storage.chunks is not None
-        dataset = self._dataset(storage.path).id
+        dataset = self._dataset(storage.path)
         overlaps = [_overlaps(*axis) for axis in zip(box, storage.chunks, strict=True)]
         for parts in itertools.product(*overlaps):
             corner, in_chunk, in_box = zip(*parts, strict=True)
@@ -113,7 +132,7 @@ def _overlaps(side: range, chunk: int) -> list[tuple[int, slice, slice]]:
     return overlaps
 
 
-def _decode(stored: bytes, storage: Storage) -> np.ndarray:
+def _decode(stored: bytes | bytearray, storage: Storage) -> np.ndarray:
     assert storage.chunks is not None
     count, width = math.prod(storage.chunks), storage.dtype.itemsize
     if h5z.FILTER_DEFLATE in storage.filters:

@@ -10,7 +10,7 @@ import numpy as np
 from hpctrain.data.columns import TEXT, Column
 from hpctrain.data.fields import Field, lengths_name
 from hpctrain.data.paths import Paths, find_files
-from hpctrain.data.scan import Group, ScannedFile, scan_file
+from hpctrain.data.scan import Group, ScannedFile, scan_files
 from hpctrain.data.sharing import Communicator, on_every_rank, on_first_rank
 from hpctrain.data.sizing import share
 from hpctrain.errors import InputError
@@ -42,7 +42,7 @@ class Place(NamedTuple):
     file: ScannedFile
     group: Group
     trajectory: int
-    row: int
+    rows: range
 
 
 class Catalog:
@@ -68,7 +68,9 @@ class Catalog:
         """Each file is opened by one rank only."""
         found = on_first_rank(comm, lambda: find_files(paths))
         mine = share(len(found), comm.rank, comm.size)
-        parts = on_every_rank(comm, lambda: [scan_file(found[i], fields) for i in mine])
+        parts = on_every_rank(
+            comm, lambda: scan_files(found[mine.start : mine.stop], fields.values())
+        )
         return cls([file for part in parts for file in part], fields)
 
     def __len__(self) -> int:
@@ -82,10 +84,15 @@ class Catalog:
     def trajectory_edges(self) -> np.ndarray:
         return edges_of(np.repeat(self.trajectory_rows, self.trajectories))
 
-    def locate(self, row: int) -> Place:
-        number = self.group_edges.searchsorted(row, "right") - 1
-        within = divmod(row - int(self.group_edges[number]), int(self.trajectory_rows[number]))
-        return Place(*self.groups[number], *within)
+    def locate(self, firsts: np.ndarray, counts: np.ndarray) -> list[Place]:
+        """Where runs of rows lie, none of which crosses a trajectory's end."""
+        numbers = self.group_edges.searchsorted(firsts, "right") - 1
+        within = np.divmod(firsts - self.group_edges[numbers], self.trajectory_rows[numbers])
+        places = []
+        for number, trajectory, row, count in np.array([numbers, *within, counts]).T.tolist():
+            file, group = self.groups[number]
+            places.append(Place(file, group, trajectory, range(row, row + count)))
+        return places
 
     def _outputs(self, fields: Mapping[str, Field]) -> Iterator[tuple[str, Output]]:
         # An empty shard often has some other shape, such as (0,), which does no harm.

@@ -62,7 +62,7 @@ class Column(NamedTuple):
         elif out.shape[1:] != self.row_shape:
             out[:, : self.row_shape[0]] = self.values(file, trajectory, rows)
             out[:, self.row_shape[0] :] = 0
-        elif self._is_stored_as(out.dtype):
+        elif self.is_stored_as(out.shape[1:], out.dtype):
             file.read(self.storage, (rows, *map(range, self.storage.shape[1:])), out)
         else:
             out[...] = self.values(file, trajectory, rows)
@@ -85,9 +85,11 @@ class Column(NamedTuple):
             return _as_text(values)
         return self.packing.decode(values) if self.packing and not self.is_vlen else values
 
-    def _is_stored_as(self, dtype: np.dtype) -> bool:
+    def is_stored_as(self, row_shape: tuple[int, ...], dtype: np.dtype) -> bool:
+        """Whether the dataset's own rows are such rows, with nothing to convert."""
         is_plain = self.row_axis == 0 and self.trajectory_axis is None and self.packing is None
-        return is_plain and dtype == self.storage.dtype and dtype != TEXT
+        is_alike = (row_shape, dtype) == (self.storage.shape[1:], self.storage.dtype)
+        return is_plain and is_alike and dtype != TEXT and not self.is_ragged
 
     def _lengths(self, file: OpenFile, trajectory: int, rows: range) -> np.ndarray | int:
         if self.end_to_end:

@@ -63,8 +63,9 @@ class ShardedDataset:
         self._table = Table(catalog, everything, catalog.outputs, blocks)
         self._memory: Batch | None = None
         self._share_if_small(comm)
-        if blocks.warning and self.rank == 0:
-            warnings.warn(blocks.warning, stacklevel=2)
+        if self.rank == 0:
+            for warning in filter(None, [blocks.warning, blocks.crowding(self.size, lanes)]):
+                warnings.warn(warning, stacklevel=2)
 
     def __len__(self) -> int:
         return len(self._table)

@@ -58,8 +58,8 @@ def open_file(path: str) -> h5f.FileID:
         raise InputError(_why_unopened(path, error)) from None
 
 
-def open_dataset(file: h5f.FileID, path: str) -> h5d.DatasetID:
-    return h5d.open(file, path.encode(errors="surrogateescape"))
+def open_dataset(file: h5f.FileID, path: str, access: h5p.PropDAID | None = None) -> h5d.DatasetID:
+    return h5d.open(file, path.encode(errors="surrogateescape"), access)
 
 
 def _why_unopened(path: str, error: OSError) -> str:

@@ -6,6 +6,7 @@ permuted blocks. The epoch proceeds in *rounds* of a fixed number of steps; in e
 reads the rows that it will need and serves them shuffled.
 """
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -59,6 +60,24 @@ class Round(NamedTuple):
     picks: np.ndarray  # For each step and slot, a row of the pool.
 
 
+class _Stretch(NamedTuple):
+    """A lane's part of the permuted blocks, when those are laid end to end."""
+
+    lane: int
+    slots: range
+    begin: int
+    end: int
+    edges: memoryview  # Of its blocks. Unlike an array, a memoryview is quick to index.
+    shifts: memoryview  # From each of those blocks' places here to their positions.
+
+    def reads(self, start: int, stop: int) -> list[Read]:
+        reads = []
+        for block, low, high in cut(self.edges, start, stop):
+            shift, until = self.shifts[block], min(self.edges[block + 1], self.end)
+            reads.append(Read(low + shift, high + shift, self.lane, until + shift))
+        return reads
+
+
 class _Rounds:
     """The rounds of one epoch, as seen by whoever serves `slots`."""
 
@@ -77,7 +96,7 @@ class InOrder(_Rounds):
 
     def __init__(self, epoch: Epoch, slots: range, round_rows: int, edges: np.ndarray) -> None:
         super().__init__(epoch, slots, round_rows)
-        self._edges = edges
+        self._edges = edges.data
         self.lanes = range(1)
         skipped = epoch.batch_size - len(slots)
         # Other ranks' rows are worth skipping only if that skips whole blocks.
@@ -91,7 +110,7 @@ class InOrder(_Rounds):
         else:
             spans = [(steps[0] * size + slots.start, steps[-1] * size + slots.stop)]
         reads = [
-            Read(start, stop, 0, int(self._edges[block + 1]))
+            Read(start, stop, 0, self._edges[block + 1])
             for span in spans
             for block, start, stop in cut(self._edges, span[0], min(span[1], self.epoch.rows))
         ]
@@ -108,11 +127,18 @@ class InLanes(_Rounds):
         super().__init__(epoch, slots, round_rows)
         self._all_lanes = lanes = min(lanes, epoch.batch_size)
         blocks = generator(epoch.seed, Purpose.BLOCKS, epoch.number).permutation(len(edges) - 1)
-        self._block_starts = edges[blocks]
-        self._sequence = edges_of(np.diff(edges)[blocks])
+        sequence = edges_of(np.diff(edges)[blocks])
         self.lanes = range(self._lane_of(slots[0]), self._lane_of(slots[-1]) + 1)
-        width = self._slots_of(self.lanes[-1]).stop - self._slots_of(self.lanes[0]).start
-        self.pool_rows = self.steps_each * width
+        self._stretches = []
+        for lane in self.lanes:
+            served = share(epoch.batch_size, lane, lanes)
+            begin, end = self._stretch_start(served.start), self._stretch_start(served.stop)
+            mine = slice(sequence.searchsorted(begin, "right") - 1, sequence.searchsorted(end))
+            places = sequence[mine.start : mine.stop + 1].copy().data
+            shifts = (edges[blocks[mine]] - sequence[mine]).data
+            self._stretches.append(_Stretch(lane, served, begin, end, places, shifts))
+        self._lane_slots = range(self._stretches[0].slots.start, self._stretches[-1].slots.stop)
+        self.pool_rows = self.steps_each * len(self._lane_slots)
 
     def round(self, number: int) -> Round:
         epoch, steps = self.epoch, self._steps(number)
@@ -125,25 +151,21 @@ class InLanes(_Rounds):
 
         stream = generator(epoch.seed, Purpose.ROTATION, epoch.number, number)
         entries = stream.random_sample(self._all_lanes)
-        first_slot = self._slots_of(self.lanes[0]).start
-        picks = np.empty((self.pool_rows // self.steps_each, len(steps)), np.int64)
+        first_slot = self._lane_slots.start
+        picks = np.empty((len(steps), len(self._lane_slots)), np.int64)
         reads, pooled = [], 0
-        for lane in self.lanes:
-            slots = self._slots_of(lane)
-            begin, end = self._stretch_start(slots.start), self._stretch_start(slots.stop)
-            start = begin + steps.start * len(slots)
-            stop = min(begin + steps.stop * len(slots), end)
-            reads += self._reads(lane, start, stop, end)
+        for stretch in self._stretches:
+            slots = stretch.slots
+            start = stretch.begin + steps.start * len(slots)
+            stop = min(stretch.begin + steps.stop * len(slots), stretch.end)
+            reads += stretch.reads(start, stop)
             rows, window = stop - start, np.zeros((len(steps), len(slots)), np.int64)
-            entry = int(entries[lane] * rows)
+            entry = int(entries[stretch.lane] * rows)
             np.add(shuffle_twice_over(rows)[entry : entry + rows], pooled, window.ravel()[:rows])
-            picks[slots.start - first_slot : slots.stop - first_slot] = window.T
+            picks[:, slots.start - first_slot : slots.stop - first_slot] = window
             pooled += rows
-        mine = picks[self.slots.start - first_slot : self.slots.stop - first_slot]
-        return Round(steps, reads, np.ascontiguousarray(mine.T))
-
-    def _slots_of(self, lane: int) -> range:
-        return share(self.epoch.batch_size, lane, self._all_lanes)
+        mine = picks[:, self.slots.start - first_slot : self.slots.stop - first_slot]
+        return Round(steps, reads, mine)
 
     def _lane_of(self, slot: int) -> int:
         narrow, wide_lanes = divmod(self.epoch.batch_size, self._all_lanes)
@@ -154,19 +176,11 @@ class InLanes(_Rounds):
         last_step = self.epoch.steps - 1
         return slot * last_step + self.epoch.filled(last_step, range(slot))
 
-    def _reads(self, lane: int, start: int, stop: int, end: int) -> list[Read]:
-        reads = []
-        for place, low, high in cut(self._sequence, start, stop):
-            shift = int(self._block_starts[place] - self._sequence[place])
-            until = min(int(self._sequence[place + 1]), end)
-            reads.append(Read(low + shift, high + shift, lane, until + shift))
-        return reads
 
-
-def cut(edges: np.ndarray, start: int, stop: int) -> list[tuple[int, int, int]]:
+def cut(edges: memoryview, start: int, stop: int) -> list[tuple[int, int, int]]:
     """The range cut at `edges`: each piece's number between the edges, its start and its stop."""
     if start >= stop:
         return []
-    first, last = int(edges.searchsorted(start, "right")), int(edges.searchsorted(stop))
-    cuts = [start, *edges[first:last].tolist(), stop]
+    first, last = bisect_right(edges, start), bisect_left(edges, stop)
+    cuts = [start, *edges[first:last], stop]
     return [(first - 1 + i, cuts[i], cuts[i + 1]) for i in range(len(cuts) - 1)]

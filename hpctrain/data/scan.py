@@ -1,6 +1,7 @@
 """The first look at a shard: which rows it holds, and whether they can be read."""
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from hpctrain.data.conventions import packing_of, refuse_lookalikes
 from hpctrain.data.fields import LENGTHS, Field
 from hpctrain.data.hdf5 import HDF5_ERRORS, Stamp, open_file
 from hpctrain.data.lookup import Found, find
-from hpctrain.data.storage import constant_record, describe_storage
+from hpctrain.data.storage import Storage, constant_record, describe_storage
 from hpctrain.errors import InputError, listing, near_choices
 
 
@@ -28,46 +29,49 @@ class Group(NamedTuple):
 
 class ScannedFile(NamedTuple):
     stamps: tuple[Stamp, ...]  # The shard's, then those of the files that it refers to.
-    groups: list[Group]
+    groups: tuple[Group, ...]
 
     @property
     def path(self) -> str:
         return self.stamps[0].path
 
 
-def scan_file(path: str, fields: Mapping[str, Field]) -> ScannedFile:
-    file = open_file(path)
-    scan = _Scan(path, file)
-    try:
-        stamp = Stamp.of(path)
-        groups = list(scan.groups(list(fields.values())))
-        return ScannedFile((stamp, *map(Stamp.of, sorted(scan.other_files))), groups)
-    except InputError as error:
-        raise InputError(f"In {path}, {error}") from None
-    except HDF5_ERRORS as error:
-        raise InputError(f"{path} is damaged ({error}). Copy or write it again.") from error
+def scan_files(paths: Iterable[str], fields: Iterable[Field]) -> list[ScannedFile]:
+    return list(map(_Scan(list(fields)).scan, paths))
 
 
 class _Scan:
-    def __init__(self, path: str, file: h5f.FileID) -> None:
-        self.path, self.file = path, file
-        self.other_files: set[str] = set()
+    """Most shards are laid out like the one before, and then share its description."""
 
-    def groups(self, fields: list[Field]) -> Iterator[Group]:
-        matches = [self._columns(field) for field in fields]
-        # A field without stars, or with fewer, serves every group below it.
-        depths = [len(next(iter(match))) for match in matches]
-        deepest = [m for m, depth in zip(matches, depths, strict=True) if depth == max(depths)]
-        for stars in {stars: None for match in deepest for stars in match}:
-            columns = []
-            for field, match, depth in zip(fields, matches, depths, strict=True):
-                if stars[:depth] not in match:
-                    raise InputError(
-                        f"the group {'/'.join(stars)!r} has no {field.path!r}, though it has the "
-                        "other fields. Narrow the pattern so that it leaves this group out."
-                    )
-                columns.append(match[stars[:depth]])
-            yield _group(columns)
+    path: str
+    file: h5f.FileID
+    other_files: set[str]
+
+    def __init__(self, fields: list[Field]) -> None:
+        self._fields = fields
+        self._last_group = Group((), 0, 0)
+        self._last_columns: dict[tuple[Field, str], Column] = {}
+
+    def scan(self, path: str) -> ScannedFile:
+        self.path, self.file, self.other_files = path, open_file(path), set()
+        try:
+            stamp = Stamp.of(path)
+            groups = tuple(self._groups())
+            return ScannedFile((stamp, *map(Stamp.of, sorted(self.other_files))), groups)
+        except InputError as error:
+            raise InputError(f"In {path}, {error}") from None
+        except HDF5_ERRORS as error:
+            raise InputError(f"{path} is damaged ({error}). Copy or write it again.") from error
+        finally:
+            del self.file
+
+    def _groups(self) -> Iterator[Group]:
+        matches = [self._columns(field) for field in self._fields]
+        for columns in _aligned(self._fields, matches):
+            last = self._last_group.columns
+            if not (last and all(map(operator.is_, columns, last))):
+                self._last_group = _group(columns)
+            yield self._last_group
 
     def _columns(self, field: Field) -> dict[tuple[str, ...], Column]:
         found = find(self.file, field.path)
@@ -94,7 +98,18 @@ class _Scan:
             if h5a.get_num_attrs(found.dataset):
                 attributed = h5py.Dataset(found.dataset)
                 refuse_lookalikes(attributed)
-        member, element, inner_shape, gives_lengths = _select(storage.dtype, found.member)
+        # Attributes may differ between equal layouts, and so may what an object type holds.
+        if attributed or not storage.is_raw:
+            return self._new_column(field, found.member, storage, attributed)
+        last = self._last_columns.get(key := (field, found.member))
+        if last is None or last.storage != storage:
+            last = self._last_columns[key] = self._new_column(field, found.member, storage, None)
+        return last
+
+    def _new_column(
+        self, field: Field, wanted: str, storage: Storage, attributed: h5py.Dataset | None
+    ) -> Column:
+        member, element, inner_shape, gives_lengths = _select(storage.dtype, wanted)
         row_axis, trajectory_axis, row_shape = _axes(field, storage.shape)
         dtype, is_vlen = _value_type(element)
         packing = packing_of(attributed, dtype) if attributed and field.decode else None
@@ -146,6 +161,28 @@ class _Scan:
             row_shape=(longest, *column.row_shape),
             end_to_end=EndToEnd(lengths, np.array(marks)),
         )
+
+
+def _aligned(
+    fields: list[Field], matches: list[dict[tuple[str, ...], Column]]
+) -> list[list[Column]]:
+    """Each group's columns. A field without stars, or with fewer, serves every group below it."""
+    if not any(map(any, matches)):
+        return [[match[()] for match in matches]]
+    depths = [len(next(iter(match))) for match in matches]
+    deepest = [m for m, depth in zip(matches, depths, strict=True) if depth == max(depths)]
+    groups = []
+    for stars in {stars: None for match in deepest for stars in match}:
+        columns = []
+        for field, match, depth in zip(fields, matches, depths, strict=True):
+            if stars[:depth] not in match:
+                raise InputError(
+                    f"the group {'/'.join(stars)!r} has no {field.path!r}, though it has the "
+                    "other fields. Narrow the pattern so that it leaves this group out."
+                )
+            columns.append(match[stars[:depth]])
+        groups.append(columns)
+    return groups
 
 
 def _select(

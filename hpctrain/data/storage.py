@@ -119,7 +119,7 @@ def _source_file(name: str, home: str) -> str:
     given, folder = Path(name), Path(home).parent
     relative = given.name if given.is_absolute() else given
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(folder))
-    folders = [*filter(None, prefixes.split(":")), folder, Path.cwd()]
+    folders: list[str | Path] = [*filter(None, prefixes.split(":")), folder, Path.cwd()]
     places = [given] * given.is_absolute() + [Path(place, relative) for place in folders]
     for place in places:
         if place.exists():
