@@ -6,7 +6,6 @@ from collections import Counter
 import psutil
 
 from hpctrain.cluster.group import Group
-from hpctrain.data.sizing import share
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -16,8 +15,8 @@ def bind(group: Group) -> None:
     cores = _allowed()
     unbound = all(theirs == cores for theirs in group.allgather_on_node(cores))
     if unbound and len(cores) % group.local_size == 0 and hasattr(os, "sched_setaffinity"):
-        mine = share(len(cores), group.local_rank, group.local_size)
-        os.sched_setaffinity(0, cores[mine.start : mine.stop])
+        each = len(cores) // group.local_size
+        os.sched_setaffinity(0, cores[group.local_rank * each :][:each])
 
 
 def count_threads(group: Group, asked: int | None = None) -> int:

@@ -35,7 +35,7 @@ def failing_together(group: Group) -> Iterator[None]:
 
 def settle(group: Group, error: BaseException) -> Verdict:
     """The one verdict on an error that all ranks share. Does not return if some do not."""
-    if not hasattr(error, _VERDICT):
+    if not is_settled(error):
         mine = _judge(error)
         everyone = group.fellow_failures((isinstance(error, PeerFailure), mine), _GRACE_SECONDS)
         if everyone is None:
@@ -44,8 +44,14 @@ def settle(group: Group, error: BaseException) -> Verdict:
             abort(group, _blaming([group.rank], mine))
         first = min(everyone, key=lambda failure: failure[0])
         ranks = [rank for rank, failure in enumerate(everyone) if failure == first]
-        setattr(error, _VERDICT, first[1] if len(ranks) == group.size else _blaming(ranks, first[1]))
+        setattr(
+            error, _VERDICT, first[1] if len(ranks) == group.size else _blaming(ranks, first[1])
+        )
     return getattr(error, _VERDICT)
+
+
+def is_settled(error: BaseException) -> bool:
+    return hasattr(error, _VERDICT)
 
 
 def report(group: Group, error: BaseException) -> int:
@@ -54,6 +60,10 @@ def report(group: Group, error: BaseException) -> int:
     if group.rank == 0:
         _print(verdict)
     return verdict.status
+
+
+def reason_for(error: BaseException) -> str:
+    return _judge(error).reason
 
 
 def abort(group: Group, verdict: Verdict) -> NoReturn:

@@ -39,7 +39,9 @@ class Lease:
                 self._path.unlink()
                 raise FileExistsError
         except FileExistsError:
-            raise InputError(f"Another job has just started in {folder}. Set another out.") from None
+            raise InputError(
+                f"Another job has just started in {folder}. Set another out."
+            ) from None
         for path in older:
             path.unlink(missing_ok=True)
         threading.Thread(target=self._renew, daemon=True).start()

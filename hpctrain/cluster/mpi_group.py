@@ -2,10 +2,10 @@
 
 import atexit
 import time
+from array import array
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
@@ -25,7 +25,7 @@ class MpiGroup(Group):
         self._node = comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.rank, self.size = comm.rank, comm.size
         self.local_rank, self.local_size = self._node.rank, self._node.size
-        self._their_waits = np.zeros(1, np.int64)
+        self._their_waits = array("q", [0])
         self._farewell = self._farewells.Irecv(self._their_waits, (self.rank - 1) % self.size)
         self._has_left = False
         before_finalize(self.leave)
@@ -43,7 +43,7 @@ class MpiGroup(Group):
         if self._has_left:
             return
         self._has_left = True
-        waits = np.array([self.waits], np.int64)
+        waits = array("q", [self.waits])
         sent = self._farewells.Isend(waits, (self.rank + 1) % self.size)
         for request in (self._farewells.Ibarrier(), sent, self._farewell):
             _done(request, float("inf"))

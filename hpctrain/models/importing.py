@@ -19,7 +19,9 @@ def find(setting: str, reference: str) -> Any:
         )
     source, _, name = reference.rpartition(":")
     try:
-        found: Any = _from_file(Path(source).absolute()) if source.endswith(".py") else _by_name(source)
+        found: Any = (
+            _from_file(Path(source).absolute()) if source.endswith(".py") else _by_name(source)
+        )
     except InputError:
         raise
     except Exception as error:
@@ -29,7 +31,9 @@ def find(setting: str, reference: str) -> Any:
     for part in name.split("."):
         if not hasattr(found, part):
             public = [key for key, v in vars(found).items() if callable(v) and key[0] != "_"]
-            raise InputError(f"{source} has no {name!r} for {setting}. {near_choices(part, public)}")
+            raise InputError(
+                f"{source} has no {name!r} for {setting}. {near_choices(part, public)}"
+            )
         found = getattr(found, part)
     if not callable(found):
         raise InputError(f"The {setting} {reference} must be a function or a class.")

@@ -85,7 +85,9 @@ class Loss:
             )
         return outputs
 
-    def _of_one(self, output: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
+    def _of_one(
+        self, output: Tensor, target: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, float]:
         if self.kind == "classes":
             return self._of_classes(output, target, weight)
         require_same_shape(output, target)
@@ -99,7 +101,9 @@ class Loss:
             return functional.mse_loss(output, target, reduction="sum"), target.numel()
         return _weighted(self._function(output, target), weight)
 
-    def _of_classes(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
+    def _of_classes(
+        self, scores: Tensor, target: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, float]:
         labels = labels_for(scores, target, self.ignored_label)
         losses = self._function(scores, labels)
         if labels.is_floating_point():
@@ -110,7 +114,9 @@ class Loss:
             counts = counts * of_class[labels.where(counts > 0, 0)]
         return _weighted(losses, weight)[0], _weighted(counts, weight)[0].item()
 
-    def _own(self, output: Any, targets: tuple[Tensor, ...], weights: Weights) -> tuple[Tensor, float]:
+    def _own(
+        self, output: Any, targets: tuple[Tensor, ...], weights: Weights
+    ) -> tuple[Tensor, float]:
         if self._spreads:
             losses = self._function(*as_tuple(output), *targets)
         else:

@@ -73,7 +73,9 @@ class DistributedOptimizer(Optimizer):
     def broadcast(self) -> None:
         """Give every rank the parameters and optimizer state of rank 0. Collective."""
         known = {id(parameter) for parameter in self._named.values()}
-        others = {f"parameter {i}": p for i, p in enumerate(self._parameters()) if id(p) not in known}
+        others = {
+            f"parameter {i}": p for i, p in enumerate(self._parameters()) if id(p) not in known
+        }
         require_same_layout(self._group, self._named | others)
         broadcast_tensors(self._group, self._named | others)
         state = self._group.bcast(self.state_dict() if self.rank == 0 else None)

@@ -89,5 +89,7 @@ def parse_schedule(text: str) -> tuple[str, dict[str, float]]:
         if not lowest <= options[key] <= highest:
             what = "a whole number" if kind is int else "a number"
             limits = f"from {lowest} to {highest}" if highest < math.inf else f"of {lowest} or more"
-            raise InputError(f"{key} of the schedule {name} must be {what} {limits}, not {value!r}.")
+            raise InputError(
+                f"{key} of the schedule {name} must be {what} {limits}, not {value!r}."
+            )
     return name, options

@@ -116,7 +116,10 @@ def _resolved(settings: Settings) -> dict[str, Any]:
     if settings.batch_size is None and settings.num_batches is None:
         update["batch_size"] = DEFAULT_BATCH_SIZE
     if settings.optimizer_file:
-        update |= {"optimizer": read_optimizer_lines(settings.optimizer_file), "optimizer_file": None}
+        update |= {
+            "optimizer": read_optimizer_lines(settings.optimizer_file),
+            "optimizer_file": None,
+        }
     return update
 
 

@@ -24,7 +24,9 @@ _ACTIVATIONS = ("relu", "sigmoid", "tanh", "elu", "gelu", "silu", "linear")
 _LOSSES = ("mse", "mae", "huber", "cross_entropy", "bce")
 
 
-def _setting(default: Any, meaning: str, section: str = "", free: bool = False, **rules: Any) -> Any:
+def _setting(
+    default: Any, meaning: str, section: str = "", free: bool = False, **rules: Any
+) -> Any:
     """A `section` runs until the next one. A `free` setting may change when a run resumes."""
     extra: dict[str, Any] = {"section": section, "free": free}
     return Field(default, description=meaning, json_schema_extra=extra, **rules)
@@ -69,7 +71,9 @@ class Settings(BaseModel):
     activation: Annotated[str, one_of(*_ACTIVATIONS)] = _setting(
         "relu", f"The mlp's activation: {', '.join(_ACTIVATIONS)}."
     )
-    init_from: Text | None = _setting(None, "Start from the weights and scaling of this run folder.")
+    init_from: Text | None = _setting(
+        None, "Start from the weights and scaling of this run folder."
+    )
     standardize: bool | None = _setting(
         None, "Scale inputs and regression targets by mean and deviation. Unset, true for the mlp."
     )

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,10 +47,8 @@ class Forward:
         model = self.network.model
         modes = [(module, module.training) for module in model.modules()]
         model.eval()
-        gradients: AbstractContextManager[Any] = nullcontext()
-        gradients = torch.no_grad() if type(model) is MLP else torch.enable_grad()
         try:
-            with gradients:
+            with torch.set_grad_enabled(type(model) is not MLP):
                 yield
         finally:
             for module, training in modes:
@@ -118,12 +116,19 @@ def compare(network: Network, loss: Loss, output: Any, part: Part) -> list[Compa
     for predicted, true, weights in zip(unscaled, part.targets, part.weights, strict=True):
         if loss.kind == "classes":
             true = labels_for(predicted, true, loss.ignored_label)
-            predicted, true = predicted.argmax(1), true.argmax(1) if true.is_floating_point() else true
+            predicted, true = (
+                predicted.argmax(1),
+                true.argmax(1) if true.is_floating_point() else true,
+            )
         elif predicted.shape != true.shape:
             return []
         elif loss.kind == "binary":
             predicted, true = (predicted > loss.threshold).long(), (true > 0.5).long()
-        counted = true != loss.ignored_label if loss.kind == "classes" else torch.ones_like(true, dtype=torch.bool)
+        counted = (
+            true != loss.ignored_label
+            if loss.kind == "classes"
+            else torch.ones_like(true, dtype=torch.bool)
+        )
         weights = counted if weights is None else counted * spread(weights, true.shape)
         found.append((predicted.cpu(), true.cpu(), weights.cpu().double()))
     return found
@@ -141,7 +146,11 @@ def _tally(forward: Forward, loss: Loss, part: Part) -> Tally:
         else:
             wide = torch.complex128 if true.is_complex() else torch.float64
             errors = (predicted.to(wide) - true.to(wide)).abs()
-            sums = {"compared": weights, "absolute": weights * errors, "square": weights * errors**2}
+            sums = {
+                "compared": weights,
+                "absolute": weights * errors,
+                "square": weights * errors**2,
+            }
             # R² measures against each column's mean in a table, and otherwise against one mean.
             width = true.shape[1] if true.ndim == 2 else 1
             columns, weights = true.to(wide).reshape(-1, width), weights.reshape(-1, width)
@@ -154,7 +163,10 @@ def _tally(forward: Forward, loss: Loss, part: Part) -> Tally:
 
 def _scores(total: Tally, loss: Loss) -> dict[str, float]:
     sums = total.sums
-    scores = {"loss": _ratio(sums["loss"], sums["weight"] if loss.is_mean else 1), "rows": sums["rows"]}
+    scores = {
+        "loss": _ratio(sums["loss"], sums["weight"] if loss.is_mean else 1),
+        "rows": sums["rows"],
+    }
     if "labelled" in sums:
         scores["accuracy"] = _ratio(sums["right"], sums["labelled"])
     if "compared" in sums:

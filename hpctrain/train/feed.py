@@ -62,7 +62,9 @@ class Feed(ABC):
 
     def __init__(self, rows: int, batching: Batching) -> None:
         self.rows, self.batching = rows, batching
-        self.steps_per_epoch: int | None = count_steps(rows, batching.rows_per_step, batching.drop_last)
+        self.steps_per_epoch: int | None = count_steps(
+            rows, batching.rows_per_step, batching.drop_last
+        )
         self.in_lockstep = not batching.per_rank
 
     def steps(self, epoch: int, start: int) -> Iterator[list[Part]]:
@@ -78,7 +80,9 @@ class Feed(ABC):
         batching, conversion = self.batching, self.batching.conversion
         if batching.rank >= batching.working and not whole:
             return
-        raw = self._sample(most, at_once or batching.rows_per_part, (0, 1) if whole else batching.place)
+        raw = self._sample(
+            most, at_once or batching.rows_per_part, (0, 1) if whole else batching.place
+        )
         ready = ([conversion.masked(conversion.tensors(part))] for part in raw if part.rows)
         for (part,) in on_device(ready, batching.device):
             yield part
@@ -123,22 +127,22 @@ def _transformed(part: Part, transform: Callable[..., Any]) -> Part:
 class ShardFeed(Feed):
     def __init__(self, data: ShardedDataset, batching: Batching) -> None:
         super().__init__(len(data), batching)
-        self._data = data
+        self.data = data
         self._stretches: dict[range, ShardedDataset] = {}
 
     def without_inputs(self) -> Feed:
         layout = replace(self.batching.layout, inputs=())
-        lengths = [name for name in map(lengths_name, layout.targets) if name in self._data.shapes]
-        data = self._data.subset(0, self.rows, [*layout.targets, *layout.weights, *lengths])
+        lengths = [name for name in map(lengths_name, layout.targets) if name in self.data.shapes]
+        data = self.data.subset(0, self.rows, [*layout.targets, *layout.weights, *lengths])
         return ShardFeed(data, replace(self.batching, layout=layout))
 
     def fingerprint(self) -> dict[str, Any]:
-        return self._data.fingerprint()
+        return self.data.fingerprint()
 
     def _steps(self, epoch: int, start: int) -> Iterator[list[Part]]:
         batching, split = self.batching, self.batching.layout.split
         rank, size = batching.place
-        for batch in self._data.batches(
+        for batch in self.data.batches(
             batching.rows_per_step, epoch - 1, batching.shuffle, batching.seed,
             start=start, rank=rank, size=size, readers=batching.workers,
             drop_last=batching.drop_last, allow_duplicates=batching.allow_duplicates,
@@ -154,7 +158,9 @@ class ShardFeed(Feed):
             return
         # A small stretch stays in memory for the next epoch. Only the latest is kept.
         if rows not in self._stretches:
-            self._stretches = {rows: self._data.subset(rows.start, rows.stop)}
+            self._stretches = {rows: self.data.subset(rows.start, rows.stop)}
         readers = self.batching.workers
-        for batch in self._stretches[rows].batches(at_once, 0, False, rank=0, size=1, readers=readers):
+        for batch in self._stretches[rows].batches(
+            at_once, 0, False, rank=0, size=1, readers=readers
+        ):
             yield self.batching.layout.split(batch, len(batch.index))

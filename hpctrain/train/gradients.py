@@ -64,7 +64,9 @@ class Backpropagation:
             return total.item(), weight
         for adapter in self._filters:
             for one, target, weights in zip(as_tuple(output), targets, part.weights, strict=True):
-                adapter.offer_jacobian(one, target, weights if weights is None else spread(weights, one.shape))
+                adapter.offer_jacobian(
+                    one, target, weights if weights is None else spread(weights, one.shape)
+                )
         for loss, parameters in self._objectives:
             own = total if loss is self._loss else loss(output, targets, part.weights)[0]
             if own.requires_grad and (trainable := [p for p in parameters if p.requires_grad]):

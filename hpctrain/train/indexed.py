@@ -129,4 +129,6 @@ def _stack(items: list[Any]) -> Any:
     try:
         return default_collate(items)
     except (RuntimeError, TypeError) as error:
-        raise InputError(f"The dataset's items do not stack ({error}). Give a collate_fn.") from None
+        raise InputError(
+            f"The dataset's items do not stack ({error}). Give a collate_fn."
+        ) from None

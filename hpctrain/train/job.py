@@ -34,10 +34,12 @@ class Observer:
 
 @dataclass
 class Job:
-    """Attributes:
-    seed: For the model's random draws. None if it makes none.
-    best: Where the best weights go, if they are wanted.
-    save: Writes a checkpoint. Collective.
+    """One rank's part of a run.
+
+    Attributes:
+        seed: For the model's random draws. None if it makes none.
+        best: Where the best weights go, if they are wanted.
+        save: Writes a checkpoint. Collective.
     """
 
     group: Group

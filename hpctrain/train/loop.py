@@ -49,7 +49,9 @@ def _train_epoch(job: Job) -> Requests | None:
                 observer.step(progress, loss, lr, outcome.gradient_norm)
         if outcome.requests.end or outcome.requests.requeue:
             return outcome.requests
-        if outcome.requests.save or (job.save_every_steps and not progress.step % job.save_every_steps):
+        if outcome.requests.save or (
+            job.save_every_steps and not progress.step % job.save_every_steps
+        ):
             job.save()
     if not progress.epoch_step:
         raise InputError(f"The training data gives no batch in epoch {progress.epoch}.")
@@ -100,7 +102,10 @@ def _measure(job: Job) -> Record | None:
     progress, started = job.progress, perf_counter()
     loss = progress.loss / (progress.weight or math.nan) if job.loss.is_mean else progress.loss
     scores = {"train": {"loss": loss}, "valid": {"loss": math.nan}}
-    for name, feed, most in (("train", job.max_n and job.train, job.max_n), ("valid", job.valid, None)):
+    for name, feed, most in (
+        ("train", job.max_n and job.train, job.max_n),
+        ("valid", job.valid, None),
+    ):
         if not feed:
             continue
         if job.seed is not None:

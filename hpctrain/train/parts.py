@@ -55,7 +55,9 @@ class Layout:
         if len(members) == 2 + bool(self.weights):
             groups = [as_tuple(member) for member in members]
         elif len(members) == ins + outs + len(self.weights):
-            groups = [tuple(m) for m in (members[:ins], members[ins:][:outs], members[ins + outs :])]
+            groups = [
+                tuple(m) for m in (members[:ins], members[ins:][:outs], members[ins + outs :])
+            ]
         else:
             raise InputError(
                 f"The data has {len(members)} member(s), where (inputs, target"
@@ -72,7 +74,9 @@ class Layout:
             weights = _one_each(tuple([batch[name] for name in self.weights]), len(targets))
         except KeyError as missing:
             name = missing.args[0]
-            raise InputError(f"The data has no field {name!r}. {near_choices(name, batch)}") from None
+            raise InputError(
+                f"The data has no field {name!r}. {near_choices(name, batch)}"
+            ) from None
         for index, name in enumerate(self.targets):
             if (lengths := batch.get(lengths_name(name))) is not None:
                 masked = _without_padding(targets[index], lengths, weights[index])
@@ -100,7 +104,9 @@ class Conversion:
         if any(w is not None and bool((w < 0).any()) for w in part.weights):
             raise InputError("A weight is negative. Weights must be 0 or more.")
         pairs = zip(part.targets, part.weights, strict=True)
-        targets, weights = zip(*(without_missing(*p, self.nan_as_missing) for p in pairs), strict=True)
+        targets, weights = zip(
+            *(without_missing(*p, self.nan_as_missing) for p in pairs), strict=True
+        )
         return Part(part.inputs, targets, weights, part.rows)
 
     def _tensor(self, values: Any, to_float: bool = False) -> Any:

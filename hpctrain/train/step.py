@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import nn
 from torch.optim import Optimizer
 
 from hpctrain.cluster.group import Group
@@ -60,10 +60,7 @@ class LossScale:
 
 
 class Stepper:
-    """Attributes:
-    before_forward: Called after the step's rows are read.
-    guarded: Buffers to put back after a step that is skipped.
-    """
+    """The buffers of `guarded`, such as BatchNorm's statistics, survive a skipped step."""
 
     def __init__(
         self,
@@ -75,7 +72,7 @@ class Stepper:
         is_mean: bool,
         clip_grad: float | None,
         scale: LossScale,
-        guarded: Sequence[Tensor] = (),
+        guarded: nn.Module | None,
     ) -> None:
         self.optimizers, self.scale, self.clock = optimizers, scale, Clock()
         self._group, self._differentiate, self._flat = group, differentiate, flat
@@ -98,7 +95,7 @@ class Stepper:
         started = read = perf_counter()
         flat, error, parts = self._flat, None, None
         loss = weight = 0.0
-        kept = [buffer.clone() for buffer in self._guarded]
+        kept = [] if self._guarded is None else [(b, b.clone()) for b in self._guarded.buffers()]
         try:
             parts = next(steps, None)
             read = perf_counter()
@@ -126,7 +123,7 @@ class Stepper:
         if any_bad_rows or not math.isfinite(norm + loss):
             if not (math.isfinite(loss) and self.scale.can_shrink()):
                 fault = self._fault(mine)
-            for buffer, before in zip(self._guarded, kept, strict=True):
+            for buffer, before in kept:
                 buffer.copy_(before)
         elif weight:
             gradient_norm = self._update(norm, weight)

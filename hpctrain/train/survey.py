@@ -66,7 +66,9 @@ def measure_scales(
     scales: list[Scale | None] = [None] * len(members)
     for index, moments in zip(scaled, total or [], strict=False):
         dtype = feed.batching.conversion.dtype
-        mean, deviation = (torch.tensor(v, dtype=dtype) for v in (moments.mean, moments.deviation()))
+        mean, deviation = (
+            torch.tensor(v, dtype=dtype) for v in (moments.mean, moments.deviation())
+        )
         scales[index] = Scale(mean, deviation.where(deviation > 0, 1))
     return scales[: len(row.inputs)], scales[len(row.inputs) :]
 

@@ -1,0 +1,1 @@
+"""Turns settings into objects once, and runs them."""

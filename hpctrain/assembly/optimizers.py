@@ -1,0 +1,164 @@
+"""A run's numbered optimizers, and which parameters each one updates."""
+
+import inspect
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hpctrain.assembly.plan import Plan
+from hpctrain.cluster.group import Group
+from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.models.importing import find
+from hpctrain.optim.adapter import GatheredAdapter
+from hpctrain.optim.averaged import make_averaged
+from hpctrain.optim.distributed import DistributedOptimizer, require_plain_steps
+from hpctrain.optim.gathered import GatheredOptimizer
+from hpctrain.optim.kinds import gathered_class, keys_of
+from hpctrain.optim.lines import OptimizerLine, parse_optimizers
+from hpctrain.settings.values import is_object
+
+# A module says which optimizer updates it through this attribute.
+INDEX_ATTRIBUTE = "optimizer_index"
+
+
+class Assigned(NamedTuple):
+    optimizer: Optimizer
+    loss_function: str | None
+    description: str
+
+
+def optimizer_specs(plan: Plan) -> dict[int, Any]:
+    """By number: lines, optimizer objects or factories."""
+    given = plan["optimizer"]
+    if "optimizer" in plan.objects:
+        items = given if isinstance(given, list | tuple) else [given]
+        return {
+            n: parse_optimizers(i)[0] if isinstance(i, str) else i for n, i in enumerate(items, 1)
+        }
+    if is_object(given):
+        find("optimizer", given)  # refuses, and says what to pass
+    return {line.index: line for line in parse_optimizers(given)}
+
+
+def main_loss(plan: Plan, specs: Mapping[int, Any]) -> Any:
+    """The loss that is reported: the setting, or else the one that all optimizers name."""
+    named = {getattr(spec, "loss_function", None) for spec in specs.values()}
+    return (named.pop() or "mse") if plan["loss"] == "mse" and len(named) == 1 else plan["loss"]
+
+
+def build_optimizers(
+    plan: Plan, specs: Mapping[int, Any], model: nn.Module, group: Group, updates: int | None
+) -> list[Assigned]:
+    owned = _assign(specs, model, plan.settings.optimizer_of)
+    built = []
+    for number, spec in specs.items():
+        if not any(parameter.requires_grad for parameter in owned[number].values()):
+            continue
+        optimizer = _build(spec, owned[number], plan.settings.lr, group, updates)
+        require_plain_steps(optimizer)
+        is_line = isinstance(spec, OptimizerLine)
+        name = (
+            str(spec).split(maxsplit=2)[2]
+            if is_line
+            else type(getattr(optimizer, "gathered", optimizer)).__name__
+        )
+        count = sum(parameter.numel() for parameter in owned[number].values())
+        description = name if len(specs) == 1 else f"{number} {name}, on {count:,} parameters"
+        built.append(Assigned(optimizer, spec.loss_function if is_line else None, description))
+    if not built:
+        raise InputError("The model has no trainable parameters.")
+    return built
+
+
+def _build(
+    spec: Any, named: dict[str, Tensor], lr: float, group: Group, updates: int | None
+) -> Optimizer:
+    parameters = list(named.values())
+    if isinstance(spec, OptimizerLine):
+        options: dict[str, Any] = {"lr": lr} if "lr" in keys_of(spec.kind).rules else {}
+        options |= spec.options
+        if not (gathered := gathered_class(spec.kind)):
+            return make_averaged(spec.kind, parameters, options)
+        spec = gathered(**options)
+    elif isinstance(spec, type) and issubclass(spec, GatheredOptimizer):
+        spec = spec()
+    if isinstance(spec, GatheredOptimizer):
+        spec.comm, spec.root = group, 0
+        return GatheredAdapter(spec, named, updates or None)
+    if isinstance(spec, Optimizer):
+        return spec.optimizer if isinstance(spec, DistributedOptimizer) else spec
+    takes_lr = isinstance(spec, type) and "lr" in inspect.signature(spec).parameters
+    made = spec(parameters, lr=lr) if takes_lr else spec(parameters) if callable(spec) else spec
+    if not isinstance(made, Optimizer):
+        raise InputError(
+            f"optimizer must be a name, an optimizer or a factory of one, not {made!r}."
+        )
+    held = {id(parameter) for parameter in parameters_of(made)}
+    if left_out := [name for name, p in named.items() if p.requires_grad and id(p) not in held]:
+        raise InputError(_unowned(left_out))
+    return made
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _assign(
+    specs: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
+) -> dict[int, dict[str, Tensor]]:
+    claims = _claims(specs, model, patterns)
+    serves_all = len(specs) == 1 and not claims
+    owned: dict[int, dict[str, Tensor]] = {number: {} for number in specs}
+    unowned = []
+    for name, parameter in model.named_parameters():
+        numbers = list(specs) if serves_all else sorted(claims.get(parameter, ()))
+        if len(numbers) > 1:
+            raise InputError(f"The parameter {name} has optimizers {listing(numbers)}. Keep one.")
+        if numbers and numbers[0] not in specs:
+            raise InputError(
+                f"The parameter {name} asks for optimizer {numbers[0]}, and the run has only "
+                f"{listing(specs)}. Add the line `optimizer {numbers[0]}`."
+            )
+        if numbers:
+            owned[numbers[0]][name] = parameter
+        elif parameter.requires_grad:
+            unowned.append(name)
+    if unowned:
+        raise InputError(_unowned(unowned))
+    return owned
+
+
+def _claims(
+    specs: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
+) -> dict[Tensor, set[int]]:
+    """The setting `optimizer_of` replaces what the modules say."""
+    parts: dict[str, list[Tensor]] = {n: list(m.parameters()) for n, m in model.named_modules()}
+    parts |= {name: [parameter] for name, parameter in model.named_parameters()}
+    claimed = [(parameters_of(s), n) for n, s in specs.items() if isinstance(s, Optimizer)]
+    if not set(model.parameters()).issuperset(p for held, _ in claimed for p in held):
+        raise InputError("The optimizer holds parameters that are not the model's. Make it anew.")
+    for pattern, number in patterns.items():
+        if not (names := [name for name in parts if fnmatchcase(name, pattern)]):
+            raise InputError(
+                f"optimizer_of names {pattern!r}, which is no part of the model. "
+                f"{near_choices(pattern, filter(None, parts))}"
+            )
+        claimed += [(parts[name], number) for name in names]
+    if not patterns:
+        marked = (m for m in model.modules() if getattr(m, INDEX_ATTRIBUTE, None) is not None)
+        claimed += [(list(m.parameters()), getattr(m, INDEX_ATTRIBUTE)) for m in marked]
+    claims: dict[Tensor, set[int]] = {}
+    for parameters, number in claimed:
+        for parameter in parameters:
+            claims.setdefault(parameter, set()).add(number)
+    return claims
+
+
+def _unowned(names: list[str]) -> str:
+    return (
+        f"No optimizer updates {listing(names, 4)}. Give each trainable parameter one, through "
+        f"optimizer_of or its module's {INDEX_ATTRIBUTE}, or freeze it."
+    )

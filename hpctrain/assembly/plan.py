@@ -1,0 +1,82 @@
+"""Settings, together with the Python objects that stand in for some of them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from hpctrain.optim.factors import WarmedUp
+from hpctrain.settings.checking import make_settings
+from hpctrain.settings.schema import Settings
+
+Callback = Callable[..., Any]
+_MAY_BE_OBJECTS = ("model", "loss", "optimizer", "schedule")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a user asks for.
+
+    Attributes:
+        objects: By the name of the setting that holds their description.
+        started: When `max_time` began to count, by `time.monotonic`.
+    """
+
+    settings: Settings
+    objects: Mapping[str, Any] = field(default_factory=dict)
+    transform: Callback | None = None
+    collate_fn: Callback | None = None
+    step_callbacks: Sequence[Callback] = ()
+    epoch_callbacks: Sequence[Callback] = ()
+    train_callbacks: Sequence[Callback] = ()
+    started: float | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], **others: Any) -> "Plan":
+        objects = {name: given[name] for name in _MAY_BE_OBJECTS if _is_object(given.get(name))}
+        described = {name: f"<{_describe(value)}>" for name, value in objects.items()}
+        return cls(make_settings({**given, **described}), objects, **others)
+
+    def __getitem__(self, name: str) -> Any:
+        """The object given for a setting, or else its value."""
+        return self.objects.get(name, getattr(self.settings, name))
+
+    def changed(self, **settings: Any) -> "Plan":
+        return replace(self, settings=self.settings.model_copy(update=settings))
+
+    def with_paths(self, **data: Any) -> "Plan":
+        """Data that is given as paths goes into the settings, so that the run can be repeated."""
+        given = {name: value for name, value in data.items() if value is not None}
+        found = make_settings({name: value for name, value in given.items() if are_paths(value)})
+        return self.changed(**{name: getattr(found, name) for name in given})
+
+
+def are_paths(data: Any) -> bool:
+    items = data if isinstance(data, list | tuple) else [data]
+    return all(isinstance(item, str | os.PathLike) for item in items)
+
+
+def _is_object(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_object, value))
+    return not isinstance(value, str | int | float | None)
+
+
+def _describe(value: Any) -> str:
+    """The same in every process, and different where the result is known to be."""
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_describe, value))
+    if isinstance(value, WarmedUp | str):
+        return str(value)
+    if isinstance(value, partial):
+        return f"{_describe(value.func)}{_plain(value.keywords)}"
+    name = getattr(value, "__qualname__", type(value).__name__).replace("<locals>.", "")
+    if hasattr(value, "param_groups"):
+        return f"{name}{_plain(value.defaults)}"
+    return name
+
+
+def _plain(options: Mapping[str, Any]) -> str:
+    shown = {k: v for k, v in options.items() if v and isinstance(v, int | float | str | tuple)}
+    return f"({', '.join(f'{key}={value}' for key, value in shown.items())})"

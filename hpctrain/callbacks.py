@@ -1,0 +1,79 @@
+"""Callbacks that come with hpctrain. Any function with the same arguments serves as well."""
+
+import math
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hpctrain.errors import InputError
+
+__all__ = ["EpochPrinter", "StepPrinter", "TensorBoard", "TrainPrinter"]
+
+_print_now = partial(print, flush=True)
+
+
+class _Printer:
+    def __init__(self, printer: Callable[[str], Any] = _print_now) -> None:
+        self._print = printer
+
+
+class StepPrinter(_Printer):
+    """A step callback that gives one line to `printer`."""
+
+    def __call__(self, train_loss: float, learning_rate: float, gradient_norm: float) -> None:
+        self._print(f"Loss: {train_loss:.6g} | LR: {learning_rate:.4g} | Norm: {gradient_norm:.4g}")
+
+
+class EpochPrinter(_Printer):
+    """An epoch callback that gives one line to `printer`."""
+
+    def __call__(
+        self, epoch: int, train_loss: float, test_loss: float, learning_rate: float, *_: Any
+    ) -> None:
+        tested = "" if math.isnan(test_loss) else f" | Test loss: {test_loss:.6g}"
+        self._print(
+            f"Epoch {epoch} | Train loss: {train_loss:.6g}{tested} | LR: {learning_rate:.4g}"
+        )
+
+
+class TrainPrinter(_Printer):
+    """A train callback that tells `printer` how the training ended."""
+
+    def __call__(
+        self, epoch: int, best_epoch: int, best_loss: float, max_epochs_reached: bool, *_: Any
+    ) -> None:
+        how = "Ran all" if max_epochs_reached else "Stopped early after"
+        self._print(f"{how} {epoch} epochs. The best was epoch {best_epoch}, at {best_loss:.6g}.")
+
+
+class TensorBoard:
+    """An epoch callback that writes the losses and the learning rate as events in `folder`."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        try:
+            import tensorboard  # noqa: F401
+        except ImportError:
+            raise InputError(
+                "TensorBoard is missing: pip install 'hpctrain[tensorboard]'."
+            ) from None
+        self._folder = os.fspath(folder)
+        self._writer: Any = None
+
+    def __call__(
+        self, epoch: int, train_loss: float, test_loss: float, learning_rate: float, *_: Any
+    ) -> None:
+        if self._writer is None:  # only now, so that only rank 0 opens a file
+            from torch.utils.tensorboard import SummaryWriter
+
+            # Epochs that a killed job wrote after its last checkpoint are hidden.
+            self._writer = SummaryWriter(self._folder, purge_step=epoch)
+        values = {"loss/train": train_loss, "loss/valid": test_loss, "lr": learning_rate}
+        for name, value in values.items():
+            if not math.isnan(value):
+                self._writer.add_scalar(name, value, epoch)
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None

@@ -1,0 +1,29 @@
+"""Train. The same command again resumes."""
+
+import argparse
+from functools import partial
+
+from hpctrain.assembly.plan import Plan
+from hpctrain.cli.flags import add_settings, given_settings, process_start
+from hpctrain.cli.local_ranks import on_ranks
+from hpctrain.cluster.joining import join
+from hpctrain.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int | None:
+    plan = Plan.of(join().first(lambda: given_settings(arguments)), started=process_start())
+    if not plan.settings.train:
+        raise InputError("Set train to HDF5 files, folders or patterns, as in --train data/.")
+    if not plan.settings.out:
+        raise InputError("Set out to a folder for the run, as in --out runs/first.")
+    return on_ranks(plan.settings.ranks, partial(_fit, plan))
+
+
+def _fit(plan: Plan) -> None:
+    from hpctrain.assembly.fitting import fit
+
+    fit(plan, join())

@@ -1,0 +1,17 @@
+"""The `ranks` setting on the command line."""
+
+from collections.abc import Callable
+
+from hpctrain.cluster.joining import join
+
+
+def on_ranks(ranks: int | None, work: Callable[[], int | None]) -> int | None:
+    """Do `work` on that many local ranks, or right here if a launcher has started this one."""
+    if (ranks or 1) == 1 or join().size > 1:
+        return work()
+    from hpctrain.cluster.local import RanksFailed, run_on_ranks
+
+    try:
+        return run_on_ranks(ranks or 1, work)
+    except RanksFailed as failed:
+        return failed.status

@@ -1,0 +1,54 @@
+"""Write a run's predictions: one row for each input row, in order and in original units."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hpctrain.cli.flags import add_settings, given_settings
+from hpctrain.cli.local_ranks import on_ranks
+from hpctrain.cluster.joining import join
+from hpctrain.settings.checking import make_settings, overlaid
+
+# How the run was launched says nothing about this job, so these start from their defaults.
+_OF_THE_MACHINE = ("ranks", "parallel_processes", "threads", "device", "workers", "stall_timeout")
+_OF_THE_RUN = (
+    "model", "inputs", "row_axis", "trajectory_axis", "constants", "pad", "lengths", "decode",
+    "memory_budget", "batch_size", "backend",
+)  # fmt: skip
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--run", required=True, metavar="DIR", help="The run folder. Its settings are the defaults."
+    )
+    add("--data", required=True, nargs="+", metavar="PATH", help="HDF5 files, folders or patterns.")
+    add("--out", required=True, dest="file", type=Path, metavar="FILE.h5", help="Where to write.")
+    add("--ids", metavar="FIELD", help="A field to copy along. [ids, if the data has it]")
+    add_settings(parser, (*_OF_THE_MACHINE, *_OF_THE_RUN))
+
+
+def run(arguments: argparse.Namespace) -> int | None:
+    given = given_settings(arguments)
+    ranks = make_settings({"ranks": given.get("ranks")}).ranks
+    return on_ranks(ranks, partial(_predict, arguments, given))
+
+
+def _predict(arguments: argparse.Namespace, given: dict[str, Any]) -> None:
+    from hpctrain.assembly import model_file
+    from hpctrain.assembly.machine import on_machine
+    from hpctrain.assembly.plan import Plan
+    from hpctrain.assembly.predicting import predict_to_file
+
+    group = join()
+    saved = group.first(lambda: model_file.read_model(arguments.run))
+    fresh = dict.fromkeys((*_OF_THE_MACHINE, "out", "per_rank"))
+    plan = Plan.of(overlaid(saved["settings"] | fresh, given))
+    with on_machine(plan.settings, group) as machine:
+        network = model_file.rebuild(saved, plan)
+        rows = predict_to_file(
+            plan, machine, network, arguments.data, arguments.file, arguments.ids
+        )
+    if group.rank == 0:
+        print(f"Wrote {rows:,} rows to {arguments.file}")

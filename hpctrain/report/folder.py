@@ -1,0 +1,73 @@
+"""The files of a run folder. Importing loads no torch."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from hpctrain import atomic
+from hpctrain.errors import InputError
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.identity = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.summary = self.path / "summary.json"
+        self.comparison = self.path / "comparison.json"
+        self.model = self.path / "model.pt"
+        self.checkpoints = self.path / "checkpoints"
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The epochs so far. A last line that is still being written is left out."""
+        try:
+            whole, _, _ = self.metrics.read_text(encoding="utf-8").rpartition("\n")
+            return json.loads(f"[{','.join(whole.splitlines())}]")
+        except FileNotFoundError:
+            return []
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read {self.metrics}: {error}.") from None
+
+    def write_metrics(self, records: Iterable[dict[str, Any]]) -> None:
+        atomic.write_text(self.metrics, "".join(map(_line, records)))
+
+    def append_metrics(self, record: dict[str, Any]) -> None:
+        with self.metrics.open("a", encoding="utf-8") as file:
+            file.write(_line(record))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of the folder's JSON files, or an empty dict if it is not there."""
+    try:
+        found = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from None
+    if not isinstance(found, dict) or not isinstance(found.get("format"), int):
+        raise InputError(f"{path} was not written by hpctrain. Use another folder.")
+    if found["format"] > FORMAT:
+        raise InputError(f"{path} was written by a newer hpctrain. Upgrade to open it.")
+    return found
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    atomic.write_text(path, json.dumps(_strict({"format": FORMAT, **content}), indent=1) + "\n")
+
+
+def _line(record: dict[str, Any]) -> str:
+    return json.dumps(_strict(record)) + "\n"
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    return [_strict(item) for item in value] if isinstance(value, list) else value
