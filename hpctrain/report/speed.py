@@ -1,0 +1,73 @@
+"""What the ranks' clocks say about a run's speed."""
+
+from statistics import fmean, median_low
+from typing import Any
+
+from hpctrain.errors import listing
+
+PHASES = ("reading", "computing", "exchanging")
+
+# A straggler works this much longer than the typical rank, and costs this share of the time.
+_SLOWER, _SHARE = 1.25, 0.1
+_ADVICE = {
+    "reading": "set workers, or run `hpctrain inspect` to look for a slow layout",
+    "computing": "more ranks, threads or a GPU should help",
+    "exchanging": "raise batch_size, or use fewer ranks",
+}
+_DOING = {
+    "reading": "Reading the data",
+    "computing": "Computing",
+    "exchanging": "Exchanging gradients",
+}
+
+
+def stragglers(summary: dict[str, Any]) -> list[int]:
+    """The working ranks that the others wait for, slowest first."""
+    clocks = _working(summary)
+    if len(clocks) < 2:
+        return []
+    busy = [_busy(clock) for clock in clocks]
+    typical, total = median_low(busy), max(map(_total, clocks))
+    least = max(_SLOWER * typical, typical + _SHARE * total)
+    return sorted((rank for rank, own in enumerate(busy) if own > least), key=lambda r: -busy[r])
+
+
+def limit_sentence(summary: dict[str, Any]) -> str | None:
+    """None until a step has been timed."""
+    clocks = _working(summary)
+    if not any(map(_total, clocks)):
+        return None
+    if slow := stragglers(summary):
+        worst, typical = clocks[slow[0]], median_low(map(_busy, clocks))
+        excess = {p: worst[p] - median_low(clock[p] for clock in clocks) for p in PHASES[:2]}
+        return (
+            f"Waiting for rank{'s' * (len(slow) > 1)} {listing(slow, 5)} limits the speed: rank "
+            f"{slow[0]} on {worst['host']} was busy for {_busy(worst):.3g} s against a typical "
+            f"{typical:.3g} s, and lost the most in {max(excess, key=excess.__getitem__)}."
+        )
+    means = {phase: fmean(clock[phase] for clock in clocks) for phase in PHASES}
+    in_steps = sum(means.values())
+    # The clocks start again with each attempt, while train_seconds covers all of them.
+    whole = summary["train_seconds"] if len(summary.get("attempts", ())) == 1 else in_steps
+    if whole - in_steps > max(means.values()):
+        return (
+            f"Work between the steps limits the speed, with {1 - in_steps / whole:.0%} of the "
+            "time: validate on fewer rows, or save and call back less often."
+        )
+    phase = max(PHASES if summary.get("ranks", 1) > 1 else PHASES[:2], key=means.__getitem__)
+    return (
+        f"{_DOING[phase]} limits the speed, with {means[phase] / in_steps:.0%} of each step: "
+        f"{_ADVICE[phase]}."
+    )
+
+
+def _working(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    return (summary.get("rank_seconds") or [])[: summary.get("working")]
+
+
+def _busy(clock: dict[str, Any]) -> float:
+    return clock["reading"] + clock["computing"]
+
+
+def _total(clock: dict[str, Any]) -> float:
+    return _busy(clock) + clock["exchanging"]
