@@ -66,9 +66,7 @@ class _Run:
         job, optimizers = self._assemble(network)
         progress = job.progress
         if (done := progress.epoch - (not progress.epoch_step)) > self._settings.epochs:
-            raise InputError(
-                f"The run has reached epoch {done}, so epochs cannot be lowered to {self._settings.epochs}."
-            )
+            raise InputError(f"The run has reached epoch {done}, so epochs must be at least that.")
         if self._group.bcast(self._is_finished(job)):
             _restore_best(job)
             self._group.each(self._leave_as_it_is)
@@ -100,7 +98,9 @@ class _Run:
             network = network or first_network(parts)
         except Interrupted:
             ending = any(self._group.allgather(signals.any_of(signals.ENDINGS)))
-            self._group.each(lambda: keeper and keeper.begin({"ranks": self._group.size}, [], 0))
+            self._group.each(
+                lambda: keeper.begin({"ranks": self._group.size}, [], 0) if keeper else None
+            )
             self._interrupt(Requests(end=ending, requeue=not ending), {"epochs": 0, "step": 0})
         return assemble(parts, network)
 
@@ -132,7 +132,7 @@ class _Run:
     def _save(self, job: Job, wait: bool = False) -> dict[str, Any]:
         phase, job.group.phase = job.group.phase, "a save"
         summary = standing(job)
-        job.group.each(lambda: self.keeper and self.keeper.save(job, summary, wait))
+        job.group.each(lambda: self.keeper.save(job, summary, wait) if self.keeper else None)
         job.group.phase = phase
         job.alarm.note_save()
         return summary

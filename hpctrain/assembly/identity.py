@@ -27,7 +27,7 @@ def identity_of(parts: Ingredients) -> dict[str, Any]:
         facts: dict[str, Any] = {"validation data": parts.valid is not None}
         for name, feed in (("training", parts.train), ("validation", parts.valid)):
             for key, value in (feed.fingerprint() if feed else {}).items():
-                facts[f"the {name} data's {key}"] = value
+                facts[f"{key} ({name} data)"] = value
         return facts
 
     if plan.settings.per_rank:

@@ -164,9 +164,10 @@ def _stepper(parts: Ingredients, forward: Forward, assigned: list[Assigned]) -> 
     ]
     flat = FlatGradients([p for o in objectives for p in o.parameters], parts.backend, NOTES)
     method = DenseBackpropagation if type(model) is MLP else Backpropagation
+    differentiate = method(forward, parts.loss, objectives, gathered, flat)
     in_float16 = settings.precision == "float16"
     return Stepper(
-        parts.machine.group, method(forward, parts.loss, objectives, gathered, flat), flat, optimizers,
+        parts.machine.group, differentiate, flat, optimizers,
         is_mean=parts.loss.is_mean, clip_grad=settings.clip_grad,
         scale=LossScale(2.0**10, adapts=True) if in_float16 else LossScale(),
         guarded=model if settings.on_nonfinite == "skip" else None,

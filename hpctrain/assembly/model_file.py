@@ -74,14 +74,14 @@ def _require_fit(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     def shape(weights: dict[str, Any], name: str) -> Any:
         return list(getattr(weights[name], "shape", ())) if name in weights else "absent"
 
-    known = [name for name in ours | theirs if not nn.parameter.is_lazy(ours.get(name))]
+    known = [n for n in ours | theirs if not (n in ours and nn.parameter.is_lazy(ours[n]))]
     if differing := [name for name in known if shape(ours, name) != shape(theirs, name)]:
         details = (f"{n} is {shape(theirs, n)} there and {shape(ours, n)} here" for n in differing)
         raise InputError(f"The saved weights belong to another model: {listing(details, 3)}.")
 
 
 def _of_scale(scale: Scale | None) -> dict[str, torch.Tensor] | None:
-    return scale and {"mean": scale.mean.cpu(), "deviation": scale.deviation.cpu()}
+    return {name: values.cpu() for name, values in scale.named_buffers()} if scale else None
 
 
 def _on_cpu(value: Any) -> Any:

@@ -28,7 +28,7 @@ def facts_of(parts: Ingredients, job: Job, optimizers: list[str]) -> dict[str, A
         "batch_size": parts.train.batching.size,
         "parameters": sum(parameter.numel() for parameter in job.network.parameters()),
         "optimizers": optimizers,
-        "versions": _versions(),
+        "versions": versions(),
     }
 
 
@@ -62,11 +62,11 @@ def standing(job: Job) -> dict[str, Any]:
     }
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     loaded = (sys.modules.get(name) for name in ("torch", "numpy", "h5py", "mpi4py", "horovod"))
-    versions = {"hpctrain": hpctrain.__version__, "python": platform.python_version()}
-    versions |= {module.__name__: str(module.__version__) for module in loaded if module}
+    found = {"hpctrain": hpctrain.__version__, "python": platform.python_version()}
+    found |= {module.__name__: str(module.__version__) for module in loaded if module}
     if mpi := sys.modules.get("mpi4py.MPI"):
         vendor, numbers = mpi.get_vendor()
-        versions[vendor] = ".".join(map(str, numbers))
-    return versions
+        found[vendor] = ".".join(map(str, numbers))
+    return found

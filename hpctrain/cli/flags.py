@@ -87,7 +87,7 @@ def _mapping(name: str, words: list[str]) -> dict[str, Any]:
     """From `a=1 b=[2,3]`, or from one YAML or JSON mapping."""
     from hpctrain.settings.yaml_file import parse
 
-    found = {}
+    found: dict[str, Any] = {}
     for word in words:
         key, equals, value = word.partition("=")
         if word.lstrip().startswith("{"):

@@ -26,7 +26,7 @@ COMMANDS = {
     "install-horovod": "Build Horovod against the installed torch and MPI.",
 }
 # These run on all ranks. The ranks meet first, so that even a misspelt flag is reported once.
-_COLLECTIVE = (["fit"], ["predict"], ["sweep", "run"])
+_COLLECTIVE = (["fit"], ["predict"], ["check"], ["sweep", "run"])
 _RESUMABLE = (["fit"], ["sweep", "run"])
 
 
@@ -89,7 +89,8 @@ def _run(words: list[str]) -> int:
     parser = Parser(f"hpctrain {name}", description=command.__doc__)
     command.add_arguments(parser)
     if getattr(command, "TAKES_OTHER_WORDS", False):
-        arguments, arguments.other_words = parser.parse_known_args(rest)
+        arguments, other_words = parser.parse_known_args(rest)
+        arguments.other_words = other_words
     else:
         arguments = parser.parse_args(rest)
     return command.run(arguments) or 0

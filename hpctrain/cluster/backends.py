@@ -82,6 +82,20 @@ def start_backend(name: str, group: Group) -> Backend:
     return (MpiBackend if name == "mpi" else TorchBackend)(name, group)
 
 
+def import_horovod() -> Any:
+    try:
+        import horovod.torch as hvd
+
+        if not hvd.mpi_built():
+            raise ImportError("it was built without MPI")
+    except Exception as error:
+        raise InputError(
+            f"Horovod is installed but does not load: {str(error).splitlines()[0]}. "
+            "Rebuild it with `hpctrain install-horovod`, or set backend to mpi."
+        ) from None
+    return hvd
+
+
 @cache
 def _process_group(group: Group, on_gpus: bool) -> Any:
     import torch.distributed as dist
@@ -97,5 +111,7 @@ def _process_group(group: Group, on_gpus: bool) -> Any:
     descriptor = server.detach() if group.rank == 0 else None
     store = dist.TCPStore(host, port, group.size, group.rank == 0, master_listen_fd=descriptor)
     if on_gpus:
-        return dist.ProcessGroupNCCL(store, group.rank, group.size, NO_TIMEOUT)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = NO_TIMEOUT
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
     return dist.ProcessGroupGloo(store, group.rank, group.size, NO_TIMEOUT)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hpctrain.cluster.backends import Backend, Summer
+from hpctrain.cluster.backends import Backend, Summer, import_horovod
 from hpctrain.cluster.group import Group
 from hpctrain.cluster.lean import LeanOptimizer
 from hpctrain.cluster.mpi_group import MpiGroup, before_finalize
@@ -25,7 +25,7 @@ class HorovodBackend(Backend):
     def __init__(self, name: str, group: Group) -> None:
         assert isinstance(group, MpiGroup)
         super().__init__(name, group)
-        self._hvd = group.each(_import_horovod)
+        self._hvd = group.each(import_horovod)
         if HorovodBackend._serving is not group:
             group.wait("Horovod's start", self._start, group)
             HorovodBackend._serving, HorovodBackend._numbers = group, itertools.count()
@@ -54,7 +54,8 @@ class HorovodBackend(Backend):
                 "install-horovod` with this MPI loaded, or use backend mpi."
             )
         # A rank that shut Horovod down first would make the others fail in its place.
-        before_finalize(lambda: (group.leave(), hvd.shutdown()))  # type: ignore[arg-type]
+        before_finalize(hvd.shutdown)
+        before_finalize(group.leave)
 
     def _summer(self, flat: torch.Tensor) -> Summer:
         hvd = self._hvd
@@ -77,17 +78,3 @@ class HorovodBackend(Backend):
 class _Carrier(LeanOptimizer):
     def __init__(self, params: Any) -> None:
         LeanOptimizer.__init__(self, params, {})
-
-
-def _import_horovod() -> Any:
-    try:
-        import horovod.torch as hvd
-
-        if not hvd.mpi_built():
-            raise ImportError("it was built without MPI")
-    except Exception as error:
-        raise InputError(
-            f"Horovod is installed but does not load: {str(error).splitlines()[0]}. "
-            "Rebuild it with `hpctrain install-horovod`, or set backend to mpi."
-        ) from None
-    return hvd

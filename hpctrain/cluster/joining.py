@@ -22,7 +22,8 @@ def join(comm: Any = None) -> Group:
 
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         raise InputError(f"comm must be an mpi4py communicator that holds this rank, not {comm!r}.")
-    if (group := comm.Get_attr(_group_key())) is None:
+    group: Any = comm.Get_attr(_group_key())
+    if group is None:
         group = _over_mpi(comm) if comm.size > 1 else Group()
         group.borrowed = True
         comm.Set_attr(_group_key(), group)

@@ -66,7 +66,7 @@ class MpiGroup(Group):
 
 def before_finalize(action: Callable[[], None]) -> None:
     """Run `action` at exit, or earlier if the host program ends MPI. The latest runs first."""
-    atexit.register(lambda: MPI.Is_finalized() or action())
+    atexit.register(lambda: None if MPI.Is_finalized() else action())
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: action()), True)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +48,7 @@ class MLP(nn.Module):
         return tuple(piece.reshape(-1, *shape) for piece, shape in pieces)
 
     def joined(self, inputs: Sequence[Tensor]) -> Tensor:
-        dtype = self.layers[0].weight.dtype
+        dtype: Any = self.layers[0].weight.dtype
         pairs = zip(inputs, self._input_sizes, strict=True)
         columns = [values.reshape(values.shape[0], size).to(dtype) for values, size in pairs]
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)

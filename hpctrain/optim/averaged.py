@@ -43,7 +43,7 @@ class FusedAdam(LeanOptimizer):
         super().load_state_dict(state_dict)
         self._ready = [], []
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         gradients = [parameter.grad for parameter in group["params"]]
         used = [i for i, gradient in enumerate(gradients) if gradient is not None]

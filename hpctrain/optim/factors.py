@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 from hpctrain.errors import InputError, near_choices
 
@@ -53,7 +55,11 @@ class LinearCosine(WarmedUp):
         return (1 + math.cos(math.pi * min(steps, self.cooldown - 1) / self.cooldown)) / 2
 
 
-FACTORS = {"inverse": LinearInverse, "exponential": LinearExponential, "cosine": LinearCosine}
+FACTORS: dict[str, Callable[..., WarmedUp]] = {
+    "inverse": LinearInverse,
+    "exponential": LinearExponential,
+    "cosine": LinearCosine,
+}
 
 # For each named schedule, its keys with their type, lowest and highest value.
 _KEYS: dict[str, dict[str, tuple[type, float, float]]] = {
@@ -70,7 +76,7 @@ _KEYS: dict[str, dict[str, tuple[type, float, float]]] = {
 }
 
 
-def parse_schedule(text: str) -> tuple[str, dict[str, float]]:
+def parse_schedule(text: str) -> tuple[str, dict[str, Any]]:
     """The name and the options in words such as `cosine cooldown=50`."""
     name, *words = text.lower().replace("=", " ").split() or [""]
     if name not in _KEYS:

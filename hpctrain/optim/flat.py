@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from hpctrain.cluster.backends import Backend
+from hpctrain.cluster.backends import Backend, Summer
 from hpctrain.errors import InputError
 
 _ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
@@ -53,6 +53,7 @@ class FlatGradients:
                 torch._foreach_copy_(views, present)
 
     def fill_with_zeros(self) -> None:
+        self._delivered = False
         self.values.zero_()
         self.used = [0.0] * len(self.parameters)
 
@@ -104,7 +105,7 @@ class FlatGradients:
         self._uniform = all((p.dtype, p.device) == (v.dtype, v.device) for p, v in pairs)
         self.used = self._used_anywhere = [0.0] * len(parameters)
         self._delivered = False
-        self._sum_over_ranks = self._backend.summer(buffer)
+        self._sum_over_ranks: Summer = self._backend.summer(buffer)
 
 
 def _shaped_like(parameter: Tensor, values: Tensor) -> Tensor:

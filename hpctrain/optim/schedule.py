@@ -67,7 +67,6 @@ def _schedulers(given: Any, optimizers: Sequence[Optimizer], warmup: int) -> lis
     if given is None:
         given = LinearExponential(warmup, 1)
     if isinstance(given, str):
-        options: dict[str, Any]
         name, options = parse_schedule(given)
         if name == "plateau":
             return [ReduceLROnPlateau(optimizer, **options) for optimizer in optimizers]

@@ -109,5 +109,6 @@ class TimeLeft(Observer):
 
 
 def _clear_bar() -> None:
-    if sys.stdout.isatty():
-        sys.stdout.write("\r\033[K")
+    # Not stdout, which mpirun makes a terminal even on its way to a file.
+    if sys.stderr.isatty():
+        print("\r\033[K", end="", file=sys.stderr, flush=True)

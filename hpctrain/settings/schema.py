@@ -1,4 +1,4 @@
-"""Every setting, with its type, default and meaning. Flags, help and the reference come from here."""
+"""Every setting, with its type, default and meaning. Flags and the reference come from here."""
 
 from typing import Annotated, Any
 

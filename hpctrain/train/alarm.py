@@ -1,4 +1,4 @@
-"""What this rank would like the job to do. The ranks add up their wishes in each step's exchange."""
+"""What this rank would like the job to do. The wishes add up in each step's exchange."""
 
 import math
 from time import monotonic

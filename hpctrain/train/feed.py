@@ -1,5 +1,6 @@
 """What the loop needs of any data, and the feed for HDF5 shards."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -90,6 +91,12 @@ class Feed(ABC):
     def without_inputs(self) -> "Feed":
         """The same rows, for a pass that needs only the targets."""
         return self
+
+    def head(self, rows: int) -> "Feed":
+        """A feed whose `sample` ends after that many rows."""
+        shorter = copy.copy(self)
+        shorter.rows = min(rows, self.rows)
+        return shorter
 
     def fingerprint(self) -> dict[str, Any]:
         return {"rows": self.rows}

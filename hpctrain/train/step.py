@@ -105,7 +105,7 @@ class Stepper:
         except (Exception, SystemExit) as caught:
             error = caught
             flat.fill_with_zeros()
-        bad_rows = not all([adapter.is_finite() for adapter in self._gathered])
+        bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))
         rows = sum([part.rows for part in parts or ()])
         computed = perf_counter()
 

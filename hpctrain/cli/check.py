@@ -1,0 +1,29 @@
+"""Try the launcher, MPI, Horovod, the data and a few steps. Run it as the job would run fit."""
+
+import argparse
+from functools import partial
+
+from hpctrain.assembly.plan import Plan
+from hpctrain.cli.flags import add_settings, given_settings, process_start
+from hpctrain.cli.local_ranks import on_ranks
+from hpctrain.cluster.joining import join
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser)
+
+
+def run(arguments: argparse.Namespace) -> int | None:
+    plan = Plan.of(join().first(lambda: given_settings(arguments)), started=process_start())
+    return on_ranks(plan.settings.ranks, partial(_check, plan))
+
+
+def _check(plan: Plan) -> int:
+    from hpctrain.assembly.checkup import check
+
+    group, failed = join(), False
+    for verdict, subject, words in check(plan, group):
+        failed |= verdict == "FAIL"
+        if group.rank == 0:
+            print(f"{verdict:5}{subject}: {words}", flush=True)
+    return 2 if failed else 0

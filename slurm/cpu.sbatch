@@ -1,0 +1,26 @@
+#!/bin/bash
+# Trains on CPU nodes. Words after the script's name go to `hpctrain fit`, and sbatch's own
+# options replace the lines below:
+#
+#   sbatch --nodes=4 slurm/cpu.sbatch --train data/ --valid_fraction 0.1 --out runs/first
+#
+#SBATCH --job-name=hpctrain
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=4
+#SBATCH --cpus-per-task=1
+#SBATCH --time=04:00:00
+#
+# Two minutes before the time limit the ranks are warned. They save, the job requeues itself, and
+# the same command resumes. Without append, each restart would empty the log.
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+# Load the MPI that Horovod was built with, and the Python environment, for example:
+#   module load openmpi
+#   source ~/venvs/hpctrain/bin/activate
+
+# If `hpctrain check` says that MPI sees one rank, add --mpi=pmix (see `srun --mpi=list`).
+# Some versions of srun do not inherit --cpus-per-task from the job, so it is passed on.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 python -m hpctrain.fit "$@"
