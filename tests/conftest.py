@@ -1,8 +1,10 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
+from hpctrain.cluster import signals
 from tests.slurm import slurm  # noqa: F401
 from tests.support import LOCAL_MPI
 
@@ -15,3 +17,13 @@ settings.load_profile("seeded")
 def scratch(tmp_path_factory):
     """Makes a new folder on each call, for tests that run many examples."""
     return lambda: tmp_path_factory.mktemp("example")
+
+
+@pytest.fixture(autouse=True)
+def _signals_as_they_were():
+    """Commands that tests call in this process take over its signals."""
+    with signals.listening():
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        yield
+    signals.received.clear()

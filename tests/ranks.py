@@ -1,0 +1,34 @@
+"""Calls a test module's function on real ranks. Run as a program, this module is one of them."""
+
+import pickle
+import sys
+import tempfile
+from pathlib import Path
+
+
+def on_ranks(ranks, function, *arguments, launcher=None, env=None, timeout=180):
+    """Each rank's result. One launch costs seconds, so a function should cover many cases."""
+    from tests import support
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
+        words = [*(launcher or support.python_on(ranks)), "-m", __name__, folder]
+        support.finish(support.start(*words, env=env, cwd=support.ROOT), timeout=timeout)
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+
+
+def caught(work):
+    """The message of the error that `work` must raise."""
+    try:
+        work()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    raise AssertionError("no error was raised")
+
+
+if __name__ == "__main__":
+    from hpctrain.cluster.joining import join
+
+    rank = join().rank
+    function, arguments = pickle.loads(Path(sys.argv[1], "call").read_bytes())
+    Path(sys.argv[1], str(rank)).write_bytes(pickle.dumps(function(*arguments)))
