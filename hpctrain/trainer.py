@@ -12,6 +12,7 @@ from torch import nn
 
 from hpctrain.assembly import model_file, networks
 from hpctrain.assembly.feeds import Feeder
+from hpctrain.assembly.fields import layout_of, trained_lengths
 from hpctrain.assembly.fitting import fit
 from hpctrain.assembly.jobs import conversion_for, make_loss
 from hpctrain.assembly.machine import on_machine
@@ -117,7 +118,8 @@ class DistributedTrainer:
             loss = make_loss(
                 plan.changed(dtype=networks.name_of(dtype)), main_loss(plan, specs), machine
             )
-            feed = Feeder(plan, machine, conversion_for(plan, loss, dtype)).for_one_pass(data)
+            feeder = Feeder(plan, machine, conversion_for(plan, loss, dtype))
+            feed = feeder.for_one_pass(data, trained_lengths(layout_of(plan.settings), network))
             forward = Forward(network, machine.device, plan.settings.precision)
             return evaluate(forward, loss, feed, self._group) or {}
 

@@ -49,9 +49,12 @@ class Feeder:
             raise InputError("There is no training data. Set train to files, folders or patterns.")
         if valid is not None and settings.valid_fraction:
             raise InputError("Give validation data or valid_fraction, not both.")
+        fixed_shapes = settings.model == "mlp" or settings.standardize
         source, chosen, valid_feed = self._opened(train), None, None
         if valid is not None:
-            valid_feed = self._feed(self._opened(valid), self._batching)
+            shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
+            lengths = {name: shape[0] for name, shape in shapes.items() if shape}
+            valid_feed = self.for_one_pass(valid, lengths)
         elif settings.valid_fraction:
             source, chosen, valid_feed = self._held_out(source)
         rows = self._feed(source, self._batching, chosen).rows
@@ -64,15 +67,16 @@ class Feeder:
         feed = self._feed(source, batching, chosen)
         _require_usable(feed, valid_feed, self._group.allgather(feed.rows))
         if isinstance(feed, ShardFeed) and isinstance(valid_feed, ShardFeed):
-            _require_same_widths(feed, valid_feed, settings.model == "mlp" or settings.standardize)
+            _require_same_widths(feed, valid_feed, fixed_shapes)
         return feed, valid_feed
 
-    def for_one_pass(self, data: Any) -> Feed:
-        return self._feed(self._opened(data), self._batching)
+    def for_one_pass(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Feed:
+        return self._feed(self._opened(data, pad_to), self._batching)
 
-    def _opened(self, data: Any) -> Any:
+    def _opened(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Any:
         if are_paths(data):
-            return open_shards(data, self._settings, self._batching.layout, self._comm)
+            layout = self._batching.layout
+            return open_shards(data, self._settings, layout, self._comm, pad_to=pad_to)
         if type(data) is TensorDataset and not self._batching.collate_fn:
             data = data.tensors
         if _are_arrays(data):

@@ -13,8 +13,8 @@ from hpctrain.settings.checking import make_settings, overlaid
 # How the run was launched says nothing about this job, so these start from their defaults.
 _OF_THE_MACHINE = ("ranks", "parallel_processes", "threads", "device", "workers", "stall_timeout")
 _OF_THE_RUN = (
-    "model", "inputs", "row_axis", "trajectory_axis", "constants", "pad", "lengths", "decode",
-    "memory_budget", "batch_size", "backend",
+    "model", "model_args", "inputs", "row_axis", "trajectory_axis", "constants", "pad", "lengths",
+    "decode", "memory_budget", "batch_size", "precision",
 )  # fmt: skip
 
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--data", required=True, nargs="+", metavar="PATH", help="HDF5 files, folders or patterns.")
     add("--out", required=True, dest="file", type=Path, metavar="FILE.h5", help="Where to write.")
-    add("--ids", metavar="FIELD", help="A field to copy along. [ids, if the data has it]")
+    add("--ids", metavar="FIELD", help="A field to copy along, or none. [ids, if the data has it]")
     add_settings(parser, (*_OF_THE_MACHINE, *_OF_THE_RUN))
 
 
@@ -38,15 +38,17 @@ def run(arguments: argparse.Namespace) -> int | None:
 def _predict(arguments: argparse.Namespace, given: dict[str, Any]) -> None:
     from hpctrain.assembly import model_file
     from hpctrain.assembly.machine import on_machine
+    from hpctrain.assembly.output_file import require_target
     from hpctrain.assembly.plan import Plan
-    from hpctrain.assembly.predicting import predict_to_file
+    from hpctrain.assembly.prediction_file import predict_to_file
 
     group = join()
+    group.first(lambda: require_target(arguments.file, arguments.run, arguments.data))
     saved = group.first(lambda: model_file.read_model(arguments.run))
     fresh = dict.fromkeys((*_OF_THE_MACHINE, "out", "per_rank"))
     plan = Plan.of(overlaid(saved["settings"] | fresh, given))
     with on_machine(plan.settings, group) as machine:
-        network = model_file.rebuild(saved, plan)
+        network = group.each(lambda: model_file.rebuild(saved, plan))
         rows = predict_to_file(
             plan, machine, network, arguments.data, arguments.file, arguments.ids
         )
