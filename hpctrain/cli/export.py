@@ -1,0 +1,41 @@
+"""Write a run's model, with its scaling built in, as a file that runs without hpctrain."""
+
+import argparse
+from pathlib import Path
+
+from hpctrain.cli.flags import add_settings, given_settings
+from hpctrain.settings.checking import overlaid
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--run", required=True, metavar="DIR", help="The run folder.")
+    add("--format", required=True, type=str.lower, choices=["torchscript", "onnx"])
+    add("--out", required=True, dest="file", type=Path, metavar="FILE", help="Where to write.")
+    add(
+        "--dtype", dest="exported_dtype", choices=["float32", "float64"],
+        help="Of the file's weights, inputs and outputs. MOOSE needs float64. [the run's]",
+    )  # fmt: skip
+    add(
+        "--data", nargs="+", metavar="PATH",
+        help="Take the example rows from these HDF5 files. [made up from the scaling]",
+    )  # fmt: skip
+    add_settings(parser, ("model", "model_args", "inputs"))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from hpctrain.assembly import exporting, model_file
+    from hpctrain.assembly.example_rows import example_rows
+    from hpctrain.assembly.output_file import require_target
+    from hpctrain.assembly.plan import Plan
+
+    require_target(arguments.file, arguments.run, arguments.data)
+    saved = model_file.read_model(arguments.run)
+    plan = Plan.of(overlaid(saved["settings"], given_settings(arguments)))
+    network = model_file.rebuild(saved, plan).eval()
+    examples = example_rows(network, plan.settings, arguments.data)
+    ports = exporting.export(
+        network, examples, plan.settings.inputs, arguments.format, arguments.file,
+        arguments.exported_dtype,
+    )  # fmt: skip
+    print(f"Wrote {arguments.file}, which matches the trained model.", *ports, sep="\n  ")

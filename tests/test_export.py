@@ -1,0 +1,206 @@
+"""Models that leave the toolkit: `export` and `load_model`."""
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from hpctrain import DistributedTrainer, InputError, load_model
+from hpctrain.cli.main import main
+from tests.programs import exportable
+from tests.support import PROGRAMS, hpctrain, python, write_h5
+from tests.training import fit_here, flags, regression
+
+MODELS = PROGRAMS / "exportable.py"
+SUFFIXES = {"torchscript": ".pt", "onnx": ".onnx"}
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+
+
+def command(name, status=0, **options):
+    assert main([name, *flags(**options)]) == status
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    x, y = regression(9)
+    random = np.random.default_rng(1)
+    return write_h5(
+        tmp_path_factory.mktemp("data") / "rows.h5",
+        x=x * [1, 2, 0.5] + 20, y=y * 30 - 100, z=x[:, 0], f=x,
+        field=random.normal(3, 2, (9, 2, 5)), kind=np.arange(9) % 3,
+    )  # fmt: skip
+
+
+@pytest.fixture
+def trained(data, tmp_path):
+    def fit(name="run", **settings):
+        if "model" in settings:
+            settings["model"] = f"{MODELS}:{settings['model']}"
+        fit_here(train=data, out=tmp_path / name, epochs=2, print_loss=False, **settings)
+        return tmp_path / name
+
+    return fit
+
+
+def test_exports_match_predict_in_a_program_without_hpctrain(data, trained, tmp_path):
+    several = {"inputs": ["field", "kind"], "targets": ["y", "z"]}
+    runs = {
+        "mlp": (trained("mlp", activation="tanh"), ["x"]),
+        "mlps": (trained("mlps", activation="linear", **several), several["inputs"]),
+        "pair": (trained("pair", model="Pair", standardize=True, **several), several["inputs"]),
+        "double": (trained("double", dtype="float64"), ["x"]),
+        "forces": (trained("forces", model="Forces", targets="f", standardize=True), ["x"]),
+    }
+    cases = [
+        *((name, kind, "float32") for name in ("mlp", "mlps", "pair") for kind in SUFFIXES),
+        *(("double", kind, "float64") for kind in SUFFIXES),
+        ("mlp", "torchscript", "float64"),  # MOOSE calls it with float64 of shape [1, inputs]
+        ("double", "torchscript", "float32"),
+        ("forces", "torchscript", "float32"),
+    ]
+    folder, columns = tmp_path / "exports", h5py.File(data)
+    for number, (name, kind, dtype) in enumerate(cases):
+        run, inputs = runs[name]
+        command(
+            "export", run=run, format=kind, dtype=dtype, out=f"{folder}/{number}{SUFFIXES[kind]}"
+        )
+        rows = {n: columns[n][:].astype(int if n == "kind" else dtype) for n in inputs}
+        np.savez(folder / f"{number}.in.npz", **rows)
+    python(PROGRAMS / "run_exports.py", folder)
+
+    for number, (name, _, dtype) in enumerate(cases):
+        command("predict", run=runs[name][0], data=data, out=tmp_path / f"{number}.h5")
+        expected = h5py.File(tmp_path / f"{number}.h5").values()
+        tolerance = 1e-12 if (name, dtype) == ("double", "float64") else 1e-4
+        for found, one in zip(
+            np.load(folder / f"{number}.out.npz").values(), expected, strict=True
+        ):
+            assert found.dtype == dtype
+            np.testing.assert_allclose(found, [one[:]] * 2, rtol=tolerance, atol=tolerance)
+
+
+def test_the_console_shows_the_ports_and_nothing_from_the_exporter(trained, tmp_path):
+    out = tmp_path / "model.onnx"
+    result = hpctrain("export", *flags(run=trained(), format="onnx", out=out))
+    assert result.stderr == ""
+    assert result.stdout.splitlines() == [
+        f"Wrote {out}, which matches the trained model.",
+        "  x: float32 [rows, 3]",
+        "  prediction: float32 [rows, 2]",
+    ]
+
+
+def test_load_model_works_in_original_units(data, trained):
+    run, x, y = (
+        trained(hidden=[], dtype="float64"),
+        h5py.File(data)["x"][:],
+        h5py.File(data)["y"][:],
+    )
+    weight, bias = torch.load(run / "model.pt", weights_only=True)["weights"].values()
+    scaled = (x - x.mean(0)) / x.std(0, ddof=1) @ weight.numpy().T + bias.numpy()
+    model = load_model(run)
+    assert not model.training
+    found = model(torch.from_numpy(x)).detach()
+    np.testing.assert_allclose(found, scaled * y.std(0, ddof=1) + y.mean(0), rtol=1e-12)
+
+
+def test_a_run_that_was_given_an_object_needs_it_named_again(tmp_path, capsys):
+    random, model, run = np.random.default_rng(0), exportable.Pair(width=5), tmp_path / "run"
+    inputs = random.normal(size=(8, 2, 5)).astype("f4"), np.arange(8) % 3
+    targets = random.normal(size=(8, 2)), random.normal(size=8)
+    DistributedTrainer(model, out=run, epochs=2, report=False).fit((inputs, targets))
+    tensors = [torch.from_numpy(values) for values in inputs]
+    expected = model.eval()(*tensors)
+
+    with pytest.raises(InputError, match="Name it again"):
+        load_model(run)
+    loaded = load_model(run, exportable.Pair(width=5))
+    assert type(loaded) is exportable.Pair
+    torch.testing.assert_close(loaded(*tensors), expected)
+
+    options = {"run": run, "format": "torchscript", "out": tmp_path / "pair.pt"}
+    command("export", 2, **options)
+    assert "--model file.py:name" in capsys.readouterr().err
+    command("export", 2, **options, model=f"{MODELS}:Pair")
+    assert "belong to another model" in capsys.readouterr().err
+    command("export", **options, model=f"{MODELS}:Pair", model_args="width=5")
+    assert "input_2: int64 [rows]" in capsys.readouterr().out
+    torch.testing.assert_close(torch.jit.load(options["out"])(*tensors), expected)
+
+
+def test_branches_are_kept_or_else_warned_of(trained, tmp_path, capsys):
+    out, far = tmp_path / "out.pt", torch.full((2, 3), 100.0)
+    run = trained(model="Branching")
+    command("export", run=run, format="torchscript", out=out)
+    assert capsys.readouterr().err == ""
+    torch.testing.assert_close(torch.jit.load(out)(far), -load_model(run).layer(far))
+
+    command("export", run=run, format="torchscript", out=out, model=f"{MODELS}:UncompiledBranching")
+    assert "exportable.py, line" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "cause"),
+    [
+        ("FixedBatch", "torchscript", "Expected 3 elements"),
+        ("ThroughNumpy", "torchscript", "with a batch of 1, the export gives shapes [[3, 2]]"),
+        ("FixedBatch", "onnx", "Try --format torchscript"),
+        ("Branching", "onnx", "data-dependent"),
+    ],
+)
+def test_a_model_that_cannot_be_exported_leaves_the_old_file(
+    trained, tmp_path, capfd, model, kind, cause
+):
+    run, out = trained(model=model), tmp_path / "exports" / "old"
+    out.parent.mkdir()
+    out.write_text("old")
+    capfd.readouterr()
+    command("export", 2, run=run, format=kind, out=out)
+    printed, (message,) = (text.splitlines() for text in capfd.readouterr())
+    assert not printed
+    assert f"cannot be exported as {kind}" in message
+    assert cause in message
+    assert [path.read_text() for path in out.parent.iterdir()] == ["old"]
+
+
+def test_an_export_that_loses_the_digits_of_its_inputs_is_refused(tmp_path, capsys):
+    x, y = regression()
+    fit_here(train=write_h5(tmp_path / "far.h5", x=x + 1e7, y=y), out=tmp_path / "run", epochs=1,
+             dtype="float64")  # fmt: skip
+    command("export", 2, run=tmp_path / "run", format="torchscript", dtype="float32",
+            out=tmp_path / "out.pt")  # fmt: skip
+    message = capsys.readouterr().err
+    assert "is off by up to" in message
+    assert "trained in float64" in message
+
+
+def test_real_rows_serve_where_made_up_ones_do_not(data, trained, tmp_path, capsys):
+    options = {"run": trained(model="NeedsLargeInputs"), "format": "torchscript"}
+    command("export", 2, **options, out=tmp_path / "out.pt")
+    assert "Give real rows with --data" in capsys.readouterr().err
+    command("export", **options, out=tmp_path / "out.pt", data=data)
+    x = torch.full((4, 3), 7.0)
+    expected = load_model(options["run"]).layer((x - 5).log())
+    torch.testing.assert_close(torch.jit.load(tmp_path / "out.pt")(x), expected)
+
+
+def test_targets_that_cannot_be_written_or_must_not_be(data, trained, tmp_path, capsys):
+    run = trained()
+    for out, cause in {
+        run / "model.pt": "is the trained model itself",
+        run: "is a folder",
+        data: "is one of the files in --data",
+        data / "out.pt": f"Cannot write {data / 'out.pt'}",
+    }.items():
+        command("export", 2, run=run, format="torchscript", out=out, data=data)
+        assert cause in capsys.readouterr().err
+
+
+def test_a_missing_extra_is_named(trained, tmp_path):
+    script = (
+        "import sys; sys.modules['onnx'] = None\n"
+        "from hpctrain.cli.main import main; sys.exit(main())"
+    )
+    words = flags(run=trained(), format="onnx", out=tmp_path / "out.onnx")
+    (message,) = python("-c", script, "export", *words, status=2).stderr.splitlines()
+    assert "pip install 'hpctrain[onnx]'" in message
