@@ -91,6 +91,7 @@ class FlatGradients:
         self.parameters, self._frozen = parameters, [p for p in self._all if id(p) not in chosen]
         # No backend has bfloat16 or complex sums, and counts need float32's digits.
         dtype = reduce(torch.promote_types, (p.dtype.to_real() for p in parameters), torch.float32)
+        dtype = dtype if parameters else torch.float64  # for the notes of a Kalman run
         device = parameters[0].device if parameters else torch.device("cpu")
         sizes = [p.numel() * (2 if p.is_complex() else 1) for p in parameters]
         *starts, end = accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
