@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -53,12 +55,14 @@ def build_optimizers(
     plan: Plan, specs: Mapping[int, Any], model: nn.Module, group: Group, updates: int | None
 ) -> list[Assigned]:
     owned = _assign(specs, model, plan.settings.optimizer_of)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no trainable parameters.")
     built = []
     for number, spec in specs.items():
-        if not any(parameter.requires_grad for parameter in owned[number].values()):
+        if not (optimizer := _build(spec, owned[number], plan.settings.lr, group, updates)):
             continue
-        optimizer = _build(spec, owned[number], plan.settings.lr, group, updates)
         require_plain_steps(optimizer)
+        _require_holding(optimizer, number, owned)
         is_line = isinstance(spec, OptimizerLine)
         name = (
             str(spec).split(maxsplit=2)[2]
@@ -68,24 +72,30 @@ def build_optimizers(
         count = sum(parameter.numel() for parameter in owned[number].values())
         description = name if len(specs) == 1 else f"{number} {name}, on {count:,} parameters"
         built.append(Assigned(optimizer, spec.loss_function if is_line else None, description))
-    if not built:
-        raise InputError("The model has no trainable parameters.")
     return built
 
 
 def _build(
     spec: Any, named: dict[str, Tensor], lr: float, group: Group, updates: int | None
-) -> Optimizer:
-    parameters = list(named.values())
+) -> Optimizer | None:
+    """None if there is nothing for it to update."""
+    if not (parameters := list(named.values())):
+        return None
     if isinstance(spec, OptimizerLine):
         options: dict[str, Any] = {"lr": lr} if "lr" in keys_of(spec.kind).rules else {}
         options |= spec.options
         if not (gathered := gathered_class(spec.kind)):
             return make_averaged(spec.kind, parameters, options)
         spec = gathered(**options)
-    elif isinstance(spec, type) and issubclass(spec, GatheredOptimizer):
-        spec = spec()
+    elif isinstance(kind := getattr(spec, "func", spec), type) and issubclass(
+        kind, GatheredOptimizer
+    ):
+        keywords = spec.keywords if isinstance(spec, partial) else {}
+        spec = spec(**({"lr": lr} if "lr" in kind._keys().rules else {}) | keywords)
     if isinstance(spec, GatheredOptimizer):
+        # Unlike torch's, it cannot take in parameters that are unfrozen later.
+        if not any(parameter.requires_grad for parameter in parameters):
+            return None
         spec.comm, spec.root = group, 0
         return GatheredAdapter(spec, named, updates or None)
     if isinstance(spec, Optimizer):
@@ -96,10 +106,19 @@ def _build(
         raise InputError(
             f"optimizer must be a name, an optimizer or a factory of one, not {made!r}."
         )
-    held = {id(parameter) for parameter in parameters_of(made)}
-    if left_out := [name for name, p in named.items() if p.requires_grad and id(p) not in held]:
-        raise InputError(_unowned(left_out))
     return made
+
+
+def _require_holding(
+    optimizer: Optimizer, number: int, owned: Mapping[int, Mapping[str, Tensor]]
+) -> None:
+    """An object or a factory chooses its own parameters, which must be those of its number."""
+    held = set(parameters_of(optimizer))
+    if left_out := [n for n, p in owned[number].items() if p.requires_grad and p not in held]:
+        raise InputError(_unowned(left_out))
+    for other in owned.keys() - {number}:
+        if shared := [name for name, parameter in owned[other].items() if parameter in held]:
+            raise InputError(_shared(shared[0], sorted([number, other])))
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -116,7 +135,7 @@ def _assign(
     for name, parameter in model.named_parameters():
         numbers = list(specs) if serves_all else sorted(claims.get(parameter, ()))
         if len(numbers) > 1:
-            raise InputError(f"The parameter {name} has optimizers {listing(numbers)}. Keep one.")
+            raise InputError(_shared(name, numbers))
         if numbers and numbers[0] not in specs:
             raise InputError(
                 f"The parameter {name} asks for optimizer {numbers[0]}, and the run has only "
@@ -147,14 +166,23 @@ def _claims(
                 f"{near_choices(pattern, filter(None, parts))}"
             )
         claimed += [(parts[name], number) for name in names]
-    if not patterns:
-        marked = (m for m in model.modules() if getattr(m, INDEX_ATTRIBUTE, None) is not None)
-        claimed += [(list(m.parameters()), getattr(m, INDEX_ATTRIBUTE)) for m in marked]
+    for name, module in () if patterns else model.named_modules():
+        if isinstance(index := getattr(module, INDEX_ATTRIBUTE, None), Integral):
+            claimed.append((parts[name], int(index)))
+        elif index is not None:
+            raise InputError(
+                f"The {INDEX_ATTRIBUTE} of {name or 'the model'} must be an optimizer's number, "
+                f"not {index!r}."
+            )
     claims: dict[Tensor, set[int]] = {}
     for parameters, number in claimed:
         for parameter in parameters:
             claims.setdefault(parameter, set()).add(number)
     return claims
+
+
+def _shared(name: str, numbers: list[int]) -> str:
+    return f"The parameter {name} has optimizers {listing(numbers)}. Keep one."
 
 
 def _unowned(names: list[str]) -> str:

@@ -61,10 +61,8 @@ def predict_to_file(
             of_ranks = group.gather(group.each(lambda: next(rounds, [])))
             more = group.first(lambda: draft.write(of_ranks))  # noqa: B023 (called at once)
         if ids:
-            batches = data.subset(0, len(data), [ids]).batches(
-                _IDS_AT_ONCE, 0, False, rank=0, size=1
-            )
-            while group.first(lambda: draft.write_ids(next(batches, {}).get(ids))):
+            column = _values_of(data, ids)
+            while group.first(lambda: draft.write_ids(next(column, None))):
                 pass
         group.first(draft.publish)
     return len(data)
@@ -97,6 +95,11 @@ def _has_ids(paths: list[str]) -> bool:
     with suppress(OSError), h5py.File(find_files(paths)[0], locking=False) as file:
         return isinstance(file.get(IDS), h5py.Dataset)
     return False
+
+
+def _values_of(data: ShardedDataset, name: str) -> Iterator[np.ndarray]:
+    for batch in data.subset(0, len(data), [name]).batches(_IDS_AT_ONCE, 0, False, rank=0, size=1):
+        yield batch[name]
 
 
 def _in_rounds(pieces: Iterator[Arrays], most_bytes: int, seconds: float) -> Iterator[list[Arrays]]:

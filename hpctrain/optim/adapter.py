@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.cluster.lean import LeanOptimizer
+from hpctrain.errors import InputError, listing
 from hpctrain.optim.gathered import GatheredOptimizer
 
 _JACOBIAN_ROWS_AT_ONCE = 256
@@ -20,11 +21,16 @@ class GatheredAdapter(LeanOptimizer):
         self, gathered: GatheredOptimizer, named: Mapping[str, Tensor], updates: int | None
     ) -> None:
         trainable = {name: p for name, p in named.items() if p.requires_grad}
+        if complex_ones := [name for name, p in trainable.items() if p.is_complex()]:
+            raise InputError(
+                f"{type(gathered).__name__} takes real parameters, and these are complex: "
+                f"{listing(complex_ones, 4)}. Give them another optimizer, such as adam."
+            )
         super().__init__(list(trainable.values()), {"lr": gathered.lr})
         self.gathered, self.parameters = gathered, list(trainable.values())
         layers = groupby(trainable, lambda name: name.rpartition(".")[0])
         gathered.prepare([sum(trainable[n].numel() for n in names) for _, names in layers], updates)
-        self.gradient_factor = 1.0
+        self.gradient_factor, self._batches_rows = 1.0, True
         self.discard()
 
     def discard(self) -> None:
@@ -43,22 +49,19 @@ class GatheredAdapter(LeanOptimizer):
         """One row for each output element that has weight."""
         output, errors = output.reshape(-1), (target - output.detach()).reshape(-1)
         weights = torch.ones_like(errors) if weight is None else weight.reshape(-1)
-        if not output.requires_grad or not len(kept := weights.nonzero()[:, 0]):
+        trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
+        if not (output.requires_grad and trainable and len(kept := weights.nonzero()[:, 0])):
             return
         for picks in kept.split(_JACOBIAN_ROWS_AT_ONCE):
             selector = torch.nn.functional.one_hot(picks, len(output)).to(output.dtype)
-            rows = torch.autograd.grad(
-                output, self.parameters, selector,
-                retain_graph=True, allow_unused=True, is_grads_batched=True,
-            )  # fmt: skip
-            self._rows.append(_joined(rows, self.parameters, len(picks)))
+            self._rows.append(self._jacobian(output, trainable, selector))
         self._errors.append(errors[kept])
         self._weights.append(weights[kept])
 
     def is_finite(self) -> bool:
         return all(bool(rows.sum().isfinite()) for rows in self._rows)
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         gathered, flat = self.gathered, _joined(self.parameters, self.parameters, 1)[0].cpu()
         gathered.lr = self.param_groups[0]["lr"]
         if not self._rows:
@@ -74,7 +77,9 @@ class GatheredAdapter(LeanOptimizer):
             gathered.step(flat.numpy(), gradient, self._loss, count=self._count)
         sizes = [parameter.numel() for parameter in self.parameters]
         for parameter, values in zip(self.parameters, flat.split(sizes), strict=True):
-            parameter.detach().copy_(values.view(parameter.shape))
+            # As in torch, a parameter stays if it has been frozen, or no rank has used it.
+            if parameter.requires_grad if gathered.uses_jacobian else parameter.grad is not None:
+                parameter.detach().copy_(values.view(parameter.shape))
         self.discard()
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,6 +88,23 @@ class GatheredAdapter(LeanOptimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self.gathered.load_state_dict(state_dict["gathered"])
+
+    def _jacobian(self, output: Tensor, trainable: list[Tensor], selector: Tensor) -> Tensor:
+        def rows(selected: Tensor) -> Tensor:
+            found = torch.autograd.grad(
+                output, trainable, selected,
+                retain_graph=True, allow_unused=True, is_grads_batched=selected.ndim == 2,
+            )  # fmt: skip
+            by_parameter = dict(zip(trainable, found, strict=True))
+            parts = [by_parameter.get(parameter) for parameter in self.parameters]
+            return _joined(parts, self.parameters, selected.numel() // len(output))
+
+        if self._batches_rows:
+            try:
+                return rows(selector)
+            except RuntimeError:  # not every backward pass can be batched, such as one in numpy
+                self._batches_rows = False
+        return torch.cat([rows(one) for one in selector])
 
 
 def _joined(parts: Sequence[Tensor | None], parameters: Sequence[Tensor], rows: int) -> Tensor:
