@@ -106,7 +106,8 @@ class _Rehearsal:
         machine, group = self._machine, self._group
         everyone = group.allgather((machine.threads, cores.is_crowded(group)))
         low, high = min(everyone)[0], max(everyone)[0]
-        words = f"{low if low == high else f'{low} to {high}'} thread(s) per rank, on {machine.device.type}"
+        threads = low if low == high else f"{low} to {high}"
+        words = f"{threads} thread(s) per rank, on {machine.device.type}"
         if any(crowded for _, crowded in everyone):
             raise Doubt(f"{words}, but ranks share cores. Start fewer, or raise --cpus-per-task")
         if machine.device.type == "cuda":
