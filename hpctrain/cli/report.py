@@ -3,12 +3,20 @@
 import argparse
 from pathlib import Path
 
+from hpctrain.sweep.folder import SweepFolder
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="The out of a run or a sweep.")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hpctrain.report.run_page import write_run_page
+    if sweep := SweepFolder(arguments.folder).read():
+        from hpctrain.sweep.page import write_page
 
-    print(f"Wrote {write_run_page(arguments.folder)}")
+        page = write_page(sweep)
+    else:
+        from hpctrain.report.run_page import write_run_page
+
+        page = write_run_page(arguments.folder)
+    print(f"Wrote {page}")

@@ -55,23 +55,27 @@ def new_axes(x_label: str, y_label: str, width: float = 5.0, height: float = 3.0
     return axes
 
 
-def legend_above(axes: Axes) -> None:
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=8, borderaxespad=0, columnspacing=1)
+def legend_above(axes: Axes, **style: Any) -> None:
+    axes.legend(loc=(0, 1), ncols=8, columnspacing=1, **style)
 
 
 def whole_ticks(axis: Any) -> None:
     axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
-def log_if_wide(axes: Axes, which: str, values: np.ndarray, ratio: float = 10) -> None:
+def log_if_wide(
+    axes: Axes, which: str, values: np.ndarray, ratio: float = 10, ticks: int = 8
+) -> None:
     """A log scale for positive values that span at least `ratio`."""
     known = values[np.isfinite(values)]
     if not known.size or known.min() <= 0 or known.max() < ratio * known.min():
         return
     axes.set(**{f"{which}scale": "log"})
     axis = getattr(axes, f"{which}axis")
-    few_decades = known.max() < 300 * known.min()
-    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if few_decades else (1,), numticks=8))
+    decades = np.log10(known.max()) - np.log10(known.min())
+    steps = ((1, 1.5, 2, 3, 5, 7), (1, 2, 5), (1, 3))
+    subs = next((subs for subs in steps if len(subs) * decades <= ticks), (1,))
+    axis.set_major_locator(LogLocator(subs=subs, numticks=ticks + 2))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
 

@@ -19,6 +19,7 @@ METRIC_NAMES = {
     "train_seconds": "Training seconds",
     "rows_per_second": "Rows per second",
 }
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def write_page(folder: Path, template: str, **values: Any) -> Path:
@@ -59,4 +60,4 @@ def duration(seconds: float | None) -> str:
 
 def as_text(value: Any) -> str:
     """A setting's value as one would write it in YAML."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return str(value) if type(value) in (str, int, float) else _to_json(value)

@@ -1,0 +1,86 @@
+"""Submit, run or rank the trials of a sweep: a settings file with one more key, sweep."""
+
+import argparse
+from pathlib import Path
+
+from hpctrain.errors import InputError
+from hpctrain.sweep.opening import open_sweep
+from hpctrain.sweep.results import show_status
+
+TAKES_OTHER_WORDS = True
+
+_ACTIONS = {
+    "submit": "Submit the trials that are neither finished nor queued, as one SLURM array.",
+    "run": "Train one trial, or all in turn, on the ranks at hand.",
+    "status": "Rank the trials, and write results.csv and best.yaml.",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="submit|run|status")
+    parsers = {n: actions.add_parser(n, help=job, description=job) for n, job in _ACTIONS.items()}
+    for action in parsers.values():
+        action.add_argument(
+            "file", type=Path, metavar="FILE", help="The sweep's YAML file, or later its folder."
+        )
+    submit, train = parsers["submit"], parsers["run"]
+    submit.epilog = "Other options after FILE go to sbatch, and win over the file's slurm section."
+    submit.add_argument(
+        "--dry_run", "--dry-run", action="store_true", help="Write and show the script only."
+    )
+    submit.add_argument("--max_running", type=int, metavar="N", help="The most tasks at a time.")
+    submit.add_argument(
+        "--trials_per_task", type=int, metavar="N", help="Trials that one task takes in turn. [1]"
+    )
+    train.add_argument(
+        "--index", type=int, metavar="N", help="The trial. Unset, the array's task, or else all."
+    )
+    train.add_argument(
+        "--job_seconds",
+        type=float,
+        metavar="S",
+        help="For a job script that takes trials in turn: how long it has run. max_time counts "
+        "that too, and a trial that failed before the job was requeued is passed over.",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int | None:
+    if arguments.other_words and arguments.action != "submit":
+        raise InputError(
+            f"`sweep {arguments.action}` does not take {arguments.other_words[0]}. See its "
+            "--help. Settings go in the sweep's file."
+        )
+    return {"submit": _submit, "run": _train, "status": _status}[arguments.action](arguments)
+
+
+def _status(arguments: argparse.Namespace) -> None:
+    show_status(open_sweep(arguments.file, to_train=False))
+
+
+def _submit(arguments: argparse.Namespace) -> None:
+    from hpctrain.sweep.resources import Resources, parse_words
+    from hpctrain.sweep.submitting import submit
+
+    extra = parse_words(arguments.other_words)
+    sweep = open_sweep(arguments.file, to_train=True)
+    resources = Resources.of(sweep.slurm).overridden(
+        extra, arguments.max_running, arguments.trials_per_task
+    )
+    submit(sweep, resources, extra, arguments.dry_run)
+
+
+def _train(arguments: argparse.Namespace) -> int:
+    from hpctrain.cli.flags import process_start
+    from hpctrain.cluster.joining import join
+    from hpctrain.sweep.running import array_task, run_trials, trials_left
+
+    group, started = join(), process_start() - (arguments.job_seconds or 0)
+    sweep = group.first(lambda: open_sweep(arguments.file, to_train=True))
+    index = array_task() if arguments.index is None else arguments.index
+    if index is None:
+        has_failures = run_trials(sweep, group.first(lambda: trials_left(sweep)), started)
+        group.first(lambda: show_status(sweep))
+        return 1 if has_failures else 0
+    if not 0 <= index < sweep.count:
+        raise InputError(f"There is no trial {index}. The sweep has 0 to {sweep.count - 1}.")
+    return run_trials(sweep, [index], started, retry=arguments.job_seconds is None)

@@ -1,0 +1,93 @@
+"""Finds the sweep that a command names, and keeps an edited file away from old results."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hpctrain.errors import InputError, listing
+from hpctrain.settings.yaml_file import read_settings
+from hpctrain.sweep.definition import Sweep, changes
+from hpctrain.sweep.folder import SweepFolder, TrialFolder, trial_name
+from hpctrain.sweep.states import Queue, standing_of
+
+
+def open_sweep(path: Path, to_train: bool) -> Sweep:
+    """From its file or its folder. Only a sweep that is opened `to_train` claims the folder."""
+    if path.is_dir():
+        if stored := SweepFolder(path.absolute()).read():
+            return stored
+        raise InputError(f"{path} holds no sweep. Give the sweep's YAML file.")
+    source = read_settings(path)
+    folder = SweepFolder(_out(path, source))
+    stored = folder.read()
+    if stored and _is_current(stored, source, to_train):
+        return stored
+    from hpctrain.sweep.sweep_file import make_sweep  # its imports take longer than a status
+
+    try:
+        sweep = make_sweep(source, folder.path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if stored:
+        _require_same_trials(path, stored, sweep)
+    else:
+        _require_vacant(folder)
+    if to_train:
+        folder.write(sweep)
+    elif stored and stored.metric != sweep.metric:  # so that the report ranks as the status did
+        folder.write(replace(stored, metric=sweep.metric, source={}))
+    return sweep
+
+
+def _out(path: Path, source: dict[str, Any]) -> Path:
+    if "sweep" not in source:
+        raise InputError(
+            f"{path} has no key sweep. Add one such as `sweep: {{lr: [0.001, 0.01]}}`, or train "
+            "it with `hpctrain fit --config`."
+        )
+    out = source.get("out")
+    if type(out) not in (str, int) or not str(out) or "\0" in str(out):
+        raise InputError(f"{path}: Set out to a folder for the sweep, as in `out: runs/sweep`.")
+    return Path(str(out)).expanduser().absolute()
+
+
+def _is_current(stored: Sweep, source: dict[str, Any], to_train: bool) -> bool:
+    """Whether the stored sweep, which has been checked, is what the file would give."""
+    if repr(stored.source) != repr(source):  # the order of the swept settings counts
+        return False
+    if not to_train:
+        return True
+    from hpctrain.optim.lines import read_optimizer_lines
+
+    return stored.directory == str(Path.cwd()) and all(
+        read_optimizer_lines(name) == lines for name, lines in stored.optimizer_files.items()
+    )
+
+
+def _require_same_trials(path: Path, old: Sweep, new: Sweep) -> None:
+    """Any edit is fine that leaves alone each trial that has results or is under way."""
+    queue = Queue(old.out)
+    for number in range(old.count):
+        found = ["it is no longer in the sweep"]
+        if number < new.count:
+            found = changes(old.identity_of(number), new.identity_of(number))
+        if not found:
+            continue
+        state = standing_of(old, number, queue).state
+        is_active = state in ("queued", "running")
+        if is_active or TrialFolder(old.out, number).has_results():
+            raise InputError(
+                f"{path} has changed since {old.out / trial_name(number)} "
+                f"{'was submitted' if state == 'queued' else 'started'}: {'; '.join(found[:8])}. "
+                f"Undo that, set another out, or {'cancel' if is_active else 'remove'} the trials "
+                "that it changes."
+            )
+
+
+def _require_vacant(folder: SweepFolder) -> None:
+    ours = (folder.results, folder.best, folder.script, folder.path / "summary.json")
+    # Another task of the same array may have claimed the folder just now.
+    if (taken := [path.name for path in ours if path.exists()]) and not folder.manifest.exists():
+        raise InputError(
+            f"{folder.path} holds {listing(taken)} from something else. Set another out."
+        )

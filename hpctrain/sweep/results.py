@@ -1,0 +1,144 @@
+"""The ranking of a sweep's trials: as a table, as `results.csv`, and as `best.yaml`."""
+
+import csv
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from hpctrain import atomic
+from hpctrain.errors import InputError, warn
+from hpctrain.report.folder import RunFolder
+from hpctrain.report.page import as_text, duration
+from hpctrain.settings.yaml_file import read_settings, to_text
+from hpctrain.sweep.definition import METRICS, Sweep
+from hpctrain.sweep.folder import SweepFolder, trial_name
+from hpctrain.sweep.states import STATES, Standing, survey
+
+_DEFAULT_METRICS = ("valid_rmse", "valid_accuracy", "valid_loss")
+_WIDEST_VALUE = 40
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The first `ranked` of `trials` are finished, best first. The others follow by state."""
+
+    sweep: Sweep
+    metric: str
+    trials: list[Standing]
+    ranked: int
+
+    def place(self, index: int) -> int | None:
+        return index + 1 if index < self.ranked else None
+
+    def counts(self) -> dict[str, int]:
+        counts = Counter(trial.state for trial in self.trials)
+        return {state: counts[state] for state in STATES if counts[state]}
+
+
+def rank(sweep: Sweep) -> Ranking:
+    trials = survey(sweep)
+    known = (name for name in _DEFAULT_METRICS if any(name in trial.scores for trial in trials))
+    metric = sweep.metric or next(known, _DEFAULT_METRICS[0])
+    sign = -1 if METRICS[metric] else 1
+    scored, others = [], []
+    for trial in trials:
+        if trial.state != "finished":
+            others.append(trial)
+        elif metric in trial.scores:
+            scored.append(trial)
+        else:
+            others.append(trial._replace(reason=f"It has no {metric}, and so no rank."))
+    scored.sort(key=lambda trial: sign * trial.scores[metric])
+    others.sort(key=lambda trial: STATES.index(trial.state))
+    return Ranking(sweep, metric, scored + others, len(scored))
+
+
+def show_status(sweep: Sweep) -> None:
+    """Print the ranking, and write its files if the sweep has a folder yet."""
+    ranking, folder = rank(sweep), SweepFolder(sweep.out)
+    lines = table(ranking)
+    if folder.manifest.exists():
+        try:
+            _write_csv(ranking, folder)
+            has_best = _write_best(ranking, folder)
+            lines.append(f"Wrote {folder.results}" + f" and {folder.best.name}" * has_best)
+        except OSError as error:
+            warn(f"Cannot write the results in {folder.path}: {error.strerror}.")
+        except InputError as error:
+            warn(f"Cannot write {folder.best}. {error}")
+    print("\n".join(lines), flush=True)
+
+
+def table(ranking: Ranking) -> list[str]:
+    sweep = ranking.sweep
+    rows = [["Rank", "Trial", "State", ranking.metric, *sweep.keys, "Epochs", "Time"]]
+    for index, (number, state, scores, _) in enumerate(ranking.trials):
+        rows.append([
+            str(ranking.place(index) or ""), str(number), state,
+            f"{scores[ranking.metric]:.6g}" if ranking.metric in scores else "",
+            *(_cell(value) for value in sweep.values(number).values()),
+            str(scores.get("epochs", "")), duration(scores.get("train_seconds")),
+        ])  # fmt: skip
+    shape = "  ".join(f"{{:{max(map(len, column))}}}" for column in zip(*rows, strict=True))
+    lines = [shape.format(*row).rstrip() for row in rows]
+    lines += ["", ", ".join(f"{count:,} {state}" for state, count in ranking.counts().items())]
+    by_reason: dict[str, list[str]] = {}
+    for trial in ranking.trials:
+        if trial.reason:
+            by_reason.setdefault(trial.reason, []).append(str(trial.number))
+    for reason, numbers in by_reason.items():
+        lines.append(f"Trial{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {_one_line(reason)}")
+    return lines
+
+
+def _cell(value: Any) -> str:
+    text = _one_line(as_text(value))
+    return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
+
+
+def _one_line(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
+def _write_csv(ranking: Ranking, folder: SweepFolder) -> None:
+    sweep = ranking.sweep
+    present = {name for trial in ranking.trials for name in trial.scores}
+    metrics = [ranking.metric, *(m for m in METRICS if m in present and m != ranking.metric)]
+    with (
+        atomic.replacing(folder.results) as partial,
+        partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(["rank", "trial", "state", *sweep.keys, *metrics, "epochs_done", "reason"])
+        writer.writerows(
+            [
+                *(ranking.place(index), number, state),
+                *map(_inert, sweep.values(number).values()),
+                *map(scores.get, metrics),
+                *(scores.get("epochs"), _inert(reason)),
+            ]
+            for index, (number, state, scores, reason) in enumerate(ranking.trials)
+        )
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet takes text that starts like a formula as one, unless a quote comes first."""
+    if not isinstance(value, str):
+        return as_text(value)
+    is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    return f"'{value}" if is_formula else value
+
+
+def _write_best(ranking: Ranking, folder: SweepFolder) -> bool:
+    folder_of_best = folder.path / trial_name(ranking.trials[0].number)
+    if not ranking.ranked:
+        folder.best.unlink(missing_ok=True)
+        return False
+    settings = read_settings(RunFolder(folder_of_best).config)
+    # Its own out, so that training it further never changes the trial.
+    settings["out"] = str(folder.path / folder_of_best.name.replace("trial", "best"))
+    settings["report"] = ranking.sweep.settings.get("report", True)
+    score = ranking.trials[0].scores[ranking.metric]
+    comment = f"# The settings of {folder_of_best.name}, whose {ranking.metric} is {score:.6g}.\n"
+    atomic.write_text(folder.best, comment + to_text(settings))
+    return True

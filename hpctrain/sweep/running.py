@@ -1,0 +1,144 @@
+"""Trains trials on the ranks at hand, one after another."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from hpctrain.assembly.plan import Plan
+from hpctrain.cluster import failure, signals, slurm
+from hpctrain.cluster.group import Group
+from hpctrain.cluster.joining import join
+from hpctrain.cluster.lease import Lease, is_in_use
+from hpctrain.cluster.local import RanksFailed, run_on_ranks
+from hpctrain.errors import InputError, Interrupted, warn
+from hpctrain.report.folder import read_json
+from hpctrain.report.page import as_text
+from hpctrain.sweep.definition import Sweep, changes
+from hpctrain.sweep.folder import SweepFolder, TrialFolder
+from hpctrain.sweep.states import new_summary, own_files, survey
+from hpctrain.sweep.trials import settings_of
+
+
+def trials_left(sweep: Sweep) -> list[int]:
+    """Those that failed come last, since a crash ends the process and would block the rest."""
+    left = [trial for trial in survey(sweep) if trial.state != "finished"]
+    return [trial.number for trial in sorted(left, key=lambda trial: trial.state == "failed")]
+
+
+def array_task() -> int | None:
+    task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    return int(task) if task.isdecimal() else None
+
+
+def run_trials(sweep: Sweep, numbers: Sequence[int], started: float, retry: bool = True) -> int:
+    """The exit status of the last trial that failed, or 0. Collective.
+
+    Without `retry`, a trial that failed before this job was requeued is not run again.
+    """
+    group, status = join(), 0
+    with suppress(OSError):  # if the project has moved, paths can only start here
+        os.chdir(sweep.directory)
+    for number in numbers:
+        if any(group.allgather(signals.any_of(signals.ENDINGS))):
+            raise Interrupted
+        status = _Turn(sweep, number, group).carry_out(started, retry) or status
+    return status
+
+
+class _Turn:
+    """One process's go at one trial. Rank 0 holds the lease and writes the note."""
+
+    def __init__(self, sweep: Sweep, number: int, group: Group) -> None:
+        self._sweep, self._number, self._group = sweep, number, group
+        self._trial = TrialFolder(sweep.out, number)
+        self._lease: Lease | None = None
+        self._has_begun = False
+
+    def carry_out(self, started: float, retry: bool) -> int:
+        group = self._group
+        try:
+            if (status := group.first(partial(self._begin, retry))) is not None:
+                return status
+            settings = group.first(lambda: settings_of(self._sweep, self._number))
+            work = partial(_fit, Plan(settings, started=started), self._trial)
+            if group.size == 1 and (ranks := settings.ranks or 1) > 1:
+                run_on_ranks(ranks, work)
+            else:
+                work()
+            self._end("finished")
+            return 0
+        except (Interrupted, KeyboardInterrupt):
+            self._end("interrupted")
+            raise
+        except RanksFailed as failed:
+            self._end(
+                "failed", self._last_words() or f"The ranks died with status {failed.status}."
+            )
+            return failed.status
+        except (Exception, SystemExit) as error:
+            self._end("failed", failure.settle(group, error).reason)
+            return failure.report(group, error)
+        finally:
+            if self._lease:
+                self._lease.release()
+
+    def _begin(self, retry: bool) -> int | None:
+        """An exit status, if there is nothing to train."""
+        sweep, number, trial = self._sweep, self._number, self._trial
+        if (status := self._outcome(retry)) is not None:
+            return status
+        identity, stored = sweep.identity_of(number), SweepFolder(sweep.out).read()
+        if not stored or number >= stored.count or changes(stored.identity_of(number), identity):
+            raise InputError(f"The sweep has changed trial {number} meanwhile. Run it again.")
+        try:
+            trial.turn.mkdir(parents=True, exist_ok=True)
+            with suppress(InputError):
+                # A lease passes to another process of the same job, so that case is asked first.
+                self._lease = None if is_in_use(trial.turn, {}) else Lease(trial.turn)
+        except OSError as error:
+            raise InputError(f"Cannot write in {trial.path}: {error.strerror}.") from None
+        if not self._lease:
+            return self._say("is in the hands of another process.")
+        if (status := self._outcome(retry)) is not None:
+            return status
+        attempts = len(read_json(trial.summary).get("attempts", ()))
+        trial.note_start(identity, slurm.this_job(), attempts)
+        self._has_begun = True
+        values = (f"{key}: {as_text(value)}" for key, value in sweep.values(number).items())
+        print(" | ".join([f"Trial: {number}", *values]), flush=True)
+        return None
+
+    def _outcome(self, retry: bool) -> int | None:
+        note, summary = own_files(self._sweep, self._number, self._trial)
+        if summary.get("status") == "finished":
+            return self._say("has already finished.")
+        if not retry and note and note["job"] == slurm.this_job():
+            ended = note["ended"] or new_summary(note, summary).get("status")
+            if ended == "failed":
+                return self._say("has already failed in this job.", 1)
+        return None
+
+    def _say(self, words: str, status: int = 0) -> int:
+        print(f"Trial {self._number} {words}", flush=True)
+        return status
+
+    def _last_words(self) -> str | None:
+        """What a rank wrote as it aborted."""
+        note = read_json(self._trial.note)
+        return note.get("error") or new_summary(note, read_json(self._trial.summary)).get("error")
+
+    def _end(self, state: str, error: str | None = None) -> None:
+        if self._has_begun and self._lease and self._lease.is_held():
+            try:
+                self._trial.note_end(state, error)
+            except InputError as unwritten:
+                warn(str(unwritten))
+
+
+def _fit(plan: Plan, trial: TrialFolder) -> None:
+    from hpctrain.assembly.fitting import fit
+
+    group = join()
+    group.last_words = partial(trial.note_end, "failed")  # until fit has claimed the folder
+    fit(plan, group)

@@ -1,0 +1,147 @@
+"""Where each trial stands, from its files and from SLURM."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hpctrain.cluster import slurm
+from hpctrain.cluster.lease import is_in_use
+from hpctrain.errors import InputError, RunError, warn
+from hpctrain.report.folder import RunFolder, read_json
+from hpctrain.sweep.definition import METRICS, Sweep, changes
+from hpctrain.sweep.folder import SweepFolder, TrialFolder
+
+STATES = ("finished", "running", "queued", "interrupted", "failed", "pending")
+_LOG_BYTES = 4096
+
+
+class Standing(NamedTuple):
+    number: int
+    state: str
+    scores: dict[str, Any]  # the metrics and `epochs`, as far as they are known
+    reason: str = ""
+
+
+class Queue:
+    """The sweep's array tasks. SLURM is asked once, and only if an answer is needed."""
+
+    def __init__(self, out: Path, live: dict[str, str] | None = None) -> None:
+        self._folder = SweepFolder(out)
+        if live is not None:
+            self.live = live
+
+    @cached_property
+    def live(self) -> dict[str, str] | None:
+        try:
+            return slurm.live_jobs()
+        except RunError as error:
+            warn(f"{error} Queued trials cannot be told from the others.")
+            return None
+
+    @cached_property
+    def _tasks(self) -> dict[str, list[int]]:
+        return self._folder.submitted_tasks()
+
+    @cached_property
+    def _latest(self) -> dict[int, str]:
+        return {number: task for task, numbers in self._tasks.items() for number in numbers}
+
+    def task_of(self, number: int) -> str | None:
+        return self._latest.get(number)
+
+    def will_run(self, number: int, note: dict[str, Any]) -> bool:
+        task, last = self.task_of(number), note.get("job")
+        if task and task != last and task in (self.live or {}):
+            return True
+        if not last or not (state := (self.live or {}).get(last)):
+            return False
+        if note["ended"] == "failed" and len(self._tasks.get(last, ())) > 1:
+            return False  # a requeued task goes on with its next trial
+        return state == "PENDING" or (last == task and note["ended"] == "interrupted")
+
+    def last_words(self, task: str | None) -> str:
+        """A pointer to the task's log, with its last error if that can only be this trial's."""
+        if not task or not (log := self._folder.logs / f"{task}.log").is_file():
+            return ""
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _LOG_BYTES))
+            lines = file.read().decode(errors="replace").splitlines()
+        errors = [line.strip() for line in lines if "error" in line.lower()]
+        is_its_own = errors and len(self._tasks.get(task, ())) == 1
+        return f" See logs/{log.name}" + (f": {errors[-1]}" if is_its_own else ".")
+
+
+def survey(sweep: Sweep, live: dict[str, str] | None = None) -> list[Standing]:
+    queue = Queue(sweep.out, live)
+    return [standing_of(sweep, number, queue) for number in range(sweep.count)]
+
+
+def standing_of(sweep: Sweep, number: int, queue: Queue) -> Standing:
+    trial = TrialFolder(sweep.out, number)
+    try:
+        note, summary = own_files(sweep, number, trial)
+        while summary.get("status") != "finished":
+            if _is_running(trial, note, summary, queue):
+                return Standing(number, "running", _so_far(trial))
+            state, reason = _unfinished(number, note, summary, queue)
+            # The trial may have begun or ended while its lease or SLURM was asked.
+            if (again := own_files(sweep, number, trial))[0] == note:
+                return Standing(number, state, _so_far(trial) if summary else {}, reason)
+            note, summary = again
+        return Standing(number, "finished", _scores(summary))
+    except InputError as error:
+        return Standing(number, "failed", {}, str(error))
+
+
+def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[dict, dict]:
+    """The trial's note and summary. Those of other settings never count."""
+    note, summary = read_json(trial.note), read_json(trial.summary)
+    if summary and not note:  # it has just started, or else this is someone else's run
+        note = read_json(trial.note)
+    if note and not (found := changes(note["settings"], sweep.identity_of(number))):
+        return note, summary
+    if (note or summary) and trial.has_results():
+        cause = "; ".join(found[:8]) if note else "the sweep did not start it"
+        raise InputError(f"{trial.path} holds another run: {cause}. Remove that folder.")
+    return {}, {}
+
+
+def new_summary(note: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+    """The summary, unless an attempt before the note's wrote it."""
+    return summary if len(summary.get("attempts", ())) > note["attempts"] else {}
+
+
+def _is_running(trial: TrialFolder, note: dict, summary: dict, queue: Queue) -> bool:
+    if note and not note["ended"] and is_in_use(trial.turn, queue.live if note["job"] else None):
+        return True
+    if summary.get("status") != "running":  # as it is if someone resumes the trial with fit
+        return False
+    return is_in_use(trial.path, queue.live if summary["attempts"][-1]["job"] else None)
+
+
+def _unfinished(number: int, note: dict, summary: dict, queue: Queue) -> tuple[str, str]:
+    if queue.will_run(number, note):
+        return "queued", ""
+    if not note:
+        task = queue.task_of(number)
+        words = queue.last_words(task) if task and queue.live is not None else ""
+        return "pending", words and f"Job {task} ended before the trial began.{words}"
+    if note["ended"] in ("failed", "interrupted"):
+        return note["ended"], note["error"] or ""
+    if note["ended"]:
+        return "pending", "Its results have been removed."
+    if (summary := new_summary(note, summary)).get("status") in ("failed", "interrupted"):
+        return summary["status"], summary.get("error", "")
+    who = f"Job {note['job']}" if note["job"] else "Its process"
+    return "failed", f"{who} died, perhaps killed or out of memory.{queue.last_words(note['job'])}"
+
+
+def _scores(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: record[name] for name in (*METRICS, "epochs") if record.get(name) is not None}
+
+
+def _so_far(trial: TrialFolder) -> dict[str, Any]:
+    if not (epochs := RunFolder(trial.path).read_metrics()):
+        return {}
+    seconds = sum(epoch["seconds"] for epoch in epochs)
+    return _scores(epochs[-1] | {"epochs": len(epochs), "train_seconds": seconds})

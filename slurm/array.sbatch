@@ -1,0 +1,17 @@
+#!/bin/bash
+# A sweep as an array of your own, in which task N trains trial N. For 12 trials, 4 at a time:
+#   sbatch --array=0-11%4 slurm/array.sbatch sweep.yaml
+# `hpctrain sweep status sweep.yaml` lists the trials. Finished ones return at once.
+#SBATCH --job-name=sweep
+#SBATCH --ntasks=2
+#SBATCH --cpus-per-task=1
+#SBATCH --time=01:00:00
+# Two minutes before the limit, the trial saves and requeues its own task.
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+# Load your MPI module and activate the environment here, unless the submitting shell has.
+
+: "${SLURM_ARRAY_TASK_ID:?submit this script with --array, as in --array=0-11}"
+srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" hpctrain sweep run "$@"
