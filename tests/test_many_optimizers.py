@@ -11,6 +11,18 @@ from torch.optim import SGD, Adam
 
 from hpctrain import DistributedTrainer, InputError
 from hpctrain.optim import GatheredOptimizer, GatheredSGD, Kalman, register_optimizer
+from tests.plain_optimizers import (
+    EPOCHS,
+    SIZE,
+    PlainFilter,
+    W,
+    X,
+    Y,
+    plain_filtering,
+    plain_halves,
+    plain_signs,
+    plain_with_everything,
+)
 from tests.ranks import caught, on_ranks
 from tests.support import write_h5
 from tests.training import (
@@ -20,15 +32,10 @@ from tests.training import (
     in_order,
     metrics,
     plain_loop,
-    regression,
     saved_weights,
     small_net,
 )
 
-X, Y = regression(23)
-W = np.random.default_rng(1).integers(0, 4, Y.shape) / 2
-SIZE, EPOCHS = 7, 3  # The last batch has fewer rows than there are ranks.
-BATCHES = in_order((X, Y), SIZE, EPOCHS)
 TWO = ["optimizer 1 sgd lr=0.1", "optimizer 2 adam lr=0.01"]
 HALVES = {"0": 1, "3": 2}
 
@@ -37,54 +44,6 @@ def trained(model=None, data=(X, Y), **settings):
     model = small_net() if model is None else model
     common = {"batch_size": SIZE, "epochs": EPOCHS, "shuffle": False, "print_loss": False}
     DistributedTrainer(model, **common | settings).fit(data)
-    return flat(model)
-
-
-class PlainFilter:
-    """The fading Kalman filter with its defaults, as a textbook writes it."""
-
-    def __init__(self, parameters):
-        self.parameters = list(parameters)
-        self.p, self.memory = 10 * np.eye(sum(p.numel() for p in self.parameters)), 0.96
-
-    def change(self, output, target, weights):
-        kept = weights.ravel() > 0
-        rows = [torch.autograd.grad(o, self.parameters, retain_graph=True) for o in output.ravel()]
-        h = np.stack([flat(dict(enumerate(row))) for row in rows])[kept]
-        noise = np.diag(self.memory / weights.ravel()[kept])
-        gain = self.p @ h.T @ np.linalg.inv(h @ self.p @ h.T + noise)
-        self.p = (self.p - gain @ h @ self.p) / self.memory
-        self.memory = 0.9995 * self.memory + 0.0005
-        return torch.from_numpy(gain @ (target - output.detach().numpy()).ravel()[kept])
-
-
-def plain_filtering(model, filtered, other=None, weights=None):
-    kalman = PlainFilter(filtered.parameters())
-    weights = np.ones_like(Y) if weights is None else weights
-    for x, y, w in in_order((X, Y, weights), SIZE, EPOCHS):
-        output = model(torch.tensor(x))
-        moved = torch.from_numpy(flat(filtered)) + kalman.change(output, y, w)
-        if other:
-            other.zero_grad()
-            functional.mse_loss(output, torch.tensor(y)).backward()
-            other.step()
-        nn.utils.vector_to_parameters(moved, kalman.parameters)
-    return flat(model)
-
-
-def plain_halves(first_loss=functional.mse_loss, second_loss=functional.mse_loss):
-    model = small_net()
-    halves = [
-        (SGD(model[0].parameters(), 0.1), first_loss),
-        (Adam(model[3].parameters(), 0.01), second_loss),
-    ]
-    for x, y in BATCHES:
-        model.zero_grad()
-        for optimizer, loss in halves:
-            own = optimizer.param_groups[0]["params"]
-            loss(model(torch.tensor(x)), torch.tensor(y)).backward(inputs=own)
-        for optimizer, _ in halves:
-            optimizer.step()
     return flat(model)
 
 
@@ -130,25 +89,6 @@ class Signs(GatheredOptimizer):
         parameters -= self.stride * np.sign(weights @ gradients)
 
 
-def plain_signs():
-    model = small_net()
-    for x, y in BATCHES:
-        model.zero_grad()
-        functional.mse_loss(model(torch.tensor(x)), torch.tensor(y)).backward()
-        for parameter in model.parameters():
-            parameter.data -= 0.02 * parameter.grad.sign()
-    return flat(model)
-
-
-def plain_with_everything(kind, **keys):
-    model = small_net()
-    optimizer = kind(model.parameters(), **keys)
-    for epoch in range(EPOCHS):
-        optimizer.param_groups[0]["lr"] = 0.05 * 0.5**epoch
-        plain_loop(model, optimizer, in_order((X, Y, W), SIZE), clip=0.3)
-    return flat(model)
-
-
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()
@@ -165,7 +105,12 @@ def every_case(folder):
     }  # fmt: skip
     gathered_first = ["optimizer 1 gathered_sgd lr=0.1 loss_function=mae", TWO[1]]
     heads = {"data": (X, tuple(Y.T), tuple(W.T)), "targets": ["a", "b"], "weights": ["v", "w"]}
+    filters = ["optimizer 1 kalman", "optimizer 2 kalman p_initial=2 lambda=0.9"]
+    coupled = {"optimizer": filters, "optimizer_of": HALVES, "data": (X, Y, W), "weights": "w"}
+    trained(**coupled, out=folder / "coupled", epochs=1, report=False)
     weights = {
+        "coupled": trained(**coupled, out=folder / "coupled", report=False),  # resumed
+        "decoupled": trained(optimizer=Kalman(decoupled=True)),
         "sgd": trained(optimizer="gathered_sgd momentum=0.9", **everything),
         "adam": trained(optimizer="gathered_adam weight_decay=0.1", **everything),
         "signs": trained(optimizer="signs stride=0.02"),
@@ -197,15 +142,21 @@ def test_gathered_optimizers_on_any_number_of_ranks(alone, ranks):
     folder, results = alone
     if ranks > 1:
         results = on_ranks(ranks, every_case, folder / str(ranks))
-    whole, weighted, mixed = small_net(), small_net(), small_net()
+    whole, weighted, mixed, two, blocks = (small_net() for _ in range(5))
     expected = {
         "sgd": plain_with_everything(SGD, momentum=0.9),
         "adam": plain_with_everything(Adam, weight_decay=0.1),
         "signs": plain_signs(),
         "own losses": plain_halves(functional.l1_loss),
-        **dict.fromkeys(["kalman", "capped", "accumulated"], plain_filtering(whole, whole)),
-        "two heads": plain_filtering(weighted, weighted, weights=W),
-        "mixed": plain_filtering(mixed, mixed[0], Adam(mixed[3].parameters(), 0.01)),
+        **dict.fromkeys(
+            ["kalman", "capped", "accumulated"], plain_filtering(whole, [PlainFilter(whole)])
+        ),
+        "two heads": plain_filtering(weighted, [PlainFilter(weighted)], weights=W),
+        "coupled": plain_filtering(
+            two, [PlainFilter(two[0]), PlainFilter(two[3], 2, 0.9)], weights=W
+        ),
+        "decoupled": plain_filtering(blocks, [PlainFilter(blocks[0]), PlainFilter(blocks[3])]),
+        "mixed": plain_filtering(mixed, [PlainFilter(mixed[0])], Adam(mixed[3].parameters(), 0.01)),
     }
     for weights, refusal in results:
         for name, values in expected.items():
@@ -237,12 +188,9 @@ class TanhInNumpy(torch.autograd.Function):
 def test_the_filter_takes_a_backward_pass_that_cannot_be_batched():
     model, plain = small_net(), small_net()
     model[1].forward = TanhInNumpy.apply
-    assert_close(trained(model, optimizer="kalman"), plain_filtering(plain, plain), 1e-9)
-
-
-def test_a_decoupled_filter_has_a_block_for_each_layer():
-    trained(optimizer=(decoupled := Kalman(decoupled=True)))
-    assert decoupled.state_dict()["blocks"] == [3 * 8 + 8, 8 * 2 + 2]
+    assert_close(
+        trained(model, optimizer="kalman"), plain_filtering(plain, [PlainFilter(plain)]), 1e-9
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["kalman", "gathered_sgd momentum=0.9 weight_decay=0.1"])

@@ -17,7 +17,8 @@ from hpctrain.models.importing import find
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import make_averaged
 from hpctrain.optim.distributed import DistributedOptimizer, require_plain_steps
-from hpctrain.optim.gathered import GatheredOptimizer
+from hpctrain.optim.gathered import GatheredOptimizer, Kalman
+from hpctrain.optim.gathered.coupled import CoupledFilters
 from hpctrain.optim.kinds import gathered_class, keys_of
 from hpctrain.optim.lines import OptimizerLine, parse_optimizers
 from hpctrain.settings.values import is_object
@@ -72,7 +73,25 @@ def build_optimizers(
         count = sum(parameter.numel() for parameter in owned[number].values())
         description = name if len(specs) == 1 else f"{number} {name}, on {count:,} parameters"
         built.append(Assigned(optimizer, spec.loss_function if is_line else None, description))
-    return built
+    return _with_filters_coupled(built, updates)
+
+
+def _with_filters_coupled(built: list[Assigned], updates: int | None) -> list[Assigned]:
+    named: dict[str, Tensor] = {}
+    filters, sizes, descriptions, others = [], [], [], []
+    for one in built:
+        adapter = one.optimizer
+        if isinstance(adapter, GatheredAdapter) and isinstance(adapter.gathered, Kalman):
+            filters.append(adapter.gathered)
+            sizes.append(sum(parameter.numel() for parameter in adapter.parameters))
+            named |= adapter.named
+            descriptions.append(one.description)
+        else:
+            others.append(one)
+    if len(filters) < 2:
+        return built
+    coupled = GatheredAdapter(CoupledFilters(filters, sizes), named, updates or None)
+    return [Assigned(coupled, None, ", coupled with ".join(descriptions)), *others]
 
 
 def _build(

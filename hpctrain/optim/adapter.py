@@ -27,7 +27,7 @@ class GatheredAdapter(LeanOptimizer):
                 f"{listing(complex_ones, 4)}. Give them another optimizer, such as adam."
             )
         super().__init__(list(trainable.values()), {"lr": gathered.lr})
-        self.gathered, self.parameters = gathered, list(trainable.values())
+        self.gathered, self.named, self.parameters = gathered, trainable, list(trainable.values())
         layers = groupby(trainable, lambda name: name.rpartition(".")[0])
         gathered.prepare([sum(trainable[n].numel() for n in names) for _, names in layers], updates)
         self.gradient_factor, self._batches_rows = 1.0, True
@@ -45,10 +45,12 @@ class GatheredAdapter(LeanOptimizer):
             self._rows = [_joined([p.grad for p in self.parameters], self.parameters, 1) / count]
             self._count, self._loss = count, loss / count
 
-    def offer_jacobian(self, output: Tensor, target: Tensor, weight: Tensor | None) -> None:
-        """One row for each output element that has weight."""
-        output, errors = output.reshape(-1), (target - output.detach()).reshape(-1)
-        weights = torch.ones_like(errors) if weight is None else weight.reshape(-1)
+    def offer_jacobian(
+        self, outputs: Sequence[Tensor], targets: Sequence[Tensor], shares: Sequence[Tensor]
+    ) -> None:
+        """One row for each output element that has weight. `shares` are the weights, in full."""
+        output, weights = _by_sample(outputs), _by_sample(shares)
+        errors = _by_sample(targets) - output.detach()
         trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
         if not (output.requires_grad and trainable and len(kept := weights.nonzero()[:, 0])):
             return
@@ -105,6 +107,11 @@ class GatheredAdapter(LeanOptimizer):
             except RuntimeError:  # not every backward pass can be batched, such as one in numpy
                 self._batches_rows = False
         return torch.cat([rows(one) for one in selector])
+
+
+def _by_sample(tensors: Sequence[Tensor]) -> Tensor:
+    """All elements, in an order that does not depend on how the ranks divide the samples."""
+    return torch.cat([tensor.reshape(len(tensor), -1) for tensor in tensors], 1).reshape(-1)
 
 
 def _joined(parts: Sequence[Tensor | None], parameters: Sequence[Tensor], rows: int) -> Tensor:

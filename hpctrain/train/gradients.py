@@ -63,10 +63,9 @@ class Backpropagation:
                 (total if scale == 1 else total * scale).backward()
             return total.item(), weight
         for adapter in self._filters:
-            for one, target, weights in zip(as_tuple(output), targets, part.weights, strict=True):
-                adapter.offer_jacobian(
-                    one, target, weights if weights is None else spread(weights, one.shape)
-                )
+            pairs = zip(targets, part.weights, strict=True)
+            shares = [torch.ones_like(t) if w is None else spread(w, t.shape) for t, w in pairs]
+            adapter.offer_jacobian(as_tuple(output), targets, shares)
         for loss, parameters in self._objectives:
             own = total if loss is self._loss else loss(output, targets, part.weights)[0]
             if own.requires_grad and (trainable := [p for p in parameters if p.requires_grad]):

@@ -24,6 +24,19 @@ def stored_bytes(blocks: Sequence[int]) -> int:
     return sum(4 * size * (size + min(size, _STRIP_ROWS)) for size in blocks)
 
 
+def factored(innovation: torch.Tensor, noise: float) -> torch.Tensor:
+    """L, where L L' = innovation + noise I. It overwrites `innovation`."""
+    # Repeated rows make H P H' singular, and rounding can then outweigh a small noise.
+    innovation.diagonal().mul_(1 + 4 * len(innovation) * math.ulp(1.0)).add_(noise)
+    factor, failed = torch.linalg.cholesky_ex(innovation)
+    if failed or not factor.isfinite().all():
+        raise InputError(
+            "The Kalman filter ran out of precision. "
+            "Standardize the inputs and targets, or lower p_initial and p_max."
+        )
+    return factor
+
+
 class Covariance:
     """A symmetric block-diagonal matrix P in float64.
 
@@ -46,6 +59,10 @@ class Covariance:
 
     def dense(self) -> np.ndarray:
         return self._times(torch.eye(self.size, dtype=torch.float64, device="cpu")).numpy()
+
+    def seen_through(self, rows: torch.Tensor) -> torch.Tensor:
+        """H P H'."""
+        return self._times(rows) @ rows.T
 
     def absorb(
         self,
@@ -94,15 +111,7 @@ class Covariance:
     def _gain(self, rows: torch.Tensor, noise: float) -> tuple[torch.Tensor, torch.Tensor]:
         """L and G, where L L' = H P H' + noise I and G = L^-1 H P. The Kalman gain is G' L^-1."""
         spread = self._times(rows)
-        innovation = spread @ rows.T
-        # Repeated rows make H P H' singular, and rounding can then outweigh a small noise.
-        innovation.diagonal().mul_(1 + 4 * len(rows) * math.ulp(1.0)).add_(noise)
-        factor, failed = torch.linalg.cholesky_ex(innovation)
-        if failed or not factor.isfinite().all():
-            raise InputError(
-                "The Kalman filter ran out of precision. "
-                "Standardize the inputs and targets, or lower p_initial and p_max."
-            )
+        factor = factored(spread @ rows.T, noise)
         # Solving from the right keeps the rows contiguous, which spares two transposed copies.
         return factor, torch.linalg.solve_triangular(factor.T, spread.T, upper=True, left=False).T
 

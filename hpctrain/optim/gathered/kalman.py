@@ -14,6 +14,8 @@ from hpctrain.optim.gathered.registry import register_optimizer
 from hpctrain.units import format_size
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from hpctrain.optim.gathered.covariance import Covariance
 
 _FRACTION = Number(above=0, at_most=1)
@@ -99,15 +101,7 @@ class Kalman(GatheredOptimizer):
     ) -> None:
         covariance = self._covariance or self._start(len(parameters))
         q = self.state.get("q", self.q0)
-        if self.form == "fading":
-            memory = self.state.get("lambda", self.lambda_)
-            noise, growth = memory, 1 / memory
-            scheduled = {"lambda": self.nu * memory + 1 - self.nu}
-        else:
-            eta = self.state.get("eta", self.eta)
-            if eta < self.etamax:
-                eta *= math.exp(self._per_update(self.etatau, self.etatau_per_epoch))
-            noise, growth, scheduled = 1 / eta, 1.0, {"eta": eta}
+        noise, growth, scheduled = self._scheduled()
         parameters += covariance.absorb(
             gradients, losses, weights, noise=noise, growth=growth, drift=q
         )
@@ -116,6 +110,15 @@ class Kalman(GatheredOptimizer):
         if q > self.qmin:
             q *= math.exp(-self._per_update(self.qtau, self.qtau_per_epoch))
         self.state.update(scheduled, q=q)
+
+    @property
+    def noise(self) -> float:
+        """The variance that the next update takes an error of weight 1 to have."""
+        return self._scheduled()[0]
+
+    def uncertainty(self, rows: "Tensor") -> "Tensor":
+        """The covariance of the predictions that have these Jacobian rows. On the root only."""
+        return (self._covariance or self._start(rows.shape[1])).seen_through(rows)
 
     def covariance(self) -> np.ndarray | None:
         """A copy of the n-by-n covariance. It exists on the root, from the first update on."""
@@ -173,6 +176,16 @@ class Kalman(GatheredOptimizer):
             self._plan([size], None)
         self._covariance = Covariance(self._blocks, self.p_initial)
         return self._covariance
+
+    def _scheduled(self) -> tuple[float, float, dict[str, float]]:
+        """The next update's noise and growth, and the state after it."""
+        if self.form == "fading":
+            memory = self.state.get("lambda", self.lambda_)
+            return memory, 1 / memory, {"lambda": self.nu * memory + 1 - self.nu}
+        eta = self.state.get("eta", self.eta)
+        if eta < self.etamax:
+            eta *= math.exp(self._per_update(self.etatau, self.etatau_per_epoch))
+        return 1 / eta, 1.0, {"eta": eta}
 
     def _per_update(self, rate: float | None, rate_per_epoch: float) -> float:
         return rate_per_epoch / self._updates_per_epoch if rate is None else rate
