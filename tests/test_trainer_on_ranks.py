@@ -40,7 +40,7 @@ def global_means(*_):
 
 
 def one_decision(*_):
-    """Relative to epoch 1, rank 0's own loss falls below the tolerance and the global one does not."""
+    """Rank 0's own loss falls below the tolerance, and the global one does not."""
     data = (column(1, 0), column(1, 1))
     model = nn.Linear(1, 1, bias=False).double()
     nn.init.zeros_(model.weight)

@@ -1,0 +1,52 @@
+"""The check before the queue."""
+
+import re
+import sys
+
+import numpy as np
+
+from hpctrain.cli.main import main
+from tests.support import finish, start
+from tests.training import fit_here, flags, uneven_shards
+
+
+def verdicts(output):
+    return {
+        subject: verdict for verdict, subject in re.findall(r"^(\w+) +([\w -]+):", output, re.M)
+    }
+
+
+def test_a_sound_job_passes_under_srun_and_leaves_nothing(tmp_path, slurm):
+    words = flags(
+        train=uneven_shards(tmp_path / "data"), valid_fraction=0.2, out=tmp_path / "a/run"
+    )
+    command = ["srun", "-n", 2, sys.executable, "-m", "hpctrain", "check", *words]
+    output = finish(start(*command, env=slurm.env)).stdout
+    assert list(verdicts(output)) == [
+        "Launcher and MPI", "Backend", "Cores and devices", "All-reduce", "Data and model",
+        "Run folder", "Steps", "Memory", "Time",
+    ]  # fmt: skip
+    assert "srun started 2 tasks" in output and "horovod loads" in output
+    assert re.search(r"--mem=\d+G(.|\n)*--time=\d\d:\d\d:00", output)
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+
+
+def test_each_fault_gets_its_own_line(tmp_path, capsys):
+    data, run = uneven_shards(tmp_path / "data"), tmp_path / "run"
+    fit_here(train=data, out=run, epochs=1)
+    (tmp_path / "file").touch()
+    holes = uneven_shards(tmp_path / "holes", y=np.full((47, 2), np.nan))
+    for settings, failed in [
+        ({"train": data, "out": run}, []),
+        ({"train": data, "out": run, "lr": 1}, ["Run folder"]),
+        (
+            {"train": data, "inputs": "z", "out": tmp_path / "file/run"},
+            ["Data and model", "Run folder"],
+        ),
+        ({"train": holes}, ["Steps"]),
+        ({}, []),
+    ]:
+        capsys.readouterr()
+        assert main(["check", *flags(**settings)]) == (2 if failed else 0)
+        found = verdicts(capsys.readouterr().out)
+        assert [subject for subject, verdict in found.items() if verdict == "FAIL"] == failed
