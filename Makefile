@@ -17,10 +17,12 @@ demo: horovod
 
 test: horovod
 	.ci/system-packages slurm
+	.ci/system-packages browser
 	$(BIN)/python -m pytest
 
 bench: horovod
-	$(BIN)/python -m tests.benchmarks
+	$(BIN)/pip install --quiet $(TORCH) -e '.[bench]'
+	$(BIN)/python -m tests.benchmarks $(SECTIONS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
