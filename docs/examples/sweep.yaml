@@ -4,7 +4,8 @@
 #   hpctrain report runs/plant-sweep
 train: runs/plant
 valid_fraction: 0.1
-epochs: 10
+epochs: 5
+threads: 1
 print_loss: false
 out: runs/plant-sweep
 

@@ -39,8 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--job_seconds",
         type=float,
         metavar="S",
-        help="For a job script that takes trials in turn: how long it has run. max_time counts "
-        "that too, and a trial that failed before the job was requeued is passed over.",
+        help="For a script that takes trials in turn: the job's age, which counts to max_time.",
     )
 
 
@@ -83,4 +82,4 @@ def _train(arguments: argparse.Namespace) -> int:
         return 1 if has_failures else 0
     if not 0 <= index < sweep.count:
         raise InputError(f"There is no trial {index}. The sweep has 0 to {sweep.count - 1}.")
-    return run_trials(sweep, [index], started, retry=arguments.job_seconds is None)
+    return run_trials(sweep, [index], started)

@@ -16,7 +16,7 @@ from hpctrain.report.folder import read_json
 from hpctrain.report.page import as_text
 from hpctrain.sweep.definition import Sweep, changes
 from hpctrain.sweep.folder import SweepFolder, TrialFolder
-from hpctrain.sweep.states import new_summary, own_files, survey
+from hpctrain.sweep.states import Queue, new_summary, own_files, survey
 from hpctrain.sweep.trials import settings_of
 
 
@@ -31,18 +31,15 @@ def array_task() -> int | None:
     return int(task) if task.isdecimal() else None
 
 
-def run_trials(sweep: Sweep, numbers: Sequence[int], started: float, retry: bool = True) -> int:
-    """The exit status of the last trial that failed, or 0. Collective.
-
-    Without `retry`, a trial that failed before this job was requeued is not run again.
-    """
+def run_trials(sweep: Sweep, numbers: Sequence[int], started: float) -> int:
+    """The exit status of the last trial that failed, or 0. Collective."""
     group, status = join(), 0
     with suppress(OSError):  # if the project has moved, paths can only start here
         os.chdir(sweep.directory)
     for number in numbers:
         if any(group.allgather(signals.any_of(signals.ENDINGS))):
             raise Interrupted
-        status = _Turn(sweep, number, group).carry_out(started, retry) or status
+        status = _Turn(sweep, number, group).carry_out(started) or status
     return status
 
 
@@ -55,10 +52,10 @@ class _Turn:
         self._lease: Lease | None = None
         self._has_begun = False
 
-    def carry_out(self, started: float, retry: bool) -> int:
+    def carry_out(self, started: float) -> int:
         group = self._group
         try:
-            if (status := group.first(partial(self._begin, retry))) is not None:
+            if (status := group.first(self._begin)) is not None:
                 return status
             settings = group.first(lambda: settings_of(self._sweep, self._number))
             work = partial(_fit, Plan(settings, started=started), self._trial)
@@ -83,10 +80,10 @@ class _Turn:
             if self._lease:
                 self._lease.release()
 
-    def _begin(self, retry: bool) -> int | None:
+    def _begin(self) -> int | None:
         """An exit status, if there is nothing to train."""
         sweep, number, trial = self._sweep, self._number, self._trial
-        if (status := self._outcome(retry)) is not None:
+        if (status := self._outcome()) is not None:
             return status
         identity, stored = sweep.identity_of(number), SweepFolder(sweep.out).read()
         if not stored or number >= stored.count or changes(stored.identity_of(number), identity):
@@ -100,7 +97,7 @@ class _Turn:
             raise InputError(f"Cannot write in {trial.path}: {error.strerror}.") from None
         if not self._lease:
             return self._say("is in the hands of another process.")
-        if (status := self._outcome(retry)) is not None:
+        if (status := self._outcome()) is not None:
             return status
         attempts = len(read_json(trial.summary).get("attempts", ()))
         trial.note_start(identity, slurm.this_job(), attempts)
@@ -109,14 +106,13 @@ class _Turn:
         print(" | ".join([f"Trial: {number}", *values]), flush=True)
         return None
 
-    def _outcome(self, retry: bool) -> int | None:
+    def _outcome(self) -> int | None:
         note, summary = own_files(self._sweep, self._number, self._trial)
         if summary.get("status") == "finished":
             return self._say("has already finished.")
-        if not retry and note and note["job"] == slurm.this_job():
-            ended = note["ended"] or new_summary(note, summary).get("status")
-            if ended == "failed":
-                return self._say("has already failed in this job.", 1)
+        is_requeued = note and note["job"] and note["job"] == slurm.this_job()
+        if is_requeued and Queue(self._sweep.out).has_moved_on(self._number, note):
+            return self._say("has already failed in this job.", 1)
         return None
 
     def _say(self, words: str, status: int = 0) -> int:

@@ -55,9 +55,18 @@ class Queue:
             return True
         if not last or not (state := (self.live or {}).get(last)):
             return False
-        if note["ended"] == "failed" and len(self._tasks.get(last, ())) > 1:
-            return False  # a requeued task goes on with its next trial
+        if self.has_moved_on(number, note):
+            return False
         return state == "PENDING" or (last == task and note["ended"] == "interrupted")
+
+    def has_moved_on(self, number: int, note: dict[str, Any]) -> bool:
+        """Whether the trial failed in a task of several, which goes on with the next one."""
+        if len(numbers := self._tasks.get(note["job"], [])) < 2:
+            return False
+        later = (TrialFolder(self._folder.path, n).note for n in numbers if n > number)
+        return note["ended"] == "failed" or (
+            not note["ended"] and any(read_json(path).get("job") == note["job"] for path in later)
+        )
 
     def last_words(self, task: str | None) -> str:
         """A pointer to the task's log, with its last error if that can only be this trial's."""

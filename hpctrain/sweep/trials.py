@@ -1,10 +1,10 @@
 """The settings of each trial, and their check."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from hpctrain.errors import InputError
+from hpctrain.models.importing import find
 from hpctrain.optim.kinds import keys_of
 from hpctrain.optim.lines import OptimizerLine, parse_optimizers, with_option
 from hpctrain.settings.checking import make_settings, overlaid
@@ -71,13 +71,15 @@ def _optimizers(settings: Settings) -> list[OptimizerLine]:
 
 def _knowing_own_optimizers(settings: Settings, parse: Callable[[], T]) -> T:
     """A model's file may register an optimizer, and is imported only if that could matter."""
-    if settings.model != "mlp":
-        with suppress(InputError):
-            return parse()
-        from hpctrain.models.importing import find
-
-        with suppress(InputError):
+    try:
+        return parse()
+    except InputError as unknown:
+        if settings.model == "mlp":
+            raise
+        try:
             find("model", settings.model)
+        except InputError as error:
+            raise InputError(f"{unknown} {error}") from None
     return parse()
 
 
