@@ -8,7 +8,7 @@ import torch
 from hpctrain import DistributedTrainer, InputError, load_model
 from hpctrain.cli.main import main
 from tests.programs import exportable
-from tests.support import PROGRAMS, hpctrain, python, write_h5
+from tests.support import PROGRAMS, ROOT, hpctrain, python, write_h5
 from tests.training import fit_here, flags, regression
 
 MODELS = PROGRAMS / "exportable.py"
@@ -128,6 +128,19 @@ def test_a_run_that_was_given_an_object_needs_it_named_again(tmp_path, capsys):
     torch.testing.assert_close(torch.jit.load(options["out"])(*tensors), expected)
 
 
+def test_the_example_potential_exports_with_its_forces(tmp_path):
+    positions, out = np.random.default_rng(0).normal(size=(5, 4, 3)), tmp_path / "out.pt"
+    data = write_h5(tmp_path / "data.h5", x=positions, e=positions[:, 0, 0], f=positions)
+    model = f"{ROOT}/docs/examples/energies_and_forces.py:network"
+    fit_here(train=data, targets=["e", "f"], model=model, epochs=1, out=tmp_path / "run")
+    command("export", run=tmp_path / "run", format="torchscript", dtype="float64", out=out)
+    potential, x = torch.jit.load(out), torch.from_numpy(positions)
+    nudge = torch.zeros_like(x)
+    nudge[:, 2, 1] = 1e-6
+    slope = (potential(x + nudge)[0] - potential(x - nudge)[0]) / 2e-6
+    torch.testing.assert_close(potential(x)[1][:, 2, 1], -slope)
+
+
 def test_branches_are_kept_or_else_warned_of(trained, tmp_path, capsys):
     out, far = tmp_path / "out.pt", torch.full((2, 3), 100.0)
     run = trained(model="Branching")
@@ -171,7 +184,7 @@ def test_an_export_that_loses_the_digits_of_its_inputs_is_refused(tmp_path, caps
             out=tmp_path / "out.pt")  # fmt: skip
     message = capsys.readouterr().err
     assert "is off by up to" in message
-    assert "trained in float64" in message
+    assert "Try --dtype float64" in message
 
 
 def test_real_rows_serve_where_made_up_ones_do_not(data, trained, tmp_path, capsys):

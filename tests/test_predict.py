@@ -76,6 +76,7 @@ def predict_every_case(folder, out):
     return failure, refusal, DistributedTrainer.restore(folder / "run").predict(folder / "shards")
 
 
+@pytest.mark.filterwarnings("ignore:.*shuffled reading will be slow")
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_rows_come_in_input_order_with_their_ids(folder, tmp_path, ranks):
     arguments = predict_every_case, folder, tmp_path

@@ -23,11 +23,13 @@ class PairPotential(nn.Module):
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         positions = positions.detach().requires_grad_()
-        first, second = torch.triu_indices(positions.shape[1], positions.shape[1], 1)
-        distances = (positions[:, first] - positions[:, second]).norm(dim=2, keepdim=True)
+        pairs = torch.triu_indices(positions.shape[1], positions.shape[1], 1)
+        offsets = positions[:, pairs[0]] - positions[:, pairs[1]]
+        distances = torch.linalg.vector_norm(offsets, dim=2, keepdim=True)
         energies = self.pair_energy(4 * (distances - 1)).sum((1, 2))
         # Training differentiates the forces once more, by the weights. Validation does not.
-        (slopes,) = torch.autograd.grad(energies.sum(), positions, create_graph=self.training)
+        slopes = torch.autograd.grad([energies.sum()], [positions], create_graph=self.training)[0]
+        assert slopes is not None  # With this and the lists, it exports to TorchScript.
         return energies, -slopes
 
 

@@ -66,9 +66,8 @@ def export(
     outputs = [output_name(index) for index in range(len(expected[0]))]
     source = _Source(copy.deepcopy(network), _in_dtype(inputs, dtype), list(names), outputs)
     convert(source.network, dtype)
-    if dtype != trained:
-        advice += f" It was trained in {trained}, so try that as --dtype."
 
+    failures = []
     for write, load in _ways(kind, network):
         try:
             with naming(out, InputError), _silenced() as caught:
@@ -79,14 +78,26 @@ def export(
                     for ours, theirs in zip(found, expected, strict=True):
                         _compare(network, ours, theirs, coarser)
         except _Unfit as unfit:
-            failure = str(unfit)
+            failures.append(str(unfit))
         else:
             _warn_of_fixed_branches(caught)
             return [*map(_port, names, source.inputs), *map(_port, outputs, found[-1])]
-    other = "Try --format torchscript" if kind == "onnx" else "Make torch.jit.script accept it"
-    raise InputError(
-        f"The model cannot be exported as {kind}: {failure}. {other}, or run it through "
-        f"hpctrain.load_model.{advice}"
+    raise InputError(_refusal(kind, failures, dtype, trained))
+
+
+def _refusal(kind: str, failures: list[str], dtype: str, trained: str) -> str:
+    cause = failures[-1]
+    if len(failures) > 1:
+        cause = f"compiling it fails ({failures[0]}), and so does tracing it ({cause})"
+    options = ["--format torchscript"] * (kind == "onnx")
+    if dtype != trained:
+        options.append(f"--dtype {trained}, in which it was trained")
+    elif dtype == "float64" and "NOT_IMPLEMENTED" in cause:
+        options.append("--dtype float32, in which onnxruntime has more operations")
+    advice = f"Try {' or '.join(options)}" if options else "Make torch.jit.script accept it"
+    return (
+        f"The model cannot be exported as {kind}: {cause}. {advice}, or run it through "
+        "hpctrain.load_model."
     )
 
 
