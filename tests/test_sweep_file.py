@@ -55,7 +55,7 @@ def test_keys_of_the_model_and_of_optimizers():
 def test_an_optimizer_that_the_models_file_registers(project):
     Path("mine.py").write_text(
         "from hpctrain.optim import GatheredSGD, register_optimizer\n"
-        "register_optimizer('swept_sgd', type('Mine', (GatheredSGD,), {}))\nmake = print\n"
+        "@register_optimizer('swept_sgd')\nclass Mine(GatheredSGD): pass\nmake = print\n"
     )
     write_sweep({"optimizer.lr": [0.5]}, model="mine.py:make", optimizer="swept_sgd")
     assert "1 pending" in support.hpctrain("sweep", "status", "sweep.yaml", cwd=project).stdout

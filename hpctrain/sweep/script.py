@@ -9,6 +9,7 @@ from hpctrain.errors import InputError
 from hpctrain.sweep.definition import Sweep
 from hpctrain.sweep.folder import SweepFolder
 from hpctrain.sweep.resources import Options, Resources
+from hpctrain.sweep.trials import settings_of
 
 Tasks = dict[int, list[int]]  # each array task's trials
 
@@ -32,7 +33,7 @@ trap 'warned=yes; scancel --signal=USR1 "$task"' USR1
 worst=0
 for trial in ${{trials_of_task[$SLURM_ARRAY_TASK_ID]}}; do
   if [ "$warned" ]; then
-    scontrol requeue "$task"
+    if [ "${{SLURM_RESTART_COUNT:-0}}" -lt {most_requeues} ]; then scontrol requeue "$task"; fi
     exit 75
   fi
   # One srun for each trial, so that a crash ends only that one.
@@ -58,6 +59,7 @@ def sbatch_script(sweep: Sweep, resources: Resources, tasks: Tasks) -> str:
     body = (_ONE_TRIAL if is_direct else _SEVERAL_TRIALS).format(
         srun=f"{shlex.join(['srun', '--kill-on-bad-exit=1', *resources.srun])} {cpus}",
         run=shlex.join([sys.executable, "-m", "hpctrain", "sweep", "run", str(sweep.out)]),
+        most_requeues=settings_of(sweep, 0).max_requeues * max(map(len, tasks.values())),
         table="\n".join(f'  [{t}]="{" ".join(map(str, trials))}"' for t, trials in tasks.items()),
     )
     lines = [
