@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from hpctrain.cluster.backends import rest_backends
 from hpctrain.cluster.cores import count_threads
 from hpctrain.cluster.devices import choose_device
 from hpctrain.cluster.failure import failing_together
@@ -39,6 +40,7 @@ def on_machine(settings: Settings, group: Group) -> Iterator[Machine]:
             working = min(settings.parallel_processes or group.size, group.size)
             yield Machine(group, device, threads, working)
     finally:
+        rest_backends(group)
         group.phase, group.stall_timeout = "the caller's own code", None
         group.last_words = None
         torch.set_num_threads(threads_before)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import socket
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -34,6 +35,9 @@ class Backend:
         on_host = torch.empty_like(flat, device="cpu", pin_memory=True)
         sum_on_host = self.summer(on_host)
         return lambda: (on_host.copy_(flat), sum_on_host(), flat.copy_(on_host))
+
+    def keep(self) -> None:
+        """Stay usable after `rest_backends`, until the program ends."""
 
     def _summer(self, flat: torch.Tensor) -> Summer:
         raise NotImplementedError
@@ -80,6 +84,12 @@ def start_backend(name: str, group: Group) -> Backend:
 
         return HorovodBackend(name, group)
     return (MpiBackend if name == "mpi" else TorchBackend)(name, group)
+
+
+def rest_backends(group: Group) -> None:
+    """Stop Horovod's thread, which would otherwise poll beside the caller's code. Collective."""
+    if module := sys.modules.get("hpctrain.cluster.horovod_backend"):
+        module.HorovodBackend.rest(group)
 
 
 def import_horovod() -> Any:

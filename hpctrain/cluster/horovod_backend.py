@@ -21,6 +21,7 @@ class HorovodBackend(Backend):
     # Horovod serves one communicator at a time, and knows tensors by name.
     _serving: Group | None = None
     _numbers = itertools.count()
+    _stays = False
 
     def __init__(self, name: str, group: Group) -> None:
         assert isinstance(group, MpiGroup)
@@ -30,6 +31,16 @@ class HorovodBackend(Backend):
             group.wait("Horovod's start", self._start, group)
             HorovodBackend._serving, HorovodBackend._numbers = group, itertools.count()
         self.reaches_gpus = bool(self._hvd.nccl_built())
+
+    def keep(self) -> None:
+        HorovodBackend._stays = True
+
+    @classmethod
+    def rest(cls, group: Group) -> None:
+        if cls._serving is group and not cls._stays:
+            group.allgather(None)  # the first rank to shut it down does so for all
+            import_horovod().shutdown()
+            cls._serving = None
 
     def _start(self, group: MpiGroup) -> None:
         from mpi4py import MPI
@@ -41,6 +52,7 @@ class HorovodBackend(Backend):
             raise InputError(
                 "Horovod needs MPI started with MPI_THREAD_MULTIPLE. Do that, or use backend mpi."
             )
+        HorovodBackend._stays = hvd.is_initialized()  # then it is the host program's
         if not hvd.is_initialized():
             # Horovod's thread polls. With no pause it answers at once, but it would starve the
             # computing thread unless MPI gives up the core while it waits.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from mpi4py import MPI
-from mpi4py.util import pkl5
 
+from hpctrain.cluster import messages
 from hpctrain.cluster.group import Group
 
 T = TypeVar("T")
@@ -20,7 +20,6 @@ class MpiGroup(Group):
     def __init__(self, comm: MPI.Intracomm) -> None:
         super().__init__()
         self.comm = comm.Dup()
-        self._objects = pkl5.Intracomm(self.comm)  # lifts MPI's limit of 2 GiB on a message
         self._failures, self._farewells = comm.Dup(), comm.Dup()
         self._node = comm.Split_type(MPI.COMM_TYPE_SHARED)
         self.rank, self.size = comm.rank, comm.size
@@ -52,16 +51,16 @@ class MpiGroup(Group):
         MPI.COMM_WORLD.Abort(status)
 
     def _bcast(self, obj: Any, root: int) -> Any:
-        return self._objects.bcast(obj, root)
+        return messages.bcast(self.comm, obj, root)
 
     def _gather(self, obj: Any, root: int) -> Any:
-        return self._objects.gather(obj, root)
+        return messages.gather(self.comm, obj, root)
 
     def _allgather(self, obj: Any) -> list[Any]:
-        return self.comm.allgather(obj)
+        return messages.allgather(self.comm, obj)
 
     def _allgather_on_node(self, obj: Any) -> list[Any]:
-        return self._node.allgather(obj)
+        return messages.allgather(self._node, obj)
 
 
 def before_finalize(action: Callable[[], None]) -> None:

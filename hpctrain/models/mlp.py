@@ -48,6 +48,8 @@ class MLP(nn.Module):
         return tuple(piece.reshape(-1, *shape) for piece, shape in pieces)
 
     def joined(self, inputs: Sequence[Tensor]) -> Tensor:
+        if len(inputs) == 1 and inputs[0].ndim == 2 and inputs[0].is_floating_point():
+            return inputs[0]
         dtype: Any = self.layers[0].weight.dtype
         pairs = zip(inputs, self._input_sizes, strict=True)
         columns = [values.reshape(values.shape[0], size).to(dtype) for values, size in pairs]

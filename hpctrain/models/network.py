@@ -23,7 +23,8 @@ class Scale(nn.Module):
         self.register_buffer("deviation", deviation)
 
     def forward(self, values: Tensor) -> Tensor:
-        return (values - self.mean) / self.deviation
+        buffers: Any = self._buffers  # a module's attributes are slow for a step of 100 us
+        return (values - buffers["mean"]).div_(buffers["deviation"])
 
     def undo(self, values: Tensor) -> Tensor:
         return values * self.deviation + self.mean

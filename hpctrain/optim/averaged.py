@@ -52,7 +52,7 @@ class FusedAdam(LeanOptimizer):
         if used != self._ready[0]:
             self._ready = used, self._operands([group["params"][i] for i in used])
         values, averages, squares, steps = self._ready[1]
-        torch._foreach_add_(steps, 1)
+        self._counts.add_(self._ones)
         beta1, beta2 = group["betas"]
         self._kernel(
             values, [gradients[i] for i in used], averages, squares, [], steps,
@@ -61,13 +61,16 @@ class FusedAdam(LeanOptimizer):
         )  # fmt: skip
 
     def _operands(self, parameters: list[Tensor]) -> list[list[Tensor]]:
-        for parameter in parameters:
+        # The kernel counts steps in float32 on the device. In one tensor, one addition does all.
+        counts = [float(self.state[parameter].get("step", 0)) for parameter in parameters]
+        self._counts = torch.tensor(counts, dtype=torch.float32, device=parameters[0].device)
+        self._ones = torch.ones_like(self._counts)
+        for parameter, count in zip(parameters, self._counts, strict=True):
             state = self.state[parameter]
             if not state:
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
-            # The kernel counts in float32 on the parameter's device.
-            state["step"] = torch.tensor(float(state.get("step", 0))).to(parameter.device).float()
+            state["step"] = count
         keys = ("exp_avg", "exp_avg_sq", "step")
         return [
             [parameter.detach() for parameter in parameters],

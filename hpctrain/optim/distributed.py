@@ -56,6 +56,7 @@ class DistributedOptimizer(Optimizer):
         require_plain_steps(optimizer)
         require_at_least(1, parallel_processes=parallel_processes)
         self._backend = start_backend(backend, self._group)
+        self._backend.keep()
         self.rank, self.size, self.backend = self._group.rank, self._group.size, self._backend.name
         self.working = min(parallel_processes or self.size, self.size)
         self._total: float | None = None

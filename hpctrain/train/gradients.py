@@ -1,6 +1,7 @@
 """This rank's gradient sums for one step, left in the flat buffer."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -76,7 +77,7 @@ class Backpropagation:
 _aten = torch.ops.aten
 # Each activation in place, and the gradient before it from the gradient and the value after it.
 _DENSE_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "relu": (torch.relu_, lambda slope, value: _aten.threshold_backward.default(slope, value, 0)),
+    "relu": (torch.relu_, partial(_aten.threshold_backward.default, threshold=0)),
     "tanh": (torch.tanh_, _aten.tanh_backward.default),
     "sigmoid": (torch.sigmoid_, _aten.sigmoid_backward.default),
     "linear": (torch.positive, lambda slope, _: slope),
@@ -96,9 +97,7 @@ class DenseBackpropagation(Backpropagation):
         if len(parts) != 1 or parts[0].weights[0] is not None or not self._prepare():
             return super().__call__(parts, scale)
         assert self._layers
-        (part,), network = parts, self._forward.network
-        mlp = network.model
-        assert isinstance(mlp, MLP)
+        (part,), network, mlp = parts, self._forward.network, self._mlp
         activate, slope_before = _DENSE_ACTIVATIONS[mlp.activation]
         (target,) = network.scale_targets(part.targets)
 
@@ -124,6 +123,7 @@ class DenseBackpropagation(Backpropagation):
         if self._layers is None:
             mlp, flat = self._forward.network.model, self._flat
             assert isinstance(mlp, MLP)
+            self._mlp = mlp
             self._layers, self._all_used = [], [1.0] * len(flat.parameters)
             view_of = dict(zip(flat.parameters, flat.views, strict=True))
             if (

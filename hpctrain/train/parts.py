@@ -112,7 +112,9 @@ class Conversion:
     def _tensor(self, values: Any, to_float: bool = False) -> Any:
         if isinstance(values, np.ndarray):
             values = _from_array(values)
-        elif not isinstance(values, Tensor):
+        elif isinstance(values, Tensor):
+            values = values.detach()
+        else:
             return values
         dtype = values.dtype
         if dtype.is_complex:
@@ -121,7 +123,7 @@ class Conversion:
             dtype = self.dtype
         # Always a copy in torch's own memory: the rounding of a matrix product depends on the
         # alignment, and a model or transform that works in place must not change the data.
-        return values.detach().to(dtype, copy=True)
+        return values.clone() if dtype is values.dtype else values.to(dtype)
 
 
 def _from_array(array: np.ndarray) -> Tensor:
