@@ -225,3 +225,15 @@ def test_the_page_of_a_sweep(page, command):
     assert sorted_by(7) == ["1e-05"] * 3 + ["0.02"] * 3
     assert sorted_by(1) == ["1", "2", "3", "4", "", ""]
     assert sorted_by(1) == ["4", "3", "2", "1", "", ""]
+    shown.evaluate(
+        "document.querySelector('[data-trial=\"2\"]').dispatchEvent(new Event('mouseenter'))"
+    )
+    assert shown.evaluate("document.querySelector('.pointed').id") == "curve-2"
+
+
+def test_a_trial_that_diverged_does_not_flatten_the_other_curves(page, command):
+    write_sweep({"lr": [0.01, 0.02, 3]}, optimizer="sgd", activation="linear", hidden=[])
+    command("sweep", "run", "sweep.yaml")
+    assert summary("out/trial-0002")["valid_rmse"] > 1e6
+    ticks = [float(text) for text in page().texts("#curves [id^=ytick] text")]
+    assert 0.1 < min(ticks) < max(ticks) < 10

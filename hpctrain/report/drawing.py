@@ -56,7 +56,7 @@ def new_axes(x_label: str, y_label: str, width: float = 5.0, height: float = 3.0
 
 
 def legend_above(axes: Axes, **style: Any) -> None:
-    axes.legend(loc=(0, 1), ncols=8, columnspacing=1, **style)
+    axes.legend(loc=(0, 1), ncols=8, columnspacing=1, handlelength=1.1, handletextpad=0.4, **style)
 
 
 def whole_ticks(axis: Any) -> None:

@@ -49,7 +49,7 @@ def write_page(folder: Path, template: str, **values: Any) -> Path:
 def number(value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:,.0f}" if isinstance(value, int) or 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if isinstance(value, int) or 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def duration(seconds: float | None) -> str:

@@ -1,6 +1,7 @@
 """A sweep's `report.html`, from finished numbers."""
 
 from pathlib import Path
+from statistics import median_low
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ MOST_TRIALS = 2000
 _MOST_POINTS = 80_000  # of all curves together
 _MOST_SETTINGS = 24
 _MOST_LABELS = 16
+_OUTLYING = 100
 
 Curve = tuple[np.ndarray, np.ndarray]  # epochs and values
 
@@ -70,11 +72,22 @@ def _curves(trials: list[Trial], label: str) -> Markup | None:
             style = {"color": drawing.COLOURS[trial.rank - 1], "label": f"Trial {trial.number}"}
         marker = "." if len(trial.curve[0]) == 1 else None
         axes.plot(*trial.curve, gid=f"curve-{trial.number}", marker=marker, **style)
-    drawing.log_if_wide(axes, "y", np.concatenate([trial.curve[1] for trial in drawn]), ratio=4)
+    _frame(axes, [trial.curve[1] for trial in drawn])
     drawing.whole_ticks(axes.xaxis)
     if any(trial.rank and trial.rank <= len(drawing.COLOURS) for trial in drawn):
         drawing.legend_above(axes, reverse=True)
     return drawing.to_svg(axes)
+
+
+def _frame(axes: Any, curves: list[np.ndarray]) -> None:
+    """A curve that diverged runs off the plot, so that it does not flatten the others."""
+    values = np.concatenate(curves)
+    typical = median_low(np.nanmax(np.abs(curve)) for curve in curves)
+    near = values[np.abs(values) <= _OUTLYING * typical]
+    drawing.log_if_wide(axes, "y", near, ratio=4)
+    if np.nanmax(np.abs(values)) > _OUTLYING * typical and near.min() < near.max():
+        axes.dataLim.intervaly = near.min(), near.max()
+        axes.autoscale_view()
 
 
 def _effect(ranked: list[Trial], key: str, metric: str) -> Markup:
