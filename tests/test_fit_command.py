@@ -54,8 +54,12 @@ def test_only_rank_0_prints_and_the_folder_holds_the_run(here):
     assert lines[-1].startswith(f"Validation RMSE: {summary(run)['valid_rmse']:.4g}")
     assert ("\033" not in done.stdout, done.stderr) == (True, "")
     assert {k: summary(run)[k] for k in ("status", "ranks", "backend", "epochs", "train_loss")} == {
-        "status": "finished", "ranks": 2, "backend": "horovod", "epochs": 7, "train_loss": losses[-1],
-    }  # fmt: skip
+        "status": "finished",
+        "ranks": 2,
+        "backend": "horovod",
+        "epochs": 7,
+        "train_loss": losses[-1],
+    }
     assert {path.name for path in run.iterdir()} == {
         "checkpoints", "comparison.json", "config.yaml", "metrics.jsonl", "model.pt",
         "report.html", "run.json", "summary.json",
@@ -78,8 +82,10 @@ def test_the_saved_config_repeats_the_run_from_anywhere(here, monkeypatch):
     "content",
     [
         b"hidden: [5, 4]\nlr: 0.01\nshuffle: false\nactivation: tanh\nbatch_size: 9",
-        b"\xef\xbb\xbf# mine\r\nHidden: 5 4\r\n\r\nLR: 1e-2\r\nshuffle: no\r\nactivation: Tanh\r\nbatch-size: 9\r\n",
-        "hidden: 5, 4\nlr: 1.0d-2\nshuffle: Off\nactivation: tanh\nnum_batches: 3\npatience:\n".encode("utf-16"),
+        b"\xef\xbb\xbf# mine\r\nHidden: 5 4\r\n\r\nLR: 1e-2\r\nshuffle: no\r\n"
+        b"activation: Tanh\r\nbatch-size: 9\r\n",
+        "hidden: 5, 4\nlr: 1.0d-2\nshuffle: Off\nactivation: tanh\n"
+        "num_batches: 3\npatience:\n".encode("utf-16"),
         b'{"hidden": [5, 4], "lr": "0.01", "shuffle": false, "activation": "tanh", "valid": null}',
     ],
 )  # fmt: skip

@@ -239,7 +239,7 @@ def test_two_live_jobs_cannot_share_a_folder(data, tmp_path, capsys):
 def test_a_lease_passes_on_when_it_expires_or_to_the_same_job(tmp_path, monkeypatch):
     Lease(tmp_path)
     as_if_from_elsewhere(tmp_path, EXPIRY_SECONDS - 20)
-    with pytest.raises(InputError, match="on node7.*ends in [12]. s"):
+    with pytest.raises(InputError, match=r"on node7.*ends in [12]. s"):
         Lease(tmp_path)
     as_if_from_elsewhere(tmp_path, EXPIRY_SECONDS + 1)
     monkeypatch.setenv("SLURM_JOB_ID", "41")

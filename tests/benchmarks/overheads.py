@@ -27,7 +27,8 @@ from tests.support import finish, python_on, start, write_h5
 BARE_START = "import torch, horovod.torch as hvd; hvd.init(); print('Epoch', flush=True)"
 FROM_PYTHON = """
 import sys, hpctrain
-hpctrain.DistributedTrainer(hidden=[64] * 3, batch_size=128, epochs=20, out=sys.argv[2]).fit(sys.argv[1])
+trainer = hpctrain.DistributedTrainer(hidden=[64] * 3, batch_size=128, epochs=20, out=sys.argv[2])
+trainer.fit(sys.argv[1])
 """
 
 
