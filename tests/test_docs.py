@@ -19,8 +19,8 @@ INTRODUCTION = """# Settings
 
 <!-- Generated from hpctrain/settings/schema.py by `python -m tests.test_docs`. -->
 
-Each is a flag (`--hidden 64 64`), a line of YAML (`hidden: [64, 64]`) and a keyword in Python. Flags
-win over the file, and `none` unsets a value. Relative paths start from the working directory.
+Each is a flag (`--hidden 64 64`), a line of YAML (`hidden: [64, 64]`) and a keyword in Python.
+Flags win over the file, and `none` unsets a value. Relative paths start from the working directory.
 Sizes are written like `256MiB`, and times like `90s`, `10m`, `1h30m` or `01:30:00`.
 
 Those marked ↻ may change when a run resumes.

@@ -98,3 +98,12 @@ def test_the_written_out_gradients_equal_autograds(activation):
         trainer = DistributedTrainer(loss=loss, activation=activation, batch_size=7, **QUIET)
         found.append([*trainer.fit(regression())["train_loss"], *flat(trainer.model)])
     assert_close(*found, 1e-12)
+
+
+def test_the_written_out_gradients_of_large_layers_equal_autograds():
+    """Large float32 products take another kernel on some processors."""
+    settings = {"hidden": [512, 384], "batch_size": 128, "optimizer": "sgd", "lr": 0.1, "epochs": 2}
+    trainers = [DistributedTrainer(loss=loss, **settings) for loss in ("mse", torch.nn.MSELoss())]
+    for trainer in trainers:
+        trainer.fit(regression(300, inputs=70))
+    assert_close(*(flat(trainer.model) for trainer in trainers), 1e-6)

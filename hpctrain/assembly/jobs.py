@@ -32,9 +32,10 @@ from hpctrain.optim.schedule import Schedule
 from hpctrain.settings.values import is_object
 from hpctrain.train.alarm import Alarm
 from hpctrain.train.best import InMemory, OnDisk
+from hpctrain.train.dense import DenseBackpropagation
 from hpctrain.train.evaluation import Forward
 from hpctrain.train.feed import Feed
-from hpctrain.train.gradients import Backpropagation, DenseBackpropagation, Objective
+from hpctrain.train.gradients import Backpropagation, Objective
 from hpctrain.train.job import Job
 from hpctrain.train.parts import Conversion
 from hpctrain.train.progress import Limits

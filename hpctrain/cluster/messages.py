@@ -42,7 +42,7 @@ def _collect(comm: MPI.Comm, obj: Any, root: int | None) -> list[Any]:
     into = (joined, sizes.tolist()) if wanted else None
     _complete(
         comm.Iallgatherv(content, into) if root is None else comm.Igatherv(content, into, root)
-    )  # type: ignore[arg-type]
+    )
     edges = accumulate(sizes, initial=0) if wanted else ()
     return [pickle.loads(joined[start:stop]) for start, stop in pairwise(edges)]
 

@@ -1,5 +1,6 @@
 """What the trainer costs besides its steps: start-up, memory, watching, saving and resuming."""
 
+import compileall
 import json
 import os
 import shutil
@@ -22,7 +23,7 @@ from hpctrain.cluster.group import Group
 from hpctrain.train.alarm import Alarm
 from tests.benchmarks.measure import Ratio, interleave, seconds
 from tests.benchmarks.training import launch, write_data
-from tests.support import finish, python_on, start, write_h5
+from tests.support import ROOT, finish, python_on, start, write_h5
 
 BARE_START = "import torch, horovod.torch as hvd; hvd.init(); print('Epoch', flush=True)"
 FROM_PYTHON = """
@@ -34,6 +35,7 @@ trainer.fit(sys.argv[1])
 
 def run(folder: Path) -> list[Ratio]:
     write_data(folder)
+    compileall.compile_dir(ROOT / "hpctrain", quiet=1)  # as pip does when it installs
     command, api, step_seconds = _command_and_api(folder)
     with redirect_stdout(StringIO()):
         return [
