@@ -55,7 +55,8 @@ class DenseBackpropagation(Backpropagation):
 
     @cached_property
     def _mlp(self) -> MLP:
-        assert isinstance(mlp := self._forward.network.model, MLP)
+        mlp = self._forward.network.model
+        assert isinstance(mlp, MLP)
         return mlp
 
     @cached_property
