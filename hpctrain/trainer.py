@@ -14,7 +14,7 @@ from hpctrain.assembly import model_file, networks
 from hpctrain.assembly.feeds import Feeder
 from hpctrain.assembly.fields import layout_of, trained_lengths
 from hpctrain.assembly.fitting import fit
-from hpctrain.assembly.jobs import conversion_for, make_loss
+from hpctrain.assembly.jobs import conversion_for, make_loss, require_fitting_rows
 from hpctrain.assembly.machine import on_machine
 from hpctrain.assembly.optimizers import main_loss, optimizer_specs
 from hpctrain.assembly.plan import Callback, Plan
@@ -106,6 +106,9 @@ class DistributedTrainer:
         if ranks > 1 and self.size == 1 and not self._group.borrowed:
             return self._fit_on_local_ranks(ranks, plan, train, valid)
         plan, job = fit(plan, self._group, train, valid, self._network)
+        # A rank that never had a row has not seen the inputs, and needs them to predict.
+        seen = self._group.allgather(job.network.columns)
+        job.network.columns = next(filter(None, seen), [])
         self._plan, self._network = plan, job.network
         return job.progress.columns()
 
@@ -120,6 +123,7 @@ class DistributedTrainer:
             )
             feeder = Feeder(plan, machine, conversion_for(plan, loss, dtype))
             feed = feeder.for_one_pass(data, trained_lengths(layout_of(plan.settings), network))
+            require_fitting_rows(network, loss, feed, self._group)
             forward = Forward(network, machine.device, plan.settings.precision)
             return evaluate(forward, loss, feed, self._group) or {}
 
@@ -132,7 +136,12 @@ class DistributedTrainer:
     def _current_network(self) -> Network:
         if self._network is not None:
             return self._network
-        if not isinstance(self._plan["model"], nn.Module) or self._plan.settings.standardize:
+        settings = self._plan.settings
+        if (
+            not isinstance(self._plan["model"], nn.Module)
+            or settings.standardize
+            or settings.init_from
+        ):
             raise InputError("There is no trained model yet. Call fit, or use restore.")
         return Network(networks.own_model(self._plan) or self._plan["model"])
 
@@ -180,4 +189,4 @@ def _stateful_objects(plan: Plan) -> list[Any]:
 
 
 def _several(things: Any) -> Sequence[Any]:
-    return things if isinstance(things, list | tuple) else [things]
+    return things if isinstance(things, list | tuple) else [] if things is None else [things]

@@ -147,9 +147,21 @@ def on_its_own_communicator(rank, _):
     return trainer.size, trainer.fit((X, Y))["epoch"]
 
 
+def idle_until_it_predicts(*_):
+    trainer = trainer_of(model := nn.Bilinear(3, 3, 2).double(), batch_size=1)
+    trainer.fit(((X, X), Y))
+    return trainer.predict((X, X)), model(*[torch.as_tensor(X)] * 2).detach()
+
+
+def narrow_validation_on_one_rank(rank, _):
+    trainer = trainer_of("mlp", per_rank=True)
+    return caught(lambda: trainer.fit((X, Y), (X, Y[:, : 2 - rank])))
+
+
 CASES = [
     uneven_own_data, global_means, one_decision, with_nan, batch_norm, random_draws,
-    unusual_models, capped, refusals, on_its_own_communicator,
+    unusual_models, capped, refusals, on_its_own_communicator, idle_until_it_predicts,
+    narrow_validation_on_one_rank,
 ]  # fmt: skip
 
 
@@ -225,6 +237,16 @@ def test_every_rank_raises_what_one_finds(found):
     (*_, on_first, closed), (*_, on_second, _) = found["refusals"]
     assert (on_first, closed) == ("PeerFailure: Rank 1 failed: division by zero", 1)
     assert on_second == "ZeroDivisionError: division by zero"
+
+
+def test_a_rank_that_never_trained_predicts_from_all_inputs(found):
+    for predicted, expected in found["idle_until_it_predicts"]:
+        assert_close(predicted, expected)
+
+
+def test_rows_that_do_not_fit_on_one_rank_are_refused_on_all(found):
+    for message in found["narrow_validation_on_one_rank"]:
+        assert message.startswith("InputError: The model gives rows of shape [[2]]")
 
 
 def test_ranks_may_train_apart_on_their_own_communicators(found):

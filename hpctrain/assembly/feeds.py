@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -79,11 +80,14 @@ class Feeder:
             return open_shards(data, self._settings, layout, self._comm, pad_to=pad_to)
         if type(data) is TensorDataset and not self._batching.collate_fn:
             data = data.tensors
+        if not self._batching.collate_fn:
+            data = _lists_as_arrays(data)
         if _are_arrays(data):
             return whole_arrays(self._batching.layout.split(data))
         if isinstance(data, ShardedDataset | TestDataBase):
             return data
-        if isinstance(data, DataLoader | IterableDataset) or not hasattr(data, "__getitem__"):
+        is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+        if isinstance(data, DataLoader | IterableDataset) or not is_indexed:
             hint = "Pass its dataset" if isinstance(data, DataLoader) else "Derive a TrainDataBase"
             raise InputError(
                 f"Ranks cannot share a {type(data).__name__} exactly. {hint}, or give paths, a "
@@ -113,6 +117,23 @@ class Feeder:
         if isinstance(source, TestDataBase):
             return BatchFeed(source, batching)
         return (ArrayFeed if isinstance(source, Part) else DatasetFeed)(source, batching, chosen)
+
+
+def _lists_as_arrays(data: Any) -> Any:
+    """Nested lists of plain numbers are rows, and must not be taken for several members."""
+    if isinstance(data, tuple):
+        return tuple(map(_lists_as_arrays, data))
+    if hasattr(data, "to_numpy"):  # indexing a data frame would pick columns
+        return data.to_numpy()
+    first = data
+    while isinstance(first, list) and first:
+        first = first[0]
+    if first is data or not isinstance(first, Number | np.bool_):
+        return data
+    try:
+        return np.array(data)
+    except ValueError:  # of uneven shape, as are pairs of input and target
+        return data
 
 
 def _are_arrays(data: Any) -> bool:

@@ -36,7 +36,7 @@ def fit(
 ) -> Trained:
     """`network` is where training starts if there is no checkpoint. Collective."""
     out = plan.settings.out
-    with signals.listening() if out else nullcontext(), on_machine(plan.settings, group) as machine:
+    with signals.deferring() if out else nullcontext(), on_machine(plan.settings, group) as machine:
         parts = gather_ingredients(plan, machine, data, valid, network)
         run = _Run(parts)
         try:
@@ -60,18 +60,24 @@ class _Run:
             self.keeper = self._group.each(
                 lambda: None if self._group.rank else Keeper(self._settings, identity)
             )
-            self._group.last_words = partial(note_failure, RunFolder(out))
+            claim = self._group.bcast(self.keeper and self.keeper.claim)
+            self._group.last_words = partial(note_failure, RunFolder(out), claim)
 
     def carry_out(self, network: Network | None) -> Job:
         job, optimizers = self._assemble(network)
         progress = job.progress
         if (done := progress.epoch - (not progress.epoch_step)) > self._settings.epochs:
             raise InputError(f"The run has reached epoch {done}, so epochs must be at least that.")
-        if self._group.bcast(self._is_finished(job)):
+        limit = job.limits.reached(progress)
+        if limit and self._group.bcast(
+            self.keeper and self.keeper.holds_finished_run(progress.step)
+        ):
             _restore_best(job)
-            self._group.each(self._leave_as_it_is)
+            self._group.each(lambda: self._leave_as_it_is(limit))
             return job
         facts = facts_of(self._parts, job, optimizers)
+        if progress.step:  # so that the summary tells how far the run is, however this attempt ends
+            facts |= standing(job)
         self._group.each(lambda: self._begin(job, facts))
         job.save = partial(self._save, job)
         if self._settings.out:
@@ -104,26 +110,21 @@ class _Run:
             self._interrupt(Requests(end=ending, requeue=not ending), {"epochs": 0, "step": 0})
         return assemble(parts, network)
 
-    def _is_finished(self, job: Job) -> bool:
-        summary = self.keeper.summary if self.keeper else {}
-        complete = (
-            summary.get("status") == "finished"
-            and RunFolder(self._settings.out or "").model.exists()
-        )
-        return (
-            complete
-            and summary["step"] == job.progress.step
-            and bool(job.limits.reached(job.progress))
-        )
-
-    def _leave_as_it_is(self) -> None:
-        if self.keeper:
-            self.keeper.end("finished", {})
-            console.say(f"{self._settings.out} has already finished. Raise epochs to extend it.")
+    def _leave_as_it_is(self, limit: str) -> None:
+        if not self.keeper:
+            return
+        self.keeper.end("finished", {})
+        advice = "Raise epochs to extend it."
+        if limit != "epochs":
+            advice = f"It was stopped by {limit}. To train on, set another out, with init_from."
+        console.say(f"{self._settings.out} has already finished. {advice}")
+        if not self.keeper.folder.report.exists():
+            self._draw()
 
     def _begin(self, job: Job, facts: dict[str, Any]) -> None:
         if self.keeper:
-            saving.storable(job.state_dict())  # what cannot be saved is better found now
+            # What cannot be saved is better found now.
+            saving.storable([job.network.model.state_dict(), job.state_dict()])
             self.keeper.begin(facts, job.progress.history, job.progress.step)
             job.observers.append(self.keeper)
         if self._group.rank == 0:
@@ -157,9 +158,8 @@ class _Run:
         raise Interrupted
 
     def _finish(self, job: Job) -> None:
-        summary = self._save(
-            job, wait=True
-        )  # with the last weights, so that the run can be extended
+        # The checkpoint has the last weights and not the best, so that the run can be extended.
+        summary = self._save(job, wait=True)
         _restore_best(job)
         comparison = None
         if self._settings.out and self._settings.report:

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from hpctrain.assembly.optimizers import (
 )
 from hpctrain.assembly.plan import Plan
 from hpctrain.cluster.backends import Backend, start_backend
+from hpctrain.cluster.group import Group
 from hpctrain.errors import InputError
 from hpctrain.models.losses import Loss
 from hpctrain.models.mlp import MLP
@@ -40,7 +42,6 @@ from hpctrain.train.job import Job
 from hpctrain.train.parts import Conversion
 from hpctrain.train.progress import Limits
 from hpctrain.train.step import NOTES, LossScale, Stepper
-from hpctrain.train.survey import first_row
 from hpctrain.units import parse_duration
 
 
@@ -95,7 +96,7 @@ def first_network(parts: Ingredients) -> Network:
     saved = group.first(lambda: model_file.read_model(source))
     try:
         network = model_file.rebuild(saved, plan, parts.model)
-        require_columns(network, first_row(parts.train, group).inputs)
+        require_fitting_rows(network, parts.loss, parts.train, group)
     except InputError as error:
         raise InputError(f"init_from {source} does not fit. {error}") from None
     return network
@@ -103,16 +104,46 @@ def first_network(parts: Ingredients) -> Network:
 
 def require_columns(network: Network, inputs: tuple[Any, ...]) -> None:
     """The built-in model and the scaling take rows of one shape only."""
-    if network.columns and (isinstance(network.model, MLP) or network.scales):
-        found = [list(getattr(values, "shape", ())[1:]) for values in inputs]
-        if found != (wanted := [list(column.shape) for column in network.columns]):
-            raise InputError(f"The model takes rows of shape {wanted}, and the data has {found}.")
+    if network.columns and isinstance(network.model, MLP):
+        _require_shapes("takes", [column.shape for column in network.columns], inputs)
+    elif network.scales:
+        _require_shapes("takes", [s and s.mean.shape for s in network.input_scales], inputs)
+
+
+def require_fitting_rows(network: Network, loss: Loss, feed: Feed, group: Group) -> None:
+    """Scaling would silently broadcast rows of another shape than it knows. Collective."""
+    model = network.model
+
+    def check() -> None:
+        if not (part := next(feed.sample(1), None)):
+            return
+        require_columns(network, part.inputs)
+        if any(network.target_scales):
+            _require_shapes(
+                "gives", [s and s.mean.shape for s in network.target_scales], part.targets
+            )
+        elif isinstance(model, MLP) and loss.kind == "regression":
+            _require_shapes("gives", model.output_shapes, part.targets)
+
+    if isinstance(model, MLP) or network.scales:
+        group.each(check)
+
+
+def _require_shapes(verb: str, shapes: list[Any], members: tuple[Any, ...]) -> None:
+    """A shape of None allows any."""
+    found = [list(getattr(values, "shape", ())[1:]) for values in members]
+    pairs = zip_longest(shapes, found[: len(shapes)])
+    wanted = [theirs if ours is None else list(ours) for ours, theirs in pairs]
+    if found != wanted:
+        raise InputError(f"The model {verb} rows of shape {wanted}, and the data has {found}.")
 
 
 def assemble(parts: Ingredients, network: Network) -> tuple[Job, list[str]]:
     """The job, and a description of each of its optimizers. Collective."""
     plan, (group, device, _, _) = parts.plan, parts.machine
     settings, model = plan.settings, network.model
+    for feed in filter(None, (parts.train, parts.valid)):
+        require_fitting_rows(network, parts.loss, feed, group)
     network.to(device)
     if not model.training:  # parts that the user put in evaluation mode stay so
         model.train()

@@ -11,15 +11,20 @@ from hpctrain import atomic
 from hpctrain.assembly import model_file
 from hpctrain.assembly.identity import differences
 from hpctrain.cluster import slurm
-from hpctrain.cluster.lease import Lease
+from hpctrain.cluster.lease import Claim, Lease
 from hpctrain.errors import InputError, RunError, listing, warn
 from hpctrain.models import saving
-from hpctrain.report.folder import RunFolder, read_json, write_json
+from hpctrain.report.folder import DamagedJson, RunFolder, read_json, write_json
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.yaml_file import to_text
 from hpctrain.train.checkpoints import Checkpoints
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Record
+
+_WITHOUT_IDENTITY = (
+    "Without it the run cannot resume. Restore it, or set another out, with init_from to start "
+    "from this run's weights."
+)
 
 
 class Keeper(Observer):
@@ -33,15 +38,28 @@ class Keeper(Observer):
             self._lease = Lease(self.folder.path)
         except OSError as error:
             raise InputError(f"Cannot use {settings.out} as out: {error.strerror}.") from None
-        self.summary = read_json(self.folder.summary)
+        self.claim = self._lease.claim
+        self.summary: dict[str, Any] = {}
+        try:
+            self.summary = read_json(self.folder.summary)
+        except DamagedJson as damage:
+            warn(f"{damage} A new one is written.")
+        except InputError:
+            self._lease.release()
+            raise
+
+    def holds_finished_run(self, step: int) -> bool:
+        """If a file is missing, finishing once more brings it back."""
+        files = (self.folder.model, self.folder.metrics, self.folder.config)
+        state = self.summary.get("status"), self.summary.get("step")
+        return state == ("finished", step) and all(path.exists() for path in files)
 
     def newest_checkpoint(self) -> tuple[Path, bytes] | None:
         found = self._checkpoints.newest(set_aside=True)
-        if not found and self.summary.get("status") == "finished" and self.folder.model.exists():
-            raise InputError(
-                f"{self.folder.path} holds a finished run without a checkpoint to go on from. "
-                "Set another out, with init_from to start from its weights."
-            )
+        if not found:
+            require_no_model(self.folder)
+            if self.summary.get("step"):
+                warn(f"{self.folder.path} has no checkpoint left, so the run starts afresh.")
         return found
 
     def begin(self, facts: dict[str, Any], history: list[Record], step: int) -> None:
@@ -55,6 +73,7 @@ class Keeper(Observer):
         attempts = [*self.summary.get("attempts", []), attempt]
         self.summary = {"status": "running", **facts, "attempts": attempts}
         try:
+            self.folder.remove_leftovers()
             write_json(self.folder.identity, {"identity": self._identity})
             atomic.write_text(self.folder.config, to_text(self._settings.model_dump()))
             self.folder.write_metrics(history)
@@ -150,8 +169,13 @@ class Keeper(Observer):
 
 def require_own_folder(folder: RunFolder, identity: dict[str, Any]) -> None:
     """Another run's results are never overwritten. A failed start that left none may be."""
-    theirs = read_json(folder.identity).get("identity")
+    try:
+        theirs = read_json(folder.identity).get("identity")
+    except DamagedJson as damage:
+        raise InputError(f"{damage} {_WITHOUT_IDENTITY}") from None
     if theirs is None:
+        if any(folder.checkpoints.glob("step-*.pt")):
+            raise InputError(f"{folder.identity} is missing. {_WITHOUT_IDENTITY}")
         names = (folder.config, folder.metrics, folder.summary, folder.model, folder.checkpoints)
         if taken := [path.name for path in names if path.exists()]:
             raise InputError(
@@ -161,6 +185,15 @@ def require_own_folder(folder: RunFolder, identity: dict[str, Any]) -> None:
         raise InputError(
             f"{folder.path} holds another run: {'; '.join(changed[:8])}. "
             "Put those back to resume it, or set another out."
+        )
+
+
+def require_no_model(folder: RunFolder) -> None:
+    """For a folder without checkpoints, where training would start afresh."""
+    if folder.model.exists():
+        raise InputError(
+            f"{folder.path} holds a trained model without a checkpoint to go on from. "
+            "Set another out, with init_from to start from its weights."
         )
 
 
@@ -175,8 +208,8 @@ def _is_finite(weights: dict[str, Any]) -> bool:
     return all(w.sum().isfinite() or not (w.isnan() | w.isposinf()).any() for w in tensors)
 
 
-def note_failure(folder: RunFolder, reason: str) -> None:
+def note_failure(folder: RunFolder, claim: Claim, reason: str) -> None:
     """For a rank that is about to abort the job, whichever it is."""
-    if (summary := read_json(folder.summary)).get("status") == "running":
+    if claim.is_held() and (summary := read_json(folder.summary)).get("status") == "running":
         summary["attempts"][-1]["ended"] = "failed"
         write_json(folder.summary, summary | {"status": "failed", "error": reason})

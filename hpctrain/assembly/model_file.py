@@ -12,7 +12,7 @@ from hpctrain.errors import InputError, listing, warn
 from hpctrain.models import saving
 from hpctrain.models.mlp import MLP
 from hpctrain.models.network import Column, Network, Scale
-from hpctrain.report.folder import RunFolder, read_json
+from hpctrain.report.folder import DamagedJson, RunFolder, read_json
 from hpctrain.settings.schema import Settings
 from hpctrain.train import checkpoints
 
@@ -37,7 +37,10 @@ def read_model(run: str | Path, quiet: bool = False) -> dict[str, Any]:
     folder = RunFolder(run)
     if folder.path.is_file():
         raise InputError(f"{run} is a file. Give the run's folder, which holds config.yaml.")
-    unfinished = read_json(folder.summary).get("status", "finished") != "finished"
+    try:
+        unfinished = read_json(folder.summary).get("status", "finished") != "finished"
+    except DamagedJson:
+        unfinished = False
     if unfinished or not folder.model.exists():
         if found := checkpoints.Checkpoints(folder.checkpoints).newest():
             path, content = found

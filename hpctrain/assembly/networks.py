@@ -99,6 +99,10 @@ def _new_mlp(plan: Plan, row: Part, loss: Loss) -> MLP:
     settings = plan.settings
     if not all(isinstance(v, Tensor) and not v.is_complex() for v in (*row.inputs, *row.targets)):
         raise InputError("The mlp takes arrays of real numbers. Give a model of your own.")
+    if loss.takes_probabilities:
+        raise InputError(
+            "The mlp gives logits, not probabilities. Set loss to bce or cross_entropy."
+        )
     outputs = [tuple(target.shape[1:]) for target in row.targets]
     for index, labels in enumerate(loss.label_ranges):
         if labels and row.targets[index].numel() == 1:

@@ -100,15 +100,14 @@ def _build(
     """None if there is nothing for it to update."""
     if not (parameters := list(named.values())):
         return None
+    kind = getattr(spec, "func", spec)
     if isinstance(spec, OptimizerLine):
         options: dict[str, Any] = {"lr": lr} if "lr" in keys_of(spec.kind).rules else {}
         options |= spec.options
         if not (gathered := gathered_class(spec.kind)):
             return make_averaged(spec.kind, parameters, options)
         spec = gathered(**options)
-    elif isinstance(kind := getattr(spec, "func", spec), type) and issubclass(
-        kind, GatheredOptimizer
-    ):
+    elif isinstance(kind, type) and issubclass(kind, GatheredOptimizer):
         keywords = spec.keywords if isinstance(spec, partial) else {}
         spec = spec(**({"lr": lr} if "lr" in kind._keys().rules else {}) | keywords)
     if isinstance(spec, GatheredOptimizer):
@@ -119,7 +118,8 @@ def _build(
         return GatheredAdapter(spec, named, updates or None)
     if isinstance(spec, Optimizer):
         return spec.optimizer if isinstance(spec, DistributedOptimizer) else spec
-    takes_lr = isinstance(spec, type) and "lr" in inspect.signature(spec).parameters
+    takes_lr = isinstance(kind, type) and "lr" in inspect.signature(kind).parameters
+    takes_lr = takes_lr and "lr" not in getattr(spec, "keywords", {})
     made = spec(parameters, lr=lr) if takes_lr else spec(parameters) if callable(spec) else spec
     if not isinstance(made, Optimizer):
         raise InputError(

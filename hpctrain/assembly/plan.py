@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from hpctrain.errors import InputError
 from hpctrain.optim.factors import WarmedUp
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.schema import Settings
@@ -31,6 +32,14 @@ class Plan:
     epoch_callbacks: Sequence[Callback] = ()
     train_callbacks: Sequence[Callback] = ()
     started: float | None = None
+
+    def __post_init__(self) -> None:
+        hooks = [*self.step_callbacks, *self.epoch_callbacks, *self.train_callbacks]
+        for hook in (*hooks, *filter(None, (self.transform, self.collate_fn))):
+            if not callable(hook):
+                raise InputError(
+                    f"Callbacks, transform and collate_fn must be functions, not {hook!r}."
+                )
 
     @classmethod
     def of(cls, given: Mapping[str, Any], **others: Any) -> "Plan":
@@ -60,7 +69,7 @@ def are_paths(data: Any) -> bool:
 def _is_object(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_is_object, value))
-    return not isinstance(value, str | int | float | None)
+    return not isinstance(value, str | int | float | dict | None)
 
 
 def _describe(value: Any) -> str:
@@ -78,5 +87,5 @@ def _describe(value: Any) -> str:
 
 
 def _plain(options: Mapping[str, Any]) -> str:
-    shown = {k: v for k, v in options.items() if v and isinstance(v, int | float | str | tuple)}
+    shown = {k: v for k, v in options.items() if isinstance(v, int | float | str | tuple) and v}
     return f"({', '.join(f'{key}={value}' for key, value in shown.items())})"

@@ -38,7 +38,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
         if _origin(name) is dict:
             flags[name] = _mapping(name, flags[name])
         elif isinstance(flags[name], list) and flags[name] == ["none"]:
-            flags[name] = None
+            flags[name] = [] if name == "hidden" else "none"
     if not getattr(arguments, "config", None):
         return flags
     from hpctrain.settings.yaml_file import read_settings

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from hpctrain.cluster import signals
 from hpctrain.cluster.joining import join
 
 
@@ -12,6 +13,6 @@ def on_ranks(ranks: int | None, work: Callable[[], int | None]) -> int | None:
     from hpctrain.cluster.local import RanksFailed, run_on_ranks
 
     try:
-        return run_on_ranks(ranks or 1, work)
+        return run_on_ranks(ranks or 1, work, saves=signals.is_listening())
     except RanksFailed as failed:
         return failed.status

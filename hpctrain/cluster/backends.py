@@ -30,8 +30,16 @@ class Backend:
         """A function that sums `flat` over the ranks. Making and calling it are collective."""
         if self.group.size == 1:
             return lambda: None
-        if flat.is_cpu or self.reaches_gpus:
+        if flat.is_cpu:
             return partial(self.group.wait, "the gradient exchange", self._summer(flat))
+        if self.reaches_gpus:
+            queue = self._summer(flat)
+
+            def sum_on_device() -> None:
+                queue()  # NCCL only queues the sum, and the watchdog must see the wait for it
+                torch.cuda.current_stream(flat.device).synchronize()
+
+            return partial(self.group.wait, "the gradient exchange", sum_on_device)
         on_host = torch.empty_like(flat, device="cpu", pin_memory=True)
         sum_on_host = self.summer(on_host)
         return lambda: (on_host.copy_(flat), sum_on_host(), flat.copy_(on_host))

@@ -29,7 +29,11 @@ def failing_together(group: Group) -> Iterator[None]:
     except Interrupted:
         raise
     except BaseException as error:
-        settle(group, error)
+        verdict = settle(group, error)
+        if isinstance(error, SystemExit) and group.size > 1:  # Python would leave without a word
+            failed = RunError(verdict.reason)
+            setattr(failed, _VERDICT, verdict)
+            raise failed from error
         raise
 
 
@@ -41,7 +45,7 @@ def settle(group: Group, error: BaseException) -> Verdict:
         if everyone is None:
             # If several ranks fail alike, the lowest ends the job before the others speak.
             time.sleep(min(group.rank, 6) * 0.5)
-            abort(group, _blaming([group.rank], mine))
+            abort(group, mine if isinstance(error, PeerFailure) else _blaming([group.rank], mine))
         first = min(everyone, key=lambda failure: failure[0])
         ranks = [rank for rank, failure in enumerate(everyone) if failure == first]
         setattr(

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class PeerFailure(RunError):
-    """Another rank has raised an error, and reports it."""
+    """The cause lies with another rank."""
 
 
 class Group:

@@ -12,7 +12,7 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -23,10 +23,23 @@ EXPIRY_SECONDS = 120
 _RENEWAL_SECONDS = 10
 
 
+class Claim(NamedTuple):
+    """Lets any rank see whether its job still has the lease."""
+
+    path: Path
+    text: str
+
+    def is_held(self) -> bool:
+        try:
+            return self.path.read_text() == self.text
+        except FileNotFoundError:
+            return False
+
+
 class Lease:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._text = json.dumps({**_this_process(), "token": uuid.uuid4().hex})
+        text = json.dumps({**_this_process(), "token": uuid.uuid4().hex})
         self._released = threading.Event()
         older = _leases(folder)
         if older:
@@ -34,7 +47,7 @@ class Lease:
         self._path = folder / f".lease-{_number(older[-1]) + 1 if older else 1}"
         try:
             with self._path.open("x") as file:
-                file.write(self._text)
+                file.write(text)
             if _leases(folder)[-1] != self._path:
                 self._path.unlink()
                 raise FileExistsError
@@ -42,15 +55,13 @@ class Lease:
             raise InputError(
                 f"Another job has just started in {folder}. Set another out."
             ) from None
+        self.claim = Claim(self._path, text)
         for path in older:
             path.unlink(missing_ok=True)
         threading.Thread(target=self._renew, daemon=True).start()
 
     def is_held(self) -> bool:
-        try:
-            return self._path.read_text() == self._text
-        except FileNotFoundError:
-            return False
+        return self.claim.is_held()
 
     def require_held(self) -> None:
         if not self.is_held():
@@ -59,7 +70,7 @@ class Lease:
     def release(self) -> None:
         self._released.set()
         if self.is_held():
-            self._path.unlink()
+            self._path.unlink(missing_ok=True)
 
     def _renew(self) -> None:
         while not self._released.wait(_RENEWAL_SECONDS):

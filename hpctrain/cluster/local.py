@@ -4,17 +4,18 @@ Run as a program, this module is one of those ranks. The function and its result
 socket in a folder that only this user can enter.
 """
 
+import codecs
 import os
 import pickle
+import select
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, TypeVar
 
@@ -36,8 +37,11 @@ class RanksFailed(RunError):
         self.status = status
 
 
-def run_on_ranks(ranks: int, work: Callable[[], T]) -> T:
-    """Rank 0's result. Signals to this process go on to the ranks, which never outlive it."""
+def run_on_ranks(ranks: int, work: Callable[[], T], saves: bool = True) -> T:
+    """Rank 0's result. The ranks never outlive this process.
+
+    If the work `saves` on a signal, those to this process go on to the ranks.
+    """
     if not shutil.which("mpirun"):
         raise InputError(f"ranks={ranks} needs mpirun on PATH. Install or load an MPI.")
     try:
@@ -53,7 +57,7 @@ def run_on_ranks(ranks: int, work: Callable[[], T]) -> T:
     with (
         tempfile.TemporaryDirectory(prefix="hpctrain-", dir="/tmp") as folder,
         Listener(f"{folder}/ranks", backlog=ranks) as listener,
-        signals.listening(),
+        signals.deferring() if saves else nullcontext(),
     ):
         arguments = (listener, ranks, payload, pids, outcomes)
         server = threading.Thread(target=_serve, args=arguments, daemon=True)
@@ -69,22 +73,38 @@ def run_on_ranks(ranks: int, work: Callable[[], T]) -> T:
 
 
 def _supervise(ranks: int, address: str, pids: list[int]) -> int:
-    """mpirun kills its ranks a second after it gets a signal, so signals go around it."""
-    sys.stdout.flush()
+    """Signals go around mpirun, which would kill its ranks a second later.
+
+    Its output comes through this process, because it crashes on a closed pipe.
+    """
     words = ["mpirun", "-n", str(ranks), sys.executable, "-m", __name__, address]
-    env = local_environment()
-    with subprocess.Popen(words, env=env, stdin=subprocess.DEVNULL, start_new_session=True) as job:
-        passed_on: set[tuple[int, int]] = set()
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    passed_on: set[tuple[int, int]] = set()
+    with subprocess.Popen(
+        words,
+        env=local_environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as job:
+        assert job.stdout
         try:
-            while job.poll() is None:
+            while True:
                 for delivery in {(p, n) for p in pids[:] for n in [*signals.received]} - passed_on:
                     passed_on.add(delivery)
                     with suppress(ProcessLookupError):
                         os.kill(*delivery)
-                time.sleep(0.02)
-        finally:
+                has_ended = job.poll() is not None
+                if select.select([job.stdout], [], [], 0.02)[0]:
+                    if not (output := os.read(job.stdout.fileno(), 1 << 16)):
+                        return job.wait()
+                    signals.write_out(decode(output))
+                elif has_ended:
+                    return job.returncode
+        except BaseException:
             job.terminate()
-    return job.returncode
+            job.communicate()
+            raise
 
 
 def _serve(

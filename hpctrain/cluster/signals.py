@@ -1,6 +1,8 @@
 """Signals only leave a note here. The loop reads it, and the ranks agree on what to do."""
 
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -13,6 +15,8 @@ HANDLED = (*WARNINGS, *ENDINGS)
 
 # When each signal first came.
 received: dict[int, float] = {}
+# Warnings that came too late for one job of this program, and so are for the next.
+_unanswered: dict[int, float] = {}
 
 
 def listen() -> None:
@@ -35,6 +39,38 @@ def listening() -> Iterator[None]:
                 signal.signal(number, handler or signal.SIG_DFL)
         if before[signal.SIGTERM] is not _note:
             received.clear()
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Listen during a job. If it ends without answering a signal, that signal is not lost."""
+    if is_listening():
+        yield
+        return
+    with listening():
+        received.update(_unanswered)
+        _unanswered.clear()
+        yield
+        late = dict(received)
+    for number, when in late.items():
+        if number in ENDINGS:
+            signal.raise_signal(number)
+        else:
+            _unanswered[number] = when
+
+
+def is_listening() -> bool:
+    return signal.getsignal(signal.SIGTERM) is _note
+
+
+def write_out(text: str) -> None:
+    """Print at once. Ctrl-C also ends the `tee` of a pipeline, which must not stop the save."""
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:
+        if not received:
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def ignore(_worker: int = 0) -> None:

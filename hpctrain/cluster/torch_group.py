@@ -2,12 +2,13 @@
 
 import socket
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from hpctrain.cluster.group import Group
+from hpctrain.cluster.group import Group, PeerFailure
 
 T = TypeVar("T")
 
@@ -25,6 +26,17 @@ class TorchGroup(Group):
         hosts = self._allgather(socket.gethostname())
         self._neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
         self.local_rank, self.local_size = self._neighbours.index(self.rank), len(self._neighbours)
+
+    def wait(self, name: str, collective: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return super().wait(name, collective, *arguments)
+        except RuntimeError as error:
+            if "by peer" not in str(error):  # Gloo has no type for a lost connection
+                raise
+            raise PeerFailure(
+                f"another rank has died, perhaps killed or out of memory, while rank {self.rank} "
+                f"waited in {name} during {self.phase}."
+            ) from None
 
     def fellow_failures(self, mine: T, seconds: float) -> list[T] | None:
         arrival = dist.barrier(self._failures, async_op=True)

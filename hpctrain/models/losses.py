@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from hpctrain.errors import InputError
 from hpctrain.models.importing import find
-from hpctrain.models.network import as_tuple
+from hpctrain.models.network import as_tuple, rows_of
 from hpctrain.models.targets import labels_for, require_classes, require_same_shape, spread
 
 Kind = Literal["regression", "classes", "binary", "own"]
@@ -25,10 +25,18 @@ _NAMED: dict[str, tuple[Kind, Callable[..., Tensor]]] = {
     "cross_entropy": ("classes", functional.cross_entropy),
     "bce": ("binary", functional.binary_cross_entropy_with_logits),
 }
-_TORCH_KINDS: dict[Kind, tuple[type, ...]] = {
-    "regression": (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss),
-    "classes": (nn.CrossEntropyLoss, nn.NLLLoss),
-    "binary": (nn.BCEWithLogitsLoss, nn.BCELoss),
+_TORCH_KINDS: dict[Kind, dict[type, Callable[..., Tensor]]] = {
+    "regression": {
+        nn.MSELoss: functional.mse_loss,
+        nn.L1Loss: functional.l1_loss,
+        nn.HuberLoss: functional.huber_loss,
+        nn.SmoothL1Loss: functional.smooth_l1_loss,
+    },
+    "classes": {nn.CrossEntropyLoss: functional.cross_entropy, nn.NLLLoss: functional.nll_loss},
+    "binary": {
+        nn.BCEWithLogitsLoss: functional.binary_cross_entropy_with_logits,
+        nn.BCELoss: functional.binary_cross_entropy,
+    },
 }
 
 
@@ -38,6 +46,7 @@ class Loss:
     Attributes:
         is_mean: Whether the sum is divided by the weight.
         threshold: The output above which a binary prediction is 1.
+        takes_probabilities: Whether the model must end in a sigmoid or a log-softmax.
         label_ranges: Each target's lowest and highest label in all the data, where known.
     """
 
@@ -45,15 +54,17 @@ class Loss:
         self.name = given if isinstance(given, str) else None
         if isinstance(given, str) and given not in _NAMED:
             given = find("loss", given)
-        if isinstance(given, type) or (callable(given) and not _arguments(given)):
-            given = given()
-        self.is_mean = "sum" not in (reduction, getattr(given, "reduction", None))
+        given = _made(given)
+        own_reduction = getattr(given, "keywords", {}).get("reduction")
+        own_reduction = getattr(given, "reduction", own_reduction)
+        self.is_mean = "sum" not in (reduction, own_reduction)
+        self.takes_probabilities = isinstance(given, nn.BCELoss | nn.NLLLoss)
         self.threshold = 0.5 if isinstance(given, nn.BCELoss) else 0.0
         self.ignored_label: int = getattr(given, "ignore_index", -100)
         self.label_ranges: list[tuple[int, int] | None] = []
         self.kind: Kind
         self.kind, self._function = _per_element(given)
-        self._spreads = self.kind == "own" and len(_arguments(given)) > 2
+        self._arguments = _arguments(given) if self.kind == "own" else []
 
     def to(self, device: torch.device, dtype: torch.dtype) -> None:
         if isinstance(self._function, nn.Module):
@@ -117,11 +128,13 @@ class Loss:
     def _own(
         self, output: Any, targets: tuple[Tensor, ...], weights: Weights
     ) -> tuple[Tensor, float]:
-        if self._spreads:
-            losses = self._function(*as_tuple(output), *targets)
+        outputs = as_tuple(output)
+        for one, target in zip(outputs, targets, strict=False):
+            if isinstance(one, Tensor) and isinstance(target, Tensor):
+                require_same_shape(one, target, only_if_broadcast=True)
+        if len(self._arguments) > 2:
+            losses = self._function(*self._spread_out(outputs, targets))
         else:
-            if isinstance(output, Tensor) and len(targets) == 1 and targets[0].is_floating_point():
-                require_same_shape(output, targets[0], only_if_broadcast=True)
             losses = self._function(output, targets[0] if len(targets) == 1 else targets)
         if isinstance(losses, Tensor) and losses.ndim == 0:
             if any(weight is not None for weight in weights):
@@ -129,10 +142,29 @@ class Loss:
                     "With weights or missing targets the loss must give one value per element "
                     "or row, not their mean or sum."
                 )
-            rows = len(targets[0])
+            rows = rows_of(targets[0])
             return losses * rows if self.is_mean else losses, rows
-        parts = [_weighted(*pair) for pair in zip(as_tuple(losses), weights, strict=False)]
+        terms = as_tuple(losses)
+        if not (
+            len(terms) in (1, len(targets)) and all(isinstance(t, Tensor) and t.ndim for t in terms)
+        ):
+            raise InputError(
+                f"The loss returns ({', '.join(type(term).__name__ for term in terms)}). Return "
+                "one tensor, such as the sum of its terms, or each target's losses per element."
+            )
+        parts = [_weighted(*pair) for pair in zip(terms, weights, strict=False)]
         return sum((part for part, _ in parts[1:]), parts[0][0]), sum(w for _, w in parts)
+
+    def _spread_out(self, outputs: tuple[Any, ...], targets: tuple[Any, ...]) -> tuple[Any, ...]:
+        names = self._arguments
+        if len(outputs) + len(targets) < len(names):
+            raise InputError(
+                f"The loss takes ({', '.join(names)}), and there are {len(outputs)} output(s) and "
+                f"{len(targets)} target(s). Leave weights to the setting weights."
+            )
+        # GaussianNLLLoss, for one, takes (input, target, var).
+        at = names.index("target") if len(targets) == 1 and "target" in names else len(outputs)
+        return (*outputs[:at], *targets, *outputs[at:])
 
 
 def _weighted(losses: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
@@ -144,17 +176,35 @@ def _weighted(losses: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
     return (losses * weight).sum(), weight.sum().item()
 
 
+def _made(given: Any) -> Any:
+    """A factory's product, and torch's module for one of its functions."""
+    function, options = getattr(given, "func", given), getattr(given, "keywords", {})
+    for module, its_function in (pair for of in _TORCH_KINDS.values() for pair in of.items()):
+        if function is its_function and options.keys() <= set(inspect.signature(module).parameters):
+            return module(**options)
+    if not isinstance(function, type):
+        return given() if callable(given) and not _arguments(given) else given
+    try:
+        inspect.signature(given).bind()
+    except TypeError as error:
+        raise InputError(f"Cannot make the loss {function.__name__}: {error}.") from None
+    return given()
+
+
 def _per_element(given: Any) -> tuple[Kind, Callable[..., Any]]:
-    for name, (kind, function) in _NAMED.items():
-        if given is function or given == name:
-            return kind, partial(function, reduction="none")
+    if isinstance(given, str):
+        kind, function = _NAMED[given]
+        return kind, partial(function, reduction="none")
+    if not callable(given):
+        raise InputError(f"loss must be a name, a function or a module, not {given!r}.")
+    options = getattr(given, "keywords", {})
+    if getattr(given, "reduction", options.get("reduction")) == "batchmean":
+        return "own", given  # a mean over rows already, where ours is over elements
     if isinstance(given, nn.Module) and type(given).__module__ == nn.MSELoss.__module__:
         given = copy.deepcopy(given)
         given.reduction = "none"
-        return next((k for k, of in _TORCH_KINDS.items() if isinstance(given, of)), "own"), given
-    if not callable(given):
-        raise InputError(f"loss must be a name, a function or a module, not {given!r}.")
-    if getattr(given, "__module__", None) == functional.__name__:
+        return next((k for k, of in _TORCH_KINDS.items() if type(given) in of), "own"), given
+    if getattr(getattr(given, "func", given), "__module__", None) == functional.__name__:
         return "own", partial(given, reduction="none")
     return "own", given
 

@@ -1,6 +1,6 @@
 """A model together with the scaling of its inputs and targets."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -82,6 +82,11 @@ def column_of(values: Tensor) -> Column:
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def rows_of(values: Any) -> int:
+    """The rows of an array, or of a dict of arrays."""
+    return rows_of(next(iter(values.values()))) if isinstance(values, Mapping) else len(values)
 
 
 def _each(apply: Any, scales: list[Scale | None], values: tuple[Any, ...]) -> tuple[Any, ...]:

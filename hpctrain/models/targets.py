@@ -14,9 +14,12 @@ def require_same_shape(output: Tensor, target: Tensor, only_if_broadcast: bool =
         return
     if only_if_broadcast and (output.ndim == target.ndim or output.numel() != target.numel()):
         return
+    lost_rows = target.shape[:1] == (1,) and output.shape == target.squeeze().shape
     raise InputError(
         f"The model's output has shape {_per_row(output)} but the target has {_per_row(target)}. "
         "Make the model return the target's shape."
+        + " A rank may get one row, so give squeeze its axis."
+        * lost_rows
     )
 
 

@@ -1,6 +1,6 @@
 """For people who keep their own training loop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -51,7 +51,17 @@ class DistributedOptimizer(Optimizer):
         backend: str = "auto",
         parallel_processes: int | None = None,
     ) -> None:
-        self.optimizer, self._named = optimizer, dict(named_parameters or ())
+        pairs = list(
+            named_parameters.items()
+            if isinstance(named_parameters, Mapping)
+            else named_parameters or ()
+        )
+        if not isinstance(optimizer, Optimizer) or any(map(torch.is_tensor, pairs)):
+            raise InputError(
+                "DistributedOptimizer takes an optimizer and named parameters, as in "
+                "DistributedOptimizer(Adam(model.parameters()), model.named_parameters())."
+            )
+        self.optimizer, self._named = optimizer, dict(pairs)
         self._group = join(comm)
         require_plain_steps(optimizer)
         require_at_least(1, parallel_processes=parallel_processes)

@@ -71,16 +71,35 @@ def _schedulers(given: Any, optimizers: Sequence[Optimizer], warmup: int) -> lis
         if name == "plateau":
             return [ReduceLROnPlateau(optimizer, **options) for optimizer in optimizers]
         given = FACTORS[name](warmup, **options)
+    if isinstance(given, type) and issubclass(given, WarmedUp):
+        given = given(warmup)
     if isinstance(given, WarmedUp):
         return [LambdaLR(optimizer, given) for optimizer in optimizers]
+    if isinstance(given, list | tuple):
+        return [one for item in given for one in _schedulers(item, optimizers, warmup)]
     if isinstance(given, LRScheduler):
-        if given.optimizer not in optimizers:
+        steered = given.optimizer
+        if getattr(steered, "optimizer", steered) not in optimizers and steered not in optimizers:
             raise InputError(
                 "The scheduler steers another optimizer than the trainer's. Pass that one as "
                 "optimizer too, or give a factory: schedule=lambda optimizer: ..."
             )
         return [given]
-    return [given(optimizer) for optimizer in optimizers]
+    return [_from_factory(given, optimizer) for optimizer in optimizers]
+
+
+def _from_factory(factory: Any, optimizer: Optimizer) -> Any:
+    try:
+        made = factory(optimizer)
+        if hasattr(made, "step") and hasattr(made, "state_dict"):
+            return made
+        problem = f"it gives {made!r}"
+    except TypeError as error:
+        problem = str(error)
+    raise InputError(
+        f"schedule makes no scheduler from an optimizer: {problem}. Give a function such as "
+        "lambda optimizer: StepLR(optimizer, 10)."
+    )
 
 
 def _takes_metric(scheduler: Any) -> bool:

@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from hpctrain.cluster import signals
 from hpctrain.train.feed import Feed
 from hpctrain.train.job import Observer
 from hpctrain.train.progress import Progress, Record
@@ -15,7 +16,7 @@ _METRICS = {"rmse": "RMSE", "mae": "MAE", "r2": "R2", "accuracy": "accuracy"}
 
 
 def say(*fields: object) -> None:
-    print(" | ".join(str(field) for field in fields if field), flush=True)
+    signals.write_out(" | ".join(str(field) for field in fields if field) + "\n")
 
 
 def print_header(facts: dict[str, Any], step: int) -> None:

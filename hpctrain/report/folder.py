@@ -12,6 +12,10 @@ from hpctrain.errors import InputError
 FORMAT = 1
 
 
+class DamagedJson(InputError):
+    """The file is cut short or garbled."""
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -21,7 +25,14 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.comparison = self.path / "comparison.json"
         self.model = self.path / "model.pt"
+        self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
+
+    def remove_leftovers(self) -> None:
+        """What a killed job was writing. Only for the job that owns the folder."""
+        for path in (self.config, self.identity, self.metrics, self.summary, self.model):
+            for leftover in self.path.glob(f".{path.name}.*.partial"):
+                leftover.unlink(missing_ok=True)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """The epochs so far. A last line that is still being written is left out."""
@@ -47,8 +58,10 @@ def read_json(path: Path) -> dict[str, Any]:
         found = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError:
+        raise DamagedJson(f"Cannot read {path}, which is damaged or cut short.") from None
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise InputError(f"{path} was not written by hpctrain. Use another folder.")
     if found["format"] > FORMAT:

@@ -20,6 +20,7 @@ ALTERNATIVES = (
     ("drop_last", "allow_duplicates"),
     ("optimizer", "optimizer_file"),
 )
+_UNSET = ("none", "null", "[]", "0", "0.0", "false", "no", "off")
 
 
 def make_settings(given: Mapping[str, Any]) -> Settings:
@@ -44,7 +45,7 @@ def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     merged = dict(base)
     for pair in ALTERNATIVES:
         for name, other in (pair, pair[::-1]):
-            if changes.get(name) not in (None, 0, [], "0", "false", "none"):
+            if str(changes.get(name)).lower() not in _UNSET:
                 merged.pop(other, None)
     for name, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
@@ -63,6 +64,10 @@ def _explanation(error: Any) -> str:
     name, cause = error["loc"][0], error.get("ctx", {}).get("error")
     if cause is not None:
         return f"{name}{' ' if str(cause).startswith(('must', 'cannot')) else ': '}{cause}"
+    if error["type"] == "invalid-json-value":
+        return (
+            f"{name} takes plain values, not {error['input']!r}. Bind that with functools.partial."
+        )
     if error["type"] in ("too_short", "string_too_short"):
         return f"{name} must not be empty."
     problem = error["msg"].replace("Input should", "must").split(", ")[0]

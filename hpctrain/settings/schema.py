@@ -2,13 +2,14 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field
 
 from hpctrain.settings.values import (
     Count,
     Counts,
     Duration,
     Integer,
+    Keywords,
     Natural,
     Number,
     OptimizerLines,
@@ -66,7 +67,7 @@ class Settings(BaseModel):
     model: Annotated[str, one_of("mlp", or_code=True)] = _setting(
         "mlp", "mlp, or a factory named as file.py:name or package.module:name.", "Model"
     )
-    model_args: dict[str, JsonValue] = _setting({}, "KEY=VALUE keywords for the factory.")
+    model_args: Keywords = _setting({}, "KEY=VALUE keywords for the factory.")
     hidden: Counts = _setting([64, 64], "The widths of the mlp's hidden layers.")
     activation: Annotated[str, one_of(*_ACTIVATIONS)] = _setting(
         "relu", f"The mlp's activation: {', '.join(_ACTIVATIONS)}."

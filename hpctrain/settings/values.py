@@ -5,7 +5,7 @@ from collections.abc import Callable
 from os import PathLike, fspath
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from hpctrain.errors import InputError, near_choices
 from hpctrain.optim.factors import parse_schedule
@@ -31,6 +31,15 @@ def _number(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"[\d.]+[eEdD][+-]?\d+", value):
         return float(value.lower().replace("d", "e"))
     return value
+
+
+def _plain(value: Any) -> Any:
+    """Tuples, paths and numpy's numbers as what YAML can hold."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else _text(value)
 
 
 def _words(value: Any) -> str:
@@ -90,6 +99,7 @@ Number = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=Fa
 Counts = Annotated[list[Count], BeforeValidator(_numbers)]
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_many)]
+Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_plain)]
 Size = Annotated[str, BeforeValidator(_words), _checked_by(parse_size)]
 Duration = Annotated[str, BeforeValidator(_words), _checked_by(parse_duration)]
 StepsOrTime = Annotated[int | str, BeforeValidator(_steps_or_time)]

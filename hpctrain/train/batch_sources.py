@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
+from hpctrain.models.network import rows_of
 from hpctrain.train.feed import Batching, Feed
 from hpctrain.train.parts import Part
 from hpctrain.train.randomness import seed_place
@@ -18,14 +20,14 @@ Batches = Iterable[tuple[tuple[Any, ...], Any]]
 
 
 class TestDataBase(ABC):
-    """Validation data that makes its own batches of (tuple of inputs, target)."""
+    """Validation data that makes its own batches of (tuple of inputs, target).
+
+    Attributes:
+        n: The number of rows. A subclass sets it, or makes it a property.
+    """
 
     __test__ = False  # keeps pytest from collecting it
-
-    @property
-    @abstractmethod
-    def n(self) -> int:
-        """The number of rows."""
+    n: int
 
     @abstractmethod
     def sample(self, batch_size: int, max_n: int | None = None) -> Batches:
@@ -58,7 +60,11 @@ class BatchFeed(Feed):
                 f"{type(source).__name__} makes its own batches, so drop_last and "
                 "allow_duplicates have no effect. Remove them."
             )
-        super().__init__(source.n, batching)
+        if not isinstance(rows := getattr(source, "n", None), Integral):
+            raise InputError(
+                f"{type(source).__name__} needs n, its number of rows, as an attribute or property."
+            )
+        super().__init__(int(rows), batching)
         self._source, self.in_lockstep = source, False
 
     def _steps(self, epoch: int, start: int) -> Iterator[list[Part]]:
@@ -66,8 +72,14 @@ class BatchFeed(Feed):
         if not isinstance(source, TrainDataBase):
             raise InputError(f"To train on {type(source).__name__}, derive it from TrainDataBase.")
         self._seed(epoch, -1)
-        number, batches = source(size, each, epoch)
-        self.steps_per_epoch = None if number is None else ceil_div(number, each)
+        match source(size, each, epoch):
+            case (Integral() | None as number, batches):
+                self.steps_per_epoch = None if number is None else ceil_div(int(number), each)
+            case _:
+                raise InputError(
+                    f"{type(source).__name__}.__call__ must return (the number of batches or None, "
+                    "the batches)."
+                )
         # The batches before `start` are drawn too, since the object may count on that.
         drawn = islice(self._drawn(batches, epoch), start * each, None)
         while step := list(islice(drawn, each)):
@@ -85,7 +97,7 @@ class BatchFeed(Feed):
             if (batch := next(remaining, None)) is None:
                 return
             part = self.batching.layout.split(batch)
-            yield part._replace(rows=len((part.targets or part.inputs)[0]))
+            yield part._replace(rows=rows_of((part.targets or part.inputs)[0]))
 
     def _seed(self, epoch: int, number: int) -> None:
         """Ranks that share batches must draw the same ones."""

@@ -7,6 +7,7 @@ products, written straight into the flat buffer.
 import math
 from collections.abc import Callable
 from functools import cache, cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -113,6 +114,6 @@ def _onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -
 @cache
 def _onednn_is_faster() -> bool:
     """torch multiplies with MKL, which runs at half speed on AMD processors that have AVX-512."""
-    processor = getattr(torch.cpu, "get_capabilities", dict)()
+    processor: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     is_affected = "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)
     return is_affected and hasattr(torch.ops.mkldnn, "_linear_pointwise")

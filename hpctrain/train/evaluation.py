@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from hpctrain.cluster.group import Group
+from hpctrain.errors import InputError
 from hpctrain.models.losses import Loss
 from hpctrain.models.mlp import MLP
 from hpctrain.models.network import Network, as_tuple
@@ -35,10 +37,18 @@ class Forward:
 
     def __call__(self, inputs: tuple[Any, ...]) -> Any:
         scaled = self.network.scale_inputs(inputs)
-        if not self.precision:
-            return self.network.model(*scaled)
-        with torch.autocast(self.device.type, getattr(torch, self.precision)):
-            output = self.network.model(*scaled)
+        try:
+            if not self.precision:
+                return self.network.model(*scaled)
+            with torch.autocast(self.device.type, getattr(torch, self.precision)):
+                output = self.network.model(*scaled)
+        except ValueError as error:
+            if "more than 1 value per channel" not in str(error):
+                raise
+            raise InputError(
+                "BatchNorm cannot train on the one row that a rank has of a batch. Set drop_last "
+                "or allow_duplicates, with a batch_size of at least 2 rows for each rank."
+            ) from None
         return _widened(output)
 
     @contextmanager
@@ -63,9 +73,7 @@ class Forward:
 
 
 def _widened(output: Any) -> Any:
-    if isinstance(output, tuple | list):
-        return tuple(map(_widened, output))
-    return output.float() if isinstance(output, Tensor) and output.is_floating_point() else output
+    return tree_map_only(Tensor, lambda t: t.float() if t.is_floating_point() else t, output)
 
 
 @dataclass
@@ -109,7 +117,7 @@ def evaluate(
 def compare(network: Network, loss: Loss, output: Any, part: Part) -> list[Comparison]:
     """One for each target, in original units. None at all if the outputs are not the targets'."""
     outputs = as_tuple(output)
-    if len(outputs) != len(part.targets) or not all(isinstance(o, Tensor) for o in outputs):
+    if len(outputs) != len(part.targets) or not all(map(torch.is_tensor, outputs + part.targets)):
         return []
     found = []
     unscaled = network.unscale(tuple(values.detach() for values in outputs))

@@ -49,7 +49,7 @@ class Layout:
             return self._by_name(batch, rows)
         members = [member for member in as_tuple(batch) if not _is_text(member)]
         ins, outs = len(self.inputs), len(self.targets)
-        if not outs:
+        if members and not outs:
             nested = isinstance(members[0], tuple | list)
             return Part(tuple(members[0] if nested else members[:ins]), (), (), rows)
         if len(members) == 2 + bool(self.weights):
@@ -59,10 +59,15 @@ class Layout:
                 tuple(m) for m in (members[:ins], members[ins:][:outs], members[ins + outs :])
             ]
         else:
+            hint = (
+                "Give them together, as in fit((x, y)), and convert text or objects to numbers."
+                if len(members) < 2 + bool(self.weights)
+                else "Group several inputs, as in ((a, b), y). If a third member holds weights, "
+                "set weights='w'."
+            )
             raise InputError(
-                f"The data has {len(members)} member(s), where (inputs, target"
-                f"{', weights' * bool(self.weights)}) is expected. Group several inputs, as in "
-                "((a, b), y). If a third member holds weights, set weights='w'."
+                f"The data has {len(members)} member(s) of numbers, where (inputs, target"
+                f"{', weights' * bool(self.weights)}) is expected. {hint}"
             )
         inputs, targets, weights = (*groups, ())[:3]
         return Part(inputs, targets, _one_each(weights, len(targets)), rows)
