@@ -25,6 +25,10 @@ from tests.training import (
     uneven_shards,
 )
 
+TORCHRUN = [
+    "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2",
+]  # fmt: skip
+
 
 @pytest.fixture
 def settings(tmp_path):
@@ -200,9 +204,23 @@ def test_ranks_that_have_lost_the_folder_leave_the_new_owners_summary(settings, 
 
 
 def test_the_survivor_of_a_killed_rank_is_not_blamed_under_torchrun(settings):
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     words = flags(**settings, model=f"{PROGRAMS}/models.py:eventful")
     env = {"EVENTS": "1:train:2:KILL"}
-    done = python(*torchrun, "--nproc-per-node=2", "-m", "hpctrain.fit", *words, env=env, status=1)
+    done = python(*TORCHRUN, "-m", "hpctrain.fit", *words, env=env, status=1)
     assert "hpctrain: error: another rank has died" in done.stderr
     assert summary(settings["out"])["error"].endswith("during training in epoch 2.")
+
+
+ENDS_WITH_A_COLLECTIVE = """
+import os, sys, torch
+from hpctrain.cluster.joining import join
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+group = join()
+sys.setswitchinterval(1)  # with one core, this keeps Gloo's threads waiting until the exit
+group.allgather(None)
+"""
+
+
+def test_gloos_threads_do_not_spoil_the_exit(tmp_path):
+    (script := tmp_path / "script.py").write_text(ENDS_WITH_A_COLLECTIVE)
+    python(*TORCHRUN, script, timeout=60)

@@ -74,9 +74,10 @@ def test_exactly_the_untrained_rows_follow(tmp_path, kind, stop):
         "dataset": lambda: list(zip(*regression(10), strict=True)),
         "own batches": Shuffling,
     }[kind]()
+    children = set(psutil.Process().children())
     before = rows_seen(data, tmp_path / "run", stop, workers=2, **settings)
     assert len(before) == stop
-    assert not [child for child in psutil.Process().children() if "python" in child.name()]
+    assert set(psutil.Process().children()) <= children
     after = rows_seen(data, tmp_path / "run", **settings)
     assert before + after == rows_seen(data, tmp_path / "whole", **settings)
     assert results(tmp_path / "run") == results(tmp_path / "whole")

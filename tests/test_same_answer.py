@@ -100,8 +100,10 @@ def test_the_written_out_gradients_equal_autograds(activation):
     assert_close(*found, 1e-12)
 
 
-def test_the_written_out_gradients_of_large_layers_equal_autograds():
+@pytest.mark.parametrize("onednn", [False, True])
+def test_the_written_out_gradients_of_large_layers_equal_autograds(monkeypatch, onednn):
     """Large float32 products take another kernel on some processors."""
+    monkeypatch.setattr("hpctrain.train.dense._onednn_is_faster", lambda: onednn)
     settings = {"hidden": [512, 384], "batch_size": 128, "optimizer": "sgd", "lr": 0.1, "epochs": 2}
     trainers = [DistributedTrainer(loss=loss, **settings) for loss in ("mse", torch.nn.MSELoss())]
     for trainer in trainers:

@@ -1,5 +1,6 @@
 """The three ways to sum a flat tensor over the ranks."""
 
+import atexit
 import importlib.util
 import socket
 import sys
@@ -64,8 +65,9 @@ class TorchBackend(Backend):
     reaches_gpus = True
 
     def _summer(self, flat: torch.Tensor) -> Summer:
-        ranks = _process_group(self.group, flat.is_cuda)
-        return lambda: ranks.allreduce([flat]).wait()
+        ranks = partial(_process_group, self.group, flat.is_cuda)
+        ranks()
+        return lambda: ranks().allreduce([flat]).wait()
 
 
 def start_backend(name: str, group: Group) -> Backend:
@@ -120,6 +122,7 @@ def _process_group(group: Group, on_gpus: bool) -> Any:
 
     from hpctrain.cluster.torch_group import NO_TIMEOUT
 
+    atexit.register(_process_group.cache_clear)  # its threads must end before Python does
     one_node = group.local_size == group.size
     address = None
     if group.rank == 0:

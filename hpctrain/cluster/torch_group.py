@@ -1,8 +1,10 @@
 """Ranks that torchrun started, which have no MPI between them."""
 
+import atexit
 import socket
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -26,6 +28,15 @@ class TorchGroup(Group):
         hosts = self._allgather(socket.gethostname())
         self._neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
         self.local_rank, self.local_size = self._neighbours.index(self.rank), len(self._neighbours)
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        """Join Gloo's threads. One that frees a tensor while Python exits aborts the process."""
+        if dist.is_initialized():
+            for group in (self._objects, self._failures):
+                with suppress(ValueError):  # the host program has started torch.distributed anew
+                    dist.destroy_process_group(group)
+        del self._objects, self._failures
 
     def wait(self, name: str, collective: Callable[..., T], *arguments: Any) -> T:
         try:

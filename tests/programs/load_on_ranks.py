@@ -31,3 +31,5 @@ if __name__ == "__main__":
     first, second = gather(rows)
     assert (len(first), len(second)) == (132, 131)
     assert sorted(first + second) == list(range(263))
+    if dist.is_initialized():
+        dist.destroy_process_group()
