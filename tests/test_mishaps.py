@@ -212,10 +212,13 @@ def test_the_survivor_of_a_killed_rank_is_not_blamed_under_torchrun(settings):
 
 
 ENDS_WITH_A_COLLECTIVE = """
-import os, sys, torch
-from hpctrain.cluster.joining import join
+import os, sys
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import torch
+from hpctrain.cluster.backends import start_backend
+from hpctrain.cluster.joining import join
 group = join()
+start_backend("torch", group).summer(torch.zeros(5))()
 sys.setswitchinterval(1)  # with one core, this keeps Gloo's threads waiting until the exit
 group.allgather(None)
 """

@@ -1,7 +1,9 @@
 """Train. The same command again resumes."""
 
 import argparse
-from functools import partial
+import gc
+import importlib
+from functools import cache, partial
 
 from hpctrain.assembly.plan import Plan
 from hpctrain.cli.flags import add_settings, given_settings, process_start
@@ -24,6 +26,18 @@ def run(arguments: argparse.Namespace) -> int | None:
 
 
 def _fit(plan: Plan) -> None:
+    _load_torch()
     from hpctrain.assembly.fitting import fit
 
     fit(plan, join())
+
+
+@cache
+def _load_torch() -> None:
+    """Its objects live to the end, so searching them for garbage would only slow the start."""
+    gc.disable()
+    try:
+        importlib.import_module("hpctrain.assembly.fitting")
+        gc.freeze()
+    finally:
+        gc.enable()

@@ -14,6 +14,9 @@ from hpctrain.cluster.group import Group
 from hpctrain.errors import InputError, near_choices
 
 NAMES = ("auto", "horovod", "mpi", "torch")
+# MPI sums a large buffer over twice as fast in pieces, whose scratch space stays in the cache.
+# They grow with the ranks, as does the latency that each one pays.
+_PIECE_BYTES_PER_RANK = 2 << 20
 
 # Sums one tensor, always the same, in place.
 Summer = Callable[[], Any]
@@ -32,7 +35,7 @@ class Backend:
         if self.group.size == 1:
             return lambda: None
         if flat.is_cpu:
-            return partial(self.group.wait, "the gradient exchange", self._summer(flat))
+            return partial(self.group.wait, "the gradient exchange", self._in_pieces(flat))
         if self.reaches_gpus:
             queue = self._summer(flat)
 
@@ -47,6 +50,11 @@ class Backend:
 
     def keep(self) -> None:
         """Stay usable after `rest_backends`, until the program ends."""
+
+    def _in_pieces(self, flat: torch.Tensor) -> Summer:
+        pieces = flat.split(_PIECE_BYTES_PER_RANK * self.group.size // flat.element_size())
+        summers = [self._summer(piece) for piece in pieces]
+        return summers[0] if len(summers) == 1 else lambda: [summer() for summer in summers]
 
     def _summer(self, flat: torch.Tensor) -> Summer:
         raise NotImplementedError

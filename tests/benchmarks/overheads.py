@@ -64,7 +64,7 @@ def _start_up(folder: Path) -> Ratio:
 
     one_step = ["--train", folder / "warm-up.h5", "--num_batches", 1, "--epochs", 1]
     ours = partial(until_first_step, "-m", "hpctrain.fit", *one_step, "--out", folder / "run")
-    found = interleave({"ours": ours, "bare": partial(until_first_step, "-c", BARE_START)}, 5, True)
+    found = interleave({"ours": ours, "bare": partial(until_first_step, "-c", BARE_START)}, 9, True)
     return Ratio(
         "start-up against torch and Horovod", found["ours"], found["bare"], "s", at_most=1.3
     )
@@ -77,7 +77,7 @@ def _command_and_api(folder: Path) -> tuple[list[float], list[float], list[float
 
     data, small = folder / "small.h5", ["--hidden", 64, 64, 64, "--batch_size", 128, "--epochs", 20]
     command = partial(speed, "-m", "hpctrain.fit", "--train", data, *small, "--out")
-    found = interleave({"command": command, "api": partial(speed, "-c", FROM_PYTHON, data)}, 5)
+    found = interleave({"command": command, "api": partial(speed, "-c", FROM_PYTHON, data)}, 9)
     return found["command"], found["api"], [128 / speed for speed in found["command"]]
 
 
