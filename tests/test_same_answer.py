@@ -69,6 +69,19 @@ def test_sixteen_ranks_agree_over_tcp(shards, alone):
     assert_agreement(on_ranks(16, run_cases, shards, ["horovod"], env=tcp, timeout=400), alone)
 
 
+def weights_of_a_wide_net(backends):
+    trainers = [DistributedTrainer(hidden=[900, 700], backend=b, **QUIET) for b in backends]
+    for trainer in trainers:
+        trainer.fit(regression())
+    return [flat(trainer.model) for trainer in trainers]
+
+
+def test_gradients_that_are_summed_in_pieces_agree():
+    (expected,) = weights_of_a_wide_net(["mpi"])
+    for weights in on_ranks(2, weights_of_a_wide_net, BACKENDS)[1]:
+        assert_close(weights, expected, 1e-9)
+
+
 def test_ranks_of_torchrun_agree(shards, alone):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     local = ["--master-addr=127.0.0.1", "--master-port=29731"]

@@ -10,11 +10,12 @@ from torch import nn
 from torch.nn import functional
 from torch.optim.lr_scheduler import ExponentialLR, OneCycleLR, StepLR
 
-from hpctrain import DistributedTrainer, InputError, TrainDataBase
+from hpctrain import DistributedTrainer, InputError, TrainDataBase, load_model
+from hpctrain.cli.main import main
 from hpctrain.optim import DistributedOptimizer, LinearExponential
 from tests.support import write_h5
 from tests.test_losses import LABELS, SGD, X, Y, plain, plain_with_scalar_loss, trained
-from tests.training import assert_close, fit_here, flat, in_order, saved_weights, small_net
+from tests.training import assert_close, fit_here, flags, flat, in_order, saved_weights, small_net
 
 
 class Table(TrainDataBase):
@@ -154,6 +155,18 @@ def test_model_args_take_tuples_and_numpys_numbers():
     trainer = DistributedTrainer(make, model_args={"shape": (np.int64(3), 2)}, epochs=1)
     trainer.fit((X, Y))
     assert trainer.model.weight.shape == (2, 3)
+
+
+def compiled_net():
+    return torch.compile(small_net(), backend="aot_eager")
+
+
+def test_a_compiled_model_resumes_loads_as_a_plain_one_and_exports(tmp_path):
+    settings = SGD | {"model": f"{__name__}:compiled_net", "out": tmp_path, "report": False}
+    for epochs in (1, 2):
+        DistributedTrainer(**settings | {"epochs": epochs}).fit((X, Y))
+    assert_close(flat(load_model(tmp_path, small_net())), plain((X, Y), functional.mse_loss))
+    assert main(["export", *flags(run=tmp_path, format="torchscript", out=tmp_path / "m.pt")]) == 0
 
 
 def test_hidden_none_is_a_linear_model(tmp_path):

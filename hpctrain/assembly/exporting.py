@@ -55,6 +55,7 @@ def export(
     dtype: str | None,
 ) -> list[str]:  # fmt: skip
     """Write `out`, and describe each of its inputs and outputs."""
+    network.model = getattr(network.model, "_orig_mod", network.model)  # undo torch.compile
     trained = name_of(dtype_of(network.model))
     dtype = dtype or trained
     coarser = min(dtype, trained)

@@ -26,7 +26,7 @@ def describe(network: Network, settings: Settings) -> dict[str, Any]:
         "settings": settings.model_dump(),
         "columns": [tuple(column) for column in network.columns],
         "output_shapes": model.output_shapes if isinstance(model, MLP) else None,
-        "weights": {name: _on_cpu(value) for name, value in model.state_dict().items()},
+        "weights": {_stored(name): _on_cpu(value) for name, value in model.state_dict().items()},
         "input_scales": [_of_scale(scale) for scale in network.input_scales],
         "target_scales": [_of_scale(scale) for scale in network.target_scales],
     }
@@ -68,9 +68,15 @@ def rebuild(saved: dict[str, Any], plan: Plan, model: nn.Module | None = None) -
     scales = ([s and Scale(**s) for s in saved[name]] for name in ("input_scales", "target_scales"))
     network = Network(model, *scales, columns)  # type: ignore[call-arg,arg-type]
     convert(network, settings.dtype or saved["settings"]["dtype"])
-    _require_fit(model.state_dict(), saved["weights"])
-    model.load_state_dict(saved["weights"])
+    ours, theirs = model.state_dict(), saved["weights"]
+    _require_fit({_stored(name): value for name, value in ours.items()}, theirs)
+    model.load_state_dict({name: theirs[_stored(name)] for name in ours})
     return network
+
+
+def _stored(name: str) -> str:
+    """Without the wrapper of torch.compile, so that the weights also fit the plain model."""
+    return name.replace("_orig_mod.", "")
 
 
 def _require_fit(ours: dict[str, Any], theirs: dict[str, Any]) -> None:

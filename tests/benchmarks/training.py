@@ -11,6 +11,12 @@ from tests.benchmarks.workloads import RANKS, WORKLOADS
 from tests.support import ROOT, finish, start
 
 PEERS = ("ddp", "horovod", "lightning", "accelerate")
+# Trainers that start MPI need processes of their own, since each tunes it differently. The runs of
+# hpctrain are short enough for one slow second to spoil, so they come between all the others.
+TURNS = (
+    ["hpctrain"], ["horovod"], ["hpctrain"], ["ddp", "limit"], ["hpctrain"],
+    ["lightning", "accelerate", "limit"],
+)  # fmt: skip
 WORKER_COUNTS = (0, 1, 2)
 REPEATS = 3
 AGAINST_HDF5 = {"small": 7, "medium": 1.8, "wide": 1, "convolutional": 2}
@@ -34,8 +40,7 @@ def launch(folder: Path, entries: list, ranks: int = RANKS) -> list[dict]:
 
 
 def _race(folder: Path, entries: list, results: dict) -> None:
-    """Trainers that start MPI need processes of their own, since each tunes it differently."""
-    for trainers in (["hpctrain"], ["horovod"], ["ddp", "lightning", "accelerate", "limit"]):
+    for trainers in TURNS:
         if together := [entry for entry in entries if entry[0] in trainers]:
             for entry, result in zip(together, launch(folder, together), strict=True):
                 results[json.dumps(entry)].append(result)
