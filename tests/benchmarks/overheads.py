@@ -7,6 +7,7 @@ import shutil
 import signal
 import time
 import timeit
+from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from functools import partial
 from io import StringIO
@@ -106,10 +107,10 @@ def _saving(folder: Path) -> Ratio:
     plan, job = fit(Plan.of(wide), Group())
     keeper = Keeper(plan.changed(out=str(_fresh(folder))).settings, {})
 
-    def ours() -> float:
-        held_up = seconds(lambda: keeper.save(job, {}, wait=False))
-        time.sleep(2)  # for the sync in the background, which must not slow the other down
-        return held_up
+    def after_a_pause(save: Callable[[], None]) -> float:
+        """So that neither meets the other's sync, or the memory that it has just freed."""
+        time.sleep(3)
+        return seconds(save)
 
     def plain() -> None:
         state = job.network.state_dict(), job.stepper.optimizers[0].state_dict()
@@ -118,7 +119,8 @@ def _saving(folder: Path) -> Ratio:
             file.flush()
             os.fsync(file.fileno())
 
-    found = interleave({"ours": ours, "plain": partial(seconds, plain)}, 5, warm_up=True)
+    saves = {"ours": partial(keeper.save, job, {}, wait=False), "plain": plain}
+    found = interleave({n: partial(after_a_pause, save) for n, save in saves.items()}, 5, True)
     keeper.end("finished", {})
     return Ratio(
         "a save against torch.save and a sync", found["ours"], found["plain"], "s", at_most=1
