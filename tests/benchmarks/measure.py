@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import cycle, islice
 from statistics import median
 from typing import TypeVar
 
@@ -38,8 +39,9 @@ class Ratio:
 def interleave(
     contenders: Mapping[str, Callable[[], T]], repeats: int = 3, warm_up: bool = False
 ) -> dict[str, list[T]]:
-    """Each contender's figures. They take turns, so that a slow minute slows all of them."""
-    turns = [{name: run() for name, run in contenders.items()} for _ in range(warm_up + repeats)]
+    """Each contender's figures. They take turns, forwards and backwards, to share any slowness."""
+    orders = islice(cycle([[*contenders], [*contenders][::-1]]), warm_up + repeats)
+    turns = [{name: contenders[name]() for name in order} for order in orders]
     return {name: [turn[name] for turn in turns[warm_up:]] for name in contenders}
 
 

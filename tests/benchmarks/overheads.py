@@ -78,7 +78,7 @@ def _command_and_api(folder: Path) -> tuple[list[float], list[float], list[float
 
     data, small = folder / "small.h5", ["--hidden", 64, 64, 64, "--batch_size", 128, "--epochs", 20]
     command = partial(speed, "-m", "hpctrain.fit", "--train", data, *small, "--out")
-    found = interleave({"command": command, "api": partial(speed, "-c", FROM_PYTHON, data)}, 9)
+    found = interleave({"command": command, "api": partial(speed, "-c", FROM_PYTHON, data)}, 15)
     return found["command"], found["api"], [128 / speed for speed in found["command"]]
 
 
@@ -148,7 +148,7 @@ def _resuming(folder: Path) -> Ratio:
     places = {"early": 10, "late": rows // batch - 100}
     for name, steps in places.items():
         train(folder / name, steps)
-    found = interleave({name: partial(train, folder / name, 1) for name in places}, 9)
+    found = interleave({name: partial(train, folder / name, 1) for name in places}, 21)
     return Ratio(
         "resuming late against early in an epoch", found["late"], found["early"], "s", at_most=1.1
     )
