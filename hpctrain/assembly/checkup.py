@@ -17,7 +17,7 @@ import torch
 from hpctrain.assembly import networks
 from hpctrain.assembly.identity import identity_of
 from hpctrain.assembly.jobs import Ingredients, assemble, first_network, gather_ingredients
-from hpctrain.assembly.keeper import require_no_model, require_own_folder
+from hpctrain.assembly.keeper import require_no_model, require_own_folder, require_storable
 from hpctrain.assembly.machine import Machine, on_machine
 from hpctrain.assembly.plan import Plan
 from hpctrain.assembly.summary import versions
@@ -26,7 +26,6 @@ from hpctrain.cluster.backends import import_horovod, start_backend
 from hpctrain.cluster.group import Group
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.errors import InputError
-from hpctrain.models import saving
 from hpctrain.report.folder import RunFolder
 from hpctrain.train.alarm import Requests
 from hpctrain.train.feed import ShardFeed
@@ -151,7 +150,7 @@ class _Rehearsal:
             require_own_folder(folder, identity or {})
             if lease.is_in_use(folder.path):
                 raise InputError(f"A live job is using {folder.path}. Stop it, or set another out.")
-            if not (resumes := any(folder.checkpoints.glob("step-*.pt"))):
+            if not (resumes := folder.has_checkpoints()):
                 require_no_model(folder)
             return f"{folder.path} is writable{', and the run there would resume' * resumes}"
 
@@ -160,7 +159,7 @@ class _Rehearsal:
     def steps(self) -> str:
         job = self._job()
         if self._plan.settings.out:
-            saving.storable([job.network.model.state_dict(), job.state_dict()])
+            require_storable(job)
         self._start_up_seconds = time.monotonic() - (self._plan.started or time.monotonic())
         deadline, seconds = time.monotonic() + _MOST_SECONDS, []
         per_epoch = job.train.steps_per_epoch or 1

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 from hpctrain.assembly import model_file
 from hpctrain.assembly.identity import identity_of
 from hpctrain.assembly.jobs import Ingredients, assemble, first_network, gather_ingredients
-from hpctrain.assembly.keeper import Keeper, note_failure
+from hpctrain.assembly.keeper import Keeper, note_failure, require_storable
 from hpctrain.assembly.machine import on_machine
 from hpctrain.assembly.observers import observing
 from hpctrain.assembly.plan import Plan
@@ -123,8 +123,7 @@ class _Run:
 
     def _begin(self, job: Job, facts: dict[str, Any]) -> None:
         if self.keeper:
-            # What cannot be saved is better found now.
-            saving.storable([job.network.model.state_dict(), job.state_dict()])
+            require_storable(job)
             self.keeper.begin(facts, job.progress.history, job.progress.step)
             job.observers.append(self.keeper)
         if self._group.rank == 0:

@@ -174,18 +174,23 @@ def require_own_folder(folder: RunFolder, identity: dict[str, Any]) -> None:
     except DamagedJson as damage:
         raise InputError(f"{damage} {_WITHOUT_IDENTITY}") from None
     if theirs is None:
-        if any(folder.checkpoints.glob("step-*.pt")):
+        if folder.has_checkpoints():
             raise InputError(f"{folder.identity} is missing. {_WITHOUT_IDENTITY}")
         names = (folder.config, folder.metrics, folder.summary, folder.model, folder.checkpoints)
         if taken := [path.name for path in names if path.exists()]:
             raise InputError(
                 f"{folder.path} holds {listing(taken)} from something else. Set another out."
             )
-    elif (changed := differences(theirs, identity)) and _has_results(folder):
+    elif (changed := differences(theirs, identity)) and folder.has_results():
         raise InputError(
             f"{folder.path} holds another run: {'; '.join(changed[:8])}. "
             "Put those back to resume it, or set another out."
         )
+
+
+def require_storable(job: Job) -> None:
+    """What cannot be saved is better found before training."""
+    saving.storable([job.network.model.state_dict(), job.state_dict()])
 
 
 def require_no_model(folder: RunFolder) -> None:
@@ -195,11 +200,6 @@ def require_no_model(folder: RunFolder) -> None:
             f"{folder.path} holds a trained model without a checkpoint to go on from. "
             "Set another out, with init_from to start from its weights."
         )
-
-
-def _has_results(folder: RunFolder) -> bool:
-    has_epochs = folder.metrics.exists() and folder.metrics.stat().st_size > 0
-    return has_epochs or folder.model.exists() or any(folder.checkpoints.glob("step-*"))
 
 
 def _is_finite(weights: dict[str, Any]) -> bool:

@@ -13,7 +13,7 @@ from hpctrain.errors import InputError, near_choices
 from hpctrain.models.importing import find
 from hpctrain.models.losses import Loss
 from hpctrain.models.mlp import MLP
-from hpctrain.models.network import Network, column_of
+from hpctrain.models.network import Network
 from hpctrain.train.feed import Feed
 from hpctrain.train.parts import Part
 from hpctrain.train.randomness import seed_all
@@ -88,11 +88,14 @@ def new_network(
     elif is_lazy:
         model.eval()(*row.inputs)
         model.train()
-    if not settings.standardize:
-        return Network(model, columns=_columns(row))
-    regression = loss.kind in ("regression", "own")
-    scales = measure_scales(train, group, row, isinstance(model, MLP), regression)
-    return Network(model, *scales, _columns(row))
+    if settings.standardize:
+        regression = loss.kind in ("regression", "own")
+        scales = measure_scales(train, group, row, isinstance(model, MLP), regression)
+        network = Network(model, *scales)
+    else:
+        network = Network(model)
+    network.note(row.inputs)
+    return network
 
 
 def _new_mlp(plan: Plan, row: Part, loss: Loss) -> MLP:
@@ -115,10 +118,6 @@ def _new_mlp(plan: Plan, row: Part, loss: Loss) -> MLP:
     mlp = MLP(inputs, settings.hidden, outputs, settings.activation)
     convert(mlp, settings.dtype or "float32")
     return mlp
-
-
-def _columns(row: Part) -> list[Any]:
-    return [column_of(v) for v in row.inputs] if all(map(torch.is_tensor, row.inputs)) else []
 
 
 def _require_arguments(factory: Any, name: str, arguments: dict[str, Any]) -> None:

@@ -50,13 +50,9 @@ def default_text(name: str) -> str:
     default = Settings.model_fields[name].default
     if isinstance(default, list | dict):
         return " ".join(map(str, default))
-    return (
-        ""
-        if default is None
-        else str(default).lower()
-        if isinstance(default, bool)
-        else str(default)
-    )
+    if isinstance(default, bool):
+        return str(default).lower()
+    return "" if default is None else str(default)
 
 
 def process_start() -> float:

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import signal
 import sys
 import warnings
@@ -60,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         if group.size > 1:
             group.abort(128 + signal.SIGPIPE)
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for Python's last flush
+        signals.discard_output()
         return 128 + signal.SIGPIPE
     except BaseException as error:
         if group.size == 1 and isinstance(error, KeyboardInterrupt):

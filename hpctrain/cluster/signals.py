@@ -70,7 +70,12 @@ def write_out(text: str) -> None:
     except BrokenPipeError:
         if not received:
             raise
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output()
+
+
+def discard_output() -> None:
+    """For a closed pipe, on which even Python's last flush would fail."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def ignore(_worker: int = 0) -> None:

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from hpctrain.cluster import signals
+from hpctrain.report.speed import PHASES
 from hpctrain.train.feed import Feed
 from hpctrain.train.job import Observer
 from hpctrain.train.progress import Progress, Record
@@ -47,7 +48,7 @@ def print_close(summary: dict[str, Any]) -> None:
         say(f"Keeping the weights of epoch {summary['kept_epoch']}, which had the lowest loss")
     say(f"Neural net training time: {summary['train_seconds']:.2f} s")
     mine = summary["rank_seconds"][0]
-    say(*(f"{n.capitalize()}: {mine[n]:.2f} s" for n in ("reading", "computing", "exchanging")))
+    say(*(f"{n.capitalize()}: {mine[n]:.2f} s" for n in PHASES))
     found = {label: summary.get(f"valid_{name}") for name, label in _METRICS.items()}
     if fields := [f"Validation {label}: {v:.4g}" for label, v in found.items() if v is not None]:
         say(*fields)

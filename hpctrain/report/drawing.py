@@ -13,6 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from hpctrain.report.page import one_line
+
 BLUE, ORANGE, GREEN, GREY = "#2a6fb0", "#e07b22", "#3a9a6b", "#9aa3ad"
 COLOURS = (BLUE, ORANGE, GREEN, "#c2434f", "#8560b0")
 
@@ -104,7 +106,7 @@ def plot_by_epoch(axes: Axes, values: np.ndarray, most: int = 2000, **style: Any
 
 
 def shortened(text: str, most: int) -> str:
-    line = "".join(letter if letter.isprintable() else " " for letter in text)
+    line = one_line(text)
     return line if len(line) <= most else f"{line[: most // 2]}…{line[1 - most // 2 :]}"
 
 

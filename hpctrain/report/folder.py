@@ -28,6 +28,14 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
 
+    def has_checkpoints(self) -> bool:
+        return any(self.checkpoints.glob("step-*.pt"))
+
+    def has_results(self) -> bool:
+        """Whether there is anything to lose, such as a checkpoint that is set aside."""
+        has_epochs = self.metrics.exists() and self.metrics.stat().st_size > 0
+        return has_epochs or self.model.exists() or any(self.checkpoints.glob("step-*"))
+
     def remove_leftovers(self) -> None:
         """What a killed job was writing. Only for the job that owns the folder."""
         for path in (self.config, self.identity, self.metrics, self.summary, self.model):

@@ -58,6 +58,10 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:.2f} s" if seconds < 60 else format_duration(seconds)
 
 
+def one_line(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+
+
 def as_text(value: Any) -> str:
     """A setting's value as one would write it in YAML."""
     return str(value) if type(value) in (str, int, float) else _to_json(value)

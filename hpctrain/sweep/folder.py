@@ -8,7 +8,7 @@ from typing import Any
 
 from hpctrain import atomic
 from hpctrain.errors import InputError
-from hpctrain.report.folder import FORMAT, RunFolder, read_json
+from hpctrain.report.folder import FORMAT, read_json
 from hpctrain.sweep.definition import Sweep
 
 _STORED = [field.name for field in fields(Sweep) if field.name != "out"]
@@ -70,11 +70,6 @@ class TrialFolder:
 
     def note_end(self, state: str, error: str | None = None) -> None:
         _write(self.note, read_json(self.note) | {"ended": state, "error": error})
-
-    def has_results(self) -> bool:
-        run = RunFolder(self.path)
-        has_epochs = run.metrics.exists() and run.metrics.stat().st_size > 0
-        return has_epochs or run.model.exists() or any(run.checkpoints.glob("step-*"))
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from hpctrain.errors import InputError, listing
+from hpctrain.report.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
 from hpctrain.sweep.definition import Sweep, changes
-from hpctrain.sweep.folder import SweepFolder, TrialFolder, trial_name
+from hpctrain.sweep.folder import SweepFolder, trial_name
 from hpctrain.sweep.states import Queue, standing_of
 
 
@@ -75,7 +76,7 @@ def _require_same_trials(path: Path, old: Sweep, new: Sweep) -> None:
             continue
         state = standing_of(old, number, queue).state
         is_active = state in ("queued", "running")
-        if is_active or TrialFolder(old.out, number).has_results():
+        if is_active or RunFolder(old.out / trial_name(number)).has_results():
             raise InputError(
                 f"{path} has changed since {old.out / trial_name(number)} "
                 f"{'was submitted' if state == 'queued' else 'started'}: {'; '.join(found[:8])}. "

@@ -8,7 +8,7 @@ from typing import Any
 from hpctrain import atomic
 from hpctrain.errors import InputError, warn
 from hpctrain.report.folder import RunFolder
-from hpctrain.report.page import as_text, duration
+from hpctrain.report.page import as_text, duration, one_line
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.sweep.definition import METRICS, Sweep
 from hpctrain.sweep.folder import SweepFolder, trial_name
@@ -87,17 +87,13 @@ def table(ranking: Ranking) -> list[str]:
         if trial.reason:
             by_reason.setdefault(trial.reason, []).append(str(trial.number))
     for reason, numbers in by_reason.items():
-        lines.append(f"Trial{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {_one_line(reason)}")
+        lines.append(f"Trial{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {one_line(reason)}")
     return lines
 
 
 def _cell(value: Any) -> str:
-    text = _one_line(as_text(value))
+    text = one_line(as_text(value))
     return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
-
-
-def _one_line(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def _write_csv(ranking: Ranking, folder: SweepFolder) -> None:

@@ -108,7 +108,7 @@ def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[dict, dict
         note = read_json(trial.note)
     if note and not (found := changes(note["settings"], sweep.identity_of(number))):
         return note, summary
-    if (note or summary) and trial.has_results():
+    if (note or summary) and RunFolder(trial.path).has_results():
         cause = "; ".join(found[:8]) if note else "the sweep did not start it"
         raise InputError(f"{trial.path} holds another run: {cause}. Remove that folder.")
     return {}, {}
