@@ -5,8 +5,10 @@ import pytest
 from hypothesis import settings
 
 from hpctrain.cluster import signals
+from tests.browser import browser  # noqa: F401
 from tests.slurm import slurm  # noqa: F401
 from tests.support import LOCAL_MPI
+from tests.sweeping import command, project  # noqa: F401
 
 os.environ.update(LOCAL_MPI)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=80)

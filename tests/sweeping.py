@@ -13,6 +13,7 @@ import torch
 from hpctrain import DistributedTrainer
 from hpctrain.cli.main import main
 from tests import support
+from tests.training import summary
 
 # 80 training rows make 4 steps an epoch.
 BASE = {
@@ -61,10 +62,6 @@ def results(out="out"):
 
 def column(name, out="out"):
     return [row[name] for _, row in sorted(results(out).items())]
-
-
-def summary(run):
-    return json.loads(Path(run, "summary.json").read_text())
 
 
 def assert_equals_lone_fit(trial, **settings):

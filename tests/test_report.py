@@ -1,6 +1,5 @@
 """The pages, as Chromium shows them."""
 
-# ruff: noqa: F811 (fixtures are imported)
 import json
 import re
 from pathlib import Path
@@ -14,16 +13,8 @@ from hpctrain.report import drawing, speed
 from hpctrain.report.folder import RunFolder, write_json
 from hpctrain.report.run_page import write_run_page
 from tests import support
-from tests.browser import browser  # noqa: F401
-from tests.sweeping import (  # noqa: F401
-    BASE,
-    FATED,
-    command,
-    project,
-    results,
-    summary,
-    write_sweep,
-)
+from tests.sweeping import BASE, FATED, results, write_sweep
+from tests.training import summary
 
 pytestmark = pytest.mark.usefixtures("project")
 MARKUP = '</td></script></svg><img src="x.png"><script>document.title = 1</script> $\\x$ & 語'

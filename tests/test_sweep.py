@@ -1,6 +1,5 @@
 """Running and ranking trials without SLURM."""
 
-# ruff: noqa: F811 (fixtures are imported)
 import json
 import os
 import shutil
@@ -11,17 +10,8 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.sweeping import (  # noqa: F401
-    FATED,
-    assert_equals_lone_fit,
-    column,
-    command,
-    project,
-    results,
-    summary,
-    wait_until,
-    write_sweep,
-)
+from tests.sweeping import FATED, assert_equals_lone_fit, column, results, wait_until, write_sweep
+from tests.training import summary
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -1,6 +1,5 @@
 """What a sweep file means, and what is refused. Nothing here trains."""
 
-# ruff: noqa: F811 (fixtures are imported)
 import hashlib
 import math
 import re
@@ -15,7 +14,7 @@ from hpctrain.sweep.opening import open_sweep
 from hpctrain.sweep.resources import Resources
 from hpctrain.sweep.trials import settings_of
 from tests import support
-from tests.sweeping import FATED, command, project, write_sweep  # noqa: F401
+from tests.sweeping import FATED, write_sweep
 
 pytestmark = pytest.mark.usefixtures("project")
 

@@ -1,23 +1,13 @@
 """Sweeps as arrays in a real SLURM."""
 
-# ruff: noqa: F811 (fixtures are imported)
 import re
 from pathlib import Path
 
 import pytest
 
 from tests import support
-from tests.sweeping import (  # noqa: F401
-    FATED,
-    assert_equals_lone_fit,
-    column,
-    command,
-    project,
-    results,
-    summary,
-    wait_until,
-    write_sweep,
-)
+from tests.sweeping import FATED, assert_equals_lone_fit, column, results, wait_until, write_sweep
+from tests.training import summary
 
 pytestmark = pytest.mark.usefixtures("project")
 AWKWARD = """it's "a" $(touch ran) `touch ran` #1 50%A"""

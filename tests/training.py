@@ -1,6 +1,7 @@
 """Small data, models and comparisons that the trainer's tests share."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ def metrics(run):
 
 
 def summary(run):
-    return json.loads((run / "summary.json").read_text())
+    return json.loads(Path(run, "summary.json").read_text())
 
 
 def flags(**settings):
