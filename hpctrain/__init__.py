@@ -6,7 +6,7 @@ from hpctrain.errors import InputError, Interrupted, RunError
 from hpctrain.lazy import exporting
 
 if TYPE_CHECKING:
-    from hpctrain.train.batch_sources import TestDataBase, TrainDataBase
+    from hpctrain.loaders.own_batches import TestDataBase, TrainDataBase
     from hpctrain.trainer import DistributedTrainer, load_model
 
 __version__ = "0.1.0"
@@ -23,8 +23,8 @@ __getattr__ = exporting(
     __name__,
     {
         "DistributedTrainer": "hpctrain.trainer",
-        "TestDataBase": "hpctrain.train.batch_sources",
-        "TrainDataBase": "hpctrain.train.batch_sources",
+        "TestDataBase": "hpctrain.loaders.own_batches",
+        "TrainDataBase": "hpctrain.loaders.own_batches",
         "load_model": "hpctrain.trainer",
     },
 )

@@ -10,23 +10,24 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
-from hpctrain.assembly import model_file, networks
-from hpctrain.assembly.feeds import Feeder
-from hpctrain.assembly.fields import layout_of, trained_lengths
-from hpctrain.assembly.fitting import fit
-from hpctrain.assembly.jobs import conversion_for, make_loss, require_fitting_rows
-from hpctrain.assembly.machine import on_machine
-from hpctrain.assembly.optimizers import main_loss, optimizer_specs
-from hpctrain.assembly.plan import Callback, Plan
-from hpctrain.assembly.predicting import predict
-from hpctrain.cluster.failure import failing_together
-from hpctrain.cluster.joining import join
+from hpctrain.builders import models as networks
+from hpctrain.builders.fields import layout_of, trained_lengths
+from hpctrain.builders.jobs import conversion_for, make_loss, require_fitting_rows
+from hpctrain.builders.loaders import Feeder
+from hpctrain.builders.optimizers import main_loss, optimizer_specs
+from hpctrain.builders.runtime import on_machine
+from hpctrain.distributed.failure import failing_together
+from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
-from hpctrain.models.network import Network
+from hpctrain.loaders.randomness import borrowing_generators
+from hpctrain.models.scaled import Network
+from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
+from hpctrain.settings.run_spec import Callback, Plan
 from hpctrain.settings.values import is_object
 from hpctrain.train.evaluation import Forward, evaluate
-from hpctrain.train.randomness import borrowing_generators
+from hpctrain.workflows.fitting import fit
+from hpctrain.workflows.predicting import predict
 
 History = dict[str, list[Any]]
 
@@ -146,7 +147,7 @@ class DistributedTrainer:
         return Network(networks.own_model(self._plan) or self._plan["model"])
 
     def _fit_on_local_ranks(self, ranks: int, plan: Plan, train: Any, valid: Any) -> History:
-        from hpctrain.cluster.local import run_on_ranks
+        from hpctrain.distributed.local import run_on_ranks
 
         work = partial(_fit_as_a_local_rank, plan, train, valid, self._network)
         saved, states, history = run_on_ranks(ranks, work)

@@ -3,10 +3,10 @@
 import argparse
 from functools import partial
 
-from hpctrain.assembly.plan import Plan
 from hpctrain.cli.flags import add_settings, given_settings, process_start
 from hpctrain.cli.local_ranks import on_ranks
-from hpctrain.cluster.joining import join
+from hpctrain.distributed.joining import join
+from hpctrain.settings.run_spec import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int | None:
 
 
 def _check(plan: Plan) -> int:
-    from hpctrain.assembly.checkup import check
+    from hpctrain.workflows.checkup import check
 
     group, failed = join(), False
     for verdict, subject, words in check(plan, group):

@@ -24,10 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hpctrain.assembly import exporting, model_file
-    from hpctrain.assembly.example_rows import example_rows
-    from hpctrain.assembly.output_file import require_target
-    from hpctrain.assembly.plan import Plan
+    from hpctrain.runs import model_file
+    from hpctrain.settings.run_spec import Plan
+    from hpctrain.workflows import exporting
+    from hpctrain.workflows.example_rows import example_rows
+    from hpctrain.workflows.output_file import require_target
 
     require_target(arguments.file, arguments.run, arguments.data)
     saved = model_file.read_model(arguments.run)

@@ -5,11 +5,11 @@ import gc
 import importlib
 from functools import cache, partial
 
-from hpctrain.assembly.plan import Plan
 from hpctrain.cli.flags import add_settings, given_settings, process_start
 from hpctrain.cli.local_ranks import on_ranks
-from hpctrain.cluster.joining import join
+from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
+from hpctrain.settings.run_spec import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int | None:
 
 def _fit(plan: Plan) -> None:
     _load_torch()
-    from hpctrain.assembly.fitting import fit
+    from hpctrain.workflows.fitting import fit
 
     fit(plan, join())
 
@@ -37,7 +37,7 @@ def _load_torch() -> None:
     """Its objects live to the end, so searching them for garbage would only slow the start."""
     gc.disable()
     try:
-        importlib.import_module("hpctrain.assembly.fitting")
+        importlib.import_module("hpctrain.workflows.fitting")
         gc.freeze()
     finally:
         gc.enable()

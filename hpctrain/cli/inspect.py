@@ -11,7 +11,7 @@ from hpctrain.errors import InputError, listing
 from hpctrain.units import format_size, parse_size
 
 if TYPE_CHECKING:
-    from hpctrain.data.survey import Entry, Family
+    from hpctrain.inspection.survey import Entry, Family
 
 _MOST_FIELDS = 40
 _MOST_FILES_NAMED = 4
@@ -24,10 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from hpctrain.data.advice import advise
-    from hpctrain.data.blocks import DEFAULT_BUDGET
-    from hpctrain.data.paths import find_files
-    from hpctrain.data.survey import survey
+    from hpctrain.data.reader.blocks import DEFAULT_BUDGET
+    from hpctrain.data.sources.paths import find_files
+    from hpctrain.inspection.advice import advise
+    from hpctrain.inspection.survey import survey
 
     budget = parse_size(args.memory_budget or DEFAULT_BUDGET)
     families, failures = survey(find_files(args.paths))

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int | None:
-    from hpctrain.cluster.horovod_build import BuildError, check_archive
-    from hpctrain.cluster.horovod_check import RANKS, find_fault
+    from hpctrain.horovod_install.build import BuildError, check_archive
+    from hpctrain.horovod_install.check import RANKS, find_fault
 
     if args.source:
         check_archive(args.source)
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> int | None:
 
 
 def _install(archive: Path | None, rebuild: bool) -> None:
-    from hpctrain.cluster.horovod_build import VERSION, Build
-    from hpctrain.cluster.horovod_tools import find_toolchain
+    from hpctrain.horovod_install.build import VERSION, Build
+    from hpctrain.horovod_install.tools import find_toolchain
 
     build = Build(find_toolchain())
     wheel = None if rebuild else build.cached_wheel()

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from hpctrain.cluster import signals
-from hpctrain.cluster.joining import join
+from hpctrain.distributed.joining import join
 
 
 def on_ranks(ranks: int | None, work: Callable[[], int | None]) -> int | None:
     """Do `work` on that many local ranks, or right here if a launcher has started this one."""
     if (ranks or 1) == 1 or join().size > 1:
         return work()
-    from hpctrain.cluster.local import RanksFailed, run_on_ranks
+    from hpctrain.distributed.local import RanksFailed, run_on_ranks
 
     try:
         return run_on_ranks(ranks or 1, work, saves=signals.is_listening())

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hpctrain import __version__
-from hpctrain.cluster import failure, signals
-from hpctrain.cluster.group import Group
+from hpctrain.cluster import signals
+from hpctrain.distributed import failure
+from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted, near_choices
 
 COMMANDS = {
@@ -50,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     group = Group()
     try:
         if _starts_with(words, _COLLECTIVE) and not wants_help:
-            from hpctrain.cluster.joining import join
+            from hpctrain.distributed.joining import join
 
             group = join()
         return _run(words)

@@ -9,7 +9,7 @@ from hpctrain.errors import InputError, listing
 from hpctrain.units import format_size
 
 if TYPE_CHECKING:
-    from hpctrain.data.pack.packer import Summary
+    from hpctrain.pack.packer import Summary
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -61,10 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from hpctrain.data.pack.folder import OutputFolder
-    from hpctrain.data.pack.packer import pack
-    from hpctrain.data.pack.sources import open_sources
-    from hpctrain.data.pack.text import TableFormat
+    from hpctrain.pack.folder import OutputFolder
+    from hpctrain.pack.packer import pack
+    from hpctrain.pack.sources import open_sources
+    from hpctrain.pack.text import TableFormat
 
     ids = [args.ids] if args.ids else []
     asked = {"x": args.inputs, "y": args.targets, "w": args.weights, "ids": ids}

@@ -7,7 +7,7 @@ from typing import Any
 
 from hpctrain.cli.flags import add_settings, given_settings
 from hpctrain.cli.local_ranks import on_ranks
-from hpctrain.cluster.joining import join
+from hpctrain.distributed.joining import join
 from hpctrain.settings.checking import make_settings, overlaid
 
 # How the run was launched says nothing about this job, so these start from their defaults.
@@ -36,11 +36,11 @@ def run(arguments: argparse.Namespace) -> int | None:
 
 
 def _predict(arguments: argparse.Namespace, given: dict[str, Any]) -> None:
-    from hpctrain.assembly import model_file
-    from hpctrain.assembly.machine import on_machine
-    from hpctrain.assembly.output_file import require_target
-    from hpctrain.assembly.plan import Plan
-    from hpctrain.assembly.prediction_file import predict_to_file
+    from hpctrain.builders.runtime import on_machine
+    from hpctrain.runs import model_file
+    from hpctrain.settings.run_spec import Plan
+    from hpctrain.workflows.output_file import require_target
+    from hpctrain.workflows.prediction_file import predict_to_file
 
     group = join()
     group.first(lambda: require_target(arguments.file, arguments.run, arguments.data))

@@ -1,1 +1,1 @@
-"""The job: who this rank is, how ranks talk, and how they fail together."""
+"""The host: its launcher, scheduler, signals and devices. Nothing here talks to other ranks."""

@@ -10,19 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
+from hpctrain._comm import Alone, Communicator
 from hpctrain.data.batch import Batch, take, view
-from hpctrain.data.blocks import DEFAULT_BUDGET, Blocks
-from hpctrain.data.catalog import Catalog
 from hpctrain.data.fields import Field, Fields, named_fields
-from hpctrain.data.fingerprint import fingerprint
-from hpctrain.data.hdf5 import require_unchanged
 from hpctrain.data.order import Epoch
-from hpctrain.data.paths import Paths
-from hpctrain.data.reading import Table
-from hpctrain.data.selection import Selection, hold_out_rows, hold_out_trajectories
-from hpctrain.data.serving import from_memory, serve, slots_of
-from hpctrain.data.sharing import Alone, Communicator
-from hpctrain.data.streaming import stream
+from hpctrain.data.reader.blocks import DEFAULT_BUDGET, Blocks
+from hpctrain.data.reader.catalog import Catalog
+from hpctrain.data.reader.fingerprint import fingerprint
+from hpctrain.data.reader.reading import Table
+from hpctrain.data.reader.selection import Selection, hold_out_rows, hold_out_trajectories
+from hpctrain.data.reader.serving import from_memory, serve, slots_of
+from hpctrain.data.reader.streaming import stream
+from hpctrain.data.sources.hdf5.files import require_unchanged
+from hpctrain.data.sources.paths import Paths
 from hpctrain.errors import InputError, near_choices, require_at_least
 from hpctrain.units import parse_size
 

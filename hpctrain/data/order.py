@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.data.catalog import edges_of
+from hpctrain.data.reader.catalog import edges_of
 from hpctrain.data.seeds import Purpose, generator
 from hpctrain.data.sizing import ceil_div, share
 

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from hpctrain.data.batch import Batch, view
 from hpctrain.data.dataset import ShardedDataset
-from hpctrain.data.serving import count_steps, slots_of
+from hpctrain.data.reader.serving import count_steps, slots_of
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import require_at_least
 

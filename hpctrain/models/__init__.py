@@ -1,1 +1,1 @@
-"""The built-in network, scaling, losses, and the model file."""
+"""The built-in models, and the scaling around any model."""

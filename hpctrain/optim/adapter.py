@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpctrain.cluster.lean import LeanOptimizer
+from hpctrain._torch_compat import LeanOptimizer
 from hpctrain.errors import InputError, listing
 from hpctrain.optim.gathered import GatheredOptimizer
 

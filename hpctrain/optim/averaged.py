@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpctrain.cluster.lean import LeanOptimizer
+from hpctrain._torch_compat import LeanOptimizer
 
 _CLASSES = {
     "adam": "Adam",

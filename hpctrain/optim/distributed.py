@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpctrain.cluster.backends import start_backend
-from hpctrain.cluster.joining import join
+from hpctrain.distributed.agreement import broadcast_tensors, require_same_layout
+from hpctrain.distributed.backends import start_backend
+from hpctrain.distributed.exchange import FlatGradients
+from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError, require_at_least
-from hpctrain.optim.agreement import broadcast_tensors, require_same_layout
-from hpctrain.optim.flat import FlatGradients
 
 
 def require_plain_steps(optimizer: Optimizer) -> None:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from hpctrain._options import Keys, Value
 from hpctrain.errors import InputError
 from hpctrain.optim.gathered import GatheredOptimizer
-from hpctrain.optim.gathered.keys import Keys, Value
 from hpctrain.optim.gathered.registry import REGISTERED
 from hpctrain.optim.gathered.torch_keys import AVERAGED, check_nesterov
 

@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hpctrain._options import Value
 from hpctrain.errors import InputError, listing
-from hpctrain.optim.gathered.keys import Value
 from hpctrain.optim.kinds import DEFAULT_KIND, LOSS_KEY, check_together, keys_of, uses_jacobian
 from hpctrain.units import format_size
 

@@ -1,1 +1,1 @@
-"""Console lines, the run folder's files and the HTML page. Nothing here calls a collective."""
+"""Console lines and HTML pages, from finished numbers. Nothing here calls a collective."""

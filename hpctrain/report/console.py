@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from hpctrain.cluster import signals
+from hpctrain.loaders.loader import Feed
 from hpctrain.report.speed import PHASES
-from hpctrain.train.feed import Feed
 from hpctrain.train.job import Observer
 from hpctrain.train.progress import Progress, Record
 from hpctrain.units import format_duration

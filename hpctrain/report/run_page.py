@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from hpctrain.cluster.lease import is_in_use
 from hpctrain.errors import InputError
 from hpctrain.report import drawing, run_figures, speed
-from hpctrain.report.folder import RunFolder, read_json
 from hpctrain.report.page import METRIC_NAMES, duration, number, write_page
+from hpctrain.runs.folder import RunFolder, read_json
+from hpctrain.runs.lease import is_in_use
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.yaml_file import read_settings
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from hpctrain import atomic
 from hpctrain.errors import InputError
-from hpctrain.report.folder import FORMAT, read_json
+from hpctrain.runs.folder import FORMAT, read_json
 from hpctrain.sweep.definition import Sweep
 
 _STORED = [field.name for field in fields(Sweep) if field.name != "out"]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hpctrain.errors import InputError, listing
-from hpctrain.report.folder import RunFolder
+from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
 from hpctrain.sweep.definition import Sweep, changes
 from hpctrain.sweep.folder import SweepFolder, trial_name

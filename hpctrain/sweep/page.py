@@ -4,8 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpctrain.errors import InputError
-from hpctrain.report.folder import RunFolder
 from hpctrain.report.sweep_page import MOST_TRIALS, Trial, thin_curve, write_sweep_page
+from hpctrain.runs.folder import RunFolder
 from hpctrain.sweep.definition import Sweep
 from hpctrain.sweep.folder import trial_name
 from hpctrain.sweep.results import rank

@@ -7,8 +7,8 @@ from typing import Any
 
 from hpctrain import atomic
 from hpctrain.errors import InputError, warn
-from hpctrain.report.folder import RunFolder
 from hpctrain.report.page import as_text, duration, one_line
+from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.sweep.definition import METRICS, Sweep
 from hpctrain.sweep.folder import SweepFolder, trial_name

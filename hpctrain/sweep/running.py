@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from hpctrain.assembly.plan import Plan
-from hpctrain.cluster import failure, signals, slurm
-from hpctrain.cluster.group import Group
-from hpctrain.cluster.joining import join
-from hpctrain.cluster.lease import Lease, is_in_use
-from hpctrain.cluster.local import RanksFailed, run_on_ranks
+from hpctrain.cluster import signals, slurm
+from hpctrain.distributed import failure
+from hpctrain.distributed.group import Group
+from hpctrain.distributed.joining import join
+from hpctrain.distributed.local import RanksFailed, run_on_ranks
 from hpctrain.errors import InputError, Interrupted, warn
-from hpctrain.report.folder import read_json
 from hpctrain.report.page import as_text
+from hpctrain.runs.folder import read_json
+from hpctrain.runs.lease import Lease, is_in_use
+from hpctrain.settings.run_spec import Plan
 from hpctrain.sweep.definition import Sweep, changes
 from hpctrain.sweep.folder import SweepFolder, TrialFolder
 from hpctrain.sweep.states import Queue, new_summary, own_files, survey
@@ -133,7 +134,7 @@ class _Turn:
 
 
 def _fit(plan: Plan, trial: TrialFolder) -> None:
-    from hpctrain.assembly.fitting import fit
+    from hpctrain.workflows.fitting import fit
 
     group = join()
     group.last_words = partial(trial.note_end, "failed")  # until fit has claimed the folder

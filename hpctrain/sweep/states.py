@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from hpctrain.cluster import slurm
 from hpctrain.errors import InputError, RunError, warn
-from hpctrain.report.folder import RunFolder, read_json
+from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.sweep.definition import METRICS, Sweep, changes
 from hpctrain.sweep.folder import SweepFolder, TrialFolder
 
@@ -120,7 +120,7 @@ def new_summary(note: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]
 
 
 def _is_running(trial: TrialFolder, note: dict, summary: dict, queue: Queue) -> bool:
-    from hpctrain.cluster.lease import is_in_use  # slow to load, and idle in a finished sweep
+    from hpctrain.runs.lease import is_in_use  # slow to load, and idle in a finished sweep
 
     if note and not note["ended"] and is_in_use(trial.turn, queue.live if note["job"] else None):
         return True

@@ -7,8 +7,8 @@ from contextlib import chdir, suppress
 
 from hpctrain import atomic
 from hpctrain.cluster import slurm
-from hpctrain.cluster.lease import Lease
 from hpctrain.errors import InputError, RunError, warn
+from hpctrain.runs.lease import Lease
 from hpctrain.sweep.definition import Sweep
 from hpctrain.sweep.folder import SweepFolder
 from hpctrain.sweep.resources import Options, Resources
@@ -98,7 +98,7 @@ def _tasks(numbers: list[int], packed: int, ids: int) -> Tasks:
 
 def _warn_of_missing_data(sweep: Sweep) -> None:
     """Not an error, since an earlier job or the setup lines may yet put it there."""
-    from hpctrain.data.paths import find_files
+    from hpctrain.data.sources.paths import find_files
 
     for name in ("train", "valid"):
         swept = sweep.grid.get(name) or sweep.drawn.get(name)

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from hpctrain.errors import InputError
-from hpctrain.models.importing import find
 from hpctrain.optim.kinds import keys_of
 from hpctrain.optim.lines import OptimizerLine, parse_optimizers, with_option
 from hpctrain.settings.checking import make_settings, overlaid
 from hpctrain.settings.schema import Settings
+from hpctrain.settings.user_code import find
 from hpctrain.sweep.definition import Sweep
 from hpctrain.sweep.folder import trial_name
 

@@ -1,1 +1,1 @@
-"""The loop, and what it feeds on, measures and saves."""
+"""The training loop, its step, and validation."""

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from hpctrain.cluster.group import Group
+from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
-from hpctrain.models.losses import Loss
+from hpctrain.loaders.loader import Feed
+from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.targets import labels_for, spread
 from hpctrain.models.mlp import MLP
-from hpctrain.models.network import Network, as_tuple
-from hpctrain.models.targets import labels_for, spread
-from hpctrain.train.feed import Feed
-from hpctrain.train.moments import Moments
-from hpctrain.train.parts import Part
+from hpctrain.models.scaled import Network, as_tuple
+from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.moments import Moments
 
 _VALUES_AT_ONCE = 1 << 18
 

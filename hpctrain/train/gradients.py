@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpctrain.models.losses import Loss
-from hpctrain.models.network import as_tuple
-from hpctrain.models.targets import spread
+from hpctrain.distributed.exchange import FlatGradients
+from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.targets import spread
+from hpctrain.models.scaled import as_tuple
 from hpctrain.optim.adapter import GatheredAdapter
-from hpctrain.optim.flat import FlatGradients
+from hpctrain.tasks.losses import Loss
 from hpctrain.train.evaluation import Forward
-from hpctrain.train.parts import Part
 
 
 class Objective(NamedTuple):

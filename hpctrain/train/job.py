@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from hpctrain.cluster.group import Group
-from hpctrain.models.losses import Loss
-from hpctrain.models.network import Network
+from hpctrain.distributed.group import Group
+from hpctrain.loaders.loader import Feed
+from hpctrain.models.scaled import Network
 from hpctrain.optim.schedule import Schedule
-from hpctrain.train.alarm import Alarm
+from hpctrain.tasks.losses import Loss
 from hpctrain.train.best import InMemory
 from hpctrain.train.evaluation import Forward
-from hpctrain.train.feed import Feed
+from hpctrain.train.policies import Alarm
 from hpctrain.train.progress import Limits, Progress, Record
 from hpctrain.train.step import LossScale, Stepper
 

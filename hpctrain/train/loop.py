@@ -5,13 +5,13 @@ from itertools import count
 from time import perf_counter
 
 from hpctrain.cluster import signals
+from hpctrain.distributed.agreement import broadcast_tensors
 from hpctrain.errors import InputError, RunError, warn
-from hpctrain.optim.agreement import broadcast_tensors
-from hpctrain.train.alarm import Requests
+from hpctrain.loaders.randomness import seed_place
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.job import Job
+from hpctrain.train.policies import Requests
 from hpctrain.train.progress import Record
-from hpctrain.train.randomness import seed_place
 from hpctrain.train.step import Outcome
 
 _WARNINGS_PER_EPOCH = 3

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from hpctrain.cluster.group import Group
+from hpctrain.distributed.exchange import FlatGradients
+from hpctrain.distributed.group import Group
 from hpctrain.errors import listing
+from hpctrain.loaders.micro_batch import Part
 from hpctrain.optim.adapter import GatheredAdapter
-from hpctrain.optim.flat import FlatGradients
-from hpctrain.train.alarm import Requests
 from hpctrain.train.gradients import Backpropagation
-from hpctrain.train.parts import Part
+from hpctrain.train.policies import Requests
 
 NOTES = 6 + len(Requests._fields)
 

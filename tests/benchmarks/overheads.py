@@ -17,11 +17,11 @@ import numpy as np
 import torch
 
 from hpctrain import DistributedTrainer, Interrupted
-from hpctrain.assembly.fitting import fit
-from hpctrain.assembly.keeper import Keeper
-from hpctrain.assembly.plan import Plan
-from hpctrain.cluster.group import Group
-from hpctrain.train.alarm import Alarm
+from hpctrain.distributed.group import Group
+from hpctrain.runs.writer import Keeper
+from hpctrain.settings.run_spec import Plan
+from hpctrain.train.policies import Alarm
+from hpctrain.workflows.fitting import fit
 from tests.benchmarks.measure import Ratio, interleave, seconds
 from tests.benchmarks.training import launch, write_data
 from tests.support import ROOT, finish, python_on, start, write_h5

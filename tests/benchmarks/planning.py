@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from hpctrain.data.blocks import DEFAULT_BUDGET, Blocks
-from hpctrain.data.catalog import Catalog
-from hpctrain.data.columns import Column
 from hpctrain.data.fields import Field
-from hpctrain.data.hdf5 import Stamp
 from hpctrain.data.order import Epoch, InLanes
-from hpctrain.data.scan import Group, ScannedFile
-from hpctrain.data.selection import Selection
-from hpctrain.data.serving import slots_of
-from hpctrain.data.storage import Storage
+from hpctrain.data.reader.blocks import DEFAULT_BUDGET, Blocks
+from hpctrain.data.reader.catalog import Catalog
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.serving import slots_of
+from hpctrain.data.sources.columns import Column
+from hpctrain.data.sources.hdf5.files import Stamp
+from hpctrain.data.sources.hdf5.scan import Group, ScannedFile
+from hpctrain.data.sources.hdf5.storage import Storage
 from hpctrain.units import parse_size
 from tests.benchmarks.measure import Ratio, interleave, seconds
 

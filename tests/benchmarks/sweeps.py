@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from hpctrain.cli.main import main
-from hpctrain.report.folder import RunFolder, read_json, write_json
+from hpctrain.runs.folder import RunFolder, read_json, write_json
 from hpctrain.sweep.folder import SweepFolder, TrialFolder
 from tests import support
 from tests.benchmarks.measure import Ratio, interleave, seconds

@@ -8,10 +8,10 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from hpctrain._options import POSITIVE, Keys, Value, rule_like
 from hpctrain.errors import InputError, require_at_least
 from hpctrain.optim.gathered import rows
 from hpctrain.optim.gathered.exchange import Communicator, through_root
-from hpctrain.optim.gathered.keys import POSITIVE, Keys, Value, rule_like
 
 Parameters = TypeVar("Parameters")
 

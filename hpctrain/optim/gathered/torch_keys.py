@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from hpctrain._options import NOT_NEGATIVE, Keys, Number, truth
 from hpctrain.errors import InputError
-from hpctrain.optim.gathered.keys import NOT_NEGATIVE, Keys, Number, truth
 
 
 def _split_betas(given: Any) -> dict[str, Any]:

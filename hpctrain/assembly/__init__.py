@@ -1,1 +1,0 @@
-"""Turns settings into objects once, and runs them."""

@@ -1,0 +1,1 @@
+"""Turns settings, data and the user's objects into a job, once."""

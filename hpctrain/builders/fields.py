@@ -1,0 +1,105 @@
+"""From the data settings to the reader's fields."""
+
+from collections.abc import Mapping
+
+from hpctrain._comm import Communicator
+from hpctrain.data import Field, ShardedDataset
+from hpctrain.data.fields import lengths_name
+from hpctrain.data.sources.paths import Paths
+from hpctrain.errors import InputError, near_choices
+from hpctrain.loaders.micro_batch import Layout
+from hpctrain.models.mlp import MLP
+from hpctrain.models.scaled import Network
+from hpctrain.settings.schema import Settings
+
+
+def layout_of(settings: Settings) -> Layout:
+    # With a window, one field may be both the input and the target.
+    repeated = set(settings.inputs) if settings.window else set()
+    targets = (f"{name} (next)" if name in repeated else name for name in settings.targets)
+    return Layout(tuple(settings.inputs), tuple(targets), tuple(settings.weights))
+
+
+def inputs_of(settings: Settings, network: Network) -> Layout:
+    """The fields that a trained network reads from files."""
+    if network.columns and len(network.columns) != len(settings.inputs):
+        raise InputError(
+            f"The model takes {len(network.columns)} input(s), and inputs names "
+            f"{len(settings.inputs)}. Set inputs to one field for each, in the model's order."
+        )
+    return Layout(tuple(settings.inputs))
+
+
+def trained_lengths(layout: Layout, network: Network) -> dict[str, int]:
+    """The built-in model and the scaling take padded rows only at the length they know."""
+    model = network.model
+    if not (isinstance(model, MLP) or network.scales):
+        return {}
+    inputs = [column.shape for column in network.columns]
+    scaled = [scale.mean.shape if scale else () for scale in network.target_scales]
+    targets = model.output_shapes if isinstance(model, MLP) else scaled
+    groups = (layout.inputs, inputs), (layout.targets, targets), (layout.weights, targets)
+    return {
+        name: shape[0]
+        for names, shapes in groups
+        for name, shape in zip(names, shapes, strict=False)
+        if shape
+    }
+
+
+def open_shards(
+    paths: Paths,
+    settings: Settings,
+    layout: Layout,
+    comm: Communicator,
+    *extra: str,
+    pad_to: Mapping[str, int] | None = None,
+) -> ShardedDataset:
+    """Fields that are padded anyway get the length in `pad_to`, and otherwise their longest."""
+    steps_in, steps_out = settings.window or (0, 0)
+    now, following = range(steps_in), range(steps_in, steps_in + steps_out)
+    wanted = [
+        *((name, name, now) for name in (*layout.inputs, *extra)),
+        *((n, path, following) for n, path in zip(layout.targets, settings.targets, strict=False)),
+        *((name, name, following) for name in layout.weights),
+    ]
+    lengths = {lengths_name(name) for name, _, _ in wanted}  # they come with their field
+    fields = {}
+    for name, path, steps in wanted:
+        # Rows that happen to be equally long must have their lengths too, if the model takes them.
+        padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in layout.inputs
+        if name not in lengths:
+            fields[name] = _field(path, steps, settings, padded and (pad_to or {}).get(name, True))
+    return ShardedDataset(
+        paths, fields, comm, memory_budget=settings.memory_budget, lanes=settings.lanes
+    )
+
+
+def fitted_layout(layout: Layout, data: ShardedDataset) -> Layout:
+    """The layout, checked. Two fields under other names than the defaults are input and target."""
+    names = list(data.shapes)
+    if layout.inputs == ("x",) and "x" not in names and len(names) <= 2:
+        if layout.targets == ("y",) and len(names) == 2:
+            layout = Layout((names[0],), (names[1],), layout.weights)
+        elif not layout.targets:
+            layout = Layout((names[0],))
+    for name in (*layout.inputs, *layout.targets, *layout.weights):
+        if name not in names:
+            raise InputError(f"The data has no field {name!r}. {near_choices(name, names)}")
+        if data.dtypes[name].kind not in "fiubc":
+            raise InputError(f"The field {name!r} holds text, and a model takes numbers.")
+    return layout
+
+
+def _field(path: str, steps: range, settings: Settings, pad: bool | int) -> Field:
+    constant = path in settings.constants
+    return Field(
+        path,
+        row_axis=settings.row_axis,
+        trajectory_axis=settings.trajectory_axis,
+        steps=None if constant else steps or None,
+        constant=constant,
+        pad=pad,
+        lengths=settings.lengths.get(path),
+        decode=settings.decode,
+    )

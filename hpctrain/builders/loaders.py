@@ -1,0 +1,170 @@
+"""From data in any form to feeds."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from hpctrain._comm import Alone
+from hpctrain.builders.fields import fitted_layout, layout_of, open_shards
+from hpctrain.builders.runtime import Machine
+from hpctrain.data import ShardedDataset, compute_batch_size
+from hpctrain.data.reader.selection import hold_out_rows
+from hpctrain.errors import InputError
+from hpctrain.loaders.indexed import ArrayFeed, DatasetFeed, whole_arrays
+from hpctrain.loaders.loader import Batching, Feed, ShardFeed
+from hpctrain.loaders.micro_batch import Conversion, Layout, Part
+from hpctrain.loaders.own_batches import BatchFeed, TestDataBase
+from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
+from hpctrain.settings.run_spec import Plan, are_paths
+
+_MOST_ARRAYS = 16
+
+
+class Feeder:
+    """Makes feeds for one model. All of its methods are collective."""
+
+    def __init__(
+        self, plan: Plan, machine: Machine, conversion: Conversion, layout: Layout | None = None
+    ) -> None:
+        settings = self._settings = plan.settings
+        self._group = machine.group
+        self._comm = Alone() if settings.per_rank else machine.group
+        self._batching = Batching(
+            layout or layout_of(settings), conversion, machine.device,
+            settings.batch_size or DEFAULT_BATCH_SIZE, machine.group.rank, machine.working,
+            seed=settings.seed, workers=settings.workers, per_rank=settings.per_rank,
+            collate_fn=plan.collate_fn,
+        )  # fmt: skip
+        self._transform = plan.transform
+
+    def for_training(self, train: Any, valid: Any) -> tuple[Feed, Feed | None]:
+        settings = self._settings
+        train = settings.train or None if train is None else train
+        valid = settings.valid or None if valid is None else valid
+        if train is None:
+            raise InputError("There is no training data. Set train to files, folders or patterns.")
+        if valid is not None and settings.valid_fraction:
+            raise InputError("Give validation data or valid_fraction, not both.")
+        fixed_shapes = settings.model == "mlp" or settings.standardize
+        source, chosen, valid_feed = self._opened(train), None, None
+        if valid is not None:
+            shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
+            lengths = {name: shape[0] for name, shape in shapes.items() if shape}
+            valid_feed = self.for_one_pass(valid, lengths)
+        elif settings.valid_fraction:
+            source, chosen, valid_feed = self._held_out(source)
+        rows = self._feed(source, self._batching, chosen).rows
+        batching = replace(
+            self._batching, step_freq=settings.step_freq, shuffle=settings.shuffle,
+            size=settings.batch_size or compute_batch_size(rows, settings.num_batches or 1),
+            drop_last=settings.drop_last, allow_duplicates=settings.allow_duplicates,
+            transform=self._transform,
+        )  # fmt: skip
+        feed = self._feed(source, batching, chosen)
+        _require_usable(feed, valid_feed, self._group.allgather(feed.rows))
+        if isinstance(feed, ShardFeed) and isinstance(valid_feed, ShardFeed):
+            _require_same_widths(feed, valid_feed, fixed_shapes)
+        return feed, valid_feed
+
+    def for_one_pass(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Feed:
+        return self._feed(self._opened(data, pad_to), self._batching)
+
+    def _opened(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Any:
+        if are_paths(data):
+            layout = self._batching.layout
+            return open_shards(data, self._settings, layout, self._comm, pad_to=pad_to)
+        if type(data) is TensorDataset and not self._batching.collate_fn:
+            data = data.tensors
+        if not self._batching.collate_fn:
+            data = _lists_as_arrays(data)
+        if _are_arrays(data):
+            return whole_arrays(self._batching.layout.split(data))
+        if isinstance(data, ShardedDataset | TestDataBase):
+            return data
+        is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+        if isinstance(data, DataLoader | IterableDataset) or not is_indexed:
+            hint = "Pass its dataset" if isinstance(data, DataLoader) else "Derive a TrainDataBase"
+            raise InputError(
+                f"Ranks cannot share a {type(data).__name__} exactly. {hint}, or give paths, a "
+                "ShardedDataset, a tuple of arrays or a Dataset with a length."
+            )
+        return data
+
+    def _held_out(self, source: Any) -> tuple[Any, np.ndarray | None, Feed]:
+        fraction, seed = self._settings.valid_fraction, self._settings.split_seed
+        if isinstance(source, TestDataBase):
+            raise InputError(
+                "valid_fraction cannot split a TrainDataBase. Give a TestDataBase too."
+            )
+        if isinstance(source, ShardedDataset):
+            rest, held_out = source.split(fraction, seed, self._comm)
+            return rest, None, self._feed(held_out, self._batching)
+        rows = source.rows if isinstance(source, Part) else len(source)
+        selection = hold_out_rows(rows, fraction, seed)
+        kept, held = (s.rows_at(np.arange(len(s))) for s in (selection.complement(rows), selection))
+        return source, kept, self._feed(source, self._batching, held)
+
+    def _feed(self, source: Any, batching: Batching, chosen: np.ndarray | None = None) -> Feed:
+        if isinstance(source, ShardedDataset):
+            return ShardFeed(
+                source, replace(batching, layout=fitted_layout(batching.layout, source))
+            )
+        if isinstance(source, TestDataBase):
+            return BatchFeed(source, batching)
+        return (ArrayFeed if isinstance(source, Part) else DatasetFeed)(source, batching, chosen)
+
+
+def _lists_as_arrays(data: Any) -> Any:
+    """Nested lists of plain numbers are rows, and must not be taken for several members."""
+    if isinstance(data, tuple):
+        return tuple(map(_lists_as_arrays, data))
+    if hasattr(data, "to_numpy"):  # indexing a data frame would pick columns
+        return data.to_numpy()
+    first = data
+    while isinstance(first, list) and first:
+        first = first[0]
+    if first is data or not isinstance(first, Number | np.bool_):
+        return data
+    try:
+        return np.array(data)
+    except ValueError:  # of uneven shape, as are pairs of input and target
+        return data
+
+
+def _are_arrays(data: Any) -> bool:
+    """A list may also be a map-style dataset of (input, target) pairs."""
+    if isinstance(data, list):
+        return len(data) <= _MOST_ARRAYS and all(hasattr(member, "shape") for member in data)
+    return isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor)
+
+
+def _require_usable(train: Feed, valid: Feed | None, rows_of_ranks: list[int]) -> None:
+    batching = train.batching
+    if not batching.per_rank and len(set(rows_of_ranks)) > 1:
+        raise InputError(
+            f"The ranks have different training data, of {min(rows_of_ranks)} to "
+            f"{max(rows_of_ranks)} rows. Give all the same, or set per_rank=True."
+        )
+    if not any(rows_of_ranks):
+        raise InputError("The training data has no rows.")
+    if valid and not (valid.rows or batching.per_rank):
+        raise InputError("The validation data has no rows.")
+    if batching.drop_last and max(rows_of_ranks) < batching.rows_per_step:
+        raise InputError(
+            f"drop_last leaves nothing of {train.rows} rows in steps of {batching.rows_per_step}. "
+            "Lower batch_size."
+        )
+
+
+def _require_same_widths(train: ShardFeed, valid: ShardFeed, fixed_shapes: bool | None) -> None:
+    for name, shape in train.data.shapes.items():
+        if fixed_shapes and valid.data.shapes.get(name, shape) != shape:
+            raise InputError(
+                f"A row of {name!r} has shape {list(shape)} in the training data and "
+                f"{list(valid.data.shapes[name])} in the validation data. They must agree."
+            )

@@ -1,0 +1,211 @@
+"""A run's numbered optimizers, and which parameters each one updates."""
+
+import inspect
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hpctrain.distributed.group import Group
+from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.optim.adapter import GatheredAdapter
+from hpctrain.optim.averaged import make_averaged
+from hpctrain.optim.distributed import DistributedOptimizer, require_plain_steps
+from hpctrain.optim.gathered import GatheredOptimizer, Kalman
+from hpctrain.optim.gathered.coupled import CoupledFilters
+from hpctrain.optim.kinds import gathered_class, keys_of
+from hpctrain.optim.lines import OptimizerLine, parse_optimizers
+from hpctrain.settings.run_spec import Plan
+from hpctrain.settings.user_code import find
+from hpctrain.settings.values import is_object
+
+# A module says which optimizer updates it through this attribute.
+INDEX_ATTRIBUTE = "optimizer_index"
+
+
+class Assigned(NamedTuple):
+    optimizer: Optimizer
+    loss_function: str | None
+    description: str
+
+
+def optimizer_specs(plan: Plan) -> dict[int, Any]:
+    """By number: lines, optimizer objects or factories."""
+    given = plan["optimizer"]
+    if "optimizer" in plan.objects:
+        items = given if isinstance(given, list | tuple) else [given]
+        return {
+            n: parse_optimizers(i)[0] if isinstance(i, str) else i for n, i in enumerate(items, 1)
+        }
+    if is_object(given):
+        find("optimizer", given)  # refuses, and says what to pass
+    return {line.index: line for line in parse_optimizers(given)}
+
+
+def main_loss(plan: Plan, specs: Mapping[int, Any]) -> Any:
+    """The loss that is reported: the setting, or else the one that all optimizers name."""
+    named = {getattr(spec, "loss_function", None) for spec in specs.values()}
+    return (named.pop() or "mse") if plan["loss"] == "mse" and len(named) == 1 else plan["loss"]
+
+
+def build_optimizers(
+    plan: Plan, specs: Mapping[int, Any], model: nn.Module, group: Group, updates: int | None
+) -> list[Assigned]:
+    owned = _assign(specs, model, plan.settings.optimizer_of)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("The model has no trainable parameters.")
+    built = []
+    for number, spec in specs.items():
+        if not (optimizer := _build(spec, owned[number], plan.settings.lr, group, updates)):
+            continue
+        require_plain_steps(optimizer)
+        _require_holding(optimizer, number, owned)
+        is_line = isinstance(spec, OptimizerLine)
+        name = (
+            str(spec).split(maxsplit=2)[2]
+            if is_line
+            else type(getattr(optimizer, "gathered", optimizer)).__name__
+        )
+        count = sum(parameter.numel() for parameter in owned[number].values())
+        description = name if len(specs) == 1 else f"{number} {name}, on {count:,} parameters"
+        built.append(Assigned(optimizer, spec.loss_function if is_line else None, description))
+    return _with_filters_coupled(built, updates)
+
+
+def _with_filters_coupled(built: list[Assigned], updates: int | None) -> list[Assigned]:
+    named: dict[str, Tensor] = {}
+    filters, sizes, descriptions, others = [], [], [], []
+    for one in built:
+        adapter = one.optimizer
+        if isinstance(adapter, GatheredAdapter) and isinstance(adapter.gathered, Kalman):
+            filters.append(adapter.gathered)
+            sizes.append(sum(parameter.numel() for parameter in adapter.parameters))
+            named |= adapter.named
+            descriptions.append(one.description)
+        else:
+            others.append(one)
+    if len(filters) < 2:
+        return built
+    coupled = GatheredAdapter(CoupledFilters(filters, sizes), named, updates or None)
+    return [Assigned(coupled, None, ", coupled with ".join(descriptions)), *others]
+
+
+def _build(
+    spec: Any, named: dict[str, Tensor], lr: float, group: Group, updates: int | None
+) -> Optimizer | None:
+    """None if there is nothing for it to update."""
+    if not (parameters := list(named.values())):
+        return None
+    kind = getattr(spec, "func", spec)
+    if isinstance(spec, OptimizerLine):
+        options: dict[str, Any] = {"lr": lr} if "lr" in keys_of(spec.kind).rules else {}
+        options |= spec.options
+        if not (gathered := gathered_class(spec.kind)):
+            return make_averaged(spec.kind, parameters, options)
+        spec = gathered(**options)
+    elif isinstance(kind, type) and issubclass(kind, GatheredOptimizer):
+        keywords = spec.keywords if isinstance(spec, partial) else {}
+        spec = spec(**({"lr": lr} if "lr" in kind._keys().rules else {}) | keywords)
+    if isinstance(spec, GatheredOptimizer):
+        # Unlike torch's, it cannot take in parameters that are unfrozen later.
+        if not any(parameter.requires_grad for parameter in parameters):
+            return None
+        spec.comm, spec.root = group, 0
+        return GatheredAdapter(spec, named, updates or None)
+    if isinstance(spec, Optimizer):
+        return spec.optimizer if isinstance(spec, DistributedOptimizer) else spec
+    takes_lr = isinstance(kind, type) and "lr" in inspect.signature(kind).parameters
+    takes_lr = takes_lr and "lr" not in getattr(spec, "keywords", {})
+    made = spec(parameters, lr=lr) if takes_lr else spec(parameters) if callable(spec) else spec
+    if not isinstance(made, Optimizer):
+        raise InputError(
+            f"optimizer must be a name, an optimizer or a factory of one, not {made!r}."
+        )
+    return made
+
+
+def _require_holding(
+    optimizer: Optimizer, number: int, owned: Mapping[int, Mapping[str, Tensor]]
+) -> None:
+    """An object or a factory chooses its own parameters, which must be those of its number."""
+    held = set(parameters_of(optimizer))
+    if left_out := [n for n, p in owned[number].items() if p.requires_grad and p not in held]:
+        raise InputError(_unowned(left_out))
+    for other in owned.keys() - {number}:
+        if shared := [name for name, parameter in owned[other].items() if parameter in held]:
+            raise InputError(_shared(shared[0], sorted([number, other])))
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _assign(
+    specs: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
+) -> dict[int, dict[str, Tensor]]:
+    claims = _claims(specs, model, patterns)
+    serves_all = len(specs) == 1 and not claims
+    owned: dict[int, dict[str, Tensor]] = {number: {} for number in specs}
+    unowned = []
+    for name, parameter in model.named_parameters():
+        numbers = list(specs) if serves_all else sorted(claims.get(parameter, ()))
+        if len(numbers) > 1:
+            raise InputError(_shared(name, numbers))
+        if numbers and numbers[0] not in specs:
+            raise InputError(
+                f"The parameter {name} asks for optimizer {numbers[0]}, and the run has only "
+                f"{listing(specs)}. Add the line `optimizer {numbers[0]}`."
+            )
+        if numbers:
+            owned[numbers[0]][name] = parameter
+        elif parameter.requires_grad:
+            unowned.append(name)
+    if unowned:
+        raise InputError(_unowned(unowned))
+    return owned
+
+
+def _claims(
+    specs: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
+) -> dict[Tensor, set[int]]:
+    """The setting `optimizer_of` replaces what the modules say."""
+    parts: dict[str, list[Tensor]] = {n: list(m.parameters()) for n, m in model.named_modules()}
+    parts |= {name: [parameter] for name, parameter in model.named_parameters()}
+    claimed = [(parameters_of(s), n) for n, s in specs.items() if isinstance(s, Optimizer)]
+    if not set(model.parameters()).issuperset(p for held, _ in claimed for p in held):
+        raise InputError("The optimizer holds parameters that are not the model's. Make it anew.")
+    for pattern, number in patterns.items():
+        if not (names := [name for name in parts if fnmatchcase(name, pattern)]):
+            raise InputError(
+                f"optimizer_of names {pattern!r}, which is no part of the model. "
+                f"{near_choices(pattern, filter(None, parts))}"
+            )
+        claimed += [(parts[name], number) for name in names]
+    for name, module in () if patterns else model.named_modules():
+        if isinstance(index := getattr(module, INDEX_ATTRIBUTE, None), Integral):
+            claimed.append((parts[name], int(index)))
+        elif index is not None:
+            raise InputError(
+                f"The {INDEX_ATTRIBUTE} of {name or 'the model'} must be an optimizer's number, "
+                f"not {index!r}."
+            )
+    claims: dict[Tensor, set[int]] = {}
+    for parameters, number in claimed:
+        for parameter in parameters:
+            claims.setdefault(parameter, set()).add(number)
+    return claims
+
+
+def _shared(name: str, numbers: list[int]) -> str:
+    return f"The parameter {name} has optimizers {listing(numbers)}. Keep one."
+
+
+def _unowned(names: list[str]) -> str:
+    return (
+        f"No optimizer updates {listing(names, 4)}. Give each trainable parameter one, through "
+        f"optimizer_of or its module's {INDEX_ATTRIBUTE}, or freeze it."
+    )

@@ -1,0 +1,46 @@
+"""This rank's threads, device and watchdog, set up for the length of a job."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from hpctrain.cluster.devices import choose_device
+from hpctrain.distributed.backends import rest_backends
+from hpctrain.distributed.cores import count_threads
+from hpctrain.distributed.failure import failing_together
+from hpctrain.distributed.group import Group
+from hpctrain.loaders.randomness import borrowing_generators
+from hpctrain.settings.schema import Settings
+from hpctrain.units import parse_duration
+
+
+class Machine(NamedTuple):
+    group: Group
+    device: torch.device
+    threads: int
+    working: int
+
+
+@contextmanager
+def on_machine(settings: Settings, group: Group) -> Iterator[Machine]:
+    """Inside, a failure of one rank ends all. Afterwards the host program has what it had."""
+    threads_before = torch.get_num_threads()
+    group.phase, group.stall_timeout = "start-up", parse_duration(settings.stall_timeout)
+    group.stall_folder = Path(settings.out or "")
+    try:
+        with failing_together(group), borrowing_generators():
+            threads = count_threads(group, settings.threads)
+            if group.size == 1 and not settings.threads:
+                threads = threads_before  # torch's own choice, or the user's
+            torch.set_num_threads(threads)
+            device = group.each(lambda: choose_device(settings.device, group.local_rank))
+            working = min(settings.parallel_processes or group.size, group.size)
+            yield Machine(group, device, threads, working)
+    finally:
+        rest_backends(group)
+        group.phase, group.stall_timeout = "the caller's own code", None
+        group.last_words = None
+        torch.set_num_threads(threads_before)

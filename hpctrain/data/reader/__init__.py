@@ -1,0 +1,1 @@
+"""From the sources' rows to batches: the catalog, the memory budget and the streaming."""

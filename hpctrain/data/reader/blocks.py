@@ -1,0 +1,100 @@
+"""How the memory budget is spent: the size of blocks and rounds, and the number of lanes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from hpctrain.data.reader.catalog import Catalog, edges_of
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.sizing import ceil_div
+from hpctrain.units import format_size
+
+DEFAULT_BUDGET = "256MiB"
+
+_BLOCK_BYTES = 2**20
+_MOST_BLOCKS = 2**23  # Blocks grow beyond this count, so that an epoch's plan stays small.
+_BLOCKS_PER_ROUND = 128
+_FEWEST_BLOCKS_PER_ROUND = 8
+_MOST_CUTS_OF_A_CHUNK = 4
+_RANKS_THAT_CROWD_A_LANE = 4
+_BOOKKEEPING_PER_ROW = 24  # Its number, and its place in the shuffle.
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Runs of rows that are read in one go. None crosses a file, group or trajectory."""
+
+    edges: np.ndarray
+    round_rows: int
+    fits_in_memory: bool
+    is_chunked: bool  # Reading part of a block costs as much as reading whole chunks.
+    warning: str | None
+
+    @classmethod
+    def plan(cls, catalog: Catalog, selection: Selection, budget: int) -> "Blocks":
+        """A third of the budget is served, a third is read ahead, and a third holds leftovers."""
+        row_bytes = _BOOKKEEPING_PER_ROW + sum(o.row_bytes for o in catalog.outputs.values())
+        round_rows = max(1, budget // 3 // row_bytes)
+        wanted = min(_BLOCK_BYTES // row_bytes, round_rows // _BLOCKS_PER_ROUND)
+        wanted = max(wanted, ceil_div(len(catalog), _MOST_BLOCKS), 1)
+
+        chunk_rows, heaviest = _chunk_rows(catalog)
+        # Very large chunks would leave too few blocks to mix, so they are decoded a few times.
+        largest = max(1, round_rows // _FEWEST_BLOCKS_PER_ROUND)
+        cuts = np.minimum(-(-chunk_rows // largest), _MOST_CUTS_OF_A_CHUNK)
+        block_rows = -(-chunk_rows // cuts) * np.maximum(wanted // chunk_rows, 1)
+        edges = selection.positions_of(_block_edges(catalog, block_rows))
+        edges = edges[np.append(True, edges[1:] > edges[:-1])]
+
+        fits_in_memory = len(selection) * row_bytes <= budget
+        warning = None
+        if not fits_in_memory and cuts.max() > 1:
+            worst = int(chunk_rows.argmax())
+            file, group = catalog.groups[worst]
+            needed = int(chunk_rows[worst]) * row_bytes * 3 * _FEWEST_BLOCKS_PER_ROUND
+            warning = (
+                f"In {file.path}, {group.columns[heaviest[worst]].storage.path!r} has chunks of "
+                f"{chunk_rows[worst]:,} rows, so shuffled reading will be slow and mix poorly. "
+                f"Raise memory_budget to {format_size(needed * 1.01)}, or rechunk the files with "
+                "`hpctrain pack`."
+            )
+        return cls(edges, round_rows, fits_in_memory, bool(chunk_rows.max() > 1), warning)
+
+    @property
+    def typical_rows(self) -> int:
+        return max(1, ceil_div(int(self.edges[-1]), max(1, len(self.edges) - 1)))
+
+    @property
+    def default_lanes(self) -> int:
+        """About two blocks a lane, and a power of two, which most batches and jobs divide."""
+        lanes = min(self.round_rows // (2 * self.typical_rows), 8 * _BLOCKS_PER_ROUND)
+        return 1 << max(0, lanes.bit_length() - 1)
+
+    def crowding(self, ranks: int, lanes: int | None) -> str | None:
+        """A warning, if so many ranks share each lane that they read the data many times over."""
+        lanes = lanes or self.default_lanes
+        if self.fits_in_memory or ranks < _RANKS_THAT_CROWD_A_LANE * lanes:
+            return None
+        return (
+            f"{ranks:,} ranks share {lanes:,} lanes, so a shuffled epoch reads the data about "
+            f"{ranks / lanes:.0f} times. Set lanes to {ranks} or a multiple of it."
+        )
+
+
+def _chunk_rows(catalog: Catalog) -> tuple[np.ndarray, np.ndarray]:
+    """For each group, the rows per chunk of the field that costs most to decode, and its place."""
+    row_bytes = {o.column: o.row_bytes for o in reversed(catalog.outputs.values())}
+    rows = np.array([c.rows_per_chunk for _, group in catalog.groups for c in group.columns])
+    rows = rows.reshape(len(catalog.groups), -1)
+    heaviest = ((rows - 1) * [row_bytes[place] for place in range(rows.shape[1])]).argmax(axis=1)
+    return rows[np.arange(len(rows)), heaviest], heaviest
+
+
+def _block_edges(catalog: Catalog, block_rows: np.ndarray) -> np.ndarray:
+    starts = catalog.trajectory_edges
+    block_rows = np.repeat(block_rows, catalog.trajectories)
+    counts = -(-np.diff(starts) // block_rows)
+    edges = np.arange(counts.sum())
+    edges *= np.repeat(block_rows, counts)
+    edges += np.repeat(starts[:-1] - edges_of(counts)[:-1] * block_rows, counts)
+    return np.append(edges, starts[-1])

@@ -1,0 +1,160 @@
+"""All shards as one table: its fields, and which file holds which rows."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain._comm import Communicator, on_every_rank, on_first_rank
+from hpctrain.data.fields import Field, lengths_name
+from hpctrain.data.sizing import share
+from hpctrain.data.sources.columns import TEXT, Column
+from hpctrain.data.sources.hdf5.scan import Group, ScannedFile, scan_files
+from hpctrain.data.sources.paths import Paths, find_files
+from hpctrain.errors import InputError
+
+_BYTES_PER_TEXT = 80
+
+
+class Output(NamedTuple):
+    """A field as batches give it, whatever the single shards hold."""
+
+    field: Field
+    column: int  # Its place in each group's columns.
+    step_shape: tuple[int, ...]
+    dtype: np.dtype
+    gives_lengths: bool = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        steps = self.field.steps
+        return self.step_shape if steps is None else (len(steps), *self.step_shape)
+
+    @property
+    def row_bytes(self) -> int:
+        each = _BYTES_PER_TEXT if self.dtype == TEXT else self.dtype.itemsize
+        return math.prod(self.shape) * each
+
+
+class Place(NamedTuple):
+    file: ScannedFile
+    group: Group
+    trajectory: int
+    rows: range
+
+
+class Catalog:
+    """Rows are numbered through files, then groups, then trajectories."""
+
+    def __init__(self, files: list[ScannedFile], fields: Mapping[str, Field]) -> None:
+        self.files = files
+        self.window = max(field.steps[-1] + 1 if field.steps else 1 for field in fields.values())
+        self.groups = [(file, group) for file in files for group in file.groups]
+        stored_rows = np.array([group.rows for _, group in self.groups], np.int64)
+        self.trajectories = np.array([group.trajectories for _, group in self.groups], np.int64)
+        self.trajectory_rows = np.maximum(stored_rows - (self.window - 1), 0)
+        self.group_edges = edges_of(self.trajectories * self.trajectory_rows)
+        if stored_rows.any() and not self.trajectory_rows.any():
+            raise InputError(
+                f"A window of {self.window} steps is longer than the longest trajectory, which "
+                f"has {stored_rows.max()}. Shorten it, or check row_axis and trajectory_axis."
+            )
+        self.outputs = dict(self._outputs(fields))
+
+    @classmethod
+    def scan(cls, paths: Paths, fields: Mapping[str, Field], comm: Communicator) -> "Catalog":
+        """Each file is opened by one rank only."""
+        found = on_first_rank(comm, lambda: find_files(paths))
+        mine = share(len(found), comm.rank, comm.size)
+        parts = on_every_rank(
+            comm, lambda: scan_files(found[mine.start : mine.stop], fields.values())
+        )
+        return cls([file for part in parts for file in part], fields)
+
+    def __len__(self) -> int:
+        return int(self.group_edges[-1])
+
+    @property
+    def file_edges(self) -> np.ndarray:
+        return self.group_edges[edges_of(np.array([len(file.groups) for file in self.files]))]
+
+    @property
+    def trajectory_edges(self) -> np.ndarray:
+        return edges_of(np.repeat(self.trajectory_rows, self.trajectories))
+
+    def locate(self, firsts: np.ndarray, counts: np.ndarray) -> list[Place]:
+        """Where runs of rows lie, none of which crosses a trajectory's end."""
+        numbers = self.group_edges.searchsorted(firsts, "right") - 1
+        within = np.divmod(firsts - self.group_edges[numbers], self.trajectory_rows[numbers])
+        places = []
+        for number, trajectory, row, count in np.array([numbers, *within, counts]).T.tolist():
+            file, group = self.groups[number]
+            places.append(Place(file, group, trajectory, range(row, row + count)))
+        return places
+
+    def _outputs(self, fields: Mapping[str, Field]) -> Iterator[tuple[str, Output]]:
+        # An empty shard often has some other shape, such as (0,), which does no harm.
+        groups = [(file, group) for file, group in self.groups if group.rows] or self.groups[:1]
+        lengths = {}
+        for place, (name, field) in enumerate(fields.items()):
+            kinds: dict[tuple[object, ...], tuple[str, Column]] = {}
+            for file, group in groups:
+                column = group.columns[place]
+                kinds.setdefault((column.row_shape, column.dtype), (file.path, column))
+            examples = list(kinds.values())
+            if examples[0][1].gives_lengths:
+                yield name, Output(field, place, (), np.dtype(np.int64), gives_lengths=True)
+                continue
+            shape, is_padded = _common_shape(field, examples)
+            yield name, Output(field, place, shape, _common_type(examples))
+            if is_padded and lengths_name(name) not in fields:
+                measure = replace(field, path=lengths_name(field.path))
+                lengths[lengths_name(name)] = Output(measure, place, (), np.dtype(np.int64), True)
+        yield from lengths.items()
+
+
+def edges_of(sizes: np.ndarray) -> np.ndarray:
+    """Where each of these pieces starts when they are laid end to end, and where the last ends."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=edges[1:])
+    return edges
+
+
+def _common_type(examples: list[tuple[str, Column]]) -> np.dtype:
+    by_kind = {column.dtype == TEXT: (path, column) for path, column in examples}
+    if len(by_kind) > 1:
+        (text_file, column), (number_file, _) = by_kind[True], by_kind[False]
+        raise InputError(
+            f"The field {column.storage.path!r} holds text in {text_file} but numbers in "
+            f"{number_file}. Leave out the field or one of the files."
+        )
+    return np.result_type(*{column.dtype for _, column in examples})
+
+
+def _common_shape(field: Field, examples: list[tuple[str, Column]]) -> tuple[tuple[int, ...], bool]:
+    """The shape of one row, and whether rows are padded to it."""
+    first_file, first = examples[0]
+    may_pad = bool(field.pad) or first.is_ragged or "*" in field.path
+    for file, column in examples:
+        a, b = first.row_shape, column.row_shape
+        only_lengths_differ = len(a) == len(b) and a[1:] == b[1:]
+        if a != b and not (may_pad and only_lengths_differ):
+            remedy = "If rows differ in length, pad the field." if only_lengths_differ else ""
+            raise InputError(
+                f"Rows of {first.storage.path!r} in {first_file} have the shape {a}, but rows of "
+                f"{column.storage.path!r} in {file} have {b}. {remedy or 'Leave one of them out.'}"
+            )
+    shapes = {column.row_shape for _, column in examples}
+    shape = max(shapes)
+    if field.pad and not shape:
+        raise InputError(f"The field {field.path!r} has one value per row, so it cannot be padded.")
+    if not isinstance(field.pad, bool):
+        if shape[0] > field.pad:
+            raise InputError(
+                f"The field {field.path!r} has a row of length {shape[0]}, "
+                f"which is more than the {field.pad} that it is padded to."
+            )
+        shape = (field.pad, *shape[1:])
+    return shape, bool(field.pad) or first.is_ragged or len(shapes) > 1

@@ -1,0 +1,59 @@
+"""A few values that tell one data set from another, wherever its files lie."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from hpctrain.data.batch import Batch, view
+from hpctrain.data.reader.reading import Table
+from hpctrain.data.sources.columns import TEXT
+from hpctrain.data.sources.paths import natural_key
+
+_SAMPLED_RUNS = 16
+_BYTES_PER_RUN = 2**14
+
+
+def fingerprint(table: Table, memory: Batch | None) -> dict[str, str | int]:
+    """`memory` holds the table's rows, if they have been read."""
+    catalog, selection = table.catalog, table.selection
+    paths = [natural_key(file.path) for file in catalog.files]
+    runs = [view(memory, *run) if memory else table.read(*run) for run in _sampled_runs(table)]
+    fields = (
+        f"{name} {'text' if output.dtype == TEXT else output.dtype.name} {output.shape}"
+        for name, output in table.outputs.items()
+    )
+    return {
+        "rows": len(table),
+        "files": len(paths),
+        "fields": ", ".join(fields),
+        "rows per file": _digest([catalog.file_edges, catalog.trajectory_edges]),
+        # Not the names themselves, so that files may be renamed.
+        "file order": _digest([np.array(sorted(range(len(paths)), key=paths.__getitem__))]),
+        "selected rows": _digest([selection.starts, selection.stops]),
+        # Chunks shape the blocks, and so the order, of data that streams.
+        "blocks": "in memory" if table.blocks.fits_in_memory else _digest([table.blocks.edges]),
+        "sampled values": _digest(array for run in runs for array in run.values()),
+    }
+
+
+def _sampled_runs(table: Table) -> list[tuple[int, int]]:
+    """Evenly spread, from the first row to the last. They cover a small table entirely."""
+    rows = len(table)
+    length = max(1, _BYTES_PER_RUN // (sum(o.row_bytes for o in table.outputs.values()) or 1))
+    if rows <= length * _SAMPLED_RUNS:
+        return [(0, rows)]
+    starts = (run * (rows - length) // (_SAMPLED_RUNS - 1) for run in range(_SAMPLED_RUNS))
+    return [(start, start + length) for start in starts]
+
+
+def _digest(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for array in arrays:
+        if array.dtype == TEXT:
+            digest.update(ascii(array.tolist()).encode())
+            continue
+        if array.dtype.char in "gG":  # Long doubles have padding, which holds anything.
+            array = array.astype(np.complex128)
+        digest.update(array.astype(array.dtype.newbyteorder("<")).tobytes())
+    return digest.hexdigest()[:16]

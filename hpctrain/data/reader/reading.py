@@ -1,0 +1,138 @@
+"""Reading runs of rows into memory."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from hpctrain._comm import Communicator, on_every_rank
+from hpctrain.data.batch import Batch, aligned, copy_into, view
+from hpctrain.data.order import cut
+from hpctrain.data.reader.blocks import Blocks
+from hpctrain.data.reader.catalog import Catalog, Output, Place
+from hpctrain.data.reader.scatter import Scattered
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.sizing import share
+from hpctrain.data.sources.hdf5.boxes import OpenFile
+from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, require_unchanged
+from hpctrain.errors import InputError
+
+# Positions within one block, from and to; the rows that they go into, and from where on.
+Request = tuple[int, int, Batch, int]
+
+_SHARED_AT_ONCE = 2**25
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some rows and fields of a catalog. It holds no handles, so it forks and pickles."""
+
+    catalog: Catalog
+    selection: Selection
+    outputs: Mapping[str, Output]
+    blocks: Blocks
+
+    def __len__(self) -> int:
+        return len(self.selection)
+
+    def allocate(self, rows: int, without: Container[str] = ()) -> Batch:
+        arrays = {
+            name: aligned((rows, *output.shape), output.dtype)
+            for name, output in self.outputs.items()
+            if name not in without
+        }
+        return Batch(arrays, np.empty(rows, np.int64))
+
+    def read(self, start: int, stop: int) -> Batch:
+        rows = self.allocate(stop - start)
+        pieces = cut(self.blocks.edges.data, start, stop)
+        self.fill([(low, high, rows, low - start) for _, low, high in pieces])
+        return rows
+
+    def read_together(self, comm: Communicator) -> Batch:
+        """Every row on every rank, with each block read by one of them."""
+        edges, rows = self.blocks.edges, self.allocate(len(self))
+        row_bytes = 8 + sum(output.row_bytes for output in self.outputs.values())
+        blocks_at_once = max(1, _SHARED_AT_ONCE // (row_bytes * self.blocks.typical_rows))
+        for first in range(0, len(edges) - 1, blocks_at_once):
+            turn = edges[first : first + blocks_at_once + 1]
+            blocks = share(len(turn) - 1, comm.rank, comm.size)
+            mine = int(turn[blocks.start]), int(turn[blocks.stop])
+            start = int(turn[0])
+            for part in on_every_rank(comm, partial(self.read, *mine)):
+                copy_into(view(rows, start, start + len(part.index)), part)
+                start += len(part.index)
+        return rows
+
+    def fill(self, requests: Sequence[Request]) -> None:
+        """Serve requests in rising order with one file open at a time, each opened once."""
+        ends = np.array([(start, stop - 1) for start, stop, *_ in requests], np.int64)
+        firsts, lasts = self.selection.rows_at(ends.reshape(-1, 2).T)
+        places = self.catalog.locate(firsts, lasts - firsts + 1)
+        placed = zip(places, requests, firsts.tolist(), strict=True)
+        for stamps, in_one_file in groupby(placed, lambda item: item[0].file.stamps):
+            file = OpenFile(stamps[0].path)
+            try:
+                for place, request, first in in_one_file:
+                    self._read_fields(file, place, request, first)
+            finally:
+                file.close()
+                # Afterwards, so that no row of a changed file is served, and so that a failed
+                # read is blamed on the change.
+                require_unchanged(stamps)
+
+    def _read_fields(self, file: OpenFile, place: Place, request: Request, first: int) -> None:
+        start, stop, into, at = request
+        part, rows = slice(at, at + stop - start), place.rows
+        if len(rows) == stop - start:
+            into.index[part], kept = np.arange(first, first + len(rows)), None
+        else:
+            into.index[part] = self.selection.rows_at(np.arange(start, stop))
+            kept = into.index[part] - first
+        for name, output in self.outputs.items():
+            try:
+                _read_kept(file, place, output, kept, into[name][part])
+            except InputError:
+                raise
+            except HDF5_ERRORS as error:
+                path = place.group.columns[output.column].storage.path
+                raise InputError(
+                    f"In {file.path}, rows {rows[0]} to {rows[-1]} of {path!r} cannot be read "
+                    f"({error}). Copy or write the file again."
+                ) from error
+
+
+def _read_kept(
+    file: OpenFile, at: Place, output: Output, kept: np.ndarray | None, out: np.ndarray | Scattered
+) -> None:
+    """Where the selection has gaps, `kept` says which of the place's rows it holds."""
+    if isinstance(out, Scattered):
+        column = at.group.columns[output.column]
+        offset = None if output.field.steps else column.storage.offset
+        if offset is not None and column.is_stored_as(output.step_shape, output.dtype):
+            buffers = out.rows if kept is None else out.spread(kept)
+            file.read_bytes(offset + at.rows.start * len(out.nowhere), buffers)
+            return
+    elif kept is None:
+        _read_output(file, at, output, out)
+        return
+    whole = np.empty((len(at.rows), *output.shape), output.dtype)
+    _read_output(file, at, output, whole)
+    out[...] = whole if kept is None else whole.take(kept, axis=0)
+
+
+def _read_output(file: OpenFile, at: Place, output: Output, out: np.ndarray) -> None:
+    column, rows, steps = at.group.columns[output.column], at.rows, output.field.steps
+    if output.gives_lengths:
+        column = column._replace(gives_lengths=True)
+    if steps is None:
+        column.read(file, at.trajectory, rows, out)
+        return
+    span = range(rows.start + steps[0], rows.stop + steps[-1])
+    series = np.empty((len(span), *output.step_shape), output.dtype)
+    column.read(file, at.trajectory, span, series)
+    windows = sliding_window_view(series, steps[-1] - steps[0] + 1, axis=0)
+    out[...] = np.moveaxis(windows[..., :: steps.step], -1, 1)

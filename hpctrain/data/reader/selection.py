@@ -1,0 +1,86 @@
+"""A part of a data set as ranges of rows, and how a part is held out for validation."""
+
+import numpy as np
+
+from hpctrain.data.reader.catalog import edges_of
+from hpctrain.data.seeds import Purpose, generator
+from hpctrain.errors import InputError
+
+# Past this many held-out rows, runs of neighbours are held out. The split then stays small,
+# and validating on a large data set does not read all of it.
+MOST_HELD_OUT_RUNS = 16384
+
+
+class Selection:
+    """Rising, disjoint ranges of rows. A *position* counts the selected rows alone."""
+
+    def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
+        filled = stops > starts
+        self.starts, self.stops = starts[filled], stops[filled]
+        self._edges = edges_of(self.stops - self.starts)
+
+    @classmethod
+    def first(cls, rows: int) -> "Selection":
+        return cls(np.array([0]), np.array([rows]))
+
+    def __len__(self) -> int:
+        return int(self._edges[-1])
+
+    def rows_at(self, positions: np.ndarray) -> np.ndarray:
+        if len(self.starts) == 1:
+            return positions + self.starts[0]
+        ranges = self._edges.searchsorted(positions, "right") - 1
+        return positions + (self.starts[ranges] - self._edges[ranges])
+
+    def positions_of(self, rows: np.ndarray) -> np.ndarray:
+        """How many selected rows come before each of `rows`."""
+        if not len(self):
+            return np.zeros_like(rows)
+        ranges = np.maximum(self.starts.searchsorted(rows, "right") - 1, 0)
+        starts, stops = self.starts[ranges], self.stops[ranges]
+        return self._edges[ranges] + np.clip(rows, starts, stops) - starts
+
+    def within(self, positions: "Selection") -> "Selection":
+        """The rows at those positions."""
+        cuts = np.union1d(self._edges, np.concatenate([positions.starts, positions.stops]))
+        kept = np.diff(positions.positions_of(cuts)) > 0
+        starts = self.rows_at(cuts[:-1][kept])
+        return Selection(starts, starts + np.diff(cuts)[kept])
+
+    def complement(self, total: int) -> "Selection":
+        return Selection(np.append(0, self.stops), np.append(self.starts, total))
+
+
+def hold_out_rows(rows: int, fraction: float, seed: int) -> Selection:
+    wanted = _held_out_count(rows, fraction, "row")
+    run = 1 + wanted // MOST_HELD_OUT_RUNS
+    runs = -(-wanted // run)
+    starts = _spread_sample(rows // run, min(runs, rows // run), seed) * run
+    stops = starts + run
+    stops[-1] -= max(0, len(starts) * run - wanted)
+    return Selection(starts, stops)
+
+
+def hold_out_trajectories(edges: np.ndarray, fraction: float, seed: int) -> Selection:
+    wanted = _held_out_count(len(edges) - 1, fraction, "trajectory")
+    chosen = _spread_sample(len(edges) - 1, wanted, seed)
+    return Selection(edges[chosen], edges[chosen + 1])
+
+
+def _held_out_count(total: int, fraction: float, unit: str) -> int:
+    if not 0 < fraction < 1:
+        raise InputError(f"The share to hold out must be between 0 and 1, not {fraction}.")
+    if total < 2:
+        raise InputError(
+            f"The data has {total} {unit}, so none can be held out. "
+            "Give validation data of its own, or set valid_fraction to 0."
+        )
+    return min(max(round(total * fraction), 1), total - 1)
+
+
+def _spread_sample(total: int, count: int, seed: int) -> np.ndarray:
+    """`count` rising numbers below `total`: one at random from each of as many equal stretches."""
+    if total // 2 < count < total:  # Stretches of one would leave the seed nothing to choose.
+        return np.setdiff1d(np.arange(total), _spread_sample(total, total - count, seed))
+    edges = np.arange(count + 1) * total // count
+    return generator(seed, Purpose.SPLIT).randint(edges[:-1], edges[1:], dtype=np.int64)

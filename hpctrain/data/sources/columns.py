@@ -1,0 +1,115 @@
+"""One field in one file or group: which part of a dataset is a row, and how to read rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain.data.sources.hdf5.boxes import OpenFile
+from hpctrain.data.sources.hdf5.conventions import Packing
+from hpctrain.data.sources.hdf5.storage import Storage
+
+TEXT = np.dtype(object)
+MARK_EVERY = 4096
+
+
+class EndToEnd(NamedTuple):
+    """Rows of different lengths that follow each other in one dataset."""
+
+    lengths: "Column"
+    marks: np.ndarray  # Where every MARK_EVERY-th row starts.
+
+
+class Column(NamedTuple):
+    storage: Storage
+    row_axis: int | None  # Axes are the dataset's. None makes one value serve every row.
+    trajectory_axis: int | None
+    rows: int
+    row_shape: tuple[int, ...]  # With the longest row's length first, if lengths differ.
+    dtype: np.dtype  # After decoding.
+    member: tuple[str, ...] = ()
+    packing: Packing | None = None
+    is_vlen: bool = False
+    end_to_end: EndToEnd | None = None
+    gives_lengths: bool = False  # Reads as each row's length, not its values.
+
+    @property
+    def trajectories(self) -> int | None:
+        return None if self.trajectory_axis is None else self.storage.shape[self.trajectory_axis]
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.is_vlen or self.end_to_end is not None
+
+    @property
+    def rows_per_chunk(self) -> int:
+        """How many rows must be decoded to read one."""
+        chunks, filters = self.storage.chunks, self.storage.filters
+        if chunks is None or self.row_axis is None or not self.rows:
+            return 1
+        if not filters and chunks[1:] == self.storage.shape[1:] and self.row_axis == 0:
+            return 1
+        stored_rows = self.storage.shape[self.row_axis]
+        return max(1, min(chunks[self.row_axis], stored_rows) * self.rows // max(stored_rows, 1))
+
+    def read(self, file: OpenFile, trajectory: int, rows: range, out: np.ndarray) -> None:
+        """Fill `out`, which may be of a wider type and, for padding, have longer rows."""
+        if self.gives_lengths:
+            out[...] = self._lengths(file, trajectory, rows)
+        elif self.is_ragged:
+            lengths, values = self._ragged(file, trajectory, rows)
+            out[...] = 0
+            out[np.arange(out.shape[1]) < lengths[:, None]] = values
+        elif out.shape[1:] != self.row_shape:
+            out[:, : self.row_shape[0]] = self.values(file, trajectory, rows)
+            out[:, self.row_shape[0] :] = 0
+        elif self.is_stored_as(out.shape[1:], out.dtype):
+            file.read(self.storage, (rows, *map(range, self.storage.shape[1:])), out)
+        else:
+            out[...] = self.values(file, trajectory, rows)
+
+    def values(self, file: OpenFile, trajectory: int, rows: range) -> np.ndarray:
+        """Decoded values with the row axis first. A constant gives one row."""
+        box = [range(length) for length in self.storage.shape]
+        if self.row_axis is not None:
+            box[self.row_axis] = rows
+        if self.trajectory_axis is not None:
+            box[self.trajectory_axis] = range(trajectory, trajectory + 1)
+        values = file.read(self.storage, tuple(box))
+        for name in self.member:
+            values = values[name]
+        leading = [axis for axis in (self.trajectory_axis, self.row_axis) if axis is not None]
+        values = np.moveaxis(values, leading, range(len(leading)))
+        count = 1 if self.row_axis is None else len(rows)
+        values = values.reshape(count, *values.shape[len(leading) :])
+        if self.dtype == TEXT:
+            return _as_text(values)
+        return self.packing.decode(values) if self.packing and not self.is_vlen else values
+
+    def is_stored_as(self, row_shape: tuple[int, ...], dtype: np.dtype) -> bool:
+        """Whether the dataset's own rows are such rows, with nothing to convert."""
+        is_plain = self.row_axis == 0 and self.trajectory_axis is None and self.packing is None
+        is_alike = (row_shape, dtype) == (self.storage.shape[1:], self.storage.dtype)
+        return is_plain and is_alike and dtype != TEXT and not self.is_ragged
+
+    def _lengths(self, file: OpenFile, trajectory: int, rows: range) -> np.ndarray | int:
+        if self.end_to_end:
+            return self.end_to_end.lengths.values(file, 0, rows).ravel()
+        return self._ragged(file, trajectory, rows)[0] if self.is_vlen else self.row_shape[0]
+
+    def _ragged(self, file: OpenFile, trajectory: int, rows: range) -> tuple[np.ndarray, ...]:
+        """The rows' lengths, and their values end to end."""
+        if self.end_to_end is None:
+            arrays = self.values(file, trajectory, rows).ravel()
+            lengths, values = np.array([len(a) for a in arrays]), np.concatenate(list(arrays))
+            return lengths, self.packing.decode(values) if self.packing else values
+        mark, skipped = divmod(rows.start, MARK_EVERY)
+        since_mark = range(rows.start - skipped, rows.stop)
+        lengths = self.end_to_end.lengths.values(file, 0, since_mark).ravel().astype(np.int64)
+        first = int(self.end_to_end.marks[mark] + lengths[:skipped].sum())
+        lengths = lengths[skipped:]
+        return lengths, self.values(file, trajectory, range(first, first + int(lengths.sum())))
+
+
+def _as_text(values: np.ndarray) -> np.ndarray:
+    texts = [value.decode(errors="replace") for value in values.ravel().tolist()]
+    return np.array(texts, TEXT).reshape(values.shape)

@@ -1,0 +1,1 @@
+"""The ranks of a job: how they meet, talk, exchange gradients and fail together."""

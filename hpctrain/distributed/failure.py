@@ -1,0 +1,111 @@
+"""When a rank fails: end all of them, and say why once."""
+
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import NamedTuple, NoReturn
+
+from hpctrain.distributed.group import Group, PeerFailure
+from hpctrain.errors import InputError, Interrupted, RunError, listing
+
+_GRACE_SECONDS = 3.0
+_VERDICT = "hpctrain_verdict"
+
+
+class Verdict(NamedTuple):
+    status: int
+    reason: str  # one line
+    report: str  # with the traceback, if that helps
+
+
+@contextmanager
+def failing_together(group: Group) -> Iterator[None]:
+    """Let an error out only if every rank has one. Otherwise the others may wait, so abort."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except BaseException as error:
+        verdict = settle(group, error)
+        if isinstance(error, SystemExit) and group.size > 1:  # Python would leave without a word
+            failed = RunError(verdict.reason)
+            setattr(failed, _VERDICT, verdict)
+            raise failed from error
+        raise
+
+
+def settle(group: Group, error: BaseException) -> Verdict:
+    """The one verdict on an error that all ranks share. Does not return if some do not."""
+    if not is_settled(error):
+        mine = _judge(error)
+        everyone = group.fellow_failures((isinstance(error, PeerFailure), mine), _GRACE_SECONDS)
+        if everyone is None:
+            # If several ranks fail alike, the lowest ends the job before the others speak.
+            time.sleep(min(group.rank, 6) * 0.5)
+            abort(group, mine if isinstance(error, PeerFailure) else _blaming([group.rank], mine))
+        first = min(everyone, key=lambda failure: failure[0])
+        ranks = [rank for rank, failure in enumerate(everyone) if failure == first]
+        setattr(
+            error, _VERDICT, first[1] if len(ranks) == group.size else _blaming(ranks, first[1])
+        )
+    return getattr(error, _VERDICT)
+
+
+def is_settled(error: BaseException) -> bool:
+    return hasattr(error, _VERDICT)
+
+
+def report(group: Group, error: BaseException) -> int:
+    """Print the verdict on rank 0, and give its exit status."""
+    verdict = settle(group, error)
+    if group.rank == 0:
+        _print(verdict)
+    return verdict.status
+
+
+def reason_for(error: BaseException) -> str:
+    return _judge(error).reason
+
+
+def abort(group: Group, verdict: Verdict) -> NoReturn:
+    _print(verdict)
+    if group.last_words:
+        with suppress(Exception):
+            group.last_words(verdict.reason)
+    group.abort(verdict.status)
+
+
+def guard_uncaught_errors(group: Group) -> None:
+    """An error in the caller's own code ends the job too. The first group to ask takes charge."""
+    if sys.excepthook is not sys.__excepthook__:
+        return
+
+    def hook(_: type[BaseException], error: BaseException, __: TracebackType | None) -> None:
+        report(group, error)
+
+    sys.excepthook = hook
+
+
+def _judge(error: BaseException) -> Verdict:
+    if isinstance(error, InputError | RunError):
+        return Verdict(2 if isinstance(error, InputError) else 1, str(error), "")
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, SystemExit):
+        status = error.code if isinstance(error.code, int) and error.code % 256 else 1
+        return Verdict(status, f"exit({error.code!r}) was called.", trace)
+    first_line = "".join(str(error).splitlines()[:1])
+    return Verdict(1, f"{type(error).__name__}: {first_line}", trace)
+
+
+def _blaming(ranks: list[int], verdict: Verdict) -> Verdict:
+    who = f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}"
+    return verdict._replace(reason=f"on {who}: {verdict.reason}")
+
+
+def _print(verdict: Verdict) -> None:
+    sys.stdout.flush()
+    sys.stderr.write(f"{verdict.report}hpctrain: error: {verdict.reason}\n")
+    sys.stderr.flush()

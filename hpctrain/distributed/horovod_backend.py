@@ -1,0 +1,92 @@
+"""The exchange through `hvd.DistributedOptimizer`.
+
+Horovod's wrapper rebuilds the optimizer that it is given, and reduces before the row count is
+known. So it wraps a carrier whose one gradient is the flat buffer, and never the user's optimizer.
+"""
+
+import itertools
+import os
+from typing import Any
+
+import torch
+
+from hpctrain._torch_compat import LeanOptimizer
+from hpctrain.distributed.backends import Backend, Summer, import_horovod
+from hpctrain.distributed.group import Group
+from hpctrain.distributed.mpi_group import MpiGroup, before_finalize
+from hpctrain.errors import InputError
+
+
+class HorovodBackend(Backend):
+    # Horovod serves one communicator at a time, and knows tensors by name.
+    _serving: Group | None = None
+    _numbers = itertools.count()
+    _stays = False
+
+    def __init__(self, name: str, group: Group) -> None:
+        assert isinstance(group, MpiGroup)
+        super().__init__(name, group)
+        self._hvd = group.each(import_horovod)
+        if HorovodBackend._serving is not group:
+            group.wait("Horovod's start", self._start, group)
+            HorovodBackend._serving, HorovodBackend._numbers = group, itertools.count()
+        self.reaches_gpus = bool(self._hvd.nccl_built())
+
+    def keep(self) -> None:
+        HorovodBackend._stays = True
+
+    @classmethod
+    def rest(cls, group: Group) -> None:
+        if cls._serving is group and not cls._stays:
+            group.allgather(None)  # the first rank to shut it down does so for all
+            import_horovod().shutdown()
+            cls._serving = None
+
+    def _start(self, group: MpiGroup) -> None:
+        from mpi4py import MPI
+
+        hvd = self._hvd
+        if HorovodBackend._serving is not None:
+            raise InputError("Horovod already serves another communicator. Use backend mpi here.")
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise InputError(
+                "Horovod needs MPI started with MPI_THREAD_MULTIPLE. Do that, or use backend mpi."
+            )
+        HorovodBackend._stays = hvd.is_initialized()  # then it is the host program's
+        if not hvd.is_initialized():
+            # Horovod's thread polls. With no pause it answers at once, but it would starve the
+            # computing thread unless MPI gives up the core while it waits.
+            if group.yields:
+                os.environ.setdefault("HOROVOD_CYCLE_TIME", "0")
+            os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # the watchdog says more
+            hvd.init(group.comm)
+        if (hvd.rank(), hvd.size()) != (group.rank, group.size):
+            raise InputError(
+                f"Horovod sees {hvd.size()} ranks where MPI sees {group.size}. Run `hpctrain "
+                "install-horovod` with this MPI loaded, or use backend mpi."
+            )
+        # A rank that shut Horovod down first would make the others fail in its place.
+        before_finalize(hvd.shutdown)
+        before_finalize(group.leave)
+
+    def _summer(self, flat: torch.Tensor) -> Summer:
+        hvd = self._hvd
+        carried = torch.nn.Parameter(flat)
+        carried.grad = flat
+        name = f"hpctrain.{next(HorovodBackend._numbers)}"
+        carrier = hvd.DistributedOptimizer(_Carrier([carried]), [(name, carried)], op=hvd.Sum)
+
+        def sum_over_ranks() -> None:
+            # This is what Horovod's hook does. Its own wait would hold the interpreter lock,
+            # and with it the watchdog and the threads that read ahead.
+            handle, _ = carrier._handles[carried] = carrier._allreduce_grad_async(carried)
+            while not hvd.poll(handle):
+                os.sched_yield()
+            carrier.synchronize()
+
+        return sum_over_ranks
+
+
+class _Carrier(LeanOptimizer):
+    def __init__(self, params: Any) -> None:
+        LeanOptimizer.__init__(self, params, {})

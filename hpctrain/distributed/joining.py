@@ -1,0 +1,95 @@
+"""Finds the other ranks, and starts MPI if that takes it."""
+
+import os
+import sys
+import time
+from functools import cache
+from typing import Any, NoReturn
+
+from hpctrain.cluster.launcher import Launcher, find_launcher, mismatch, offers_pmi
+from hpctrain.distributed import cores, failure, watchdog
+from hpctrain.distributed.group import Group
+from hpctrain.errors import InputError
+
+_YIELD = "OMPI_MCA_mpi_yield_when_idle"
+
+
+def join(comm: Any = None) -> Group:
+    """The ranks of an mpi4py communicator, or else all that the launcher started. Collective."""
+    if comm is None:
+        return _launched()
+    from mpi4py import MPI
+
+    if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+        raise InputError(f"comm must be an mpi4py communicator that holds this rank, not {comm!r}.")
+    group: Any = comm.Get_attr(_group_key())
+    if group is None:
+        group = _over_mpi(comm) if comm.size > 1 else Group()
+        group.borrowed = True
+        comm.Set_attr(_group_key(), group)
+    return group
+
+
+@cache
+def _group_key() -> int:
+    from mpi4py import MPI
+
+    return MPI.Comm.Create_keyval()
+
+
+@cache
+def _launched() -> Group:
+    launcher = find_launcher()
+    host_has_mpi = _mpi_is_running()
+    if launcher.name == "torchrun" and launcher.tasks > 1:
+        from hpctrain.distributed.torch_group import TorchGroup
+
+        return _guarded(TorchGroup())
+    if not host_has_mpi:
+        if launcher.tasks == 1 and (launcher.name != "none" or "PMIX_RANK" not in os.environ):
+            return Group()
+        if launcher.name == "srun" and not offers_pmi():
+            _refuse(launcher, mismatch(launcher, 1))  # Open MPI would crash on starting
+        os.environ.setdefault(_YIELD, "1")
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).splitlines()[0]
+        _refuse(launcher, f"mpi4py cannot start ({reason}). Load your MPI module in the job.")
+    if MPI.COMM_WORLD.size < launcher.tasks:
+        _refuse(launcher, mismatch(launcher, MPI.COMM_WORLD.size))
+    if MPI.COMM_WORLD.size == 1:
+        return Group()
+    group = _over_mpi(MPI.COMM_WORLD)
+    if not host_has_mpi:
+        cores.bind(group)
+    return group
+
+
+def _mpi_is_running() -> bool:
+    mpi, horovod = sys.modules.get("mpi4py.MPI"), sys.modules.get("horovod.torch")
+    return bool((mpi and mpi.Is_initialized()) or (horovod and horovod.is_initialized()))
+
+
+def _over_mpi(comm: Any) -> Group:
+    from mpi4py import MPI
+
+    from hpctrain.distributed.mpi_group import MpiGroup
+
+    group = MpiGroup(comm)
+    group.yields = MPI.get_vendor()[0] == "Open MPI" and os.environ.get(_YIELD) in ("1", "true")
+    return _guarded(group)
+
+
+def _guarded(group: Group) -> Group:
+    failure.guard_uncaught_errors(group)
+    watchdog.start(group)
+    return group
+
+
+def _refuse(launcher: Launcher, message: str) -> NoReturn:
+    """The tasks cannot talk, so the first one speaks and the others give it time to."""
+    if launcher.task == 0:
+        raise InputError(message)
+    time.sleep(2)
+    raise SystemExit(2)

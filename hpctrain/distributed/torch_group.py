@@ -1,0 +1,84 @@
+"""Ranks that torchrun started, which have no MPI between them."""
+
+import atexit
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from hpctrain.distributed.group import Group, PeerFailure
+
+T = TypeVar("T")
+
+NO_TIMEOUT = timedelta(days=365)  # the watchdog decides when to give up
+
+
+class TorchGroup(Group):
+    def __init__(self) -> None:
+        super().__init__()
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+        self._objects = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        self._failures = dist.new_group(backend="gloo", timeout=NO_TIMEOUT)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        hosts = self._allgather(socket.gethostname())
+        self._neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
+        self.local_rank, self.local_size = self._neighbours.index(self.rank), len(self._neighbours)
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        """Join Gloo's threads. One that frees a tensor while Python exits aborts the process."""
+        if dist.is_initialized():
+            for group in (self._objects, self._failures):
+                with suppress(ValueError):  # the host program has started torch.distributed anew
+                    dist.destroy_process_group(group)
+        del self._objects, self._failures
+
+    def wait(self, name: str, collective: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return super().wait(name, collective, *arguments)
+        except RuntimeError as error:
+            if "by peer" not in str(error):  # Gloo has no type for a lost connection
+                raise
+            raise PeerFailure(
+                f"another rank has died, perhaps killed or out of memory, while rank {self.rank} "
+                f"waited in {name} during {self.phase}."
+            ) from None
+
+    def fellow_failures(self, mine: T, seconds: float) -> list[T] | None:
+        arrival = dist.barrier(self._failures, async_op=True)
+        assert arrival is not None
+        deadline = time.monotonic() + seconds
+        while not arrival.is_completed():
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.002)
+        everyone: list[Any] = [None] * self.size
+        try:
+            dist.all_gather_object(everyone, mine, self._failures)
+        except RuntimeError:  # the barrier ended because a rank is gone
+            return None
+        return everyone
+
+    def _bcast(self, obj: Any, root: int) -> Any:
+        holder = [obj]
+        dist.broadcast_object_list(holder, root, self._objects)
+        return holder[0]
+
+    def _gather(self, obj: Any, root: int) -> Any:
+        everyone = [None] * self.size if self.rank == root else None
+        dist.gather_object(obj, everyone, root, self._objects)
+        return everyone
+
+    def _allgather(self, obj: Any) -> list[Any]:
+        everyone: list[Any] = [None] * self.size
+        dist.all_gather_object(everyone, obj, self._objects)
+        return everyone
+
+    def _allgather_on_node(self, obj: Any) -> list[Any]:
+        everyone = self._allgather(obj)
+        return [everyone[rank] for rank in self._neighbours]

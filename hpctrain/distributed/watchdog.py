@@ -1,0 +1,80 @@
+"""A thread on each rank that ends the job when a collective can no longer finish.
+
+A blocked collective cannot tell who is missing. So each rank that has waited long leaves a marker
+file, and the lowest of them names the ranks that left none.
+"""
+
+import shutil
+import socket
+import threading
+import time
+import uuid
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from hpctrain.distributed.failure import Verdict, abort
+from hpctrain.distributed.group import Group
+from hpctrain.errors import listing
+
+_TICK_SECONDS = 0.25
+_TIME_TO_REPORT = 10.0
+
+
+def start(group: Group) -> None:
+    """Collective."""
+    folder_name = group.bcast(f".stalled-{uuid.uuid4().hex[:12]}")
+    hosts = group.allgather(socket.gethostname())
+    threading.Thread(target=_watch, args=(group, folder_name, hosts), daemon=True).start()
+
+
+def _watch(group: Group, folder_name: str, hosts: list[str]) -> None:
+    seen, ticks, wait_ended = -1, 0, None
+    while True:
+        time.sleep(_TICK_SECONDS)
+        if group.waits != seen or not seen % 2:
+            if wait_ended:
+                wait_ended.set()
+            seen, ticks, wait_ended = group.waits, 0, None
+            continue
+        ticks += 1  # not the clock, which also runs while the whole job is suspended
+        if (gone := group.departed()) is not None:
+            reason = f"rank {gone} has exited, and rank {group.rank} waits for it {_where(group)}."
+            abort(group, Verdict(1, reason, ""))
+        if group.stall_timeout is None:
+            continue
+        if ticks * _TICK_SECONDS >= group.stall_timeout / 2 and not wait_ended:
+            wait_ended = threading.Event()
+            # The file system may be what hangs, so this thread does not touch it.
+            arguments = (group, group.stall_folder / folder_name, hosts, wait_ended)
+            threading.Thread(target=_mark_then_name, args=arguments, daemon=True).start()
+        if ticks * _TICK_SECONDS >= group.stall_timeout + _TIME_TO_REPORT:
+            group.last_words = None
+            reason = f"rank {group.rank} has waited past stall_timeout {_where(group)}."
+            abort(group, Verdict(1, reason, ""))
+
+
+def _mark_then_name(group: Group, folder: Path, hosts: list[str], ended: threading.Event) -> None:
+    timeout, marker = group.stall_timeout or 0, folder / str(group.rank)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        marker.write_text(_where(group))
+        if any(ended.wait(_TICK_SECONDS) for _ in range(int(timeout / 2 / _TICK_SECONDS) + 2)):
+            marker.unlink()
+            folder.rmdir()
+            return
+        places = {int(path.name): path.read_text() for path in folder.iterdir()}
+        if min(places, default=None) == group.rank:
+            shutil.rmtree(folder, ignore_errors=True)
+            abort(group, Verdict(1, _explanation(places, hosts, timeout), ""))
+
+
+def _explanation(places: dict[int, str], hosts: list[str], timeout: float) -> str:
+    silent = [f"rank {rank} on {host}" for rank, host in enumerate(hosts) if rank not in places]
+    waiting = "; ".join(f"{n} {place}" for place, n in Counter(places.values()).most_common(3))
+    cause = f"{listing(silent)} stopped answering" if silent else "the ranks wait for each other"
+    return f"{cause} for {timeout:g} s (stall_timeout). Ranks that wait: {waiting}."
+
+
+def _where(group: Group) -> str:
+    return f"in {group.waiting_in} during {group.phase}"

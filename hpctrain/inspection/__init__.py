@@ -1,0 +1,1 @@
+"""Tells what files hold, and how to train on them."""

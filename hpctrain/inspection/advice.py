@@ -1,0 +1,173 @@
+"""A guess at how to train on a family of files, and what will make reading them slow."""
+
+import math
+from dataclasses import dataclass, field
+
+from hpctrain.data.fields import Field
+from hpctrain.data.reader.blocks import Blocks
+from hpctrain.data.reader.catalog import Catalog
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.sources.columns import TEXT
+from hpctrain.data.sources.hdf5.scan import scan_files
+from hpctrain.errors import InputError
+from hpctrain.inspection.survey import Entry, Family
+from hpctrain.units import format_size
+
+_INPUT_NAMES = ("x", "inputs", "input", "features", "data", "images")
+_TARGET_NAMES = ("y", "targets", "target", "labels", "label", "outputs", "output", "energy")
+_WEIGHT_NAMES = ("w", "weights")
+_ROW_NAMES = ("index", "ids", "id")
+_TINY_CHUNK_BYTES = 4096
+_MANY_CHUNKS = 1000
+
+
+@dataclass
+class Advice:
+    flags: dict[str, list[str]] = field(default_factory=dict)  # Empty if nothing can be trained.
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def advise(family: Family, budget: int) -> Advice:
+    """The flags are tried on every file, as far as that goes without reading rows."""
+    advice = Advice(warnings=[w for e in family.entries.values() if (w := _tiny_chunks(e))])
+    usable = [entry for entry in family.entries.values() if _holds_samples(entry)]
+    if not usable:
+        advice.notes.append("No field holds rows of numbers that can be read.")
+        return advice
+    fields = _choose(usable, family.files[0], advice)
+    try:
+        catalog = Catalog(scan_files(family.files, fields.values()), fields)
+    except InputError as error:
+        return Advice(
+            {}, [f"{', '.join(fields)} cannot be read together. {error}"], advice.warnings
+        )
+    blocks = Blocks.plan(catalog, Selection.first(len(catalog)), budget)
+    size = len(catalog) * sum(output.row_bytes for output in catalog.outputs.values())
+    how = "stay in memory" if blocks.fits_in_memory else "are streamed"
+    advice.notes.append(
+        f"These {len(catalog):,} rows take {format_size(size)}, and {how} with a "
+        f"memory_budget of {format_size(budget)}."
+    )
+    advice.warnings += [blocks.warning] if blocks.warning else []
+    return advice
+
+
+def _choose(usable: list[Entry], first_file: str, advice: Advice) -> dict[str, Field]:
+    axis = _row_axis(usable)
+    lengths = {} if axis else _lengths(usable, first_file)
+    rows = {e.path: _rows(lengths.get(e.path, e), axis) for e in usable}
+    usable = sorted((e for e in usable if e not in lengths.values()), key=_bytes, reverse=True)
+    x = _named(usable, _INPUT_NAMES) or usable[0]
+    others = [e for e in usable if e is not x and rows[e.path] == rows[x.path]]
+    w = _named(others, _WEIGHT_NAMES)
+    others = [e for e in others if e is not w and _last_name(e) not in _ROW_NAMES]
+    y = _named(others, _TARGET_NAMES) or (others[-1] if others else None)
+    # Such as a molecule's elements, beside its conformations.
+    constants = [
+        entry
+        for entry in usable
+        if "*" in x.path and _folder(entry) == _folder(x) and rows[entry.path] != rows[x.path]
+    ]
+
+    chosen = [entry for entry in (x, *constants, y, w) if entry]
+    padded = [e.path for e in chosen if e.path not in lengths and _needs_padding(e, axis)]
+    counted = {e.path: lengths[e.path].path for e in chosen if e.path in lengths}
+    flags = {
+        "inputs": [entry.path for entry in (x, *constants)],
+        "targets": [(y or x).path],
+        "weights": [w.path] if w else [],
+        "row_axis": [str(axis)] if axis else [],
+        "window": [] if y else ["1", "1"],
+        "constants": [entry.path for entry in constants],
+        "pad": padded,
+        "lengths": [f"{path}={counts}" for path, counts in counted.items()],
+    }
+    advice.flags = {flag: words for flag, words in flags.items() if words}
+    if not y:
+        advice.notes.append(
+            f"No other field has the rows of {x.path}, so this takes them as steps in time and "
+            "predicts the next. If the first axis counts trajectories, add --trajectory_axis 0."
+        )
+    elif (x.path, y.path) != ("x", "y"):
+        advice.notes.append("The inputs and targets are a guess from names and shapes.")
+    return {
+        entry.path: Field(
+            entry.path,
+            row_axis=axis,
+            steps=None if y or entry in constants else range(2),
+            constant=entry in constants,
+            pad=entry.path in padded,
+            lengths=counted.get(entry.path),
+        )
+        for entry in chosen
+    }
+
+
+def _holds_samples(entry: Entry) -> bool:
+    is_numeric = entry.column is not None and entry.column.dtype != TEXT
+    return is_numeric and _bytes(entry) > 0 and not entry.layouts[0].is_auxiliary
+
+
+def _row_axis(usable: list[Entry]) -> int:
+    """MATLAB and Fortran put the axis that they count first last."""
+    if usable[0].layouts[0].is_from_matlab:
+        return -1
+    first, last = ({_rows(entry, axis) for entry in usable} for axis in (0, -1))
+    is_grouped = any("*" in entry.path for entry in usable)
+    return -1 if len(first) > 1 and len(last) == 1 and not is_grouped else 0
+
+
+def _lengths(usable: list[Entry], path: str) -> dict[str, Entry]:
+    """For fields whose rows lie end to end, the field of counts that adds up to them."""
+    counts = [e for e in usable if "int" in e.layouts[0].type and len(e.layouts[0].shape) == 1]
+    found = {}
+    for entry in sorted(usable, key=_bytes, reverse=True)[:3]:
+        for count in counts:
+            if _rows(count, 0) >= _rows(entry, 0):
+                continue
+            try:
+                scan_files([path], [Field(entry.path, lengths=count.path)])
+            except InputError:
+                continue
+            found[entry.path] = count
+    return found
+
+
+def _needs_padding(entry: Entry, axis: int) -> bool:
+    shapes = {e.shape[:-1] if axis else e.shape[1:] for e in entry.layouts if 0 not in e.shape}
+    return len(shapes) > 1 and "*" not in entry.path
+
+
+def _tiny_chunks(entry: Entry) -> str | None:
+    for layout in entry.layouts:
+        if layout.chunks and not layout.is_auxiliary and ":" not in entry.path:
+            elements = math.prod(layout.chunks)
+            size = elements * layout.itemsize
+            if size < _TINY_CHUNK_BYTES and math.prod(layout.shape) > _MANY_CHUNKS * elements:
+                return (
+                    f"{entry.path!r} has chunks of only {format_size(size)}, so reading will be "
+                    "slow. Rechunk the files with `hpctrain pack`."
+                )
+    return None
+
+
+def _named(entries: list[Entry], names: tuple[str, ...]) -> Entry | None:
+    by_name = {_last_name(entry): entry for entry in reversed(entries)}
+    return next((by_name[name] for name in names if name in by_name), None)
+
+
+def _last_name(entry: Entry) -> str:
+    return entry.path.replace(":", "/").rpartition("/")[2].lower()
+
+
+def _folder(entry: Entry) -> str:
+    return entry.path.rpartition("/")[0]
+
+
+def _rows(entry: Entry, axis: int) -> int:
+    return sum(layout.shape[axis] for layout in entry.layouts if layout.shape and all(layout.shape))
+
+
+def _bytes(entry: Entry) -> int:
+    return sum(math.prod(layout.shape) * layout.itemsize for layout in entry.layouts)

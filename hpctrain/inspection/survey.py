@@ -1,0 +1,155 @@
+"""What files hold, for someone who does not know yet which fields to ask for."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from hpctrain.data.fields import Field
+from hpctrain.data.sources.columns import Column
+from hpctrain.data.sources.hdf5.conventions import is_from_matlab
+from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, open_file
+from hpctrain.data.sources.hdf5.lookup import MAX_DEPTH, holds_values
+from hpctrain.data.sources.hdf5.scan import scan_files
+from hpctrain.data.sources.hdf5.storage import constant_record
+from hpctrain.data.sources.paths import natural_key
+from hpctrain.errors import InputError
+
+# Fewer groups than this with unrelated names are more likely topics than samples.
+_MANY_GROUPS = 8
+_AUXILIARY = re.compile(r"(^|/)_i_|_(bnds|bounds)$")  # PyTables' indexes and netCDF's cell edges
+_FILTER_NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "nbit", 6: "scaleoffset"}
+_FILTER_NAMES |= {307: "bzip2", 32001: "blosc", 32004: "lz4", 32015: "zstd"}
+
+
+class Layout(NamedTuple):
+    """One dataset, or one member of it."""
+
+    shape: tuple[int, ...]
+    type: str
+    itemsize: int
+    chunks: tuple[int, ...] | None = None
+    filters: str = ""
+    is_from_matlab: bool = False
+    is_auxiliary: bool = False  # A coordinate or an index, and so not a sample.
+
+
+@dataclass
+class Entry:
+    """A field over all of its files and groups."""
+
+    path: str
+    layouts: list[Layout] = field(default_factory=list)
+    column: Column | None = None  # The reader's view of its first dataset, or else:
+    problem: str = ""
+
+
+@dataclass
+class Family:
+    """Files with the same fields."""
+
+    files: list[str] = field(default_factory=list)
+    entries: dict[str, Entry] = field(default_factory=dict)
+
+
+def survey(files: list[str]) -> tuple[list[Family], list[str]]:
+    """The families among the files, and a message for each file that cannot be listed."""
+    families: dict[frozenset[str], Family] = defaultdict(Family)
+    failures = []
+    for path in files:
+        try:
+            found = list(_layouts(h5py.Group(h5py.h5g.open(open_file(path), b"/")), "", ()))
+        except InputError as error:
+            failures.append(str(error))
+            continue
+        except HDF5_ERRORS as error:
+            failures.append(f"{path} is damaged ({error}). Copy or write it again.")
+            continue
+        family = families[frozenset(name for name, _ in found)]
+        family.files.append(path)
+        for name, layout in found:
+            entry = family.entries.setdefault(name, Entry(name))
+            entry.layouts += [layout] if layout else []
+    for family in families.values():
+        for entry in family.entries.values():
+            _try_reading(entry, family.files[0])
+    return list(families.values()), failures
+
+
+def _try_reading(entry: Entry, path: str) -> None:
+    is_one_value = any(not layout.shape for layout in entry.layouts)
+    try:
+        (file,) = scan_files([path], [Field(entry.path)])
+        entry.column = file.groups[0].columns[0]
+    except InputError as error:
+        if not is_one_value:
+            entry.problem = str(error).removeprefix(f"In {path}, ")
+
+
+def _layouts(
+    group: h5py.Group, prefix: str, above: tuple[h5py.Group, ...]
+) -> Iterator[tuple[str, Layout | None]]:
+    """None stands for a broken link."""
+    groups = {}
+    for name in sorted(group, key=natural_key):
+        try:
+            node = group[name]
+        except (KeyError, RuntimeError):
+            yield prefix + name, None
+            continue
+        if isinstance(node, h5py.Dataset):
+            yield from _members(node, prefix + name)
+        elif holds_values(node):
+            record = constant_record(node, name)
+            layout = Layout(record.shape, record.dtype.name, 0, None, "one value", False, True)
+            yield prefix + name, layout
+        elif isinstance(node, h5py.Group) and node not in (*above, group):
+            groups[name] = list(node)
+    if len(above) < MAX_DEPTH:
+        for name, pattern in _patterns(groups).items():
+            yield from _layouts(group[name], f"{prefix}{pattern}/", (*above, group))
+
+
+def _patterns(groups: dict[str, list[str]]) -> dict[str, str]:
+    """Each group's name, or a pattern if it is one of a series. `groups` gives their contents."""
+    numbered = {name: re.sub(r"[0-9]+", "*", name) for name in groups}
+    series = Counter(numbered.values())
+    sharing = Counter(child for children in groups.values() for child in children)
+    if len(series) > 1 and max(sharing.values(), default=0) >= max(_MANY_GROUPS, len(groups) / 2):
+        return dict.fromkeys(groups, "*")
+    return {name: pattern if series[pattern] > 1 else name for name, pattern in numbered.items()}
+
+
+def _members(dataset: h5py.Dataset, path: str) -> Iterator[tuple[str, Layout]]:
+    creation = dataset.id.get_create_plist()
+    filters = [creation.get_filter(i) for i in range(creation.get_nfilters())]
+    names = [_FILTER_NAMES.get(f[0]) or f[3].decode(errors="replace") or str(f[0]) for f in filters]
+    stored = dataset.chunks, "virtual" if dataset.is_virtual else "+".join(names)
+    is_auxiliary = dataset.is_scale or bool(_AUXILIARY.search(path))
+    shape = (0,) if dataset.shape is None else dataset.shape
+    for member, inner_shape, dtype in _leaves(dataset.dtype, "", ()):
+        values = shape + inner_shape, _type_name(dtype), dtype.itemsize
+        layout = Layout(*values, *stored, is_from_matlab(dataset), is_auxiliary)
+        yield f"{path}:{member[1:]}" if member else path, layout
+
+
+def _leaves(
+    dtype: np.dtype, member: str, shape: tuple[int, ...]
+) -> Iterator[tuple[str, tuple[int, ...], np.dtype]]:
+    shape, dtype = shape + dtype.shape, dtype.base
+    if dtype.names is None:
+        yield member, shape, dtype
+    for name in dtype.names or ():
+        yield from _leaves(dtype[name], f"{member}.{name}", shape)
+
+
+def _type_name(dtype: np.dtype) -> str:
+    if h5py.check_string_dtype(dtype):
+        return "text"
+    if (inner := h5py.check_vlen_dtype(dtype)) is not None:
+        return f"lists of {np.dtype(inner).name}"
+    return dtype.name + (" big-endian" if dtype.byteorder == ">" else "")

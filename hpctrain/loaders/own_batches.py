@@ -1,0 +1,121 @@
+"""Data objects that make their own batches, and their feed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hpctrain.data.sizing import ceil_div, share
+from hpctrain.errors import InputError
+from hpctrain.loaders.loader import Batching, Feed
+from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.randomness import seed_place
+from hpctrain.models.scaled import rows_of
+
+Batches = Iterable[tuple[tuple[Any, ...], Any]]
+
+
+class TestDataBase(ABC):
+    """Validation data that makes its own batches of (tuple of inputs, target).
+
+    Attributes:
+        n: The number of rows. A subclass sets it, or makes it a property.
+    """
+
+    __test__ = False  # keeps pytest from collecting it
+    n: int
+
+    @abstractmethod
+    def sample(self, batch_size: int, max_n: int | None = None) -> Batches:
+        """Batches of at most `max_n` rows in all, the same on each call."""
+
+
+class TrainDataBase(TestDataBase):
+    """Training data that makes its own batches of (tuple of inputs, target)."""
+
+    @abstractmethod
+    def __call__(
+        self, batch_size: int, step_freq: int = 1, epoch: int = 1
+    ) -> tuple[int | None, Batches]:
+        """The number of batches, or None, and the batches of one epoch. Epochs count from 1."""
+
+    def adjust_n_for(self, batch_size: int, step_freq: int = 1, n: int | None = None) -> int:
+        """The rows to use so that no accumulated update is left incomplete."""
+        n = self.n if n is None else n
+        return n if step_freq <= 1 else n - n % (batch_size * step_freq)
+
+    def adjust_batches_for(self, batch_size: int, step_freq: int = 1, n: int | None = None) -> int:
+        """The number of batches that those rows make."""
+        return ceil_div(self.adjust_n_for(batch_size, step_freq, n), batch_size)
+
+
+class BatchFeed(Feed):
+    def __init__(self, source: TestDataBase, batching: Batching) -> None:
+        if batching.drop_last or batching.allow_duplicates:
+            raise InputError(
+                f"{type(source).__name__} makes its own batches, so drop_last and "
+                "allow_duplicates have no effect. Remove them."
+            )
+        if not isinstance(rows := getattr(source, "n", None), Integral):
+            raise InputError(
+                f"{type(source).__name__} needs n, its number of rows, as an attribute or property."
+            )
+        super().__init__(int(rows), batching)
+        self._source, self.in_lockstep = source, False
+
+    def _steps(self, epoch: int, start: int) -> Iterator[list[Part]]:
+        source, size, each = self._source, self.batching.size, self.batching.step_freq
+        if not isinstance(source, TrainDataBase):
+            raise InputError(f"To train on {type(source).__name__}, derive it from TrainDataBase.")
+        self._seed(epoch, -1)
+        match source(size, each, epoch):
+            case (Integral() | None as number, batches):
+                self.steps_per_epoch = None if number is None else ceil_div(int(number), each)
+            case _:
+                raise InputError(
+                    f"{type(source).__name__}.__call__ must return (the number of batches or None, "
+                    "the batches)."
+                )
+        # The batches before `start` are drawn too, since the object may count on that.
+        drawn = islice(self._drawn(batches, epoch), start * each, None)
+        while step := list(islice(drawn, each)):
+            yield [mine for batch in step if (mine := _slice(batch, self.batching.place)).rows]
+
+    def _sample(self, most: int | None, at_once: int, place: tuple[int, int]) -> Iterator[Part]:
+        self._seed(0, -1)
+        batches = self._source.sample(self.batching.size, most and min(most, self.rows))
+        return (_slice(batch, place) for batch in self._drawn(batches, 0))
+
+    def _drawn(self, batches: Batches, epoch: int) -> Iterator[Part]:
+        remaining = iter(batches)
+        for number in count():
+            self._seed(epoch, number)
+            if (batch := next(remaining, None)) is None:
+                return
+            part = self.batching.layout.split(batch)
+            yield part._replace(rows=rows_of((part.targets or part.inputs)[0]))
+
+    def _seed(self, epoch: int, number: int) -> None:
+        """Ranks that share batches must draw the same ones."""
+        owner = self.batching.rank if self.batching.per_rank else 0
+        seed_place(self.batching.seed, "batches", epoch, number, owner)
+
+
+def _slice(batch: Part, place: tuple[int, int]) -> Part:
+    if place[1] == 1:
+        return batch
+    mine = share(batch.rows, *place)
+
+    def cut(values: Any) -> Any:
+        if not isinstance(values, Tensor | np.ndarray) or values.shape[:1] != (batch.rows,):
+            raise InputError(
+                f"Ranks share a batch by its first axis, so each member needs {batch.rows} rows. "
+                "For other batches, give each rank its own and set per_rank=True."
+            )
+        return values[mine.start : mine.stop]
+
+    return batch.map(cut, len(mine))

@@ -1,0 +1,111 @@
+"""NumPy files and DeepChem's DiskDataset folders as sources."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from hpctrain.errors import InputError, listing
+from hpctrain.pack.npy import StoredArray
+from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, Column, Source, check_width
+from hpctrain.pack.text import TableFormat, TextFile
+
+DEEPCHEM_INDEX = "metadata.csv.gzip"
+_DEEPCHEM_ARRAYS: tuple[str, ...] = ("X", "y", "w", "ids")
+
+
+class NamedArrays(Source):
+    """Arrays whose rows belong together, such as x and y."""
+
+    def __init__(self, name: str, arrays: Mapping[str, StoredArray]) -> None:
+        paths = {array.path for array in arrays.values()}
+        super().__init__(name, sum(path.stat().st_size for path in paths))
+        self._arrays = arrays
+        for key, array in arrays.items():
+            if array.dtype.hasobject:
+                self.unusable[key] = "pickled"
+            elif array.dtype.kind not in "biufSU":
+                self.unusable[key] = "neither real numbers nor text"
+            elif not array.shape or 0 in array.shape[1:]:
+                self.unusable[key] = "not made of rows"
+            else:
+                self.columns[key] = Column(array.dtype, array.shape[1:])
+
+    def blocks(self, choice: Choice) -> Iterator[Block]:
+        arrays = {name: self._arrays[name] for names in choice.values() for name in names}
+        total, *other_totals = {array.shape[0] for array in arrays.values()}
+        if other_totals:
+            counts = listing(f"{name} has {array.shape[0]:,}" for name, array in arrays.items())
+            raise InputError(f"{self.name}: the arrays differ in their rows: {counts}.")
+        done = 0
+        streams = [array.blocks(self._block_rows(choice)) for array in arrays.values()]
+        for parts in zip(*streams, strict=True):
+            done += len(parts[0])
+            by_name = dict(zip(arrays, parts, strict=True))
+            yield Block(self._join(choice, by_name.__getitem__), done / total)
+
+
+class ArrayTable(Source):
+    """One array as a table: a matrix with columns numbered from 1, or a structured array."""
+
+    is_table = True
+    noun = "column"
+
+    def __init__(self, array: StoredArray) -> None:
+        super().__init__(str(array.path), array.path.stat().st_size)
+        self._array = array
+        if array.dtype.names:
+            members = {name: array.dtype[name] for name in array.dtype.names}
+            self.columns = {name: Column(m.base, m.shape) for name, m in members.items()}
+        else:
+            check_width(self.name, array.shape[1])
+            self.columns = {str(i + 1): Column(array.dtype) for i in range(array.shape[1])}
+            self.notes.append("The array's columns are numbered from 1.")
+
+    @staticmethod
+    def fits(array: StoredArray) -> bool:
+        return not array.dtype.hasobject and len(array.shape) == (1 if array.dtype.names else 2)
+
+    def blocks(self, choice: Choice) -> Iterator[Block]:
+        row_bytes = len(self.columns) * 8 + self._array.dtype.itemsize
+        position = {name: index for index, name in enumerate(self.columns)}
+        places = {field: np.array([position[n] for n in names]) for field, names in choice.items()}
+        done = 0
+        for rows in self._array.blocks(max(1, BLOCK_BYTES // row_bytes)):
+            done += len(rows)
+            if rows.dtype.names:
+                fields = self._join(choice, rows.__getitem__)
+            else:
+                fields = {f: rows[:, at[0] if f == "ids" else at] for f, at in places.items()}
+            yield Block(fields, done / self._array.shape[0])
+
+
+def deepchem_shards(folder: Path) -> list[Source]:
+    """One source for each shard that a DiskDataset lists."""
+    index = folder / DEEPCHEM_INDEX
+    header, *rows = [r.cells for r in TextFile(index, TableFormat()).records(",")] or [[]]
+    if "X" not in header:
+        raise InputError(f"{index} has no column X, so it does not list a DiskDataset's shards.")
+    tasks = _task_names(folder / "tasks.json")
+    shards: list[Source] = []
+    for number, row in enumerate(rows):
+        # Old releases wrote whole paths, which are wrong once the folder has moved.
+        files = {
+            key: folder / Path(cell).name for key, cell in zip(header, row, strict=False) if cell
+        }
+        arrays = {key: StoredArray(files[key]) for key in _DEEPCHEM_ARRAYS if key in files}
+        if "X" in arrays and arrays["X"].shape[:1] == (0,):
+            continue
+        shard = NamedArrays(f"{folder} (shard {number})", arrays)
+        if "y" in shard.columns and shard.columns["y"].width == len(tasks):
+            shard.labels["y"] = tasks
+        shards.append(shard)
+    return shards
+
+
+def _task_names(path: Path) -> list[str]:
+    try:
+        return [str(task) for task in json.loads(path.read_bytes())] if path.exists() else []
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a list of task names: {error}") from None

@@ -1,0 +1,96 @@
+"""The output folder: new shards are staged out of sight, then replace an earlier pack's."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import h5py
+
+from hpctrain import atomic
+from hpctrain.data.sources.paths import SUFFIXES
+from hpctrain.data.writer import SHARD_NAME
+from hpctrain.errors import InputError, listing
+
+SIGNATURE = {"written_by": "hpctrain pack"}
+
+
+class OutputFolder:
+    def __init__(self, path: Path, sources: Sequence[Path]) -> None:
+        self.path = path
+        self._swap = path / ".pack.replaced"
+        if path.exists() and not path.is_dir():
+            raise InputError(f"--out {path} is a file, but it must be a folder.")
+        if self._swap.exists():
+            raise self._busy()
+        at_risk = {shard.resolve() for shard in [path, *self._earlier_shards()]}
+        for source in sources:
+            if any(path.resolve() in at_risk for path in [source, *source.glob("*")]):
+                raise InputError(f"Packing into {path} would change {source}. Give another --out.")
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """Lend a hidden folder. If the block fails, nothing is left of the attempt."""
+        created = [folder for folder in [self.path, *self.path.parents] if not folder.exists()]
+        staging = atomic.partial_name(self.path / "pack")
+        try:
+            staging.mkdir(parents=True)
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+            for folder in created:
+                with suppress(OSError):  # It holds shards.
+                    folder.rmdir()
+
+    def replace_shards(self, staged: Sequence[Path]) -> int:
+        """Move all old shards out, then all new ones in, and return how many were old."""
+        try:
+            self._swap.mkdir()  # Also a lock, on any file system.
+        except FileExistsError:
+            raise self._busy() from None
+        moved: list[tuple[Path, Path]] = []
+        try:
+            old = self._earlier_shards()
+            for shards, folder in ((old, self._swap), (staged, self.path)):
+                for shard in shards:
+                    moved.append((shard, folder / shard.name))
+                    shard.rename(folder / shard.name)
+        except BaseException:
+            for origin, destination in reversed(moved):
+                with suppress(FileNotFoundError):
+                    destination.rename(origin)
+            self._swap.rmdir()
+            raise
+        for left_by_a_killed_pack in self.path.glob(".pack.*.partial"):
+            shutil.rmtree(left_by_a_killed_pack, ignore_errors=True)
+        shutil.rmtree(self._swap)
+        return len(old)
+
+    def _earlier_shards(self) -> list[Path]:
+        """What an earlier pack wrote here. Other HDF5 files would be read as shards too."""
+        visible = sorted(path for path in self.path.glob("*") if not path.name.startswith("."))
+        files = [path for path in visible if SHARD_NAME.fullmatch(path.name) or _is_hdf5(path)]
+        if foreign := [path.name for path in files if not _was_packed(path)]:
+            raise InputError(
+                f"{self.path} holds {listing(foreign, most=3)}, which pack did not write and "
+                "training would mix with the new shards. Give another --out."
+            )
+        return files
+
+    def _busy(self) -> InputError:
+        return InputError(
+            f"Another pack is replacing the shards in {self.path}, or was killed while it did. "
+            f"If none is running, delete {self._swap} and pack again."
+        )
+
+
+def _is_hdf5(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() in SUFFIXES or h5py.is_hdf5(path))
+
+
+def _was_packed(path: Path) -> bool:
+    if path.is_symlink() or not SHARD_NAME.fullmatch(path.name):
+        return False
+    with suppress(OSError), h5py.File(path, "r", locking=False) as file:
+        return all(str(file.attrs.get(key)) == value for key, value in SIGNATURE.items())
+    return False

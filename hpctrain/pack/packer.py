@@ -1,0 +1,125 @@
+"""Streams the sources into shards."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from hpctrain.data.writer import ShardWriter
+from hpctrain.errors import InputError, listing
+from hpctrain.pack.choose import choose, unchosen
+from hpctrain.pack.folder import SIGNATURE, OutputFolder
+from hpctrain.pack.rows import Rows, common_types
+from hpctrain.pack.source import Choice, Source
+
+_Fields = dict[str, np.ndarray]
+
+
+@dataclass
+class Summary:
+    choice: Choice
+    notes: list[str]
+    row_types: dict[str, np.dtype] = field(default_factory=dict)
+    rows: int = 0
+    missing_targets: int = 0
+    shards: list[Path] = field(default_factory=list)
+    replaced: int = 0
+
+
+def pack(
+    sources: Sequence[Source],
+    asked: Choice,
+    out: OutputFolder,
+    dtype: str | None,
+    on_progress: Callable[[float], object],
+    **writer_options: Any,
+) -> Summary:
+    """Pack the columns that were `asked` for. `on_progress` gets the bytes read so far."""
+    if not sources:
+        raise InputError("There are no rows to pack.")
+    choices = choose(sources, asked)
+    types = common_types(sources, choices, dtype)
+    summary = Summary(choices[0], _notes(sources, choices))
+
+    def blocks() -> Iterator[_Fields]:
+        bytes_before = 0
+        for source, choice in zip(sources, choices, strict=True):
+            for block in (rows := Rows(source, choice, types)):
+                _tally(summary, source, block.fields)
+                yield block.fields
+                on_progress(bytes_before + block.share_read * source.size)
+            bytes_before += source.size
+            summary.missing_targets += rows.missing_targets
+
+    attrs = {**SIGNATURE, **_column_names(sources[0], choices[0])}
+    with out.staging() as staging:
+        staged = _write(blocks(), partial(ShardWriter, staging, attrs=attrs, **writer_options))
+        if not staged:
+            raise InputError(f"There are no rows in {listing(s.name for s in sources)}.")
+        summary.replaced = out.replace_shards(staged)
+    summary.shards = [out.path / shard.name for shard in staged]
+    return summary
+
+
+def _write(blocks: Iterator[_Fields], new_writer: Callable[[], ShardWriter]) -> list[Path]:
+    """Write every block. Once one has weights, all rows before and after it get them too."""
+    earlier: list[Path] = []
+    weight_type = None
+    with ExitStack() as stack:
+        writer = stack.enter_context(new_writer())
+        for fields in blocks:
+            if weight_type is None and "w" in fields:
+                weight_type = fields["w"].dtype
+                writer.close()
+                earlier = writer.paths
+                for shard in earlier:
+                    _add_unit_weights(shard, weight_type)
+                writer = stack.enter_context(new_writer())
+            elif weight_type is not None and "w" not in fields:
+                fields["w"] = np.ones(fields["y"].shape, weight_type)
+            writer.append(**fields)
+    return [*earlier, *writer.paths]
+
+
+def _add_unit_weights(shard: Path, dtype: np.dtype) -> None:
+    with h5py.File(shard, "r+", locking=False) as file:
+        weights = file.create_dataset_like("w", file["y"], dtype=dtype, fillvalue=None)
+        for chunk in weights.iter_chunks():
+            weights[chunk] = 1
+
+
+def _tally(summary: Summary, source: Source, fields: _Fields) -> None:
+    summary.rows += len(fields["x"])
+    for name, values in fields.items():
+        base = values.dtype if values.dtype.kind in "biuf" else np.dtype(object)
+        first = summary.row_types.setdefault(name, np.dtype((base, values.shape[1:])))
+        if first.shape != values.shape[1:]:
+            raise InputError(
+                f"{source.name}: the rows of {name} have shape {values.shape[1:]}, "
+                f"but those of the sources before it have {first.shape}."
+            )
+
+
+def _column_names(source: Source, choice: Choice) -> dict[str, list[str]]:
+    return {
+        f"{role}_columns": [label for n in choice[role] for label in source.labels.get(n, [n])]
+        for role in ("x", "y")
+        if role in choice
+    }
+
+
+def _notes(sources: Sequence[Source], choices: Sequence[Choice]) -> list[str]:
+    """What the user would not expect, said once however many sources it is true of."""
+    notes = [note for source in sources for note in source.notes]
+    left_out: dict[str, dict[str, None]] = {}
+    for source, choice in zip(sources, choices, strict=True):
+        reasons = {**dict.fromkeys(unchosen(source, choice), "not chosen"), **source.unusable}
+        for name, reason in reasons.items():
+            left_out.setdefault(reason, {})[name] = None
+    notes += [f"Left out ({reason}): {listing(names)}." for reason, names in left_out.items()]
+    return list(dict.fromkeys(notes))

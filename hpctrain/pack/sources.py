@@ -1,0 +1,75 @@
+"""Tells which kind of source each path is."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+import h5py
+
+from hpctrain.data.sources.paths import SUFFIXES
+from hpctrain.errors import InputError, near_choices
+from hpctrain.pack.arrays import DEEPCHEM_INDEX, ArrayTable, NamedArrays, deepchem_shards
+from hpctrain.pack.hdf5 import HDF5Source
+from hpctrain.pack.npy import StoredArray, npz_members
+from hpctrain.pack.source import Choice, Source
+from hpctrain.pack.table import TableSource
+from hpctrain.pack.text import TableFormat
+
+
+def open_sources(
+    paths: Sequence[Path], asked: Choice, table_format: TableFormat, row_axis: int
+) -> Iterator[Source]:
+    [(path, count)] = Counter(path.resolve() for path in paths).most_common(1)
+    if count > 1:
+        raise InputError(f"{path} is given {count} times, so its rows would repeat. Give it once.")
+    for kind, group in groupby(paths, _kind):
+        run = list(group)
+        if row_axis and kind != "hdf5":
+            raise InputError(f"--row_axis is for HDF5 files, and {run[0]} is not one.")
+        match kind:
+            case "hdf5":
+                yield HDF5Source(run, row_axis)
+            case "npy":
+                yield from _npy_sources(run, asked)
+            case "npz":
+                yield from (NamedArrays(str(path), npz_members(path)) for path in run)
+            case "deepchem":
+                yield from (shard for path in run for shard in deepchem_shards(path))
+            case "text":
+                yield from (TableSource(path, table_format) for path in run)
+
+
+def _kind(path: Path) -> str:
+    if path.is_dir():
+        return "deepchem" if (path / DEEPCHEM_INDEX).exists() else "hdf5"
+    if not path.exists():
+        neighbours = (neighbour.name for neighbour in path.parent.glob("*"))
+        raise InputError(f"{path} does not exist. {near_choices(path.name, neighbours)}".strip())
+    if not path.is_file():
+        raise InputError(f"{path} is a pipe or a device, but pack needs a file that it can reread.")
+    suffix = path.suffix.lower()
+    if suffix in (".npy", ".npz"):
+        return suffix[1:]
+    return "hdf5" if suffix in SUFFIXES or h5py.is_hdf5(path) else "text"
+
+
+def _npy_sources(paths: list[Path], asked: Choice) -> list[Source]:
+    """Files such as x.npy and y.npy stand side by side. Any others follow one another."""
+    arrays = [StoredArray(path) for path in paths]
+    stems = [path.stem.lower() for path in paths]
+    words = {word.lower() for words in asked.values() for word in words}
+    numbered = all(word.isdecimal() for word in words) and bool(words)
+    if not numbered and set(stems) & (words | {"x"}) and not arrays[0].dtype.names:
+        if len(set(stems)) < len(stems):
+            raise InputError("Two .npy files have the same name. Pack each set as an .npz file.")
+        return [NamedArrays(" ".join(map(str, paths)), {a.path.stem: a for a in arrays})]
+    if len({array.shape[1:] for array in arrays}) > 1:
+        raise InputError(
+            "The rows of the .npy files differ in shape. If the files belong side by side, "
+            f"give their names, as in --inputs {paths[0].stem} --targets {paths[-1].stem}."
+        )
+    return [
+        ArrayTable(array) if ArrayTable.fits(array) else NamedArrays(str(array.path), {"x": array})
+        for array in arrays
+    ]

@@ -1,0 +1,214 @@
+"""Rank 0's care of the run folder: claiming it, and everything that is written there."""
+
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpctrain import atomic
+from hpctrain.builders.identity import differences
+from hpctrain.cluster import slurm
+from hpctrain.errors import InputError, RunError, listing, warn
+from hpctrain.runs import model_file, saving
+from hpctrain.runs.checkpoints import Checkpoints
+from hpctrain.runs.folder import DamagedJson, RunFolder, read_json, write_json
+from hpctrain.runs.lease import Claim, Lease
+from hpctrain.settings.schema import Settings
+from hpctrain.settings.yaml_file import to_text
+from hpctrain.train.job import Job, Observer
+from hpctrain.train.progress import Record
+
+_WITHOUT_IDENTITY = (
+    "Without it the run cannot resume. Restore it, or set another out, with init_from to start "
+    "from this run's weights."
+)
+
+
+class Keeper(Observer):
+    def __init__(self, settings: Settings, identity: dict[str, Any]) -> None:
+        self.folder, self._settings = RunFolder(settings.out or ""), settings
+        self._checkpoints = Checkpoints(self.folder.checkpoints, settings.keep_checkpoints)
+        self._identity, self._metrics_failed, self._has_begun = identity, False, False
+        try:
+            require_own_folder(self.folder, identity)
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+            self._lease = Lease(self.folder.path)
+        except OSError as error:
+            raise InputError(f"Cannot use {settings.out} as out: {error.strerror}.") from None
+        self.claim = self._lease.claim
+        self.summary: dict[str, Any] = {}
+        try:
+            self.summary = read_json(self.folder.summary)
+        except DamagedJson as damage:
+            warn(f"{damage} A new one is written.")
+        except InputError:
+            self._lease.release()
+            raise
+
+    def holds_finished_run(self, step: int) -> bool:
+        """If a file is missing, finishing once more brings it back."""
+        files = (self.folder.model, self.folder.metrics, self.folder.config)
+        state = self.summary.get("status"), self.summary.get("step")
+        return state == ("finished", step) and all(path.exists() for path in files)
+
+    def newest_checkpoint(self) -> tuple[Path, bytes] | None:
+        found = self._checkpoints.newest(set_aside=True)
+        if not found:
+            require_no_model(self.folder)
+            if self.summary.get("step"):
+                warn(f"{self.folder.path} has no checkpoint left, so the run starts afresh.")
+        return found
+
+    def begin(self, facts: dict[str, Any], history: list[Record], step: int) -> None:
+        attempt = {
+            "started": datetime.now(UTC).isoformat(timespec="seconds"),
+            "job": slurm.this_job(),
+            "ranks": facts.get("ranks"),
+            "from_step": step,
+            "ended": None,
+        }
+        attempts = [*self.summary.get("attempts", []), attempt]
+        self.summary = {"status": "running", **facts, "attempts": attempts}
+        try:
+            self.folder.remove_leftovers()
+            write_json(self.folder.identity, {"identity": self._identity})
+            atomic.write_text(self.folder.config, to_text(self._settings.model_dump()))
+            self.folder.write_metrics(history)
+            write_json(self.folder.summary, self.summary)
+        except OSError as error:
+            raise RunError(f"Cannot write in {self.folder.path}: {error.strerror}.") from None
+        self._has_begun = True
+
+    def epoch(self, record: Record) -> None:
+        self._lease.require_held()
+        try:
+            if not self._metrics_failed:
+                self.folder.append_metrics(record)
+        except OSError as error:
+            self._metrics_failed = True
+            warn(f"Cannot write {self.folder.metrics}: {error.strerror}. It is completed later.")
+
+    def save(self, job: Job, summary: dict[str, Any], wait: bool) -> None:
+        """A failure is a warning while training can go on, and with `wait` an error."""
+        self._lease.require_held()
+        state = {"model": model_file.describe(job.network, self._settings), **job.state_dict()}
+        if not _is_finite(state["model"]["weights"]):
+            raise RunError(
+                f"The weights are not finite after step {job.progress.step}, and are not saved. "
+                "Lower lr, or set clip_grad."
+            )
+        self.summary |= summary
+        try:
+            self._finish_last_save()
+            self._checkpoints.save(job.progress.step, state, self._before_publishing)
+            if wait:
+                self._checkpoints.wait()
+            if self._metrics_failed:
+                self.folder.write_metrics(job.progress.history)
+                self._metrics_failed = False
+        except OSError as error:
+            if wait:
+                raise RunError(self._unsaved(error)) from None
+            warn(self._unsaved(error))
+
+    def save_model(self, job: Job, comparison: dict[str, Any] | None) -> None:
+        self._lease.require_held()
+        try:
+            with atomic.replacing(self.folder.model) as partial:
+                saving.write(model_file.describe(job.network, self._settings), partial)
+            if comparison:
+                write_json(self.folder.comparison, comparison)
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self.folder.model}: {error.strerror}. Make room, and run the same "
+                "command again."
+            ) from None
+
+    def may_requeue(self) -> bool:
+        job = slurm.this_job()
+        done = sum(a["ended"] == "requeued" and a["job"] == job for a in self.summary["attempts"])
+        if job and done >= self._settings.max_requeues:
+            warn(f"The job has used its {done} requeues (max_requeues). Submit it again to go on.")
+        return bool(job) and done < self._settings.max_requeues
+
+    def end(self, status: str, summary: dict[str, Any], ended: str | None = None) -> None:
+        """Write the last summary, if the folder is still this job's, and let the folder go."""
+        try:
+            self._finish_last_save()
+            if self._has_begun and self._lease.is_held():
+                self.summary |= {"status": status, **summary}
+                self.summary["attempts"][-1]["ended"] = ended or status
+                write_json(self.folder.summary, self.summary)
+        except (OSError, RunError) as error:
+            warn(f"Cannot write {self.folder.summary}: {error}")
+        finally:
+            self._has_begun = False
+            self._lease.release()
+
+    def _before_publishing(self) -> None:
+        self._lease.require_held()
+        write_json(self.folder.summary, self.summary)
+
+    def _finish_last_save(self) -> None:
+        try:
+            self._checkpoints.wait()
+        except OSError as error:
+            warn(self._unsaved(error))
+
+    def _unsaved(self, error: OSError) -> str:
+        kept = self._checkpoints.paths()
+        return (
+            f"Cannot write a checkpoint in {self.folder.checkpoints}: "
+            f"{os.strerror(error.errno) if error.errno else error}. "
+            + (f"The last good one, {kept[0].name}, is intact." if kept else "There is none yet.")
+        )
+
+
+def require_own_folder(folder: RunFolder, identity: dict[str, Any]) -> None:
+    """Another run's results are never overwritten. A failed start that left none may be."""
+    try:
+        theirs = read_json(folder.identity).get("identity")
+    except DamagedJson as damage:
+        raise InputError(f"{damage} {_WITHOUT_IDENTITY}") from None
+    if theirs is None:
+        if folder.has_checkpoints():
+            raise InputError(f"{folder.identity} is missing. {_WITHOUT_IDENTITY}")
+        names = (folder.config, folder.metrics, folder.summary, folder.model, folder.checkpoints)
+        if taken := [path.name for path in names if path.exists()]:
+            raise InputError(
+                f"{folder.path} holds {listing(taken)} from something else. Set another out."
+            )
+    elif (changed := differences(theirs, identity)) and folder.has_results():
+        raise InputError(
+            f"{folder.path} holds another run: {'; '.join(changed[:8])}. "
+            "Put those back to resume it, or set another out."
+        )
+
+
+def require_storable(job: Job) -> None:
+    """What cannot be saved is better found before training."""
+    saving.storable([job.network.model.state_dict(), job.state_dict()])
+
+
+def require_no_model(folder: RunFolder) -> None:
+    """For a folder without checkpoints, where training would start afresh."""
+    if folder.model.exists():
+        raise InputError(
+            f"{folder.path} holds a trained model without a checkpoint to go on from. "
+            "Set another out, with init_from to start from its weights."
+        )
+
+
+def _is_finite(weights: dict[str, Any]) -> bool:
+    """Buffers such as attention masks may hold infinity on purpose, but never NaN."""
+    tensors = (w for w in weights.values() if isinstance(w, torch.Tensor) and w.is_floating_point())
+    return all(w.sum().isfinite() or not (w.isnan() | w.isposinf()).any() for w in tensors)
+
+
+def note_failure(folder: RunFolder, claim: Claim, reason: str) -> None:
+    """For a rank that is about to abort the job, whichever it is."""
+    if claim.is_held() and (summary := read_json(folder.summary)).get("status") == "running":
+        summary["attempts"][-1]["ended"] = "failed"
+        write_json(folder.summary, summary | {"status": "failed", "error": reason})

@@ -1,0 +1,218 @@
+"""Losses as a sum and a weight, which add up over parts and ranks and are divided once."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hpctrain.errors import InputError
+from hpctrain.loaders.targets import labels_for, require_classes, require_same_shape, spread
+from hpctrain.models.scaled import as_tuple, rows_of
+from hpctrain.settings.user_code import find
+
+Kind = Literal["regression", "classes", "binary", "own"]
+Weights = tuple[Tensor | None, ...]
+
+_NAMED: dict[str, tuple[Kind, Callable[..., Tensor]]] = {
+    "mse": ("regression", functional.mse_loss),
+    "mae": ("regression", functional.l1_loss),
+    "huber": ("regression", functional.huber_loss),
+    "cross_entropy": ("classes", functional.cross_entropy),
+    "bce": ("binary", functional.binary_cross_entropy_with_logits),
+}
+_TORCH_KINDS: dict[Kind, dict[type, Callable[..., Tensor]]] = {
+    "regression": {
+        nn.MSELoss: functional.mse_loss,
+        nn.L1Loss: functional.l1_loss,
+        nn.HuberLoss: functional.huber_loss,
+        nn.SmoothL1Loss: functional.smooth_l1_loss,
+    },
+    "classes": {nn.CrossEntropyLoss: functional.cross_entropy, nn.NLLLoss: functional.nll_loss},
+    "binary": {
+        nn.BCEWithLogitsLoss: functional.binary_cross_entropy_with_logits,
+        nn.BCELoss: functional.binary_cross_entropy,
+    },
+}
+
+
+class Loss:
+    """`given` is a name, `module:name`, a function, a module, or a factory of either.
+
+    Attributes:
+        is_mean: Whether the sum is divided by the weight.
+        threshold: The output above which a binary prediction is 1.
+        takes_probabilities: Whether the model must end in a sigmoid or a log-softmax.
+        label_ranges: Each target's lowest and highest label in all the data, where known.
+    """
+
+    def __init__(self, given: Any, reduction: str = "mean") -> None:
+        self.name = given if isinstance(given, str) else None
+        if isinstance(given, str) and given not in _NAMED:
+            given = find("loss", given)
+        given = _made(given)
+        own_reduction = getattr(given, "keywords", {}).get("reduction")
+        own_reduction = getattr(given, "reduction", own_reduction)
+        self.is_mean = "sum" not in (reduction, own_reduction)
+        self.takes_probabilities = isinstance(given, nn.BCELoss | nn.NLLLoss)
+        self.threshold = 0.5 if isinstance(given, nn.BCELoss) else 0.0
+        self.ignored_label: int = getattr(given, "ignore_index", -100)
+        self.label_ranges: list[tuple[int, int] | None] = []
+        self.kind: Kind
+        self.kind, self._function = _per_element(given)
+        self._arguments = _arguments(given) if self.kind == "own" else []
+
+    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        if isinstance(self._function, nn.Module):
+            self._function.to(device, dtype)
+
+    def __call__(
+        self, output: Any, targets: tuple[Tensor, ...], weights: Weights
+    ) -> tuple[Tensor, float]:
+        """sum(w * loss) and sum(w), over the elements of all targets."""
+        if self.kind == "own":
+            return self._own(output, targets, weights)
+        total, weight = None, 0.0
+        for one in zip(self.outputs(output, targets), targets, weights, strict=True):
+            part, part_weight = self._of_one(*one)
+            total, weight = part if total is None else total + part, weight + part_weight
+        assert total is not None
+        for scores, labels in zip(as_tuple(output), self.label_ranges, strict=False):
+            if labels:
+                require_classes(*labels, scores.shape[1])
+        return total, weight
+
+    def outputs(self, output: Any, targets: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        outputs = as_tuple(output)
+        if len(outputs) != len(targets) or not all(isinstance(o, Tensor) for o in outputs):
+            kinds = ", ".join(type(o).__name__ for o in outputs)
+            raise InputError(
+                f"The model returns ({kinds}) for {len(targets)} target(s). Return one tensor "
+                "for each target, or give a loss of your own."
+            )
+        return outputs
+
+    def _of_one(
+        self, output: Tensor, target: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, float]:
+        if self.kind == "classes":
+            return self._of_classes(output, target, weight)
+        require_same_shape(output, target)
+        if output.is_complex() or target.is_complex():
+            distance = (output - target).abs()
+            return _weighted(self._function(distance, torch.zeros_like(distance)), weight)
+        if output.dtype != target.dtype:
+            wide = torch.promote_types(output.dtype, target.dtype)
+            output, target = output.to(wide), target.to(wide)
+        if weight is None and self.name == "mse":
+            return functional.mse_loss(output, target, reduction="sum"), target.numel()
+        return _weighted(self._function(output, target), weight)
+
+    def _of_classes(
+        self, scores: Tensor, target: Tensor, weight: Tensor | None
+    ) -> tuple[Tensor, float]:
+        labels = labels_for(scores, target, self.ignored_label)
+        losses = self._function(scores, labels)
+        if labels.is_floating_point():
+            return _weighted(losses, weight)
+        # As in torch, a mean leaves out ignored labels and is over the class weights.
+        counts = (labels != self.ignored_label).to(losses.dtype)
+        if (of_class := getattr(self._function, "weight", None)) is not None:
+            counts = counts * of_class[labels.where(counts > 0, 0)]
+        return _weighted(losses, weight)[0], _weighted(counts, weight)[0].item()
+
+    def _own(
+        self, output: Any, targets: tuple[Tensor, ...], weights: Weights
+    ) -> tuple[Tensor, float]:
+        outputs = as_tuple(output)
+        for one, target in zip(outputs, targets, strict=False):
+            if isinstance(one, Tensor) and isinstance(target, Tensor):
+                require_same_shape(one, target, only_if_broadcast=True)
+        if len(self._arguments) > 2:
+            losses = self._function(*self._spread_out(outputs, targets))
+        else:
+            losses = self._function(output, targets[0] if len(targets) == 1 else targets)
+        if isinstance(losses, Tensor) and losses.ndim == 0:
+            if any(weight is not None for weight in weights):
+                raise InputError(
+                    "With weights or missing targets the loss must give one value per element "
+                    "or row, not their mean or sum."
+                )
+            rows = rows_of(targets[0])
+            return losses * rows if self.is_mean else losses, rows
+        terms = as_tuple(losses)
+        if not (
+            len(terms) in (1, len(targets)) and all(isinstance(t, Tensor) and t.ndim for t in terms)
+        ):
+            raise InputError(
+                f"The loss returns ({', '.join(type(term).__name__ for term in terms)}). Return "
+                "one tensor, such as the sum of its terms, or each target's losses per element."
+            )
+        parts = [_weighted(*pair) for pair in zip(terms, weights, strict=False)]
+        return sum((part for part, _ in parts[1:]), parts[0][0]), sum(w for _, w in parts)
+
+    def _spread_out(self, outputs: tuple[Any, ...], targets: tuple[Any, ...]) -> tuple[Any, ...]:
+        names = self._arguments
+        if len(outputs) + len(targets) < len(names):
+            raise InputError(
+                f"The loss takes ({', '.join(names)}), and there are {len(outputs)} output(s) and "
+                f"{len(targets)} target(s). Leave weights to the setting weights."
+            )
+        # GaussianNLLLoss, for one, takes (input, target, var).
+        at = names.index("target") if len(targets) == 1 and "target" in names else len(outputs)
+        return (*outputs[:at], *targets, *outputs[at:])
+
+
+def _weighted(losses: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
+    if losses.element_size() < 4:
+        losses = losses.float()
+    if weight is None:
+        return losses.sum(), losses.numel()
+    weight = spread(weight, losses.shape)
+    return (losses * weight).sum(), weight.sum().item()
+
+
+def _made(given: Any) -> Any:
+    """A factory's product, and torch's module for one of its functions."""
+    function, options = getattr(given, "func", given), getattr(given, "keywords", {})
+    for module, its_function in (pair for of in _TORCH_KINDS.values() for pair in of.items()):
+        if function is its_function and options.keys() <= set(inspect.signature(module).parameters):
+            return module(**options)
+    if not isinstance(function, type):
+        return given() if callable(given) and not _arguments(given) else given
+    try:
+        inspect.signature(given).bind()
+    except TypeError as error:
+        raise InputError(f"Cannot make the loss {function.__name__}: {error}.") from None
+    return given()
+
+
+def _per_element(given: Any) -> tuple[Kind, Callable[..., Any]]:
+    if isinstance(given, str):
+        kind, function = _NAMED[given]
+        return kind, partial(function, reduction="none")
+    if not callable(given):
+        raise InputError(f"loss must be a name, a function or a module, not {given!r}.")
+    options = getattr(given, "keywords", {})
+    if getattr(given, "reduction", options.get("reduction")) == "batchmean":
+        return "own", given  # a mean over rows already, where ours is over elements
+    if isinstance(given, nn.Module) and type(given).__module__ == nn.MSELoss.__module__:
+        given = copy.deepcopy(given)
+        given.reduction = "none"
+        return next((k for k, of in _TORCH_KINDS.items() if type(given) in of), "own"), given
+    if getattr(getattr(given, "func", given), "__module__", None) == functional.__name__:
+        return "own", partial(given, reduction="none")
+    return "own", given
+
+
+def _arguments(function: Any) -> list[str]:
+    """Those that a call must supply."""
+    try:
+        signature = inspect.signature(getattr(function, "forward", function))
+    except (TypeError, ValueError):
+        return ["output", "target"]
+    return [n for n, p in signature.parameters.items() if p.default is p.empty and p.kind < 3]

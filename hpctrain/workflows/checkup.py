@@ -1,0 +1,227 @@
+"""A rehearsal of a job that takes seconds and writes nothing."""
+
+import math
+import resource
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from hpctrain.builders import models as networks
+from hpctrain.builders.identity import identity_of
+from hpctrain.builders.jobs import Ingredients, assemble, first_network, gather_ingredients
+from hpctrain.builders.runtime import Machine, on_machine
+from hpctrain.cluster.launcher import find_launcher
+from hpctrain.distributed import cores, failure
+from hpctrain.distributed.backends import import_horovod, start_backend
+from hpctrain.distributed.group import Group
+from hpctrain.errors import InputError
+from hpctrain.loaders.loader import ShardFeed
+from hpctrain.runs import lease
+from hpctrain.runs.folder import RunFolder
+from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
+from hpctrain.settings.run_spec import Plan
+from hpctrain.train.job import Job
+from hpctrain.train.policies import Requests
+from hpctrain.units import format_duration, format_size, parse_size
+from hpctrain.workflows.summary import versions
+
+_MOST_STEPS, _MOST_SECONDS = 100, 3.0
+_ROWS_FOR_SCALING = 4096
+_SLOW_EXCHANGE_SECONDS = 0.01
+
+
+class Finding(NamedTuple):
+    verdict: str
+    subject: str
+    words: str
+
+
+class Doubt(Exception):
+    """The job would run, but not well."""
+
+
+def check(plan: Plan, group: Group) -> Iterator[Finding]:
+    """A failure skips only the checks that need what failed. Collective."""
+    yield _attempt("Launcher and MPI", group, lambda: _launcher(group))
+    yield (backend := _attempt("Backend", group, lambda: _backend(plan, group)))
+    if backend.verdict == "FAIL":
+        plan = plan.changed(backend="mpi" if hasattr(group, "comm") else "torch")
+    with on_machine(plan.settings, group) as machine:
+        rehearsal = _Rehearsal(plan, machine)
+        yield _attempt("Cores and devices", group, rehearsal.cores)
+        yield _attempt("All-reduce", group, rehearsal.exchange)
+        if plan.settings.train:
+            yield _attempt("Data and model", group, rehearsal.data)
+        else:
+            yield Finding("skip", "Data and model", "give fit's settings to try them too")
+        if plan.settings.out:
+            yield _attempt("Run folder", group, rehearsal.folder)
+        if rehearsal.parts:
+            yield (steps := _attempt("Steps", group, rehearsal.steps))
+            if steps.verdict != "FAIL":
+                yield _attempt("Memory", group, rehearsal.memory)
+                yield _attempt("Time", group, rehearsal.time)
+
+
+def _attempt(subject: str, group: Group, test: Callable[[], str]) -> Finding:
+    try:
+        return Finding("ok", subject, test())
+    except Doubt as doubt:
+        return Finding("warn", subject, str(doubt))
+    except Exception as error:
+        return Finding("FAIL", subject, failure.settle(group, error).reason)
+
+
+def _launcher(group: Group) -> str:
+    launcher, nodes = find_launcher(), len(set(group.allgather(socket.gethostname())))
+    if group.size == 1:
+        return "one rank. For more, start this with srun or mpirun, or set ranks"
+    return f"{launcher.name} started {launcher.tasks} tasks, which met on {nodes} node(s)"
+
+
+def _backend(plan: Plan, group: Group) -> str:
+    name = start_backend(plan.settings.backend, group).name
+    if name == "horovod" and group.size == 1:
+        import_horovod()
+    shown = {
+        k: v for k, v in versions().items() if k not in ("hpctrain", "numpy", "h5py", "python")
+    }
+    return f"{name} loads, with {', '.join(f'{k} {v}' for k, v in shown.items())}"
+
+
+class _Rehearsal:
+    def __init__(self, plan: Plan, machine: Machine) -> None:
+        self._plan, self._machine, self._group = plan, machine, machine.group
+        self.parts: Ingredients | None = None
+        self._step_seconds = self._start_up_seconds = 0.0
+
+    def cores(self) -> str:
+        machine, group = self._machine, self._group
+        everyone = group.allgather((machine.threads, cores.is_crowded(group)))
+        low, high = min(everyone)[0], max(everyone)[0]
+        threads = low if low == high else f"{low} to {high}"
+        words = f"{threads} thread(s) per rank, on {machine.device.type}"
+        if any(crowded for _, crowded in everyone):
+            raise Doubt(f"{words}, but ranks share cores. Start fewer, or raise --cpus-per-task")
+        if machine.device.type == "cuda":
+            gpus = group.allgather(str(torch.cuda.get_device_properties(machine.device).uuid))
+            if len(set(gpus)) < len(gpus):
+                raise Doubt(f"{words}, but ranks share a GPU. Ask for --gpus-per-task=1")
+        return words
+
+    def exchange(self) -> str:
+        if self._group.size == 1:
+            return "one rank exchanges nothing"
+        backend = start_backend(self._plan.settings.backend, self._group)
+        summers = [
+            backend.summer(torch.zeros(n, device=self._machine.device)) for n in (1 << 10, 1 << 20)
+        ]
+        small, large = self._group.bcast([median(_timed(s) for _ in range(9)) for s in summers])
+        words = f"{small * 1e3:.2f} ms for 4 KiB, {large * 1e3:.2f} ms for 4 MiB"
+        if small > _SLOW_EXCHANGE_SECONDS:
+            raise Doubt(f"{words}, which is slow. Give each rank a core, and check MPI's fabric")
+        return words
+
+    def data(self) -> str:
+        parts = self.parts = gather_ingredients(self._plan, self._machine, None, None)
+        valid = f" and {parts.valid.rows:,} for validation" if parts.valid else ""
+        how = "streamed" if self._streams() else "held in memory"
+        return f"all shards open, with {parts.train.rows:,} rows for training{valid}, {how}"
+
+    def folder(self) -> str:
+        folder = RunFolder(self._plan.settings.out or "")
+        identity = self.parts and identity_of(self.parts)
+
+        def look() -> str:
+            existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+            try:
+                tempfile.TemporaryFile(dir=existing).close()
+            except OSError as error:
+                raise InputError(
+                    f"Cannot write in {existing}: {error.strerror}. Set another out."
+                ) from None
+            require_own_folder(folder, identity or {})
+            if lease.is_in_use(folder.path):
+                raise InputError(f"A live job is using {folder.path}. Stop it, or set another out.")
+            if not (resumes := folder.has_checkpoints()):
+                require_no_model(folder)
+            return f"{folder.path} is writable{', and the run there would resume' * resumes}"
+
+        return self._group.first(look)
+
+    def steps(self) -> str:
+        job = self._job()
+        if self._plan.settings.out:
+            require_storable(job)
+        self._start_up_seconds = time.monotonic() - (self._plan.started or time.monotonic())
+        deadline, seconds = time.monotonic() + _MOST_SECONDS, []
+        per_epoch = job.train.steps_per_epoch or 1
+        for number in count():
+            if number % per_epoch == 0:
+                rows = job.train.steps(1 + number // per_epoch, 0)
+            started = time.perf_counter()
+            outcome = job.stepper.step(
+                rows, None, lambda: Requests(end=time.monotonic() > deadline)
+            )
+            seconds.append(time.perf_counter() - started)
+            assert outcome
+            if outcome.fault and not job.skips_nonfinite:
+                raise InputError(
+                    f"at step {number + 1}, {outcome.fault}. Look for NaN, or lower lr."
+                )
+            if outcome.requests.end or len(seconds) == _MOST_STEPS:
+                break
+        warm = seconds[len(seconds) // 4 :]
+        self._step_seconds = self._group.bcast(sum(warm) / len(warm))
+        return f"{len(seconds)} ran, in {self._step_seconds * 1e3:.3g} ms each"
+
+    def memory(self) -> str:
+        mine = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+        mine += parse_size(self._plan.settings.memory_budget) * self._streams()
+        peak = max(self._group.allgather(mine))
+        per_node = math.ceil(1.25 * peak * self._group.local_size / 2**30)
+        words = f"about {format_size(peak)} per rank. Ask for --mem={per_node}G"
+        if self._machine.device.type == "cuda":
+            words += f". The GPU holds {format_size(torch.cuda.max_memory_reserved())}"
+        return words
+
+    def time(self) -> str:
+        assert self.parts
+        train, valid, epochs = self.parts.train, self.parts.valid, self._plan.settings.epochs
+        # A forward pass alone takes about a third of a step.
+        evaluated = (valid.rows if valid else 0) + min(self._plan.settings.max_n or 0, train.rows)
+        epoch = self._step_seconds * (train.steps_per_epoch or 1) * (1 + evaluated / train.rows / 3)
+        minutes = math.ceil((self._start_up_seconds + 1.5 * (epochs + 1) * epoch) / 60) + 5
+        return (
+            f"about {epoch:.3g} s per epoch. For {epochs:,} epochs, ask for "
+            f"--time={format_duration(60 * minutes)}, or for less and let the job requeue"
+        )
+
+    def _job(self) -> Job:
+        parts, group = self.parts, self._group
+        assert parts
+        if parts.plan.settings.init_from:
+            return assemble(parts, first_network(parts))[0]
+        networks.survey_labels(parts.loss, parts.train, parts.valid, group)
+        some_rows = parts.train.head(_ROWS_FOR_SCALING)
+        network = networks.new_network(parts.plan, parts.model, parts.loss, some_rows, group)
+        return assemble(replace(parts, plan=parts.plan.changed(max_time=None)), network)[0]
+
+    def _streams(self) -> bool:
+        return bool(
+            self.parts and isinstance(feed := self.parts.train, ShardFeed) and feed.data.streams
+        )
+
+
+def _timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started

@@ -1,0 +1,258 @@
+"""A network as a TorchScript or ONNX file, which is kept only if it gives the same numbers."""
+
+import copy
+import importlib
+import io
+import logging
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpctrain import atomic
+from hpctrain.builders.models import convert, dtype_of, name_of
+from hpctrain.errors import InputError, warn
+from hpctrain.loaders.micro_batch import Conversion, Part
+from hpctrain.models.mlp import MLP
+from hpctrain.models.scaled import Network, as_tuple
+from hpctrain.workflows.example_rows import ROWS, Examples
+from hpctrain.workflows.output_file import naming
+from hpctrain.workflows.predicting import output_name
+
+Tensors = tuple[Tensor, ...]
+Runner = Callable[[Tensors], Tensors]
+
+# The checks have other rows and other batch sizes, which shows what a trace has fixed.
+_TRACED = slice(0, 3)
+_CHECKED = (slice(3, 4), slice(4, 6), slice(0, ROWS))
+_TOLERANCES = {"float32": 1e-3, "float64": 1e-6}  # of the largest output, in scaled units
+
+
+class _Source(NamedTuple):
+    """What is exported, in the dtype of the file."""
+
+    network: Network
+    inputs: Tensors
+    input_names: list[str]
+    output_names: list[str]
+
+
+Writer = Callable[[_Source, Path], None]
+Loader = Callable[[Path], Runner]
+
+
+class _Unfit(Exception):
+    """One way of exporting has failed, or gives other results than the model."""
+
+
+def export(
+    network: Network, examples: Examples, names: Sequence[str], kind: str, out: Path,
+    dtype: str | None,
+) -> list[str]:  # fmt: skip
+    """Write `out`, and describe each of its inputs and outputs."""
+    network.model = getattr(network.model, "_orig_mod", network.model)  # undo torch.compile
+    trained = name_of(dtype_of(network.model))
+    dtype = dtype or trained
+    coarser = min(dtype, trained)
+    inputs = _in_dtype(examples.inputs, coarser)  # so that both models see the same numbers
+    advice = " Give real rows with --data, if made-up ones do not suit it." * examples.made_up
+    expected = _expected(network, _in_dtype(inputs, trained), advice)
+    if len(names) != len(inputs):
+        names = [f"input_{number}" for number in range(1, len(inputs) + 1)]
+    outputs = [output_name(index) for index in range(len(expected[0]))]
+    source = _Source(copy.deepcopy(network), _in_dtype(inputs, dtype), list(names), outputs)
+    convert(source.network, dtype)
+
+    failures = []
+    for write, load in _ways(kind, network):
+        try:
+            with naming(out, InputError), _silenced() as caught:
+                out.parent.mkdir(parents=True, exist_ok=True)
+                with atomic.replacing(out) as draft:
+                    draft.touch()  # for an OSError, which the writers would bury
+                    found = _tried(write, load, source, draft)
+                    for ours, theirs in zip(found, expected, strict=True):
+                        _compare(network, ours, theirs, coarser)
+        except _Unfit as unfit:
+            failures.append(str(unfit))
+        else:
+            _warn_of_fixed_branches(caught)
+            return [*map(_port, names, source.inputs), *map(_port, outputs, found[-1])]
+    raise InputError(_refusal(kind, failures, dtype, trained))
+
+
+def _refusal(kind: str, failures: list[str], dtype: str, trained: str) -> str:
+    cause = failures[-1]
+    if len(failures) > 1:
+        cause = f"compiling it fails ({failures[0]}), and so does tracing it ({cause})"
+    options = ["--format torchscript"] * (kind == "onnx")
+    if dtype != trained:
+        options.append(f"--dtype {trained}, in which it was trained")
+    elif dtype == "float64" and "NOT_IMPLEMENTED" in cause:
+        options.append("--dtype float32, in which onnxruntime has more operations")
+    advice = f"Try {' or '.join(options)}" if options else "Make torch.jit.script accept it"
+    return (
+        f"The model cannot be exported as {kind}: {cause}. {advice}, or run it through "
+        "hpctrain.load_model."
+    )
+
+
+def _expected(network: Network, inputs: Tensors, advice: str) -> list[Tensors]:
+    try:
+        results = [as_tuple(network(*_cut(inputs, rows))) for rows in _CHECKED]
+    except Exception as error:
+        raise InputError(f"The model fails on the example rows: {_gist(error)}.{advice}") from None
+    if not all(isinstance(output, Tensor) for output in results[-1]):
+        raise InputError("To be exported, the model must return a tensor or a tuple of tensors.")
+    if not all(output.isfinite().any() for output in results[-1]):
+        raise InputError(f"The model gives only NaN or infinity on the example rows.{advice}")
+    return [tuple(output.detach() for output in outputs) for outputs in results]
+
+
+def _tried(write: Writer, load: Loader, source: _Source, path: Path) -> list[Tensors]:
+    try:
+        write(source, path)
+        run = load(path)
+        return [run(_cut(source.inputs, rows)) for rows in _CHECKED]
+    except Exception as error:  # exporters fail with errors of many types
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise _Unfit(_gist(error)) from None
+
+
+def _ways(kind: str, network: Network) -> list[tuple[Writer, Loader]]:
+    """Writers to try in turn, each with the loader of its files."""
+    if kind == "onnx":
+        _require_onnx()
+        return [(_write_onnx, _load_onnx)]
+    # Compiling keeps branches and torch.autograd.grad, but takes only part of Python.
+    writers = [_write_traced] if type(network.model) is MLP else [_write_compiled, _write_traced]
+    return [(write, _load_torchscript) for write in writers]
+
+
+def _write_compiled(source: _Source, path: Path) -> None:
+    network = source.network
+    compiled = Network(torch.jit.script(network.model), network.input_scales, network.target_scales)
+    if compiled.scales:
+        _write_traced(source._replace(network=compiled.eval()), path)
+    else:
+        torch.jit.save(compiled.model, path)
+
+
+def _write_traced(source: _Source, path: Path) -> None:
+    inputs = _cut(source.inputs, _TRACED)
+    torch.jit.save(torch.jit.trace(source.network, inputs, check_trace=False), path)
+
+
+def _load_torchscript(path: Path) -> Runner:
+    module = torch.jit.load(path)
+    return lambda inputs: as_tuple(module(*inputs))
+
+
+def _write_onnx(source: _Source, path: Path) -> None:
+    rows = {0: torch.export.Dim("rows")}
+    torch.onnx.export(
+        source.network, _cut(source.inputs, _TRACED), path,
+        input_names=source.input_names, output_names=source.output_names,
+        dynamic_shapes=((rows,) * len(source.inputs),),
+        dynamo=True, external_data=False, verbose=False,
+    )  # fmt: skip
+
+
+def _load_onnx(path: Path) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors are raised as well
+    options.intra_op_num_threads = 1  # it would pin threads to cores outside a job's own
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def run(inputs: Tensors) -> Tensors:
+        pairs = zip(session.get_inputs(), inputs, strict=True)
+        outputs = session.run(None, {port.name: values.numpy() for port, values in pairs})
+        return tuple(map(torch.from_numpy, outputs))
+
+    return run
+
+
+def _require_onnx() -> None:
+    for package in ("onnx", "onnxscript", "onnxruntime"):
+        try:
+            importlib.import_module(package)
+        except ImportError:
+            raise InputError(
+                f"Exporting to ONNX needs {package}. Install it with: pip install 'hpctrain[onnx]'"
+            ) from None
+
+
+def _compare(network: Network, found: Tensors, expected: Tensors, dtype: str) -> None:
+    batch = f"with a batch of {len(expected[0])}" if expected[0].ndim else "with another batch"
+    shapes = [[list(output.shape) for output in outputs] for outputs in (found, expected)]
+    if shapes[0] != shapes[1]:
+        raise _Unfit(f"{batch}, the export gives shapes {shapes[0]} instead of {shapes[1]}")
+    # Undoing the scaling rounds to the digits of the mean, which may dwarf the deviation.
+    rounding = 4 * torch.finfo(getattr(torch, dtype)).eps
+    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        wide = torch.complex128 if theirs.is_complex() else torch.float64
+        ours, theirs = ours.detach().to(wide), theirs.to(wide)
+        scale = network.target_scales[index] if index < len(network.target_scales) else None
+        size = (scale(theirs) if scale else theirs).abs().nan_to_num(0, 0).max()
+        allowed = _TOLERANCES[dtype] * (size.clamp(min=1) * scale.deviation if scale else size)
+        errors = (ours - theirs).abs()
+        agree = errors <= allowed + rounding * theirs.abs().nan_to_num(0, 0)
+        agree |= (ours == theirs) | (ours.isnan() & theirs.isnan())
+        if not agree.all():
+            raise _Unfit(f"{batch}, the export is off by up to {errors[~agree].max():.3g}")
+
+
+@contextmanager
+def _silenced() -> Iterator[list[warnings.WarningMessage]]:
+    sink = io.StringIO()
+    logging.disable()
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with redirect_stdout(sink), redirect_stderr(sink):
+                yield caught
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _warn_of_fixed_branches(caught: list[warnings.WarningMessage]) -> None:
+    for one in caught:
+        is_of_torch = Path(one.filename).is_relative_to(Path(torch.__file__).parent)
+        if str(one.message).startswith("Converting a tensor") and not is_of_torch:
+            warn(
+                f"{one.filename}, line {one.lineno} turns a tensor into a Python value. The export "
+                "keeps the value that it had for the example rows, whatever its input."
+            )
+            return
+
+
+def _gist(error: BaseException) -> str:
+    """One line of the innermost cause, which the exporters wrap in pages of advice."""
+    while error.__cause__:
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
+    line = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+    return re.sub(r"\x1b\[[\d;]*m", "", line).split(". ")[0][:300].rstrip(".:")
+
+
+def _in_dtype(inputs: Tensors, dtype: str) -> Tensors:
+    return Conversion(getattr(torch, dtype)).tensors(Part(inputs, (), (), ROWS)).inputs
+
+
+def _cut(inputs: Tensors, rows: slice) -> Tensors:
+    """Copies, since a model may work in place."""
+    return tuple(values[rows].clone() for values in inputs)
+
+
+def _port(name: str, values: Tensor) -> str:
+    shape = ", ".join(["rows", *map(str, values.shape[1:])][: values.ndim])
+    dtype = str(values.dtype).removeprefix("torch.")
+    return f"{name}: {dtype} [{shape}]"

@@ -1,0 +1,63 @@
+"""Who watches a job on rank 0: the console and the user's callbacks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from hpctrain.callbacks import TensorBoard
+from hpctrain.report.console import EpochLines, TimeLeft
+from hpctrain.settings.run_spec import Callback, Plan
+from hpctrain.train.job import Job, Observer
+from hpctrain.train.progress import Progress, Record
+
+
+class _Callbacks(Observer):
+    def __init__(
+        self, job: Job, steps: Sequence[Callback], epochs: Sequence[Callback], every: int
+    ) -> None:
+        self._job, self._steps, self._epochs, self._every = job, steps, epochs, every
+        self.watches_steps = bool(steps)
+
+    def step(self, progress: Progress, loss: float, lr: float, gradient_norm: float) -> None:
+        if progress.epoch_step % self._every == 0:
+            for callback in self._steps:
+                callback(loss, lr, gradient_norm)
+
+    def epoch(self, record: Record) -> None:
+        job, feed = self._job, self._job.valid or self._job.train
+        numbers = [record[name] for name in ("epoch", "train_loss", "valid_loss", "lr")]
+        for callback in self._epochs:
+            parts = feed.sample(None if job.valid else job.max_n, feed.batching.size, whole=True)
+            with job.forward.evaluating():
+                callback(*numbers, job.network.plain, (part.as_batch() for part in parts))
+
+
+@contextmanager
+def observing(job: Job, plan: Plan) -> Iterator[None]:
+    """Whatever happens inside, all observers and callbacks are closed, the train callbacks last."""
+    if job.group.rank:
+        yield
+        return
+    settings, epoch_callbacks = plan.settings, list(plan.epoch_callbacks)
+    if settings.tensorboard:
+        epoch_callbacks.append(TensorBoard(Path(settings.out or "") / "tensorboard"))
+    if settings.print_loss and settings.print_epoch_loss:
+        job.observers.append(EpochLines(settings.print_epoch_loss))
+    if settings.show_progress:
+        job.observers.append(TimeLeft(job.train, settings.epochs))
+    job.observers.append(_Callbacks(job, plan.step_callbacks, epoch_callbacks, settings.cb_freq))
+    with _closing(plan.train_callbacks):
+        with _closing([*job.observers, *plan.step_callbacks, *epoch_callbacks]):
+            yield
+        progress, reason = job.progress, job.limits.reached(job.progress)
+        for callback in plan.train_callbacks if reason else ():
+            best = progress.best_epoch, progress.best_loss
+            callback(len(progress.history), *best, reason == "epochs", progress.columns())
+
+
+def _closing(things: Sequence[object]) -> ExitStack:
+    stack = ExitStack()
+    for thing in {id(thing): thing for thing in things}.values():
+        if callable(close := getattr(thing, "close", None)):
+            stack.callback(close)
+    return stack

@@ -1,0 +1,105 @@
+"""The manual runs as printed and matches the code. Run as a program, this renews the reference."""
+
+import importlib
+import os
+import re
+import runpy
+import sysconfig
+
+import pytest
+
+import hpctrain.data
+from hpctrain.cli.flags import default_text
+from hpctrain.settings.schema import Settings, is_free, sections
+from tests.support import ROOT, finish, numbered_shards, python, start
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs" / "settings.md"
+INTRODUCTION = """# Settings
+
+<!-- Generated from hpctrain/settings/schema.py by `python -m tests.manual.test_docs`. -->
+
+Each is a flag (`--hidden 64 64`), a line of YAML (`hidden: [64, 64]`) and a keyword in Python.
+Flags win over the file, and `none` unsets a value. Relative paths start from the working directory.
+Sizes are written like `256MiB`, and times like `90s`, `10m`, `1h30m` or `01:30:00`.
+
+Those marked ↻ may change when a run resumes.
+"""
+
+
+def reference():
+    lines = [INTRODUCTION]
+    for heading, names in sections().items():
+        lines += [f"## {heading}\n", "| Setting | Default | Meaning |", "| --- | --- | --- |"]
+        for name in names:
+            default, meaning = default_text(name), Settings.model_fields[name].description
+            lines.append(
+                f"| `{name}`{' ↻' * is_free(name)} | {default and f'`{default}`'} | {meaning} |"
+            )
+        lines.append("")
+    return "\n".join(lines)
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def test_the_settings_reference_is_current():
+    assert REFERENCE.read_text() == reference()
+
+
+# Those that take arguments are files in docs/examples, and have tests of their own.
+SCRIPTS = {
+    f"{page.stem}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(blocks(page, "python"))
+    if "sys.argv" not in code
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_python_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (script := tmp_path / "example.py").write_text(SCRIPTS[name])
+    if re.search("mpi4py|register_optimizer", SCRIPTS[name]):  # these would change this process
+        python(script, ranks=3)
+    elif name.startswith("data"):  # that page assumes some shards and its first import
+        numbered_shards(tmp_path / "run", [5, 3])
+        runpy.run_path(str(script), {"comm": None, **vars(hpctrain.data)})
+    else:
+        runpy.run_path(str(script))
+
+
+def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
+    (tmp_path / "docs").symlink_to(ROOT / "docs")
+    commands = "".join(blocks(ROOT / "docs" / "tutorial.md", "sh"))
+    env = {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
+    output = finish(start("bash", "-ec", commands, cwd=tmp_path, env=env), timeout=300).stdout
+    errors = [float(error) for error in re.findall(r"Validation RMSE: (\S+)", output)]
+    assert len(errors) == 2 and max(errors) < 4.5
+    assert (tmp_path / "runs" / "tutorial" / "plant.pt").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_api_page_lists_exactly_the_public_names():
+    for name, text in re.findall(
+        r"^## `(.*)`((?:\n(?!## ).*)*)", (ROOT / "docs/python.md").read_text(), re.M
+    ):
+        table = re.search(r"\| Name \|.*\n((?:\|.*\n?)+)", text)[1]
+        listed = re.findall(r"`(\w+)", "".join(row.split("|")[1] for row in table.splitlines()))
+        module = importlib.import_module(name)
+        assert sorted(listed) == sorted(module.__all__)
+        assert all(getattr(module, public).__doc__ for public in listed)
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(reference())
