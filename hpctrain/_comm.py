@@ -1,22 +1,33 @@
-"""Work that the ranks of a communicator divide among them. Nothing here imports MPI."""
+"""Work on several ranks that fails on all of them or on none, so that no rank is left waiting.
+
+The reader, the gathered optimizers and the trainer share this. Nothing here imports MPI.
+"""
 
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from hpctrain.errors import InputError
+from hpctrain.errors import InputError, RunError
 
 T = TypeVar("T")
 
+# From a rank and its error to the error that the other ranks raise, which must survive pickling.
+Relay = Callable[[int, BaseException], Exception]
+
+
+class PeerFailure(RunError):
+    """The cause lies with another rank."""
+
 
 class Communicator(Protocol):
-    """The part of an mpi4py communicator that hpctrain's reader uses."""
+    """The part of an mpi4py communicator that hpctrain uses."""
 
     @property
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
-    def bcast(self, obj: Any, root: int = 0) -> Any: ...
-    def allgather(self, sendobj: Any) -> list[Any]: ...
+    def bcast(self, obj: Any, root: int = 0, /) -> Any: ...
+    def gather(self, obj: T, root: int = 0, /) -> list[T] | None: ...
+    def allgather(self, obj: T, /) -> list[T]: ...
 
 
 class Alone:
@@ -27,28 +38,47 @@ class Alone:
     def bcast(self, obj: T, root: int = 0) -> T:
         return obj
 
-    def allgather(self, sendobj: T) -> list[T]:
-        return [sendobj]
+    def gather(self, obj: T, root: int = 0) -> list[T] | None:
+        return [obj]
+
+    def allgather(self, obj: T) -> list[T]:
+        return [obj]
 
 
-def on_every_rank(comm: Communicator, work: Callable[[], T]) -> list[T]:
-    """Every rank's result. Bad input that one rank finds is raised on all, so none waits."""
-    return [_raised(outcome) for outcome in comm.allgather(_outcome(work))]
+def _as_peer_failure(rank: int, error: BaseException) -> Exception:
+    """Bad input is the same error on all ranks."""
+    if isinstance(error, InputError):
+        return InputError(str(error))
+    return PeerFailure(f"Rank {rank} failed: {error}")
 
 
-def on_first_rank(comm: Communicator, work: Callable[[], T]) -> T:
-    """Rank 0's result, or its InputError, on every rank."""
-    return _raised(comm.bcast(_outcome(work) if comm.rank == 0 else None))
+def raise_together(
+    comm: Communicator, error: BaseException | None, relay: Relay = _as_peer_failure
+) -> None:
+    """Raise on every rank if any has an error. The lowest such rank speaks for all. Collective."""
+    relayed = None if error is None else relay(comm.rank, error)
+    first = next((theirs for theirs in comm.allgather(relayed) if theirs is not None), None)
+    if first is None:
+        return
+    if error is None or (isinstance(error, InputError) and str(error) != str(first)):
+        raise first
+    raise error
 
 
-def _outcome(work: Callable[[], T]) -> T | InputError:
+def run_on_all(comm: Communicator, work: Callable[[], T], relay: Relay = _as_peer_failure) -> T:
+    """This rank's result. If any rank's work raises an error, every rank raises one."""
     try:
-        return work()
-    except InputError as error:
-        return error
+        result = work()
+    except (Exception, SystemExit) as error:
+        raise_together(comm, error, relay)
+        raise
+    raise_together(comm, None)
+    return result
 
 
-def _raised(outcome: T | InputError) -> T:
-    if isinstance(outcome, InputError):
-        raise outcome
-    return outcome
+def run_on_root(
+    comm: Communicator, work: Callable[[], T], root: int = 0, relay: Relay = _as_peer_failure
+) -> T:
+    """The root's result, or an error, on every rank."""
+    result = run_on_all(comm, lambda: work() if comm.rank == root else None, relay)
+    return comm.bcast(result, root)

@@ -1,7 +1,6 @@
 """The ways a run ends early, and help in wording them."""
 
 import difflib
-import sys
 from collections.abc import Iterable
 from numbers import Integral
 
@@ -22,10 +21,6 @@ class Interrupted(SystemExit):
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Interrupted, ()
-
-
-def warn(message: str) -> None:
-    print(f"hpctrain: warning: {message}", file=sys.stderr, flush=True)
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

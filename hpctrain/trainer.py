@@ -11,19 +11,19 @@ import numpy as np
 from torch import nn
 
 from hpctrain.builders import models as networks
-from hpctrain.builders.fields import layout_of, trained_lengths
+from hpctrain.builders.fields import roles_of, trained_lengths
 from hpctrain.builders.jobs import conversion_for, make_loss, require_fitting_rows
-from hpctrain.builders.loaders import Feeder
-from hpctrain.builders.optimizers import main_loss, optimizer_specs
-from hpctrain.builders.runtime import on_machine
+from hpctrain.builders.loaders import LoaderBuilder
+from hpctrain.builders.optimizers import main_loss, optimizer_choices
+from hpctrain.builders.runtime import running
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
 from hpctrain.loaders.randomness import borrowing_generators
-from hpctrain.models.scaled import Network
+from hpctrain.models.scaled import ScaledModel
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
-from hpctrain.settings.run_spec import Callback, Plan
+from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.settings.values import is_object
 from hpctrain.train.evaluation import Forward, evaluate
 from hpctrain.workflows.fitting import fit
@@ -66,9 +66,9 @@ class DistributedTrainer:
     ) -> None:
         self._group = join(comm)
         self.rank, self.size = self._group.rank, self._group.size
-        self._network: Network | None = None
+        self._network: ScaledModel | None = None
         with failing_together(self._group):
-            self._plan = Plan.of(
+            self._spec = RunSpec.of(
                 {"model": model, **settings},
                 transform=transform,
                 collate_fn=collate_fn,
@@ -85,10 +85,10 @@ class DistributedTrainer:
         """
         group = join(changes.get("comm"))
         with failing_together(group), borrowing_generators():
-            saved = group.first(lambda: model_file.read_model(os.fspath(path), quiet=True))
+            saved = group.run_on_root(lambda: model_file.read_model(os.fspath(path), quiet=True))
             changes = {"out": path, **({} if model is None else {"model": model}), **changes}
             trainer = cls(**overlaid(saved["settings"], changes))
-            trainer._network = model_file.rebuild(saved, trainer._plan)
+            trainer._network = model_file.rebuild(saved, trainer._spec)
         return trainer
 
     @property
@@ -102,61 +102,61 @@ class DistributedTrainer:
         Data is paths, a ShardedDataset, a tuple or dict of arrays, a map-style Dataset, or a
         TrainDataBase or TestDataBase. Without any, the settings `train` and `valid` name it.
         """
-        plan = replace(self._plan, started=time.monotonic()).with_paths(train=train, valid=valid)
-        ranks = plan.settings.ranks or 1
+        spec = replace(self._spec, started=time.monotonic()).with_paths(train=train, valid=valid)
+        ranks = spec.settings.ranks or 1
         if ranks > 1 and self.size == 1 and not self._group.borrowed:
-            return self._fit_on_local_ranks(ranks, plan, train, valid)
-        plan, job = fit(plan, self._group, train, valid, self._network)
+            return self._fit_on_local_ranks(ranks, spec, train, valid)
+        spec, job = fit(spec, self._group, train, valid, self._network)
         # A rank that never had a row has not seen the inputs, and needs them to predict.
         seen = self._group.allgather(job.network.columns)
         job.network.columns = next(filter(None, seen), [])
-        self._plan, self._network = plan, job.network
+        self._spec, self._network = spec, job.network
         return job.progress.columns()
 
     def evaluate(self, data: Any) -> dict[str, float]:
         """`loss` and `rows`, and `rmse`, `mae` and `r2` in original units, or `accuracy`."""
-        with on_machine(self._plan.settings, self._group) as machine:
-            plan, network = self._plan, self._current_network().to(machine.device)
-            specs = {} if is_object(plan.settings.optimizer) else optimizer_specs(plan)
+        with running(self._spec.settings, self._group) as runtime:
+            spec, network = self._spec, self._current_network().to(runtime.device)
+            choices = {} if is_object(spec.settings.optimizer) else optimizer_choices(spec)
             dtype = networks.dtype_of(network.model)
             loss = make_loss(
-                plan.changed(dtype=networks.name_of(dtype)), main_loss(plan, specs), machine
+                spec.changed(dtype=networks.name_of(dtype)), main_loss(spec, choices), runtime
             )
-            feeder = Feeder(plan, machine, conversion_for(plan, loss, dtype))
-            feed = feeder.for_one_pass(data, trained_lengths(layout_of(plan.settings), network))
-            require_fitting_rows(network, loss, feed, self._group)
-            forward = Forward(network, machine.device, plan.settings.precision)
-            return evaluate(forward, loss, feed, self._group) or {}
+            builder = LoaderBuilder(spec, runtime, conversion_for(spec, loss, dtype))
+            loader = builder.for_one_pass(data, trained_lengths(roles_of(spec.settings), network))
+            require_fitting_rows(network, loss, loader, self._group)
+            forward = Forward(network, runtime.device, spec.settings.precision)
+            return evaluate(forward, loss, loader, self._group) or {}
 
     def predict(self, data: Any) -> np.ndarray | tuple[np.ndarray, ...]:
         """One row for each of the data's, in order and in original units, on every rank."""
-        with on_machine(self._plan.settings, self._group) as machine:
-            outputs = predict(self._plan, machine, self._current_network(), data)
+        with running(self._spec.settings, self._group) as runtime:
+            outputs = predict(self._spec, runtime, self._current_network(), data)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _current_network(self) -> Network:
+    def _current_network(self) -> ScaledModel:
         if self._network is not None:
             return self._network
-        settings = self._plan.settings
+        settings = self._spec.settings
         if (
-            not isinstance(self._plan["model"], nn.Module)
+            not isinstance(self._spec["model"], nn.Module)
             or settings.standardize
             or settings.init_from
         ):
             raise InputError("There is no trained model yet. Call fit, or use restore.")
-        return Network(networks.own_model(self._plan) or self._plan["model"])
+        return ScaledModel(networks.own_model(self._spec) or self._spec["model"])
 
-    def _fit_on_local_ranks(self, ranks: int, plan: Plan, train: Any, valid: Any) -> History:
+    def _fit_on_local_ranks(self, ranks: int, spec: RunSpec, train: Any, valid: Any) -> History:
         from hpctrain.distributed.local import run_on_ranks
 
-        work = partial(_fit_as_a_local_rank, plan, train, valid, self._network)
+        work = partial(_fit_as_a_local_rank, spec, train, valid, self._network)
         saved, states, history = run_on_ranks(ranks, work)
-        self._plan = plan.changed(dtype=saved["settings"]["dtype"])
+        self._spec = spec.changed(dtype=saved["settings"]["dtype"])
         with borrowing_generators():
             self._network = model_file.rebuild(
-                saved, self._plan, self._network and self._network.model
+                saved, self._spec, self._network and self._network.model
             )
-        for thing, state in zip(_stateful_objects(plan), states, strict=True):
+        for thing, state in zip(_stateful_objects(spec), states, strict=True):
             thing.load_state_dict(state)
         return history
 
@@ -168,21 +168,21 @@ def load_model(run: str | os.PathLike[str], model: Any = None) -> nn.Module:
     """
     saved = model_file.read_model(os.fspath(run))
     with borrowing_generators():
-        return model_file.rebuild(saved, model_file.plan_of(saved, model=model)).eval().plain
+        return model_file.rebuild(saved, model_file.spec_of(saved, model=model)).eval().plain
 
 
 def _fit_as_a_local_rank(
-    plan: Plan, train: Any, valid: Any, network: Network | None
+    spec: RunSpec, train: Any, valid: Any, network: ScaledModel | None
 ) -> tuple[dict[str, Any], list[Any], History]:
-    plan, job = fit(plan, join(), train, valid, network)
-    states = [thing.state_dict() for thing in _stateful_objects(plan)]
-    return model_file.describe(job.network, plan.settings), states, job.progress.columns()
+    spec, job = fit(spec, join(), train, valid, network)
+    states = [thing.state_dict() for thing in _stateful_objects(spec)]
+    return model_file.describe(job.network, spec.settings), states, job.progress.columns()
 
 
-def _stateful_objects(plan: Plan) -> list[Any]:
+def _stateful_objects(spec: RunSpec) -> list[Any]:
     given = [
-        *_several(plan.objects.get("optimizer", ())),
-        *_several(plan.objects.get("schedule", ())),
+        *_several(spec.objects.get("optimizer", ())),
+        *_several(spec.objects.get("schedule", ())),
     ]
     return [
         thing for thing in given if hasattr(thing, "state_dict") and not isinstance(thing, type)

@@ -7,30 +7,30 @@ from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.fields import lengths_name
 from hpctrain.data.sources.paths import Paths
 from hpctrain.errors import InputError, near_choices
-from hpctrain.loaders.micro_batch import Layout
+from hpctrain.loaders.micro_batch import FieldRoles
 from hpctrain.models.mlp import MLP
-from hpctrain.models.scaled import Network
+from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.schema import Settings
 
 
-def layout_of(settings: Settings) -> Layout:
+def roles_of(settings: Settings) -> FieldRoles:
     # With a window, one field may be both the input and the target.
     repeated = set(settings.inputs) if settings.window else set()
     targets = (f"{name} (next)" if name in repeated else name for name in settings.targets)
-    return Layout(tuple(settings.inputs), tuple(targets), tuple(settings.weights))
+    return FieldRoles(tuple(settings.inputs), tuple(targets), tuple(settings.weights))
 
 
-def inputs_of(settings: Settings, network: Network) -> Layout:
+def inputs_of(settings: Settings, network: ScaledModel) -> FieldRoles:
     """The fields that a trained network reads from files."""
     if network.columns and len(network.columns) != len(settings.inputs):
         raise InputError(
             f"The model takes {len(network.columns)} input(s), and inputs names "
             f"{len(settings.inputs)}. Set inputs to one field for each, in the model's order."
         )
-    return Layout(tuple(settings.inputs))
+    return FieldRoles(tuple(settings.inputs))
 
 
-def trained_lengths(layout: Layout, network: Network) -> dict[str, int]:
+def trained_lengths(roles: FieldRoles, network: ScaledModel) -> dict[str, int]:
     """The built-in model and the scaling take padded rows only at the length they know."""
     model = network.model
     if not (isinstance(model, MLP) or network.scales):
@@ -38,7 +38,7 @@ def trained_lengths(layout: Layout, network: Network) -> dict[str, int]:
     inputs = [column.shape for column in network.columns]
     scaled = [scale.mean.shape if scale else () for scale in network.target_scales]
     targets = model.output_shapes if isinstance(model, MLP) else scaled
-    groups = (layout.inputs, inputs), (layout.targets, targets), (layout.weights, targets)
+    groups = (roles.inputs, inputs), (roles.targets, targets), (roles.weights, targets)
     return {
         name: shape[0]
         for names, shapes in groups
@@ -50,7 +50,7 @@ def trained_lengths(layout: Layout, network: Network) -> dict[str, int]:
 def open_shards(
     paths: Paths,
     settings: Settings,
-    layout: Layout,
+    roles: FieldRoles,
     comm: Communicator,
     *extra: str,
     pad_to: Mapping[str, int] | None = None,
@@ -59,15 +59,15 @@ def open_shards(
     steps_in, steps_out = settings.window or (0, 0)
     now, following = range(steps_in), range(steps_in, steps_in + steps_out)
     wanted = [
-        *((name, name, now) for name in (*layout.inputs, *extra)),
-        *((n, path, following) for n, path in zip(layout.targets, settings.targets, strict=False)),
-        *((name, name, following) for name in layout.weights),
+        *((name, name, now) for name in (*roles.inputs, *extra)),
+        *((n, path, following) for n, path in zip(roles.targets, settings.targets, strict=False)),
+        *((name, name, following) for name in roles.weights),
     ]
     lengths = {lengths_name(name) for name, _, _ in wanted}  # they come with their field
     fields = {}
     for name, path, steps in wanted:
         # Rows that happen to be equally long must have their lengths too, if the model takes them.
-        padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in layout.inputs
+        padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in roles.inputs
         if name not in lengths:
             fields[name] = _field(path, steps, settings, padded and (pad_to or {}).get(name, True))
     return ShardedDataset(
@@ -75,20 +75,20 @@ def open_shards(
     )
 
 
-def fitted_layout(layout: Layout, data: ShardedDataset) -> Layout:
+def fitted_roles(roles: FieldRoles, data: ShardedDataset) -> FieldRoles:
     """The layout, checked. Two fields under other names than the defaults are input and target."""
     names = list(data.shapes)
-    if layout.inputs == ("x",) and "x" not in names and len(names) <= 2:
-        if layout.targets == ("y",) and len(names) == 2:
-            layout = Layout((names[0],), (names[1],), layout.weights)
-        elif not layout.targets:
-            layout = Layout((names[0],))
-    for name in (*layout.inputs, *layout.targets, *layout.weights):
+    if roles.inputs == ("x",) and "x" not in names and len(names) <= 2:
+        if roles.targets == ("y",) and len(names) == 2:
+            roles = FieldRoles((names[0],), (names[1],), roles.weights)
+        elif not roles.targets:
+            roles = FieldRoles((names[0],))
+    for name in (*roles.inputs, *roles.targets, *roles.weights):
         if name not in names:
             raise InputError(f"The data has no field {name!r}. {near_choices(name, names)}")
         if data.dtypes[name].kind not in "fiubc":
             raise InputError(f"The field {name!r} holds text, and a model takes numbers.")
-    return layout
+    return roles
 
 
 def _field(path: str, steps: range, settings: Settings, pad: bool | int) -> Field:

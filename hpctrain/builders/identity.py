@@ -13,28 +13,28 @@ from hpctrain.units import parse_size
 
 def identity_of(parts: Ingredients) -> dict[str, Any]:
     """Complete on rank 0. Collective."""
-    plan, group = parts.plan, parts.machine.group
-    found = {name: value for name, value in plan.settings.model_dump().items() if not is_free(name)}
+    spec, group = parts.spec, parts.runtime.group
+    found = {name: value for name, value in spec.settings.model_dump().items() if not is_free(name)}
     found["memory_budget"] = parse_size(found["memory_budget"])
     for name in ("model", "loss", "init_from"):  # a project may move to another folder
         found[name] = found[name] and Path(found[name]).name
     if all(isinstance(spec, OptimizerLine) for spec in parts.optimizers.values()):
         found["optimizer"] = "; ".join(map(str, parts.optimizers.values()))
-    found["a transform"] = plan.transform is not None
+    found["a transform"] = spec.transform is not None
     found["the version of the row order"] = ORDER_VERSION
 
     def of_data() -> dict[str, Any]:
         facts: dict[str, Any] = {"validation data": parts.valid is not None}
-        for name, feed in (("training", parts.train), ("validation", parts.valid)):
-            for key, value in (feed.fingerprint() if feed else {}).items():
+        for name, loader in (("training", parts.train), ("validation", parts.valid)):
+            for key, value in (loader.fingerprint() if loader else {}).items():
                 facts[f"{key} ({name} data)"] = value
         return facts
 
-    if plan.settings.per_rank:
-        everyone = group.allgather(group.each(of_data))
+    if spec.settings.per_rank:
+        everyone = group.allgather(group.run_on_all(of_data))
         found |= {key: [facts.get(key) for facts in everyone] for key in everyone[0]}
     else:
-        found |= group.first(of_data)
+        found |= group.run_on_root(of_data)
     return json.loads(json.dumps(found))
 
 

@@ -11,99 +11,101 @@ import torch
 from torch import nn
 
 from hpctrain.builders import models as networks
-from hpctrain.builders.loaders import Feeder
+from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
     build_optimizers,
     main_loss,
-    optimizer_specs,
+    optimizer_choices,
     parameters_of,
 )
-from hpctrain.builders.runtime import Machine
+from hpctrain.builders.runtime import Runtime
 from hpctrain.distributed.agreement import broadcast_tensors, require_same_layout
 from hpctrain.distributed.backends import Backend, start_backend
 from hpctrain.distributed.exchange import FlatGradients
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Feed
+from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import Conversion
 from hpctrain.models.mlp import MLP
 from hpctrain.models.mlp_backward import DenseBackpropagation
-from hpctrain.models.scaled import Network
+from hpctrain.models.scaled import ScaledModel
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.schedule import Schedule
 from hpctrain.runs import model_file
-from hpctrain.settings.run_spec import Plan
+from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.values import is_object
 from hpctrain.tasks.losses import Loss
 from hpctrain.train.best import InMemory, OnDisk
 from hpctrain.train.evaluation import Forward
 from hpctrain.train.gradients import Backpropagation, Objective
 from hpctrain.train.job import Job
-from hpctrain.train.policies import Alarm
-from hpctrain.train.progress import Limits
+from hpctrain.train.policies import InterruptPolicy
+from hpctrain.train.progress import StopPolicy
 from hpctrain.train.step import NOTES, LossScale, Stepper
 from hpctrain.units import parse_duration
 
 
 @dataclass(frozen=True)
 class Ingredients:
-    plan: Plan
-    machine: Machine
+    spec: RunSpec
+    runtime: Runtime
     backend: Backend
     model: nn.Module | None  # None for the built-in one, which needs the data first
     optimizers: dict[int, Any]
     loss: Loss
-    train: Feed
-    valid: Feed | None
+    train: Loader
+    valid: Loader | None
 
 
 def gather_ingredients(
-    plan: Plan, machine: Machine, train: Any, valid: Any, network: Network | None = None
+    spec: RunSpec, runtime: Runtime, train: Any, valid: Any, network: ScaledModel | None = None
 ) -> Ingredients:
     """Collective. Writes nothing, and makes no pass over the data."""
-    group = machine.group
+    group = runtime.group
     # The model comes first, because its file may register an optimizer.
-    model = network.model if network else group.each(lambda: networks.own_model(plan))
-    dtype = getattr(torch, plan.settings.dtype or "") if model is None else networks.dtype_of(model)
-    plan = plan.changed(dtype=networks.name_of(dtype))
-    specs = optimizer_specs(plan)
-    loss = group.each(lambda: make_loss(plan, main_loss(plan, specs), machine))
-    if is_object(plan["schedule"]):
-        raise InputError(f"This run was given the schedule {plan['schedule']}. Pass it again.")
-    feeds = Feeder(plan, machine, conversion_for(plan, loss, dtype)).for_training(train, valid)
-    backend = start_backend(plan.settings.backend, group)
-    return Ingredients(plan, machine, backend, model, specs, loss, *feeds)
+    model = network.model if network else group.run_on_all(lambda: networks.own_model(spec))
+    dtype = getattr(torch, spec.settings.dtype or "") if model is None else networks.dtype_of(model)
+    spec = spec.changed(dtype=networks.name_of(dtype))
+    choices = optimizer_choices(spec)
+    loss = group.run_on_all(lambda: make_loss(spec, main_loss(spec, choices), runtime))
+    if is_object(spec["schedule"]):
+        raise InputError(f"This run was given the schedule {spec['schedule']}. Pass it again.")
+    loaders = LoaderBuilder(spec, runtime, conversion_for(spec, loss, dtype)).for_training(
+        train, valid
+    )
+    backend = start_backend(spec.settings.backend, group)
+    return Ingredients(spec, runtime, backend, model, choices, loss, *loaders)
 
 
-def make_loss(plan: Plan, given: Any, machine: Machine) -> Loss:
-    loss = Loss(given, plan.settings.reduction)
-    loss.to(machine.device, getattr(torch, plan.settings.dtype or "float32"))
+def make_loss(spec: RunSpec, given: Any, runtime: Runtime) -> Loss:
+    loss = Loss(given, spec.settings.reduction)
+    loss.to(runtime.device, getattr(torch, spec.settings.dtype or "float32"))
     return loss
 
 
-def conversion_for(plan: Plan, loss: Loss, dtype: torch.dtype) -> Conversion:
+def conversion_for(spec: RunSpec, loss: Loss, dtype: torch.dtype) -> Conversion:
     float_targets = loss.kind in ("regression", "binary")
-    return Conversion(dtype, float_targets, plan.settings.nan_as_missing)
+    return Conversion(dtype, float_targets, spec.settings.nan_as_missing)
 
 
-def first_network(parts: Ingredients) -> Network:
+def first_network(parts: Ingredients) -> ScaledModel:
     """The network that a run starts with. Collective."""
-    plan, group = parts.plan, parts.machine.group
+    spec, group = parts.spec, parts.runtime.group
     group.phase = "the first pass over the data"
     networks.survey_labels(parts.loss, parts.train, parts.valid, group)
-    if not (source := plan.settings.init_from):
-        return networks.new_network(plan, parts.model, parts.loss, parts.train, group)
-    saved = group.first(lambda: model_file.read_model(source))
+    if not (source := spec.settings.init_from):
+        return networks.new_network(spec, parts.model, parts.loss, parts.train, group)
+    saved = group.run_on_root(lambda: model_file.read_model(source))
     try:
-        network = model_file.rebuild(saved, plan, parts.model)
+        network = model_file.rebuild(saved, spec, parts.model)
         require_fitting_rows(network, parts.loss, parts.train, group)
     except InputError as error:
         raise InputError(f"init_from {source} does not fit. {error}") from None
     return network
 
 
-def require_columns(network: Network, inputs: tuple[Any, ...]) -> None:
+def require_columns(network: ScaledModel, inputs: tuple[Any, ...]) -> None:
     """The built-in model and the scaling take rows of one shape only."""
     if network.columns and isinstance(network.model, MLP):
         _require_shapes("takes", [column.shape for column in network.columns], inputs)
@@ -111,12 +113,12 @@ def require_columns(network: Network, inputs: tuple[Any, ...]) -> None:
         _require_shapes("takes", [s and s.mean.shape for s in network.input_scales], inputs)
 
 
-def require_fitting_rows(network: Network, loss: Loss, feed: Feed, group: Group) -> None:
+def require_fitting_rows(network: ScaledModel, loss: Loss, loader: Loader, group: Group) -> None:
     """Scaling would silently broadcast rows of another shape than it knows. Collective."""
     model = network.model
 
     def check() -> None:
-        if not (part := next(feed.sample(1), None)):
+        if not (part := next(loader.sample(1), None)):
             return
         require_columns(network, part.inputs)
         if any(network.target_scales):
@@ -127,7 +129,7 @@ def require_fitting_rows(network: Network, loss: Loss, feed: Feed, group: Group)
             _require_shapes("gives", model.output_shapes, part.targets)
 
     if isinstance(model, MLP) or network.scales:
-        group.each(check)
+        group.run_on_all(check)
 
 
 def _require_shapes(verb: str, shapes: list[Any], members: tuple[Any, ...]) -> None:
@@ -139,12 +141,12 @@ def _require_shapes(verb: str, shapes: list[Any], members: tuple[Any, ...]) -> N
         raise InputError(f"The model {verb} rows of shape {wanted}, and the data has {found}.")
 
 
-def assemble(parts: Ingredients, network: Network) -> tuple[Job, list[str]]:
+def assemble(parts: Ingredients, network: ScaledModel) -> tuple[Job, list[str]]:
     """The job, and a description of each of its optimizers. Collective."""
-    plan, (group, device, _, _) = parts.plan, parts.machine
-    settings, model = plan.settings, network.model
-    for feed in filter(None, (parts.train, parts.valid)):
-        require_fitting_rows(network, parts.loss, feed, group)
+    spec, (group, device, _, _) = parts.spec, parts.runtime
+    settings, model = spec.settings, network.model
+    for loader in filter(None, (parts.train, parts.valid)):
+        require_fitting_rows(network, parts.loss, loader, group)
     network.to(device)
     if not model.training:  # parts that the user put in evaluation mode stay so
         model.train()
@@ -153,10 +155,10 @@ def assemble(parts: Ingredients, network: Network) -> tuple[Job, list[str]]:
     broadcast_tensors(group, tensors)
 
     updates = group.bcast(parts.train.steps_per_epoch)
-    assigned = build_optimizers(plan, parts.optimizers, model, group, updates)
+    assigned = build_optimizers(spec, parts.optimizers, model, group, updates)
     optimizers = [one.optimizer for one in assigned]
     rated = [o for o in optimizers if o.param_groups[0].get("lr") is not None]
-    schedule = Schedule(plan["schedule"], rated, settings.warmup, settings.batch_step)
+    schedule = Schedule(spec["schedule"], rated, settings.warmup, settings.batch_step)
     forward = Forward(network, device, settings.precision)
     is_builtin = type(model) is MLP and parts.loss.kind != "own"
     folder = Path(settings.out) if settings.out else None
@@ -168,16 +170,16 @@ def assemble(parts: Ingredients, network: Network) -> tuple[Job, list[str]]:
     job = Job(
         group, forward, parts.loss, parts.train, parts.valid,
         _stepper(parts, forward, assigned), schedule,
-        Limits(settings.epochs, settings.rel_loss_tol, settings.patience),
+        StopPolicy(settings.epochs, settings.rel_loss_tol, settings.patience),
         seed=None if is_builtin else settings.seed, max_n=settings.max_n,
         skips_nonfinite=settings.on_nonfinite == "skip", best=best,
     )  # fmt: skip
-    _set_alarm(job, plan)
+    _set_alarm(job, spec)
     return job, [one.description for one in assigned]
 
 
 def _stepper(parts: Ingredients, forward: Forward, assigned: list[Assigned]) -> Stepper:
-    settings, model = parts.plan.settings, forward.network.model
+    settings, model = parts.spec.settings, forward.network.model
     optimizers = [one.optimizer for one in assigned]
     gathered = [optimizer for optimizer in optimizers if isinstance(optimizer, GatheredAdapter)]
     filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
@@ -192,7 +194,7 @@ def _stepper(parts: Ingredients, forward: Forward, assigned: list[Assigned]) -> 
             own = None if name == parts.loss.name else name
             by_loss.setdefault(own, []).extend(parameters_of(optimizer))
     objectives = [
-        Objective(make_loss(parts.plan, name, parts.machine) if name else parts.loss, parameters)
+        Objective(make_loss(parts.spec, name, parts.runtime) if name else parts.loss, parameters)
         for name, parameters in by_loss.items()
     ]
     flat = FlatGradients([p for o in objectives for p in o.parameters], parts.backend, NOTES)
@@ -200,21 +202,21 @@ def _stepper(parts: Ingredients, forward: Forward, assigned: list[Assigned]) -> 
     differentiate = method(forward, parts.loss, objectives, gathered, flat)
     in_float16 = settings.precision == "float16"
     return Stepper(
-        parts.machine.group, differentiate, flat, optimizers,
+        parts.runtime.group, differentiate, flat, optimizers,
         is_mean=parts.loss.is_mean, clip_grad=settings.clip_grad,
         scale=LossScale(2.0**10, adapts=True) if in_float16 else LossScale(),
         guarded=model if settings.on_nonfinite == "skip" else None,
     )  # fmt: skip
 
 
-def _set_alarm(job: Job, plan: Plan) -> None:
-    settings, deadline, save_every = plan.settings, math.inf, math.inf
+def _set_alarm(job: Job, spec: RunSpec) -> None:
+    settings, deadline, save_every = spec.settings, math.inf, math.inf
     if settings.max_time:
         if not settings.out:
             raise InputError("max_time stops a run so that it can resume. Set out too.")
-        deadline = (plan.started or time.monotonic()) + parse_duration(settings.max_time)
+        deadline = (spec.started or time.monotonic()) + parse_duration(settings.max_time)
     if isinstance(settings.checkpoint_every, int):
         job.save_every_steps = settings.checkpoint_every
     elif settings.out and job.group.rank == 0:
         save_every = parse_duration(settings.checkpoint_every)
-    job.alarm = Alarm(deadline, save_every)
+    job.interrupts = InterruptPolicy(deadline, save_every)

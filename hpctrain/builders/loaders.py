@@ -10,39 +10,43 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from hpctrain._comm import Alone
-from hpctrain.builders.fields import fitted_layout, layout_of, open_shards
-from hpctrain.builders.runtime import Machine
+from hpctrain.builders.fields import fitted_roles, open_shards, roles_of
+from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.reader.selection import hold_out_rows
 from hpctrain.errors import InputError
-from hpctrain.loaders.indexed import ArrayFeed, DatasetFeed, whole_arrays
-from hpctrain.loaders.loader import Batching, Feed, ShardFeed
-from hpctrain.loaders.micro_batch import Conversion, Layout, Part
-from hpctrain.loaders.own_batches import BatchFeed, TestDataBase
+from hpctrain.loaders.indexed import ArrayLoader, DatasetLoader, whole_arrays
+from hpctrain.loaders.loader import Batching, Loader, ShardLoader
+from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch
+from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
-from hpctrain.settings.run_spec import Plan, are_paths
+from hpctrain.settings.run_spec import RunSpec, are_paths
 
 _MOST_ARRAYS = 16
 
 
-class Feeder:
+class LoaderBuilder:
     """Makes feeds for one model. All of its methods are collective."""
 
     def __init__(
-        self, plan: Plan, machine: Machine, conversion: Conversion, layout: Layout | None = None
+        self,
+        spec: RunSpec,
+        runtime: Runtime,
+        conversion: Conversion,
+        roles: FieldRoles | None = None,
     ) -> None:
-        settings = self._settings = plan.settings
-        self._group = machine.group
-        self._comm = Alone() if settings.per_rank else machine.group
+        settings = self._settings = spec.settings
+        self._group = runtime.group
+        self._comm = Alone() if settings.per_rank else runtime.group
         self._batching = Batching(
-            layout or layout_of(settings), conversion, machine.device,
-            settings.batch_size or DEFAULT_BATCH_SIZE, machine.group.rank, machine.working,
+            roles or roles_of(settings), conversion, runtime.device,
+            settings.batch_size or DEFAULT_BATCH_SIZE, runtime.group.rank, runtime.working,
             seed=settings.seed, workers=settings.workers, per_rank=settings.per_rank,
-            collate_fn=plan.collate_fn,
+            collate_fn=spec.collate_fn,
         )  # fmt: skip
-        self._transform = plan.transform
+        self._transform = spec.transform
 
-    def for_training(self, train: Any, valid: Any) -> tuple[Feed, Feed | None]:
+    def for_training(self, train: Any, valid: Any) -> tuple[Loader, Loader | None]:
         settings = self._settings
         train = settings.train or None if train is None else train
         valid = settings.valid or None if valid is None else valid
@@ -51,39 +55,39 @@ class Feeder:
         if valid is not None and settings.valid_fraction:
             raise InputError("Give validation data or valid_fraction, not both.")
         fixed_shapes = settings.model == "mlp" or settings.standardize
-        source, chosen, valid_feed = self._opened(train), None, None
+        source, chosen, valid_loader = self._opened(train), None, None
         if valid is not None:
             shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
             lengths = {name: shape[0] for name, shape in shapes.items() if shape}
-            valid_feed = self.for_one_pass(valid, lengths)
+            valid_loader = self.for_one_pass(valid, lengths)
         elif settings.valid_fraction:
-            source, chosen, valid_feed = self._held_out(source)
-        rows = self._feed(source, self._batching, chosen).rows
+            source, chosen, valid_loader = self._held_out(source)
+        rows = self._loader(source, self._batching, chosen).rows
         batching = replace(
             self._batching, step_freq=settings.step_freq, shuffle=settings.shuffle,
             size=settings.batch_size or compute_batch_size(rows, settings.num_batches or 1),
             drop_last=settings.drop_last, allow_duplicates=settings.allow_duplicates,
             transform=self._transform,
         )  # fmt: skip
-        feed = self._feed(source, batching, chosen)
-        _require_usable(feed, valid_feed, self._group.allgather(feed.rows))
-        if isinstance(feed, ShardFeed) and isinstance(valid_feed, ShardFeed):
-            _require_same_widths(feed, valid_feed, fixed_shapes)
-        return feed, valid_feed
+        loader = self._loader(source, batching, chosen)
+        _require_usable(loader, valid_loader, self._group.allgather(loader.rows))
+        if isinstance(loader, ShardLoader) and isinstance(valid_loader, ShardLoader):
+            _require_same_widths(loader, valid_loader, fixed_shapes)
+        return loader, valid_loader
 
-    def for_one_pass(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Feed:
-        return self._feed(self._opened(data, pad_to), self._batching)
+    def for_one_pass(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Loader:
+        return self._loader(self._opened(data, pad_to), self._batching)
 
     def _opened(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Any:
         if are_paths(data):
-            layout = self._batching.layout
-            return open_shards(data, self._settings, layout, self._comm, pad_to=pad_to)
+            roles = self._batching.roles
+            return open_shards(data, self._settings, roles, self._comm, pad_to=pad_to)
         if type(data) is TensorDataset and not self._batching.collate_fn:
             data = data.tensors
         if not self._batching.collate_fn:
             data = _lists_as_arrays(data)
         if _are_arrays(data):
-            return whole_arrays(self._batching.layout.split(data))
+            return whole_arrays(self._batching.roles.split(data))
         if isinstance(data, ShardedDataset | TestDataBase):
             return data
         is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
@@ -95,7 +99,7 @@ class Feeder:
             )
         return data
 
-    def _held_out(self, source: Any) -> tuple[Any, np.ndarray | None, Feed]:
+    def _held_out(self, source: Any) -> tuple[Any, np.ndarray | None, Loader]:
         fraction, seed = self._settings.valid_fraction, self._settings.split_seed
         if isinstance(source, TestDataBase):
             raise InputError(
@@ -103,20 +107,22 @@ class Feeder:
             )
         if isinstance(source, ShardedDataset):
             rest, held_out = source.split(fraction, seed, self._comm)
-            return rest, None, self._feed(held_out, self._batching)
-        rows = source.rows if isinstance(source, Part) else len(source)
+            return rest, None, self._loader(held_out, self._batching)
+        rows = source.rows if isinstance(source, MicroBatch) else len(source)
         selection = hold_out_rows(rows, fraction, seed)
         kept, held = (s.rows_at(np.arange(len(s))) for s in (selection.complement(rows), selection))
-        return source, kept, self._feed(source, self._batching, held)
+        return source, kept, self._loader(source, self._batching, held)
 
-    def _feed(self, source: Any, batching: Batching, chosen: np.ndarray | None = None) -> Feed:
+    def _loader(self, source: Any, batching: Batching, chosen: np.ndarray | None = None) -> Loader:
         if isinstance(source, ShardedDataset):
-            return ShardFeed(
-                source, replace(batching, layout=fitted_layout(batching.layout, source))
+            return ShardLoader(
+                source, replace(batching, roles=fitted_roles(batching.roles, source))
             )
         if isinstance(source, TestDataBase):
-            return BatchFeed(source, batching)
-        return (ArrayFeed if isinstance(source, Part) else DatasetFeed)(source, batching, chosen)
+            return OwnBatchLoader(source, batching)
+        return (ArrayLoader if isinstance(source, MicroBatch) else DatasetLoader)(
+            source, batching, chosen
+        )
 
 
 def _lists_as_arrays(data: Any) -> Any:
@@ -143,7 +149,7 @@ def _are_arrays(data: Any) -> bool:
     return isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor)
 
 
-def _require_usable(train: Feed, valid: Feed | None, rows_of_ranks: list[int]) -> None:
+def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int]) -> None:
     batching = train.batching
     if not batching.per_rank and len(set(rows_of_ranks)) > 1:
         raise InputError(
@@ -161,7 +167,7 @@ def _require_usable(train: Feed, valid: Feed | None, rows_of_ranks: list[int]) -
         )
 
 
-def _require_same_widths(train: ShardFeed, valid: ShardFeed, fixed_shapes: bool | None) -> None:
+def _require_same_widths(train: ShardLoader, valid: ShardLoader, fixed_shapes: bool | None) -> None:
     for name, shape in train.data.shapes.items():
         if fixed_shapes and valid.data.shapes.get(name, shape) != shape:
             raise InputError(

@@ -10,21 +10,21 @@ from torch import Tensor, nn
 from hpctrain.builders.survey import first_row, measure_labels, measure_scales
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, near_choices
-from hpctrain.loaders.loader import Feed
-from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.mlp import MLP
-from hpctrain.models.scaled import Network
-from hpctrain.settings.run_spec import Plan
+from hpctrain.models.scaled import ScaledModel
+from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.tasks.losses import Loss
 
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
-def own_model(plan: Plan) -> nn.Module | None:
+def own_model(spec: RunSpec) -> nn.Module | None:
     """The user's module in the dtype that was asked for, or None for the built-in one."""
-    given, settings = plan["model"], plan.settings
+    given, settings = spec["model"], spec.settings
     if given == "mlp":
         return None
     if not isinstance(given, nn.Module):
@@ -62,12 +62,12 @@ def name_of(dtype: torch.dtype) -> str:
     return "float64" if dtype == torch.float64 else "float32"
 
 
-def survey_labels(loss: Loss, train: Feed, valid: Feed | None, group: Group) -> None:
+def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group) -> None:
     """Refuse labels that no classifier takes, and tell the loss which classes occur."""
     if loss.kind not in ("classes", "binary"):
         return
     row = first_row(train, group)
-    found = [measure_labels(feed, group, row, loss) for feed in (train, valid) if feed]
+    found = [measure_labels(loader, group, row, loss) for loader in (train, valid) if loader]
     loss.label_ranges = [
         max(filter(None, ranges), key=lambda labels: labels[1]) if all(ranges) else None
         for ranges in zip(*filter(None, found), strict=True)
@@ -75,31 +75,31 @@ def survey_labels(loss: Loss, train: Feed, valid: Feed | None, group: Group) -> 
 
 
 def new_network(
-    plan: Plan, model: nn.Module | None, loss: Loss, train: Feed, group: Group
-) -> Network:
-    settings = plan.settings
+    spec: RunSpec, model: nn.Module | None, loss: Loss, train: Loader, group: Group
+) -> ScaledModel:
+    settings = spec.settings
     is_lazy = model is not None and any(map(nn.parameter.is_lazy, model.parameters()))
     if model is not None and not (settings.standardize or is_lazy):
-        return Network(model)
+        return ScaledModel(model)
     row = first_row(train, group)
     seed_all(settings.seed)
     if model is None:
-        model = _new_mlp(plan, row, loss)
+        model = _new_mlp(spec, row, loss)
     elif is_lazy:
         model.eval()(*row.inputs)
         model.train()
     if settings.standardize:
         regression = loss.kind in ("regression", "own")
         scales = measure_scales(train, group, row, isinstance(model, MLP), regression)
-        network = Network(model, *scales)
+        network = ScaledModel(model, *scales)
     else:
-        network = Network(model)
+        network = ScaledModel(model)
     network.note(row.inputs)
     return network
 
 
-def _new_mlp(plan: Plan, row: Part, loss: Loss) -> MLP:
-    settings = plan.settings
+def _new_mlp(spec: RunSpec, row: MicroBatch, loss: Loss) -> MLP:
+    settings = spec.settings
     if not all(isinstance(v, Tensor) and not v.is_complex() for v in (*row.inputs, *row.targets)):
         raise InputError("The mlp takes arrays of real numbers. Give a model of your own.")
     if loss.takes_probabilities:

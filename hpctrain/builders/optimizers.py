@@ -19,7 +19,7 @@ from hpctrain.optim.gathered import GatheredOptimizer, Kalman
 from hpctrain.optim.gathered.coupled import CoupledFilters
 from hpctrain.optim.kinds import gathered_class, keys_of
 from hpctrain.optim.lines import OptimizerLine, parse_optimizers
-from hpctrain.settings.run_spec import Plan
+from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.settings.values import is_object
 
@@ -33,10 +33,10 @@ class Assigned(NamedTuple):
     description: str
 
 
-def optimizer_specs(plan: Plan) -> dict[int, Any]:
+def optimizer_choices(spec: RunSpec) -> dict[int, Any]:
     """By number: lines, optimizer objects or factories."""
-    given = plan["optimizer"]
-    if "optimizer" in plan.objects:
+    given = spec["optimizer"]
+    if "optimizer" in spec.objects:
         items = given if isinstance(given, list | tuple) else [given]
         return {
             n: parse_optimizers(i)[0] if isinstance(i, str) else i for n, i in enumerate(items, 1)
@@ -46,33 +46,33 @@ def optimizer_specs(plan: Plan) -> dict[int, Any]:
     return {line.index: line for line in parse_optimizers(given)}
 
 
-def main_loss(plan: Plan, specs: Mapping[int, Any]) -> Any:
+def main_loss(spec: RunSpec, choices: Mapping[int, Any]) -> Any:
     """The loss that is reported: the setting, or else the one that all optimizers name."""
-    named = {getattr(spec, "loss_function", None) for spec in specs.values()}
-    return (named.pop() or "mse") if plan["loss"] == "mse" and len(named) == 1 else plan["loss"]
+    named = {getattr(choice, "loss_function", None) for choice in choices.values()}
+    return (named.pop() or "mse") if spec["loss"] == "mse" and len(named) == 1 else spec["loss"]
 
 
 def build_optimizers(
-    plan: Plan, specs: Mapping[int, Any], model: nn.Module, group: Group, updates: int | None
+    spec: RunSpec, choices: Mapping[int, Any], model: nn.Module, group: Group, updates: int | None
 ) -> list[Assigned]:
-    owned = _assign(specs, model, plan.settings.optimizer_of)
+    owned = _assign(choices, model, spec.settings.optimizer_of)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no trainable parameters.")
     built = []
-    for number, spec in specs.items():
-        if not (optimizer := _build(spec, owned[number], plan.settings.lr, group, updates)):
+    for number, choice in choices.items():
+        if not (optimizer := _build(choice, owned[number], spec.settings.lr, group, updates)):
             continue
         require_plain_steps(optimizer)
         _require_holding(optimizer, number, owned)
-        is_line = isinstance(spec, OptimizerLine)
+        is_line = isinstance(choice, OptimizerLine)
         name = (
-            str(spec).split(maxsplit=2)[2]
+            str(choice).split(maxsplit=2)[2]
             if is_line
             else type(getattr(optimizer, "gathered", optimizer)).__name__
         )
         count = sum(parameter.numel() for parameter in owned[number].values())
-        description = name if len(specs) == 1 else f"{number} {name}, on {count:,} parameters"
-        built.append(Assigned(optimizer, spec.loss_function if is_line else None, description))
+        description = name if len(choices) == 1 else f"{number} {name}, on {count:,} parameters"
+        built.append(Assigned(optimizer, choice.loss_function if is_line else None, description))
     return _with_filters_coupled(built, updates)
 
 
@@ -95,32 +95,38 @@ def _with_filters_coupled(built: list[Assigned], updates: int | None) -> list[As
 
 
 def _build(
-    spec: Any, named: dict[str, Tensor], lr: float, group: Group, updates: int | None
+    choice: Any, named: dict[str, Tensor], lr: float, group: Group, updates: int | None
 ) -> Optimizer | None:
     """None if there is nothing for it to update."""
     if not (parameters := list(named.values())):
         return None
-    kind = getattr(spec, "func", spec)
-    if isinstance(spec, OptimizerLine):
-        options: dict[str, Any] = {"lr": lr} if "lr" in keys_of(spec.kind).rules else {}
-        options |= spec.options
-        if not (gathered := gathered_class(spec.kind)):
-            return make_averaged(spec.kind, parameters, options)
-        spec = gathered(**options)
+    kind = getattr(choice, "func", choice)
+    if isinstance(choice, OptimizerLine):
+        options: dict[str, Any] = {"lr": lr} if "lr" in keys_of(choice.kind).rules else {}
+        options |= choice.options
+        if not (gathered := gathered_class(choice.kind)):
+            return make_averaged(choice.kind, parameters, options)
+        choice = gathered(**options)
     elif isinstance(kind, type) and issubclass(kind, GatheredOptimizer):
-        keywords = spec.keywords if isinstance(spec, partial) else {}
-        spec = spec(**({"lr": lr} if "lr" in kind._keys().rules else {}) | keywords)
-    if isinstance(spec, GatheredOptimizer):
+        keywords = choice.keywords if isinstance(choice, partial) else {}
+        choice = choice(**({"lr": lr} if "lr" in kind._keys().rules else {}) | keywords)
+    if isinstance(choice, GatheredOptimizer):
         # Unlike torch's, it cannot take in parameters that are unfrozen later.
         if not any(parameter.requires_grad for parameter in parameters):
             return None
-        spec.comm, spec.root = group, 0
-        return GatheredAdapter(spec, named, updates or None)
-    if isinstance(spec, Optimizer):
-        return spec.optimizer if isinstance(spec, DistributedOptimizer) else spec
+        choice.comm, choice.root = group, 0
+        return GatheredAdapter(choice, named, updates or None)
+    if isinstance(choice, Optimizer):
+        return choice.optimizer if isinstance(choice, DistributedOptimizer) else choice
     takes_lr = isinstance(kind, type) and "lr" in inspect.signature(kind).parameters
-    takes_lr = takes_lr and "lr" not in getattr(spec, "keywords", {})
-    made = spec(parameters, lr=lr) if takes_lr else spec(parameters) if callable(spec) else spec
+    takes_lr = takes_lr and "lr" not in getattr(choice, "keywords", {})
+    made = (
+        choice(parameters, lr=lr)
+        if takes_lr
+        else choice(parameters)
+        if callable(choice)
+        else choice
+    )
     if not isinstance(made, Optimizer):
         raise InputError(
             f"optimizer must be a name, an optimizer or a factory of one, not {made!r}."
@@ -145,20 +151,20 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _assign(
-    specs: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
+    choices: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
 ) -> dict[int, dict[str, Tensor]]:
-    claims = _claims(specs, model, patterns)
-    serves_all = len(specs) == 1 and not claims
-    owned: dict[int, dict[str, Tensor]] = {number: {} for number in specs}
+    claims = _claims(choices, model, patterns)
+    serves_all = len(choices) == 1 and not claims
+    owned: dict[int, dict[str, Tensor]] = {number: {} for number in choices}
     unowned = []
     for name, parameter in model.named_parameters():
-        numbers = list(specs) if serves_all else sorted(claims.get(parameter, ()))
+        numbers = list(choices) if serves_all else sorted(claims.get(parameter, ()))
         if len(numbers) > 1:
             raise InputError(_shared(name, numbers))
-        if numbers and numbers[0] not in specs:
+        if numbers and numbers[0] not in choices:
             raise InputError(
                 f"The parameter {name} asks for optimizer {numbers[0]}, and the run has only "
-                f"{listing(specs)}. Add the line `optimizer {numbers[0]}`."
+                f"{listing(choices)}. Add the line `optimizer {numbers[0]}`."
             )
         if numbers:
             owned[numbers[0]][name] = parameter
@@ -170,12 +176,12 @@ def _assign(
 
 
 def _claims(
-    specs: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
+    choices: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
 ) -> dict[Tensor, set[int]]:
     """The setting `optimizer_of` replaces what the modules say."""
     parts: dict[str, list[Tensor]] = {n: list(m.parameters()) for n, m in model.named_modules()}
     parts |= {name: [parameter] for name, parameter in model.named_parameters()}
-    claimed = [(parameters_of(s), n) for n, s in specs.items() if isinstance(s, Optimizer)]
+    claimed = [(parameters_of(s), n) for n, s in choices.items() if isinstance(s, Optimizer)]
     if not set(model.parameters()).issuperset(p for held, _ in claimed for p in held):
         raise InputError("The optimizer holds parameters that are not the model's. Make it anew.")
     for pattern, number in patterns.items():

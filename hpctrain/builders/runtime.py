@@ -17,7 +17,7 @@ from hpctrain.settings.schema import Settings
 from hpctrain.units import parse_duration
 
 
-class Machine(NamedTuple):
+class Runtime(NamedTuple):
     group: Group
     device: torch.device
     threads: int
@@ -25,7 +25,7 @@ class Machine(NamedTuple):
 
 
 @contextmanager
-def on_machine(settings: Settings, group: Group) -> Iterator[Machine]:
+def running(settings: Settings, group: Group) -> Iterator[Runtime]:
     """Inside, a failure of one rank ends all. Afterwards the host program has what it had."""
     threads_before = torch.get_num_threads()
     group.phase, group.stall_timeout = "start-up", parse_duration(settings.stall_timeout)
@@ -36,9 +36,9 @@ def on_machine(settings: Settings, group: Group) -> Iterator[Machine]:
             if group.size == 1 and not settings.threads:
                 threads = threads_before  # torch's own choice, or the user's
             torch.set_num_threads(threads)
-            device = group.each(lambda: choose_device(settings.device, group.local_rank))
+            device = group.run_on_all(lambda: choose_device(settings.device, group.local_rank))
             working = min(settings.parallel_processes or group.size, group.size)
-            yield Machine(group, device, threads, working)
+            yield Runtime(group, device, threads, working)
     finally:
         rest_backends(group)
         group.phase, group.stall_timeout = "the caller's own code", None

@@ -12,8 +12,8 @@ from torch import Tensor
 from hpctrain.cluster import signals
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted
-from hpctrain.loaders.loader import Feed
-from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.targets import spread
 from hpctrain.models.scaled import Scale
 from hpctrain.tasks.losses import Loss
@@ -26,24 +26,24 @@ _VALUES_AT_ONCE = 1 << 18
 _SECONDS_AFTER_SIGNAL = 2.0
 
 
-def first_row(feed: Feed, group: Group) -> Part:
+def first_row(loader: Loader, group: Group) -> MicroBatch:
     """On the CPU, from the lowest rank that has a row."""
 
-    def read() -> Part | None:
-        part = next(feed.sample(1), None)
+    def read() -> MicroBatch | None:
+        part = next(loader.sample(1), None)
         return part and part.map(lambda v: v[:1].cpu().clone() if isinstance(v, Tensor) else v, 1)
 
-    if not feed.batching.per_rank:
-        found = group.first(read)
+    if not loader.batching.per_rank:
+        found = group.run_on_root(read)
     else:
-        found = next(filter(None, group.allgather(group.each(read))), None)
+        found = next(filter(None, group.allgather(group.run_on_all(read))), None)
     if found is None:
         raise InputError("The training data has no rows.")
     return found
 
 
 def measure_scales(
-    feed: Feed, group: Group, row: Part, integers_too: bool, targets_too: bool
+    loader: Loader, group: Group, row: MicroBatch, integers_too: bool, targets_too: bool
 ) -> tuple[list[Scale | None], list[Scale | None]]:
     """The scales of the inputs and of the targets, with None for those that stay as they are."""
     members = (*row.inputs, *row.targets)
@@ -55,17 +55,17 @@ def measure_scales(
         if index < len(row.inputs) or targets_too
     ]
 
-    def of_part(part: Part) -> list[Moments]:
+    def of_part(part: MicroBatch) -> list[Moments]:
         values, weights = (*part.inputs, *part.targets), (None,) * len(part.inputs) + part.weights
         for index in scaled:
             if values[index].shape[1:] != members[index].shape[1:]:
                 raise InputError("standardize needs rows of one shape. Set it to false.")
         return [_moments(values[index], weights[index]) for index in scaled]
 
-    total = _pass(feed, group, row, of_part, lambda a, b: list(map(add, a, b)))
+    total = _pass(loader, group, row, of_part, lambda a, b: list(map(add, a, b)))
     scales: list[Scale | None] = [None] * len(members)
     for index, moments in zip(scaled, total or [], strict=False):
-        dtype = feed.batching.conversion.dtype
+        dtype = loader.batching.conversion.dtype
         mean, deviation = (
             torch.tensor(v, dtype=dtype) for v in (moments.mean, moments.deviation())
         )
@@ -73,10 +73,12 @@ def measure_scales(
     return scales[: len(row.inputs)], scales[len(row.inputs) :]
 
 
-def measure_labels(feed: Feed, group: Group, row: Part, loss: Loss) -> list[tuple[int, int] | None]:
+def measure_labels(
+    loader: Loader, group: Group, row: MicroBatch, loss: Loss
+) -> list[tuple[int, int] | None]:
     """Each target's lowest and highest class, or None if it holds probabilities."""
 
-    def of_part(part: Part) -> list[tuple[float, float, bool]]:
+    def of_part(part: MicroBatch) -> list[tuple[float, float, bool]]:
         known = (t[t.isfinite() & (t != loss.ignored_label)].double() for t in part.targets)
         return [
             (t.min().item(), t.max().item(), bool((t % 1).any())) if len(t) else (0, 0, False)
@@ -87,7 +89,7 @@ def measure_labels(feed: Feed, group: Group, row: Part, loss: Loss) -> list[tupl
         return [(min(x[0], y[0]), max(x[1], y[1]), x[2] or y[2]) for x, y in zip(a, b, strict=True)]
 
     ranges: list[tuple[int, int] | None] = []
-    found = _pass(feed.without_inputs(), group, row, of_part, merged) or []
+    found = _pass(loader.without_inputs(), group, row, of_part, merged) or []
     for target, (lowest, highest, fractional) in zip(row.targets, found, strict=False):
         if loss.kind == "classes" and lowest >= 0 and not fractional:
             ranges.append((int(lowest), int(highest)))
@@ -108,14 +110,18 @@ def _moments(values: Tensor, weights: Tensor | None) -> Moments:
 
 
 def _pass(
-    feed: Feed, group: Group, row: Part, of_part: Callable[[Part], T], merged: Callable[[T, T], T]
+    loader: Loader,
+    group: Group,
+    row: MicroBatch,
+    of_part: Callable[[MicroBatch], T],
+    merged: Callable[[T, T], T],
 ) -> T | None:
     width = sum(math.prod(getattr(v, "shape", ())) for v in (*row.inputs, *row.targets))
     cut_short = False
 
     def results() -> Iterator[T]:
         nonlocal cut_short
-        for part in feed.sample(at_once=max(1, _VALUES_AT_ONCE // max(width, 1))):
+        for part in loader.sample(at_once=max(1, _VALUES_AT_ONCE // max(width, 1))):
             if cut_short := signals.pending_for(_SECONDS_AFTER_SIGNAL):
                 return
             yield of_part(part)
@@ -124,7 +130,7 @@ def _pass(
         first = next(found, None)
         return None if first is None else reduce(merged, found, first)
 
-    gathered = group.gather(group.each(lambda: total(results())))
+    gathered = group.gather(group.run_on_all(lambda: total(results())))
     if any(group.allgather(cut_short)):
         raise Interrupted
-    return group.first(lambda: total(theirs for theirs in gathered if theirs is not None))
+    return group.run_on_root(lambda: total(theirs for theirs in gathered if theirs is not None))

@@ -6,7 +6,7 @@ from functools import partial
 from hpctrain.cli.flags import add_settings, given_settings, process_start
 from hpctrain.cli.local_ranks import on_ranks
 from hpctrain.distributed.joining import join
-from hpctrain.settings.run_spec import Plan
+from hpctrain.settings.run_spec import RunSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,15 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int | None:
-    plan = Plan.of(join().first(lambda: given_settings(arguments)), started=process_start())
-    return on_ranks(plan.settings.ranks, partial(_check, plan))
+    spec = RunSpec.of(
+        join().run_on_root(lambda: given_settings(arguments)), started=process_start()
+    )
+    return on_ranks(spec.settings.ranks, partial(_check, spec))
 
 
-def _check(plan: Plan) -> int:
+def _check(spec: RunSpec) -> int:
     from hpctrain.workflows.checkup import check
 
     group, failed = join(), False
-    for verdict, subject, words in check(plan, group):
+    for verdict, subject, words in check(spec, group):
         failed |= verdict == "FAIL"
         if group.rank == 0:
             print(f"{verdict:5}{subject}: {words}", flush=True)

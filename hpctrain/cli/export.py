@@ -25,18 +25,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from hpctrain.runs import model_file
-    from hpctrain.settings.run_spec import Plan
+    from hpctrain.settings.run_spec import RunSpec
     from hpctrain.workflows import exporting
     from hpctrain.workflows.example_rows import example_rows
     from hpctrain.workflows.output_file import require_target
 
     require_target(arguments.file, arguments.run, arguments.data)
     saved = model_file.read_model(arguments.run)
-    plan = Plan.of(overlaid(saved["settings"], given_settings(arguments)))
-    network = model_file.rebuild(saved, plan).eval()
-    examples = example_rows(network, plan.settings, arguments.data)
+    spec = RunSpec.of(overlaid(saved["settings"], given_settings(arguments)))
+    network = model_file.rebuild(saved, spec).eval()
+    examples = example_rows(network, spec.settings, arguments.data)
     ports = exporting.export(
-        network, examples, plan.settings.inputs, arguments.format, arguments.file,
+        network, examples, spec.settings.inputs, arguments.format, arguments.file,
         arguments.exported_dtype,
     )  # fmt: skip
     print(f"Wrote {arguments.file}, which matches the trained model.", *ports, sep="\n  ")

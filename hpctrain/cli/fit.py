@@ -9,7 +9,7 @@ from hpctrain.cli.flags import add_settings, given_settings, process_start
 from hpctrain.cli.local_ranks import on_ranks
 from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
-from hpctrain.settings.run_spec import Plan
+from hpctrain.settings.run_spec import RunSpec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,19 +17,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int | None:
-    plan = Plan.of(join().first(lambda: given_settings(arguments)), started=process_start())
-    if not plan.settings.train:
+    spec = RunSpec.of(
+        join().run_on_root(lambda: given_settings(arguments)), started=process_start()
+    )
+    if not spec.settings.train:
         raise InputError("Set train to HDF5 files, folders or patterns, as in --train data/.")
-    if not plan.settings.out:
+    if not spec.settings.out:
         raise InputError("Set out to a folder for the run, as in --out runs/first.")
-    return on_ranks(plan.settings.ranks, partial(_fit, plan))
+    return on_ranks(spec.settings.ranks, partial(_fit, spec))
 
 
-def _fit(plan: Plan) -> None:
+def _fit(spec: RunSpec) -> None:
     _load_torch()
     from hpctrain.workflows.fitting import fit
 
-    fit(plan, join())
+    fit(spec, join())
 
 
 @cache

@@ -36,21 +36,21 @@ def run(arguments: argparse.Namespace) -> int | None:
 
 
 def _predict(arguments: argparse.Namespace, given: dict[str, Any]) -> None:
-    from hpctrain.builders.runtime import on_machine
+    from hpctrain.builders.runtime import running
     from hpctrain.runs import model_file
-    from hpctrain.settings.run_spec import Plan
+    from hpctrain.settings.run_spec import RunSpec
     from hpctrain.workflows.output_file import require_target
     from hpctrain.workflows.prediction_file import predict_to_file
 
     group = join()
-    group.first(lambda: require_target(arguments.file, arguments.run, arguments.data))
-    saved = group.first(lambda: model_file.read_model(arguments.run))
+    group.run_on_root(lambda: require_target(arguments.file, arguments.run, arguments.data))
+    saved = group.run_on_root(lambda: model_file.read_model(arguments.run))
     fresh = dict.fromkeys((*_OF_THE_MACHINE, "out", "per_rank"))
-    plan = Plan.of(overlaid(saved["settings"] | fresh, given))
-    with on_machine(plan.settings, group) as machine:
-        network = group.each(lambda: model_file.rebuild(saved, plan))
+    spec = RunSpec.of(overlaid(saved["settings"] | fresh, given))
+    with running(spec.settings, group) as runtime:
+        network = group.run_on_all(lambda: model_file.rebuild(saved, spec))
         rows = predict_to_file(
-            plan, machine, network, arguments.data, arguments.file, arguments.ids
+            spec, runtime, network, arguments.data, arguments.file, arguments.ids
         )
     if group.rank == 0:
         print(f"Wrote {rows:,} rows to {arguments.file}")

@@ -74,11 +74,11 @@ def _train(arguments: argparse.Namespace) -> int:
     from hpctrain.sweep.running import array_task, run_trials, trials_left
 
     group, started = join(), process_start() - (arguments.job_seconds or 0)
-    sweep = group.first(lambda: open_sweep(arguments.file, to_train=True))
+    sweep = group.run_on_root(lambda: open_sweep(arguments.file, to_train=True))
     index = array_task() if arguments.index is None else arguments.index
     if index is None:
-        has_failures = run_trials(sweep, group.first(lambda: trials_left(sweep)), started)
-        group.first(lambda: show_status(sweep))
+        has_failures = run_trials(sweep, group.run_on_root(lambda: trials_left(sweep)), started)
+        group.run_on_root(lambda: show_status(sweep))
         return 1 if has_failures else 0
     if not 0 <= index < sweep.count:
         raise InputError(f"There is no trial {index}. The sweep has 0 to {sweep.count - 1}.")

@@ -25,7 +25,7 @@ def require_same_layout(group: Group, tensors: Mapping[str, Tensor]) -> None:
                     f"has {theirs}. Build the same model on every rank."
                 )
 
-    group.each(compare)
+    group.run_on_all(compare)
 
 
 def broadcast_tensors(group: Group, tensors: Mapping[str, Tensor]) -> None:

@@ -19,7 +19,7 @@ NAMES = ("auto", "horovod", "mpi", "torch")
 _PIECE_BYTES_PER_RANK = 2 << 20
 
 # Sums one tensor, always the same, in place.
-Summer = Callable[[], Any]
+AllReduce = Callable[[], Any]
 
 
 class Backend:
@@ -30,14 +30,14 @@ class Backend:
     def __init__(self, name: str, group: Group) -> None:
         self.name, self.group = name, group
 
-    def summer(self, flat: torch.Tensor) -> Summer:
+    def all_reduce(self, flat: torch.Tensor) -> AllReduce:
         """A function that sums `flat` over the ranks. Making and calling it are collective."""
         if self.group.size == 1:
             return lambda: None
         if flat.is_cpu:
             return partial(self.group.wait, "the gradient exchange", self._in_pieces(flat))
         if self.reaches_gpus:
-            queue = self._summer(flat)
+            queue = self._all_reduce(flat)
 
             def sum_on_device() -> None:
                 queue()  # NCCL only queues the sum, and the watchdog must see the wait for it
@@ -45,23 +45,27 @@ class Backend:
 
             return partial(self.group.wait, "the gradient exchange", sum_on_device)
         on_host = torch.empty_like(flat, device="cpu", pin_memory=True)
-        sum_on_host = self.summer(on_host)
+        sum_on_host = self.all_reduce(on_host)
         return lambda: (on_host.copy_(flat), sum_on_host(), flat.copy_(on_host))
 
     def keep(self) -> None:
         """Stay usable after `rest_backends`, until the program ends."""
 
-    def _in_pieces(self, flat: torch.Tensor) -> Summer:
+    def _in_pieces(self, flat: torch.Tensor) -> AllReduce:
         pieces = flat.split(_PIECE_BYTES_PER_RANK * self.group.size // flat.element_size())
-        summers = [self._summer(piece) for piece in pieces]
-        return summers[0] if len(summers) == 1 else lambda: [summer() for summer in summers]
+        all_reduces = [self._all_reduce(piece) for piece in pieces]
+        return (
+            all_reduces[0]
+            if len(all_reduces) == 1
+            else lambda: [all_reduce() for all_reduce in all_reduces]
+        )
 
-    def _summer(self, flat: torch.Tensor) -> Summer:
+    def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
         raise NotImplementedError
 
 
 class MpiBackend(Backend):
-    def _summer(self, flat: torch.Tensor) -> Summer:
+    def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
         from mpi4py import MPI
 
         return partial(self.group.comm.Allreduce, MPI.IN_PLACE, flat.numpy())  # type: ignore[attr-defined]
@@ -72,7 +76,7 @@ class TorchBackend(Backend):
 
     reaches_gpus = True
 
-    def _summer(self, flat: torch.Tensor) -> Summer:
+    def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
         ranks = partial(_process_group, self.group, flat.is_cuda)
         ranks()
         return lambda: ranks().allreduce([flat]).wait()

@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from hpctrain.distributed.backends import Backend, Summer
+from hpctrain.distributed.backends import AllReduce, Backend
 from hpctrain.errors import InputError
 
 _ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
@@ -106,7 +106,7 @@ class FlatGradients:
         self._uniform = all((p.dtype, p.device) == (v.dtype, v.device) for p, v in pairs)
         self.used = self._used_anywhere = [0.0] * len(parameters)
         self._delivered = False
-        self._sum_over_ranks: Summer = self._backend.summer(buffer)
+        self._sum_over_ranks: AllReduce = self._backend.all_reduce(buffer)
 
 
 def _shaped_like(parameter: Tensor, values: Tensor) -> Tensor:

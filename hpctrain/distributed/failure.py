@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import NamedTuple, NoReturn
 
-from hpctrain.distributed.group import Group, PeerFailure
+from hpctrain._comm import PeerFailure
+from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted, RunError, listing
 
 _GRACE_SECONDS = 3.0

@@ -5,13 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from hpctrain.errors import InputError, RunError
+from hpctrain import _comm
 
 T = TypeVar("T")
-
-
-class PeerFailure(RunError):
-    """The cause lies with another rank."""
 
 
 class Group:
@@ -52,36 +48,19 @@ class Group:
     def gather(self, obj: Any, root: int = 0) -> Any:
         return self.wait("a gather", self._gather, obj, root)
 
-    def allgather(self, sendobj: Any) -> list[Any]:
-        return self.wait("an all-gather", self._allgather, sendobj)
+    def allgather(self, obj: T) -> list[T]:
+        return self.wait("an all-gather", self._allgather, obj)
 
     def allgather_on_node(self, obj: Any) -> list[Any]:
         return self.wait("an all-gather", self._allgather_on_node, obj)
 
-    def each(self, work: Callable[[], T]) -> T:
+    def run_on_all(self, work: Callable[[], T]) -> T:
         """This rank's result. If any rank's work raises an error, every rank raises one."""
-        try:
-            result = work()
-        except (Exception, SystemExit) as error:
-            self.raise_together(error)
-            raise
-        self.raise_together(None)
-        return result
+        return _comm.run_on_all(self, work)
 
-    def first(self, work: Callable[[], T]) -> T:
+    def run_on_root(self, work: Callable[[], T]) -> T:
         """Rank 0's result, or an error, on every rank."""
-        return self.bcast(self.each(work if self.rank == 0 else _nothing))
-
-    def raise_together(self, error: BaseException | None) -> None:
-        """Raise on every rank if any has an error. Bad input is the same error on all."""
-        words = None if error is None else (isinstance(error, InputError), str(error))
-        for rank, theirs in enumerate(self.allgather(words)):
-            if theirs is None:
-                continue
-            if error is not None and (theirs == words or not isinstance(error, InputError)):
-                raise error
-            is_bad_input, text = theirs
-            raise InputError(text) if is_bad_input else PeerFailure(f"Rank {rank} failed: {text}")
+        return _comm.run_on_root(self, work)
 
     def fellow_failures(self, mine: T, seconds: float) -> list[T] | None:
         """What each rank passed, if all of them call this within `seconds`."""
@@ -106,7 +85,3 @@ class Group:
 
     def _allgather_on_node(self, obj: Any) -> list[Any]:
         return [obj]
-
-
-def _nothing() -> Any:
-    return None

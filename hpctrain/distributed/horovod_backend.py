@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from hpctrain._torch_compat import LeanOptimizer
-from hpctrain.distributed.backends import Backend, Summer, import_horovod
+from hpctrain.distributed.backends import AllReduce, Backend, import_horovod
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.mpi_group import MpiGroup, before_finalize
 from hpctrain.errors import InputError
@@ -26,7 +26,7 @@ class HorovodBackend(Backend):
     def __init__(self, name: str, group: Group) -> None:
         assert isinstance(group, MpiGroup)
         super().__init__(name, group)
-        self._hvd = group.each(import_horovod)
+        self._hvd = group.run_on_all(import_horovod)
         if HorovodBackend._serving is not group:
             group.wait("Horovod's start", self._start, group)
             HorovodBackend._serving, HorovodBackend._numbers = group, itertools.count()
@@ -69,7 +69,7 @@ class HorovodBackend(Backend):
         before_finalize(hvd.shutdown)
         before_finalize(group.leave)
 
-    def _summer(self, flat: torch.Tensor) -> Summer:
+    def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
         hvd = self._hvd
         carried = torch.nn.Parameter(flat)
         carried.grad = flat

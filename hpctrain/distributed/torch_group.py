@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from hpctrain.distributed.group import Group, PeerFailure
+from hpctrain._comm import PeerFailure
+from hpctrain.distributed.group import Group
 
 T = TypeVar("T")
 

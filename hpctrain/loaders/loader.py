@@ -14,7 +14,7 @@ from hpctrain.data.fields import lengths_name
 from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
-from hpctrain.loaders.micro_batch import Conversion, Layout, Part, on_device
+from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, on_device
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.scaled import as_tuple
 
@@ -23,7 +23,7 @@ from hpctrain.models.scaled import as_tuple
 class Batching:
     """How rows become this rank's parts. `working` ranks share each batch."""
 
-    layout: Layout
+    roles: FieldRoles
     conversion: Conversion
     device: torch.device
     size: int
@@ -49,11 +49,11 @@ class Batching:
         return self.size * self.step_freq
 
     @property
-    def rows_per_part(self) -> int:
+    def rows_per_micro_batch(self) -> int:
         return ceil_div(self.size, self.place[1])
 
 
-class Feed(ABC):
+class Loader(ABC):
     """Subclasses give raw parts, and this class turns them into tensors on the device.
 
     Attributes:
@@ -68,7 +68,7 @@ class Feed(ABC):
         )
         self.in_lockstep = not batching.per_rank
 
-    def steps(self, epoch: int, start: int) -> Iterator[list[Part]]:
+    def steps(self, epoch: int, start: int) -> Iterator[list[MicroBatch]]:
         """This rank's parts, possibly none, for each step of an epoch. Epochs count from 1."""
         if self.batching.rank >= self.batching.working:
             return iter([[]] * ((self.steps_per_epoch or 0) - start) if self.in_lockstep else ())
@@ -76,23 +76,23 @@ class Feed(ABC):
 
     def sample(
         self, most: int | None = None, at_once: int = 0, whole: bool = False
-    ) -> Iterator[Part]:
+    ) -> Iterator[MicroBatch]:
         """This rank's stretch of the first `most` rows, in order, or with `whole` all of them."""
         batching, conversion = self.batching, self.batching.conversion
         if batching.rank >= batching.working and not whole:
             return
         raw = self._sample(
-            most, at_once or batching.rows_per_part, (0, 1) if whole else batching.place
+            most, at_once or batching.rows_per_micro_batch, (0, 1) if whole else batching.place
         )
         ready = ([conversion.masked(conversion.tensors(part))] for part in raw if part.rows)
         for (part,) in on_device(ready, batching.device):
             yield part
 
-    def without_inputs(self) -> "Feed":
+    def without_inputs(self) -> "Loader":
         """The same rows, for a pass that needs only the targets."""
         return self
 
-    def head(self, rows: int) -> "Feed":
+    def head(self, rows: int) -> "Loader":
         """A feed whose `sample` ends after that many rows."""
         shorter = copy.copy(self)
         shorter.rows = min(rows, self.rows)
@@ -102,19 +102,21 @@ class Feed(ABC):
         return {"rows": self.rows}
 
     @abstractmethod
-    def _steps(self, epoch: int, start: int) -> Iterator[list[Part]]: ...
+    def _steps(self, epoch: int, start: int) -> Iterator[list[MicroBatch]]: ...
 
     @abstractmethod
-    def _sample(self, most: int | None, at_once: int, place: tuple[int, int]) -> Iterator[Part]: ...
+    def _sample(
+        self, most: int | None, at_once: int, place: tuple[int, int]
+    ) -> Iterator[MicroBatch]: ...
 
     def _stretch(self, most: int | None, place: tuple[int, int]) -> range:
         return share(min(most or self.rows, self.rows), *place)
 
     def _cuts(self, rows: int) -> list[range]:
-        most = self.batching.rows_per_part
+        most = self.batching.rows_per_micro_batch
         return [range(start, min(start + most, rows)) for start in range(0, rows, most)]
 
-    def _prepared(self, epoch: int, start: int) -> Iterator[list[Part]]:
+    def _prepared(self, epoch: int, start: int) -> Iterator[list[MicroBatch]]:
         batching, conversion = self.batching, self.batching.conversion
         for step, raw in enumerate(self._steps(epoch, start), start):
             parts = [conversion.tensors(part) for part in raw]
@@ -124,30 +126,30 @@ class Feed(ABC):
             yield [conversion.masked(part) for part in parts]
 
 
-def _transformed(part: Part, transform: Callable[..., Any]) -> Part:
+def _transformed(part: MicroBatch, transform: Callable[..., Any]) -> MicroBatch:
     result = transform(part.as_batch())
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise InputError("transform must take a batch (inputs, target) and return one.")
     return part._replace(inputs=as_tuple(result[0]), targets=as_tuple(result[1]))
 
 
-class ShardFeed(Feed):
+class ShardLoader(Loader):
     def __init__(self, data: ShardedDataset, batching: Batching) -> None:
         super().__init__(len(data), batching)
         self.data = data
         self._stretches: dict[range, ShardedDataset] = {}
 
-    def without_inputs(self) -> Feed:
-        layout = replace(self.batching.layout, inputs=())
-        lengths = [name for name in map(lengths_name, layout.targets) if name in self.data.shapes]
-        data = self.data.subset(0, self.rows, [*layout.targets, *layout.weights, *lengths])
-        return ShardFeed(data, replace(self.batching, layout=layout))
+    def without_inputs(self) -> Loader:
+        roles = replace(self.batching.roles, inputs=())
+        lengths = [name for name in map(lengths_name, roles.targets) if name in self.data.shapes]
+        data = self.data.subset(0, self.rows, [*roles.targets, *roles.weights, *lengths])
+        return ShardLoader(data, replace(self.batching, roles=roles))
 
     def fingerprint(self) -> dict[str, Any]:
         return self.data.fingerprint()
 
-    def _steps(self, epoch: int, start: int) -> Iterator[list[Part]]:
-        batching, split = self.batching, self.batching.layout.split
+    def _steps(self, epoch: int, start: int) -> Iterator[list[MicroBatch]]:
+        batching, split = self.batching, self.batching.roles.split
         rank, size = batching.place
         for batch in self.data.batches(
             batching.rows_per_step, epoch - 1, batching.shuffle, batching.seed,
@@ -160,7 +162,9 @@ class ShardFeed(Feed):
             else:
                 yield [split(view(batch, c.start, c.stop), len(c)) for c in self._cuts(rows)]
 
-    def _sample(self, most: int | None, at_once: int, place: tuple[int, int]) -> Iterator[Part]:
+    def _sample(
+        self, most: int | None, at_once: int, place: tuple[int, int]
+    ) -> Iterator[MicroBatch]:
         if not (rows := self._stretch(most, place)):
             return
         # A small stretch stays in memory for the next epoch. Only the latest is kept.
@@ -170,4 +174,4 @@ class ShardFeed(Feed):
         for batch in self._stretches[rows].batches(
             at_once, 0, False, rank=0, size=1, readers=readers
         ):
-            yield self.batching.layout.split(batch, len(batch.index))
+            yield self.batching.roles.split(batch, len(batch.index))

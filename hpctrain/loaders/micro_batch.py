@@ -16,7 +16,7 @@ from hpctrain.models.scaled import as_tuple
 _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
-class Part(NamedTuple):
+class MicroBatch(NamedTuple):
     """Rows that go through the model at once. There is one weight, or None, for each target."""
 
     inputs: tuple[Any, ...]
@@ -24,12 +24,12 @@ class Part(NamedTuple):
     weights: tuple[Any, ...]
     rows: int
 
-    def map(self, change: Any, rows: int | None = None) -> "Part":
+    def map(self, change: Any, rows: int | None = None) -> "MicroBatch":
         inputs, targets, weights = (
             tuple(None if value is None else change(value) for value in values)
             for values in self[:3]
         )
-        return Part(inputs, targets, weights, self.rows if rows is None else rows)
+        return MicroBatch(inputs, targets, weights, self.rows if rows is None else rows)
 
     def as_batch(self) -> tuple[tuple[Any, ...], Any]:
         """The form that users see: the inputs, and the target or a tuple of several."""
@@ -37,21 +37,21 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class FieldRoles:
     """The names of a batch's members. Without targets, it describes data to predict on."""
 
     inputs: tuple[str, ...]
     targets: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
 
-    def split(self, batch: Any, rows: int = 0) -> Part:
+    def split(self, batch: Any, rows: int = 0) -> MicroBatch:
         if isinstance(batch, Mapping):
             return self._by_name(batch, rows)
         members = [member for member in as_tuple(batch) if not _is_text(member)]
         ins, outs = len(self.inputs), len(self.targets)
         if members and not outs:
             nested = isinstance(members[0], tuple | list)
-            return Part(tuple(members[0] if nested else members[:ins]), (), (), rows)
+            return MicroBatch(tuple(members[0] if nested else members[:ins]), (), (), rows)
         if len(members) == 2 + bool(self.weights):
             groups = [as_tuple(member) for member in members]
         elif len(members) == ins + outs + len(self.weights):
@@ -70,9 +70,9 @@ class Layout:
                 f"{', weights' * bool(self.weights)}) is expected. {hint}"
             )
         inputs, targets, weights = (*groups, ())[:3]
-        return Part(inputs, targets, _one_each(weights, len(targets)), rows)
+        return MicroBatch(inputs, targets, _one_each(weights, len(targets)), rows)
 
-    def _by_name(self, batch: Mapping[str, Any], rows: int) -> Part:
+    def _by_name(self, batch: Mapping[str, Any], rows: int) -> MicroBatch:
         try:
             inputs = tuple([batch[name] for name in self.inputs])
             targets = tuple([batch[name] for name in self.targets])
@@ -86,7 +86,7 @@ class Layout:
             if (lengths := batch.get(lengths_name(name))) is not None:
                 masked = _without_padding(targets[index], lengths, weights[index])
                 weights = (*weights[:index], masked, *weights[index + 1 :])
-        return Part(inputs, targets, weights, rows)
+        return MicroBatch(inputs, targets, weights, rows)
 
 
 @dataclass(frozen=True)
@@ -97,13 +97,13 @@ class Conversion:
     float_targets: bool = False
     nan_as_missing: bool = False
 
-    def tensors(self, part: Part) -> Part:
+    def tensors(self, part: MicroBatch) -> MicroBatch:
         inputs = tuple([self._tensor(values) for values in part.inputs])
         targets = tuple([self._tensor(values, self.float_targets) for values in part.targets])
         weights = tuple([w if w is None else self._tensor(w, True) for w in part.weights])
-        return Part(inputs, targets, weights, part.rows)
+        return MicroBatch(inputs, targets, weights, part.rows)
 
-    def masked(self, part: Part) -> Part:
+    def masked(self, part: MicroBatch) -> MicroBatch:
         if not part.targets or (not self.nan_as_missing and all(w is None for w in part.weights)):
             return part
         if any(w is not None and bool((w < 0).any()) for w in part.weights):
@@ -112,7 +112,7 @@ class Conversion:
         targets, weights = zip(
             *(without_missing(*p, self.nan_as_missing) for p in pairs), strict=True
         )
-        return Part(part.inputs, targets, weights, part.rows)
+        return MicroBatch(part.inputs, targets, weights, part.rows)
 
     def _tensor(self, values: Any, to_float: bool = False) -> Any:
         if isinstance(values, np.ndarray):
@@ -159,12 +159,16 @@ def _is_text(member: Any) -> bool:
     return isinstance(member, tuple | list) and bool(member) and isinstance(member[0], str | bytes)
 
 
-def on_device(steps: Iterator[list[Part]], device: torch.device) -> Iterator[list[Part]]:
+def on_device(
+    steps: Iterator[list[MicroBatch]], device: torch.device
+) -> Iterator[list[MicroBatch]]:
     """On a GPU, each step's rows are copied from pinned memory while the step before computes."""
     return steps if device.type == "cpu" else _copied_ahead(steps, device)
 
 
-def _copied_ahead(steps: Iterator[list[Part]], device: torch.device) -> Iterator[list[Part]]:
+def _copied_ahead(
+    steps: Iterator[list[MicroBatch]], device: torch.device
+) -> Iterator[list[MicroBatch]]:
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
     def send(value: Any) -> Any:

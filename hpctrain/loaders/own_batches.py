@@ -11,8 +11,8 @@ from torch import Tensor
 
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Batching, Feed
-from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.loader import Batching, Loader
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.scaled import rows_of
 
@@ -53,7 +53,7 @@ class TrainDataBase(TestDataBase):
         return ceil_div(self.adjust_n_for(batch_size, step_freq, n), batch_size)
 
 
-class BatchFeed(Feed):
+class OwnBatchLoader(Loader):
     def __init__(self, source: TestDataBase, batching: Batching) -> None:
         if batching.drop_last or batching.allow_duplicates:
             raise InputError(
@@ -67,7 +67,7 @@ class BatchFeed(Feed):
         super().__init__(int(rows), batching)
         self._source, self.in_lockstep = source, False
 
-    def _steps(self, epoch: int, start: int) -> Iterator[list[Part]]:
+    def _steps(self, epoch: int, start: int) -> Iterator[list[MicroBatch]]:
         source, size, each = self._source, self.batching.size, self.batching.step_freq
         if not isinstance(source, TrainDataBase):
             raise InputError(f"To train on {type(source).__name__}, derive it from TrainDataBase.")
@@ -85,18 +85,20 @@ class BatchFeed(Feed):
         while step := list(islice(drawn, each)):
             yield [mine for batch in step if (mine := _slice(batch, self.batching.place)).rows]
 
-    def _sample(self, most: int | None, at_once: int, place: tuple[int, int]) -> Iterator[Part]:
+    def _sample(
+        self, most: int | None, at_once: int, place: tuple[int, int]
+    ) -> Iterator[MicroBatch]:
         self._seed(0, -1)
         batches = self._source.sample(self.batching.size, most and min(most, self.rows))
         return (_slice(batch, place) for batch in self._drawn(batches, 0))
 
-    def _drawn(self, batches: Batches, epoch: int) -> Iterator[Part]:
+    def _drawn(self, batches: Batches, epoch: int) -> Iterator[MicroBatch]:
         remaining = iter(batches)
         for number in count():
             self._seed(epoch, number)
             if (batch := next(remaining, None)) is None:
                 return
-            part = self.batching.layout.split(batch)
+            part = self.batching.roles.split(batch)
             yield part._replace(rows=rows_of((part.targets or part.inputs)[0]))
 
     def _seed(self, epoch: int, number: int) -> None:
@@ -105,7 +107,7 @@ class BatchFeed(Feed):
         seed_place(self.batching.seed, "batches", epoch, number, owner)
 
 
-def _slice(batch: Part, place: tuple[int, int]) -> Part:
+def _slice(batch: MicroBatch, place: tuple[int, int]) -> MicroBatch:
     if place[1] == 1:
         return batch
     mine = share(batch.rows, *place)

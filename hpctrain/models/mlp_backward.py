@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.models.mlp import MLP
 from hpctrain.train.gradients import Backpropagation
 
@@ -31,7 +31,7 @@ _LARGE_PRODUCT = 1 << 22
 class DenseBackpropagation(Backpropagation):
     """Any step that this does not cover goes through autograd."""
 
-    def __call__(self, parts: list[Part], scale: float) -> tuple[float, float]:
+    def __call__(self, parts: list[MicroBatch], scale: float) -> tuple[float, float]:
         if len(parts) != 1 or parts[0].weights[0] is not None or not (layers := self._layers):
             return super().__call__(parts, scale)
         (part,), network, rows = parts, self._forward.network, parts[0].rows

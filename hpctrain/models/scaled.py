@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 
-class Column(NamedTuple):
+class InputSpec(NamedTuple):
     """What one row of an input is like."""
 
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Scale(nn.Module):
         return values * self.deviation + self.mean
 
 
-class Network(nn.Module):
+class ScaledModel(nn.Module):
     """Takes and gives original units, while `model` works in scaled ones.
 
     Attributes:
@@ -43,7 +43,7 @@ class Network(nn.Module):
         model: nn.Module,
         input_scales: Sequence[Scale | None] = (),
         target_scales: Sequence[Scale | None] = (),
-        columns: Sequence[Column] = (),
+        columns: Sequence[InputSpec] = (),
     ) -> None:
         super().__init__()
         self.model, self.columns = model, list(columns)
@@ -76,8 +76,8 @@ class Network(nn.Module):
             self.columns = [column_of(values) for values in inputs]
 
 
-def column_of(values: Tensor) -> Column:
-    return Column(tuple(values.shape[1:]), str(values.dtype).removeprefix("torch."))
+def column_of(values: Tensor) -> InputSpec:
+    return InputSpec(tuple(values.shape[1:]), str(values.dtype).removeprefix("torch."))
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from hpctrain.cluster import signals
-from hpctrain.loaders.loader import Feed
+from hpctrain.loaders.loader import Loader
 from hpctrain.report.speed import PHASES
 from hpctrain.train.job import Observer
 from hpctrain.train.progress import Progress, Record
@@ -77,8 +77,8 @@ class TimeLeft(Observer):
 
     watches_steps = True
 
-    def __init__(self, feed: Feed, epochs: int) -> None:
-        self._feed, self._epochs = feed, epochs
+    def __init__(self, loader: Loader, epochs: int) -> None:
+        self._loader, self._epochs = loader, epochs
         self._first: tuple[float, float] | None = None
         self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
         self._bar = None
@@ -89,7 +89,7 @@ class TimeLeft(Observer):
             self._bar = tqdm(total=epochs, bar_format=shape, leave=False)
 
     def step(self, progress: Progress, loss: float, lr: float, gradient_norm: float) -> None:
-        within = progress.epoch_step / (self._feed.steps_per_epoch or math.inf)
+        within = progress.epoch_step / (self._loader.steps_per_epoch or math.inf)
         self._show(progress.epoch - 1 + min(within, 1), False)
 
     def epoch(self, record: Record) -> None:

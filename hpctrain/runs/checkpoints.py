@@ -7,7 +7,7 @@ from typing import Any
 
 from hpctrain import atomic
 from hpctrain.data.sources.paths import natural_key
-from hpctrain.errors import warn
+from hpctrain.log import logger
 from hpctrain.runs import saving
 
 FORMAT = 1
@@ -29,7 +29,7 @@ class Checkpoints:
             try:
                 return path, saving.read_checked(path)
             except saving.Damaged as damage:
-                warn(f"{damage} It is passed over.")
+                logger.warning(f"{damage} It is passed over.")
                 if set_aside:
                     path.replace(path.with_suffix(".damaged"))
         return None

@@ -7,18 +7,19 @@ import torch
 from torch import nn
 
 from hpctrain.builders.models import convert, own_model
-from hpctrain.errors import InputError, listing, warn
+from hpctrain.errors import InputError, listing
+from hpctrain.log import logger
 from hpctrain.models.mlp import MLP
-from hpctrain.models.scaled import Column, Network, Scale
+from hpctrain.models.scaled import InputSpec, Scale, ScaledModel
 from hpctrain.runs import checkpoints, saving
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
-from hpctrain.settings.run_spec import Plan
+from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 
 FORMAT = 1
 
 
-def describe(network: Network, settings: Settings) -> dict[str, Any]:
+def describe(network: ScaledModel, settings: Settings) -> dict[str, Any]:
     model = network.model
     return {
         "format": FORMAT,
@@ -44,28 +45,30 @@ def read_model(run: str | Path, quiet: bool = False) -> dict[str, Any]:
         if found := checkpoints.Checkpoints(folder.checkpoints).newest():
             path, content = found
             if not quiet:
-                warn(f"{run} has no finished model, so the weights are those of {path.name}.")
+                logger.warning(
+                    f"{run} has no finished model, so the weights are those of {path.name}."
+                )
             return saving.decode(content, path, checkpoints.FORMAT)["model"]
         if not folder.model.exists():
             raise InputError(f"{run} holds no model.pt and no checkpoint. Give the out of a fit.")
     return saving.decode(saving.read_checked(folder.model), folder.model, FORMAT)
 
 
-def plan_of(saved: dict[str, Any], **changes: Any) -> Plan:
+def spec_of(saved: dict[str, Any], **changes: Any) -> RunSpec:
     given = {name: value for name, value in changes.items() if value is not None}
-    return Plan.of({**saved["settings"], **given})
+    return RunSpec.of({**saved["settings"], **given})
 
 
-def rebuild(saved: dict[str, Any], plan: Plan, model: nn.Module | None = None) -> Network:
+def rebuild(saved: dict[str, Any], spec: RunSpec, model: nn.Module | None = None) -> ScaledModel:
     """The plan's model, unless one is given, with the saved weights and scaling."""
-    settings, columns = plan.settings, [Column(*column) for column in saved["columns"]]
-    if model is None and (model := own_model(plan)) is None:
+    settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
+    if model is None and (model := own_model(spec)) is None:
         if saved["output_shapes"] is None:
             raise InputError(f"The saved model is {saved['settings']['model']}, and not the mlp.")
         shapes = [column.shape for column in columns]
         model = MLP(shapes, settings.hidden, saved["output_shapes"], settings.activation)
     scales = ([s and Scale(**s) for s in saved[name]] for name in ("input_scales", "target_scales"))
-    network = Network(model, *scales, columns)  # type: ignore[call-arg,arg-type]
+    network = ScaledModel(model, *scales, columns)  # type: ignore[call-arg,arg-type]
     convert(network, settings.dtype or saved["settings"]["dtype"])
     ours, theirs = model.state_dict(), saved["weights"]
     _require_fit({_stored(name): value for name, value in ours.items()}, theirs)

@@ -10,7 +10,8 @@ import torch
 from hpctrain import atomic
 from hpctrain.builders.identity import differences
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, RunError, listing, warn
+from hpctrain.errors import InputError, RunError, listing
+from hpctrain.log import logger
 from hpctrain.runs import model_file, saving
 from hpctrain.runs.checkpoints import Checkpoints
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json, write_json
@@ -26,7 +27,7 @@ _WITHOUT_IDENTITY = (
 )
 
 
-class Keeper(Observer):
+class RunWriter(Observer):
     def __init__(self, settings: Settings, identity: dict[str, Any]) -> None:
         self.folder, self._settings = RunFolder(settings.out or ""), settings
         self._checkpoints = Checkpoints(self.folder.checkpoints, settings.keep_checkpoints)
@@ -42,7 +43,7 @@ class Keeper(Observer):
         try:
             self.summary = read_json(self.folder.summary)
         except DamagedJson as damage:
-            warn(f"{damage} A new one is written.")
+            logger.warning(f"{damage} A new one is written.")
         except InputError:
             self._lease.release()
             raise
@@ -58,7 +59,9 @@ class Keeper(Observer):
         if not found:
             require_no_model(self.folder)
             if self.summary.get("step"):
-                warn(f"{self.folder.path} has no checkpoint left, so the run starts afresh.")
+                logger.warning(
+                    f"{self.folder.path} has no checkpoint left, so the run starts afresh."
+                )
         return found
 
     def begin(self, facts: dict[str, Any], history: list[Record], step: int) -> None:
@@ -88,7 +91,9 @@ class Keeper(Observer):
                 self.folder.append_metrics(record)
         except OSError as error:
             self._metrics_failed = True
-            warn(f"Cannot write {self.folder.metrics}: {error.strerror}. It is completed later.")
+            logger.warning(
+                f"Cannot write {self.folder.metrics}: {error.strerror}. It is completed later."
+            )
 
     def save(self, job: Job, summary: dict[str, Any], wait: bool) -> None:
         """A failure is a warning while training can go on, and with `wait` an error."""
@@ -111,7 +116,7 @@ class Keeper(Observer):
         except OSError as error:
             if wait:
                 raise RunError(self._unsaved(error)) from None
-            warn(self._unsaved(error))
+            logger.warning(self._unsaved(error))
 
     def save_model(self, job: Job, comparison: dict[str, Any] | None) -> None:
         self._lease.require_held()
@@ -130,7 +135,9 @@ class Keeper(Observer):
         job = slurm.this_job()
         done = sum(a["ended"] == "requeued" and a["job"] == job for a in self.summary["attempts"])
         if job and done >= self._settings.max_requeues:
-            warn(f"The job has used its {done} requeues (max_requeues). Submit it again to go on.")
+            logger.warning(
+                f"The job has used its {done} requeues (max_requeues). Submit it again to go on."
+            )
         return bool(job) and done < self._settings.max_requeues
 
     def end(self, status: str, summary: dict[str, Any], ended: str | None = None) -> None:
@@ -142,7 +149,7 @@ class Keeper(Observer):
                 self.summary["attempts"][-1]["ended"] = ended or status
                 write_json(self.folder.summary, self.summary)
         except (OSError, RunError) as error:
-            warn(f"Cannot write {self.folder.summary}: {error}")
+            logger.warning(f"Cannot write {self.folder.summary}: {error}")
         finally:
             self._has_begun = False
             self._lease.release()
@@ -155,7 +162,7 @@ class Keeper(Observer):
         try:
             self._checkpoints.wait()
         except OSError as error:
-            warn(self._unsaved(error))
+            logger.warning(self._unsaved(error))
 
     def _unsaved(self, error: OSError) -> str:
         kept = self._checkpoints.paths()

@@ -16,7 +16,7 @@ _MAY_BE_OBJECTS = ("model", "loss", "optimizer", "schedule")
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunSpec:
     """What a user asks for.
 
     Attributes:
@@ -42,7 +42,7 @@ class Plan:
                 )
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], **others: Any) -> "Plan":
+    def of(cls, given: Mapping[str, Any], **others: Any) -> "RunSpec":
         objects = {name: given[name] for name in _MAY_BE_OBJECTS if _is_object(given.get(name))}
         described = {name: f"<{_describe(value)}>" for name, value in objects.items()}
         return cls(make_settings({**given, **described}), objects, **others)
@@ -51,10 +51,10 @@ class Plan:
         """The object given for a setting, or else its value."""
         return self.objects.get(name, getattr(self.settings, name))
 
-    def changed(self, **settings: Any) -> "Plan":
+    def changed(self, **settings: Any) -> "RunSpec":
         return replace(self, settings=self.settings.model_copy(update=settings))
 
-    def with_paths(self, **data: Any) -> "Plan":
+    def with_paths(self, **data: Any) -> "RunSpec":
         """Data that is given as paths goes into the settings, so that the run can be repeated."""
         given = {name: value for name, value in data.items() if value is not None}
         found = make_settings({name: value for name, value in given.items() if are_paths(value)})

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpctrain import atomic
-from hpctrain.errors import InputError, warn
+from hpctrain.errors import InputError
+from hpctrain.log import logger
 from hpctrain.report.page import as_text, duration, one_line
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings, to_text
@@ -63,9 +64,9 @@ def show_status(sweep: Sweep) -> None:
             has_best = _write_best(ranking, folder)
             lines.append(f"Wrote {folder.results}" + f" and {folder.best.name}" * has_best)
         except OSError as error:
-            warn(f"Cannot write the results in {folder.path}: {error.strerror}.")
+            logger.warning(f"Cannot write the results in {folder.path}: {error.strerror}.")
         except InputError as error:
-            warn(f"Cannot write {folder.best}. {error}")
+            logger.warning(f"Cannot write {folder.best}. {error}")
     print("\n".join(lines), flush=True)
 
 

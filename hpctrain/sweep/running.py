@@ -10,11 +10,12 @@ from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.joining import join
 from hpctrain.distributed.local import RanksFailed, run_on_ranks
-from hpctrain.errors import InputError, Interrupted, warn
+from hpctrain.errors import InputError, Interrupted
+from hpctrain.log import logger
 from hpctrain.report.page import as_text
 from hpctrain.runs.folder import read_json
 from hpctrain.runs.lease import Lease, is_in_use
-from hpctrain.settings.run_spec import Plan
+from hpctrain.settings.run_spec import RunSpec
 from hpctrain.sweep.definition import Sweep, changes
 from hpctrain.sweep.folder import SweepFolder, TrialFolder
 from hpctrain.sweep.states import Queue, new_summary, own_files, survey
@@ -56,10 +57,10 @@ class _Turn:
     def carry_out(self, started: float) -> int:
         group = self._group
         try:
-            if (status := group.first(self._begin)) is not None:
+            if (status := group.run_on_root(self._begin)) is not None:
                 return status
-            settings = group.first(lambda: settings_of(self._sweep, self._number))
-            work = partial(_fit, Plan(settings, started=started), self._trial)
+            settings = group.run_on_root(lambda: settings_of(self._sweep, self._number))
+            work = partial(_fit, RunSpec(settings, started=started), self._trial)
             if group.size == 1 and (ranks := settings.ranks or 1) > 1:
                 run_on_ranks(ranks, work)
             else:
@@ -130,12 +131,12 @@ class _Turn:
             try:
                 self._trial.note_end(state, error)
             except InputError as unwritten:
-                warn(str(unwritten))
+                logger.warning(str(unwritten))
 
 
-def _fit(plan: Plan, trial: TrialFolder) -> None:
+def _fit(spec: RunSpec, trial: TrialFolder) -> None:
     from hpctrain.workflows.fitting import fit
 
     group = join()
     group.last_words = partial(trial.note_end, "failed")  # until fit has claimed the folder
-    fit(plan, group)
+    fit(spec, group)

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, RunError, warn
+from hpctrain.errors import InputError, RunError
+from hpctrain.log import logger
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.sweep.definition import METRICS, Sweep, changes
 from hpctrain.sweep.folder import SweepFolder, TrialFolder
@@ -34,7 +35,7 @@ class Queue:
         try:
             return slurm.live_jobs()
         except RunError as error:
-            warn(f"{error} Queued trials cannot be told from the others.")
+            logger.warning(f"{error} Queued trials cannot be told from the others.")
             return None
 
     @cached_property

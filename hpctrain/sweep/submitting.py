@@ -7,7 +7,8 @@ from contextlib import chdir, suppress
 
 from hpctrain import atomic
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, RunError, warn
+from hpctrain.errors import InputError, RunError
+from hpctrain.log import logger
 from hpctrain.runs.lease import Lease
 from hpctrain.sweep.definition import Sweep
 from hpctrain.sweep.folder import SweepFolder
@@ -49,7 +50,7 @@ def _submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) -
     except RunError as error:
         if not dry_run:
             raise
-        warn(f"{error} The script assumes an empty queue and the usual MaxArraySize.")
+        logger.warning(f"{error} The script assumes an empty queue and the usual MaxArraySize.")
         live, ids, size = {}, _USUAL_MAX_ARRAY_SIZE, _USUAL_MAX_ARRAY_SIZE
     done = ("finished", "running", "queued")
     numbers = [trial.number for trial in survey(sweep, live) if trial.state not in done]
@@ -108,4 +109,4 @@ def _warn_of_missing_data(sweep: Sweep) -> None:
                 try:
                     find_files(map(str, paths if isinstance(paths, list) else [paths]))
                 except InputError as error:
-                    warn(f"{error} Trials fail if that is still so when they start.")
+                    logger.warning(f"{error} Trials fail if that is still so when they start.")

@@ -15,8 +15,8 @@ _MOST_COLUMNS = 6
 
 def sample_comparison(job: Job, target_names: tuple[str, ...]) -> dict[str, Any]:
     """`series` of points for a regression, or `confusion` counts. Collective, for rank 0."""
-    feed = job.valid or job.train
-    kept_share = _MOST_POINTS / max(1, min(feed.rows, _MOST_ROWS))
+    loader = job.valid or job.train
+    kept_share = _MOST_POINTS / max(1, min(loader.rows, _MOST_ROWS))
     generator = torch.Generator().manual_seed(job.group.rank)
     points: dict[str, list[list[float]]] = defaultdict(list)
     confusion: Counter[tuple[int, int]] = Counter()
@@ -36,7 +36,7 @@ def sample_comparison(job: Job, target_names: tuple[str, ...]) -> dict[str, Any]
 
     def work() -> None:
         with job.forward.evaluating():
-            for part in feed.sample(_MOST_ROWS, job.forward.rows_at_once()):
+            for part in loader.sample(_MOST_ROWS, job.forward.rows_at_once()):
                 found = compare(job.network, job.loss, job.forward(part.inputs), part)
                 for index, (predicted, true, weights) in enumerate(found[:_MOST_COLUMNS]):
                     name = (
@@ -44,7 +44,7 @@ def sample_comparison(job: Job, target_names: tuple[str, ...]) -> dict[str, Any]
                     )
                     add(name, predicted, true, weights > 0)
 
-    job.group.each(work)
+    job.group.run_on_all(work)
     for theirs, their_counts in (job.group.gather((dict(points), confusion)) or [])[1:]:
         confusion.update(their_counts)
         for name, pairs in theirs.items():

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_map_only
 
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Feed
-from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.targets import labels_for, spread
 from hpctrain.models.mlp import MLP
-from hpctrain.models.scaled import Network, as_tuple
+from hpctrain.models.scaled import ScaledModel, as_tuple
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.moments import Moments
 
@@ -31,7 +31,7 @@ Comparison = tuple[Tensor, Tensor, Tensor]
 class Forward:
     """Runs the model on inputs in original units, and gives its output in scaled ones."""
 
-    network: Network
+    network: ScaledModel
     device: torch.device
     precision: str | None = None
 
@@ -90,7 +90,7 @@ class Tally:
 def evaluate(
     forward: Forward,
     loss: Loss,
-    feed: Feed,
+    loader: Loader,
     group: Group,
     most: int | None = None,
     gives_up: Callable[[], object] = bool,
@@ -100,21 +100,21 @@ def evaluate(
     def mine() -> Tally | None:
         tally = Tally()
         with forward.evaluating():
-            for part in feed.sample(most, forward.rows_at_once()):
+            for part in loader.sample(most, forward.rows_at_once()):
                 if gives_up():
                     return None
                 tally.add(_tally(forward, loss, part))
         return tally
 
     total = Tally()
-    for tally in group.allgather(group.each(mine)):
+    for tally in group.allgather(group.run_on_all(mine)):
         if tally is None:
             return None
         total.add(tally)
     return _scores(total, loss)
 
 
-def compare(network: Network, loss: Loss, output: Any, part: Part) -> list[Comparison]:
+def compare(network: ScaledModel, loss: Loss, output: Any, part: MicroBatch) -> list[Comparison]:
     """One for each target, in original units. None at all if the outputs are not the targets'."""
     outputs = as_tuple(output)
     if len(outputs) != len(part.targets) or not all(map(torch.is_tensor, outputs + part.targets)):
@@ -142,7 +142,7 @@ def compare(network: Network, loss: Loss, output: Any, part: Part) -> list[Compa
     return found
 
 
-def _tally(forward: Forward, loss: Loss, part: Part) -> Tally:
+def _tally(forward: Forward, loss: Loss, part: MicroBatch) -> Tally:
     network, tally = forward.network, Tally()
     output = forward(part.inputs)
     total, weight = loss(output, network.scale_targets(part.targets), part.weights)

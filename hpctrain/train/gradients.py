@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.distributed.exchange import FlatGradients
-from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.targets import spread
 from hpctrain.models.scaled import as_tuple
 from hpctrain.optim.adapter import GatheredAdapter
@@ -38,7 +38,7 @@ class Backpropagation:
         self._first_order = [adapter for adapter in gathered if adapter not in self._filters]
         self._is_plain = not self._filters and [o.loss for o in objectives] == [loss]
 
-    def __call__(self, parts: list[Part], scale: float) -> tuple[float, float]:
+    def __call__(self, parts: list[MicroBatch], scale: float) -> tuple[float, float]:
         """The sums of the loss and of its weights. The gradients are `scale` times too large."""
         self._flat.admit_unfrozen()
         self._flat.release()
@@ -52,7 +52,7 @@ class Backpropagation:
         self._flat.collect()
         return loss, weight
 
-    def _accumulate(self, part: Part, scale: float) -> tuple[float, float]:
+    def _accumulate(self, part: MicroBatch, scale: float) -> tuple[float, float]:
         network = self._forward.network
         network.note(part.inputs)
         output, targets = self._forward(part.inputs), network.scale_targets(part.targets)

@@ -6,14 +6,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hpctrain.distributed.group import Group
-from hpctrain.loaders.loader import Feed
-from hpctrain.models.scaled import Network
+from hpctrain.loaders.loader import Loader
+from hpctrain.models.scaled import ScaledModel
 from hpctrain.optim.schedule import Schedule
 from hpctrain.tasks.losses import Loss
 from hpctrain.train.best import InMemory
 from hpctrain.train.evaluation import Forward
-from hpctrain.train.policies import Alarm
-from hpctrain.train.progress import Limits, Progress, Record
+from hpctrain.train.policies import InterruptPolicy
+from hpctrain.train.progress import Progress, Record, StopPolicy
 from hpctrain.train.step import LossScale, Stepper
 
 
@@ -45,23 +45,23 @@ class Job:
     group: Group
     forward: Forward
     loss: Loss
-    train: Feed
-    valid: Feed | None
+    train: Loader
+    valid: Loader | None
     stepper: Stepper
     schedule: Schedule
-    limits: Limits
+    stopping: StopPolicy
     seed: int | None
     max_n: int | None
     skips_nonfinite: bool
     best: InMemory | None
-    alarm: Alarm = field(default_factory=Alarm)
+    interrupts: InterruptPolicy = field(default_factory=InterruptPolicy)
     save_every_steps: int | None = None
     save: Callable[[], Any] = lambda: None
     observers: list[Observer] = field(default_factory=list)
     progress: Progress = field(default_factory=Progress)
 
     @property
-    def network(self) -> Network:
+    def network(self) -> ScaledModel:
         return self.forward.network
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from time import perf_counter
 
 from hpctrain.cluster import signals
 from hpctrain.distributed.agreement import broadcast_tensors
-from hpctrain.errors import InputError, RunError, warn
+from hpctrain.errors import InputError, RunError
 from hpctrain.loaders.randomness import seed_place
+from hpctrain.log import logger
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.job import Job
 from hpctrain.train.policies import Requests
@@ -19,14 +20,14 @@ _WARNINGS_PER_EPOCH = 3
 
 def train(job: Job) -> Requests | None:
     """Train until a limit is reached, or return the request that stopped the run before that."""
-    while not job.limits.reached(job.progress):
+    while not job.stopping.reached(job.progress):
         if stop := _train_epoch(job) or _close_epoch(job):
             return stop
     return None
 
 
 def _train_epoch(job: Job) -> Requests | None:
-    progress, stepper, feed = job.progress, job.stepper, job.train
+    progress, stepper, loader = job.progress, job.stepper, job.train
     job.group.phase = f"training in epoch {progress.epoch}"
     step_observers = [observer for observer in job.observers if observer.watches_steps]
     started = perf_counter() - progress.seconds
@@ -34,10 +35,14 @@ def _train_epoch(job: Job) -> Requests | None:
     def seed_model() -> None:
         seed_place(job.seed or 0, "model", progress.step, job.group.rank)
 
-    steps = feed.steps(progress.epoch, progress.epoch_step)
-    for _ in range(progress.epoch_step, feed.steps_per_epoch or 0) if feed.in_lockstep else count():
+    steps = loader.steps(progress.epoch, progress.epoch_step)
+    for _ in (
+        range(progress.epoch_step, loader.steps_per_epoch or 0) if loader.in_lockstep else count()
+    ):
         lr = stepper.lr if step_observers else math.nan
-        outcome = stepper.step(steps, None if job.seed is None else seed_model, job.alarm.requests)
+        outcome = stepper.step(
+            steps, None if job.seed is None else seed_model, job.interrupts.requests
+        )
         if outcome is None:
             break
         _count(job, outcome)
@@ -75,7 +80,7 @@ def _count(job: Job, outcome: Outcome) -> None:
         )
     progress.skipped += 1
     if job.group.rank == 0 and progress.skipped <= _WARNINGS_PER_EPOCH:
-        warn(f"{event} All ranks skip this step.")
+        logger.warning(f"{event} All ranks skip this step.")
 
 
 def _close_epoch(job: Job) -> Requests | None:
@@ -83,7 +88,9 @@ def _close_epoch(job: Job) -> Requests | None:
     job.group.phase = f"validation after epoch {progress.epoch}"
     broadcast_tensors(job.group, dict(model.named_buffers()))
     if (record := _measure(job)) is None:  # a resumed run measures again
-        return Requests(*map(sum, zip(*job.group.allgather(job.alarm.requests()), strict=True)))
+        return Requests(
+            *map(sum, zip(*job.group.allgather(job.interrupts.requests()), strict=True))
+        )
     watched = record["valid_loss" if job.valid else "train_loss"]
     for observer in job.observers:
         observer.epoch(record)
@@ -102,15 +109,15 @@ def _measure(job: Job) -> Record | None:
     progress, started = job.progress, perf_counter()
     loss = progress.loss / (progress.weight or math.nan) if job.loss.is_mean else progress.loss
     scores = {"train": {"loss": loss}, "valid": {"loss": math.nan}}
-    for name, feed, most in (
+    for name, loader, most in (
         ("train", job.max_n and job.train, job.max_n),
         ("valid", job.valid, None),
     ):
-        if not feed:
+        if not loader:
             continue
         if job.seed is not None:
             seed_place(job.seed, "validation", job.group.rank)
-        found = evaluate(job.forward, job.loss, feed, job.group, most, lambda: signals.received)
+        found = evaluate(job.forward, job.loss, loader, job.group, most, lambda: signals.received)
         if found is None:
             return None
         if not (math.isfinite(found["loss"]) or job.skips_nonfinite):

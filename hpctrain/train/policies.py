@@ -16,7 +16,7 @@ class Requests(NamedTuple):
 _NOTHING = Requests()
 
 
-class Alarm:
+class InterruptPolicy:
     """`deadline` is on the clock of `time.monotonic`."""
 
     def __init__(self, deadline: float = math.inf, save_every: float = math.inf) -> None:

@@ -41,7 +41,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Limits:
+class StopPolicy:
     epochs: int
     rel_loss_tol: float = 0.0
     patience: int | None = None

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
+from hpctrain._comm import raise_together
 from hpctrain.distributed.exchange import FlatGradients
 from hpctrain.distributed.group import Group
 from hpctrain.errors import listing
-from hpctrain.loaders.micro_batch import Part
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.train.gradients import Backpropagation
 from hpctrain.train.policies import Requests
@@ -87,7 +88,7 @@ class Stepper:
 
     def step(
         self,
-        steps: Iterator[list[Part]],
+        steps: Iterator[list[MicroBatch]],
         before_forward: Callable[[], Any] | None,
         requests: Callable[[], Requests],
     ) -> Outcome | None:
@@ -114,7 +115,7 @@ class Stepper:
         loss, weight, total_rows, alive, failed, any_bad_rows, *asked = flat.exchange(notes)
         exchanged = perf_counter()
         if failed:
-            self._group.raise_together(error)
+            raise_together(self._group, error)
         if not alive:
             return None
 

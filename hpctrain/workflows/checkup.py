@@ -17,17 +17,17 @@ import torch
 from hpctrain.builders import models as networks
 from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import Ingredients, assemble, first_network, gather_ingredients
-from hpctrain.builders.runtime import Machine, on_machine
+from hpctrain.builders.runtime import Runtime, running
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed import cores, failure
 from hpctrain.distributed.backends import import_horovod, start_backend
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import ShardFeed
+from hpctrain.loaders.loader import ShardLoader
 from hpctrain.runs import lease
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
-from hpctrain.settings.run_spec import Plan
+from hpctrain.settings.run_spec import RunSpec
 from hpctrain.train.job import Job
 from hpctrain.train.policies import Requests
 from hpctrain.units import format_duration, format_size, parse_size
@@ -48,21 +48,21 @@ class Doubt(Exception):
     """The job would run, but not well."""
 
 
-def check(plan: Plan, group: Group) -> Iterator[Finding]:
+def check(spec: RunSpec, group: Group) -> Iterator[Finding]:
     """A failure skips only the checks that need what failed. Collective."""
     yield _attempt("Launcher and MPI", group, lambda: _launcher(group))
-    yield (backend := _attempt("Backend", group, lambda: _backend(plan, group)))
+    yield (backend := _attempt("Backend", group, lambda: _backend(spec, group)))
     if backend.verdict == "FAIL":
-        plan = plan.changed(backend="mpi" if hasattr(group, "comm") else "torch")
-    with on_machine(plan.settings, group) as machine:
-        rehearsal = _Rehearsal(plan, machine)
+        spec = spec.changed(backend="mpi" if hasattr(group, "comm") else "torch")
+    with running(spec.settings, group) as runtime:
+        rehearsal = _Rehearsal(spec, runtime)
         yield _attempt("Cores and devices", group, rehearsal.cores)
         yield _attempt("All-reduce", group, rehearsal.exchange)
-        if plan.settings.train:
+        if spec.settings.train:
             yield _attempt("Data and model", group, rehearsal.data)
         else:
             yield Finding("skip", "Data and model", "give fit's settings to try them too")
-        if plan.settings.out:
+        if spec.settings.out:
             yield _attempt("Run folder", group, rehearsal.folder)
         if rehearsal.parts:
             yield (steps := _attempt("Steps", group, rehearsal.steps))
@@ -87,8 +87,8 @@ def _launcher(group: Group) -> str:
     return f"{launcher.name} started {launcher.tasks} tasks, which met on {nodes} node(s)"
 
 
-def _backend(plan: Plan, group: Group) -> str:
-    name = start_backend(plan.settings.backend, group).name
+def _backend(spec: RunSpec, group: Group) -> str:
+    name = start_backend(spec.settings.backend, group).name
     if name == "horovod" and group.size == 1:
         import_horovod()
     shown = {
@@ -98,21 +98,21 @@ def _backend(plan: Plan, group: Group) -> str:
 
 
 class _Rehearsal:
-    def __init__(self, plan: Plan, machine: Machine) -> None:
-        self._plan, self._machine, self._group = plan, machine, machine.group
+    def __init__(self, spec: RunSpec, runtime: Runtime) -> None:
+        self._spec, self._runtime, self._group = spec, runtime, runtime.group
         self.parts: Ingredients | None = None
         self._step_seconds = self._start_up_seconds = 0.0
 
     def cores(self) -> str:
-        machine, group = self._machine, self._group
-        everyone = group.allgather((machine.threads, cores.is_crowded(group)))
+        runtime, group = self._runtime, self._group
+        everyone = group.allgather((runtime.threads, cores.is_crowded(group)))
         low, high = min(everyone)[0], max(everyone)[0]
         threads = low if low == high else f"{low} to {high}"
-        words = f"{threads} thread(s) per rank, on {machine.device.type}"
+        words = f"{threads} thread(s) per rank, on {runtime.device.type}"
         if any(crowded for _, crowded in everyone):
             raise Doubt(f"{words}, but ranks share cores. Start fewer, or raise --cpus-per-task")
-        if machine.device.type == "cuda":
-            gpus = group.allgather(str(torch.cuda.get_device_properties(machine.device).uuid))
+        if runtime.device.type == "cuda":
+            gpus = group.allgather(str(torch.cuda.get_device_properties(runtime.device).uuid))
             if len(set(gpus)) < len(gpus):
                 raise Doubt(f"{words}, but ranks share a GPU. Ask for --gpus-per-task=1")
         return words
@@ -120,24 +120,25 @@ class _Rehearsal:
     def exchange(self) -> str:
         if self._group.size == 1:
             return "one rank exchanges nothing"
-        backend = start_backend(self._plan.settings.backend, self._group)
-        summers = [
-            backend.summer(torch.zeros(n, device=self._machine.device)) for n in (1 << 10, 1 << 20)
+        backend = start_backend(self._spec.settings.backend, self._group)
+        all_reduces = [
+            backend.all_reduce(torch.zeros(n, device=self._runtime.device))
+            for n in (1 << 10, 1 << 20)
         ]
-        small, large = self._group.bcast([median(_timed(s) for _ in range(9)) for s in summers])
+        small, large = self._group.bcast([median(_timed(s) for _ in range(9)) for s in all_reduces])
         words = f"{small * 1e3:.2f} ms for 4 KiB, {large * 1e3:.2f} ms for 4 MiB"
         if small > _SLOW_EXCHANGE_SECONDS:
             raise Doubt(f"{words}, which is slow. Give each rank a core, and check MPI's fabric")
         return words
 
     def data(self) -> str:
-        parts = self.parts = gather_ingredients(self._plan, self._machine, None, None)
+        parts = self.parts = gather_ingredients(self._spec, self._runtime, None, None)
         valid = f" and {parts.valid.rows:,} for validation" if parts.valid else ""
         how = "streamed" if self._streams() else "held in memory"
         return f"all shards open, with {parts.train.rows:,} rows for training{valid}, {how}"
 
     def folder(self) -> str:
-        folder = RunFolder(self._plan.settings.out or "")
+        folder = RunFolder(self._spec.settings.out or "")
         identity = self.parts and identity_of(self.parts)
 
         def look() -> str:
@@ -155,13 +156,13 @@ class _Rehearsal:
                 require_no_model(folder)
             return f"{folder.path} is writable{', and the run there would resume' * resumes}"
 
-        return self._group.first(look)
+        return self._group.run_on_root(look)
 
     def steps(self) -> str:
         job = self._job()
-        if self._plan.settings.out:
+        if self._spec.settings.out:
             require_storable(job)
-        self._start_up_seconds = time.monotonic() - (self._plan.started or time.monotonic())
+        self._start_up_seconds = time.monotonic() - (self._spec.started or time.monotonic())
         deadline, seconds = time.monotonic() + _MOST_SECONDS, []
         per_epoch = job.train.steps_per_epoch or 1
         for number in count():
@@ -185,19 +186,19 @@ class _Rehearsal:
 
     def memory(self) -> str:
         mine = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
-        mine += parse_size(self._plan.settings.memory_budget) * self._streams()
+        mine += parse_size(self._spec.settings.memory_budget) * self._streams()
         peak = max(self._group.allgather(mine))
         per_node = math.ceil(1.25 * peak * self._group.local_size / 2**30)
         words = f"about {format_size(peak)} per rank. Ask for --mem={per_node}G"
-        if self._machine.device.type == "cuda":
+        if self._runtime.device.type == "cuda":
             words += f". The GPU holds {format_size(torch.cuda.max_memory_reserved())}"
         return words
 
     def time(self) -> str:
         assert self.parts
-        train, valid, epochs = self.parts.train, self.parts.valid, self._plan.settings.epochs
+        train, valid, epochs = self.parts.train, self.parts.valid, self._spec.settings.epochs
         # A forward pass alone takes about a third of a step.
-        evaluated = (valid.rows if valid else 0) + min(self._plan.settings.max_n or 0, train.rows)
+        evaluated = (valid.rows if valid else 0) + min(self._spec.settings.max_n or 0, train.rows)
         epoch = self._step_seconds * (train.steps_per_epoch or 1) * (1 + evaluated / train.rows / 3)
         minutes = math.ceil((self._start_up_seconds + 1.5 * (epochs + 1) * epoch) / 60) + 5
         return (
@@ -208,16 +209,18 @@ class _Rehearsal:
     def _job(self) -> Job:
         parts, group = self.parts, self._group
         assert parts
-        if parts.plan.settings.init_from:
+        if parts.spec.settings.init_from:
             return assemble(parts, first_network(parts))[0]
         networks.survey_labels(parts.loss, parts.train, parts.valid, group)
         some_rows = parts.train.head(_ROWS_FOR_SCALING)
-        network = networks.new_network(parts.plan, parts.model, parts.loss, some_rows, group)
-        return assemble(replace(parts, plan=parts.plan.changed(max_time=None)), network)[0]
+        network = networks.new_network(parts.spec, parts.model, parts.loss, some_rows, group)
+        return assemble(replace(parts, spec=parts.spec.changed(max_time=None)), network)[0]
 
     def _streams(self) -> bool:
         return bool(
-            self.parts and isinstance(feed := self.parts.train, ShardFeed) and feed.data.streams
+            self.parts
+            and isinstance(loader := self.parts.train, ShardLoader)
+            and loader.data.streams
         )
 
 

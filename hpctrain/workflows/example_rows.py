@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from hpctrain._comm import Alone
-from hpctrain.builders.fields import fitted_layout, inputs_of, open_shards, trained_lengths
+from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_lengths
 from hpctrain.builders.jobs import require_columns
 from hpctrain.builders.models import dtype_of
 from hpctrain.errors import InputError
 from hpctrain.loaders.micro_batch import Conversion
-from hpctrain.models.scaled import Column, Network, Scale
+from hpctrain.models.scaled import InputSpec, Scale, ScaledModel
 from hpctrain.settings.schema import Settings
 
 ROWS = 24
@@ -23,7 +23,7 @@ class Examples(NamedTuple):
     made_up: bool
 
 
-def example_rows(network: Network, settings: Settings, paths: list[str] | None) -> Examples:
+def example_rows(network: ScaledModel, settings: Settings, paths: list[str] | None) -> Examples:
     if paths:
         return Examples(_read(network, settings, paths), made_up=False)
     if not network.columns:
@@ -33,18 +33,18 @@ def example_rows(network: Network, settings: Settings, paths: list[str] | None) 
     return Examples(tuple(_made_up(*pair, random) for pair in pairs), made_up=True)
 
 
-def _read(network: Network, settings: Settings, paths: list[str]) -> tuple[Tensor, ...]:
-    layout = inputs_of(settings, network)
-    data = open_shards(paths, settings, layout, Alone(), pad_to=trained_lengths(layout, network))
+def _read(network: ScaledModel, settings: Settings, paths: list[str]) -> tuple[Tensor, ...]:
+    roles = inputs_of(settings, network)
+    data = open_shards(paths, settings, roles, Alone(), pad_to=trained_lengths(roles, network))
     if not len(data):
         raise InputError("The data has no rows to take examples from.")
     batch = next(iter(data.subset(0, ROWS).batches(ROWS, shuffle=False)))
-    part = Conversion(dtype_of(network.model)).tensors(fitted_layout(layout, data).split(batch))
+    part = Conversion(dtype_of(network.model)).tensors(fitted_roles(roles, data).split(batch))
     require_columns(network, part.inputs)
     return tuple(values[torch.arange(ROWS) % len(values)] for values in part.inputs)
 
 
-def _made_up(column: Column, scale: Scale | None, random: torch.Generator) -> Tensor:
+def _made_up(column: InputSpec, scale: Scale | None, random: torch.Generator) -> Tensor:
     """Within a deviation of the mean, or else between 0 and 1, which few models refuse."""
     dtype = getattr(torch, column.dtype)
     values = torch.rand(ROWS, *column.shape, generator=random, dtype=torch.float64)

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from hpctrain import atomic
 from hpctrain.builders.models import convert, dtype_of, name_of
-from hpctrain.errors import InputError, warn
-from hpctrain.loaders.micro_batch import Conversion, Part
+from hpctrain.errors import InputError
+from hpctrain.loaders.micro_batch import Conversion, MicroBatch
+from hpctrain.log import logger
 from hpctrain.models.mlp import MLP
-from hpctrain.models.scaled import Network, as_tuple
+from hpctrain.models.scaled import ScaledModel, as_tuple
 from hpctrain.workflows.example_rows import ROWS, Examples
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
@@ -36,7 +37,7 @@ _TOLERANCES = {"float32": 1e-3, "float64": 1e-6}  # of the largest output, in sc
 class _Source(NamedTuple):
     """What is exported, in the dtype of the file."""
 
-    network: Network
+    network: ScaledModel
     inputs: Tensors
     input_names: list[str]
     output_names: list[str]
@@ -51,7 +52,7 @@ class _Unfit(Exception):
 
 
 def export(
-    network: Network, examples: Examples, names: Sequence[str], kind: str, out: Path,
+    network: ScaledModel, examples: Examples, names: Sequence[str], kind: str, out: Path,
     dtype: str | None,
 ) -> list[str]:  # fmt: skip
     """Write `out`, and describe each of its inputs and outputs."""
@@ -102,7 +103,7 @@ def _refusal(kind: str, failures: list[str], dtype: str, trained: str) -> str:
     )
 
 
-def _expected(network: Network, inputs: Tensors, advice: str) -> list[Tensors]:
+def _expected(network: ScaledModel, inputs: Tensors, advice: str) -> list[Tensors]:
     try:
         results = [as_tuple(network(*_cut(inputs, rows))) for rows in _CHECKED]
     except Exception as error:
@@ -125,7 +126,7 @@ def _tried(write: Writer, load: Loader, source: _Source, path: Path) -> list[Ten
         raise _Unfit(_gist(error)) from None
 
 
-def _ways(kind: str, network: Network) -> list[tuple[Writer, Loader]]:
+def _ways(kind: str, network: ScaledModel) -> list[tuple[Writer, Loader]]:
     """Writers to try in turn, each with the loader of its files."""
     if kind == "onnx":
         _require_onnx()
@@ -137,7 +138,9 @@ def _ways(kind: str, network: Network) -> list[tuple[Writer, Loader]]:
 
 def _write_compiled(source: _Source, path: Path) -> None:
     network = source.network
-    compiled = Network(torch.jit.script(network.model), network.input_scales, network.target_scales)
+    compiled = ScaledModel(
+        torch.jit.script(network.model), network.input_scales, network.target_scales
+    )
     if compiled.scales:
         _write_traced(source._replace(network=compiled.eval()), path)
     else:
@@ -190,7 +193,7 @@ def _require_onnx() -> None:
             ) from None
 
 
-def _compare(network: Network, found: Tensors, expected: Tensors, dtype: str) -> None:
+def _compare(network: ScaledModel, found: Tensors, expected: Tensors, dtype: str) -> None:
     batch = f"with a batch of {len(expected[0])}" if expected[0].ndim else "with another batch"
     shapes = [[list(output.shape) for output in outputs] for outputs in (found, expected)]
     if shapes[0] != shapes[1]:
@@ -227,7 +230,7 @@ def _warn_of_fixed_branches(caught: list[warnings.WarningMessage]) -> None:
     for one in caught:
         is_of_torch = Path(one.filename).is_relative_to(Path(torch.__file__).parent)
         if str(one.message).startswith("Converting a tensor") and not is_of_torch:
-            warn(
+            logger.warning(
                 f"{one.filename}, line {one.lineno} turns a tensor into a Python value. The export "
                 "keeps the value that it had for the example rows, whatever its input."
             )
@@ -244,7 +247,7 @@ def _gist(error: BaseException) -> str:
 
 
 def _in_dtype(inputs: Tensors, dtype: str) -> Tensors:
-    return Conversion(getattr(torch, dtype)).tensors(Part(inputs, (), (), ROWS)).inputs
+    return Conversion(getattr(torch, dtype)).tensors(MicroBatch(inputs, (), (), ROWS)).inputs
 
 
 def _cut(inputs: Tensors, rows: slice) -> Tensors:

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import Ingredients, assemble, first_network, gather_ingredients
-from hpctrain.builders.runtime import on_machine
+from hpctrain.builders.runtime import running
 from hpctrain.cluster import signals, slurm
 from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, Interrupted, RunError, warn
-from hpctrain.models.scaled import Network
+from hpctrain.errors import InputError, Interrupted, RunError
+from hpctrain.log import logger
+from hpctrain.models.scaled import ScaledModel
 from hpctrain.report import console
 from hpctrain.runs import checkpoints, model_file, saving
 from hpctrain.runs.folder import RunFolder
-from hpctrain.runs.writer import Keeper, note_failure, require_storable
-from hpctrain.settings.run_spec import Plan
+from hpctrain.runs.writer import RunWriter, note_failure, require_storable
+from hpctrain.settings.run_spec import RunSpec
 from hpctrain.train.comparison import sample_comparison
 from hpctrain.train.job import Job
 from hpctrain.train.loop import train
@@ -26,25 +27,29 @@ from hpctrain.workflows.summary import facts_of, standing
 
 
 class Trained(NamedTuple):
-    plan: Plan  # with what the model decided filled in
+    spec: RunSpec  # with what the model decided filled in
     job: Job
 
 
 def fit(
-    plan: Plan, group: Group, data: Any = None, valid: Any = None, network: Network | None = None
+    spec: RunSpec,
+    group: Group,
+    data: Any = None,
+    valid: Any = None,
+    network: ScaledModel | None = None,
 ) -> Trained:
     """`network` is where training starts if there is no checkpoint. Collective."""
-    out = plan.settings.out
-    with signals.deferring() if out else nullcontext(), on_machine(plan.settings, group) as machine:
-        parts = gather_ingredients(plan, machine, data, valid, network)
+    out = spec.settings.out
+    with signals.deferring() if out else nullcontext(), running(spec.settings, group) as runtime:
+        parts = gather_ingredients(spec, runtime, data, valid, network)
         run = _Run(parts)
         try:
-            return Trained(parts.plan, run.carry_out(network))
+            return Trained(parts.spec, run.carry_out(network))
         except Interrupted:
             raise
         except BaseException as error:
-            if run.keeper:
-                run.keeper.end("failed", {"error": failure.reason_for(error)})
+            if run.writer:
+                run.writer.end("failed", {"error": failure.reason_for(error)})
             raise
 
 
@@ -52,50 +57,50 @@ class _Run:
     """Without `out` there is no keeper. With it, only rank 0 has one."""
 
     def __init__(self, parts: Ingredients) -> None:
-        self._parts, self._settings, self._group = parts, parts.plan.settings, parts.machine.group
-        self.keeper: Keeper | None = None
+        self._parts, self._settings, self._group = parts, parts.spec.settings, parts.runtime.group
+        self.writer: RunWriter | None = None
         if out := self._settings.out:
             identity = identity_of(parts)
-            self.keeper = self._group.each(
-                lambda: None if self._group.rank else Keeper(self._settings, identity)
+            self.writer = self._group.run_on_all(
+                lambda: None if self._group.rank else RunWriter(self._settings, identity)
             )
-            claim = self._group.bcast(self.keeper and self.keeper.claim)
+            claim = self._group.bcast(self.writer and self.writer.claim)
             self._group.last_words = partial(note_failure, RunFolder(out), claim)
 
-    def carry_out(self, network: Network | None) -> Job:
+    def carry_out(self, network: ScaledModel | None) -> Job:
         job, optimizers = self._assemble(network)
         progress = job.progress
         if (done := progress.epoch - (not progress.epoch_step)) > self._settings.epochs:
             raise InputError(f"The run has reached epoch {done}, so epochs must be at least that.")
-        limit = job.limits.reached(progress)
+        limit = job.stopping.reached(progress)
         if limit and self._group.bcast(
-            self.keeper and self.keeper.holds_finished_run(progress.step)
+            self.writer and self.writer.holds_finished_run(progress.step)
         ):
             _restore_best(job)
-            self._group.each(lambda: self._leave_as_it_is(limit))
+            self._group.run_on_all(lambda: self._leave_as_it_is(limit))
             return job
         facts = facts_of(self._parts, job, optimizers)
         if progress.step:  # so that the summary tells how far the run is, however this attempt ends
             facts |= standing(job)
-        self._group.each(lambda: self._begin(job, facts))
+        self._group.run_on_all(lambda: self._begin(job, facts))
         job.save = partial(self._save, job)
         if self._settings.out:
             signals.listen()  # again, in case a library has taken one while it started
-        with observing(job, self._parts.plan):
+        with observing(job, self._parts.spec):
             if stop := train(job):
                 self._interrupt(stop, self._save(job, wait=True))
             self._finish(job)
-        self._group.each(self._draw)
+        self._group.run_on_all(self._draw)
         return job
 
-    def _assemble(self, network: Network | None) -> tuple[Job, list[str]]:
-        parts, keeper = self._parts, self.keeper
-        if found := self._settings.out and self._group.first(
-            lambda: keeper and keeper.newest_checkpoint()
+    def _assemble(self, network: ScaledModel | None) -> tuple[Job, list[str]]:
+        parts, writer = self._parts, self.writer
+        if found := self._settings.out and self._group.run_on_root(
+            lambda: writer and writer.newest_checkpoint()
         ):
             saved = saving.decode(found[1], found[0], checkpoints.FORMAT)
             job, optimizers = assemble(
-                parts, model_file.rebuild(saved["model"], parts.plan, parts.model)
+                parts, model_file.rebuild(saved["model"], parts.spec, parts.model)
             )
             job.load_state_dict(saved)
             return job, optimizers
@@ -103,56 +108,58 @@ class _Run:
             network = network or first_network(parts)
         except Interrupted:
             ending = any(self._group.allgather(signals.any_of(signals.ENDINGS)))
-            self._group.each(
-                lambda: keeper.begin({"ranks": self._group.size}, [], 0) if keeper else None
+            self._group.run_on_all(
+                lambda: writer.begin({"ranks": self._group.size}, [], 0) if writer else None
             )
             self._interrupt(Requests(end=ending, requeue=not ending), {"epochs": 0, "step": 0})
         return assemble(parts, network)
 
     def _leave_as_it_is(self, limit: str) -> None:
-        if not self.keeper:
+        if not self.writer:
             return
-        self.keeper.end("finished", {})
+        self.writer.end("finished", {})
         advice = "Raise epochs to extend it."
         if limit != "epochs":
             advice = f"It was stopped by {limit}. To train on, set another out, with init_from."
         console.say(f"{self._settings.out} has already finished. {advice}")
-        if not self.keeper.folder.report.exists():
+        if not self.writer.folder.report.exists():
             self._draw()
 
     def _begin(self, job: Job, facts: dict[str, Any]) -> None:
-        if self.keeper:
+        if self.writer:
             require_storable(job)
-            self.keeper.begin(facts, job.progress.history, job.progress.step)
-            job.observers.append(self.keeper)
+            self.writer.begin(facts, job.progress.history, job.progress.step)
+            job.observers.append(self.writer)
         if self._group.rank == 0:
             console.print_header(facts, job.progress.step)
 
     def _save(self, job: Job, wait: bool = False) -> dict[str, Any]:
         phase, job.group.phase = job.group.phase, "a save"
         summary = standing(job)
-        job.group.each(lambda: self.keeper.save(job, summary, wait) if self.keeper else None)
+        job.group.run_on_all(lambda: self.writer.save(job, summary, wait) if self.writer else None)
         job.group.phase = phase
-        job.alarm.note_save()
+        job.interrupts.note_save()
         return summary
 
     def _interrupt(self, stop: Requests, summary: dict[str, Any]) -> NoReturn:
         def hand_over() -> None:
-            if not self.keeper:
+            if not self.writer:
                 return
             requeues = (
-                not (stop.end or signals.any_of(signals.ENDINGS)) and self.keeper.may_requeue()
+                not (stop.end or signals.any_of(signals.ENDINGS)) and self.writer.may_requeue()
             )
-            self.keeper.end("interrupted", summary, "requeued" if requeues else None)
+            self.writer.end("interrupted", summary, "requeued" if requeues else None)
             console.say(f"Interrupted after step {summary['step']:,}. The same command resumes.")
             if requeues and (name := slurm.this_job()):
                 console.say(f"Requeueing job {name}")
                 try:
                     slurm.command("scontrol", "requeue", name)
                 except RunError as error:
-                    warn(f"{error} Submit the job again to go on, with `#SBATCH --requeue`.")
+                    logger.warning(
+                        f"{error} Submit the job again to go on, with `#SBATCH --requeue`."
+                    )
 
-        self._group.each(hand_over)
+        self._group.run_on_all(hand_over)
         raise Interrupted
 
     def _finish(self, job: Job) -> None:
@@ -162,30 +169,30 @@ class _Run:
         comparison = None
         if self._settings.out and self._settings.report:
             try:
-                comparison = sample_comparison(job, job.train.batching.layout.targets)
+                comparison = sample_comparison(job, job.train.batching.roles.targets)
             except Exception as error:
-                if self.keeper:
-                    warn(f"The report will lack the predictions: {error}")
+                if self.writer:
+                    logger.warning(f"The report will lack the predictions: {error}")
 
         def close() -> None:
-            if self.keeper:
-                self.keeper.save_model(job, comparison)
-                self.keeper.end("finished", summary)
+            if self.writer:
+                self.writer.save_model(job, comparison)
+                self.writer.end("finished", summary)
             if self._group.rank == 0:
                 console.print_close(summary)
 
-        self._group.each(close)
+        self._group.run_on_all(close)
 
     def _draw(self) -> None:
-        if self.keeper and self._settings.report:
+        if self.writer and self._settings.report:
             try:
                 from hpctrain.report.run_page import write_run_page
 
-                write_run_page(self.keeper.folder.path)
+                write_run_page(self.writer.folder.path)
             except Exception as error:
-                warn(f"Cannot draw the report: {error}")
+                logger.warning(f"Cannot draw the report: {error}")
 
 
 def _restore_best(job: Job) -> None:
-    if job.best and (weights := job.group.first(job.best.weights)):
+    if job.best and (weights := job.group.run_on_root(job.best.weights)):
         job.network.model.load_state_dict(weights)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpctrain.callbacks import TensorBoard
 from hpctrain.report.console import EpochLines, TimeLeft
-from hpctrain.settings.run_spec import Callback, Plan
+from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
 
@@ -24,33 +24,35 @@ class _Callbacks(Observer):
                 callback(loss, lr, gradient_norm)
 
     def epoch(self, record: Record) -> None:
-        job, feed = self._job, self._job.valid or self._job.train
+        job, loader = self._job, self._job.valid or self._job.train
         numbers = [record[name] for name in ("epoch", "train_loss", "valid_loss", "lr")]
         for callback in self._epochs:
-            parts = feed.sample(None if job.valid else job.max_n, feed.batching.size, whole=True)
+            parts = loader.sample(
+                None if job.valid else job.max_n, loader.batching.size, whole=True
+            )
             with job.forward.evaluating():
                 callback(*numbers, job.network.plain, (part.as_batch() for part in parts))
 
 
 @contextmanager
-def observing(job: Job, plan: Plan) -> Iterator[None]:
+def observing(job: Job, spec: RunSpec) -> Iterator[None]:
     """Whatever happens inside, all observers and callbacks are closed, the train callbacks last."""
     if job.group.rank:
         yield
         return
-    settings, epoch_callbacks = plan.settings, list(plan.epoch_callbacks)
+    settings, epoch_callbacks = spec.settings, list(spec.epoch_callbacks)
     if settings.tensorboard:
         epoch_callbacks.append(TensorBoard(Path(settings.out or "") / "tensorboard"))
     if settings.print_loss and settings.print_epoch_loss:
         job.observers.append(EpochLines(settings.print_epoch_loss))
     if settings.show_progress:
         job.observers.append(TimeLeft(job.train, settings.epochs))
-    job.observers.append(_Callbacks(job, plan.step_callbacks, epoch_callbacks, settings.cb_freq))
-    with _closing(plan.train_callbacks):
-        with _closing([*job.observers, *plan.step_callbacks, *epoch_callbacks]):
+    job.observers.append(_Callbacks(job, spec.step_callbacks, epoch_callbacks, settings.cb_freq))
+    with _closing(spec.train_callbacks):
+        with _closing([*job.observers, *spec.step_callbacks, *epoch_callbacks]):
             yield
-        progress, reason = job.progress, job.limits.reached(job.progress)
-        for callback in plan.train_callbacks if reason else ():
+        progress, reason = job.progress, job.stopping.reached(job.progress)
+        for callback in spec.train_callbacks if reason else ():
             best = progress.best_epoch, progress.best_loss
             callback(len(progress.history), *best, reason == "epochs", progress.columns())
 

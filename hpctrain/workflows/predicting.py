@@ -8,26 +8,26 @@ import torch
 
 from hpctrain.builders.fields import inputs_of, trained_lengths
 from hpctrain.builders.jobs import require_columns
-from hpctrain.builders.loaders import Feeder
+from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.models import dtype_of
-from hpctrain.builders.runtime import Machine
+from hpctrain.builders.runtime import Runtime
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Feed
-from hpctrain.loaders.micro_batch import Conversion, Layout
-from hpctrain.loaders.own_batches import BatchFeed
-from hpctrain.models.scaled import Network, as_tuple
-from hpctrain.settings.run_spec import Plan, are_paths
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import Conversion, FieldRoles
+from hpctrain.loaders.own_batches import OwnBatchLoader
+from hpctrain.models.scaled import ScaledModel, as_tuple
+from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.train.evaluation import Forward
 
 Arrays = tuple[np.ndarray, ...]
 
 
-def predict(plan: Plan, machine: Machine, network: Network, data: Any) -> Arrays:
+def predict(spec: RunSpec, runtime: Runtime, network: ScaledModel, data: Any) -> Arrays:
     """All predictions on every rank, or with `per_rank` each rank's own. Collective."""
-    feed, group = feed_of(plan, machine, network, data), machine.group
+    loader, group = loader_of(spec, runtime, network, data), runtime.group
     # Ranks would interleave the rows of an object's own batches, so each takes them all.
-    alone = isinstance(feed, BatchFeed) or plan.settings.per_rank
-    pieces = group.each(lambda: list(predictions(plan, machine, network, feed, alone)))
+    alone = isinstance(loader, OwnBatchLoader) or spec.settings.per_rank
+    pieces = group.run_on_all(lambda: list(predictions(spec, runtime, network, loader, alone)))
     if not alone:
         pieces = [piece for theirs in group.allgather(pieces) for piece in theirs]
     if not pieces:
@@ -37,23 +37,23 @@ def predict(plan: Plan, machine: Machine, network: Network, data: Any) -> Arrays
     return tuple(np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
 
 
-def feed_of(plan: Plan, machine: Machine, network: Network, data: Any) -> Feed:
+def loader_of(spec: RunSpec, runtime: Runtime, network: ScaledModel, data: Any) -> Loader:
     """Collective."""
-    layout = Layout(tuple(plan.settings.inputs))
+    roles = FieldRoles(tuple(spec.settings.inputs))
     if are_paths(data):
-        layout = inputs_of(plan.settings, network)
-    elif len(network.columns) > len(layout.inputs):  # trained on a tuple of unnamed inputs
-        layout = Layout(tuple(f"input {number}" for number in range(len(network.columns))))
-    feeder = Feeder(plan, machine, Conversion(dtype_of(network.model)), layout)
-    return feeder.for_one_pass(data, trained_lengths(layout, network))
+        roles = inputs_of(spec.settings, network)
+    elif len(network.columns) > len(roles.inputs):  # trained on a tuple of unnamed inputs
+        roles = FieldRoles(tuple(f"input {number}" for number in range(len(network.columns))))
+    builder = LoaderBuilder(spec, runtime, Conversion(dtype_of(network.model)), roles)
+    return builder.for_one_pass(data, trained_lengths(roles, network))
 
 
 def predictions(
-    plan: Plan, machine: Machine, network: Network, feed: Feed, whole: bool = False
+    spec: RunSpec, runtime: Runtime, network: ScaledModel, loader: Loader, whole: bool = False
 ) -> Iterator[Arrays]:
     """For this rank's stretch of the rows, in order, or with `whole` for all of them."""
-    forward = Forward(network.to(machine.device), machine.device, plan.settings.precision)
-    for part in feed.sample(None, forward.rows_at_once(), whole):
+    forward = Forward(network.to(runtime.device), runtime.device, spec.settings.precision)
+    for part in loader.sample(None, forward.rows_at_once(), whole):
         require_columns(network, part.inputs)
         with forward.evaluating():
             outputs = as_tuple(forward(part.inputs))

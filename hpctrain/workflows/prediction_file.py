@@ -11,20 +11,21 @@ import numpy as np
 
 from hpctrain import atomic
 from hpctrain.builders.fields import inputs_of, open_shards, trained_lengths
-from hpctrain.builders.runtime import Machine
+from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.paths import find_files
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, RunError, warn
-from hpctrain.models.scaled import Network
-from hpctrain.settings.run_spec import Plan
+from hpctrain.errors import InputError, RunError
+from hpctrain.log import logger
+from hpctrain.models.scaled import ScaledModel
+from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.units import parse_duration
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import (
     Arrays,
-    feed_of,
+    loader_of,
     output_name,
     predictions,
     require_row_shapes,
@@ -37,47 +38,54 @@ _IDS_AT_ONCE = 1 << 16
 
 
 def predict_to_file(
-    plan: Plan, machine: Machine, network: Network, paths: list[str], out: Path, ids: str | None
+    spec: RunSpec,
+    runtime: Runtime,
+    network: ScaledModel,
+    paths: list[str],
+    out: Path,
+    ids: str | None,
 ) -> int:
     """Write the datasets `prediction`, `prediction_2`, ... and `ids`. Returns the row count.
 
     `ids` is a field, "none", or None for the field of that name if it fits. Collective.
     """
-    group, settings = machine.group, plan.settings
+    group, settings = runtime.group, spec.settings
     data, ids = _open(paths, settings, network, group, ids)
     if not len(data):
         raise InputError("The data has no rows to predict.")
-    feed = feed_of(plan, machine, network, data.subset(0, len(data), settings.inputs))
+    loader = loader_of(spec, runtime, network, data.subset(0, len(data), settings.inputs))
     # Ranks that have finished wait for each round, and must not take the others for stalled.
     seconds = min(10, parse_duration(settings.stall_timeout) / 4 or 10)
-    pieces = predictions(plan, machine, network, feed)
+    pieces = predictions(spec, runtime, network, loader)
     rounds = _in_rounds(pieces, _BYTES_PER_ROUND // group.size, seconds)
     group.phase = "predicting"
     with ExitStack() as stack:
-        draft = _Draft(out, len(data), machine.working)
-        group.first(lambda: draft.create(stack))
+        draft = _Draft(out, len(data), runtime.working)
+        group.run_on_root(lambda: draft.create(stack))
         more = True
         while more:
-            of_ranks = group.gather(group.each(lambda: next(rounds, [])))
-            more = group.first(lambda: draft.write(of_ranks))  # noqa: B023 (called at once)
+            of_ranks = group.gather(group.run_on_all(lambda: next(rounds, [])))
+            more = group.run_on_root(lambda: draft.write(of_ranks))  # noqa: B023 (called at once)
         if ids:
             column = _values_of(data, ids)
-            while group.first(lambda: draft.write_ids(next(column, None))):
+            while group.run_on_root(lambda: draft.write_ids(next(column, None))):
                 pass
-        group.first(draft.publish)
+        group.run_on_root(draft.publish)
     return len(data)
 
 
 def _open(
-    paths: list[str], settings: Settings, network: Network, group: Group, ids: str | None
+    paths: list[str], settings: Settings, network: ScaledModel, group: Group, ids: str | None
 ) -> tuple[ShardedDataset, str | None]:
-    layout = inputs_of(settings, network)
+    roles = inputs_of(settings, network)
 
     def opened(*extra: str) -> ShardedDataset:
-        lengths = trained_lengths(layout, network)
-        return open_shards(paths, settings, layout, group, *extra, pad_to=lengths)
+        lengths = trained_lengths(roles, network)
+        return open_shards(paths, settings, roles, group, *extra, pad_to=lengths)
 
-    if ids == "none" or (not ids and (settings.window or not group.first(lambda: _has_ids(paths)))):
+    if ids == "none" or (
+        not ids and (settings.window or not group.run_on_root(lambda: _has_ids(paths)))
+    ):
         return opened(), None
     try:
         return opened(ids or IDS), ids or IDS
@@ -86,7 +94,7 @@ def _open(
             raise
         data = opened()
         if group.rank == 0:
-            warn(f"The field {IDS!r} is left out of the predictions. {error}")
+            logger.warning(f"The field {IDS!r} is left out of the predictions. {error}")
         return data, None
 
 

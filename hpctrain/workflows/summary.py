@@ -13,9 +13,9 @@ from hpctrain.train.job import Job
 
 def facts_of(parts: Ingredients, job: Job, optimizers: list[str]) -> dict[str, Any]:
     """What is known before the first step. Collective."""
-    group, device, threads, working = parts.machine
+    group, device, threads, working = parts.runtime
     rows = [(parts.train.rows, parts.valid.rows if parts.valid else 0)]
-    if parts.plan.settings.per_rank:
+    if parts.spec.settings.per_rank:
         rows = group.allgather(rows[0])
     return {
         "ranks": group.size,
@@ -45,7 +45,7 @@ def standing(job: Job) -> dict[str, Any]:
     return {
         "epochs": done,
         "step": progress.step,
-        "stopped_by": job.limits.reached(progress),
+        "stopped_by": job.stopping.reached(progress),
         "kept_epoch": kept,
         **{
             k: v

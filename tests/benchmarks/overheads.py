@@ -18,9 +18,9 @@ import torch
 
 from hpctrain import DistributedTrainer, Interrupted
 from hpctrain.distributed.group import Group
-from hpctrain.runs.writer import Keeper
-from hpctrain.settings.run_spec import Plan
-from hpctrain.train.policies import Alarm
+from hpctrain.runs.writer import RunWriter
+from hpctrain.settings.run_spec import RunSpec
+from hpctrain.train.policies import InterruptPolicy
 from hpctrain.workflows.fitting import fit
 from tests.benchmarks.measure import Ratio, interleave, seconds
 from tests.benchmarks.training import launch, write_data
@@ -84,8 +84,8 @@ def _command_and_api(folder: Path) -> tuple[list[float], list[float], list[float
 
 def _watching(step_seconds: list[float]) -> Ratio:
     """All that a step does for signals, the time limit and the watchdog, timed on its own."""
-    alarm, group = Alarm(time.monotonic() + 1e6, 1e6), Group()
-    repeats = timeit.repeat(lambda: group.wait("", alarm.requests), number=100_000)
+    interrupts, group = InterruptPolicy(time.monotonic() + 1e6, 1e6), Group()
+    repeats = timeit.repeat(lambda: group.wait("", interrupts.requests), number=100_000)
     costs, steps = [10 * total for total in repeats], [1e6 * step for step in step_seconds]
     return Ratio("watching for signals and stalls against a step", costs, steps, "us", at_most=0.02)
 
@@ -104,8 +104,8 @@ def _memory(folder: Path) -> Ratio:
 
 def _saving(folder: Path) -> Ratio:
     wide = {"train": folder / "wide.h5", "hidden": [2048] * 3, "epochs": 1, "num_batches": 2}
-    plan, job = fit(Plan.of(wide), Group())
-    keeper = Keeper(plan.changed(out=str(_fresh(folder))).settings, {})
+    spec, job = fit(RunSpec.of(wide), Group())
+    writer = RunWriter(spec.changed(out=str(_fresh(folder))).settings, {})
 
     def after_a_pause(save: Callable[[], None]) -> float:
         """So that neither meets the other's sync, or the memory that it has just freed."""
@@ -119,9 +119,9 @@ def _saving(folder: Path) -> Ratio:
             file.flush()
             os.fsync(file.fileno())
 
-    saves = {"ours": partial(keeper.save, job, {}, wait=False), "plain": plain}
+    saves = {"ours": partial(writer.save, job, {}, wait=False), "plain": plain}
     found = interleave({n: partial(after_a_pause, save) for n, save in saves.items()}, 5, True)
-    keeper.end("finished", {})
+    writer.end("finished", {})
     return Ratio(
         "a save against torch.save and a sync", found["ours"], found["plain"], "s", at_most=1
     )

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain._comm import Communicator, on_every_rank, on_first_rank
+from hpctrain._comm import Communicator, run_on_all, run_on_root
 from hpctrain.data.fields import Field, lengths_name
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.columns import TEXT, Column
-from hpctrain.data.sources.hdf5.scan import Group, ScannedFile, scan_files
+from hpctrain.data.sources.hdf5.scan import RowGroup, ScannedFile, scan_files
 from hpctrain.data.sources.paths import Paths, find_files
 from hpctrain.errors import InputError
 
@@ -40,7 +40,7 @@ class Output(NamedTuple):
 
 class Place(NamedTuple):
     file: ScannedFile
-    group: Group
+    group: RowGroup
     trajectory: int
     rows: range
 
@@ -66,12 +66,10 @@ class Catalog:
     @classmethod
     def scan(cls, paths: Paths, fields: Mapping[str, Field], comm: Communicator) -> "Catalog":
         """Each file is opened by one rank only."""
-        found = on_first_rank(comm, lambda: find_files(paths))
+        found = run_on_root(comm, lambda: find_files(paths))
         mine = share(len(found), comm.rank, comm.size)
-        parts = on_every_rank(
-            comm, lambda: scan_files(found[mine.start : mine.stop], fields.values())
-        )
-        return cls([file for part in parts for file in part], fields)
+        files = run_on_all(comm, lambda: scan_files(found[mine.start : mine.stop], fields.values()))
+        return cls([file for theirs in comm.allgather(files) for file in theirs], fields)
 
     def __len__(self) -> int:
         return int(self.group_edges[-1])

@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hpctrain._comm import Communicator, on_every_rank
+from hpctrain._comm import Communicator, run_on_all
 from hpctrain.data.batch import Batch, aligned, copy_into, view
 from hpctrain.data.order import cut
 from hpctrain.data.reader.blocks import Blocks
@@ -62,7 +62,7 @@ class Table:
             blocks = share(len(turn) - 1, comm.rank, comm.size)
             mine = int(turn[blocks.start]), int(turn[blocks.stop])
             start = int(turn[0])
-            for part in on_every_rank(comm, partial(self.read, *mine)):
+            for part in comm.allgather(run_on_all(comm, partial(self.read, *mine))):
                 copy_into(view(rows, start, start + len(part.index)), part)
                 start += len(part.index)
         return rows

@@ -1,19 +1,22 @@
 """The step that all gathered optimizers share."""
 
 import copy
+import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from keyword import iskeyword
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from hpctrain._comm import Communicator, run_on_all, run_on_root
 from hpctrain._options import POSITIVE, Keys, Value, rule_like
 from hpctrain.errors import InputError, require_at_least
 from hpctrain.optim.gathered import rows
-from hpctrain.optim.gathered.exchange import Communicator, through_root
 
 Parameters = TypeVar("Parameters")
+Contribution = TypeVar("Contribution")
+Result = TypeVar("Result")
 
 
 class GatheredOptimizer(ABC):
@@ -87,7 +90,7 @@ class GatheredOptimizer(ABC):
             self._plan(layers, updates_per_epoch)
             self._size = sum(layers)
 
-        through_root(self.comm, self.root, lambda: None, plan)
+        self._through_root(lambda: None, plan)
 
     def step(
         self,
@@ -122,7 +125,7 @@ class GatheredOptimizer(ABC):
             active = [part for _, part in parts if part is not None]
             return self._updated(rows.writable_view(parameters), active) if active else None
 
-        updated = through_root(self.comm, self.root, contribute, combine)
+        updated = self._through_root(contribute, combine)
         if updated is not None:
             rows.writable_view(parameters)[:] = updated
         return parameters
@@ -165,6 +168,18 @@ class GatheredOptimizer(ABC):
     def _is_root(self) -> bool:
         return self.comm is None or self.comm.rank == self.root
 
+    def _through_root(
+        self,
+        contribute: Callable[[], Contribution],
+        combine: Callable[[list[Contribution]], Result],
+    ) -> Result:
+        """Every rank contributes, the root combines, and every rank gets the result."""
+        comm = self.comm
+        if comm is None or comm.size == 1:
+            return combine([contribute()])
+        gathered = comm.gather(run_on_all(comm, contribute, _naming_the_rank), self.root) or []
+        return run_on_root(comm, lambda: combine(gathered), self.root, _as_it_is)
+
     def _plan(self, layers: list[int], updates_per_epoch: int | None) -> None:  # noqa: B027
         """The root's part of `prepare`."""
 
@@ -194,6 +209,20 @@ class GatheredOptimizer(ABC):
                 "unchanged. Standardize the data or take smaller steps."
             )
         return updated
+
+
+def _as_it_is(rank: int, error: BaseException) -> Exception:
+    """The error itself if it survives pickling, and otherwise its words."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def _naming_the_rank(rank: int, error: BaseException) -> Exception:
+    if isinstance(error, InputError):
+        return InputError(f"On rank {rank}: {error}")
+    return _as_it_is(rank, error)
 
 
 def _key(name: str) -> str:

@@ -19,7 +19,7 @@ from hpctrain.data.sources.hdf5.storage import Storage, constant_record, describ
 from hpctrain.errors import InputError, listing, near_choices
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     """One column per field, with equal rows: a whole file, or one match of a pattern."""
 
     columns: tuple[Column, ...]
@@ -29,7 +29,7 @@ class Group(NamedTuple):
 
 class ScannedFile(NamedTuple):
     stamps: tuple[Stamp, ...]  # The shard's, then those of the files that it refers to.
-    groups: tuple[Group, ...]
+    groups: tuple[RowGroup, ...]
 
     @property
     def path(self) -> str:
@@ -49,7 +49,7 @@ class _Scan:
 
     def __init__(self, fields: list[Field]) -> None:
         self._fields = fields
-        self._last_group = Group((), 0, 0)
+        self._last_group = RowGroup((), 0, 0)
         self._last_columns: dict[tuple[Field, str], Column] = {}
 
     def scan(self, path: str) -> ScannedFile:
@@ -65,7 +65,7 @@ class _Scan:
         finally:
             del self.file
 
-    def _groups(self) -> Iterator[Group]:
+    def _groups(self) -> Iterator[RowGroup]:
         matches = [self._columns(field) for field in self._fields]
         for columns in _aligned(self._fields, matches):
             last = self._last_group.columns
@@ -231,7 +231,7 @@ def _value_type(element: np.dtype) -> tuple[np.dtype, bool]:
     raise InputError("holds references or opaque bytes, not numbers or text. Choose another field.")
 
 
-def _group(columns: list[Column]) -> Group:
+def _group(columns: list[Column]) -> RowGroup:
     with_rows = [column for column in columns if column.row_axis is not None]
     rows = {column.rows for column in with_rows}
     trajectories = {c.trajectories for c in columns if c.trajectory_axis is not None} or {1}
@@ -247,4 +247,4 @@ def _group(columns: list[Column]) -> Group:
     if len(trajectories) > 1:
         counts = listing(f"{c.storage.path!r} has {c.trajectories}" for c in columns)
         raise InputError(f"the fields have unequal trajectory counts: {counts}.")
-    return Group(tuple(columns), rows.pop(), trajectories.pop() or 0)
+    return RowGroup(tuple(columns), rows.pop(), trajectories.pop() or 0)
