@@ -62,8 +62,8 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from hpctrain.pack.folder import OutputFolder
+    from hpctrain.pack.opening import open_sources
     from hpctrain.pack.packer import pack
-    from hpctrain.pack.sources import open_sources
     from hpctrain.pack.text import TableFormat
 
     ids = [args.ids] if args.ids else []

@@ -8,7 +8,7 @@ from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sources.columns import TEXT
-from hpctrain.data.sources.hdf5.scan import scan_files
+from hpctrain.data.sources.scan import scan_files
 from hpctrain.errors import InputError
 from hpctrain.inspection.survey import Entry, Family
 from hpctrain.units import format_size

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from hpctrain.pack import numbers
-from hpctrain.pack.layout import find_layout
 from hpctrain.pack.source import Block, Choice, Column, Source
 from hpctrain.pack.text import Record, TableFormat, TextFile, split
+from hpctrain.pack.text_layout import find_layout
 
 _BLOCK_CHARACTERS = 1 << 18
 _SUMMARY_ROWS = frozenset(["total", "totals", "grand total", "sum", "mean", "average"])

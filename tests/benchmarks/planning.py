@@ -14,8 +14,8 @@ from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.serving import slots_of
 from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.hdf5.files import Stamp
-from hpctrain.data.sources.hdf5.scan import RowGroup, ScannedFile
 from hpctrain.data.sources.hdf5.storage import Storage
+from hpctrain.data.sources.scan import RowGroup, ScannedFile
 from hpctrain.units import parse_size
 from tests.benchmarks.measure import Ratio, interleave, seconds
 

@@ -11,8 +11,8 @@ from hpctrain._comm import Communicator, run_on_all, run_on_root
 from hpctrain.data.fields import Field, lengths_name
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.columns import TEXT, Column
-from hpctrain.data.sources.hdf5.scan import RowGroup, ScannedFile, scan_files
 from hpctrain.data.sources.paths import Paths, find_files
+from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
 from hpctrain.errors import InputError
 
 _BYTES_PER_TEXT = 80

@@ -16,8 +16,8 @@ from hpctrain.data.reader.catalog import Catalog, Output, Place
 from hpctrain.data.reader.scatter import Scattered
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import share
-from hpctrain.data.sources.hdf5.boxes import OpenFile
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, require_unchanged
+from hpctrain.data.sources.hdf5.source import OpenFile
 from hpctrain.errors import InputError
 
 # Positions within one block, from and to; the rows that they go into, and from where on.

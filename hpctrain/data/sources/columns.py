@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.data.sources.hdf5.boxes import OpenFile
-from hpctrain.data.sources.hdf5.conventions import Packing
+from hpctrain.data.sources.conventions import Packing
+from hpctrain.data.sources.hdf5.source import OpenFile
 from hpctrain.data.sources.hdf5.storage import Storage
 
 TEXT = np.dtype(object)
