@@ -8,17 +8,34 @@ reads the rows that it will need and serves them shuffled.
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from hpctrain.data.reader.catalog import edges_of
-from hpctrain.data.seeds import Purpose, generator
 from hpctrain.data.sizing import ceil_div, share
 
 # Checkpoints record this. It rises with any change to the rows that a batch holds.
 ORDER_VERSION = 1
+
+
+class Purpose(IntEnum):
+    """The numbers are part of the order that checkpoints rely on."""
+
+    SPLIT = 1
+    ROWS = 2
+    BLOCKS = 3
+    WINDOW = 4
+    ROTATION = 5
+
+
+def generator(seed: int, purpose: Purpose, *place: int) -> np.random.RandomState:
+    # numpy freezes the algorithms of RandomState and not those of Generator,
+    # and a run must resume in the same order after numpy is upgraded.
+    sequence = np.random.SeedSequence(seed, spawn_key=(purpose, *place))
+    return np.random.RandomState(np.random.PCG64(sequence))
 
 
 @dataclass(frozen=True)

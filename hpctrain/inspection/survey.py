@@ -12,8 +12,7 @@ import numpy as np
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.conventions import is_from_matlab
-from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, open_file
-from hpctrain.data.sources.hdf5.lookup import MAX_DEPTH, holds_values
+from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, MAX_DEPTH, holds_values, open_file
 from hpctrain.data.sources.hdf5.storage import constant_record
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.data.sources.scan import scan_files

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from hpctrain.data.order import Purpose, generator
 from hpctrain.data.reader.catalog import edges_of
-from hpctrain.data.seeds import Purpose, generator
 from hpctrain.errors import InputError
 
 # Past this many held-out rows, runs of neighbours are held out. The split then stays small,

@@ -9,8 +9,7 @@ import numpy as np
 
 from hpctrain.data.batch import Batch, copy_into, take, take_each, view
 from hpctrain.data.order import Epoch, InLanes, InOrder, Round
-from hpctrain.data.reader.reading import Request, Table
-from hpctrain.data.reader.scatter import SMALLEST_SCATTERED_ROW, Pages
+from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, Request, Table
 from hpctrain.data.sizing import share
 
 

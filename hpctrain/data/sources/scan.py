@@ -12,8 +12,7 @@ from h5py import h5a, h5f
 from hpctrain.data.fields import LENGTHS, Field
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
 from hpctrain.data.sources.conventions import packing_of, refuse_lookalikes
-from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Stamp, open_file
-from hpctrain.data.sources.hdf5.lookup import Found, find
+from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Found, Stamp, find, open_file
 from hpctrain.data.sources.hdf5.source import OpenFile
 from hpctrain.data.sources.hdf5.storage import Storage, constant_record, describe_storage
 from hpctrain.errors import InputError, listing, near_choices

@@ -10,8 +10,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5s, h5t, h5z
 
-from hpctrain.data.sources.hdf5.files import open_file
-from hpctrain.data.sources.hdf5.lookup import find
+from hpctrain.data.sources.hdf5.files import find, open_file
 from hpctrain.errors import InputError
 
 MAX_VIRTUAL_DEPTH = 16
