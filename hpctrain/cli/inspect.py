@@ -68,25 +68,25 @@ def _print_fields(family: "Family", most: int | None) -> None:
 
 
 def _cells(entry: "Entry") -> list[str]:
-    layouts = [layout for layout in entry.layouts if all(layout.shape)] or entry.layouts[:1]
-    notes = [f"{len(entry.layouts):,} datasets"] if "*" in entry.path else []
+    datasets = [info for info in entry.datasets if all(info.shape)] or entry.datasets[:1]
+    notes = [f"{len(entry.datasets):,} datasets"] if "*" in entry.path else []
     packing = entry.column and entry.column.packing
-    if packing and not layouts[0].is_auxiliary:
+    if packing and not datasets[0].is_auxiliary:
         is_packed = (packing.scale, packing.offset) != (1, 0) or packing.unsigned
         change = f"unpacked to {packing.dtype.name}" if is_packed else "fill values become NaN"
         notes.append(f"{change} (unless --decode false)")
     return [
         entry.path,
-        _shape([layout.shape for layout in layouts], -1 if _is_from_matlab(entry) else 0),
-        _kinds(layout.type for layout in layouts),
-        _shape([layout.chunks for layout in layouts if layout.chunks], None),
-        _kinds(layout.filters or "-" for layout in layouts),
+        _shape([info.shape for info in datasets], -1 if _is_from_matlab(entry) else 0),
+        _kinds(info.type for info in datasets),
+        _shape([info.chunks for info in datasets if info.chunks], None),
+        _kinds(info.filters or "-" for info in datasets),
         "; ".join(notes),
     ]
 
 
 def _is_from_matlab(entry: "Entry") -> bool:
-    return any(layout.is_from_matlab for layout in entry.layouts)
+    return any(info.is_from_matlab for info in entry.datasets)
 
 
 def _shape(shapes: list[tuple[int, ...]], row_axis: int | None) -> str:

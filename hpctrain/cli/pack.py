@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
+    from hpctrain.data import ShardWriter
     from hpctrain.pack.folder import OutputFolder
     from hpctrain.pack.opening import open_sources
     from hpctrain.pack.packer import pack
@@ -69,20 +71,19 @@ def run(args: argparse.Namespace) -> None:
     ids = [args.ids] if args.ids else []
     asked = {"x": args.inputs, "y": args.targets, "w": args.weights, "ids": ids}
     table = TableFormat(args.separator, args.decimal, args.header, args.comment, args.encoding)
+    new_writer = partial(
+        ShardWriter,
+        shard_size=args.shard_size,
+        shard_rows=args.shard_rows,
+        compression=args.compression,
+    )
     try:
         out = OutputFolder(args.out, args.sources)
         sources = list(open_sources(args.sources, asked, table, args.row_axis))
         total = sum(source.size for source in sources)
         with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
             summary = pack(
-                sources,
-                asked,
-                out,
-                args.dtype,
-                on_progress=lambda done: bar.update(done - bar.n),
-                shard_size=args.shard_size,
-                shard_rows=args.shard_rows,
-                compression=args.compression,
+                sources, asked, out, args.dtype, lambda done: bar.update(done - bar.n), new_writer
             )
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error  # HDF5's own text is long.

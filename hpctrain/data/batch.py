@@ -48,15 +48,18 @@ def take_each(batch: Batch, picks: np.ndarray) -> Iterator[Batch]:
 
 
 def view(batch: Batch, start: int, stop: int) -> Batch:
+    """A range of the rows, without a copy."""
     return Batch({name: a[start:stop] for name, a in batch.items()}, batch.index[start:stop])
 
 
 def copy_into(target: Batch, source: Batch) -> None:
+    """Overwrite the rows of `target`, which may have fewer fields."""
     for name, array in target.items():
         array[...] = source[name]
     target.index[...] = source.index
 
 
 def join(batches: Sequence[Batch]) -> Batch:
+    """The rows of all the batches, in order."""
     arrays = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
     return Batch(arrays, np.concatenate([batch.index for batch in batches]))

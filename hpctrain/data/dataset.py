@@ -1,6 +1,5 @@
 """The reader's public face."""
 
-import copy
 import heapq
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,15 +13,15 @@ from hpctrain._comm import Alone, Communicator
 from hpctrain.data.batch import Batch, take, view
 from hpctrain.data.fields import Field, Fields, named_fields
 from hpctrain.data.order import Epoch
-from hpctrain.data.reader.blocks import DEFAULT_BUDGET, Blocks
+from hpctrain.data.reader.blocks import DEFAULT_BUDGET
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.fingerprint import fingerprint
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection, hold_out_rows, hold_out_trajectories
 from hpctrain.data.reader.serving import from_memory, serve, slots_of
 from hpctrain.data.reader.streaming import stream
-from hpctrain.data.sources.hdf5.files import require_unchanged
 from hpctrain.data.sources.paths import Paths
+from hpctrain.data.sources.source import require_unchanged
 from hpctrain.errors import InputError, near_choices, require_at_least
 from hpctrain.units import parse_size
 
@@ -55,17 +54,21 @@ class ShardedDataset:
     ) -> None:
         comm = Alone() if comm is None else comm
         require_at_least(1, lanes=lanes)
-        self.rank, self.size = comm.rank, comm.size
-        self._budget, self._lanes = parse_size(memory_budget), lanes
+        budget = parse_size(memory_budget)
         catalog = Catalog.scan(paths, named_fields(fields), comm)
-        everything = Selection.first(len(catalog))
-        blocks = Blocks.plan(catalog, everything, self._budget)
-        self._table = Table(catalog, everything, catalog.outputs, blocks)
-        self._memory: Batch | None = None
+        table = Table.plan(catalog, Selection.first(len(catalog)), catalog.outputs, budget)
+        self._hold(table, None, lanes, comm.rank, comm.size)
         self._share_if_small(comm)
         if self.rank == 0:
+            blocks = table.blocks
             for warning in filter(None, [blocks.warning, blocks.crowding(self.size, lanes)]):
                 warnings.warn(warning, stacklevel=2)
+
+    def _hold(
+        self, table: Table, memory: Batch | None, lanes: int | None, rank: int, size: int
+    ) -> None:
+        self._table, self._memory, self._lanes = table, memory, lanes
+        self.rank, self.size = rank, size
 
     def __len__(self) -> int:
         return len(self._table)
@@ -86,6 +89,7 @@ class ShardedDataset:
 
     @property
     def dtypes(self) -> dict[str, np.dtype]:
+        """The type of each field in a batch."""
         return {name: output.dtype for name, output in self._table.outputs.items()}
 
     @property
@@ -130,7 +134,7 @@ class ShardedDataset:
         plan = Epoch(len(self), batch_size, epoch, seed, shuffle)
         place = (*self._view(rank, size), worker, workers)
         return serve(
-            partial(self._source, readers), plan, place, start, drop_last, allow_duplicates
+            partial(self._supply, readers), plan, place, start, drop_last, allow_duplicates
         )
 
     def shards(
@@ -142,7 +146,9 @@ class ShardedDataset:
         catalog = self._table.catalog
         edges = self._table.selection.positions_of(catalog.file_edges).tolist()
         # Ties go to each rank's first worker before any rank's second.
-        loads, me, mine = [(0, owner) for owner in range(size * workers)], worker * size + rank, []
+        me = worker * size + rank
+        loads = [(0, owner) for owner in range(size * workers)]
+        mine = []
         for file in np.argsort(-np.diff(edges), kind="stable").tolist():
             load, owner = loads[0]
             heapq.heapreplace(loads, (load + edges[file + 1] - edges[file], owner))
@@ -198,7 +204,7 @@ class ShardedDataset:
     def _view(self, rank: int | None, size: int | None) -> tuple[int, int]:
         return self.rank if rank is None else rank, self.size if size is None else size
 
-    def _source(self, readers: int, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
+    def _supply(self, readers: int, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
         if not slots:
             return (self._table.allocate(0) for _ in steps)
         if self.streams:
@@ -221,16 +227,19 @@ class ShardedDataset:
         for name in names:
             if name not in table.outputs:
                 raise InputError(f"There is no field {name!r}. {near_choices(name, table.outputs)}")
-        selection = table.selection.within(positions)
-        blocks = Blocks.plan(table.catalog, selection, self._budget)
-        part = copy.copy(self)
-        part._table = Table(table.catalog, selection, {n: table.outputs[n] for n in names}, blocks)
+        outputs = {name: table.outputs[name] for name in names}
+        narrowed = Table.plan(
+            table.catalog, table.selection.within(positions), outputs, table.budget
+        )
+        memory = None
         if self._memory is not None:
             rows = Batch({name: self._memory[name] for name in names}, self._memory.index)
             if len(positions.starts) == 1:
-                part._memory = view(rows, positions.starts[0], positions.stops[0])
+                memory = view(rows, positions.starts[0], positions.stops[0])
             else:
-                part._memory = take(rows, positions.rows_at(np.arange(len(positions))))
+                memory = take(rows, positions.rows_at(np.arange(len(positions))))
+        part = object.__new__(type(self))  # The files are scanned already.
+        part._hold(narrowed, memory, self._lanes, self.rank, self.size)
         return part
 
 

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.data.reader.catalog import edges_of
-from hpctrain.data.sizing import ceil_div, share
+from hpctrain.data.sizing import ceil_div, edges_of, share
 
 # Checkpoints record this. It rises with any change to the rows that a batch holds.
 ORDER_VERSION = 1
@@ -32,6 +31,7 @@ class Purpose(IntEnum):
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.RandomState:
+    """One of many independent random streams from one seed."""
     # numpy freezes the algorithms of RandomState and not those of Generator,
     # and a run must resume in the same order after numpy is upgraded.
     sequence = np.random.SeedSequence(seed, spawn_key=(purpose, *place))
@@ -57,6 +57,7 @@ class Epoch:
         return max(0, min(slots.stop, self.rows - step * self.batch_size) - slots.start)
 
     def permutation(self) -> np.ndarray:
+        """The order of rows that are all in memory."""
         if not self.shuffle:
             return np.arange(self.rows)
         return generator(self.seed, Purpose.ROWS, self.number).permutation(self.rows)
@@ -72,6 +73,8 @@ class Read(NamedTuple):
 
 
 class Round(NamedTuple):
+    """Some steps whose rows are read together."""
+
     steps: range
     reads: list[Read]  # Laid end to end, they make the round's pool of rows.
     picks: np.ndarray  # For each step and slot, a row of the pool.
@@ -121,6 +124,7 @@ class InOrder(_Rounds):
         self.pool_rows = self.steps_each * (len(slots) if self._reads_slices else epoch.batch_size)
 
     def round(self, number: int) -> Round:
+        """What to read for that round, and where its steps find their rows."""
         steps, size, slots = self._steps(number), self.epoch.batch_size, self.slots
         if self._reads_slices:
             spans = [(step * size + slots.start, step * size + slots.stop) for step in steps]
@@ -178,7 +182,8 @@ class InLanes(_Rounds):
             reads += stretch.reads(start, stop)
             rows, window = stop - start, np.zeros((len(steps), len(slots)), np.int64)
             entry = int(entries[stretch.lane] * rows)
-            np.add(shuffle_twice_over(rows)[entry : entry + rows], pooled, window.ravel()[:rows])
+            shuffled = shuffle_twice_over(rows)[entry : entry + rows]
+            np.add(shuffled, pooled, out=window.ravel()[:rows])
             picks[:, slots.start - first_slot : slots.stop - first_slot] = window
             pooled += rows
         mine = picks[:, self.slots.start - first_slot : self.slots.stop - first_slot]

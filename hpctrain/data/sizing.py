@@ -1,5 +1,7 @@
 """How a count is divided: evenly, and by the two rules of MOOSE's libtorch trainer."""
 
+import numpy as np
+
 from hpctrain.errors import InputError
 
 
@@ -11,7 +13,15 @@ def share(total: int, part: int, parts: int) -> range:
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
+    """The quotient, rounded up."""
     return -(-numerator // denominator)
+
+
+def edges_of(sizes: np.ndarray) -> np.ndarray:
+    """Where each of these pieces starts when they are laid end to end, and where the last ends."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=edges[1:])
+    return edges
 
 
 def compute_batch_size(num_samples: int, num_batches: int) -> int:

@@ -19,8 +19,10 @@ __all__ = ["TorchDataset"]
 # Single rows come from global batches of at least this size, so that blocks still mix.
 _ROWS_AT_ONCE = 256
 
+_Values = tuple[Any, ...]  # For each field a tensor, or text.
 
-class TorchDataset(IterableDataset[tuple[Any, ...]]):
+
+class TorchDataset(IterableDataset[_Values]):
     """Yields the fields as a tuple: per row, or with `batch_size` per slice of a global batch.
 
     Ranks come from the data's communicator or else from torch.distributed. Text fields are
@@ -59,14 +61,14 @@ class TorchDataset(IterableDataset[tuple[Any, ...]]):
             return self.epochs * count_steps(len(self.data), self.batch_size)
         return self.epochs * len(share(len(self.data), *self._rank_and_size()))
 
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+    def __iter__(self) -> Iterator[_Values]:
         info = get_worker_info()
         worker, workers = (info.id, info.num_workers) if info else (0, 1)
         first = int(self._epoch)
         serve = self._slices if self.batch_size else self._rows
         return serve(range(first, first + self.epochs), worker, workers)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A spawned worker has no process group to ask."""
         return {**vars(self), "_ranks": self._rank_and_size()}
 
@@ -78,7 +80,7 @@ class TorchDataset(IterableDataset[tuple[Any, ...]]):
     def _batches(self, batch_size: int, epoch: int, **options: Any) -> Iterator[Batch]:
         return self.data.batches(batch_size, epoch, not self.deterministic, self.seed, **options)
 
-    def _slices(self, epochs: range, worker: int, workers: int) -> Iterator[tuple[Any, ...]]:
+    def _slices(self, epochs: range, worker: int, workers: int) -> Iterator[_Values]:
         assert self.batch_size is not None
         rank, size = self._rank_and_size()
         readers = 0
@@ -95,7 +97,7 @@ class TorchDataset(IterableDataset[tuple[Any, ...]]):
         for batch in islice(batches, worker, None, workers):
             yield _fields(batch)
 
-    def _rows(self, epochs: range, worker: int, workers: int) -> Iterator[tuple[Any, ...]]:
+    def _rows(self, epochs: range, worker: int, workers: int) -> Iterator[_Values]:
         rank, size = self._rank_and_size()
         batch_size = size * ceil_div(_ROWS_AT_ONCE, size)
         whole_steps, left_over = divmod(len(self.data), batch_size)
@@ -110,5 +112,5 @@ class TorchDataset(IterableDataset[tuple[Any, ...]]):
                 yield from zip(*_fields(view(batch, last.start, last.stop)), strict=True)
 
 
-def _fields(batch: Batch) -> tuple[Any, ...]:
+def _fields(batch: Batch) -> _Values:
     return tuple(a.tolist() if a.dtype.hasobject else torch.from_numpy(a) for a in batch.values())

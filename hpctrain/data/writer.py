@@ -6,13 +6,14 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import h5py
 import numpy as np
 from numpy.typing import ArrayLike
 
 from hpctrain import atomic
+from hpctrain._comm import Communicator
 from hpctrain.errors import InputError, listing
 from hpctrain.units import parse_size
 
@@ -20,7 +21,7 @@ FORMAT_VERSION = 1
 SHARD_NAME = re.compile(r"shard-(\d+)-(\d+)\.h5")
 _CHUNK_BYTES = 256 * 1024
 _TEXT_BYTES = 32  # HDF5's reference to a string, and a short string
-_FILTERS: dict[str | None, dict[str, Any]] = {
+_FILTERS: dict[str | None, dict[str, object]] = {
     None: {},
     "gzip": {"compression": "gzip", "shuffle": True},
 }
@@ -38,12 +39,12 @@ class ShardWriter:
         self,
         folder: str | os.PathLike[str],
         *,
-        comm: Any = None,
+        comm: Communicator | None = None,
         rank: int | None = None,
         shard_size: int | str = "256MiB",
         shard_rows: int | None = None,
         compression: str | None = None,
-        attrs: Mapping[str, Any] | None = None,
+        attrs: Mapping[str, object] | None = None,
     ) -> None:
         if comm is not None and rank is not None:
             raise InputError("Give ShardWriter either comm or rank, not both.")
@@ -55,7 +56,7 @@ class ShardWriter:
             raise InputError(f"compression must be 'gzip' or None, not {compression!r}.")
         self.paths: list[Path] = []
         self._folder = Path(folder).absolute()
-        self._rank = comm.Get_rank() if comm is not None else rank or 0
+        self._rank = comm.rank if comm is not None else rank or 0
         self._shard_bytes = parse_size(shard_size)
         self._shard_rows = shard_rows or 0
         self._filters = _FILTERS[compression]
@@ -182,7 +183,9 @@ class ShardWriter:
 class _PartialShard:
     """An open file, and the rows that wait in `chunk` so that HDF5 sees only whole chunks."""
 
-    def __init__(self, path: Path, chunk: dict[str, np.ndarray], filters: dict[str, Any]) -> None:
+    def __init__(
+        self, path: Path, chunk: dict[str, np.ndarray], filters: Mapping[str, object]
+    ) -> None:
         # The 1.8 format allows attributes above 64 KiB. Parallel file systems often lack locks.
         self.file = h5py.File(path, "x", libver=("v108", "v110"), locking=False, rdcc_nbytes=0)
         self.path = path

@@ -23,6 +23,8 @@ _MANY_CHUNKS = 1000
 
 @dataclass
 class Advice:
+    """The flags to train with, and what to say beside them."""
+
     flags: dict[str, list[str]] = field(default_factory=dict)  # Empty if nothing can be trained.
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -106,12 +108,12 @@ def _choose(usable: list[Entry], first_file: str, advice: Advice) -> dict[str, F
 
 def _holds_samples(entry: Entry) -> bool:
     is_numeric = entry.column is not None and entry.column.dtype != TEXT
-    return is_numeric and _bytes(entry) > 0 and not entry.layouts[0].is_auxiliary
+    return is_numeric and _bytes(entry) > 0 and not entry.datasets[0].is_auxiliary
 
 
 def _row_axis(usable: list[Entry]) -> int:
     """MATLAB and Fortran put the axis that they count first last."""
-    if usable[0].layouts[0].is_from_matlab:
+    if usable[0].datasets[0].is_from_matlab:
         return -1
     first, last = ({_rows(entry, axis) for entry in usable} for axis in (0, -1))
     is_grouped = any("*" in entry.path for entry in usable)
@@ -120,7 +122,7 @@ def _row_axis(usable: list[Entry]) -> int:
 
 def _lengths(usable: list[Entry], path: str) -> dict[str, Entry]:
     """For fields whose rows lie end to end, the field of counts that adds up to them."""
-    counts = [e for e in usable if "int" in e.layouts[0].type and len(e.layouts[0].shape) == 1]
+    counts = [e for e in usable if "int" in e.datasets[0].type and len(e.datasets[0].shape) == 1]
     found = {}
     for entry in sorted(usable, key=_bytes, reverse=True)[:3]:
         for count in counts:
@@ -135,16 +137,16 @@ def _lengths(usable: list[Entry], path: str) -> dict[str, Entry]:
 
 
 def _needs_padding(entry: Entry, axis: int) -> bool:
-    shapes = {e.shape[:-1] if axis else e.shape[1:] for e in entry.layouts if 0 not in e.shape}
+    shapes = {e.shape[:-1] if axis else e.shape[1:] for e in entry.datasets if 0 not in e.shape}
     return len(shapes) > 1 and "*" not in entry.path
 
 
 def _tiny_chunks(entry: Entry) -> str | None:
-    for layout in entry.layouts:
-        if layout.chunks and not layout.is_auxiliary and ":" not in entry.path:
-            elements = math.prod(layout.chunks)
-            size = elements * layout.itemsize
-            if size < _TINY_CHUNK_BYTES and math.prod(layout.shape) > _MANY_CHUNKS * elements:
+    for info in entry.datasets:
+        if info.chunks and not info.is_auxiliary and ":" not in entry.path:
+            elements = math.prod(info.chunks)
+            size = elements * info.itemsize
+            if size < _TINY_CHUNK_BYTES and math.prod(info.shape) > _MANY_CHUNKS * elements:
                 return (
                     f"{entry.path!r} has chunks of only {format_size(size)}, so reading will be "
                     "slow. Rechunk the files with `hpctrain pack`."
@@ -166,8 +168,8 @@ def _folder(entry: Entry) -> str:
 
 
 def _rows(entry: Entry, axis: int) -> int:
-    return sum(layout.shape[axis] for layout in entry.layouts if layout.shape and all(layout.shape))
+    return sum(info.shape[axis] for info in entry.datasets if info.shape and all(info.shape))
 
 
 def _bytes(entry: Entry) -> int:
-    return sum(math.prod(layout.shape) * layout.itemsize for layout in entry.layouts)
+    return sum(math.prod(info.shape) * info.itemsize for info in entry.datasets)

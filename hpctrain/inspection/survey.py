@@ -11,8 +11,13 @@ import numpy as np
 
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.conventions import is_from_matlab
-from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, MAX_DEPTH, holds_values, open_file
+from hpctrain.data.sources.hdf5.files import (
+    HDF5_ERRORS,
+    MAX_DEPTH,
+    holds_values,
+    open_file,
+    root_of,
+)
 from hpctrain.data.sources.hdf5.storage import constant_record
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.data.sources.scan import scan_files
@@ -25,7 +30,7 @@ _FILTER_NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "nbit",
 _FILTER_NAMES |= {307: "bzip2", 32001: "blosc", 32004: "lz4", 32015: "zstd"}
 
 
-class Layout(NamedTuple):
+class DatasetInfo(NamedTuple):
     """One dataset, or one member of it."""
 
     shape: tuple[int, ...]
@@ -42,7 +47,7 @@ class Entry:
     """A field over all of its files and groups."""
 
     path: str
-    layouts: list[Layout] = field(default_factory=list)
+    datasets: list[DatasetInfo] = field(default_factory=list)
     column: Column | None = None  # The reader's view of its first dataset, or else:
     problem: str = ""
 
@@ -61,7 +66,7 @@ def survey(files: list[str]) -> tuple[list[Family], list[str]]:
     failures = []
     for path in files:
         try:
-            found = list(_layouts(h5py.Group(h5py.h5g.open(open_file(path), b"/")), "", ()))
+            found = list(_datasets(root_of(open_file(path)), "", ()))
         except InputError as error:
             failures.append(str(error))
             continue
@@ -70,9 +75,9 @@ def survey(files: list[str]) -> tuple[list[Family], list[str]]:
             continue
         family = families[frozenset(name for name, _ in found)]
         family.files.append(path)
-        for name, layout in found:
+        for name, info in found:
             entry = family.entries.setdefault(name, Entry(name))
-            entry.layouts += [layout] if layout else []
+            entry.datasets += [info] if info else []
     for family in families.values():
         for entry in family.entries.values():
             _try_reading(entry, family.files[0])
@@ -80,7 +85,7 @@ def survey(files: list[str]) -> tuple[list[Family], list[str]]:
 
 
 def _try_reading(entry: Entry, path: str) -> None:
-    is_one_value = any(not layout.shape for layout in entry.layouts)
+    is_one_value = any(not info.shape for info in entry.datasets)
     try:
         (file,) = scan_files([path], [Field(entry.path)])
         entry.column = file.groups[0].columns[0]
@@ -89,9 +94,9 @@ def _try_reading(entry: Entry, path: str) -> None:
             entry.problem = str(error).removeprefix(f"In {path}, ")
 
 
-def _layouts(
+def _datasets(
     group: h5py.Group, prefix: str, above: tuple[h5py.Group, ...]
-) -> Iterator[tuple[str, Layout | None]]:
+) -> Iterator[tuple[str, DatasetInfo | None]]:
     """None stands for a broken link."""
     groups = {}
     for name in sorted(group, key=natural_key):
@@ -104,13 +109,15 @@ def _layouts(
             yield from _members(node, prefix + name)
         elif holds_values(node):
             record = constant_record(node, name)
-            layout = Layout(record.shape, record.dtype.name, 0, None, "one value", False, True)
-            yield prefix + name, layout
+            info = DatasetInfo(
+                record.shape, record.dtype.name, 0, filters="one value", is_auxiliary=True
+            )
+            yield prefix + name, info
         elif isinstance(node, h5py.Group) and node not in (*above, group):
             groups[name] = list(node)
     if len(above) < MAX_DEPTH:
         for name, pattern in _patterns(groups).items():
-            yield from _layouts(group[name], f"{prefix}{pattern}/", (*above, group))
+            yield from _datasets(group[name], f"{prefix}{pattern}/", (*above, group))
 
 
 def _patterns(groups: dict[str, list[str]]) -> dict[str, str]:
@@ -123,17 +130,25 @@ def _patterns(groups: dict[str, list[str]]) -> dict[str, str]:
     return {name: pattern if series[pattern] > 1 else name for name, pattern in numbered.items()}
 
 
-def _members(dataset: h5py.Dataset, path: str) -> Iterator[tuple[str, Layout]]:
+def _members(dataset: h5py.Dataset, path: str) -> Iterator[tuple[str, DatasetInfo]]:
     creation = dataset.id.get_create_plist()
     filters = [creation.get_filter(i) for i in range(creation.get_nfilters())]
     names = [_FILTER_NAMES.get(f[0]) or f[3].decode(errors="replace") or str(f[0]) for f in filters]
-    stored = dataset.chunks, "virtual" if dataset.is_virtual else "+".join(names)
+    filtered = "virtual" if dataset.is_virtual else "+".join(names)
+    is_from_matlab = "MATLAB_class" in dataset.attrs
     is_auxiliary = dataset.is_scale or bool(_AUXILIARY.search(path))
     shape = (0,) if dataset.shape is None else dataset.shape
     for member, inner_shape, dtype in _leaves(dataset.dtype, "", ()):
-        values = shape + inner_shape, _type_name(dtype), dtype.itemsize
-        layout = Layout(*values, *stored, is_from_matlab(dataset), is_auxiliary)
-        yield f"{path}:{member[1:]}" if member else path, layout
+        info = DatasetInfo(
+            shape + inner_shape,
+            _type_name(dtype),
+            dtype.itemsize,
+            dataset.chunks,
+            filtered,
+            is_from_matlab,
+            is_auxiliary,
+        )
+        yield f"{path}:{member[1:]}" if member else path, info
 
 
 def _leaves(

@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from hpctrain.errors import InputError, listing
-from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, Column, Source, check_width
+from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSource, check_width
 from hpctrain.pack.text import TableFormat, TextFile
 
 _DAMAGE = (OSError, ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
@@ -23,7 +23,7 @@ DEEPCHEM_INDEX = "metadata.csv.gzip"
 _DEEPCHEM_ARRAYS: tuple[str, ...] = ("X", "y", "w", "ids")
 
 
-class StoredArray:
+class NumpyArray:
     """A .npy file, or a member of an .npz file."""
 
     def __init__(self, path: Path, member: str | None = None) -> None:
@@ -65,10 +65,10 @@ class StoredArray:
                     yield stream
 
 
-def npz_members(path: Path) -> dict[str, StoredArray]:
+def npz_members(path: Path) -> dict[str, NumpyArray]:
     with _reading(path), zipfile.ZipFile(path) as archive:
         names = [name for name in archive.namelist() if name.endswith(".npy")]
-    return {name.removesuffix(".npy"): StoredArray(path, name) for name in names}
+    return {name.removesuffix(".npy"): NumpyArray(path, name) for name in names}
 
 
 @contextmanager
@@ -85,10 +85,10 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return np.lib.format.read_array_header_2_0(stream)
 
 
-class NamedArrays(Source):
+class NamedArrays(PackSource):
     """Arrays whose rows belong together, such as x and y."""
 
-    def __init__(self, name: str, arrays: Mapping[str, StoredArray]) -> None:
+    def __init__(self, name: str, arrays: Mapping[str, NumpyArray]) -> None:
         paths = {array.path for array in arrays.values()}
         super().__init__(name, sum(path.stat().st_size for path in paths))
         self._arrays = arrays
@@ -100,7 +100,7 @@ class NamedArrays(Source):
             elif not array.shape or 0 in array.shape[1:]:
                 self.unusable[key] = "not made of rows"
             else:
-                self.columns[key] = Column(array.dtype, array.shape[1:])
+                self.columns[key] = ColumnType(array.dtype, array.shape[1:])
 
     def blocks(self, choice: Choice) -> Iterator[Block]:
         arrays = {name: self._arrays[name] for names in choice.values() for name in names}
@@ -116,25 +116,25 @@ class NamedArrays(Source):
             yield Block(self._join(choice, by_name.__getitem__), done / total)
 
 
-class ArrayTable(Source):
+class ArrayTable(PackSource):
     """One array as a table: a matrix with columns numbered from 1, or a structured array."""
 
     is_table = True
     noun = "column"
 
-    def __init__(self, array: StoredArray) -> None:
+    def __init__(self, array: NumpyArray) -> None:
         super().__init__(str(array.path), array.path.stat().st_size)
         self._array = array
         if array.dtype.names:
             members = {name: array.dtype[name] for name in array.dtype.names}
-            self.columns = {name: Column(m.base, m.shape) for name, m in members.items()}
+            self.columns = {name: ColumnType(m.base, m.shape) for name, m in members.items()}
         else:
             check_width(self.name, array.shape[1])
-            self.columns = {str(i + 1): Column(array.dtype) for i in range(array.shape[1])}
+            self.columns = {str(i + 1): ColumnType(array.dtype) for i in range(array.shape[1])}
             self.notes.append("The array's columns are numbered from 1.")
 
     @staticmethod
-    def fits(array: StoredArray) -> bool:
+    def fits(array: NumpyArray) -> bool:
         return not array.dtype.hasobject and len(array.shape) == (1 if array.dtype.names else 2)
 
     def blocks(self, choice: Choice) -> Iterator[Block]:
@@ -151,20 +151,20 @@ class ArrayTable(Source):
             yield Block(fields, done / self._array.shape[0])
 
 
-def deepchem_shards(folder: Path) -> list[Source]:
+def deepchem_shards(folder: Path) -> list[PackSource]:
     """One source for each shard that a DiskDataset lists."""
     index = folder / DEEPCHEM_INDEX
     header, *rows = [r.cells for r in TextFile(index, TableFormat()).records(",")] or [[]]
     if "X" not in header:
         raise InputError(f"{index} has no column X, so it does not list a DiskDataset's shards.")
     tasks = _task_names(folder / "tasks.json")
-    shards: list[Source] = []
+    shards: list[PackSource] = []
     for number, row in enumerate(rows):
         # Old releases wrote whole paths, which are wrong once the folder has moved.
         files = {
             key: folder / Path(cell).name for key, cell in zip(header, row, strict=False) if cell
         }
-        arrays = {key: StoredArray(files[key]) for key in _DEEPCHEM_ARRAYS if key in files}
+        arrays = {key: NumpyArray(files[key]) for key in _DEEPCHEM_ARRAYS if key in files}
         if "X" in arrays and arrays["X"].shape[:1] == (0,):
             continue
         shard = NamedArrays(f"{folder} (shard {number})", arrays)

@@ -8,7 +8,7 @@ from pathlib import Path
 import h5py
 
 from hpctrain import atomic
-from hpctrain.data.sources.paths import SUFFIXES
+from hpctrain.data.sources.paths import is_data
 from hpctrain.data.writer import SHARD_NAME
 from hpctrain.errors import InputError, listing
 
@@ -16,6 +16,8 @@ SIGNATURE = {"written_by": "hpctrain pack"}
 
 
 class OutputFolder:
+    """Where the shards go. It refuses a folder in which they would harm or mix with other data."""
+
     def __init__(self, path: Path, sources: Sequence[Path]) -> None:
         self.path = path
         self._swap = path / ".pack.replaced"
@@ -69,7 +71,7 @@ class OutputFolder:
     def _earlier_shards(self) -> list[Path]:
         """What an earlier pack wrote here. Other HDF5 files would be read as shards too."""
         visible = sorted(path for path in self.path.glob("*") if not path.name.startswith("."))
-        files = [path for path in visible if SHARD_NAME.fullmatch(path.name) or _is_hdf5(path)]
+        files = [path for path in visible if SHARD_NAME.fullmatch(path.name) or is_data(path)]
         if foreign := [path.name for path in files if not _was_packed(path)]:
             raise InputError(
                 f"{self.path} holds {listing(foreign, most=3)}, which pack did not write and "
@@ -82,10 +84,6 @@ class OutputFolder:
             f"Another pack is replacing the shards in {self.path}, or was killed while it did. "
             f"If none is running, delete {self._swap} and pack again."
         )
-
-
-def _is_hdf5(path: Path) -> bool:
-    return path.is_file() and (path.suffix.lower() in SUFFIXES or h5py.is_hdf5(path))
 
 
 def _was_packed(path: Path) -> bool:

@@ -1,7 +1,6 @@
 """Tells which kind of source each path is. HDF5 files go through the reader that training uses."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -10,35 +9,34 @@ import h5py
 
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.fields import Field
-from hpctrain.data.sources.hdf5.files import open_file
-from hpctrain.data.sources.paths import SUFFIXES, find_files, natural_key
+from hpctrain.data.sources.hdf5.files import open_file, root_of
+from hpctrain.data.sources.paths import find_files, is_data, natural_key, refuse_repeats
 from hpctrain.errors import InputError, listing, near_choices
 from hpctrain.pack.arrays import (
     DEEPCHEM_INDEX,
     ArrayTable,
     NamedArrays,
-    StoredArray,
+    NumpyArray,
     deepchem_shards,
     npz_members,
 )
-from hpctrain.pack.source import Block, Choice, Column, Source
+from hpctrain.pack.source import Block, Choice, ColumnType, PackSource
 from hpctrain.pack.table import TableSource
 from hpctrain.pack.text import TableFormat
 
 
 def open_sources(
     paths: Sequence[Path], asked: Choice, table_format: TableFormat, row_axis: int
-) -> Iterator[Source]:
-    [(path, count)] = Counter(path.resolve() for path in paths).most_common(1)
-    if count > 1:
-        raise InputError(f"{path} is given {count} times, so its rows would repeat. Give it once.")
+) -> Iterator[PackSource]:
+    """The sources at these paths, in order. Neighbours of one kind may make one source."""
+    refuse_repeats(path.resolve() for path in paths)
     for kind, group in groupby(paths, _kind):
         run = list(group)
         if row_axis and kind != "hdf5":
             raise InputError(f"--row_axis is for HDF5 files, and {run[0]} is not one.")
         match kind:
             case "hdf5":
-                yield HDF5Source(run, row_axis)
+                yield ReaderSource(run, row_axis)
             case "npy":
                 yield from _npy_sources(run, asked)
             case "npz":
@@ -60,12 +58,12 @@ def _kind(path: Path) -> str:
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz"):
         return suffix[1:]
-    return "hdf5" if suffix in SUFFIXES or h5py.is_hdf5(path) else "text"
+    return "hdf5" if is_data(path) else "text"
 
 
-def _npy_sources(paths: list[Path], asked: Choice) -> list[Source]:
+def _npy_sources(paths: list[Path], asked: Choice) -> list[PackSource]:
     """Files such as x.npy and y.npy stand side by side. Any others follow one another."""
-    arrays = [StoredArray(path) for path in paths]
+    arrays = [NumpyArray(path) for path in paths]
     stems = [path.stem.lower() for path in paths]
     words = {word.lower() for words in asked.values() for word in words}
     numbered = all(word.isdecimal() for word in words) and bool(words)
@@ -84,7 +82,9 @@ def _npy_sources(paths: list[Path], asked: Choice) -> list[Source]:
     ]
 
 
-class HDF5Source(Source):
+class ReaderSource(PackSource):
+    """Files that training could read as they are."""
+
     noun = "field"
 
     def __init__(self, paths: list[Path], row_axis: int) -> None:
@@ -92,16 +92,16 @@ class HDF5Source(Source):
         super().__init__(listing(paths, most=2), sum(Path(f).stat().st_size for f in self._files))
         self._row_axis = row_axis
         self._scanned: set[str] = set()
-        root = h5py.Group(h5py.h5g.open(open_file(self._files[0]), b"/"))
+        root = root_of(open_file(self._files[0]))
         for name in sorted(root, key=natural_key):
             if isinstance(dataset := root.get(name), h5py.Dataset) and dataset.shape:
-                self.columns[name] = Column(dataset.dtype)  # Only `find` knows what is read.
+                self.columns[name] = ColumnType(dataset.dtype)  # Only `find` knows what is read.
 
     def find(self, word: str) -> list[str]:
         """Any field that the reader knows, in whose paths * stands for groups."""
         if word not in self._scanned:
             data = self._open([word])
-            self.columns[word] = Column(data.dtypes[word], data.shapes[word])
+            self.columns[word] = ColumnType(data.dtypes[word], data.shapes[word])
             self._scanned.add(word)
             if len(data.shapes) > 1:
                 self.notes.append(f"Rows of {word} are padded, and their lengths are not kept.")

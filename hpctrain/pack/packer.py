@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import h5py
 import numpy as np
@@ -13,13 +12,15 @@ import numpy as np
 from hpctrain.data.writer import ShardWriter
 from hpctrain.errors import InputError, listing
 from hpctrain.pack.folder import SIGNATURE, OutputFolder
-from hpctrain.pack.source import Block, Choice, Source, choose, unchosen
+from hpctrain.pack.source import Block, Choice, PackSource, choose, unchosen
 
 _Fields = dict[str, np.ndarray]
 
 
 @dataclass
 class Summary:
+    """What was packed, for the command to print."""
+
     choice: Choice
     notes: list[str]
     row_types: dict[str, np.dtype] = field(default_factory=dict)
@@ -30,12 +31,12 @@ class Summary:
 
 
 def pack(
-    sources: Sequence[Source],
+    sources: Sequence[PackSource],
     asked: Choice,
     out: OutputFolder,
     dtype: str | None,
     on_progress: Callable[[float], object],
-    **writer_options: Any,
+    new_writer: Callable[..., ShardWriter],
 ) -> Summary:
     """Pack the columns that were `asked` for. `on_progress` gets the bytes read so far."""
     if not sources:
@@ -56,7 +57,7 @@ def pack(
 
     attrs = {**SIGNATURE, **_column_names(sources[0], choices[0])}
     with out.staging() as staging:
-        staged = _write(blocks(), partial(ShardWriter, staging, attrs=attrs, **writer_options))
+        staged = _write(blocks(), partial(new_writer, staging, attrs=attrs))
         if not staged:
             raise InputError(f"There are no rows in {listing(s.name for s in sources)}.")
         summary.replaced = out.replace_shards(staged)
@@ -91,7 +92,7 @@ def _add_unit_weights(shard: Path, dtype: np.dtype) -> None:
             weights[chunk] = 1
 
 
-def _tally(summary: Summary, source: Source, fields: _Fields) -> None:
+def _tally(summary: Summary, source: PackSource, fields: _Fields) -> None:
     summary.rows += len(fields["x"])
     for name, values in fields.items():
         base = values.dtype if values.dtype.kind in "biuf" else np.dtype(object)
@@ -103,7 +104,7 @@ def _tally(summary: Summary, source: Source, fields: _Fields) -> None:
             )
 
 
-def _column_names(source: Source, choice: Choice) -> dict[str, list[str]]:
+def _column_names(source: PackSource, choice: Choice) -> dict[str, list[str]]:
     return {
         f"{role}_columns": [label for n in choice[role] for label in source.labels.get(n, [n])]
         for role in ("x", "y")
@@ -111,7 +112,7 @@ def _column_names(source: Source, choice: Choice) -> dict[str, list[str]]:
     }
 
 
-def _notes(sources: Sequence[Source], choices: Sequence[Choice]) -> list[str]:
+def _notes(sources: Sequence[PackSource], choices: Sequence[Choice]) -> list[str]:
     """What the user would not expect, said once however many sources it is true of."""
     notes = [note for source in sources for note in source.notes]
     left_out: dict[str, dict[str, None]] = {}
@@ -124,7 +125,7 @@ def _notes(sources: Sequence[Source], choices: Sequence[Choice]) -> list[str]:
 
 
 def common_types(
-    sources: Sequence[Source], choices: Sequence[Choice], dtype: str | None
+    sources: Sequence[PackSource], choices: Sequence[Choice], dtype: str | None
 ) -> dict[str, np.dtype]:
     """For each field of numbers, `dtype` or else the type that holds every source's values."""
 
@@ -140,7 +141,7 @@ def common_types(
 class Rows:
     """The blocks of one source. Those with a missing target or given weights have a field w."""
 
-    def __init__(self, source: Source, choice: Choice, types: dict[str, np.dtype]) -> None:
+    def __init__(self, source: PackSource, choice: Choice, types: dict[str, np.dtype]) -> None:
         self._source = source
         self._choice = choice
         self._types = types

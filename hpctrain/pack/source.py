@@ -20,7 +20,7 @@ ROLES = {"x": "inputs", "y": "targets", "w": "weights", "ids": "ids"}
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnType:
     """A table's column, or a whole array whose rows have the given shape."""
 
     dtype: np.dtype
@@ -45,7 +45,9 @@ class Block:
     lines: Sequence[int] | None = None
 
 
-class Source(ABC):
+class PackSource(ABC):
+    """Something to pack: columns that are known at once, and rows that are read later."""
+
     # A table's column called x is just a column, while an array called x is the inputs.
     is_table = False
     noun = "array"
@@ -53,7 +55,7 @@ class Source(ABC):
     def __init__(self, name: str, size: int) -> None:
         self.name = name
         self.size = size
-        self.columns: dict[str, Column] = {}
+        self.columns: dict[str, ColumnType] = {}
         self.unusable: dict[str, str] = {}  # Name, and the reason.
         self.labels: dict[str, list[str]] = {}  # Names of the numbers in one row of an array.
         self.notes: list[str] = []
@@ -95,6 +97,7 @@ class Source(ABC):
 
 
 def check_width(table: object, columns: int) -> None:
+    """Refuse a table with more columns than can be told apart by name."""
     if columns > MAX_COLUMNS:
         raise InputError(
             f"{table} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. "
@@ -102,7 +105,7 @@ def check_width(table: object, columns: int) -> None:
         )
 
 
-def choose(sources: Sequence[Source], asked: Choice) -> list[Choice]:
+def choose(sources: Sequence[PackSource], asked: Choice) -> list[Choice]:
     """Each source's columns. The first source settles whatever was not asked for."""
     first, *others = sources
     choice = _fill_in(first, _look_up(first, asked))
@@ -120,12 +123,13 @@ def choose(sources: Sequence[Source], asked: Choice) -> list[Choice]:
     return choices
 
 
-def unchosen(source: Source, choice: Choice) -> list[str]:
+def unchosen(source: PackSource, choice: Choice) -> list[str]:
+    """The columns that no field takes."""
     taken = {name for names in choice.values() for name in names}
     return [name for name in source.columns if name not in taken]
 
 
-def _look_up(source: Source, asked: Choice) -> Choice:
+def _look_up(source: PackSource, asked: Choice) -> Choice:
     return {
         field: [name for word in words for name in source.find(word)]
         for field, words in asked.items()
@@ -133,12 +137,12 @@ def _look_up(source: Source, asked: Choice) -> Choice:
     }
 
 
-def _spare(source: Source, choice: Choice) -> list[str]:
+def _spare(source: PackSource, choice: Choice) -> list[str]:
     columns = source.columns
     return [n for n in unchosen(source, choice) if columns[n].numeric and not columns[n].unnamed]
 
 
-def _fill_in(source: Source, asked: Choice) -> Choice:
+def _fill_in(source: PackSource, asked: Choice) -> Choice:
     choice = dict(asked)
     wants_targets = "x" not in asked
 
@@ -172,7 +176,7 @@ def _fill_in(source: Source, asked: Choice) -> Choice:
     return {field: choice[field] for field in ROLES if choice.get(field)}
 
 
-def _check(source: Source, choice: Choice) -> None:
+def _check(source: PackSource, choice: Choice) -> None:
     numbers = [name for field, names in choice.items() if field != "ids" for name in names]
     if repeated := [name for name, count in Counter(numbers).items() if count > 1]:
         raise InputError(f"{source.name}: {listing(repeated)} is chosen more than once.")

@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 
 from hpctrain.errors import InputError
-from hpctrain.pack.source import Block, Choice, Column, Source, check_width
+from hpctrain.pack.source import Block, Choice, ColumnType, PackSource, check_width
 from hpctrain.pack.text import (
     EITHER_MARK_ADVICE,
     SPACES,
@@ -38,7 +38,9 @@ _HEADER_ADVICE = (
 _Item = TypeVar("_Item")
 
 
-class TableSource(Source):
+class TableSource(PackSource):
+    """A CSV, TSV or whitespace table."""
+
     is_table = True
     noun = "column"
 
@@ -57,7 +59,7 @@ class TableSource(Source):
             elif not name or counts[name] > 1:
                 name = f"{name} (column {position + 1})".strip()
             dtype = np.dtype(object if position in layout.text_columns else float)
-            self.columns[name] = Column(dtype, unnamed=unnamed)
+            self.columns[name] = ColumnType(dtype, unnamed=unnamed)
             self._positions[name] = position
         if not layout.header:
             self.notes.append("Without a header, the columns are numbered from 1.")
@@ -153,7 +155,9 @@ class TableSource(Source):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TextLayout:
+    """How a text table is written."""
+
     separator: str
     header: Record | None
     first_line: int  # Where the rows start.
@@ -163,7 +167,8 @@ class Layout:
     decimal: str
 
 
-def find_layout(file: TextFile) -> Layout:
+def find_layout(file: TextFile) -> TextLayout:
+    """Works out from the first rows whatever the user did not say."""
     separator = file.given.separator or _find_separator(file)
     records = _sample(file.records(separator), lambda record: sum(map(len, record.cells)) + 1)
     shape = _Shape(file, records)
@@ -182,7 +187,9 @@ def find_layout(file: TextFile) -> Layout:
     shape = _Shape(file, rows)
     width = _reach(header) if header else max(_reach(row) for row in shape.rows)
     decimal = file.given.decimal or _find_decimal(file, shape, separator)
-    return Layout(separator, header, first_line, width, shape.cells, shape.text_columns, decimal)
+    return TextLayout(
+        separator, header, first_line, width, shape.cells, shape.text_columns, decimal
+    )
 
 
 class _Shape:

@@ -55,12 +55,16 @@ class TableFormat:
 
 
 class Record(NamedTuple):
+    """The cells of a row, and the line on which it starts."""
+
     line: int
     cells: list[str]
     comment: str | None = None  # What follows the mark. A comment has no cells.
 
 
 class TextFile:
+    """A text file, possibly compressed, that keeps count of lines for its messages."""
+
     def __init__(self, path: Path, given: TableFormat) -> None:
         self.path = path
         self.given = given

@@ -13,9 +13,9 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.serving import slots_of
 from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.hdf5.files import Stamp
-from hpctrain.data.sources.hdf5.storage import Storage
+from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
+from hpctrain.data.sources.source import Stamp, Storage
 from hpctrain.units import parse_size
 from tests.benchmarks.measure import Ratio, interleave, seconds
 
@@ -27,7 +27,7 @@ def scanned(number):
     """What the scan of a shard of 32 floats a row would give. Neighbours differ in their rows."""
     rows = ROWS_PER_SHARD + (number // 2 % 1000) * (1 if number % 2 else -1)
     column = Column(Storage("x", (rows, 32), FLOAT, True, 2048), 0, None, rows, (32,), FLOAT)
-    return ScannedFile((Stamp(f"/data/{number}.h5", 0, 0),), (RowGroup((column,), rows, 1),))
+    return ScannedFile(HDF5, (Stamp(f"/data/{number}.h5", 0, 0),), (RowGroup((column,), rows, 1),))
 
 
 def blocks_of(shards):

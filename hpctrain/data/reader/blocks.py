@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctrain.data.reader.catalog import Catalog, edges_of
+from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.sizing import ceil_div
+from hpctrain.data.sizing import ceil_div, edges_of
 from hpctrain.units import format_size
 
 DEFAULT_BUDGET = "256MiB"

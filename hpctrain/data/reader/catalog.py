@@ -9,13 +9,14 @@ import numpy as np
 
 from hpctrain._comm import Communicator, run_on_all, run_on_root
 from hpctrain.data.fields import Field, lengths_name
-from hpctrain.data.sizing import share
+from hpctrain.data.sizing import edges_of, share
 from hpctrain.data.sources.columns import TEXT, Column
 from hpctrain.data.sources.paths import Paths, find_files
 from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
 from hpctrain.errors import InputError
 
 _BYTES_PER_TEXT = 80
+_LENGTH = np.dtype(np.int64)
 
 
 class Output(NamedTuple):
@@ -39,6 +40,8 @@ class Output(NamedTuple):
 
 
 class Place(NamedTuple):
+    """A run of rows within one trajectory, counted from its start."""
+
     file: ScannedFile
     group: RowGroup
     trajectory: int
@@ -85,9 +88,11 @@ class Catalog:
     def locate(self, firsts: np.ndarray, counts: np.ndarray) -> list[Place]:
         """Where runs of rows lie, none of which crosses a trajectory's end."""
         numbers = self.group_edges.searchsorted(firsts, "right") - 1
-        within = np.divmod(firsts - self.group_edges[numbers], self.trajectory_rows[numbers])
+        in_group = firsts - self.group_edges[numbers]
+        trajectories, rows = np.divmod(in_group, self.trajectory_rows[numbers])
+        runs = np.array([numbers, trajectories, rows, counts]).T
         places = []
-        for number, trajectory, row, count in np.array([numbers, *within, counts]).T.tolist():
+        for number, trajectory, row, count in runs.tolist():
             file, group = self.groups[number]
             places.append(Place(file, group, trajectory, range(row, row + count)))
         return places
@@ -103,21 +108,16 @@ class Catalog:
                 kinds.setdefault((column.row_shape, column.dtype), (file.path, column))
             examples = list(kinds.values())
             if examples[0][1].gives_lengths:
-                yield name, Output(field, place, (), np.dtype(np.int64), gives_lengths=True)
+                yield name, Output(field, place, (), _LENGTH, gives_lengths=True)
                 continue
             shape, is_padded = _common_shape(field, examples)
             yield name, Output(field, place, shape, _common_type(examples))
             if is_padded and lengths_name(name) not in fields:
                 measure = replace(field, path=lengths_name(field.path))
-                lengths[lengths_name(name)] = Output(measure, place, (), np.dtype(np.int64), True)
+                lengths[lengths_name(name)] = Output(
+                    measure, place, (), _LENGTH, gives_lengths=True
+                )
         yield from lengths.items()
-
-
-def edges_of(sizes: np.ndarray) -> np.ndarray:
-    """Where each of these pieces starts when they are laid end to end, and where the last ends."""
-    edges = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=edges[1:])
-    return edges
 
 
 def _common_type(examples: list[tuple[str, Column]]) -> np.dtype:

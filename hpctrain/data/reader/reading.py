@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from types import EllipsisType
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -18,8 +19,7 @@ from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.reader.catalog import Catalog, Output, Place
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import ceil_div, share
-from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, require_unchanged
-from hpctrain.data.sources.hdf5.source import OpenFile
+from hpctrain.data.sources.source import Source, require_unchanged
 from hpctrain.errors import InputError
 
 # Smaller rows cost less to copy than to place one by one.
@@ -27,9 +27,6 @@ SMALLEST_SCATTERED_ROW = 4096
 
 _PAGE_BYTES = 2**23
 _FEWEST_PAGES_PER_ROUND = 8
-# Positions within one block, from and to; the rows that they go into, and from where on.
-Request = tuple[int, int, Batch, int]
-
 _SHARED_AT_ONCE = 2**25
 
 
@@ -101,6 +98,15 @@ class _Page:
         self.rows = [self.memory[start : start + row_bytes] for start in range(0, size, row_bytes)]
 
 
+class Request(NamedTuple):
+    """Positions within one block, and the rows that they go into, from `at` on."""
+
+    start: int
+    stop: int
+    into: Batch
+    at: int
+
+
 @dataclass(frozen=True)
 class Table:
     """Some rows and fields of a catalog. It holds no handles, so it forks and pickles."""
@@ -109,11 +115,20 @@ class Table:
     selection: Selection
     outputs: Mapping[str, Output]
     blocks: Blocks
+    budget: int
+
+    @classmethod
+    def plan(
+        cls, catalog: Catalog, selection: Selection, outputs: Mapping[str, Output], budget: int
+    ) -> "Table":
+        """The table with blocks that suit the budget."""
+        return cls(catalog, selection, outputs, Blocks.plan(catalog, selection, budget), budget)
 
     def __len__(self) -> int:
         return len(self.selection)
 
     def allocate(self, rows: int, without: Container[str] = ()) -> Batch:
+        """Room for so many rows."""
         arrays = {
             name: aligned((rows, *output.shape), output.dtype)
             for name, output in self.outputs.items()
@@ -122,9 +137,10 @@ class Table:
         return Batch(arrays, np.empty(rows, np.int64))
 
     def read(self, start: int, stop: int) -> Batch:
+        """The rows at these positions, whatever the budget."""
         rows = self.allocate(stop - start)
         pieces = cut(self.blocks.edges.data, start, stop)
-        self.fill([(low, high, rows, low - start) for _, low, high in pieces])
+        self.fill([Request(low, high, rows, low - start) for _, low, high in pieces])
         return rows
 
     def read_together(self, comm: Communicator) -> Batch:
@@ -144,12 +160,12 @@ class Table:
 
     def fill(self, requests: Sequence[Request]) -> None:
         """Serve requests in rising order with one file open at a time, each opened once."""
-        ends = np.array([(start, stop - 1) for start, stop, *_ in requests], np.int64)
+        ends = np.array([(request.start, request.stop - 1) for request in requests], np.int64)
         firsts, lasts = self.selection.rows_at(ends.reshape(-1, 2).T)
         places = self.catalog.locate(firsts, lasts - firsts + 1)
         placed = zip(places, requests, firsts.tolist(), strict=True)
-        for stamps, in_one_file in groupby(placed, lambda item: item[0].file.stamps):
-            file = OpenFile(stamps[0].path)
+        for scanned, in_one_file in groupby(placed, lambda item: item[0].file):
+            file = scanned.source(scanned.path)
             try:
                 for place, request, first in in_one_file:
                     self._read_fields(file, place, request, first)
@@ -157,22 +173,23 @@ class Table:
                 file.close()
                 # Afterwards, so that no row of a changed file is served, and so that a failed
                 # read is blamed on the change.
-                require_unchanged(stamps)
+                require_unchanged(scanned.stamps)
 
-    def _read_fields(self, file: OpenFile, place: Place, request: Request, first: int) -> None:
-        start, stop, into, at = request
-        part, rows = slice(at, at + stop - start), place.rows
-        if len(rows) == stop - start:
-            into.index[part], kept = np.arange(first, first + len(rows)), None
+    def _read_fields(self, file: Source, place: Place, request: Request, first: int) -> None:
+        into, rows, count = request.into, place.rows, request.stop - request.start
+        part = slice(request.at, request.at + count)
+        if len(rows) == count:
+            into.index[part] = np.arange(first, first + count)
+            kept = None
         else:
-            into.index[part] = self.selection.rows_at(np.arange(start, stop))
+            into.index[part] = self.selection.rows_at(np.arange(request.start, request.stop))
             kept = into.index[part] - first
         for name, output in self.outputs.items():
             try:
                 _read_kept(file, place, output, kept, into[name][part])
             except InputError:
                 raise
-            except HDF5_ERRORS as error:
+            except file.errors as error:
                 path = place.group.columns[output.column].storage.path
                 raise InputError(
                     f"In {file.path}, rows {rows[0]} to {rows[-1]} of {path!r} cannot be read "
@@ -181,7 +198,7 @@ class Table:
 
 
 def _read_kept(
-    file: OpenFile, at: Place, output: Output, kept: np.ndarray | None, out: np.ndarray | Scattered
+    file: Source, at: Place, output: Output, kept: np.ndarray | None, out: np.ndarray | Scattered
 ) -> None:
     """Where the selection has gaps, `kept` says which of the place's rows it holds."""
     if isinstance(out, Scattered):
@@ -199,7 +216,7 @@ def _read_kept(
     out[...] = whole if kept is None else whole.take(kept, axis=0)
 
 
-def _read_output(file: OpenFile, at: Place, output: Output, out: np.ndarray) -> None:
+def _read_output(file: Source, at: Place, output: Output, out: np.ndarray) -> None:
     column, rows, steps = at.group.columns[output.column], at.rows, output.field.steps
     if output.gives_lengths:
         column = column._replace(gives_lengths=True)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from hpctrain.data.order import Purpose, generator
-from hpctrain.data.reader.catalog import edges_of
+from hpctrain.data.sizing import ceil_div, edges_of
 from hpctrain.errors import InputError
 
 # Past this many held-out rows, runs of neighbours are held out. The split then stays small,
@@ -27,6 +27,7 @@ class Selection:
         return int(self._edges[-1])
 
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
+        """The rows that are at these positions."""
         if len(self.starts) == 1:
             return positions + self.starts[0]
         ranges = self._edges.searchsorted(positions, "right") - 1
@@ -48,13 +49,15 @@ class Selection:
         return Selection(starts, starts + np.diff(cuts)[kept])
 
     def complement(self, total: int) -> "Selection":
+        """The other rows below `total`."""
         return Selection(np.append(0, self.stops), np.append(self.starts, total))
 
 
 def hold_out_rows(rows: int, fraction: float, seed: int) -> Selection:
+    """That share of the rows, spread over all of them."""
     wanted = _held_out_count(rows, fraction, "row")
     run = 1 + wanted // MOST_HELD_OUT_RUNS
-    runs = -(-wanted // run)
+    runs = ceil_div(wanted, run)
     starts = _spread_sample(rows // run, min(runs, rows // run), seed) * run
     stops = starts + run
     stops[-1] -= max(0, len(starts) * run - wanted)
@@ -62,6 +65,7 @@ def hold_out_rows(rows: int, fraction: float, seed: int) -> Selection:
 
 
 def hold_out_trajectories(edges: np.ndarray, fraction: float, seed: int) -> Selection:
+    """The rows of that share of the trajectories, which lie between `edges`."""
     wanted = _held_out_count(len(edges) - 1, fraction, "trajectory")
     chosen = _spread_sample(len(edges) - 1, wanted, seed)
     return Selection(edges[chosen], edges[chosen + 1])

@@ -11,10 +11,11 @@ from hpctrain.data.sizing import share
 from hpctrain.errors import InputError
 
 # Gives, for each of the steps, the rows in the slots.
-Source = Callable[[Epoch, range, range], Iterator[Batch]]
+Supply = Callable[[Epoch, range, range], Iterator[Batch]]
 
 
 def from_memory(rows: Batch, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
+    """A `Supply` over rows that are all in memory."""
     order, size = epoch.permutation(), epoch.batch_size
     whole = epoch.rows // size
     by_step = order[: whole * size].reshape(whole, size)
@@ -24,6 +25,7 @@ def from_memory(rows: Batch, epoch: Epoch, slots: range, steps: range) -> Iterat
 
 
 def count_steps(rows: int, batch_size: int, drop_last: bool = False) -> int:
+    """The global batches of one epoch."""
     return rows // batch_size if drop_last else Epoch(rows, batch_size).steps
 
 
@@ -37,7 +39,7 @@ def slots_of(width: int, rank: int, size: int, worker: int = 0, workers: int = 1
 
 
 def serve(
-    source: Source,
+    supply: Supply,
     epoch: Epoch,
     place: tuple[int, ...],
     start: int = 0,
@@ -51,18 +53,18 @@ def serve(
     slots = slots_of(epoch.batch_size if allow_duplicates else narrowed.batch_size, *place)
     if not steps:
         return iter(())
-    batches = source(narrowed, slots[: max(0, epoch.rows - slots.start)], steps)
+    batches = supply(narrowed, slots[: max(0, epoch.rows - slots.start)], steps)
     if not allow_duplicates:
         return batches
-    return (_filled(batch, source, narrowed, slots) for batch in batches)
+    return (_filled(batch, supply, narrowed, slots) for batch in batches)
 
 
-def _filled(batch: Batch, source: Source, epoch: Epoch, slots: range) -> Batch:
+def _filled(batch: Batch, supply: Supply, epoch: Epoch, slots: range) -> Batch:
     """Only the last batch can lack rows. It gets them from the first."""
     missing = slots[len(batch.index) :]
     if not missing:
         return batch
     wanted = (np.array(missing) + (epoch.steps - 1) * epoch.batch_size) % epoch.rows
     first_slots = range(wanted.min(), wanted.max() + 1)
-    (first,) = source(epoch, first_slots, range(1))
+    (first,) = supply(epoch, first_slots, range(1))
     return join([batch, take(first, wanted - first_slots.start)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,13 @@ from hpctrain.data.order import Epoch, InLanes, InOrder, Round
 from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, Request, Table
 from hpctrain.data.sizing import share
 
+_Copy = tuple[Batch, Batch]  # To, and from.
+
 
 def stream(
     table: Table, epoch: Epoch, slots: range, steps: range, lanes: int | None, readers: int
 ) -> Iterator[Batch]:
+    """The rows in `slots` for each of `steps`. With `readers`, threads read a round ahead."""
     blocks = table.blocks
     order: InLanes | InOrder
     if epoch.shuffle:
@@ -24,12 +27,12 @@ def stream(
     else:
         order = InOrder(epoch, slots, blocks.round_rows, blocks.edges)
     numbers = range(steps[0] // order.steps_each, steps[-1] // order.steps_each + 1)
-    loader = _Loader(table, order, steps)
-    for batches in loader.ahead(numbers, readers) if readers else loader.on_demand(numbers):
+    rounds = _RoundReader(table, order, steps)
+    for batches in rounds.ahead(numbers, readers) if readers else rounds.on_demand(numbers):
         yield from batches
 
 
-class _Loader:
+class _RoundReader:
     """Loads a round's rows into a pool, and gives those of its batches that are among `steps`."""
 
     def __init__(self, table: Table, order: InLanes | InOrder, steps: range) -> None:
@@ -65,20 +68,18 @@ class _Loader:
         self, number: int, pool: Batch, threads: ThreadPoolExecutor | None = None, readers: int = 1
     ) -> Iterator[Batch]:
         plan = self._order.round(number)
-        first, stop = (
-            max(plan.steps.start, self._steps.start),
-            min(plan.steps.stop, self._steps.stop),
-        )
+        first = max(plan.steps.start, self._steps.start)
+        stop = min(plan.steps.stop, self._steps.stop)
         # Only the epoch's last step can be short.
         short = len(self._order.slots) - self._order.epoch.filled(stop - 1, self._order.slots)
         picks = plan.picks[first - plan.steps.start : stop - plan.steps.start]
-        targets: dict[str, Any] = dict(pool)
+        targets: dict[str, Any] = dict(pool)  # `Scattered` rows stand in for some arrays.
         placed = {}
         for name, pages in self._pages.items():
             wanted = picks.ravel()[: picks.size - short]
             targets[name], placed[name] = pages.lend(wanted, len(pool.index), len(picks))
         requests, copies = self._requests(plan, Batch(targets, pool.index))
-        requests.sort(key=itemgetter(0))
+        requests.sort(key=attrgetter("start"))
         parts = [share(len(requests), reader, readers) for reader in range(readers)]
         mine, *others = [requests[part.start : part.stop] for part in parts]
         helping = [threads.submit(self._table.fill, part) for part in others] if threads else []
@@ -97,10 +98,10 @@ class _Loader:
             batch.update({name: next(steps)[: len(batch.index)] for name, steps in placed.items()})
             yield Batch({name: batch[name] for name in self._table.outputs}, batch.index)
 
-    def _requests(self, plan: Round, pool: Batch) -> tuple[list[Request], list[tuple[Batch, ...]]]:
+    def _requests(self, plan: Round, pool: Batch) -> tuple[list[Request], list[_Copy]]:
         """What to read from files, and what to copy into the pool once that is read."""
         requests: list[Request] = []
-        copies: list[tuple[Batch, ...]] = []
+        copies: list[_Copy] = []
         pooled = 0
         for start, stop, lane, until in plan.reads:
             at, pooled = pooled, pooled + stop - start
@@ -110,10 +111,10 @@ class _Loader:
             elif self._keeps_leftovers and stop < until:
                 kept = self._table.allocate(until - start)
                 self._leftovers[lane] = start, kept
-                requests.append((start, until, kept, 0))
+                requests.append(Request(start, until, kept, 0))
                 copies.append((view(pool, at, pooled), view(kept, 0, stop - start)))
             else:
-                requests.append((start, stop, pool, at))
+                requests.append(Request(start, stop, pool, at))
         return requests, copies
 
 

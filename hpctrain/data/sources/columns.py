@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctrain.data.sources.conventions import Packing
-from hpctrain.data.sources.hdf5.source import OpenFile
-from hpctrain.data.sources.hdf5.storage import Storage
+from hpctrain.data.sources.source import Source, Storage
 
 TEXT = np.dtype(object)
 MARK_EVERY = 4096
@@ -20,6 +19,8 @@ class EndToEnd(NamedTuple):
 
 
 class Column(NamedTuple):
+    """A field's view of one stored array, as rows."""
+
     storage: Storage
     row_axis: int | None  # Axes are the dataset's. None makes one value serve every row.
     trajectory_axis: int | None
@@ -34,6 +35,7 @@ class Column(NamedTuple):
 
     @property
     def trajectories(self) -> int | None:
+        """How many the array holds, or None if it has no axis for them."""
         return None if self.trajectory_axis is None else self.storage.shape[self.trajectory_axis]
 
     @property
@@ -51,7 +53,7 @@ class Column(NamedTuple):
         stored_rows = self.storage.shape[self.row_axis]
         return max(1, min(chunks[self.row_axis], stored_rows) * self.rows // max(stored_rows, 1))
 
-    def read(self, file: OpenFile, trajectory: int, rows: range, out: np.ndarray) -> None:
+    def read(self, file: Source, trajectory: int, rows: range, out: np.ndarray) -> None:
         """Fill `out`, which may be of a wider type and, for padding, have longer rows."""
         if self.gives_lengths:
             out[...] = self._lengths(file, trajectory, rows)
@@ -67,7 +69,7 @@ class Column(NamedTuple):
         else:
             out[...] = self.values(file, trajectory, rows)
 
-    def values(self, file: OpenFile, trajectory: int, rows: range) -> np.ndarray:
+    def values(self, file: Source, trajectory: int, rows: range) -> np.ndarray:
         """Decoded values with the row axis first. A constant gives one row."""
         box = [range(length) for length in self.storage.shape]
         if self.row_axis is not None:
@@ -91,12 +93,12 @@ class Column(NamedTuple):
         is_alike = (row_shape, dtype) == (self.storage.shape[1:], self.storage.dtype)
         return is_plain and is_alike and dtype != TEXT and not self.is_ragged
 
-    def _lengths(self, file: OpenFile, trajectory: int, rows: range) -> np.ndarray | int:
+    def _lengths(self, file: Source, trajectory: int, rows: range) -> np.ndarray | int:
         if self.end_to_end:
             return self.end_to_end.lengths.values(file, 0, rows).ravel()
         return self._ragged(file, trajectory, rows)[0] if self.is_vlen else self.row_shape[0]
 
-    def _ragged(self, file: OpenFile, trajectory: int, rows: range) -> tuple[np.ndarray, ...]:
+    def _ragged(self, file: Source, trajectory: int, rows: range) -> tuple[np.ndarray, np.ndarray]:
         """The rows' lengths, and their values end to end."""
         if self.end_to_end is None:
             arrays = self.values(file, trajectory, rows).ravel()

@@ -1,10 +1,11 @@
-"""What netCDF and MATLAB mean by the attributes that they put on a dataset."""
+"""What netCDF's conventions mean by an array's attributes, in whichever format it is stored."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-import h5py
 import numpy as np
 
+from hpctrain.data.sources.source import Found
 from hpctrain.errors import InputError
 
 # netCDF fills unwritten floats with this and records it in no attribute.
@@ -31,16 +32,18 @@ class Packing(NamedTuple):
         return values
 
 
-def packing_of(dataset: h5py.Dataset, stored: np.dtype) -> Packing | None:
-    if stored.kind not in "iuf":
+def packing_of(found: Found, stored: np.dtype) -> Packing | None:
+    """How to decode values of the type `stored`, or None if they are as they seem."""
+    attributes = found.attributes
+    if attributes is None or stored.kind not in "iuf":
         return None
-    scale, offset = _numbers(dataset, "scale_factor"), _numbers(dataset, "add_offset")
+    scale, offset = numbers_in(attributes, "scale_factor"), numbers_in(attributes, "add_offset")
     if scale.size > 1 or offset.size > 1:
         raise InputError("has more than one scale_factor or add_offset. Set decode to false.")
-    fills = [*_numbers(dataset, "_FillValue"), *_numbers(dataset, "missing_value")]
-    if stored.kind == "f" and dataset.dtype == stored and dataset.fillvalue == _NETCDF_FLOAT_FILL:
-        fills.append(dataset.fillvalue)
-    unsigned = _text(dataset, "_Unsigned").lower() == "true" and stored.kind == "i"
+    fills = [*numbers_in(attributes, "_FillValue"), *numbers_in(attributes, "missing_value")]
+    if stored.kind == "f" and found.storage.dtype == stored and found.fill == _NETCDF_FLOAT_FILL:
+        fills.append(np.float64(_NETCDF_FLOAT_FILL))
+    unsigned = text_in(attributes, "_Unsigned").lower() == "true" and stored.kind == "i"
     if not (scale.size or offset.size or fills or unsigned):
         return None
     return Packing(
@@ -52,23 +55,13 @@ def packing_of(dataset: h5py.Dataset, stored: np.dtype) -> Packing | None:
     )
 
 
-def is_from_matlab(dataset: h5py.Dataset) -> bool:
-    return "MATLAB_class" in dataset.attrs
-
-
-def refuse_lookalikes(dataset: h5py.Dataset) -> None:
-    """Some datasets read as numbers without an error, but those numbers are not data."""
-    if _numbers(dataset, "MATLAB_empty").any():
-        raise InputError("is an empty MATLAB array. Choose another field or leave this file out.")
-    if _text(dataset, "MATLAB_class") == "char":
-        raise InputError("is MATLAB text (char), not numbers. Choose another field.")
-
-
-def _numbers(dataset: h5py.Dataset, name: str) -> np.ndarray:
-    values = np.ravel(dataset.attrs.get(name, ()))
+def numbers_in(attributes: Mapping[str, object], name: str) -> np.ndarray:
+    """An attribute's numbers: none, if it is missing or holds something else."""
+    values = np.asarray(attributes.get(name, ())).ravel()
     return values if values.dtype.kind in "iuf" else np.empty(0)
 
 
-def _text(dataset: h5py.Dataset, name: str) -> str:
-    value = dataset.attrs.get(name, "")
+def text_in(attributes: Mapping[str, object], name: str) -> str:
+    """An attribute as text, which is empty if it is missing."""
+    value = attributes.get(name, "")
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -2,26 +2,15 @@
 
 import glob
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-import h5py
-
+from hpctrain.data.sources.formats import SOURCES
+from hpctrain.data.sources.source import natural_key
 from hpctrain.errors import InputError, near_choices
 
-PathLike = str | os.PathLike[str]
-Paths = PathLike | Iterable[PathLike]
-
-# In a folder these are shards, so a damaged one is an error. Other files count if they are HDF5.
-SUFFIXES = (".h5", ".hdf5", ".he5", ".nc", ".nc4", ".nxs")
-
-
-def natural_key(name: str) -> tuple[list[int | str], str]:
-    """Sorts `run2` before `run10`."""
-    parts = re.split(r"([0-9]+)", name)
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def find_files(paths: Paths) -> list[str]:
@@ -33,32 +22,37 @@ def find_files(paths: Paths) -> list[str]:
         files = [file for path in given for file in _expand(Path(path).expanduser())]
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    file, count = Counter(files).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{file} is given {count} times, so its rows would repeat. Give it once.")
+    refuse_repeats(files)
     return files
 
 
+def refuse_repeats(files: Iterable[str | Path]) -> None:
+    """No file may be given twice."""
+    [(file, count)] = Counter(files).most_common(1)
+    if count > 1:
+        raise InputError(f"{file} is given {count} times, so its rows would repeat. Give it once.")
+
+
+def is_data(entry: Path | os.DirEntry[str]) -> bool:
+    """Whether some source reads this. A folder may be one store, and not a list of files."""
+    return any(source.recognises(entry) for source in SOURCES)
+
+
 def _expand(path: Path) -> list[str]:
-    if path.is_dir():
-        return _files_in(path)
-    if path.exists():
-        return [str(path.absolute())]
-    matches = sorted(glob.glob(str(path), recursive=True), key=natural_key)  # noqa: PTH207
+    matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
     if not matches:
         raise InputError(_nothing_at(path))
-    here = Path.cwd()
-    return [
-        file
-        for match in map(here.joinpath, matches)
-        for file in (_files_in(match) if match.is_dir() else [str(match)])
-    ]
+    files = []
+    for match in map(Path, sorted(matches, key=natural_key)):
+        is_folder = match.is_dir() and not is_data(match)
+        files += _files_in(match) if is_folder else [str(match.absolute())]
+    return files
 
 
 def _files_in(folder: Path) -> list[str]:
     with os.scandir(folder.absolute()) as listing:
         entries = [entry for entry in listing if not entry.name.startswith(".")]
-    shards = [entry for entry in entries if not entry.is_dir() and _is_shard(entry)]
+    shards = [entry for entry in entries if is_data(entry)]
     if shards:
         return [entry.path for entry in sorted(shards, key=lambda e: natural_key(e.name))]
     remedy = (
@@ -67,10 +61,6 @@ def _files_in(folder: Path) -> list[str]:
         else "`hpctrain pack` makes them from tables and arrays."
     )
     raise InputError(f"The folder {folder} holds no HDF5 files. {remedy}")
-
-
-def _is_shard(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(SUFFIXES) or (entry.is_file() and h5py.is_hdf5(entry.path))
 
 
 def _nothing_at(path: Path) -> str:

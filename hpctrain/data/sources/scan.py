@@ -5,16 +5,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-import h5py
 import numpy as np
-from h5py import h5a, h5f
 
 from hpctrain.data.fields import LENGTHS, Field
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
-from hpctrain.data.sources.conventions import packing_of, refuse_lookalikes
-from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Found, Stamp, find, open_file
-from hpctrain.data.sources.hdf5.source import OpenFile
-from hpctrain.data.sources.hdf5.storage import Storage, constant_record, describe_storage
+from hpctrain.data.sources.conventions import packing_of
+from hpctrain.data.sources.formats import source_of
+from hpctrain.data.sources.source import Found, Source, Stamp, Stars
 from hpctrain.errors import InputError, listing, near_choices
 
 
@@ -27,6 +24,9 @@ class RowGroup(NamedTuple):
 
 
 class ScannedFile(NamedTuple):
+    """All that the reader keeps of a file between reads."""
+
+    source: type[Source]
     stamps: tuple[Stamp, ...]  # The shard's, then those of the files that it refers to.
     groups: tuple[RowGroup, ...]
 
@@ -36,15 +36,12 @@ class ScannedFile(NamedTuple):
 
 
 def scan_files(paths: Iterable[str], fields: Iterable[Field]) -> list[ScannedFile]:
-    return list(map(_Scan(list(fields)).scan, paths))
+    """Each file's groups of rows. Whatever can be known to fail in reading fails here."""
+    return list(map(_Scanner(list(fields)).scan, paths))
 
 
-class _Scan:
+class _Scanner:
     """Most shards are laid out like the one before, and then share its description."""
-
-    path: str
-    file: h5f.FileID
-    other_files: set[str]
 
     def __init__(self, fields: list[Field]) -> None:
         self._fields = fields
@@ -52,119 +49,106 @@ class _Scan:
         self._last_columns: dict[tuple[Field, str], Column] = {}
 
     def scan(self, path: str) -> ScannedFile:
-        self.path, self.file, self.other_files = path, open_file(path), set()
-        try:
-            stamp = Stamp.of(path)
-            groups = tuple(self._groups())
-            return ScannedFile((stamp, *map(Stamp.of, sorted(self.other_files))), groups)
-        except InputError as error:
-            raise InputError(f"In {path}, {error}") from None
-        except HDF5_ERRORS as error:
-            raise InputError(f"{path} is damaged ({error}). Copy or write it again.") from error
-        finally:
-            del self.file
+        with closing(source_of(path)) as file:
+            file.open()
+            try:
+                stamp = Stamp.of(path)
+                groups = tuple(self._groups(file))
+                others = map(Stamp.of, sorted(file.other_files))
+                return ScannedFile(type(file), (stamp, *others), groups)
+            except InputError as error:
+                raise InputError(f"In {path}, {error}") from None
+            except file.errors as error:
+                raise InputError(f"{path} is damaged ({error}). Copy or write it again.") from error
 
-    def _groups(self) -> Iterator[RowGroup]:
-        matches = [self._columns(field) for field in self._fields]
+    def _groups(self, file: Source) -> Iterator[RowGroup]:
+        matches = [self._columns(file, field) for field in self._fields]
         for columns in _aligned(self._fields, matches):
             last = self._last_group.columns
             if not (last and all(map(operator.is_, columns, last))):
                 self._last_group = _group(columns)
             yield self._last_group
 
-    def _columns(self, field: Field) -> dict[tuple[str, ...], Column]:
-        found = find(self.file, field.path)
-        columns = {stars: self._column(field, match) for stars, match in found.items()}
-        if field.lengths is not None:
-            lengths = self._columns(Field(field.lengths, decode=False))
-            if lengths.keys() != columns.keys():
-                raise InputError(f"{field.path!r} and {field.lengths!r} match different groups.")
-            columns = {stars: self._end_to_end(c, lengths[stars]) for stars, c in columns.items()}
-        return columns
+    def _columns(self, file: Source, field: Field) -> dict[Stars, Column]:
+        arrays = file.find(field.path)
+        columns = {stars: self._column(file, field, found) for stars, found in arrays.items()}
+        if field.lengths is None:
+            return columns
+        lengths = self._columns(file, Field(field.lengths, decode=False))
+        if lengths.keys() != columns.keys():
+            raise InputError(f"{field.path!r} and {field.lengths!r} match different groups.")
+        return {stars: _end_to_end(file, columns[stars], lengths[stars]) for stars in columns}
 
-    def _column(self, field: Field, found: Found) -> Column:
-        try:
-            return self._describe(field, found)
-        except InputError as error:
-            raise InputError(f"the field {found.path!r} {error}") from None
-
-    def _describe(self, field: Field, found: Found) -> Column:
-        attributed = None
-        if isinstance(found.dataset, h5py.Group):
-            storage = constant_record(found.dataset, found.path)
-        else:
-            storage = describe_storage(found.dataset, found.path, self.path, self.other_files)
-            if h5a.get_num_attrs(found.dataset):
-                attributed = h5py.Dataset(found.dataset)
-                refuse_lookalikes(attributed)
+    def _column(self, file: Source, field: Field, found: Found) -> Column:
+        key = field, found.member
         # Attributes may differ between equal layouts, and so may what an object type holds.
-        if attributed or not storage.is_raw:
-            return self._new_column(field, found.member, storage, attributed)
-        last = self._last_columns.get(key := (field, found.member))
-        if last is None or last.storage != storage:
-            last = self._last_columns[key] = self._new_column(field, found.member, storage, None)
-        return last
-
-    def _new_column(
-        self, field: Field, wanted: str, storage: Storage, attributed: h5py.Dataset | None
-    ) -> Column:
-        member, element, inner_shape, gives_lengths = _select(storage.dtype, wanted)
-        row_axis, trajectory_axis, row_shape = _axes(field, storage.shape)
-        dtype, is_vlen = _value_type(element)
-        packing = packing_of(attributed, dtype) if attributed and field.decode else None
-        column = Column(
-            storage,
-            row_axis,
-            trajectory_axis,
-            rows=1 if row_axis is None else storage.shape[row_axis],
-            row_shape=row_shape + inner_shape,
-            dtype=packing.dtype if packing else dtype,
-            member=member,
-            packing=packing,
-            is_vlen=is_vlen,
-            gives_lengths=gives_lengths,
-        )
-        if is_vlen:
-            return self._measured(column)
-        if gives_lengths and not column.row_shape and field.lengths is None:
-            raise InputError(f"has one value per row, so it has no {LENGTHS}.")
+        is_plain = found.attributes is None and found.storage.is_raw
+        if is_plain and (last := self._last_columns.get(key)) and last.storage == found.storage:
+            return last
+        try:
+            column = _new_column(file, field, found)
+        except InputError as error:
+            raise InputError(f"the field {found.storage.path!r} {error}") from None
+        if is_plain:
+            self._last_columns[key] = column
         return column
 
-    def _pieces(self, column: Column) -> Iterator[np.ndarray]:
-        with closing(OpenFile(self.path)) as file:
-            for trajectory in range(column.trajectories or 1):
-                for start in range(0, column.rows, MARK_EVERY):
-                    rows = range(start, min(start + MARK_EVERY, column.rows))
-                    yield column.values(file, trajectory, rows).ravel()
 
-    def _measured(self, column: Column) -> Column:
-        if np.prod(column.row_shape) != 1 or column.row_axis is None:
+def _new_column(file: Source, field: Field, found: Found) -> Column:
+    storage = found.storage
+    member, element, gives_lengths = _select(storage.dtype, found.member)
+    row_axis, trajectory_axis, row_shape = _axes(field, storage.shape)
+    dtype, is_vlen = _value_type(element.base)
+    packing = packing_of(found, dtype) if field.decode else None
+    column = Column(
+        storage,
+        row_axis,
+        trajectory_axis,
+        rows=1 if row_axis is None else storage.shape[row_axis],
+        row_shape=row_shape + element.shape,
+        dtype=packing.dtype if packing else dtype,
+        member=member,
+        packing=packing,
+        is_vlen=is_vlen,
+        gives_lengths=gives_lengths,
+    )
+    if is_vlen:
+        if np.prod(column.row_shape) != 1 or row_axis is None:
             raise InputError("must hold one variable-length array per row. Choose another field.")
-        longest = max((len(row) for piece in self._pieces(column) for row in piece), default=0)
+        longest = max((len(row) for piece in _pieces(file, column) for row in piece), default=0)
         return column._replace(row_shape=(longest,))
-
-    def _end_to_end(self, column: Column, lengths: Column) -> Column:
-        names = f"the lengths of {column.storage.path!r}, in {lengths.storage.path!r},"
-        if lengths.dtype.kind not in "iu" or np.prod(lengths.row_shape) != 1:
-            raise InputError(f"{names} must be one whole number per row.")
-        marks, longest = [0], 0
-        for piece in self._pieces(lengths):
-            if piece.min() < 0:
-                raise InputError(f"{names} include a negative one.")
-            marks.append(marks[-1] + int(piece.sum()))
-            longest = max(longest, int(piece.max()))
-        if marks[-1] != column.rows:
-            raise InputError(f"{names} add up to {marks[-1]:,}, but it holds {column.rows:,}.")
-        return column._replace(
-            rows=lengths.rows,
-            row_shape=(longest, *column.row_shape),
-            end_to_end=EndToEnd(lengths, np.array(marks)),
-        )
+    if gives_lengths and not column.row_shape and field.lengths is None:
+        raise InputError(f"has one value per row, so it has no {LENGTHS}.")
+    return column
 
 
-def _aligned(
-    fields: list[Field], matches: list[dict[tuple[str, ...], Column]]
-) -> list[list[Column]]:
+def _pieces(file: Source, column: Column) -> Iterator[np.ndarray]:
+    for trajectory in range(column.trajectories or 1):
+        for start in range(0, column.rows, MARK_EVERY):
+            rows = range(start, min(start + MARK_EVERY, column.rows))
+            yield column.values(file, trajectory, rows).ravel()
+
+
+def _end_to_end(file: Source, column: Column, lengths: Column) -> Column:
+    names = f"the lengths of {column.storage.path!r}, in {lengths.storage.path!r},"
+    if lengths.dtype.kind not in "iu" or np.prod(lengths.row_shape) != 1:
+        raise InputError(f"{names} must be one whole number per row.")
+    marks, longest = [0], 0
+    for piece in _pieces(file, lengths):
+        if piece.min() < 0:
+            raise InputError(f"{names} include a negative one.")
+        marks.append(marks[-1] + int(piece.sum()))
+        longest = max(longest, int(piece.max()))
+    if marks[-1] != column.rows:
+        raise InputError(f"{names} add up to {marks[-1]:,}, but it holds {column.rows:,}.")
+    return column._replace(
+        rows=lengths.rows,
+        row_shape=(longest, *column.row_shape),
+        end_to_end=EndToEnd(lengths, np.array(marks)),
+    )
+
+
+def _aligned(fields: list[Field], matches: list[dict[Stars, Column]]) -> list[list[Column]]:
     """Each group's columns. A field without stars, or with fewer, serves every group below it."""
     if not any(map(any, matches)):
         return [[match[()] for match in matches]]
@@ -184,10 +168,8 @@ def _aligned(
     return groups
 
 
-def _select(
-    dtype: np.dtype, wanted: str
-) -> tuple[tuple[str, ...], np.dtype, tuple[int, ...], bool]:
-    """Follow `a.b` into a compound type: the names, the element, its shape, and if it's lengths."""
+def _select(dtype: np.dtype, wanted: str) -> tuple[tuple[str, ...], np.dtype, bool]:
+    """Follow `a.b` into a compound type: the names, their type, and if lengths are wanted."""
     member: list[str] = []
     shape, dtype = dtype.shape, dtype.base
     while dtype.names:
@@ -197,10 +179,11 @@ def _select(
             raise InputError(f"{lacks}. {near_choices(wanted, dtype.names)}")
         name = max(fitting, key=len)
         member.append(name)
-        shape, dtype, wanted = shape + dtype[name].shape, dtype[name].base, wanted[len(name) + 1 :]
+        shape, dtype = shape + dtype[name].shape, dtype[name].base
+        wanted = wanted[len(name) + 1 :]
     if wanted not in ("", LENGTHS):
         raise InputError(f"has no member {wanted!r}, since it holds plain {dtype.name} values.")
-    return tuple(member), dtype, shape, wanted == LENGTHS
+    return tuple(member), np.dtype((dtype, shape)), wanted == LENGTHS
 
 
 def _axes(field: Field, shape: tuple[int, ...]) -> tuple[int | None, int | None, tuple[int, ...]]:
@@ -222,9 +205,9 @@ def _value_type(element: np.dtype) -> tuple[np.dtype, bool]:
     """The type in which values are given, and whether each element is an array of them."""
     if element.kind in "biufc":
         return np.dtype(element.type), False
-    if h5py.check_string_dtype(element):
+    inner = element.metadata.get("vlen") if element.metadata else None
+    if element.kind == "S" or inner is str or inner is bytes:
         return TEXT, False
-    inner = h5py.check_vlen_dtype(element)
     if inner is not None and np.dtype(inner).kind in "biufc":
         return np.dtype(np.dtype(inner).type), True
     raise InputError("holds references or opaque bytes, not numbers or text. Choose another field.")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import h5py
 import hdf5plugin  # noqa: F401  (importing it registers its filters)
 from h5py import h5d, h5f, h5p
 
-from hpctrain.data.sources.paths import natural_key
+from hpctrain.data.sources.source import Stars, natural_key
 from hpctrain.errors import InputError, near_choices
 
 # What h5py raises for a damaged file depends on the structure that is damaged.
@@ -20,34 +20,9 @@ _UNLOCKED = h5p.create(h5p.FILE_ACCESS)
 _UNLOCKED.set_file_locking(False, True)
 # Each block is read once, so a larger chunk cache would only hold memory.
 _UNLOCKED.set_cache(0, 521, 2**20, 0.75)
+
 MAX_DEPTH = 64
 _MOST_CHOICES = 2000
-
-
-class Stamp(NamedTuple):
-    """A file as it was when it was scanned."""
-
-    path: str
-    size: int
-    modified: int
-
-    @classmethod
-    def of(cls, path: str) -> "Stamp":
-        status = os.stat(path)  # noqa: PTH116
-        return cls(path, status.st_size, status.st_mtime_ns)
-
-
-def require_unchanged(stamps: Iterable[Stamp]) -> None:
-    for stamp in stamps:
-        try:
-            what = None if Stamp.of(stamp.path) == stamp else "changed"
-        except OSError as error:
-            what = f"vanished ({error.strerror})"
-        if what:
-            raise InputError(
-                f"{stamp.path} {what} while it was in use. "
-                "Leave input files alone until the job ends."
-            )
 
 
 def open_file(path: str) -> h5f.FileID:
@@ -62,6 +37,10 @@ def open_file(path: str) -> h5f.FileID:
             return h5f.open(os.fsencode(path), h5f.ACC_RDONLY)
     except OSError as error:
         raise InputError(_why_unopened(path, error)) from None
+
+
+def root_of(file: h5f.FileID) -> h5py.Group:
+    return h5py.Group(h5py.h5g.open(file, b"/"))
 
 
 def open_dataset(file: h5f.FileID, path: str, access: h5p.PropDAID | None = None) -> h5d.DatasetID:
@@ -81,23 +60,25 @@ def _why_unopened(path: str, error: OSError) -> str:
     return f"Cannot open {path}: {reason}. It is damaged or still being written."
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
+    """What a field's path leads to, and the rest of the path after a colon."""
+
     path: str
     member: str
     dataset: h5py.h5d.DatasetID | h5py.Group  # A group is one of openPMD's constant records.
 
 
-def find(file: h5f.FileID, field: str) -> dict[tuple[str, ...], Found]:
+def find(file: h5f.FileID, field: str) -> dict[Stars, Match]:
     """The field's datasets in natural order, keyed by what its stars matched."""
     try:
-        return {(): Found(field, "", open_dataset(file, field))}
+        return {(): Match(field, "", open_dataset(file, field))}
     except (KeyError, ValueError):
-        root = h5py.Group(h5py.h5g.open(file, b"/"))
+        root = root_of(file)
     colons = [match.start() for match in re.finditer(":", field)]
     for cut in [len(field), *reversed(colons)]:
         names = [name for name in field[:cut].split("/") if name]
         found = {
-            stars: Found(path, field[cut + 1 :], node if isinstance(node, h5py.Group) else node.id)
+            stars: Match(path, field[cut + 1 :], node if isinstance(node, h5py.Group) else node.id)
             for stars, path, node in _walk(root, names, (), "")
             if holds_values(node)
         }
@@ -108,6 +89,7 @@ def find(file: h5f.FileID, field: str) -> dict[tuple[str, ...], Found]:
 
 
 def holds_values(node: h5py.HLObject) -> bool:
+    """Whether this is a dataset, or a group that stands for one."""
     is_constant_record = isinstance(node, h5py.Group) and {"value", "shape"} <= set(node.attrs)
     return isinstance(node, h5py.Dataset) or is_constant_record
 
@@ -123,8 +105,8 @@ def datasets_in(group: h5py.Group, above: tuple[h5py.Group, ...] = ()) -> Iterat
 
 
 def _walk(
-    node: h5py.HLObject, names: list[str], stars: tuple[str, ...], path: str
-) -> Iterator[tuple[tuple[str, ...], str, h5py.HLObject]]:
+    node: h5py.HLObject, names: list[str], stars: Stars, path: str
+) -> Iterator[tuple[Stars, str, h5py.HLObject]]:
     if not names:
         yield stars, path, node
     elif isinstance(node, h5py.Group):
@@ -133,7 +115,7 @@ def _walk(
             yield from _walk(child, names[1:], stars + matched, f"{path}/{name}".lstrip("/"))
 
 
-def _children(group: h5py.Group, wanted: str) -> list[tuple[str, tuple[str, ...]]]:
+def _children(group: h5py.Group, wanted: str) -> list[tuple[str, Stars]]:
     if group.id.links.exists(wanted.encode()):
         return [(wanted, ())]
     if "*" not in wanted:

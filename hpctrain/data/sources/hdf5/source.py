@@ -1,79 +1,93 @@
-"""Reading a box out of a dataset by the fastest route that its storage allows."""
+"""HDF5 as a source: finding arrays, and reading boxes by the fastest route that storage allows."""
 
 import itertools
 import math
 import os
-from functools import cached_property
+from collections.abc import Mapping
+from pathlib import Path
 
 import deflate
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5p, h5s, h5z
+from h5py import h5a, h5d, h5f, h5p, h5s, h5z
 
-from hpctrain.data.sources.hdf5.files import open_dataset, open_file
-from hpctrain.data.sources.hdf5.storage import Storage
+from hpctrain.data.sources.conventions import numbers_in, text_in
+from hpctrain.data.sources.hdf5.files import (
+    HDF5_ERRORS,
+    Match,
+    find,
+    open_dataset,
+    open_file,
+    root_of,
+)
+from hpctrain.data.sources.hdf5.storage import constant_record, describe_storage
+from hpctrain.data.sources.source import Box, Found, Source, Stars, Storage, run_start
+from hpctrain.errors import InputError
 
-Box = tuple[range, ...]
-
+# In a folder these are shards, so a damaged one is an error. Other files count if they are HDF5.
+_SUFFIXES = (".h5", ".hdf5", ".he5", ".nc", ".nc4", ".nxs")
 _OWN_FILTERS = {(h5z.FILTER_DEFLATE,), (h5z.FILTER_SHUFFLE, h5z.FILTER_DEFLATE)}
-_MOST_BUFFERS = 1024  # IOV_MAX
 
 # With a chunk cache, HDF5 reads a whole chunk for a part of one, and copies it once more.
 _UNCACHED = h5p.create(h5p.DATASET_ACCESS)
 _UNCACHED.set_chunk_cache(0, 0, 0.75)
 
 
-class OpenFile:
-    """One shard, opened only in the ways that its reads need."""
+class HDF5(Source):
+    """An HDF5 file, and so also one of netCDF-4, MATLAB 7.3, NeXus or openPMD."""
+
+    errors = HDF5_ERRORS
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        self._descriptor: int | None = None
+        super().__init__(path)
+        self._file: h5f.FileID | None = None
         self._datasets: dict[str, h5d.DatasetID] = {}
 
+    @staticmethod
+    def recognises(entry: Path | os.DirEntry[str]) -> bool:
+        if entry.name.lower().endswith(_SUFFIXES):
+            return not entry.is_dir()
+        return entry.is_file() and h5py.is_hdf5(entry)
+
+    def open(self) -> h5f.FileID:
+        if self._file is None:
+            self._file = open_file(self.path)
+        return self._file
+
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
+        super().close()
         self._datasets.clear()
-        vars(self).pop("_hdf5", None)
+        self._file = None
 
-    def read(self, storage: Storage, box: Box, out: np.ndarray | None = None) -> np.ndarray:
-        """The box in its stored type. `out`, if given, is contiguous and of that shape and type."""
-        if out is None:
-            out = np.empty([len(side) for side in box], storage.dtype)
-        if not out.size:
-            return out
-        if storage.value is not None:
-            out[...] = storage.value
-        elif storage.offset is not None and (first := _run_start(storage.shape, box)) is not None:
-            buffer = out.reshape(-1).view(np.uint8).data
-            self.read_bytes(storage.offset + first * storage.dtype.itemsize, [buffer])
-        elif not (_is_ours_to_decode(storage) and self._read_chunks(storage, box, out)):
+    def has(self, path: str) -> bool:
+        return isinstance(root_of(self.open()).get(path), h5py.Dataset)
+
+    def find(self, field: str) -> dict[Stars, Found]:
+        return {stars: self._describe(match) for stars, match in find(self.open(), field).items()}
+
+    def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
+        if not (_is_ours_to_decode(storage) and self._read_chunks(storage, box, out)):
             self._read_with_hdf5(storage, box, out)
-        return out
 
-    def read_bytes(self, offset: int, buffers: list[memoryview]) -> None:
-        """Fill the buffers, which are equally long, from one run of the file."""
-        if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_RDONLY)
-        size, done = len(buffers[0]), 0
-        while done < size * len(buffers):
-            first, filled = divmod(done, size)
-            rest = buffers[first : first + _MOST_BUFFERS]
-            rest[0] = rest[0][filled:]
-            if not (count := os.preadv(self._descriptor, rest, offset + done)):
-                raise OSError("the file ends before its data does")
-            done += count
-
-    @cached_property
-    def _hdf5(self) -> h5f.FileID:
-        return open_file(self.path)
+    def _describe(self, match: Match) -> Found:
+        if isinstance(match.dataset, h5py.Group):
+            return Found(constant_record(match.dataset, match.path), match.member)
+        try:
+            storage = describe_storage(match.dataset, match.path, self.path, self.other_files)
+            if not h5a.get_num_attrs(match.dataset):
+                return Found(storage, match.member)
+            dataset = h5py.Dataset(match.dataset)
+            _refuse_lookalikes(dataset.attrs)
+        except InputError as error:
+            raise InputError(f"the field {match.path!r} {error}") from None
+        fill = dataset.fillvalue if storage.dtype.kind in "iuf" else None
+        return Found(storage, match.member, dataset.attrs, fill)
 
     def _dataset(self, path: str, access: h5p.PropDAID | None = None) -> h5d.DatasetID:
         if path not in self._datasets:
             if len(self._datasets) > 64:  # A file may hold a million groups.
                 self._datasets.clear()
-            self._datasets[path] = open_dataset(self._hdf5, path, access)
+            self._datasets[path] = open_dataset(self.open(), path, access)
         return self._datasets[path]
 
     def _read_with_hdf5(self, storage: Storage, box: Box, out: np.ndarray) -> None:
@@ -81,7 +95,7 @@ class OpenFile:
             where = tuple(slice(side.start, side.stop) for side in box)
             out[...] = h5py.Dataset(self._dataset(storage.path), readonly=True)[where]
             return
-        is_one_run = storage.chunks and _run_start(storage.shape, box) is not None
+        is_one_run = storage.chunks and run_start(storage.shape, box) is not None
         dataset = self._dataset(storage.path, _UNCACHED if is_one_run else None)
         space = dataset.get_space()
         space.select_hyperslab(tuple(side.start for side in box), out.shape)
@@ -104,22 +118,20 @@ class OpenFile:
         return True
 
 
+def _refuse_lookalikes(attributes: Mapping[str, object]) -> None:
+    """Some datasets read as numbers without an error, but those numbers are not data."""
+    if numbers_in(attributes, "MATLAB_empty").any():
+        raise InputError("is an empty MATLAB array. Choose another field or leave this file out.")
+    if text_in(attributes, "MATLAB_class") == "char":
+        raise InputError("is MATLAB text (char), not numbers. Choose another field.")
+
+
 def _is_ours_to_decode(storage: Storage) -> bool:
     if not storage.is_raw or storage.chunks is None:
         return False
     # HDF5 reads part of a plain chunk of whole rows well, but interleaves narrower ones slowly.
     splits_rows = storage.chunks[1:] != storage.shape[1:]
     return storage.filters in _OWN_FILTERS or (not storage.filters and splits_rows)
-
-
-def _run_start(shape: tuple[int, ...], box: Box) -> int | None:
-    """The box's first element, if the box is one unbroken run of the dataset's elements."""
-    first, count = 0, 1
-    for length, side in zip(shape, box, strict=True):
-        if count > 1 and len(side) < length:
-            return None
-        first, count = first * length + side.start, count * len(side)
-    return first
 
 
 def _overlaps(side: range, chunk: int) -> list[tuple[int, slice, slice]]:

@@ -4,29 +4,16 @@ import os
 from functools import lru_cache
 from pathlib import Path
 from types import EllipsisType
-from typing import NamedTuple
 
 import h5py
 import numpy as np
 from h5py import h5d, h5f, h5s, h5t, h5z
 
 from hpctrain.data.sources.hdf5.files import find, open_file
+from hpctrain.data.sources.source import Storage
 from hpctrain.errors import InputError
 
 MAX_VIRTUAL_DEPTH = 16
-
-
-class Storage(NamedTuple):
-    """A dataset's layout, kept so that reading need not ask HDF5 again."""
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    is_raw: bool  # Its bytes, once unfiltered, are numpy's bytes for `dtype`.
-    offset: int | None = None  # Where those bytes start in the shard, if they are in one piece.
-    chunks: tuple[int, ...] | None = None
-    filters: tuple[int, ...] = ()
-    value: np.generic | None = None  # Every element, when nothing else is stored.
 
 
 def describe_storage(

@@ -1,0 +1,151 @@
+"""What a file format must offer the reader. `formats.SOURCES` lists those that do."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from hpctrain.errors import InputError
+
+Box = tuple[range, ...]  # A part of an array: one range for each axis.
+Stars = tuple[str, ...]  # What the stars in a field's path matched.
+
+_MOST_BUFFERS = 1024  # IOV_MAX
+
+
+class Storage(NamedTuple):
+    """An array's layout, kept so that reading need not ask the file again."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype  # An object type says what it holds in `metadata["vlen"]`, as in h5py.
+    is_raw: bool  # Its bytes, once unfiltered, are numpy's bytes for `dtype`.
+    offset: int | None = None  # Where those bytes start in the file, if they are in one piece.
+    chunks: tuple[int, ...] | None = None
+    filters: tuple[int, ...] = ()
+    value: np.generic | None = None  # Every element, when nothing else is stored.
+
+
+class Found(NamedTuple):
+    """An array that a field's path leads to."""
+
+    storage: Storage
+    member: str  # What the path says after the array's name and a colon.
+    attributes: Mapping[str, object] | None = None
+    fill: object = None  # What the format gives for values that were never written.
+
+
+class Source(ABC):
+    """One file of some format, read-only, and opened only in the ways that its use needs.
+
+    Attributes:
+        errors: What the format's library raises for a damaged file.
+        other_files: The files that hold values of the arrays found so far, beside this one.
+    """
+
+    errors: ClassVar[tuple[type[Exception], ...]]
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.other_files: set[str] = set()
+        self._descriptor: int | None = None
+
+    @staticmethod
+    @abstractmethod
+    def recognises(entry: Path | os.DirEntry[str]) -> bool:
+        """Whether this file or folder is in the format, or is named as if it were."""
+
+    @abstractmethod
+    def open(self) -> object:
+        """Open the file now, or raise an InputError that names it and says why not."""
+
+    @abstractmethod
+    def has(self, path: str) -> bool:
+        """Whether there is an array at exactly this path, readable or not."""
+
+    @abstractmethod
+    def find(self, field: str) -> dict[Stars, Found]:
+        """The field's arrays in natural order. An InputError continues "In FILE, "."""
+
+    @abstractmethod
+    def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
+        """Fill `out`, which is contiguous, not empty, and of the box's shape and stored type."""
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def read(self, storage: Storage, box: Box, out: np.ndarray | None = None) -> np.ndarray:
+        """The box in its stored type. Plain runs of bytes bypass the format's library."""
+        if out is None:
+            out = np.empty([len(side) for side in box], storage.dtype)
+        if not out.size:
+            return out
+        if storage.value is not None:
+            out[...] = storage.value
+        elif storage.offset is not None and (first := run_start(storage.shape, box)) is not None:
+            buffer = out.reshape(-1).view(np.uint8).data
+            self.read_bytes(storage.offset + first * storage.dtype.itemsize, [buffer])
+        else:
+            self.read_box(storage, box, out)
+        return out
+
+    def read_bytes(self, offset: int, buffers: list[memoryview]) -> None:
+        """Fill the buffers, which are equally long, from one run of the file."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+        size, done = len(buffers[0]), 0
+        while done < size * len(buffers):
+            first, filled = divmod(done, size)
+            rest = buffers[first : first + _MOST_BUFFERS]
+            rest[0] = rest[0][filled:]
+            if not (count := os.preadv(self._descriptor, rest, offset + done)):
+                raise OSError("the file ends before its data does")
+            done += count
+
+
+class Stamp(NamedTuple):
+    """A file as it was when it was scanned."""
+
+    path: str
+    size: int
+    modified: int
+
+    @classmethod
+    def of(cls, path: str) -> "Stamp":
+        status = os.stat(path)  # noqa: PTH116
+        return cls(path, status.st_size, status.st_mtime_ns)
+
+
+def require_unchanged(stamps: Iterable[Stamp]) -> None:
+    """Refuse to go on with files that are no longer as they were scanned."""
+    for stamp in stamps:
+        try:
+            what = None if Stamp.of(stamp.path) == stamp else "changed"
+        except OSError as error:
+            what = f"vanished ({error.strerror})"
+        if what:
+            raise InputError(
+                f"{stamp.path} {what} while it was in use. "
+                "Leave input files alone until the job ends."
+            )
+
+
+def run_start(shape: tuple[int, ...], box: Box) -> int | None:
+    """The box's first element, if the box is one unbroken run of the array's elements."""
+    first, count = 0, 1
+    for length, side in zip(shape, box, strict=True):
+        if count > 1 and len(side) < length:
+            return None
+        first, count = first * length + side.start, count * len(side)
+    return first
+
+
+def natural_key(name: str) -> tuple[list[int | str], str]:
+    """Sorts `run2` before `run10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
