@@ -18,8 +18,7 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.fingerprint import fingerprint
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection, hold_out_rows, hold_out_trajectories
-from hpctrain.data.reader.serving import from_memory, serve, slots_of
-from hpctrain.data.reader.streaming import stream
+from hpctrain.data.reader.serving import from_memory, serve, slots_of, stream
 from hpctrain.data.sources.paths import Paths
 from hpctrain.data.sources.source import require_unchanged
 from hpctrain.errors import InputError, near_choices, require_at_least
@@ -56,7 +55,7 @@ class ShardedDataset:
         require_at_least(1, lanes=lanes)
         budget = parse_size(memory_budget)
         catalog = Catalog.scan(paths, named_fields(fields), comm)
-        table = Table.plan(catalog, Selection.first(len(catalog)), catalog.outputs, budget)
+        table = Table(catalog, Selection.first(len(catalog)), catalog.outputs, budget)
         self._hold(table, None, lanes, comm.rank, comm.size)
         self._share_if_small(comm)
         if self.rank == 0:
@@ -228,9 +227,7 @@ class ShardedDataset:
             if name not in table.outputs:
                 raise InputError(f"There is no field {name!r}. {near_choices(name, table.outputs)}")
         outputs = {name: table.outputs[name] for name in names}
-        narrowed = Table.plan(
-            table.catalog, table.selection.within(positions), outputs, table.budget
-        )
+        narrowed = Table(table.catalog, table.selection.within(positions), outputs, table.budget)
         memory = None
         if self._memory is not None:
             rows = Batch({name: self._memory[name] for name in names}, self._memory.index)

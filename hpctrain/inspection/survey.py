@@ -14,11 +14,11 @@ from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.hdf5.files import (
     HDF5_ERRORS,
     MAX_DEPTH,
+    constant_record,
     holds_values,
     open_file,
     root_of,
 )
-from hpctrain.data.sources.hdf5.storage import constant_record
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.data.sources.scan import scan_files
 from hpctrain.errors import InputError

@@ -107,22 +107,15 @@ class Request(NamedTuple):
     at: int
 
 
-@dataclass(frozen=True)
 class Table:
     """Some rows and fields of a catalog. It holds no handles, so it forks and pickles."""
 
-    catalog: Catalog
-    selection: Selection
-    outputs: Mapping[str, Output]
-    blocks: Blocks
-    budget: int
-
-    @classmethod
-    def plan(
-        cls, catalog: Catalog, selection: Selection, outputs: Mapping[str, Output], budget: int
-    ) -> "Table":
-        """The table with blocks that suit the budget."""
-        return cls(catalog, selection, outputs, Blocks.plan(catalog, selection, budget), budget)
+    def __init__(
+        self, catalog: Catalog, selection: Selection, outputs: Mapping[str, Output], budget: int
+    ) -> None:
+        self.catalog, self.selection, self.outputs = catalog, selection, outputs
+        self.budget = budget
+        self.blocks = Blocks.plan(catalog, selection, budget)
 
     def __len__(self) -> int:
         return len(self.selection)

@@ -15,12 +15,13 @@ from hpctrain.data.sources.conventions import numbers_in, text_in
 from hpctrain.data.sources.hdf5.files import (
     HDF5_ERRORS,
     Match,
+    constant_record,
+    describe_storage,
     find,
     open_dataset,
     open_file,
     root_of,
 )
-from hpctrain.data.sources.hdf5.storage import constant_record, describe_storage
 from hpctrain.data.sources.source import Box, Found, Source, Stars, Storage, run_start
 from hpctrain.errors import InputError
 
