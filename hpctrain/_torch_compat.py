@@ -1,16 +1,33 @@
-"""A base for optimizers that start fast.
+"""Every private name of torch and Horovod that hpctrain uses, and nowhere else.
 
-The methods of torch's Optimizer import its compiler on first use, which takes as long again as
-importing torch, and wrap each step in profiler hooks. These are the same methods, unwrapped.
+Where the name is only a faster way, a release that lacks it gets the public way.
 """
 
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import partial
 from inspect import unwrap
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+T = TypeVar("T")
+
+# By this attribute, a fused optimizer offers GradScaler to unscale the gradients itself.
+OFFER_TO_UNSCALE = "_step_supports_amp_scaling"
+_COMPILED_MODULE = "_orig_mod"
 
 
 class LeanOptimizer(Optimizer):
+    """A base for optimizers that start fast.
+
+    The methods of torch's Optimizer import its compiler on first use, which takes as long again
+    as importing torch, and wrap each step in profiler hooks. These are the same, unwrapped.
+    """
+
     add_param_group = unwrap(Optimizer.add_param_group)
     state_dict = unwrap(Optimizer.state_dict)
     load_state_dict = unwrap(Optimizer.load_state_dict)
@@ -18,5 +35,71 @@ class LeanOptimizer(Optimizer):
     def _patch_step_function(self) -> None:
         self._zero_grad_profile_name = type(self).__name__
 
-    def step(self, closure: Any = None) -> Any:
-        raise NotImplementedError
+
+def fused_adam_kernel(decoupled: bool) -> Callable[..., None] | None:
+    """The kernel of AdamW or Adam. Without it, torch's own class does the job."""
+    return getattr(torch, "_fused_adamw_" if decoupled else "_fused_adam_", None)
+
+
+def onednn_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
+    """`functional.linear` through oneDNN, if this torch has it."""
+    if (kernel := getattr(torch.ops.mkldnn, "_linear_pointwise", None)) is None:
+        return None
+    return lambda values, weight, bias: kernel.default(values, weight, bias, "none", [], "")
+
+
+def activation_slopes() -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    """For each activation, the gradient before it from the gradient and the value after it."""
+    aten = torch.ops.aten
+    return {
+        "relu": partial(aten.threshold_backward.default, threshold=0),
+        "tanh": aten.tanh_backward.default,
+        "sigmoid": aten.sigmoid_backward.default,
+    }
+
+
+@torch.no_grad()
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets and hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], structure: T) -> T:
+    """The same nested tuples, lists and dicts, with each tensor changed."""
+    return tree_map_only(Tensor, change, structure)
+
+
+def own_buffers(module: nn.Module) -> Mapping[str, Tensor]:
+    """For code in which a module's attributes are too slow."""
+    return module.__dict__.get("_buffers") or dict(module.named_buffers(recurse=False))
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return getattr(module, _COMPILED_MODULE, module)
+
+
+def uncompiled_name(name: str) -> str:
+    """A state dict's key as it would be without torch.compile."""
+    return name.replace(f"{_COMPILED_MODULE}.", "")
+
+
+def count_as_stepped(optimizer: Optimizer) -> None:
+    """Keep schedulers from warning that they step before the optimizer has."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    options = torch.distributed.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
+
+
+def start_horovod_sum(optimizer: Any, parameter: Tensor) -> int | None:
+    """Do what Horovod's hook does, and give the handle. With None, `synchronize` starts it."""
+    if not hasattr(optimizer, "_allreduce_grad_async"):
+        return None
+    handle, _ = optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
+    return handle

@@ -14,7 +14,7 @@ _print_now = partial(print, flush=True)
 
 
 class _Printer:
-    def __init__(self, printer: Callable[[str], Any] = _print_now) -> None:
+    def __init__(self, printer: Callable[[str], object] = _print_now) -> None:
         self._print = printer
 
 
@@ -29,7 +29,7 @@ class EpochPrinter(_Printer):
     """An epoch callback that gives one line to `printer`."""
 
     def __call__(
-        self, epoch: int, train_loss: float, test_loss: float, learning_rate: float, *_: Any
+        self, epoch: int, train_loss: float, test_loss: float, learning_rate: float, *_: object
     ) -> None:
         tested = "" if math.isnan(test_loss) else f" | Test loss: {test_loss:.6g}"
         self._print(
@@ -41,7 +41,7 @@ class TrainPrinter(_Printer):
     """A train callback that tells `printer` how the training ended."""
 
     def __call__(
-        self, epoch: int, best_epoch: int, best_loss: float, max_epochs_reached: bool, *_: Any
+        self, epoch: int, best_epoch: int, best_loss: float, max_epochs_reached: bool, *_: object
     ) -> None:
         how = "Ran all" if max_epochs_reached else "Stopped early after"
         self._print(f"{how} {epoch} epochs. The best was epoch {best_epoch}, at {best_loss:.6g}.")
@@ -61,7 +61,7 @@ class TensorBoard:
         self._writer: Any = None
 
     def __call__(
-        self, epoch: int, train_loss: float, test_loss: float, learning_rate: float, *_: Any
+        self, epoch: int, train_loss: float, test_loss: float, learning_rate: float, *_: object
     ) -> None:
         if self._writer is None:  # only now, so that only rank 0 opens a file
             from torch.utils.tensorboard import SummaryWriter

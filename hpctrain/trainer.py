@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
-from hpctrain.builders import models as networks
+from hpctrain.builders import models
 from hpctrain.builders.fields import roles_of, trained_lengths
-from hpctrain.builders.jobs import conversion_for, make_loss, require_fitting_rows
+from hpctrain.builders.fitness import require_fitting_rows
+from hpctrain.builders.jobs import make_loss
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import main_loss, optimizer_choices
 from hpctrain.builders.runtime import running
@@ -20,16 +21,19 @@ from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
 from hpctrain.loaders.randomness import borrowing_generators
-from hpctrain.models.scaled import ScaledModel
+from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.settings.values import is_object
-from hpctrain.train.evaluation import Forward, evaluate
+from hpctrain.tasks.forward import Forward
+from hpctrain.tasks.task import Supervised
+from hpctrain.train.evaluation import evaluate
+from hpctrain.train.progress import History
 from hpctrain.workflows.fitting import fit
 from hpctrain.workflows.predicting import predict
 
-History = dict[str, list[Any]]
+Model = nn.Module | Callable[..., nn.Module] | str
 
 
 class DistributedTrainer:
@@ -45,7 +49,7 @@ class DistributedTrainer:
         step_callbacks: Called with (train_loss, learning_rate, gradient_norm).
         epoch_callbacks: Called with (epoch, train_loss, test_loss, learning_rate, model, data).
         train_callbacks: Called with (epoch, best_epoch, best_loss, max_epochs_reached, history).
-        **settings: Any setting. `loss`, `optimizer` and `schedule` may be objects or factories.
+        **settings: object setting. `loss`, `optimizer` and `schedule` may be objects or factories.
 
     Attributes:
         rank: This rank.
@@ -54,19 +58,19 @@ class DistributedTrainer:
 
     def __init__(
         self,
-        model: nn.Module | Callable[..., nn.Module] | str = "mlp",
+        model: Model = "mlp",
         *,
-        comm: Any = None,
+        comm: object = None,
         transform: Callback | None = None,
         collate_fn: Callback | None = None,
         step_callbacks: Sequence[Callback] | Callback = (),
         epoch_callbacks: Sequence[Callback] | Callback = (),
         train_callbacks: Sequence[Callback] | Callback = (),
-        **settings: Any,
+        **settings: object,
     ) -> None:
         self._group = join(comm)
         self.rank, self.size = self._group.rank, self._group.size
-        self._network: ScaledModel | None = None
+        self._scaled: ScaledModel | None = None
         with failing_together(self._group):
             self._spec = RunSpec.of(
                 {"model": model, **settings},
@@ -78,7 +82,9 @@ class DistributedTrainer:
             )
 
     @classmethod
-    def restore(cls, path: str | os.PathLike[str], model: Any = None, **changes: Any) -> Self:
+    def restore(
+        cls, path: str | os.PathLike[str], model: Model | None = None, **changes: Any
+    ) -> Self:
         """The trainer of a run folder, with its weights. `fit` goes on where the run stopped.
 
         Objects that the run was given are needed again, and so is data that was not given as paths.
@@ -88,15 +94,15 @@ class DistributedTrainer:
             saved = group.run_on_root(lambda: model_file.read_model(os.fspath(path), quiet=True))
             changes = {"out": path, **({} if model is None else {"model": model}), **changes}
             trainer = cls(**overlaid(saved["settings"], changes))
-            trainer._network = model_file.rebuild(saved, trainer._spec)
+            trainer._scaled = models.restore_model(saved, trainer._spec)
         return trainer
 
     @property
     def model(self) -> nn.Module:
         """A module in original units: the model itself, or with `standardize` a wrapper of it."""
-        return self._current_network().plain
+        return self._current_model().plain
 
-    def fit(self, train: Any = None, valid: Any = None) -> History:
+    def fit(self, train: object = None, valid: object = None) -> History:
         """Train, or resume the run in `out`, and return one list for each of an epoch's numbers.
 
         Data is paths, a ShardedDataset, a tuple or dict of arrays, a map-style Dataset, or a
@@ -106,37 +112,37 @@ class DistributedTrainer:
         ranks = spec.settings.ranks or 1
         if ranks > 1 and self.size == 1 and not self._group.borrowed:
             return self._fit_on_local_ranks(ranks, spec, train, valid)
-        spec, job = fit(spec, self._group, train, valid, self._network)
+        spec, job = fit(spec, self._group, train, valid, self._scaled)
         # A rank that never had a row has not seen the inputs, and needs them to predict.
-        seen = self._group.allgather(job.network.columns)
-        job.network.columns = next(filter(None, seen), [])
-        self._spec, self._network = spec, job.network
+        seen = self._group.allgather(job.scaled.columns)
+        job.scaled.columns = next(filter(None, seen), [])
+        self._spec, self._scaled = spec, job.scaled
         return job.progress.columns()
 
-    def evaluate(self, data: Any) -> dict[str, float]:
+    def evaluate(self, data: object) -> dict[str, float]:
         """`loss` and `rows`, and `rmse`, `mae` and `r2` in original units, or `accuracy`."""
         with running(self._spec.settings, self._group) as runtime:
-            spec, network = self._spec, self._current_network().to(runtime.device)
-            choices = {} if is_object(spec.settings.optimizer) else optimizer_choices(spec)
-            dtype = networks.dtype_of(network.model)
-            loss = make_loss(
-                spec.changed(dtype=networks.name_of(dtype)), main_loss(spec, choices), runtime
-            )
-            builder = LoaderBuilder(spec, runtime, conversion_for(spec, loss, dtype))
-            loader = builder.for_one_pass(data, trained_lengths(roles_of(spec.settings), network))
-            require_fitting_rows(network, loss, loader, self._group)
-            forward = Forward(network, runtime.device, spec.settings.precision)
-            return evaluate(forward, loss, loader, self._group) or {}
+            scaled, device = self._current_model().to(runtime.device), runtime.device
+            dtype = models.dtype_of(scaled.model)
+            spec = self._spec.changed(dtype=models.setting_for(dtype))
+            settings = spec.settings
+            choices = {} if is_object(settings.optimizer) else optimizer_choices(spec)
+            loss = make_loss(main_loss(spec, choices), settings, device)
+            lengths = trained_lengths(roles_of(settings), scaled)
+            loader = LoaderBuilder(spec, runtime, dtype, loss).for_one_pass(data, lengths)
+            require_fitting_rows(scaled, loss, loader, self._group)
+            task = Supervised(Forward(scaled, device, settings.precision), loss)
+            return evaluate(task, loader, self._group) or {}
 
-    def predict(self, data: Any) -> np.ndarray | tuple[np.ndarray, ...]:
+    def predict(self, data: object) -> np.ndarray | tuple[np.ndarray, ...]:
         """One row for each of the data's, in order and in original units, on every rank."""
         with running(self._spec.settings, self._group) as runtime:
-            outputs = predict(self._spec, runtime, self._current_network(), data)
+            outputs = predict(self._spec, runtime, self._current_model(), data)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _current_network(self) -> ScaledModel:
-        if self._network is not None:
-            return self._network
+    def _current_model(self) -> ScaledModel:
+        if self._scaled is not None:
+            return self._scaled
         settings = self._spec.settings
         if (
             not isinstance(self._spec["model"], nn.Module)
@@ -144,39 +150,42 @@ class DistributedTrainer:
             or settings.init_from
         ):
             raise InputError("There is no trained model yet. Call fit, or use restore.")
-        return ScaledModel(networks.own_model(self._spec) or self._spec["model"])
+        return ScaledModel(models.own_model(self._spec) or self._spec["model"])
 
-    def _fit_on_local_ranks(self, ranks: int, spec: RunSpec, train: Any, valid: Any) -> History:
+    def _fit_on_local_ranks(
+        self, ranks: int, spec: RunSpec, train: object, valid: object
+    ) -> History:
         from hpctrain.distributed.local import run_on_ranks
 
-        work = partial(_fit_as_a_local_rank, spec, train, valid, self._network)
+        work = partial(_fit_as_a_local_rank, spec, train, valid, self._scaled)
         saved, states, history = run_on_ranks(ranks, work)
         self._spec = spec.changed(dtype=saved["settings"]["dtype"])
         with borrowing_generators():
-            self._network = model_file.rebuild(
-                saved, self._spec, self._network and self._network.model
+            self._scaled = models.restore_model(
+                saved, self._spec, self._scaled.model if self._scaled else None
             )
         for thing, state in zip(_stateful_objects(spec), states, strict=True):
             thing.load_state_dict(state)
         return history
 
 
-def load_model(run: str | os.PathLike[str], model: Any = None) -> nn.Module:
+def load_model(run: str | os.PathLike[str], model: Model | None = None) -> nn.Module:
     """A run's model on the CPU, in evaluation mode, taking and giving original units.
 
     A run that was given a model object needs `model`: that module, or its factory or name.
     """
     saved = model_file.read_model(os.fspath(run))
+    spec = RunSpec.of(saved["settings"] | ({} if model is None else {"model": model}))
     with borrowing_generators():
-        return model_file.rebuild(saved, model_file.spec_of(saved, model=model)).eval().plain
+        return models.restore_model(saved, spec).eval().plain
 
 
 def _fit_as_a_local_rank(
-    spec: RunSpec, train: Any, valid: Any, network: ScaledModel | None
-) -> tuple[dict[str, Any], list[Any], History]:
-    spec, job = fit(spec, join(), train, valid, network)
+    spec: RunSpec, train: object, valid: object, scaled: ScaledModel | None
+) -> tuple[State, list[State], History]:
+    spec, job = fit(spec, join(), train, valid, scaled)
     states = [thing.state_dict() for thing in _stateful_objects(spec)]
-    return model_file.describe(job.network, spec.settings), states, job.progress.columns()
+    return model_file.describe(job.scaled, spec.settings), states, job.progress.columns()
 
 
 def _stateful_objects(spec: RunSpec) -> list[Any]:

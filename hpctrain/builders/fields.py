@@ -8,7 +8,7 @@ from hpctrain.data.fields import lengths_name
 from hpctrain.data.sources.paths import Paths
 from hpctrain.errors import InputError, near_choices
 from hpctrain.loaders.micro_batch import FieldRoles
-from hpctrain.models.mlp import MLP
+from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.schema import Settings
 
@@ -20,24 +20,24 @@ def roles_of(settings: Settings) -> FieldRoles:
     return FieldRoles(tuple(settings.inputs), tuple(targets), tuple(settings.weights))
 
 
-def inputs_of(settings: Settings, network: ScaledModel) -> FieldRoles:
-    """The fields that a trained network reads from files."""
-    if network.columns and len(network.columns) != len(settings.inputs):
+def inputs_of(settings: Settings, scaled: ScaledModel) -> FieldRoles:
+    """The fields that a trained model reads from files."""
+    if scaled.columns and len(scaled.columns) != len(settings.inputs):
         raise InputError(
-            f"The model takes {len(network.columns)} input(s), and inputs names "
+            f"The model takes {len(scaled.columns)} input(s), and inputs names "
             f"{len(settings.inputs)}. Set inputs to one field for each, in the model's order."
         )
     return FieldRoles(tuple(settings.inputs))
 
 
-def trained_lengths(roles: FieldRoles, network: ScaledModel) -> dict[str, int]:
-    """The built-in model and the scaling take padded rows only at the length they know."""
-    model = network.model
-    if not (isinstance(model, MLP) or network.scales):
+def trained_lengths(roles: FieldRoles, scaled: ScaledModel) -> dict[str, int]:
+    """A built-in model and the scaling take padded rows only at the length they know."""
+    fixed = fixed_output_shapes(scaled.model)
+    if not (fixed or scaled.scales):
         return {}
-    inputs = [column.shape for column in network.columns]
-    scaled = [scale.mean.shape if scale else () for scale in network.target_scales]
-    targets = model.output_shapes if isinstance(model, MLP) else scaled
+    inputs = [column.shape for column in scaled.columns]
+    known = [scale.mean.shape if scale else () for scale in scaled.target_scales]
+    targets = fixed or known
     groups = (roles.inputs, inputs), (roles.targets, targets), (roles.weights, targets)
     return {
         name: shape[0]
@@ -76,7 +76,7 @@ def open_shards(
 
 
 def fitted_roles(roles: FieldRoles, data: ShardedDataset) -> FieldRoles:
-    """The layout, checked. Two fields under other names than the defaults are input and target."""
+    """The roles, checked. Two fields under other names than the defaults are input and target."""
     names = list(data.shapes)
     if roles.inputs == ("x",) and "x" not in names and len(names) <= 2:
         if roles.targets == ("y",) and len(names) == 2:

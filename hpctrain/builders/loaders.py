@@ -1,4 +1,4 @@
-"""From data in any form to feeds."""
+"""From data in any form to loaders."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,34 +19,46 @@ from hpctrain.loaders.indexed import ArrayLoader, DatasetLoader, whole_arrays
 from hpctrain.loaders.loader import Batching, Loader, ShardLoader
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch
 from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
+from hpctrain.models.builtins import BUILTINS
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
 from hpctrain.settings.run_spec import RunSpec, are_paths
+from hpctrain.tasks.losses import Loss
 
 _MOST_ARRAYS = 16
 
+# Data once it is open: a ShardedDataset, a TestDataBase, whole arrays or a map-style Dataset.
+Source = Any
+
 
 class LoaderBuilder:
-    """Makes feeds for one model. All of its methods are collective."""
+    """Makes loaders for one model, with targets as `loss` wants them. All of it is collective."""
 
     def __init__(
         self,
         spec: RunSpec,
         runtime: Runtime,
-        conversion: Conversion,
+        dtype: torch.dtype,
+        loss: Loss | None = None,
         roles: FieldRoles | None = None,
     ) -> None:
         settings = self._settings = spec.settings
-        self._group = runtime.group
+        self._group, self._transform = runtime.group, spec.transform
         self._comm = Alone() if settings.per_rank else runtime.group
+        float_targets = loss is not None and loss.kind in ("regression", "binary")
         self._batching = Batching(
-            roles or roles_of(settings), conversion, runtime.device,
-            settings.batch_size or DEFAULT_BATCH_SIZE, runtime.group.rank, runtime.working,
-            seed=settings.seed, workers=settings.workers, per_rank=settings.per_rank,
+            roles=roles or roles_of(settings),
+            conversion=Conversion(dtype, float_targets, settings.nan_as_missing),
+            device=runtime.device,
+            size=settings.batch_size or DEFAULT_BATCH_SIZE,
+            rank=runtime.group.rank,
+            working=runtime.working,
+            seed=settings.seed,
+            workers=settings.workers,
+            per_rank=settings.per_rank,
             collate_fn=spec.collate_fn,
-        )  # fmt: skip
-        self._transform = spec.transform
+        )
 
-    def for_training(self, train: Any, valid: Any) -> tuple[Loader, Loader | None]:
+    def for_training(self, train: object, valid: object) -> tuple[Loader, Loader | None]:
         settings = self._settings
         train = settings.train or None if train is None else train
         valid = settings.valid or None if valid is None else valid
@@ -54,7 +66,8 @@ class LoaderBuilder:
             raise InputError("There is no training data. Set train to files, folders or patterns.")
         if valid is not None and settings.valid_fraction:
             raise InputError("Give validation data or valid_fraction, not both.")
-        fixed_shapes = settings.model == "mlp" or settings.standardize
+        builtin = BUILTINS.get(settings.model)
+        fixed_shapes = settings.standardize or (builtin and builtin.load().traits.has_fixed_shapes)
         source, chosen, valid_loader = self._opened(train), None, None
         if valid is not None:
             shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
@@ -64,21 +77,24 @@ class LoaderBuilder:
             source, chosen, valid_loader = self._held_out(source)
         rows = self._loader(source, self._batching, chosen).rows
         batching = replace(
-            self._batching, step_freq=settings.step_freq, shuffle=settings.shuffle,
+            self._batching,
+            step_freq=settings.step_freq,
+            shuffle=settings.shuffle,
             size=settings.batch_size or compute_batch_size(rows, settings.num_batches or 1),
-            drop_last=settings.drop_last, allow_duplicates=settings.allow_duplicates,
+            drop_last=settings.drop_last,
+            allow_duplicates=settings.allow_duplicates,
             transform=self._transform,
-        )  # fmt: skip
+        )
         loader = self._loader(source, batching, chosen)
         _require_usable(loader, valid_loader, self._group.allgather(loader.rows))
         if isinstance(loader, ShardLoader) and isinstance(valid_loader, ShardLoader):
             _require_same_widths(loader, valid_loader, fixed_shapes)
         return loader, valid_loader
 
-    def for_one_pass(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Loader:
+    def for_one_pass(self, data: object, pad_to: Mapping[str, int] | None = None) -> Loader:
         return self._loader(self._opened(data, pad_to), self._batching)
 
-    def _opened(self, data: Any, pad_to: Mapping[str, int] | None = None) -> Any:
+    def _opened(self, data: object, pad_to: Mapping[str, int] | None = None) -> Source:
         if are_paths(data):
             roles = self._batching.roles
             return open_shards(data, self._settings, roles, self._comm, pad_to=pad_to)
@@ -99,7 +115,7 @@ class LoaderBuilder:
             )
         return data
 
-    def _held_out(self, source: Any) -> tuple[Any, np.ndarray | None, Loader]:
+    def _held_out(self, source: Source) -> tuple[Source, np.ndarray | None, Loader]:
         fraction, seed = self._settings.valid_fraction, self._settings.split_seed
         if isinstance(source, TestDataBase):
             raise InputError(
@@ -113,7 +129,9 @@ class LoaderBuilder:
         kept, held = (s.rows_at(np.arange(len(s))) for s in (selection.complement(rows), selection))
         return source, kept, self._loader(source, self._batching, held)
 
-    def _loader(self, source: Any, batching: Batching, chosen: np.ndarray | None = None) -> Loader:
+    def _loader(
+        self, source: Source, batching: Batching, chosen: np.ndarray | None = None
+    ) -> Loader:
         if isinstance(source, ShardedDataset):
             return ShardLoader(
                 source, replace(batching, roles=fitted_roles(batching.roles, source))
@@ -125,7 +143,7 @@ class LoaderBuilder:
         )
 
 
-def _lists_as_arrays(data: Any) -> Any:
+def _lists_as_arrays(data: object) -> object:
     """Nested lists of plain numbers are rows, and must not be taken for several members."""
     if isinstance(data, tuple):
         return tuple(map(_lists_as_arrays, data))
@@ -142,7 +160,7 @@ def _lists_as_arrays(data: Any) -> Any:
         return data
 
 
-def _are_arrays(data: Any) -> bool:
+def _are_arrays(data: object) -> bool:
     """A list may also be a map-style dataset of (input, target) pairs."""
     if isinstance(data, list):
         return len(data) <= _MOST_ARRAYS and all(hasattr(member, "shape") for member in data)
@@ -167,7 +185,7 @@ def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int
         )
 
 
-def _require_same_widths(train: ShardLoader, valid: ShardLoader, fixed_shapes: bool | None) -> None:
+def _require_same_widths(train: ShardLoader, valid: ShardLoader, fixed_shapes: object) -> None:
     for name, shape in train.data.shapes.items():
         if fixed_shapes and valid.data.shapes.get(name, shape) != shape:
             raise InputError(

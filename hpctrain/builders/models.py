@@ -1,31 +1,35 @@
-"""From settings and data to an untrained network."""
+"""From settings and data to a new model, or from a saved one back to that."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hpctrain.builders.survey import first_row, measure_labels, measure_scales
+from hpctrain._torch_compat import uncompiled_name
+from hpctrain.builders.survey import Labels, first_row, measure_scales
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, near_choices
+from hpctrain.errors import InputError, listing, near_choices
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
-from hpctrain.models.mlp import MLP
-from hpctrain.models.scaled import ScaledModel
+from hpctrain.models.base import Shape, traits_of
+from hpctrain.models.builtins import BUILTINS
+from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State
 from hpctrain.settings.run_spec import RunSpec
+from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
 from hpctrain.tasks.losses import Loss
 
+_MOST_CLASSES = 1_000_000
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
 def own_model(spec: RunSpec) -> nn.Module | None:
-    """The user's module in the dtype that was asked for, or None for the built-in one."""
+    """The user's module in the dtype that was asked for, or None for a built-in one."""
     given, settings = spec["model"], spec.settings
-    if given == "mlp":
+    if settings.model in BUILTINS:
         return None
     if not isinstance(given, nn.Module):
         factory = find("model", given) if isinstance(given, str) else given
@@ -49,6 +53,11 @@ def convert(model: nn.Module, dtype_name: str) -> None:
             tensor.data = tensor.data.to(_COMPLEX[dtype])
 
 
+def dtype_for(settings: Settings, model: nn.Module | None) -> torch.dtype:
+    """That of the model, or of the built-in one that is yet to be made."""
+    return getattr(torch, settings.dtype or "float32") if model is None else dtype_of(model)
+
+
 def dtype_of(model: nn.Module) -> torch.dtype:
     """What the model's inputs are converted to: the widest type among its parameters."""
     real = [
@@ -57,26 +66,15 @@ def dtype_of(model: nn.Module) -> torch.dtype:
     return max(real, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
 
-def name_of(dtype: torch.dtype) -> str:
+def setting_for(dtype: torch.dtype) -> str:
     """The value of the setting `dtype` for such a model."""
     return "float64" if dtype == torch.float64 else "float32"
 
 
-def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group) -> None:
-    """Refuse labels that no classifier takes, and tell the loss which classes occur."""
-    if loss.kind not in ("classes", "binary"):
-        return
-    row = first_row(train, group)
-    found = [measure_labels(loader, group, row, loss) for loader in (train, valid) if loader]
-    loss.label_ranges = [
-        max(filter(None, ranges), key=lambda labels: labels[1]) if all(ranges) else None
-        for ranges in zip(*filter(None, found), strict=True)
-    ]
-
-
-def new_network(
-    spec: RunSpec, model: nn.Module | None, loss: Loss, train: Loader, group: Group
+def new_model(
+    spec: RunSpec, model: nn.Module | None, loss: Loss, labels: Labels, train: Loader, group: Group
 ) -> ScaledModel:
+    """The user's `model` or else the built-in one, made ready for this data. Collective."""
     settings = spec.settings
     is_lazy = model is not None and any(map(nn.parameter.is_lazy, model.parameters()))
     if model is not None and not (settings.standardize or is_lazy):
@@ -84,43 +82,77 @@ def new_network(
     row = first_row(train, group)
     seed_all(settings.seed)
     if model is None:
-        model = _new_mlp(spec, row, loss)
+        outputs = _output_shapes(settings.model, row, loss, labels)
+        model = _builtin(settings, [values.shape[1:] for values in row.inputs], outputs)
     elif is_lazy:
         model.eval()(*row.inputs)
         model.train()
     if settings.standardize:
-        regression = loss.kind in ("regression", "own")
-        scales = measure_scales(train, group, row, isinstance(model, MLP), regression)
-        network = ScaledModel(model, *scales)
+        integers_too, targets_too = not traits_of(model).takes_indices, not loss.classifies
+        scaled = ScaledModel(model, *measure_scales(train, group, row, integers_too, targets_too))
     else:
-        network = ScaledModel(model)
-    network.note(row.inputs)
-    return network
+        scaled = ScaledModel(model)
+    scaled.note_inputs(row.inputs)
+    return scaled
 
 
-def _new_mlp(spec: RunSpec, row: MicroBatch, loss: Loss) -> MLP:
-    settings = spec.settings
+def restore_model(saved: State, spec: RunSpec, model: nn.Module | None = None) -> ScaledModel:
+    """The spec's model, unless one is given, with the saved weights and scaling."""
+    settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
+    if model is None and (model := own_model(spec)) is None:
+        if saved["output_shapes"] is None:
+            raise InputError(
+                f"The saved model is {saved['settings']['model']}, and not the {settings.model}."
+            )
+        model = _builtin(settings, [column.shape for column in columns], saved["output_shapes"])
+    input_scales = [Scale(**scale) if scale else None for scale in saved["input_scales"]]
+    target_scales = [Scale(**scale) if scale else None for scale in saved["target_scales"]]
+    scaled = ScaledModel(model, input_scales, target_scales, columns)
+    convert(scaled, settings.dtype or saved["settings"]["dtype"])
+    ours, theirs = model.state_dict(), saved["weights"]
+    _require_fit({uncompiled_name(name): value for name, value in ours.items()}, theirs)
+    model.load_state_dict({name: theirs[uncompiled_name(name)] for name in ours})
+    return scaled
+
+
+def _builtin(settings: Settings, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> nn.Module:
+    entry = BUILTINS[settings.model]
+    options = {name: getattr(settings, name) for name in entry.settings}
+    model = entry.load()(inputs, outputs, **options)
+    convert(model, settings.dtype or "float32")
+    return model
+
+
+def _output_shapes(name: str, row: MicroBatch, loss: Loss, labels: Labels) -> list[Shape]:
+    """Those of the targets' rows, with a score for each class in place of a label."""
     if not all(isinstance(v, Tensor) and not v.is_complex() for v in (*row.inputs, *row.targets)):
-        raise InputError("The mlp takes arrays of real numbers. Give a model of your own.")
+        raise InputError(f"The {name} takes arrays of real numbers. Give a model of your own.")
     if loss.takes_probabilities:
         raise InputError(
-            "The mlp gives logits, not probabilities. Set loss to bce or cross_entropy."
+            f"The {name} gives logits, not probabilities. Set loss to bce or cross_entropy."
         )
-    outputs = [tuple(target.shape[1:]) for target in row.targets]
-    for index, labels in enumerate(loss.label_ranges):
-        if labels and row.targets[index].numel() == 1:
-            outputs[index] = (max(labels[1] + 1, 2),)
-        elif labels and labels[1] > 1:
-            outputs[index] = (labels[1] + 1, *outputs[index])
-    if loss.kind == "classes" and (most := max(shape[0] for shape in outputs)) > 1_000_000:
+    outputs: list[Shape] = [tuple(target.shape[1:]) for target in row.targets]
+    for index, classes in enumerate(labels):
+        if classes and row.targets[index].numel() == 1:
+            outputs[index] = (max(classes.highest + 1, 2),)
+        elif classes and classes.highest > 1:
+            outputs[index] = (classes.highest + 1, *outputs[index])
+    if loss.kind == "classes" and (most := max(shape[0] for shape in outputs)) > _MOST_CLASSES:
         raise InputError(f"The label {most - 1} is out of range. Number the classes from 0.")
-    inputs = [values.shape[1:] for values in row.inputs]
-    mlp = MLP(inputs, settings.hidden, outputs, settings.activation)
-    convert(mlp, settings.dtype or "float32")
-    return mlp
+    return outputs
 
 
-def _require_arguments(factory: Any, name: str, arguments: dict[str, Any]) -> None:
+def _require_fit(ours: State, theirs: State) -> None:
+    def shape(weights: State, name: str) -> object:
+        return list(getattr(weights[name], "shape", ())) if name in weights else "absent"
+
+    known = [n for n in ours | theirs if not (n in ours and nn.parameter.is_lazy(ours[n]))]
+    if differing := [name for name in known if shape(ours, name) != shape(theirs, name)]:
+        details = (f"{n} is {shape(theirs, n)} there and {shape(ours, n)} here" for n in differing)
+        raise InputError(f"The saved weights belong to another model: {listing(details, 3)}.")
+
+
+def _require_arguments(factory: object, name: str, arguments: Mapping[str, object]) -> None:
     if not callable(factory):
         raise InputError(f"model must be a torch module, a factory or a name, not {factory!r}.")
     signature = inspect.signature(factory)

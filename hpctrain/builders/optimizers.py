@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.models.scaled import State
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import make_averaged
 from hpctrain.optim.distributed import DistributedOptimizer, require_plain_steps
@@ -26,15 +27,28 @@ from hpctrain.settings.values import is_object
 # A module says which optimizer updates it through this attribute.
 INDEX_ATTRIBUTE = "optimizer_index"
 
+# An optimizer line, an optimizer object, or a factory of one.
+Choice = Any
+
 
 class Assigned(NamedTuple):
+    """An optimizer that has its parameters, and the loss that its line names."""
+
     optimizer: Optimizer
     loss_function: str | None
     description: str
 
+    @property
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self.optimizer)
 
-def optimizer_choices(spec: RunSpec) -> dict[int, Any]:
-    """By number: lines, optimizer objects or factories."""
+    @property
+    def has_rate(self) -> bool:
+        return self.optimizer.param_groups[0].get("lr") is not None
+
+
+def optimizer_choices(spec: RunSpec) -> dict[int, Choice]:
+    """By number."""
     given = spec["optimizer"]
     if "optimizer" in spec.objects:
         items = given if isinstance(given, list | tuple) else [given]
@@ -46,14 +60,18 @@ def optimizer_choices(spec: RunSpec) -> dict[int, Any]:
     return {line.index: line for line in parse_optimizers(given)}
 
 
-def main_loss(spec: RunSpec, choices: Mapping[int, Any]) -> Any:
+def main_loss(spec: RunSpec, choices: Mapping[int, Choice]) -> object:
     """The loss that is reported: the setting, or else the one that all optimizers name."""
     named = {getattr(choice, "loss_function", None) for choice in choices.values()}
     return (named.pop() or "mse") if spec["loss"] == "mse" and len(named) == 1 else spec["loss"]
 
 
 def build_optimizers(
-    spec: RunSpec, choices: Mapping[int, Any], model: nn.Module, group: Group, updates: int | None
+    spec: RunSpec,
+    choices: Mapping[int, Choice],
+    model: nn.Module,
+    group: Group,
+    updates: int | None,
 ) -> list[Assigned]:
     owned = _assign(choices, model, spec.settings.optimizer_of)
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -64,12 +82,10 @@ def build_optimizers(
             continue
         require_plain_steps(optimizer)
         _require_holding(optimizer, number, owned)
-        is_line = isinstance(choice, OptimizerLine)
-        name = (
-            str(choice).split(maxsplit=2)[2]
-            if is_line
-            else type(getattr(optimizer, "gathered", optimizer)).__name__
-        )
+        if is_line := isinstance(choice, OptimizerLine):
+            name = str(choice).split(maxsplit=2)[2]  # without `optimizer N`
+        else:
+            name = type(getattr(optimizer, "gathered", optimizer)).__name__
         count = sum(parameter.numel() for parameter in owned[number].values())
         description = name if len(choices) == 1 else f"{number} {name}, on {count:,} parameters"
         built.append(Assigned(optimizer, choice.loss_function if is_line else None, description))
@@ -95,14 +111,14 @@ def _with_filters_coupled(built: list[Assigned], updates: int | None) -> list[As
 
 
 def _build(
-    choice: Any, named: dict[str, Tensor], lr: float, group: Group, updates: int | None
+    choice: Choice, named: dict[str, Tensor], lr: float, group: Group, updates: int | None
 ) -> Optimizer | None:
     """None if there is nothing for it to update."""
     if not (parameters := list(named.values())):
         return None
     kind = getattr(choice, "func", choice)
     if isinstance(choice, OptimizerLine):
-        options: dict[str, Any] = {"lr": lr} if "lr" in keys_of(choice.kind).rules else {}
+        options: State = {"lr": lr} if "lr" in keys_of(choice.kind).rules else {}
         options |= choice.options
         if not (gathered := gathered_class(choice.kind)):
             return make_averaged(choice.kind, parameters, options)
@@ -151,7 +167,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def _assign(
-    choices: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
+    choices: Mapping[int, Choice], model: nn.Module, patterns: Mapping[str, int]
 ) -> dict[int, dict[str, Tensor]]:
     claims = _claims(choices, model, patterns)
     serves_all = len(choices) == 1 and not claims
@@ -176,7 +192,7 @@ def _assign(
 
 
 def _claims(
-    choices: Mapping[int, Any], model: nn.Module, patterns: Mapping[str, int]
+    choices: Mapping[int, Choice], model: nn.Module, patterns: Mapping[str, int]
 ) -> dict[Tensor, set[int]]:
     """The setting `optimizer_of` replaces what the modules say."""
     parts: dict[str, list[Tensor]] = {n: list(m.parameters()) for n, m in model.named_modules()}

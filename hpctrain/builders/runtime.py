@@ -1,14 +1,15 @@
 """This rank's threads, device and watchdog, set up for the length of a job."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from hpctrain.cluster.devices import choose_device
-from hpctrain.distributed.backends import rest_backends
+from hpctrain.distributed.backends import Backend
+from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.cores import count_threads
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.group import Group
@@ -17,11 +18,22 @@ from hpctrain.settings.schema import Settings
 from hpctrain.units import parse_duration
 
 
-class Runtime(NamedTuple):
+@dataclass(frozen=True)
+class Runtime:
+    """What this rank works with. `working` ranks take rows, and the others idle."""
+
     group: Group
     device: torch.device
     threads: int
     working: int
+    _backend_name: str
+    _at_the_end: ExitStack
+
+    def backend(self) -> Backend:
+        """Start it, until the job ends. Collective."""
+        backend = start_backend(self._backend_name, self.group)
+        self._at_the_end.callback(backend.close)
+        return backend
 
 
 @contextmanager
@@ -31,16 +43,15 @@ def running(settings: Settings, group: Group) -> Iterator[Runtime]:
     group.phase, group.stall_timeout = "start-up", parse_duration(settings.stall_timeout)
     group.stall_folder = Path(settings.out or "")
     try:
-        with failing_together(group), borrowing_generators():
+        with ExitStack() as at_the_end, failing_together(group), borrowing_generators():
             threads = count_threads(group, settings.threads)
             if group.size == 1 and not settings.threads:
                 threads = threads_before  # torch's own choice, or the user's
             torch.set_num_threads(threads)
             device = group.run_on_all(lambda: choose_device(settings.device, group.local_rank))
             working = min(settings.parallel_processes or group.size, group.size)
-            yield Runtime(group, device, threads, working)
+            yield Runtime(group, device, threads, working, settings.backend, at_the_end)
     finally:
-        rest_backends(group)
         group.phase, group.stall_timeout = "the caller's own code", None
         group.last_words = None
         torch.set_num_threads(threads_before)

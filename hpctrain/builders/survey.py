@@ -1,10 +1,10 @@
 """Passes over the data before training: for its shapes, its scaling and its labels."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from operator import add
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +14,14 @@ from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
-from hpctrain.loaders.targets import spread
+from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import Scale
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.moments import Moments
+from hpctrain.tasks.shapes import LabelRange
 
 T = TypeVar("T")
+Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities
 
 _VALUES_AT_ONCE = 1 << 18
 # A short pass is worth finishing after a signal, because then there is something to save.
@@ -30,8 +32,8 @@ def first_row(loader: Loader, group: Group) -> MicroBatch:
     """On the CPU, from the lowest rank that has a row."""
 
     def read() -> MicroBatch | None:
-        part = next(loader.sample(1), None)
-        return part and part.map(lambda v: v[:1].cpu().clone() if isinstance(v, Tensor) else v, 1)
+        batch = next(loader.sample(1), None)
+        return batch and batch.map(lambda v: v[:1].cpu().clone() if isinstance(v, Tensor) else v, 1)
 
     if not loader.batching.per_rank:
         found = group.run_on_root(read)
@@ -47,24 +49,27 @@ def measure_scales(
 ) -> tuple[list[Scale | None], list[Scale | None]]:
     """The scales of the inputs and of the targets, with None for those that stay as they are."""
     members = (*row.inputs, *row.targets)
-    scaled = [
-        index
-        for index, values in enumerate(members)
-        if isinstance(values, Tensor) and not values.is_complex()
-        if (values.is_floating_point() or (integers_too and index < len(row.inputs)))
-        if index < len(row.inputs) or targets_too
-    ]
+    scaled = []
+    for index, values in enumerate(members):
+        is_input = index < len(row.inputs)
+        if not isinstance(values, Tensor) or values.is_complex() or not (is_input or targets_too):
+            continue
+        if values.is_floating_point() or (is_input and integers_too):
+            scaled.append(index)
 
-    def of_part(part: MicroBatch) -> list[Moments]:
-        values, weights = (*part.inputs, *part.targets), (None,) * len(part.inputs) + part.weights
+    def of_batch(batch: MicroBatch) -> list[Moments]:
+        values, weights = (
+            (*batch.inputs, *batch.targets),
+            (None,) * len(batch.inputs) + batch.weights,
+        )
         for index in scaled:
             if values[index].shape[1:] != members[index].shape[1:]:
                 raise InputError("standardize needs rows of one shape. Set it to false.")
         return [_moments(values[index], weights[index]) for index in scaled]
 
-    total = _pass(loader, group, row, of_part, lambda a, b: list(map(add, a, b)))
+    total = _pass(loader, group, row, of_batch, add)
     scales: list[Scale | None] = [None] * len(members)
-    for index, moments in zip(scaled, total or [], strict=False):
+    for index, moments in zip(scaled, total, strict=False):
         dtype = loader.batching.conversion.dtype
         mean, deviation = (
             torch.tensor(v, dtype=dtype) for v in (moments.mean, moments.deviation())
@@ -73,26 +78,44 @@ def measure_scales(
     return scales[: len(row.inputs)], scales[len(row.inputs) :]
 
 
-def measure_labels(
-    loader: Loader, group: Group, row: MicroBatch, loss: Loss
-) -> list[tuple[int, int] | None]:
-    """Each target's lowest and highest class, or None if it holds probabilities."""
+def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group) -> Labels:
+    """Refuse labels that no classifier takes, and find which classes occur."""
+    if not loss.classifies:
+        return []
+    row = first_row(train, group)
+    found = [_labels(loader, group, row, loss) for loader in (train, valid) if loader]
+    return [
+        max(filter(None, ranges), key=lambda labels: labels.highest) if all(ranges) else None
+        for ranges in zip(*filter(None, found), strict=True)
+    ]
 
-    def of_part(part: MicroBatch) -> list[tuple[float, float, bool]]:
-        known = (t[t.isfinite() & (t != loss.ignored_label)].double() for t in part.targets)
-        return [
-            (t.min().item(), t.max().item(), bool((t % 1).any())) if len(t) else (0, 0, False)
-            for t in known
-        ]
 
-    def merged(a: list[Any], b: list[Any]) -> list[Any]:
-        return [(min(x[0], y[0]), max(x[1], y[1]), x[2] or y[2]) for x, y in zip(a, b, strict=True)]
+class _Extent(NamedTuple):
+    lowest: float = 0
+    highest: float = 0
+    has_fractions: bool = False
 
-    ranges: list[tuple[int, int] | None] = []
-    found = _pass(loader.without_inputs(), group, row, of_part, merged) or []
-    for target, (lowest, highest, fractional) in zip(row.targets, found, strict=False):
-        if loss.kind == "classes" and lowest >= 0 and not fractional:
-            ranges.append((int(lowest), int(highest)))
+    @classmethod
+    def of(cls, target: Tensor, ignored: int) -> "_Extent":
+        known = target[target.isfinite() & (target != ignored)].double()
+        if not len(known):
+            return cls()
+        return cls(known.min().item(), known.max().item(), bool((known % 1).any()))
+
+    def joined(self, other: "_Extent") -> "_Extent":
+        lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        return _Extent(lowest, highest, self.has_fractions or other.has_fractions)
+
+
+def _labels(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> Labels:
+    def of_batch(batch: MicroBatch) -> list[_Extent]:
+        return [_Extent.of(target, loss.ignored_label) for target in batch.targets]
+
+    extents = _pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
+    ranges: list[LabelRange | None] = []
+    for target, (lowest, highest, has_fractions) in zip(row.targets, extents, strict=False):
+        if loss.kind == "classes" and lowest >= 0 and not has_fractions:
+            ranges.append(LabelRange(int(lowest), int(highest)))
         elif lowest >= 0 and highest <= 1 and (loss.kind == "binary" or target.numel() > 1):
             ranges.append(None)
         else:
@@ -113,24 +136,25 @@ def _pass(
     loader: Loader,
     group: Group,
     row: MicroBatch,
-    of_part: Callable[[MicroBatch], T],
+    of_batch: Callable[[MicroBatch], list[T]],
     merged: Callable[[T, T], T],
-) -> T | None:
+) -> list[T]:
+    """Each of the results of a micro-batch, merged over all rows. Without rows there are none."""
     width = sum(math.prod(getattr(v, "shape", ())) for v in (*row.inputs, *row.targets))
     cut_short = False
 
-    def results() -> Iterator[T]:
+    def results() -> Iterator[list[T]]:
         nonlocal cut_short
-        for part in loader.sample(at_once=max(1, _VALUES_AT_ONCE // max(width, 1))):
+        for batch in loader.sample(at_once=max(1, _VALUES_AT_ONCE // max(width, 1))):
             if cut_short := signals.pending_for(_SECONDS_AFTER_SIGNAL):
                 return
-            yield of_part(part)
+            yield of_batch(batch)
 
-    def total(found: Iterator[T]) -> T | None:
-        first = next(found, None)
-        return None if first is None else reduce(merged, found, first)
+    def both(first: list[T], second: list[T]) -> list[T]:
+        return list(map(merged, first, second)) if first and second else first or second
 
-    gathered = group.gather(group.run_on_all(lambda: total(results())))
+    nothing: list[T] = []
+    gathered = group.gather(group.run_on_all(lambda: reduce(both, results(), nothing)))
     if any(group.allgather(cut_short)):
         raise Interrupted
-    return group.run_on_root(lambda: total(theirs for theirs in gathered if theirs is not None))
+    return group.run_on_root(lambda: reduce(both, gathered or [], nothing))

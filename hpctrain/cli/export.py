@@ -13,17 +13,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", required=True, type=str.lower, choices=["torchscript", "onnx"])
     add("--out", required=True, dest="file", type=Path, metavar="FILE", help="Where to write.")
     add(
-        "--dtype", dest="exported_dtype", choices=["float32", "float64"],
+        "--dtype",
+        dest="exported_dtype",
+        choices=["float32", "float64"],
         help="Of the file's weights, inputs and outputs. MOOSE needs float64. [the run's]",
-    )  # fmt: skip
+    )
     add(
-        "--data", nargs="+", metavar="PATH",
+        "--data",
+        nargs="+",
+        metavar="PATH",
         help="Take the example rows from these HDF5 files. [made up from the scaling]",
-    )  # fmt: skip
+    )
     add_settings(parser, ("model", "model_args", "inputs"))
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from hpctrain.builders.models import restore_model
     from hpctrain.runs import model_file
     from hpctrain.settings.run_spec import RunSpec
     from hpctrain.workflows import exporting
@@ -33,10 +38,14 @@ def run(arguments: argparse.Namespace) -> None:
     require_target(arguments.file, arguments.run, arguments.data)
     saved = model_file.read_model(arguments.run)
     spec = RunSpec.of(overlaid(saved["settings"], given_settings(arguments)))
-    network = model_file.rebuild(saved, spec).eval()
-    examples = example_rows(network, spec.settings, arguments.data)
+    scaled = restore_model(saved, spec).eval()
+    examples = example_rows(scaled, spec.settings, arguments.data)
     ports = exporting.export(
-        network, examples, spec.settings.inputs, arguments.format, arguments.file,
+        scaled,
+        examples,
+        spec.settings.inputs,
+        arguments.format,
+        arguments.file,
         arguments.exported_dtype,
-    )  # fmt: skip
+    )
     print(f"Wrote {arguments.file}, which matches the trained model.", *ports, sep="\n  ")

@@ -2,7 +2,7 @@
 
 import argparse
 import gc
-import importlib
+from collections.abc import Callable
 from functools import cache, partial
 
 from hpctrain.cli.flags import add_settings, given_settings, process_start
@@ -28,18 +28,17 @@ def run(arguments: argparse.Namespace) -> int | None:
 
 
 def _fit(spec: RunSpec) -> None:
-    _load_torch()
-    from hpctrain.workflows.fitting import fit
-
-    fit(spec, join())
+    _load_fit()(spec, join())
 
 
 @cache
-def _load_torch() -> None:
-    """Its objects live to the end, so searching them for garbage would only slow the start."""
+def _load_fit() -> Callable[..., object]:
+    """torch's objects live to the end, so searching them for garbage would only slow the start."""
     gc.disable()
     try:
-        importlib.import_module("hpctrain.workflows.fitting")
+        from hpctrain.workflows.fitting import fit
+
         gc.freeze()
+        return fit
     finally:
         gc.enable()

@@ -3,7 +3,6 @@
 import argparse
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from hpctrain.cli.flags import add_settings, given_settings
 from hpctrain.cli.local_ranks import on_ranks
@@ -35,7 +34,8 @@ def run(arguments: argparse.Namespace) -> int | None:
     return on_ranks(ranks, partial(_predict, arguments, given))
 
 
-def _predict(arguments: argparse.Namespace, given: dict[str, Any]) -> None:
+def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
+    from hpctrain.builders.models import restore_model
     from hpctrain.builders.runtime import running
     from hpctrain.runs import model_file
     from hpctrain.settings.run_spec import RunSpec
@@ -48,9 +48,7 @@ def _predict(arguments: argparse.Namespace, given: dict[str, Any]) -> None:
     fresh = dict.fromkeys((*_OF_THE_MACHINE, "out", "per_rank"))
     spec = RunSpec.of(overlaid(saved["settings"] | fresh, given))
     with running(spec.settings, group) as runtime:
-        network = group.run_on_all(lambda: model_file.rebuild(saved, spec))
-        rows = predict_to_file(
-            spec, runtime, network, arguments.data, arguments.file, arguments.ids
-        )
+        scaled = group.run_on_all(lambda: restore_model(saved, spec))
+        rows = predict_to_file(spec, runtime, scaled, arguments.data, arguments.file, arguments.ids)
     if group.rank == 0:
         print(f"Wrote {rows:,} rows to {arguments.file}")

@@ -7,6 +7,9 @@ from typing import NamedTuple
 # With these hidden, mpirun ignores the allocation around it and starts its ranks right here.
 JOB_VARIABLES = ("SLURM_", "PMI_", "PMIX_")
 
+# Makes Open MPI give up its core while it waits.
+YIELD = "OMPI_MCA_mpi_yield_when_idle"
+
 # A laptop or a login node may be busy, lack the cluster's fabric, or be a container's root.
 _ON_THIS_NODE = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",

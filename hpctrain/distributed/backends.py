@@ -1,29 +1,26 @@
-"""The three ways to sum a flat tensor over the ranks."""
+"""Ways to sum a flat tensor over the ranks: the base, MPI's and torch's."""
 
 import atexit
-import importlib.util
 import socket
-import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 
+from hpctrain._torch_compat import nccl_options
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, near_choices
 
-NAMES = ("auto", "horovod", "mpi", "torch")
 # MPI sums a large buffer over twice as fast in pieces, whose scratch space stays in the cache.
 # They grow with the ranks, as does the latency that each one pays.
 _PIECE_BYTES_PER_RANK = 2 << 20
 
 # Sums one tensor, always the same, in place.
-AllReduce = Callable[[], Any]
+AllReduce = Callable[[], object]
 
 
 class Backend:
-    """One rank has nothing to exchange. Subclasses supply `_summer`."""
+    """One rank has nothing to exchange. Subclasses supply `_all_reduce`."""
 
     reaches_gpus = False
 
@@ -46,19 +43,24 @@ class Backend:
             return partial(self.group.wait, "the gradient exchange", sum_on_device)
         on_host = torch.empty_like(flat, device="cpu", pin_memory=True)
         sum_on_host = self.all_reduce(on_host)
-        return lambda: (on_host.copy_(flat), sum_on_host(), flat.copy_(on_host))
+
+        def sum_through_host() -> None:
+            on_host.copy_(flat)
+            sum_on_host()
+            flat.copy_(on_host)
+
+        return sum_through_host
 
     def keep(self) -> None:
-        """Stay usable after `rest_backends`, until the program ends."""
+        """Stay usable after `close`, until the program ends."""
+
+    def close(self) -> None:
+        """Stop whatever would go on running beside the caller's code. Collective."""
 
     def _in_pieces(self, flat: torch.Tensor) -> AllReduce:
         pieces = flat.split(_PIECE_BYTES_PER_RANK * self.group.size // flat.element_size())
-        all_reduces = [self._all_reduce(piece) for piece in pieces]
-        return (
-            all_reduces[0]
-            if len(all_reduces) == 1
-            else lambda: [all_reduce() for all_reduce in all_reduces]
-        )
+        sums = [self._all_reduce(piece) for piece in pieces]
+        return sums[0] if len(sums) == 1 else lambda: [sum_piece() for sum_piece in sums]
 
     def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
         raise NotImplementedError
@@ -68,7 +70,8 @@ class MpiBackend(Backend):
     def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
         from mpi4py import MPI
 
-        return partial(self.group.comm.Allreduce, MPI.IN_PLACE, flat.numpy())  # type: ignore[attr-defined]
+        assert self.group.comm is not None
+        return partial(self.group.comm.Allreduce, MPI.IN_PLACE, flat.numpy())
 
 
 class TorchBackend(Backend):
@@ -80,52 +83,6 @@ class TorchBackend(Backend):
         ranks = partial(_process_group, self.group, flat.is_cuda)
         ranks()
         return lambda: ranks().allreduce([flat]).wait()
-
-
-def start_backend(name: str, group: Group) -> Backend:
-    """Collective, and cheap after the first time."""
-    if name not in NAMES:
-        raise InputError(f"There is no backend {name!r}. {near_choices(name, NAMES)}")
-    has_mpi = group.size == 1 or hasattr(group, "comm")
-    installed = importlib.util.find_spec("horovod") is not None
-    if name == "auto":
-        name = "torch" if not has_mpi else "horovod" if installed and not group.borrowed else "mpi"
-    if len(set(names := group.allgather(name))) > 1:
-        raise InputError(
-            f"The ranks differ in their backend: {' and '.join(sorted(set(names)))}. "
-            "Give them one Python environment, or set backend."
-        )
-    if name != "torch" and not has_mpi:
-        raise InputError(f"The {name} backend needs mpirun or srun. Under torchrun, use torch.")
-    if name == "horovod" and not installed:
-        raise InputError("Horovod is not installed. Run `hpctrain install-horovod`, or use mpi.")
-    if group.size == 1:
-        return Backend(name, group)
-    if name == "horovod":
-        from hpctrain.distributed.horovod_backend import HorovodBackend
-
-        return HorovodBackend(name, group)
-    return (MpiBackend if name == "mpi" else TorchBackend)(name, group)
-
-
-def rest_backends(group: Group) -> None:
-    """Stop Horovod's thread, which would otherwise poll beside the caller's code. Collective."""
-    if module := sys.modules.get("hpctrain.distributed.horovod_backend"):
-        module.HorovodBackend.rest(group)
-
-
-def import_horovod() -> Any:
-    try:
-        import horovod.torch as hvd
-
-        if not hvd.mpi_built():
-            raise ImportError("it was built without MPI")
-    except Exception as error:
-        raise InputError(
-            f"Horovod is installed but does not load: {str(error).splitlines()[0]}. "
-            "Rebuild it with `hpctrain install-horovod`, or set backend to mpi."
-        ) from None
-    return hvd
 
 
 @cache
@@ -144,7 +101,5 @@ def _process_group(group: Group, on_gpus: bool) -> Any:
     descriptor = server.detach() if group.rank == 0 else None
     store = dist.TCPStore(host, port, group.size, group.rank == 0, master_listen_fd=descriptor)
     if on_gpus:
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = NO_TIMEOUT
-        return dist.ProcessGroupNCCL(store, group.rank, group.size, options)
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, nccl_options(NO_TIMEOUT))
     return dist.ProcessGroupGloo(store, group.rank, group.size, NO_TIMEOUT)

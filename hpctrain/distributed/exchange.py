@@ -1,6 +1,7 @@
-"""All gradients in one buffer, followed by a few numbers, so that a step has one exchange."""
+"""How the gradients of a step become their sums over the ranks."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate
@@ -8,105 +9,152 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from hpctrain._torch_compat import copy_each
 from hpctrain.distributed.backends import AllReduce, Backend
 from hpctrain.errors import InputError
 
 _ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
 
 
-class FlatGradients:
-    """The gradients of `parameters`, and `notes` numbers that are summed along with them.
+class GradientExchange(ABC):
+    """A step is `start`, the backward passes, `collect`, `finish` and, to update, `deliver`.
 
-    A step is `collect` (or `fill_with_zeros`, or writing to `views`), `exchange`, and `deliver`.
-    Making one and `exchange` are collective.
+    Making one and `finish` are collective. Nothing else is, so a rank that fails on its way can
+    `abandon` its gradients and still meet the others.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], backend: Backend, notes: int) -> None:
-        self._all, self._backend, self._notes = list(parameters), backend, notes
-        self._lay_out([p for p in self._all if p.requires_grad])
+    @abstractmethod
+    def start(self) -> None:
+        """Let the next backward pass begin from no gradients."""
+
+    @abstractmethod
+    def collect(self) -> None:
+        """Take each parameter's `.grad` as this rank's part."""
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """Let this rank's part be zeros."""
+
+    @abstractmethod
+    def finish(self, stats: Sequence[float]) -> list[float]:
+        """Sum the gradients over the ranks, and return the sums of the numbers that ride along."""
+
+    @abstractmethod
+    def norm(self) -> float:
+        """Of the summed gradients. It is finite exactly if every one of them is."""
+
+    @abstractmethod
+    def deliver(self, factor: float) -> None:
+        """Set each `.grad` to its sum times `factor`, or to None if no rank used the parameter."""
+
+    def destinations(self) -> dict[Tensor, Tensor]:
+        """Where a pass without autograd may write each parameter's gradient, if anywhere."""
+        return {}
+
+    def count_as_written(self) -> None:
+        """Stands for `start` and `collect`, when all `destinations` have been written."""
+        raise NotImplementedError
+
+
+class FlatExchange(GradientExchange):
+    """All gradients lie in one buffer, with room for `stats` numbers, and take one all-reduce."""
+
+    def __init__(self, parameters: Sequence[Tensor], backend: Backend, stats: int) -> None:
+        self._all, self._backend, self._stats = list(parameters), backend, stats
+        self._lay_out([parameter for parameter in self._all if parameter.requires_grad])
 
     def admit_unfrozen(self) -> None:
-        if self._frozen and any(p.requires_grad for p in self._frozen):
-            still_frozen = {id(p) for p in self._frozen if not p.requires_grad}
-            self._lay_out([p for p in self._all if id(p) not in still_frozen])
+        """Make room for parameters that have become trainable, as they must on all ranks alike."""
+        if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
+            still_frozen = {p for p in self._frozen if not p.requires_grad}
+            self._lay_out([parameter for parameter in self._all if parameter not in still_frozen])
 
-    def release(self) -> None:
-        """Let the next backward pass start from nothing."""
-        self._delivered = False
+    def start(self) -> None:
+        self.admit_unfrozen()
+        self._is_delivered = False
         for parameter in self.parameters:
             parameter.grad = None
 
     def collect(self) -> None:
-        """Take in each parameter's `.grad`."""
-        self._delivered = False
-        gradients = [parameter.grad for parameter in self.parameters]
-        present = [gradient for gradient in gradients if gradient is not None]
-        if any(gradient.is_sparse for gradient in present):
-            raise InputError("Sparse gradients cannot be exchanged. Make layers with sparse=False.")
-        self.used = [float(gradient is not None) for gradient in gradients]
-        views = self.views
-        if len(present) < len(views):
-            torch._foreach_zero_([v for v, used in zip(views, self.used, strict=True) if not used])
-            views = [view for view, used in zip(views, self.used, strict=True) if used]
-        if present:
-            with torch.no_grad():
-                torch._foreach_copy_(views, present)
+        self._is_delivered, self._used = False, []
+        views, gradients = [], []
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            gradient = parameter.grad
+            self._used.append(gradient is not None)
+            if gradient is None:
+                view.zero_()
+            elif gradient.is_sparse:
+                raise InputError(
+                    "Sparse gradients cannot be exchanged. Make layers with sparse=False."
+                )
+            else:
+                views.append(view)
+                gradients.append(gradient)
+        copy_each(views, gradients)
 
-    def fill_with_zeros(self) -> None:
-        self._delivered = False
+    def abandon(self) -> None:
+        self._is_delivered, self._used = False, [False] * len(self.parameters)
         self.values.zero_()
-        self.used = [0.0] * len(self.parameters)
 
-    def exchange(self, notes: Sequence[float]) -> list[float]:
-        """Sum the gradients over the ranks, and return the sums of the notes."""
-        if self._tail_array is not None:
-            self._tail_array[:] = [*notes, *self.used]
-            self._sum_over_ranks()
-            tail = self._tail_array.tolist()
+    def destinations(self) -> dict[Tensor, Tensor]:
+        return dict(zip(self.parameters, self._views, strict=True))
+
+    def count_as_written(self) -> None:
+        self._used = [True] * len(self.parameters)
+
+    def finish(self, stats: Sequence[float]) -> list[float]:
+        if self._tail_array is not None:  # numpy is several times faster at this
+            self._tail_array[:] = [*stats, *self._used]
+            self._all_reduce()
+            sums = self._tail_array.tolist()
         else:
-            self._tail.copy_(torch.tensor([*notes, *self.used], dtype=self._tail.dtype))
-            self._sum_over_ranks()
-            tail = self._tail.tolist()
-        self._used_anywhere = tail[self._notes :]
-        return tail[: self._notes]
+            self._tail.copy_(torch.tensor([*stats, *self._used], dtype=self._tail.dtype))
+            self._all_reduce()
+            sums = self._tail.tolist()
+        self._users = sums[self._stats :]
+        return sums[: self._stats]
 
     def norm(self) -> float:
-        """Finite exactly if every value is."""
         squares = self.values.dot(self.values).item()
         if squares == math.inf and (largest := self.values.abs().max().item()) < math.inf:
             return largest * (self.values / largest).norm().item()
         return math.sqrt(squares)
 
-    def deliver(self) -> None:
-        """Set each `.grad`. A parameter that no rank used gets None, as in plain PyTorch."""
-        complete = 0 not in self._used_anywhere
-        if self._delivered and complete:
+    def deliver(self, factor: float) -> None:
+        if factor != 1:
+            self.values.mul_(factor)
+        all_are_used = 0 not in self._users
+        if self._is_delivered and all_are_used:  # each `.grad` is still its view
             return
-        for p, view, used in zip(self.parameters, self.views, self._used_anywhere, strict=True):
-            p.grad = (view if self._uniform else view.to(p.device, p.dtype)) if used else None
-        self._delivered = complete and self._uniform
+        for parameter, view, users in zip(self.parameters, self._views, self._users, strict=True):
+            if not users:
+                parameter.grad = None
+            else:
+                parameter.grad = view if self._views_fit else view.to(parameter)
+        self._is_delivered = all_are_used and self._views_fit
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
-        chosen = {id(p) for p in parameters}
-        self.parameters, self._frozen = parameters, [p for p in self._all if id(p) not in chosen]
+        chosen = set(parameters)
+        self.parameters, self._frozen = parameters, [p for p in self._all if p not in chosen]
         # No backend has bfloat16 or complex sums, and counts need float32's digits.
         dtype = reduce(torch.promote_types, (p.dtype.to_real() for p in parameters), torch.float32)
-        dtype = dtype if parameters else torch.float64  # for the notes of a Kalman run
+        dtype = dtype if parameters else torch.float64  # for the stats of a Kalman run
         device = parameters[0].device if parameters else torch.device("cpu")
         sizes = [p.numel() * (2 if p.is_complex() else 1) for p in parameters]
-        *starts, end = accumulate((n + -n % _ALIGNMENT for n in sizes), initial=0)
-        buffer = torch.zeros(end + self._notes + len(parameters), dtype=dtype, device=device)
+        *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
+        # Behind the gradients lie the stats, and for each parameter how many ranks have used it.
+        buffer = torch.zeros(end + self._stats + len(parameters), dtype=dtype, device=device)
         self.values, self._tail = buffer[:end], buffer[end:]
         self._tail_array = self._tail.numpy() if buffer.is_cpu else None
-        self.views = [
-            _shaped_like(p, buffer[start : start + size])
-            for p, start, size in zip(parameters, starts, sizes, strict=True)
+        self._views = [
+            _shaped_like(parameter, buffer[start : start + size])
+            for parameter, start, size in zip(parameters, starts, sizes, strict=True)
         ]
-        pairs = zip(parameters, self.views, strict=True)
-        self._uniform = all((p.dtype, p.device) == (v.dtype, v.device) for p, v in pairs)
-        self.used = self._used_anywhere = [0.0] * len(parameters)
-        self._delivered = False
-        self._sum_over_ranks: AllReduce = self._backend.all_reduce(buffer)
+        pairs = self.destinations().items()
+        self._views_fit = all((p.dtype, p.device) == (view.dtype, view.device) for p, view in pairs)
+        self._used, self._users = [False] * len(parameters), [0.0] * len(parameters)
+        self._is_delivered = False
+        self._all_reduce: AllReduce = self._backend.all_reduce(buffer)
 
 
 def _shaped_like(parameter: Tensor, values: Tensor) -> Tensor:

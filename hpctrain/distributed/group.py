@@ -3,9 +3,12 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
 from hpctrain import _comm
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 T = TypeVar("T")
 
@@ -14,6 +17,9 @@ class Group:
     """One rank alone. Subclasses supply the methods that start with an underscore, and `abort`.
 
     Attributes:
+        comm: The group's own MPI communicator, if its ranks talk through MPI.
+        borrowed: Whether the ranks are those of a caller's communicator.
+        yields: Whether a waiting MPI frees its core.
         waits: Rises on entering and on leaving each collective, so it is odd inside one.
         waiting_in: The latest collective.
         phase: What the job is busy with, for messages.
@@ -24,16 +30,17 @@ class Group:
 
     rank = local_rank = 0
     size = local_size = 1
-    # Whether the ranks are a caller's own communicator, and whether a waiting MPI frees its core.
-    borrowed = yields = False
+    comm: "MPI.Intracomm | None" = None
+    yields = False
 
-    def __init__(self) -> None:
+    def __init__(self, borrowed: bool = False) -> None:
+        self.borrowed = borrowed
         self.waits, self.waiting_in, self.phase = 0, "", "start-up"
         self.stall_timeout: float | None = None
         self.stall_folder = Path()
         self.last_words: Callable[[str], None] | None = None
 
-    def wait(self, name: str, collective: Callable[..., T], *arguments: Any) -> T:
+    def wait(self, name: str, collective: Callable[..., T], *arguments: object) -> T:
         """Run a collective where the watchdog can see it."""
         self.waiting_in = name
         self.waits += 1
@@ -42,16 +49,17 @@ class Group:
         finally:
             self.waits += 1
 
-    def bcast(self, obj: Any, root: int = 0) -> Any:
-        return self.wait("a broadcast", self._bcast, obj, root)
+    def bcast(self, obj: T | None, root: int = 0) -> T:
+        """The root's `obj`. The others may pass None."""
+        return cast(T, self.wait("a broadcast", self._bcast, obj, root))
 
-    def gather(self, obj: Any, root: int = 0) -> Any:
+    def gather(self, obj: T, root: int = 0) -> list[T] | None:
         return self.wait("a gather", self._gather, obj, root)
 
     def allgather(self, obj: T) -> list[T]:
         return self.wait("an all-gather", self._allgather, obj)
 
-    def allgather_on_node(self, obj: Any) -> list[Any]:
+    def allgather_on_node(self, obj: T) -> list[T]:
         return self.wait("an all-gather", self._allgather_on_node, obj)
 
     def run_on_all(self, work: Callable[[], T]) -> T:
@@ -74,14 +82,14 @@ class Group:
         """End every rank now."""
         os._exit(status)
 
-    def _bcast(self, obj: Any, root: int) -> Any:
+    def _bcast(self, obj: T, root: int) -> T:
         return obj
 
-    def _gather(self, obj: Any, root: int) -> Any:
+    def _gather(self, obj: T, root: int) -> list[T] | None:
         return [obj]
 
-    def _allgather(self, obj: Any) -> list[Any]:
+    def _allgather(self, obj: T) -> list[T]:
         return [obj]
 
-    def _allgather_on_node(self, obj: Any) -> list[Any]:
+    def _allgather_on_node(self, obj: T) -> list[T]:
         return [obj]

@@ -6,15 +6,29 @@ known. So it wraps a carrier whose one gradient is the flat buffer, and never th
 
 import itertools
 import os
-from typing import Any
+from types import ModuleType
 
 import torch
+from torch.optim.optimizer import ParamsT
 
-from hpctrain._torch_compat import LeanOptimizer
-from hpctrain.distributed.backends import AllReduce, Backend, import_horovod
+from hpctrain._torch_compat import LeanOptimizer, start_horovod_sum
+from hpctrain.distributed.backends import AllReduce, Backend
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.mpi_group import MpiGroup, before_finalize
 from hpctrain.errors import InputError
+
+
+def import_horovod() -> ModuleType:
+    try:
+        import horovod.torch as hvd
+
+        if not hvd.mpi_built():
+            raise ImportError("it was built without MPI")
+    except Exception as error:
+        raise InputError(
+            f"Horovod is installed but does not load: {str(error).splitlines()[0]}. "
+            "Rebuild it with `hpctrain install-horovod`, or set backend to mpi."
+        ) from None
+    return hvd
 
 
 class HorovodBackend(Backend):
@@ -24,7 +38,6 @@ class HorovodBackend(Backend):
     _stays = False
 
     def __init__(self, name: str, group: Group) -> None:
-        assert isinstance(group, MpiGroup)
         super().__init__(name, group)
         self._hvd = group.run_on_all(import_horovod)
         if HorovodBackend._serving is not group:
@@ -35,16 +48,18 @@ class HorovodBackend(Backend):
     def keep(self) -> None:
         HorovodBackend._stays = True
 
-    @classmethod
-    def rest(cls, group: Group) -> None:
-        if cls._serving is group and not cls._stays:
-            group.allgather(None)  # the first rank to shut it down does so for all
-            import_horovod().shutdown()
-            cls._serving = None
+    def close(self) -> None:
+        if HorovodBackend._serving is self.group and not HorovodBackend._stays:
+            self.group.allgather(None)  # the first rank to shut it down does so for all
+            self._hvd.shutdown()
+            HorovodBackend._serving = None
 
-    def _start(self, group: MpiGroup) -> None:
+    def _start(self, group: Group) -> None:
         from mpi4py import MPI
 
+        from hpctrain.distributed.mpi_group import MpiGroup, before_finalize
+
+        assert isinstance(group, MpiGroup)
         hvd = self._hvd
         if HorovodBackend._serving is not None:
             raise InputError("Horovod already serves another communicator. Use backend mpi here.")
@@ -77,10 +92,10 @@ class HorovodBackend(Backend):
         carrier = hvd.DistributedOptimizer(_Carrier([carried]), [(name, carried)], op=hvd.Sum)
 
         def sum_over_ranks() -> None:
-            # This is what Horovod's hook does. Its own wait would hold the interpreter lock,
-            # and with it the watchdog and the threads that read ahead.
-            handle, _ = carrier._handles[carried] = carrier._allreduce_grad_async(carried)
-            while not hvd.poll(handle):
+            # Horovod's own wait would hold the interpreter lock, and with it the watchdog and
+            # the threads that read ahead.
+            handle = start_horovod_sum(carrier, carried)
+            while handle is not None and not hvd.poll(handle):
                 os.sched_yield()
             carrier.synchronize()
 
@@ -88,5 +103,5 @@ class HorovodBackend(Backend):
 
 
 class _Carrier(LeanOptimizer):
-    def __init__(self, params: Any) -> None:
+    def __init__(self, params: ParamsT) -> None:
         LeanOptimizer.__init__(self, params, {})

@@ -6,15 +6,13 @@ import time
 from functools import cache
 from typing import Any, NoReturn
 
-from hpctrain.cluster.launcher import Launcher, find_launcher, mismatch, offers_pmi
+from hpctrain.cluster.launcher import YIELD, Launcher, find_launcher, mismatch, offers_pmi
 from hpctrain.distributed import cores, failure, watchdog
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
 
-_YIELD = "OMPI_MCA_mpi_yield_when_idle"
 
-
-def join(comm: Any = None) -> Group:
+def join(comm: object = None) -> Group:
     """The ranks of an mpi4py communicator, or else all that the launcher started. Collective."""
     if comm is None:
         return _launched()
@@ -22,10 +20,9 @@ def join(comm: Any = None) -> Group:
 
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         raise InputError(f"comm must be an mpi4py communicator that holds this rank, not {comm!r}.")
-    group: Any = comm.Get_attr(_group_key())
-    if group is None:
-        group = _over_mpi(comm) if comm.size > 1 else Group()
-        group.borrowed = True
+    group = comm.Get_attr(_group_key())
+    if not isinstance(group, Group):
+        group = _over_mpi(comm, borrowed=True) if comm.size > 1 else Group(borrowed=True)
         comm.Set_attr(_group_key(), group)
     return group
 
@@ -50,7 +47,7 @@ def _launched() -> Group:
             return Group()
         if launcher.name == "srun" and not offers_pmi():
             _refuse(launcher, mismatch(launcher, 1))  # Open MPI would crash on starting
-        os.environ.setdefault(_YIELD, "1")
+        os.environ.setdefault(YIELD, "1")
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -60,7 +57,7 @@ def _launched() -> Group:
         _refuse(launcher, mismatch(launcher, MPI.COMM_WORLD.size))
     if MPI.COMM_WORLD.size == 1:
         return Group()
-    group = _over_mpi(MPI.COMM_WORLD)
+    group = _over_mpi(MPI.COMM_WORLD, borrowed=False)
     if not host_has_mpi:
         cores.bind(group)
     return group
@@ -71,14 +68,10 @@ def _mpi_is_running() -> bool:
     return bool((mpi and mpi.Is_initialized()) or (horovod and horovod.is_initialized()))
 
 
-def _over_mpi(comm: Any) -> Group:
-    from mpi4py import MPI
-
+def _over_mpi(comm: Any, borrowed: bool) -> Group:
     from hpctrain.distributed.mpi_group import MpiGroup
 
-    group = MpiGroup(comm)
-    group.yields = MPI.get_vendor()[0] == "Open MPI" and os.environ.get(_YIELD) in ("1", "true")
-    return _guarded(group)
+    return _guarded(MpiGroup(comm, borrowed))
 
 
 def _guarded(group: Group) -> Group:

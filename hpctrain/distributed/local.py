@@ -17,7 +17,7 @@ import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from multiprocessing.connection import Client, Connection, Listener
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import cloudpickle
 
@@ -134,7 +134,7 @@ def _be_a_rank(address: str) -> None:
     os.environ.update(job)  # hidden from MPI until now, and needed to requeue
     dismissal = threading.Thread(target=_end_with, args=(parent,), daemon=True)
     dismissal.start()
-    outcome: Any
+    outcome: object
     try:
         with failure.failing_together(group):
             outcome = pickle.loads(payload)()

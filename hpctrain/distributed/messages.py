@@ -8,14 +8,16 @@ import os
 import pickle
 from array import array
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TypeVar
 
 from mpi4py import MPI
+
+T = TypeVar("T")
 
 _MOST_BYTES = 1 << 30  # MPI counts in 32 bits
 
 
-def bcast(comm: MPI.Comm, obj: Any, root: int) -> Any:
+def bcast(comm: MPI.Comm, obj: T, root: int) -> T:
     content = pickle.dumps(obj, -1) if comm.rank == root else b""
     size = array("q", [len(content)])
     _complete(comm.Ibcast(size, root))
@@ -23,15 +25,15 @@ def bcast(comm: MPI.Comm, obj: Any, root: int) -> Any:
     return obj if comm.rank == root else pickle.loads(received)
 
 
-def allgather(comm: MPI.Comm, obj: Any) -> list[Any]:
+def allgather(comm: MPI.Comm, obj: T) -> list[T]:
     return _collect(comm, obj, None)
 
 
-def gather(comm: MPI.Comm, obj: Any, root: int) -> list[Any] | None:
+def gather(comm: MPI.Comm, obj: T, root: int) -> list[T] | None:
     return _collect(comm, obj, root) or None
 
 
-def _collect(comm: MPI.Comm, obj: Any, root: int | None) -> list[Any]:
+def _collect(comm: MPI.Comm, obj: T, root: int | None) -> list[T]:
     content, sizes = pickle.dumps(obj, -1), array("q", bytes(8 * comm.size))
     size, wanted = array("q", [len(content)]), root in (None, comm.rank)
     _complete(comm.Iallgather(size, sizes))

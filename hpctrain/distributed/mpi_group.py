@@ -1,13 +1,15 @@
 """Ranks that talk through MPI. Importing this starts MPI, unless the host program has."""
 
 import atexit
+import os
 import time
 from array import array
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 from mpi4py import MPI
 
+from hpctrain.cluster.launcher import YIELD
 from hpctrain.distributed import messages
 from hpctrain.distributed.group import Group
 
@@ -17,8 +19,11 @@ T = TypeVar("T")
 class MpiGroup(Group):
     """Works on copies of `comm`, so that its messages never meet the host program's."""
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        super().__init__()
+    comm: MPI.Intracomm
+
+    def __init__(self, comm: MPI.Intracomm, borrowed: bool) -> None:
+        super().__init__(borrowed)
+        self.yields = MPI.get_vendor()[0] == "Open MPI" and os.environ.get(YIELD) in ("1", "true")
         self.comm = comm.Dup()
         self._failures, self._farewells = comm.Dup(), comm.Dup()
         self._node = comm.Split_type(MPI.COMM_TYPE_SHARED)
@@ -54,16 +59,16 @@ class MpiGroup(Group):
     def abort(self, status: int) -> NoReturn:
         MPI.COMM_WORLD.Abort(status)
 
-    def _bcast(self, obj: Any, root: int) -> Any:
+    def _bcast(self, obj: T, root: int) -> T:
         return messages.bcast(self.comm, obj, root)
 
-    def _gather(self, obj: Any, root: int) -> Any:
+    def _gather(self, obj: T, root: int) -> list[T] | None:
         return messages.gather(self.comm, obj, root)
 
-    def _allgather(self, obj: Any) -> list[Any]:
+    def _allgather(self, obj: T) -> list[T]:
         return messages.allgather(self.comm, obj)
 
-    def _allgather_on_node(self, obj: Any) -> list[Any]:
+    def _allgather_on_node(self, obj: T) -> list[T]:
         return messages.allgather(self._node, obj)
 
 

@@ -39,7 +39,7 @@ class TorchGroup(Group):
                     dist.destroy_process_group(group)
         del self._objects, self._failures
 
-    def wait(self, name: str, collective: Callable[..., T], *arguments: Any) -> T:
+    def wait(self, name: str, collective: Callable[..., T], *arguments: object) -> T:
         try:
             return super().wait(name, collective, *arguments)
         except RuntimeError as error:
@@ -65,21 +65,21 @@ class TorchGroup(Group):
             return None
         return everyone
 
-    def _bcast(self, obj: Any, root: int) -> Any:
+    def _bcast(self, obj: T, root: int) -> T:
         holder = [obj]
         dist.broadcast_object_list(holder, root, self._objects)
         return holder[0]
 
-    def _gather(self, obj: Any, root: int) -> Any:
-        everyone = [None] * self.size if self.rank == root else None
+    def _gather(self, obj: T, root: int) -> list[T] | None:
+        everyone: list[Any] | None = [None] * self.size if self.rank == root else None
         dist.gather_object(obj, everyone, root, self._objects)
         return everyone
 
-    def _allgather(self, obj: Any) -> list[Any]:
+    def _allgather(self, obj: T) -> list[T]:
         everyone: list[Any] = [None] * self.size
         dist.all_gather_object(everyone, obj, self._objects)
         return everyone
 
-    def _allgather_on_node(self, obj: Any) -> list[Any]:
+    def _allgather_on_node(self, obj: T) -> list[T]:
         everyone = self._allgather(obj)
         return [everyone[rank] for rank in self._neighbours]

@@ -1,26 +1,33 @@
-"""Feeds for data that is indexed by row: arrays in memory, and map-style torch Datasets."""
+"""Loaders for data that is indexed by row: arrays in memory, and map-style torch Datasets."""
 
 import hashlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hpctrain.cluster import signals
 from hpctrain.data.batch import Batch
 from hpctrain.data.order import Epoch
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Batching, Loader
-from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.loader import Batching, Loader, Place
+from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.loaders.randomness import seed_place
+from hpctrain.models.scaled import Member
 
-# The row numbers of each part of a step, and that step's place in the run.
-Request = tuple[list[np.ndarray], tuple[int, ...]]
+
+class Request(NamedTuple):
+    """The row numbers of each micro-batch of a step, and that step's place in the run."""
+
+    rows: list[np.ndarray]
+    epoch: int
+    step: int
 
 
 class IndexedLoader(Loader):
@@ -31,103 +38,114 @@ class IndexedLoader(Loader):
         super().__init__(len(self._numbers), batching)
 
     @abstractmethod
-    def _fetch(self, requests: Iterable[Request]) -> Iterator[list[MicroBatch]]: ...
+    def _fetch(self, requests: Iterable[Request]) -> Steps: ...
 
-    def _steps(self, epoch: int, start: int) -> Iterator[list[MicroBatch]]:
-        batching, numbers = self.batching, Batch({}, self._numbers)
+    def _steps(self, epoch: int, start: int) -> Steps:
         if not self.rows:
             return iter(())
+        batching, source = self.batching, partial(from_memory, Batch({}, self._numbers))
         order = Epoch(self.rows, batching.rows_per_step, epoch - 1, batching.seed, batching.shuffle)
         batches = serve(
-            lambda *where: from_memory(numbers, *where),
-            order, batching.place, start, batching.drop_last, batching.allow_duplicates,
-        )  # fmt: skip
-        return self._fetch(
-            ([b.index[c.start : c.stop] for c in self._cuts(len(b.index))], (epoch, step))
-            for step, b in enumerate(batches, start)
+            source, order, batching.place, start, batching.drop_last, batching.allow_duplicates
         )
 
-    def _sample(
-        self, most: int | None, at_once: int, place: tuple[int, int]
-    ) -> Iterator[MicroBatch]:
+        def requests() -> Iterator[Request]:
+            for step, batch in enumerate(batches, start):
+                cuts = self._cuts(len(batch.index))
+                yield Request([batch.index[cut.start : cut.stop] for cut in cuts], epoch, step)
+
+        return self._fetch(requests())
+
+    def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         rows = self._stretch(most, place)
         numbers = self._numbers[rows.start : rows.stop]
-        requests = (([numbers[i : i + at_once]], (0, i)) for i in range(0, len(numbers), at_once))
-        return (part for (part,) in self._fetch(requests))
+        starts = range(0, len(numbers), at_once)
+        for step in self._fetch(Request([numbers[i : i + at_once]], 0, i) for i in starts):
+            yield from step
 
 
 class ArrayLoader(IndexedLoader):
+    """Rows of arrays in memory."""
+
     def __init__(self, arrays: MicroBatch, batching: Batching, chosen: np.ndarray | None) -> None:
         super().__init__(arrays.rows, batching, chosen)
         self._arrays = arrays
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, str | int]:
         digest = hashlib.blake2b(digest_size=8)
         sample = self._rows(self._numbers[:: max(1, self.rows // 64)])
-        sample.map(lambda values: digest.update(_as_bytes(values)))
+        for values in sample.members():
+            digest.update(_as_bytes(values))
         return {"rows": self.rows, "sample of the values": digest.hexdigest()}
 
-    def _fetch(self, requests: Iterable[Request]) -> Iterator[list[MicroBatch]]:
-        return ([self._rows(numbers) for numbers in parts] for parts, _ in requests)
+    def _fetch(self, requests: Iterable[Request]) -> Steps:
+        return ([self._rows(numbers) for numbers in request.rows] for request in requests)
 
     def _rows(self, numbers: np.ndarray) -> MicroBatch:
         return self._arrays.map(lambda values: values[numbers], len(numbers))
 
 
-def whole_arrays(part: MicroBatch) -> MicroBatch:
+def whole_arrays(given: MicroBatch) -> MicroBatch:
     """The members as arrays or tensors, which must have equally many rows."""
-    part = part.map(lambda v: _plain_tensor(v) if isinstance(v, Tensor) else np.asarray(v))
-    counts = [v.shape[:1] for values in part[:3] for v in values if v is not None]
-    if len({tuple(count) for count in counts}) > 1 or not counts[0]:
-        found = ", ".join(str(count[0]) if count else "none" for count in counts)
+    arrays = given.map(_as_array)
+    counts = [len(values) if values.ndim else "none" for values in arrays.members()]
+    if len(set(counts)) > 1 or not isinstance(counts[0], int):
+        found = ", ".join(map(str, counts))
         raise InputError(f"The arrays must have equally many rows, and they have {found}.")
-    return part._replace(rows=counts[0][0])
+    return arrays._replace(rows=counts[0])
 
 
-def _plain_tensor(values: Tensor) -> Any:
-    """numpy picks rows faster, and shares the memory."""
+def _as_array(values: Member) -> np.ndarray | Tensor:
+    """numpy picks rows faster, and shares a tensor's memory."""
+    if not isinstance(values, Tensor):
+        return np.asarray(values)
     values = values.detach().resolve_conj()
     return values.numpy() if values.is_cpu and values.dtype != torch.bfloat16 else values
 
 
-def _as_bytes(values: Any) -> bytes:
+def _as_bytes(values: np.ndarray | Tensor) -> bytes:
     return (values.cpu().float().numpy() if isinstance(values, Tensor) else values).tobytes()
 
 
 class DatasetLoader(IndexedLoader):
-    def __init__(self, dataset: Any, batching: Batching, chosen: np.ndarray | None) -> None:
-        super().__init__(len(dataset), batching, chosen)
-        self._steps_of_dataset = _Steps(dataset, batching)
+    """The items of a map-style Dataset, which worker processes may fetch."""
 
-    def _fetch(self, requests: Iterable[Request]) -> Iterator[list[MicroBatch]]:
-        steps: Any = self._steps_of_dataset
+    def __init__(self, dataset: Member, batching: Batching, chosen: np.ndarray | None) -> None:
+        super().__init__(len(dataset), batching, chosen)
+        self._whole_steps = _WholeSteps(dataset, batching)
+
+    def _fetch(self, requests: Iterable[Request]) -> Steps:
         if not self.batching.workers:
-            return map(steps.__getitem__, requests)
+            return map(self._whole_steps.__getitem__, requests)
         workers = DataLoader(
-            steps, batch_size=None, sampler=requests, num_workers=self.batching.workers,
-            collate_fn=list, worker_init_fn=signals.ignore,
-        )  # fmt: skip
+            self._whole_steps,
+            batch_size=None,
+            sampler=requests,
+            num_workers=self.batching.workers,
+            collate_fn=list,
+            worker_init_fn=signals.ignore,
+        )
         return iter(workers)
 
 
-class _Steps:
+class _WholeSteps(Dataset[list[MicroBatch]]):
     """A dataset whose items are whole steps, seeded by their place and not by who loads them."""
 
-    def __init__(self, dataset: Any, batching: Batching) -> None:
+    def __init__(self, dataset: Member, batching: Batching) -> None:
         self._dataset, self._roles = dataset, batching.roles
         self._collate = batching.collate_fn or _stack
         self._seed, self._rank = batching.seed, batching.rank
 
     def __getitem__(self, request: Request) -> list[MicroBatch]:
-        parts, place = request
-        seed_place(self._seed, "items", *place, self._rank)
-        return [
-            self._roles.split(self._collate([self._dataset[i] for i in rows.tolist()]), len(rows))
-            for rows in parts
-        ]
+        seed_place(self._seed, "items", request.epoch, request.step, self._rank)
+        return [self._micro_batch(rows) for rows in request.rows]
+
+    def _micro_batch(self, rows: np.ndarray) -> MicroBatch:
+        items = [self._dataset[row] for row in rows.tolist()]
+        return self._roles.split(self._collate(items), len(items))
 
 
-def _stack(items: list[Any]) -> Any:
+def _stack(items: list[Member]) -> Member:
     try:
         return default_collate(items)
     except (RuntimeError, TypeError) as error:

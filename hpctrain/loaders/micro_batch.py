@@ -1,8 +1,8 @@
 """From a batch in any of the forms that users bring to tensors that the model and loss take."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hpctrain.data.fields import lengths_name
 from hpctrain.errors import InputError, near_choices
-from hpctrain.loaders.targets import spread, without_missing
-from hpctrain.models.scaled import as_tuple
+from hpctrain.loaders.weights import without_missing, without_padding
+from hpctrain.models.scaled import Member, Members, as_tuple
 
 _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -19,21 +19,29 @@ _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 class MicroBatch(NamedTuple):
     """Rows that go through the model at once. There is one weight, or None, for each target."""
 
-    inputs: tuple[Any, ...]
-    targets: tuple[Any, ...]
-    weights: tuple[Any, ...]
+    inputs: Members
+    targets: Members
+    weights: Members
     rows: int
 
-    def map(self, change: Any, rows: int | None = None) -> "MicroBatch":
-        inputs, targets, weights = (
-            tuple(None if value is None else change(value) for value in values)
-            for values in self[:3]
-        )
-        return MicroBatch(inputs, targets, weights, self.rows if rows is None else rows)
+    def members(self) -> list[Member]:
+        return [m for m in (*self.inputs, *self.targets, *self.weights) if m is not None]
 
-    def as_batch(self) -> tuple[tuple[Any, ...], Any]:
+    def map(self, change: Callable[[Member], Member], rows: int | None = None) -> "MicroBatch":
+        """The same with each member changed, which may leave another number of `rows`."""
+
+        def changed(members: Members) -> Members:
+            return tuple([None if member is None else change(member) for member in members])
+
+        rows = self.rows if rows is None else rows
+        return MicroBatch(changed(self.inputs), changed(self.targets), changed(self.weights), rows)
+
+    def as_batch(self) -> tuple[Members, Member]:
         """The form that users see: the inputs, and the target or a tuple of several."""
         return self.inputs, self.targets[0] if len(self.targets) == 1 else self.targets
+
+
+Steps = Iterator[list[MicroBatch]]  # one rank's micro-batches, possibly none, for each step
 
 
 @dataclass(frozen=True)
@@ -44,24 +52,28 @@ class FieldRoles:
     targets: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
 
-    def split(self, batch: Any, rows: int = 0) -> MicroBatch:
+    def split(self, batch: object, rows: int = 0) -> MicroBatch:
+        """A mapping's members by their names, and any others by their order."""
         if isinstance(batch, Mapping):
             return self._by_name(batch, rows)
-        members = [member for member in as_tuple(batch) if not _is_text(member)]
-        ins, outs = len(self.inputs), len(self.targets)
-        if members and not outs:
-            nested = isinstance(members[0], tuple | list)
-            return MicroBatch(tuple(members[0] if nested else members[:ins]), (), (), rows)
-        if len(members) == 2 + bool(self.weights):
-            groups = [as_tuple(member) for member in members]
-        elif len(members) == ins + outs + len(self.weights):
-            groups = [
-                tuple(m) for m in (members[:ins], members[ins:][:outs], members[ins + outs :])
-            ]
+        members = tuple(member for member in as_tuple(batch) if not _is_text(member))
+        inputs_end = len(self.inputs)
+        if members and not self.targets:
+            is_nested = isinstance(members[0], tuple | list)
+            return MicroBatch(
+                tuple(members[0]) if is_nested else members[:inputs_end], (), (), rows
+            )
+        targets_end, roles = inputs_end + len(self.targets), 3 if self.weights else 2
+        if len(members) == roles:
+            inputs, targets = as_tuple(members[0]), as_tuple(members[1])
+            weights = as_tuple(members[2]) if self.weights else ()
+        elif len(members) == targets_end + len(self.weights):
+            inputs, targets = members[:inputs_end], members[inputs_end:targets_end]
+            weights = members[targets_end:]
         else:
             hint = (
                 "Give them together, as in fit((x, y)), and convert text or objects to numbers."
-                if len(members) < 2 + bool(self.weights)
+                if len(members) < roles
                 else "Group several inputs, as in ((a, b), y). If a third member holds weights, "
                 "set weights='w'."
             )
@@ -69,10 +81,9 @@ class FieldRoles:
                 f"The data has {len(members)} member(s) of numbers, where (inputs, target"
                 f"{', weights' * bool(self.weights)}) is expected. {hint}"
             )
-        inputs, targets, weights = (*groups, ())[:3]
         return MicroBatch(inputs, targets, _one_each(weights, len(targets)), rows)
 
-    def _by_name(self, batch: Mapping[str, Any], rows: int) -> MicroBatch:
+    def _by_name(self, batch: Mapping[str, Member], rows: int) -> MicroBatch:
         try:
             inputs = tuple([batch[name] for name in self.inputs])
             targets = tuple([batch[name] for name in self.targets])
@@ -84,7 +95,7 @@ class FieldRoles:
             ) from None
         for index, name in enumerate(self.targets):
             if (lengths := batch.get(lengths_name(name))) is not None:
-                masked = _without_padding(targets[index], lengths, weights[index])
+                masked = without_padding(targets[index].shape, lengths, weights[index])
                 weights = (*weights[:index], masked, *weights[index + 1 :])
         return MicroBatch(inputs, targets, weights, rows)
 
@@ -97,24 +108,22 @@ class Conversion:
     float_targets: bool = False
     nan_as_missing: bool = False
 
-    def tensors(self, part: MicroBatch) -> MicroBatch:
-        inputs = tuple([self._tensor(values) for values in part.inputs])
-        targets = tuple([self._tensor(values, self.float_targets) for values in part.targets])
-        weights = tuple([w if w is None else self._tensor(w, True) for w in part.weights])
-        return MicroBatch(inputs, targets, weights, part.rows)
+    def tensors(self, raw: MicroBatch) -> MicroBatch:
+        inputs = tuple([self._tensor(values) for values in raw.inputs])
+        targets = tuple([self._tensor(values, self.float_targets) for values in raw.targets])
+        weights = tuple([w if w is None else self._tensor(w, to_float=True) for w in raw.weights])
+        return MicroBatch(inputs, targets, weights, raw.rows)
 
-    def masked(self, part: MicroBatch) -> MicroBatch:
-        if not part.targets or (not self.nan_as_missing and all(w is None for w in part.weights)):
-            return part
-        if any(w is not None and bool((w < 0).any()) for w in part.weights):
-            raise InputError("A weight is negative. Weights must be 0 or more.")
-        pairs = zip(part.targets, part.weights, strict=True)
-        targets, weights = zip(
-            *(without_missing(*p, self.nan_as_missing) for p in pairs), strict=True
-        )
-        return MicroBatch(part.inputs, targets, weights, part.rows)
+    def masked(self, batch: MicroBatch) -> MicroBatch:
+        """With a weight and a value of zero wherever a target is missing."""
+        if not self.nan_as_missing and all(weights is None for weights in batch.weights):
+            return batch
+        targets, weights = list(batch.targets), list(batch.weights)
+        for i, target in enumerate(targets):
+            targets[i], weights[i] = without_missing(target, weights[i], self.nan_as_missing)
+        return MicroBatch(batch.inputs, tuple(targets), tuple(weights), batch.rows)
 
-    def _tensor(self, values: Any, to_float: bool = False) -> Any:
+    def _tensor(self, values: Member, to_float: bool = False) -> Member:
         if isinstance(values, np.ndarray):
             values = _from_array(values)
         elif isinstance(values, Tensor):
@@ -142,36 +151,27 @@ def _from_array(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _one_each(weights: tuple[Any, ...], targets: int) -> tuple[Any, ...]:
-    return weights if len(weights) == targets else (weights or (None,))[:1] * targets
+def _one_each(weights: Members, targets: int) -> Members:
+    if len(weights) == targets:
+        return weights
+    return (weights[0] if weights else None,) * targets
 
 
-def _without_padding(target: Any, lengths: Any, weights: Any) -> Tensor:
-    real = torch.arange(target.shape[1]) < torch.as_tensor(lengths).reshape(-1, 1)
-    if weights is None:
-        return real
-    return spread(real, target.shape) * spread(torch.as_tensor(weights), target.shape)
-
-
-def _is_text(member: Any) -> bool:
+def _is_text(member: object) -> bool:
     if isinstance(member, np.ndarray):
         return member.dtype.kind in "OSUT"
     return isinstance(member, tuple | list) and bool(member) and isinstance(member[0], str | bytes)
 
 
-def on_device(
-    steps: Iterator[list[MicroBatch]], device: torch.device
-) -> Iterator[list[MicroBatch]]:
+def on_device(steps: Steps, device: torch.device) -> Steps:
     """On a GPU, each step's rows are copied from pinned memory while the step before computes."""
     return steps if device.type == "cpu" else _copied_ahead(steps, device)
 
 
-def _copied_ahead(
-    steps: Iterator[list[MicroBatch]], device: torch.device
-) -> Iterator[list[MicroBatch]]:
+def _copied_ahead(steps: Steps, device: torch.device) -> Steps:
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
-    def send(value: Any) -> Any:
+    def send(value: Member) -> Member:
         if not isinstance(value, Tensor):
             return value.to(device) if hasattr(value, "to") else value
         with torch.cuda.stream(copying):
@@ -180,9 +180,9 @@ def _copied_ahead(
         return sent
 
     ready = None
-    for parts in steps:
+    for micro_batches in steps:
         computing.wait_stream(copying)
-        upcoming = [part.map(send) for part in parts]
+        upcoming = [micro_batch.map(send) for micro_batch in micro_batches]
         if ready is not None:
             yield ready
         ready = upcoming

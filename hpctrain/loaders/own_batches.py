@@ -1,22 +1,21 @@
-"""Data objects that make their own batches, and their feed."""
+"""Data objects that make their own batches, and their loader."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Batching, Loader
-from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.loader import Batching, Loader, Place
+from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.loaders.randomness import seed_place
-from hpctrain.models.scaled import rows_of
+from hpctrain.models.scaled import Member, Members, rows_of
 
-Batches = Iterable[tuple[tuple[Any, ...], Any]]
+Batches = Iterable[tuple[Members, Member]]
 
 
 class TestDataBase(ABC):
@@ -54,6 +53,8 @@ class TrainDataBase(TestDataBase):
 
 
 class OwnBatchLoader(Loader):
+    """This rank's slices of the batches that a TestDataBase or TrainDataBase makes."""
+
     def __init__(self, source: TestDataBase, batching: Batching) -> None:
         if batching.drop_last or batching.allow_duplicates:
             raise InputError(
@@ -67,7 +68,7 @@ class OwnBatchLoader(Loader):
         super().__init__(int(rows), batching)
         self._source, self.in_lockstep = source, False
 
-    def _steps(self, epoch: int, start: int) -> Iterator[list[MicroBatch]]:
+    def _steps(self, epoch: int, start: int) -> Steps:
         source, size, each = self._source, self.batching.size, self.batching.step_freq
         if not isinstance(source, TrainDataBase):
             raise InputError(f"To train on {type(source).__name__}, derive it from TrainDataBase.")
@@ -83,11 +84,10 @@ class OwnBatchLoader(Loader):
         # The batches before `start` are drawn too, since the object may count on that.
         drawn = islice(self._drawn(batches, epoch), start * each, None)
         while step := list(islice(drawn, each)):
-            yield [mine for batch in step if (mine := _slice(batch, self.batching.place)).rows]
+            slices = [_slice(batch, self.batching.place) for batch in step]
+            yield [mine for mine in slices if mine.rows]
 
-    def _sample(
-        self, most: int | None, at_once: int, place: tuple[int, int]
-    ) -> Iterator[MicroBatch]:
+    def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         self._seed(0, -1)
         batches = self._source.sample(self.batching.size, most and min(most, self.rows))
         return (_slice(batch, place) for batch in self._drawn(batches, 0))
@@ -98,8 +98,8 @@ class OwnBatchLoader(Loader):
             self._seed(epoch, number)
             if (batch := next(remaining, None)) is None:
                 return
-            part = self.batching.roles.split(batch)
-            yield part._replace(rows=rows_of((part.targets or part.inputs)[0]))
+            micro_batch = self.batching.roles.split(batch)
+            yield micro_batch._replace(rows=rows_of((micro_batch.targets or micro_batch.inputs)[0]))
 
     def _seed(self, epoch: int, number: int) -> None:
         """Ranks that share batches must draw the same ones."""
@@ -107,12 +107,12 @@ class OwnBatchLoader(Loader):
         seed_place(self.batching.seed, "batches", epoch, number, owner)
 
 
-def _slice(batch: MicroBatch, place: tuple[int, int]) -> MicroBatch:
-    if place[1] == 1:
+def _slice(batch: MicroBatch, place: Place) -> MicroBatch:
+    if place.size == 1:
         return batch
     mine = share(batch.rows, *place)
 
-    def cut(values: Any) -> Any:
+    def cut(values: Member) -> Member:
         if not isinstance(values, Tensor | np.ndarray) or values.shape[:1] != (batch.rows,):
             raise InputError(
                 f"Ranks share a batch by its first axis, so each member needs {batch.rows} rows. "

@@ -1,15 +1,17 @@
 """The built-in multi-layer perceptron."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-Shape = Sequence[int]
+from hpctrain.models.base import BuiltinModel, FastBackward, Shape, Traits
+from hpctrain.models.mlp_backward import ACTIVATIONS_IN_PLACE, DenseBackward
+
+_VALUES_AT_ONCE = 1 << 18
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
@@ -22,23 +24,31 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class MLP(nn.Module):
+class MLP(BuiltinModel):
     """Flattens and joins its inputs, and cuts its last layer into one output for each shape."""
 
+    traits = Traits(
+        has_fixed_shapes=True,
+        draws_random_numbers=False,
+        differentiates_inputs=False,
+        takes_indices=False,
+        has_branches=False,
+    )
+
     def __init__(
-        self, inputs: Sequence[Shape], hidden: Shape, outputs: Sequence[Shape], activation: str
+        self, inputs: Sequence[Shape], outputs: Sequence[Shape], hidden: Shape, activation: str
     ) -> None:
-        super().__init__()
-        self.activation, self.output_shapes = activation, [list(shape) for shape in outputs]
+        super().__init__(inputs, outputs)
+        self.activation = activation
         self._input_sizes = [math.prod(shape) for shape in inputs]
         self._output_sizes = [math.prod(shape) for shape in outputs]
-        widths = [sum(self._input_sizes), *hidden, sum(self._output_sizes)]
+        widths = self._widths = [sum(self._input_sizes), *hidden, sum(self._output_sizes)]
         # Always float32 at first, so that a seed gives the same weights in any dtype.
         self.layers = nn.ModuleList(nn.Linear(*w, dtype=torch.float32) for w in pairwise(widths))
 
     def forward(self, *inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
         *hidden, last = self.layers
-        values = self.joined(inputs)
+        values = self._joined(inputs)
         for layer in hidden:
             values = ACTIVATIONS[self.activation](layer(values))
         values = last(values)
@@ -47,10 +57,20 @@ class MLP(nn.Module):
         pieces = zip(values.split(self._output_sizes, 1), self.output_shapes, strict=True)
         return tuple(piece.reshape(-1, *shape) for piece, shape in pieces)
 
-    def joined(self, inputs: Sequence[Tensor]) -> Tensor:
+    def rows_at_once(self) -> int:
+        return max(1, _VALUES_AT_ONCE // max(self._widths))
+
+    def fast_backward(self, gradients: Mapping[Tensor, Tensor]) -> FastBackward | None:
+        is_covered = self.activation in ACTIVATIONS_IN_PLACE and len(self.output_shapes) == 1
+        if not (is_covered and all(parameter in gradients for parameter in self.parameters())):
+            return None
+        backward = DenseBackward(self.layers, self.activation, gradients)
+        return lambda inputs, target: backward(self._joined(inputs), target)
+
+    def _joined(self, inputs: Sequence[Tensor]) -> Tensor:
         if len(inputs) == 1 and inputs[0].ndim == 2 and inputs[0].is_floating_point():
             return inputs[0]
-        dtype: Any = self.layers[0].weight.dtype
+        dtype = next(self.parameters()).dtype
         pairs = zip(inputs, self._input_sizes, strict=True)
         columns = [values.reshape(values.shape[0], size).to(dtype) for values, size in pairs]
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)

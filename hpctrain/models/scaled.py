@@ -1,9 +1,18 @@
 """A model together with the scaling of its inputs and targets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+
+from hpctrain._torch_compat import own_buffers
+
+# An input, a target or an output. Mostly an array or a tensor, but a user's data and model may
+# pass each other anything.
+Member = Any
+Members = tuple[Member, ...]
+State = dict[str, Any]  # as `state_dict` gives it: tensors and plain values, nested at will
 
 
 class InputSpec(NamedTuple):
@@ -14,6 +23,8 @@ class InputSpec(NamedTuple):
 
 
 class Scale(nn.Module):
+    """From original units to those in which the training data has mean 0 and deviation 1."""
+
     mean: Tensor
     deviation: Tensor
 
@@ -23,7 +34,7 @@ class Scale(nn.Module):
         self.register_buffer("deviation", deviation)
 
     def forward(self, values: Tensor) -> Tensor:
-        buffers: Any = self._buffers  # a module's attributes are slow for a step of 100 us
+        buffers = own_buffers(self)  # a module's attributes are slow for a step of 100 us
         return (values - buffers["mean"]).div_(buffers["deviation"])
 
     def undo(self, values: Tensor) -> Tensor:
@@ -34,7 +45,7 @@ class ScaledModel(nn.Module):
     """Takes and gives original units, while `model` works in scaled ones.
 
     Attributes:
-        model: The built-in MLP or the user's module.
+        model: A built-in model or the user's module.
         columns: The inputs that it was trained on, once known.
     """
 
@@ -50,7 +61,7 @@ class ScaledModel(nn.Module):
         self.input_scales, self.target_scales = list(input_scales), list(target_scales)
         self.scales = nn.ModuleList(filter(None, [*input_scales, *target_scales]))
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: Member) -> Member:
         output = self.model(*self.scale_inputs(inputs))
         if not any(self.target_scales):
             return output
@@ -62,35 +73,45 @@ class ScaledModel(nn.Module):
         """The model itself if nothing is scaled."""
         return self if self.scales else self.model
 
-    def scale_inputs(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return _each(Scale.forward, self.input_scales, inputs)
+    def around(self, model: nn.Module) -> "ScaledModel":
+        """The same scaling, for another form of the model."""
+        return ScaledModel(model, self.input_scales, self.target_scales, self.columns).eval()
 
-    def scale_targets(self, targets: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return _each(Scale.forward, self.target_scales, targets)
+    def scale_inputs(self, inputs: Members) -> Members:
+        return _scale_each(Scale.forward, self.input_scales, inputs)
 
-    def unscale(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return _each(Scale.undo, self.target_scales, outputs)
+    def scale_targets(self, targets: Members) -> Members:
+        return _scale_each(Scale.forward, self.target_scales, targets)
 
-    def note(self, inputs: tuple[Any, ...]) -> None:
+    def unscale(self, outputs: Members) -> Members:
+        return _scale_each(Scale.undo, self.target_scales, outputs)
+
+    def note_inputs(self, inputs: Members) -> None:
+        """Remember the first that it sees, so that predicting and exporting know their form."""
         if not self.columns and all(isinstance(values, Tensor) for values in inputs):
-            self.columns = [column_of(values) for values in inputs]
+            self.columns = [InputSpec(tuple(v.shape[1:]), name_of(v.dtype)) for v in inputs]
 
 
-def column_of(values: Tensor) -> InputSpec:
-    return InputSpec(tuple(values.shape[1:]), str(values.dtype).removeprefix("torch."))
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def as_tuple(value: Any) -> tuple[Any, ...]:
+def as_tuple(value: Member) -> Members:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def rows_of(values: Any) -> int:
+def rows_of(values: Member) -> int:
     """The rows of an array, or of a dict of arrays."""
     return rows_of(next(iter(values.values()))) if isinstance(values, Mapping) else len(values)
 
 
-def _each(apply: Any, scales: list[Scale | None], values: tuple[Any, ...]) -> tuple[Any, ...]:
+def _scale_each(
+    apply: Callable[[Scale, Tensor], Tensor], scales: list[Scale | None], values: Members
+) -> Members:
     if not scales:
         return values
-    pairs = zip(scales, values, strict=False)
-    return (*[v if s is None else apply(s, v) for s, v in pairs], *values[len(scales) :])
+    changed = list(values)
+    for index, scale in enumerate(scales[: len(values)]):
+        if scale is not None:
+            changed[index] = apply(scale, values[index])
+    return tuple(changed)

@@ -30,7 +30,7 @@ class GatheredAdapter(LeanOptimizer):
         self.gathered, self.named, self.parameters = gathered, trainable, list(trainable.values())
         layers = groupby(trainable, lambda name: name.rpartition(".")[0])
         gathered.prepare([sum(trainable[n].numel() for n in names) for _, names in layers], updates)
-        self.gradient_factor, self._batches_rows = 1.0, True
+        self._batches_rows = True
         self.discard()
 
     def discard(self) -> None:
@@ -60,10 +60,15 @@ class GatheredAdapter(LeanOptimizer):
         self._errors.append(errors[kept])
         self._weights.append(weights[kept])
 
+    def scale_gradient(self, factor: float) -> None:
+        """Clip or unscale the gradient that was offered. Jacobian rows stay as they are."""
+        if not self.gathered.uses_jacobian:
+            self._rows = [rows * factor for rows in self._rows]
+
     def is_finite(self) -> bool:
         return all(bool(rows.sum().isfinite()) for rows in self._rows)
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         gathered, flat = self.gathered, _joined(self.parameters, self.parameters, 1)[0].cpu()
         gathered.lr = self.param_groups[0]["lr"]
         if not self._rows:
@@ -75,7 +80,7 @@ class GatheredAdapter(LeanOptimizer):
             )
             gathered.step(flat.numpy(), rows, errors, weights=weights)
         else:
-            gradient = (self._rows[0][0] * self.gradient_factor).cpu().numpy()
+            gradient = self._rows[0][0].cpu().numpy()
             gathered.step(flat.numpy(), gradient, self._loss, count=self._count)
         sizes = [parameter.numel() for parameter in self.parameters]
         for parameter, values in zip(self.parameters, flat.split(sizes), strict=True):

@@ -1,13 +1,13 @@
 """The optimizers that hpctrain makes by name and steps with averaged gradients."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import LeanOptimizer
+from hpctrain._torch_compat import LeanOptimizer, fused_adam_kernel
 
 _CLASSES = {
     "adam": "Adam",
@@ -24,55 +24,79 @@ def make_averaged(kind: str, parameters: Sequence[Tensor], options: dict[str, An
         options["betas"] = options.pop("beta1", 0.9), options.pop("beta2", 0.999)
         sorts = {(parameter.dtype, parameter.device) for parameter in parameters}
         fusable = len(sorts) == 1 and parameters[0].dtype in (torch.float32, torch.float64)
-        if fusable and not options.get("amsgrad"):
+        kernel = fused_adam_kernel(decoupled=kind == "adamw")
+        if kernel and fusable and not options.get("amsgrad"):
             options.pop("amsgrad", None)
-            return FusedAdam(parameters, decoupled=kind == "adamw", **options)
+            defaults = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.01 if kind == "adamw" else 0.0}
+            return FusedAdam(parameters, kernel, defaults | options)
     return getattr(torch.optim, _CLASSES[kind])(parameters, **options)
+
+
+class _Operands(NamedTuple):
+    """What the kernel takes for the parameters that have a gradient, which seldom change."""
+
+    used: list[int]
+    values: list[Tensor]
+    averages: list[Tensor]
+    squares: list[Tensor]
+    steps: list[Tensor]
+    all_steps: Tensor  # of which `steps` are views, so that one addition counts for all
+    ones: Tensor
 
 
 class FusedAdam(LeanOptimizer):
     """torch's fused Adam or AdamW kernel, without the Python that torch runs around it."""
 
-    def __init__(self, parameters: Sequence[Tensor], decoupled: bool, **options: Any) -> None:
-        defaults = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.01 if decoupled else 0.0}
-        super().__init__(parameters, defaults | options)
-        self._kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
-        self._ready: tuple[list[int], list[list[Tensor]]] = [], []
+    def __init__(
+        self, parameters: Sequence[Tensor], kernel: Callable[..., None], options: dict[str, Any]
+    ) -> None:
+        super().__init__(parameters, options)
+        self._kernel = kernel
+        self._operands: _Operands | None = None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._ready = [], []
+        self._operands = None
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         gradients = [parameter.grad for parameter in group["params"]]
-        used = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        used = [index for index, gradient in enumerate(gradients) if gradient is not None]
         if not used:
             return
-        if used != self._ready[0]:
-            self._ready = used, self._operands([group["params"][i] for i in used])
-        values, averages, squares, steps = self._ready[1]
-        self._counts.add_(self._ones)
-        beta1, beta2 = group["betas"]
+        if self._operands is None or used != self._operands.used:
+            self._operands = self._gather(group["params"], used)
+        operands, (beta1, beta2) = self._operands, group["betas"]
+        operands.all_steps.add_(operands.ones)
         self._kernel(
-            values, [gradients[i] for i in used], averages, squares, [], steps,
-            lr=group["lr"], beta1=beta1, beta2=beta2, weight_decay=group["weight_decay"],
-            eps=group["eps"], amsgrad=False, maximize=False,
-        )  # fmt: skip
+            operands.values,
+            [gradients[index] for index in used],
+            operands.averages,
+            operands.squares,
+            [],  # amsgrad's maxima
+            operands.steps,
+            lr=group["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=False,
+        )
 
-    def _operands(self, parameters: list[Tensor]) -> list[list[Tensor]]:
-        # The kernel counts steps in float32 on the device. In one tensor, one addition does all.
-        counts = [float(self.state[parameter].get("step", 0)) for parameter in parameters]
-        self._counts = torch.tensor(counts, dtype=torch.float32, device=parameters[0].device)
-        self._ones = torch.ones_like(self._counts)
-        for parameter, count in zip(parameters, self._counts, strict=True):
-            state = self.state[parameter]
+    def _gather(self, parameters: list[Tensor], used: list[int]) -> _Operands:
+        parameters = [parameters[index] for index in used]
+        states = [self.state[parameter] for parameter in parameters]
+        counts = [float(state.get("step", 0)) for state in states]
+        # The kernel counts steps in float32 on the device.
+        all_steps = torch.tensor(counts, dtype=torch.float32, device=parameters[0].device)
+        for parameter, state, steps in zip(parameters, states, all_steps, strict=True):
             if not state:
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
-            state["step"] = count
-        keys = ("exp_avg", "exp_avg_sq", "step")
-        return [
-            [parameter.detach() for parameter in parameters],
-            *([self.state[parameter][key] for parameter in parameters] for key in keys),
-        ]
+            state["step"] = steps
+        values = [parameter.detach() for parameter in parameters]
+        averages = [state["exp_avg"] for state in states]
+        squares = [state["exp_avg_sq"] for state in states]
+        ones = torch.ones_like(all_steps)
+        return _Operands(used, values, averages, squares, list(all_steps), all_steps, ones)

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hpctrain._torch_compat import OFFER_TO_UNSCALE
 from hpctrain.distributed.agreement import broadcast_tensors, require_same_layout
-from hpctrain.distributed.backends import start_backend
-from hpctrain.distributed.exchange import FlatGradients
+from hpctrain.distributed.choosing import start_backend
+from hpctrain.distributed.exchange import FlatExchange
 from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError, require_at_least
 
@@ -47,7 +48,7 @@ class DistributedOptimizer(Optimizer):
         optimizer: Optimizer,
         named_parameters: Iterable[tuple[str, Tensor]] = (),
         *,
-        comm: Any = None,
+        comm: object = None,
         backend: str = "auto",
         parallel_processes: int | None = None,
     ) -> None:
@@ -71,13 +72,13 @@ class DistributedOptimizer(Optimizer):
         self.working = min(parallel_processes or self.size, self.size)
         self._total: float | None = None
         self.broadcast()
-        self._flat = FlatGradients(self._parameters(), self._backend, notes=1)
+        self._exchange = FlatExchange(self._parameters(), self._backend, stats=1)
         self._groups_seen = len(self.param_groups)
 
     def __getattr__(self, name: str) -> Any:
         # param_groups, state, defaults and hooks are the inner optimizer's. GradScaler must not
         # see a fused optimizer's offer to unscale, since it would make that offer to this object.
-        if name in ("optimizer", "_step_supports_amp_scaling"):
+        if name in ("optimizer", OFFER_TO_UNSCALE):
             raise AttributeError(name)
         return getattr(self.optimizer, name)
 
@@ -100,25 +101,25 @@ class DistributedOptimizer(Optimizer):
         gradients counts once. Call this before clipping or unscaling; `step` then only steps.
         """
         if self._groups_seen != len(self.param_groups):
-            self._flat = FlatGradients(self._parameters(), self._backend, notes=1)
+            self._exchange = FlatExchange(self._parameters(), self._backend, stats=1)
             self._groups_seen = len(self.param_groups)
-        flat = self._flat
-        flat.admit_unfrozen()
+        exchange = self._exchange
+        exchange.admit_unfrozen()
         if count is None:
-            count = any(parameter.grad is not None for parameter in flat.parameters)
+            count = any(parameter.grad is not None for parameter in exchange.parameters)
         if not (count := float(count)) >= 0:
             raise InputError(f"count must be zero or more, not {count}.")
         if count and self.rank < self.working:
-            flat.collect()
+            exchange.collect()
         else:
             count = 0
-            flat.fill_with_zeros()
+            exchange.abandon()
         if self.size > 1:
-            flat.values.mul_(count)
-        (self._total,) = flat.exchange([count])
+            exchange.values.mul_(count)
+        (self._total,) = exchange.finish([count])
         if self.size > 1 and self._total:
-            flat.values.div_(self._total)
-        flat.deliver()
+            exchange.values.div_(self._total)
+        exchange.deliver(factor=1)
         return self._total
 
     def step(self, closure: None = None, *, count: float | None = None) -> None:  # type: ignore[override]

@@ -7,15 +7,19 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from hpctrain._torch_compat import count_as_stepped
 from hpctrain.errors import InputError
 from hpctrain.optim.factors import FACTORS, LinearExponential, WarmedUp, parse_schedule
+
+# One of torch's, or anything of a user's with `step`, `state_dict` and `load_state_dict`.
+Scheduler = Any
 
 
 class Schedule:
     """`given` is None, a schedule's words, a factor, a scheduler, or a factory of schedulers."""
 
     def __init__(
-        self, given: Any, optimizers: Sequence[Optimizer], warmup: int, batch_step: bool
+        self, given: object, optimizers: Sequence[Optimizer], warmup: int, batch_step: bool
     ) -> None:
         self._batch_step, self._advances = batch_step, 0
         self._optimizers = optimizers
@@ -45,12 +49,12 @@ class Schedule:
         for scheduler, state in zip(self._all(), saved["schedulers"], strict=True):
             scheduler.load_state_dict(state)
 
-    def _all(self) -> list[Any]:
+    def _all(self) -> list[Scheduler]:
         return [*self._blind, *self._watching, *self._ramps]
 
     def _advance(self, loss: float) -> None:
         for optimizer in self._optimizers:
-            optimizer._opt_called = True  # type: ignore[attr-defined]  # even if all updates were skipped
+            count_as_stepped(optimizer)  # even if all updates were skipped
         warming_up = self._advances < self._warmup
         for scheduler in [*self._blind, *(self._ramps if warming_up else ())]:
             scheduler.step()
@@ -59,7 +63,7 @@ class Schedule:
         self._advances += 1
 
 
-def _schedulers(given: Any, optimizers: Sequence[Optimizer], warmup: int) -> list[Any]:
+def _schedulers(given: object, optimizers: Sequence[Optimizer], warmup: int) -> list[Scheduler]:
     if given is None and not warmup:
         return []
     if not optimizers:
@@ -88,7 +92,7 @@ def _schedulers(given: Any, optimizers: Sequence[Optimizer], warmup: int) -> lis
     return [_from_factory(given, optimizer) for optimizer in optimizers]
 
 
-def _from_factory(factory: Any, optimizer: Optimizer) -> Any:
+def _from_factory(factory: Any, optimizer: Optimizer) -> Scheduler:
     try:
         made = factory(optimizer)
         if hasattr(made, "step") and hasattr(made, "state_dict"):
@@ -102,6 +106,6 @@ def _from_factory(factory: Any, optimizer: Optimizer) -> Any:
     )
 
 
-def _takes_metric(scheduler: Any) -> bool:
+def _takes_metric(scheduler: Scheduler) -> bool:
     parameters = inspect.signature(scheduler.step).parameters.values()
     return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)

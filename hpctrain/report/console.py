@@ -3,10 +3,10 @@
 import math
 import sys
 import time
-from typing import Any
 
 from hpctrain.cluster import signals
 from hpctrain.loaders.loader import Loader
+from hpctrain.models.scaled import State
 from hpctrain.report.speed import PHASES
 from hpctrain.train.job import Observer
 from hpctrain.train.progress import Progress, Record
@@ -20,7 +20,7 @@ def say(*fields: object) -> None:
     signals.write_out(" | ".join(str(field) for field in fields if field) + "\n")
 
 
-def print_header(facts: dict[str, Any], step: int) -> None:
+def print_header(facts: State, step: int) -> None:
     alone = " (one rank, so idle)" if facts["ranks"] == 1 else ""
     capped = f", {facts['working']} working" if facts["working"] < facts["ranks"] else ""
     say(
@@ -41,7 +41,7 @@ def print_header(facts: dict[str, Any], step: int) -> None:
         say(f"Resuming after step {step:,}")
 
 
-def print_close(summary: dict[str, Any]) -> None:
+def print_close(summary: State) -> None:
     if summary["stopped_by"] != "epochs":
         say(f"Stopped by {summary['stopped_by']} after epoch {summary['epochs']}")
     if summary["kept_epoch"] != summary["epochs"]:
@@ -55,6 +55,8 @@ def print_close(summary: dict[str, Any]) -> None:
 
 
 class EpochLines(Observer):
+    """Prints epoch 1, and then every `every`-th."""
+
     def __init__(self, every: int) -> None:
         self._every = every
 

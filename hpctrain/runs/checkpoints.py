@@ -1,9 +1,8 @@
 """A folder of checkpoints, of which any that has its name is whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from hpctrain import atomic
 from hpctrain.data.sources.paths import natural_key
@@ -14,6 +13,8 @@ FORMAT = 1
 
 
 class Checkpoints:
+    """The newest `keep` stay."""
+
     def __init__(self, folder: Path, keep: int = 1) -> None:
         self._folder, self._keep = folder, keep
         self._publisher = ThreadPoolExecutor(1)
@@ -34,7 +35,7 @@ class Checkpoints:
                     path.replace(path.with_suffix(".damaged"))
         return None
 
-    def save(self, step: int, state: dict[str, Any], check: Callable[[], None]) -> None:
+    def save(self, step: int, state: Mapping[str, object], check: Callable[[], None]) -> None:
         """Write now, and sync in the background. `check` may still forbid publishing."""
         self.wait()
         self._folder.mkdir(exist_ok=True)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ class DamagedJson(InputError):
 
 
 class RunFolder:
+    """The path of each file, and the table of epochs."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
@@ -52,10 +54,10 @@ class RunFolder:
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {self.metrics}: {error}.") from None
 
-    def write_metrics(self, records: Iterable[dict[str, Any]]) -> None:
+    def write_metrics(self, records: Iterable[Mapping[str, object]]) -> None:
         atomic.write_text(self.metrics, "".join(map(_line, records)))
 
-    def append_metrics(self, record: dict[str, Any]) -> None:
+    def append_metrics(self, record: Mapping[str, object]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
             file.write(_line(record))
 
@@ -77,15 +79,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, object]) -> None:
     atomic.write_text(path, json.dumps(_strict({"format": FORMAT, **content}), indent=1) + "\n")
 
 
-def _line(record: dict[str, Any]) -> str:
+def _line(record: Mapping[str, object]) -> str:
     return json.dumps(_strict(record)) + "\n"
 
 
-def _strict(value: Any) -> Any:
+def _strict(value: object) -> object:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None

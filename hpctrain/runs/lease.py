@@ -37,6 +37,8 @@ class Claim(NamedTuple):
 
 
 class Lease:
+    """Making one takes the folder, or refuses with the name of the job that has it."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         text = json.dumps({**_this_process(), "token": uuid.uuid4().hex})
@@ -128,7 +130,7 @@ def _read(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _this_process() -> dict[str, Any]:
+def _this_process() -> dict[str, object]:
     return {
         "host": socket.gethostname(),
         "namespace": _pid_namespace(),

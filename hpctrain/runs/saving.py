@@ -20,7 +20,7 @@ class Damaged(InputError):
     """The file is not as it was written."""
 
 
-def write(state: Any, path: Path) -> None:
+def write(state: object, path: Path) -> None:
     """A failure to write is an OSError, which torch would otherwise bury."""
     with path.open("wb") as file:
         try:
@@ -60,7 +60,7 @@ def decode(content: bytes, path: Path, newest_format: int) -> dict[str, Any]:
     return _restored(state)
 
 
-def storable(value: Any) -> Any:
+def storable(value: object) -> object:
     """The same value in the types that `weights_only` loads."""
     if isinstance(value, np.ndarray):
         return {_ARRAY: torch.from_numpy(value)}

@@ -1,17 +1,17 @@
 """Rank 0's care of the run folder: claiming it, and everything that is written there."""
 
+import json
 import os
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from hpctrain import atomic
-from hpctrain.builders.identity import differences
 from hpctrain.cluster import slurm
 from hpctrain.errors import InputError, RunError, listing
 from hpctrain.log import logger
+from hpctrain.models.scaled import State
 from hpctrain.runs import model_file, saving
 from hpctrain.runs.checkpoints import Checkpoints
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json, write_json
@@ -28,7 +28,9 @@ _WITHOUT_IDENTITY = (
 
 
 class RunWriter(Observer):
-    def __init__(self, settings: Settings, identity: dict[str, Any]) -> None:
+    """Making one claims the folder, which `end` lets go."""
+
+    def __init__(self, settings: Settings, identity: State) -> None:
         self.folder, self._settings = RunFolder(settings.out or ""), settings
         self._checkpoints = Checkpoints(self.folder.checkpoints, settings.keep_checkpoints)
         self._identity, self._metrics_failed, self._has_begun = identity, False, False
@@ -39,7 +41,7 @@ class RunWriter(Observer):
         except OSError as error:
             raise InputError(f"Cannot use {settings.out} as out: {error.strerror}.") from None
         self.claim = self._lease.claim
-        self.summary: dict[str, Any] = {}
+        self.summary: State = {}
         try:
             self.summary = read_json(self.folder.summary)
         except DamagedJson as damage:
@@ -64,7 +66,7 @@ class RunWriter(Observer):
                 )
         return found
 
-    def begin(self, facts: dict[str, Any], history: list[Record], step: int) -> None:
+    def begin(self, facts: State, history: list[Record], step: int) -> None:
         attempt = {
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
             "job": slurm.this_job(),
@@ -95,10 +97,10 @@ class RunWriter(Observer):
                 f"Cannot write {self.folder.metrics}: {error.strerror}. It is completed later."
             )
 
-    def save(self, job: Job, summary: dict[str, Any], wait: bool) -> None:
+    def save(self, job: Job, summary: State, wait: bool) -> None:
         """A failure is a warning while training can go on, and with `wait` an error."""
         self._lease.require_held()
-        state = {"model": model_file.describe(job.network, self._settings), **job.state_dict()}
+        state = {"model": model_file.describe(job.scaled, self._settings), **job.state_dict()}
         if not _is_finite(state["model"]["weights"]):
             raise RunError(
                 f"The weights are not finite after step {job.progress.step}, and are not saved. "
@@ -118,11 +120,11 @@ class RunWriter(Observer):
                 raise RunError(self._unsaved(error)) from None
             logger.warning(self._unsaved(error))
 
-    def save_model(self, job: Job, comparison: dict[str, Any] | None) -> None:
+    def save_model(self, job: Job, comparison: dict[str, object] | None) -> None:
         self._lease.require_held()
         try:
             with atomic.replacing(self.folder.model) as partial:
-                saving.write(model_file.describe(job.network, self._settings), partial)
+                saving.write(model_file.describe(job.scaled, self._settings), partial)
             if comparison:
                 write_json(self.folder.comparison, comparison)
         except OSError as error:
@@ -140,7 +142,7 @@ class RunWriter(Observer):
             )
         return bool(job) and done < self._settings.max_requeues
 
-    def end(self, status: str, summary: dict[str, Any], ended: str | None = None) -> None:
+    def end(self, status: str, summary: State, ended: str | None = None) -> None:
         """Write the last summary, if the folder is still this job's, and let the folder go."""
         try:
             self._finish_last_save()
@@ -173,7 +175,7 @@ class RunWriter(Observer):
         )
 
 
-def require_own_folder(folder: RunFolder, identity: dict[str, Any]) -> None:
+def require_own_folder(folder: RunFolder, identity: State) -> None:
     """Another run's results are never overwritten. A failed start that left none may be."""
     try:
         theirs = read_json(folder.identity).get("identity")
@@ -187,16 +189,26 @@ def require_own_folder(folder: RunFolder, identity: dict[str, Any]) -> None:
             raise InputError(
                 f"{folder.path} holds {listing(taken)} from something else. Set another out."
             )
-    elif (changed := differences(theirs, identity)) and folder.has_results():
+    elif (changed := _differences(theirs, identity)) and folder.has_results():
         raise InputError(
             f"{folder.path} holds another run: {'; '.join(changed[:8])}. "
             "Put those back to resume it, or set another out."
         )
 
 
+def _differences(theirs: State, ours: State) -> list[str]:
+    """A setting that a later release added is absent from an older run, and not a difference."""
+    return [
+        f"{name} was {json.dumps(theirs[name])} and is now {json.dumps(value)}"
+        for name, value in ours.items()
+        if name in theirs
+        and json.dumps(theirs[name], sort_keys=True) != json.dumps(value, sort_keys=True)
+    ]
+
+
 def require_storable(job: Job) -> None:
     """What cannot be saved is better found before training."""
-    saving.storable([job.network.model.state_dict(), job.state_dict()])
+    saving.storable([job.scaled.model.state_dict(), job.state_dict()])
 
 
 def require_no_model(folder: RunFolder) -> None:
@@ -208,7 +220,7 @@ def require_no_model(folder: RunFolder) -> None:
         )
 
 
-def _is_finite(weights: dict[str, Any]) -> bool:
+def _is_finite(weights: State) -> bool:
     """Buffers such as attention masks may hold infinity on purpose, but never NaN."""
     tensors = (w for w in weights.values() if isinstance(w, torch.Tensor) and w.is_floating_point())
     return all(w.sum().isfinite() or not (w.isnan() | w.isposinf()).any() for w in tensors)

@@ -4,15 +4,17 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from hpctrain.errors import InputError
 from hpctrain.optim.factors import WarmedUp
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.schema import Settings
 
-Callback = Callable[..., Any]
+Callback = Callable[..., object]
 _MAY_BE_OBJECTS = ("model", "loss", "optimizer", "schedule")
+# Runs store these descriptions, so a class that is renamed keeps its first name there.
+_STORED_NAMES = {"ScaledModel": "Network"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class RunSpec:
     """
 
     settings: Settings
-    objects: Mapping[str, Any] = field(default_factory=dict)
+    objects: Mapping[str, object] = field(default_factory=dict)
     transform: Callback | None = None
     collate_fn: Callback | None = None
     step_callbacks: Sequence[Callback] = ()
@@ -42,7 +44,7 @@ class RunSpec:
                 )
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], **others: Any) -> "RunSpec":
+    def of(cls, given: Mapping[str, object], **others: Any) -> "RunSpec":
         objects = {name: given[name] for name in _MAY_BE_OBJECTS if _is_object(given.get(name))}
         described = {name: f"<{_describe(value)}>" for name, value in objects.items()}
         return cls(make_settings({**given, **described}), objects, **others)
@@ -51,22 +53,22 @@ class RunSpec:
         """The object given for a setting, or else its value."""
         return self.objects.get(name, getattr(self.settings, name))
 
-    def changed(self, **settings: Any) -> "RunSpec":
+    def changed(self, **settings: object) -> "RunSpec":
         return replace(self, settings=self.settings.model_copy(update=settings))
 
-    def with_paths(self, **data: Any) -> "RunSpec":
+    def with_paths(self, **data: object) -> "RunSpec":
         """Data that is given as paths goes into the settings, so that the run can be repeated."""
         given = {name: value for name, value in data.items() if value is not None}
         found = make_settings({name: value for name, value in given.items() if are_paths(value)})
         return self.changed(**{name: getattr(found, name) for name in given})
 
 
-def are_paths(data: Any) -> bool:
+def are_paths(data: object) -> TypeGuard[str | os.PathLike[str] | Sequence[str | os.PathLike[str]]]:
     items = data if isinstance(data, list | tuple) else [data]
     return all(isinstance(item, str | os.PathLike) for item in items)
 
 
-def _is_object(value: Any) -> bool:
+def _is_object(value: object) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_is_object, value))
     return not isinstance(value, str | int | float | dict | None)
@@ -83,9 +85,9 @@ def _describe(value: Any) -> str:
     name = getattr(value, "__qualname__", type(value).__name__).replace("<locals>.", "")
     if hasattr(value, "param_groups"):
         return f"{name}{_plain(value.defaults)}"
-    return name
+    return _STORED_NAMES.get(name, name)
 
 
-def _plain(options: Mapping[str, Any]) -> str:
+def _plain(options: Mapping[str, object]) -> str:
     shown = {k: v for k, v in options.items() if isinstance(v, int | float | str | tuple) and v}
     return f"({', '.join(f'{key}={value}' for key, value in shown.items())})"

@@ -1,22 +1,22 @@
-"""Losses as a sum and a weight, which add up over parts and ranks and are divided once."""
+"""Losses as a sum and a weight, which add up over micro-batches and ranks and are divided once."""
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from hpctrain.errors import InputError
-from hpctrain.loaders.targets import labels_for, require_classes, require_same_shape, spread
-from hpctrain.models.scaled import as_tuple, rows_of
+from hpctrain.loaders.weights import Weights, spread
+from hpctrain.models.scaled import Member, Members, as_tuple, rows_of
 from hpctrain.settings.user_code import find
+from hpctrain.tasks.shapes import labels_for, require_same_shape
 
 Kind = Literal["regression", "classes", "binary", "own"]
-Weights = tuple[Tensor | None, ...]
 
 _NAMED: dict[str, tuple[Kind, Callable[..., Tensor]]] = {
     "mse": ("regression", functional.mse_loss),
@@ -40,6 +40,21 @@ _TORCH_KINDS: dict[Kind, dict[type, Callable[..., Tensor]]] = {
 }
 
 
+class Term(NamedTuple):
+    """sum(w * loss) and sum(w) over some elements."""
+
+    total: Tensor
+    weight: float
+
+
+def pooled(terms: Iterable[Term]) -> Term:
+    """One term over the elements of all."""
+    term, *others = terms
+    for other in others:
+        term = Term(term.total + other.total, term.weight + other.weight)
+    return term
+
+
 class Loss:
     """`given` is a name, `module:name`, a function, a module, or a factory of either.
 
@@ -47,10 +62,11 @@ class Loss:
         is_mean: Whether the sum is divided by the weight.
         threshold: The output above which a binary prediction is 1.
         takes_probabilities: Whether the model must end in a sigmoid or a log-softmax.
-        label_ranges: Each target's lowest and highest label in all the data, where known.
     """
 
-    def __init__(self, given: Any, reduction: str = "mean") -> None:
+    def __init__(
+        self, given: object, reduction: str, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self.name = given if isinstance(given, str) else None
         if isinstance(given, str) and given not in _NAMED:
             given = find("loss", given)
@@ -61,44 +77,30 @@ class Loss:
         self.takes_probabilities = isinstance(given, nn.BCELoss | nn.NLLLoss)
         self.threshold = 0.5 if isinstance(given, nn.BCELoss) else 0.0
         self.ignored_label: int = getattr(given, "ignore_index", -100)
-        self.label_ranges: list[tuple[int, int] | None] = []
         self.kind: Kind
         self.kind, self._function = _per_element(given)
-        self._arguments = _arguments(given) if self.kind == "own" else []
-
-    def to(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._arguments = _arguments(self._function) if self.kind == "own" else []
         if isinstance(self._function, nn.Module):
             self._function.to(device, dtype)
 
-    def __call__(
-        self, output: Any, targets: tuple[Tensor, ...], weights: Weights
-    ) -> tuple[Tensor, float]:
-        """sum(w * loss) and sum(w), over the elements of all targets."""
+    @property
+    def classifies(self) -> bool:
+        return self.kind in ("classes", "binary")
+
+    def terms(self, output: Member, targets: Members, weights: Weights) -> list[Term]:
+        """One for each target, or one in all if a user's loss does not tell them apart."""
         if self.kind == "own":
             return self._own(output, targets, weights)
-        total, weight = None, 0.0
-        for one in zip(self.outputs(output, targets), targets, weights, strict=True):
-            part, part_weight = self._of_one(*one)
-            total, weight = part if total is None else total + part, weight + part_weight
-        assert total is not None
-        for scores, labels in zip(as_tuple(output), self.label_ranges, strict=False):
-            if labels:
-                require_classes(*labels, scores.shape[1])
-        return total, weight
-
-    def outputs(self, output: Any, targets: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         outputs = as_tuple(output)
-        if len(outputs) != len(targets) or not all(isinstance(o, Tensor) for o in outputs):
-            kinds = ", ".join(type(o).__name__ for o in outputs)
+        if len(outputs) != len(targets) or not all(map(torch.is_tensor, outputs)):
+            kinds = ", ".join(type(one).__name__ for one in outputs)
             raise InputError(
                 f"The model returns ({kinds}) for {len(targets)} target(s). Return one tensor "
                 "for each target, or give a loss of your own."
             )
-        return outputs
+        return list(map(self._of_one, outputs, targets, weights))
 
-    def _of_one(
-        self, output: Tensor, target: Tensor, weight: Tensor | None
-    ) -> tuple[Tensor, float]:
+    def _of_one(self, output: Tensor, target: Tensor, weight: Tensor | None) -> Term:
         if self.kind == "classes":
             return self._of_classes(output, target, weight)
         require_same_shape(output, target)
@@ -109,12 +111,10 @@ class Loss:
             wide = torch.promote_types(output.dtype, target.dtype)
             output, target = output.to(wide), target.to(wide)
         if weight is None and self.name == "mse":
-            return functional.mse_loss(output, target, reduction="sum"), target.numel()
+            return Term(functional.mse_loss(output, target, reduction="sum"), target.numel())
         return _weighted(self._function(output, target), weight)
 
-    def _of_classes(
-        self, scores: Tensor, target: Tensor, weight: Tensor | None
-    ) -> tuple[Tensor, float]:
+    def _of_classes(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> Term:
         labels = labels_for(scores, target, self.ignored_label)
         losses = self._function(scores, labels)
         if labels.is_floating_point():
@@ -123,11 +123,9 @@ class Loss:
         counts = (labels != self.ignored_label).to(losses.dtype)
         if (of_class := getattr(self._function, "weight", None)) is not None:
             counts = counts * of_class[labels.where(counts > 0, 0)]
-        return _weighted(losses, weight)[0], _weighted(counts, weight)[0].item()
+        return Term(_weighted(losses, weight).total, _weighted(counts, weight).total.item())
 
-    def _own(
-        self, output: Any, targets: tuple[Tensor, ...], weights: Weights
-    ) -> tuple[Tensor, float]:
+    def _own(self, output: Member, targets: Members, weights: Weights) -> list[Term]:
         outputs = as_tuple(output)
         for one, target in zip(outputs, targets, strict=False):
             if isinstance(one, Tensor) and isinstance(target, Tensor):
@@ -143,7 +141,7 @@ class Loss:
                     "or row, not their mean or sum."
                 )
             rows = rows_of(targets[0])
-            return losses * rows if self.is_mean else losses, rows
+            return [Term(losses * rows if self.is_mean else losses, rows)]
         terms = as_tuple(losses)
         if not (
             len(terms) in (1, len(targets)) and all(isinstance(t, Tensor) and t.ndim for t in terms)
@@ -152,10 +150,9 @@ class Loss:
                 f"The loss returns ({', '.join(type(term).__name__ for term in terms)}). Return "
                 "one tensor, such as the sum of its terms, or each target's losses per element."
             )
-        parts = [_weighted(*pair) for pair in zip(terms, weights, strict=False)]
-        return sum((part for part, _ in parts[1:]), parts[0][0]), sum(w for _, w in parts)
+        return list(map(_weighted, terms, weights))
 
-    def _spread_out(self, outputs: tuple[Any, ...], targets: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _spread_out(self, outputs: Members, targets: Members) -> Members:
         names = self._arguments
         if len(outputs) + len(targets) < len(names):
             raise InputError(
@@ -167,16 +164,16 @@ class Loss:
         return (*outputs[:at], *targets, *outputs[at:])
 
 
-def _weighted(losses: Tensor, weight: Tensor | None) -> tuple[Tensor, float]:
+def _weighted(losses: Tensor, weight: Tensor | None) -> Term:
     if losses.element_size() < 4:
         losses = losses.float()
     if weight is None:
-        return losses.sum(), losses.numel()
+        return Term(losses.sum(), losses.numel())
     weight = spread(weight, losses.shape)
-    return (losses * weight).sum(), weight.sum().item()
+    return Term((losses * weight).sum(), weight.sum().item())
 
 
-def _made(given: Any) -> Any:
+def _made(given: Any) -> object:
     """A factory's product, and torch's module for one of its functions."""
     function, options = getattr(given, "func", given), getattr(given, "keywords", {})
     for module, its_function in (pair for of in _TORCH_KINDS.values() for pair in of.items()):
@@ -191,7 +188,7 @@ def _made(given: Any) -> Any:
     return given()
 
 
-def _per_element(given: Any) -> tuple[Kind, Callable[..., Any]]:
+def _per_element(given: Any) -> tuple[Kind, Callable[..., Member]]:
     if isinstance(given, str):
         kind, function = _NAMED[given]
         return kind, partial(function, reduction="none")
@@ -209,7 +206,7 @@ def _per_element(given: Any) -> tuple[Kind, Callable[..., Any]]:
     return "own", given
 
 
-def _arguments(function: Any) -> list[str]:
+def _arguments(function: Callable[..., object]) -> list[str]:
     """Those that a call must supply."""
     try:
         signature = inspect.signature(getattr(function, "forward", function))

@@ -2,23 +2,27 @@
 
 import tempfile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import torch
 from torch import Tensor
 
+from hpctrain.models.scaled import State
+
 
 class InMemory:
-    def __init__(self) -> None:
-        self._weights: dict[str, Any] | None = None
+    """As a copy on the CPU."""
 
-    def keep(self, weights: dict[str, Any]) -> None:
+    def __init__(self) -> None:
+        self._weights: State | None = None
+
+    def keep(self, weights: State) -> None:
         self._weights = {
             name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
             for name, value in weights.items()
         }
 
-    def weights(self) -> dict[str, Any] | None:
+    def weights(self) -> State | None:
         return self._weights
 
 
@@ -29,13 +33,13 @@ class OnDisk(InMemory):
         self._folder = folder
         self._file: IO[bytes] | None = None
 
-    def keep(self, weights: dict[str, Any]) -> None:
+    def keep(self, weights: State) -> None:
         if self._file:
             self._file.close()
         self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
         torch.save(weights, self._file)
 
-    def weights(self) -> dict[str, Any] | None:
+    def weights(self) -> State | None:
         if self._file is None:
             return None
         self._file.seek(0)

@@ -1,72 +1,85 @@
-"""This rank's gradient sums for one step, left in the flat buffer."""
+"""This rank's gradient sums for one step, left with the exchange."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpctrain.distributed.exchange import FlatGradients
+from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.loaders.micro_batch import MicroBatch
-from hpctrain.loaders.targets import spread
+from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import as_tuple
 from hpctrain.optim.adapter import GatheredAdapter
-from hpctrain.tasks.losses import Loss
-from hpctrain.train.evaluation import Forward
+from hpctrain.tasks.losses import Loss, pooled
+from hpctrain.tasks.task import Shortcut, Task, TaskResult
 
 
-class Objective(NamedTuple):
-    """A loss, and the parameters that follow its gradient."""
+class Followers(NamedTuple):
+    """The parameters that follow the gradient of one loss."""
 
     loss: Loss
     parameters: list[Tensor]
 
 
 class Backpropagation:
-    """Through autograd, for any model and loss."""
+    """Runs the task on a step's micro-batches, and gives each optimizer what it needs."""
 
     def __init__(
         self,
-        forward: Forward,
-        loss: Loss,
-        objectives: Sequence[Objective],
+        task: Task,
+        followers: Sequence[Followers],
         gathered: Sequence[GatheredAdapter],
-        flat: FlatGradients,
+        exchange: GradientExchange,
     ) -> None:
-        self._forward, self._loss, self._objectives, self._flat = forward, loss, objectives, flat
+        self._task, self._followers, self._exchange = task, followers, exchange
         self._filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
         self._first_order = [adapter for adapter in gathered if adapter not in self._filters]
-        self._is_plain = not self._filters and [o.loss for o in objectives] == [loss]
+        self._has_one_backward = not self._filters and [f.loss for f in followers] == [task.loss]
 
-    def __call__(self, parts: list[MicroBatch], scale: float) -> tuple[float, float]:
+    def __call__(self, batches: list[MicroBatch], scale: float) -> tuple[float, float]:
         """The sums of the loss and of its weights. The gradients are `scale` times too large."""
-        self._flat.admit_unfrozen()
-        self._flat.release()
+        if len(batches) == 1 and self._shortcut and (sums := self._shortcut(batches[0])):
+            self._exchange.count_as_written()
+            return sums
+        self._exchange.start()
         loss = weight = 0.0
         with torch.enable_grad():
-            for part in parts:
-                part_loss, part_weight = self._accumulate(part, scale)
-                loss, weight = loss + part_loss, weight + part_weight
+            for batch in batches:
+                self._task.forward.scaled.note_inputs(batch.inputs)
+                result = self._task.run(batch)
+                term = pooled(result.terms.values())
+                self._backward(result, term.total, scale)
+                loss += term.total.item()
+                weight += term.weight
+                del result, term  # or their graph would last through the next forward pass
         for adapter in self._first_order:
             adapter.offer_gradient(loss, weight)
-        self._flat.collect()
+        self._exchange.collect()
         return loss, weight
 
-    def _accumulate(self, part: MicroBatch, scale: float) -> tuple[float, float]:
-        network = self._forward.network
-        network.note(part.inputs)
-        output, targets = self._forward(part.inputs), network.scale_targets(part.targets)
-        total, weight = self._loss(output, targets, part.weights)
-        if self._is_plain:
+    @cached_property
+    def _shortcut(self) -> Shortcut | None:
+        if self._first_order or not self._has_one_backward:
+            return None
+        return self._task.shortcut(self._exchange.destinations())
+
+    def _backward(self, result: TaskResult, total: Tensor, scale: float) -> None:
+        if self._has_one_backward:
             if total.requires_grad:
                 (total if scale == 1 else total * scale).backward()
-            return total.item(), weight
+            return
+        _, output, targets, weights = result
         for adapter in self._filters:
-            pairs = zip(targets, part.weights, strict=True)
-            shares = [torch.ones_like(t) if w is None else spread(w, t.shape) for t, w in pairs]
+            shares = [
+                torch.ones_like(target) if weight is None else spread(weight, target.shape)
+                for target, weight in zip(targets, weights, strict=True)
+            ]
             adapter.offer_jacobian(as_tuple(output), targets, shares)
-        for loss, parameters in self._objectives:
-            own = total if loss is self._loss else loss(output, targets, part.weights)[0]
-            if own.requires_grad and (trainable := [p for p in parameters if p.requires_grad]):
+        for loss, parameters in self._followers:
+            is_main = loss is self._task.loss
+            own = total if is_main else pooled(loss.terms(output, targets, weights)).total
+            trainable = [parameter for parameter in parameters if parameter.requires_grad]
+            if own.requires_grad and trainable:
                 (own * scale).backward(inputs=trainable, retain_graph=True)
-        return total.item(), weight

@@ -1,20 +1,16 @@
 """Everything that the loop works with, and the state of it that a checkpoint holds."""
 
-import json
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
-from hpctrain.models.scaled import ScaledModel
+from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.optim.schedule import Schedule
-from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.task import Task
 from hpctrain.train.best import InMemory
-from hpctrain.train.evaluation import Forward
-from hpctrain.train.policies import InterruptPolicy
-from hpctrain.train.progress import Progress, Record, StopPolicy
-from hpctrain.train.step import LossScale, Stepper
+from hpctrain.train.policies import InterruptPolicy, StopPolicy
+from hpctrain.train.progress import Progress, Record
+from hpctrain.train.step import Stepper
 
 
 class Observer:
@@ -32,56 +28,53 @@ class Observer:
         pass
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """One rank's part of a run.
 
     Attributes:
+        optimizer_names: For the header.
         seed: For the model's random draws. None if it makes none.
         best: Where the best weights go, if they are wanted.
-        save: Writes a checkpoint. Collective.
     """
 
     group: Group
-    forward: Forward
-    loss: Loss
+    task: Task
     train: Loader
     valid: Loader | None
     stepper: Stepper
+    optimizer_names: list[str]
     schedule: Schedule
     stopping: StopPolicy
+    interrupts: InterruptPolicy
     seed: int | None
     max_n: int | None
     skips_nonfinite: bool
     best: InMemory | None
-    interrupts: InterruptPolicy = field(default_factory=InterruptPolicy)
-    save_every_steps: int | None = None
-    save: Callable[[], Any] = lambda: None
-    observers: list[Observer] = field(default_factory=list)
     progress: Progress = field(default_factory=Progress)
 
     @property
-    def network(self) -> ScaledModel:
-        return self.forward.network
+    def scaled(self) -> ScaledModel:
+        return self.task.forward.scaled
 
-    def state_dict(self) -> dict[str, Any]:
-        """All but the network's weights and scaling, which are saved as in a model file."""
+    def state_dict(self) -> State:
+        """All but the model's weights and scaling, which are saved as in a model file."""
         return {
-            "progress": json.dumps(vars(self.progress)),  # loads far faster than pickled numbers
-            "trainable": [parameter.requires_grad for parameter in self.network.parameters()],
+            "progress": self.progress.state_dict(),
+            "trainable": [parameter.requires_grad for parameter in self.scaled.parameters()],
             "optimizers": [optimizer.state_dict() for optimizer in self.stepper.optimizers],
             "schedule": self.schedule.state_dict(),
             "loss_scale": asdict(self.stepper.scale),
             "best": self.best.weights() if self.best else None,
         }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.progress = Progress(**json.loads(saved["progress"]))
-        for parameter, flag in zip(self.network.parameters(), saved["trainable"], strict=True):
+    def load_state_dict(self, saved: State) -> None:
+        self.progress.load_state_dict(saved["progress"])
+        for parameter, flag in zip(self.scaled.parameters(), saved["trainable"], strict=True):
             parameter.requires_grad_(flag)
         for optimizer, state in zip(self.stepper.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
         self.schedule.load_state_dict(saved["schedule"])
-        self.stepper.scale = LossScale(**saved["loss_scale"])
+        vars(self.stepper.scale).update(saved["loss_scale"])
         if self.best and saved["best"] and self.group.rank == 0:
             self.best.keep(saved["best"])

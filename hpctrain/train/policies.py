@@ -1,13 +1,35 @@
-"""What this rank would like the job to do. The wishes add up in each step's exchange."""
+"""When a run is over, and when it saves or stops before that."""
 
 import math
+from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
 from hpctrain.cluster import signals
+from hpctrain.train.progress import Progress
+
+
+@dataclass(frozen=True)
+class StopPolicy:
+    """Decides between epochs, from the history that all ranks share."""
+
+    epochs: int
+    rel_loss_tol: float = 0.0
+    patience: int | None = None
+
+    def reached(self, progress: Progress) -> str | None:
+        """The setting that ends the run here, if one does."""
+        done = len(progress.history)
+        if self.patience and done - progress.best_epoch >= self.patience:
+            return "patience"
+        if self.rel_loss_tol and done and progress.history[-1]["rel_loss"] <= self.rel_loss_tol:
+            return "rel_loss_tol"
+        return "epochs" if done >= self.epochs else None
 
 
 class Requests(NamedTuple):
+    """What a rank would like the job to do. The wishes add up in each step's exchange."""
+
     end: float = 0  # save and stop
     requeue: float = 0  # save, stop, and queue the job again
     save: float = 0
@@ -17,19 +39,28 @@ _NOTHING = Requests()
 
 
 class InterruptPolicy:
-    """`deadline` is on the clock of `time.monotonic`."""
+    """Turns this rank's signals and clock into requests. `deadline` is by `time.monotonic`."""
 
-    def __init__(self, deadline: float = math.inf, save_every: float = math.inf) -> None:
-        self._deadline, self._save_every = deadline, save_every
+    def __init__(
+        self, deadline: float = math.inf, save_seconds: float = math.inf, save_steps: int = 0
+    ) -> None:
+        self._deadline, self._save_seconds, self._save_steps = deadline, save_seconds, save_steps
         self.note_save()
 
     def note_save(self) -> None:
-        self._next_save = monotonic() + self._save_every
+        self._next_save = monotonic() + self._save_seconds
         self._quiet_until = min(self._next_save, self._deadline)
+
+    def saves_after(self, step: int) -> bool:
+        """The same on all ranks, so it needs no exchange."""
+        return self._save_steps > 0 and step % self._save_steps == 0
 
     def requests(self) -> Requests:
         now = monotonic()
         if now < self._quiet_until and not signals.received:
             return _NOTHING
-        warned = signals.any_of(signals.WARNINGS) or now >= self._deadline
-        return Requests(signals.any_of(signals.ENDINGS), warned, now >= self._next_save)
+        return Requests(
+            end=signals.any_of(signals.ENDINGS),
+            requeue=signals.any_of(signals.WARNINGS) or now >= self._deadline,
+            save=now >= self._next_save,
+        )

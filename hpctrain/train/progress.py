@@ -1,10 +1,12 @@
-"""How far a run has come, and when it is over."""
+"""How far a run has come."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 Record = dict[str, Any]  # one epoch's numbers
+History = dict[str, list[float]]  # each number over the epochs
 TIMINGS = ("seconds", "rows_per_second")
 
 
@@ -24,6 +26,17 @@ class Progress:
     best_loss: float = math.inf
     history: list[Record] = field(default_factory=list)
 
+    @property
+    def epochs_begun(self) -> int:
+        return self.epoch if self.epoch_step else self.epoch - 1
+
+    def state_dict(self) -> str:
+        """As JSON, which loads far faster than pickled numbers."""
+        return json.dumps(vars(self))
+
+    def load_state_dict(self, saved: str) -> None:
+        vars(self).update(json.loads(saved))
+
     def close_epoch(self, record: Record, watched_loss: float) -> bool:
         """Whether this epoch is the best so far."""
         if improved := watched_loss < self.best_loss:
@@ -34,23 +47,7 @@ class Progress:
         self.loss = self.weight = self.seconds = 0.0
         return improved
 
-    def columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> History:
         """The history as one list for each number, without timings."""
         names = self.history[0] if self.history else ("epoch", "train_loss", "valid_loss", "lr")
         return {n: [record[n] for record in self.history] for n in names if n not in TIMINGS}
-
-
-@dataclass(frozen=True)
-class StopPolicy:
-    epochs: int
-    rel_loss_tol: float = 0.0
-    patience: int | None = None
-
-    def reached(self, progress: Progress) -> str | None:
-        """The setting that ends the run here, if one does."""
-        done = len(progress.history)
-        if self.patience and done - progress.best_epoch >= self.patience:
-            return "patience"
-        if self.rel_loss_tol and done and progress.history[-1]["rel_loss"] <= self.rel_loss_tol:
-            return "rel_loss_tol"
-        return "epochs" if done >= self.epochs else None

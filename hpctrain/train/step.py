@@ -1,33 +1,42 @@
 """One step: read, differentiate, exchange once, and update from the global numbers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 from torch.optim import Optimizer
 
 from hpctrain._comm import raise_together
-from hpctrain.distributed.exchange import FlatGradients
+from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.distributed.group import Group
 from hpctrain.errors import listing
-from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.micro_batch import Steps
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.train.gradients import Backpropagation
 from hpctrain.train.policies import Requests
 
-NOTES = 6 + len(Requests._fields)
+
+class StepStats(NamedTuple):
+    """The numbers that ride along with the gradients: one rank's, and then their sums."""
+
+    loss: float
+    weight: float
+    rows: float
+    has_data: float
+    has_failed: float
+    has_bad_rows: float  # for a gathered optimizer, which are not among the gradients
+    end: float  # this and the rest are the ranks' Requests
+    requeue: float
+    save: float
 
 
 class Outcome(NamedTuple):
     """The same on all ranks."""
 
-    loss: float  # a sum, like the next two
-    weight: float
-    rows: int
-    requests: Requests
+    sums: StepStats
     gradient_norm: float | None = None  # before clipping, and None if there was no update
     fault: str | None = None  # what was not finite, and where
 
@@ -61,13 +70,13 @@ class LossScale:
 
 
 class Stepper:
-    """The buffers of `guarded`, such as BatchNorm's statistics, survive a skipped step."""
+    """Takes a run's steps. The buffers of `guarded`, such as BatchNorm's, survive a skipped one."""
 
     def __init__(
         self,
         group: Group,
         differentiate: Backpropagation,
-        flat: FlatGradients,
+        exchange: GradientExchange,
         optimizers: Sequence[Optimizer],
         *,
         is_mean: bool,
@@ -76,7 +85,7 @@ class Stepper:
         guarded: nn.Module | None,
     ) -> None:
         self.optimizers, self.scale, self.clock = optimizers, scale, Clock()
-        self._group, self._differentiate, self._flat = group, differentiate, flat
+        self._group, self._differentiate, self._exchange = group, differentiate, exchange
         self._is_mean, self._clip_grad, self._guarded = is_mean, clip_grad, guarded
         self._gathered = [o for o in optimizers if isinstance(o, GatheredAdapter)]
         self._rated = [o for o in optimizers if o.param_groups[0].get("lr") is not None]
@@ -87,64 +96,59 @@ class Stepper:
         return float(self._rated[0].param_groups[0]["lr"]) if self._rated else math.nan
 
     def step(
-        self,
-        steps: Iterator[list[MicroBatch]],
-        before_forward: Callable[[], Any] | None,
-        requests: Callable[[], Requests],
+        self, steps: Steps, before_forward: Callable[[], None], requests: Callable[[], Requests]
     ) -> Outcome | None:
         """None when the data of every rank has ended. An error on one rank is raised on all."""
         started = read = perf_counter()
-        flat, error, parts = self._flat, None, None
+        error, batches = None, None
         loss = weight = 0.0
         kept = [] if self._guarded is None else [(b, b.clone()) for b in self._guarded.buffers()]
         try:
-            parts = next(steps, None)
+            batches = next(steps, None)
             read = perf_counter()
-            if before_forward:
-                before_forward()
-            loss, weight = self._differentiate(parts or [], self.scale.value)
+            before_forward()
+            loss, weight = self._differentiate(batches or [], self.scale.value)
         except (Exception, SystemExit) as caught:
             error = caught
-            flat.fill_with_zeros()
-        bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))
-        rows = sum([part.rows for part in parts or ()])
+            self._exchange.abandon()
+        rows = sum([batch.rows for batch in batches or ()])
+        has_data, has_failed = batches is not None, error is not None
+        has_bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))
+        mine = StepStats(loss, weight, rows, has_data, has_failed, has_bad_rows, *requests())
         computed = perf_counter()
 
-        mine = loss
-        notes = (loss, weight, rows, parts is not None, error is not None, bad_rows, *requests())
-        loss, weight, total_rows, alive, failed, any_bad_rows, *asked = flat.exchange(notes)
+        sums = StepStats._make(self._exchange.finish(mine))
         exchanged = perf_counter()
-        if failed:
+        if sums.has_failed:
             raise_together(self._group, error)
-        if not alive:
+        if not sums.has_data:
             return None
 
-        norm = flat.norm() / self.scale.value
+        norm_of_sum = self._exchange.norm() / self.scale.value
         fault, gradient_norm = None, None
-        if any_bad_rows or not math.isfinite(norm + loss):
-            if not (math.isfinite(loss) and self.scale.can_shrink()):
-                fault = self._fault(mine)
+        if sums.has_bad_rows or not math.isfinite(norm_of_sum + sums.loss):
+            is_overflow = math.isfinite(sums.loss) and self.scale.can_shrink()
+            fault = None if is_overflow else self._fault(mine.loss)
             for buffer, before in kept:
                 buffer.copy_(before)
-        elif weight:
-            gradient_norm = self._update(norm, weight)
+        elif sums.weight:
+            gradient_norm = self._update(norm_of_sum, sums.weight)
         for adapter in self._gathered:
             adapter.discard()
 
         self.clock.reading += read - started
         self.clock.exchanging += exchanged - computed
         self.clock.computing += computed - read + perf_counter() - exchanged
-        return Outcome(loss, weight, round(total_rows), Requests(*asked), gradient_norm, fault)
+        return Outcome(sums, gradient_norm, fault)
 
     def _update(self, norm_of_sum: float, weight: float) -> float:
         divisor = weight if self._is_mean else 1.0
         norm = norm_of_sum / divisor
         clipping = min(1.0, self._clip_grad / (norm + 1e-6)) if self._clip_grad else 1.0
         factor = clipping / (divisor * self.scale.value)
-        self._flat.values.mul_(factor)
-        self._flat.deliver()
+        self._exchange.deliver(factor)
         for adapter in self._gathered:
-            adapter.gradient_factor = factor * weight  # they take the mean themselves
+            adapter.scale_gradient(factor * weight)  # they take the mean themselves
         for optimizer in self.optimizers:
             optimizer.step()
         if self.scale.adapts:

@@ -6,7 +6,6 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import count
 from statistics import median
 from typing import NamedTuple
@@ -14,21 +13,20 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from hpctrain.builders import models as networks
 from hpctrain.builders.identity import identity_of
-from hpctrain.builders.jobs import Ingredients, assemble, first_network, gather_ingredients
+from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import Runtime, running
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed import cores, failure
-from hpctrain.distributed.backends import import_horovod, start_backend
+from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.horovod_backend import import_horovod
 from hpctrain.errors import InputError
 from hpctrain.loaders.loader import ShardLoader
 from hpctrain.runs import lease
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.train.job import Job
 from hpctrain.train.policies import Requests
 from hpctrain.units import format_duration, format_size, parse_size
 from hpctrain.workflows.summary import versions
@@ -39,6 +37,8 @@ _SLOW_EXCHANGE_SECONDS = 0.01
 
 
 class Finding(NamedTuple):
+    """One line of the output. The verdict is ok, warn, skip or FAIL."""
+
     verdict: str
     subject: str
     words: str
@@ -53,7 +53,7 @@ def check(spec: RunSpec, group: Group) -> Iterator[Finding]:
     yield _attempt("Launcher and MPI", group, lambda: _launcher(group))
     yield (backend := _attempt("Backend", group, lambda: _backend(spec, group)))
     if backend.verdict == "FAIL":
-        spec = spec.changed(backend="mpi" if hasattr(group, "comm") else "torch")
+        spec = spec.changed(backend="mpi" if group.comm is not None else "torch")
     with running(spec.settings, group) as runtime:
         rehearsal = _Rehearsal(spec, runtime)
         yield _attempt("Cores and devices", group, rehearsal.cores)
@@ -64,7 +64,7 @@ def check(spec: RunSpec, group: Group) -> Iterator[Finding]:
             yield Finding("skip", "Data and model", "give fit's settings to try them too")
         if spec.settings.out:
             yield _attempt("Run folder", group, rehearsal.folder)
-        if rehearsal.parts:
+        if rehearsal.builder:
             yield (steps := _attempt("Steps", group, rehearsal.steps))
             if steps.verdict != "FAIL":
                 yield _attempt("Memory", group, rehearsal.memory)
@@ -100,7 +100,7 @@ def _backend(spec: RunSpec, group: Group) -> str:
 class _Rehearsal:
     def __init__(self, spec: RunSpec, runtime: Runtime) -> None:
         self._spec, self._runtime, self._group = spec, runtime, runtime.group
-        self.parts: Ingredients | None = None
+        self.builder: JobBuilder | None = None
         self._step_seconds = self._start_up_seconds = 0.0
 
     def cores(self) -> str:
@@ -120,7 +120,7 @@ class _Rehearsal:
     def exchange(self) -> str:
         if self._group.size == 1:
             return "one rank exchanges nothing"
-        backend = start_backend(self._spec.settings.backend, self._group)
+        backend = self._runtime.backend()
         all_reduces = [
             backend.all_reduce(torch.zeros(n, device=self._runtime.device))
             for n in (1 << 10, 1 << 20)
@@ -132,14 +132,14 @@ class _Rehearsal:
         return words
 
     def data(self) -> str:
-        parts = self.parts = gather_ingredients(self._spec, self._runtime, None, None)
-        valid = f" and {parts.valid.rows:,} for validation" if parts.valid else ""
+        builder = self.builder = JobBuilder(self._spec.changed(max_time=None), self._runtime)
+        valid = f" and {builder.valid.rows:,} for validation" if builder.valid else ""
         how = "streamed" if self._streams() else "held in memory"
-        return f"all shards open, with {parts.train.rows:,} rows for training{valid}, {how}"
+        return f"all shards open, with {builder.train.rows:,} rows for training{valid}, {how}"
 
     def folder(self) -> str:
         folder = RunFolder(self._spec.settings.out or "")
-        identity = self.parts and identity_of(self.parts)
+        identity = self.builder and identity_of(self.builder)
 
         def look() -> str:
             existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())
@@ -159,7 +159,8 @@ class _Rehearsal:
         return self._group.run_on_root(look)
 
     def steps(self) -> str:
-        job = self._job()
+        assert self.builder
+        job = self.builder.new_job(self.builder.train.head(_ROWS_FOR_SCALING))
         if self._spec.settings.out:
             require_storable(job)
         self._start_up_seconds = time.monotonic() - (self._spec.started or time.monotonic())
@@ -170,7 +171,7 @@ class _Rehearsal:
                 rows = job.train.steps(1 + number // per_epoch, 0)
             started = time.perf_counter()
             outcome = job.stepper.step(
-                rows, None, lambda: Requests(end=time.monotonic() > deadline)
+                rows, lambda: None, lambda: Requests(end=time.monotonic() > deadline)
             )
             seconds.append(time.perf_counter() - started)
             assert outcome
@@ -178,7 +179,7 @@ class _Rehearsal:
                 raise InputError(
                     f"at step {number + 1}, {outcome.fault}. Look for NaN, or lower lr."
                 )
-            if outcome.requests.end or len(seconds) == _MOST_STEPS:
+            if outcome.sums.end or len(seconds) == _MOST_STEPS:
                 break
         warm = seconds[len(seconds) // 4 :]
         self._step_seconds = self._group.bcast(sum(warm) / len(warm))
@@ -195,8 +196,8 @@ class _Rehearsal:
         return words
 
     def time(self) -> str:
-        assert self.parts
-        train, valid, epochs = self.parts.train, self.parts.valid, self._spec.settings.epochs
+        assert self.builder
+        train, valid, epochs = self.builder.train, self.builder.valid, self._spec.settings.epochs
         # A forward pass alone takes about a third of a step.
         evaluated = (valid.rows if valid else 0) + min(self._spec.settings.max_n or 0, train.rows)
         epoch = self._step_seconds * (train.steps_per_epoch or 1) * (1 + evaluated / train.rows / 3)
@@ -206,22 +207,9 @@ class _Rehearsal:
             f"--time={format_duration(60 * minutes)}, or for less and let the job requeue"
         )
 
-    def _job(self) -> Job:
-        parts, group = self.parts, self._group
-        assert parts
-        if parts.spec.settings.init_from:
-            return assemble(parts, first_network(parts))[0]
-        networks.survey_labels(parts.loss, parts.train, parts.valid, group)
-        some_rows = parts.train.head(_ROWS_FOR_SCALING)
-        network = networks.new_network(parts.spec, parts.model, parts.loss, some_rows, group)
-        return assemble(replace(parts, spec=parts.spec.changed(max_time=None)), network)[0]
-
     def _streams(self) -> bool:
-        return bool(
-            self.parts
-            and isinstance(loader := self.parts.train, ShardLoader)
-            and loader.data.streams
-        )
+        loader = self.builder.train if self.builder else None
+        return isinstance(loader, ShardLoader) and loader.data.streams
 
 
 def _timed(work: Callable[[], object]) -> float:

@@ -1,4 +1,4 @@
-"""A network as a TorchScript or ONNX file, which is kept only if it gives the same numbers."""
+"""A model as a TorchScript or ONNX file, which is kept only if it gives the same numbers."""
 
 import copy
 import importlib
@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 
 from hpctrain import atomic
-from hpctrain.builders.models import convert, dtype_of, name_of
+from hpctrain._torch_compat import uncompiled
+from hpctrain.builders.models import convert, dtype_of, setting_for
 from hpctrain.errors import InputError
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
 from hpctrain.log import logger
-from hpctrain.models.mlp import MLP
-from hpctrain.models.scaled import ScaledModel, as_tuple
+from hpctrain.models.base import traits_of
+from hpctrain.models.scaled import ScaledModel, as_tuple, name_of
 from hpctrain.workflows.example_rows import ROWS, Examples
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
@@ -37,7 +38,7 @@ _TOLERANCES = {"float32": 1e-3, "float64": 1e-6}  # of the largest output, in sc
 class _Source(NamedTuple):
     """What is exported, in the dtype of the file."""
 
-    network: ScaledModel
+    scaled: ScaledModel
     inputs: Tensors
     input_names: list[str]
     output_names: list[str]
@@ -52,25 +53,29 @@ class _Unfit(Exception):
 
 
 def export(
-    network: ScaledModel, examples: Examples, names: Sequence[str], kind: str, out: Path,
+    scaled: ScaledModel,
+    examples: Examples,
+    names: Sequence[str],
+    kind: str,
+    out: Path,
     dtype: str | None,
-) -> list[str]:  # fmt: skip
+) -> list[str]:
     """Write `out`, and describe each of its inputs and outputs."""
-    network.model = getattr(network.model, "_orig_mod", network.model)  # undo torch.compile
-    trained = name_of(dtype_of(network.model))
+    scaled = scaled.around(uncompiled(scaled.model))
+    trained = setting_for(dtype_of(scaled.model))
     dtype = dtype or trained
     coarser = min(dtype, trained)
     inputs = _in_dtype(examples.inputs, coarser)  # so that both models see the same numbers
     advice = " Give real rows with --data, if made-up ones do not suit it." * examples.made_up
-    expected = _expected(network, _in_dtype(inputs, trained), advice)
+    expected = _expected(scaled, _in_dtype(inputs, trained), advice)
     if len(names) != len(inputs):
         names = [f"input_{number}" for number in range(1, len(inputs) + 1)]
     outputs = [output_name(index) for index in range(len(expected[0]))]
-    source = _Source(copy.deepcopy(network), _in_dtype(inputs, dtype), list(names), outputs)
-    convert(source.network, dtype)
+    source = _Source(copy.deepcopy(scaled), _in_dtype(inputs, dtype), list(names), outputs)
+    convert(source.scaled, dtype)
 
     failures = []
-    for write, load in _ways(kind, network):
+    for write, load in _ways(kind, scaled):
         try:
             with naming(out, InputError), _silenced() as caught:
                 out.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +83,7 @@ def export(
                     draft.touch()  # for an OSError, which the writers would bury
                     found = _tried(write, load, source, draft)
                     for ours, theirs in zip(found, expected, strict=True):
-                        _compare(network, ours, theirs, coarser)
+                        _compare(scaled, ours, theirs, coarser)
         except _Unfit as unfit:
             failures.append(str(unfit))
         else:
@@ -103,9 +108,9 @@ def _refusal(kind: str, failures: list[str], dtype: str, trained: str) -> str:
     )
 
 
-def _expected(network: ScaledModel, inputs: Tensors, advice: str) -> list[Tensors]:
+def _expected(scaled: ScaledModel, inputs: Tensors, advice: str) -> list[Tensors]:
     try:
-        results = [as_tuple(network(*_cut(inputs, rows))) for rows in _CHECKED]
+        results = [as_tuple(scaled(*_cut(inputs, rows))) for rows in _CHECKED]
     except Exception as error:
         raise InputError(f"The model fails on the example rows: {_gist(error)}.{advice}") from None
     if not all(isinstance(output, Tensor) for output in results[-1]):
@@ -126,30 +131,27 @@ def _tried(write: Writer, load: Loader, source: _Source, path: Path) -> list[Ten
         raise _Unfit(_gist(error)) from None
 
 
-def _ways(kind: str, network: ScaledModel) -> list[tuple[Writer, Loader]]:
+def _ways(kind: str, scaled: ScaledModel) -> list[tuple[Writer, Loader]]:
     """Writers to try in turn, each with the loader of its files."""
     if kind == "onnx":
         _require_onnx()
         return [(_write_onnx, _load_onnx)]
     # Compiling keeps branches and torch.autograd.grad, but takes only part of Python.
-    writers = [_write_traced] if type(network.model) is MLP else [_write_compiled, _write_traced]
-    return [(write, _load_torchscript) for write in writers]
+    writers = [_write_compiled] if traits_of(scaled.model).has_branches else []
+    return [(write, _load_torchscript) for write in (*writers, _write_traced)]
 
 
 def _write_compiled(source: _Source, path: Path) -> None:
-    network = source.network
-    compiled = ScaledModel(
-        torch.jit.script(network.model), network.input_scales, network.target_scales
-    )
+    compiled = source.scaled.around(torch.jit.script(source.scaled.model))
     if compiled.scales:
-        _write_traced(source._replace(network=compiled.eval()), path)
+        _write_traced(source._replace(scaled=compiled), path)
     else:
         torch.jit.save(compiled.model, path)
 
 
 def _write_traced(source: _Source, path: Path) -> None:
     inputs = _cut(source.inputs, _TRACED)
-    torch.jit.save(torch.jit.trace(source.network, inputs, check_trace=False), path)
+    torch.jit.save(torch.jit.trace(source.scaled, inputs, check_trace=False), path)
 
 
 def _load_torchscript(path: Path) -> Runner:
@@ -160,11 +162,16 @@ def _load_torchscript(path: Path) -> Runner:
 def _write_onnx(source: _Source, path: Path) -> None:
     rows = {0: torch.export.Dim("rows")}
     torch.onnx.export(
-        source.network, _cut(source.inputs, _TRACED), path,
-        input_names=source.input_names, output_names=source.output_names,
+        source.scaled,
+        _cut(source.inputs, _TRACED),
+        path,
+        input_names=source.input_names,
+        output_names=source.output_names,
         dynamic_shapes=((rows,) * len(source.inputs),),
-        dynamo=True, external_data=False, verbose=False,
-    )  # fmt: skip
+        dynamo=True,
+        external_data=False,
+        verbose=False,
+    )
 
 
 def _load_onnx(path: Path) -> Runner:
@@ -193,7 +200,7 @@ def _require_onnx() -> None:
             ) from None
 
 
-def _compare(network: ScaledModel, found: Tensors, expected: Tensors, dtype: str) -> None:
+def _compare(scaled: ScaledModel, found: Tensors, expected: Tensors, dtype: str) -> None:
     batch = f"with a batch of {len(expected[0])}" if expected[0].ndim else "with another batch"
     shapes = [[list(output.shape) for output in outputs] for outputs in (found, expected)]
     if shapes[0] != shapes[1]:
@@ -203,7 +210,7 @@ def _compare(network: ScaledModel, found: Tensors, expected: Tensors, dtype: str
     for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
         wide = torch.complex128 if theirs.is_complex() else torch.float64
         ours, theirs = ours.detach().to(wide), theirs.to(wide)
-        scale = network.target_scales[index] if index < len(network.target_scales) else None
+        scale = scaled.target_scales[index] if index < len(scaled.target_scales) else None
         size = (scale(theirs) if scale else theirs).abs().nan_to_num(0, 0).max()
         allowed = _TOLERANCES[dtype] * (size.clamp(min=1) * scale.deviation if scale else size)
         errors = (ours - theirs).abs()
@@ -257,5 +264,4 @@ def _cut(inputs: Tensors, rows: slice) -> Tensors:
 
 def _port(name: str, values: Tensor) -> str:
     shape = ", ".join(["rows", *map(str, values.shape[1:])][: values.ndim])
-    dtype = str(values.dtype).removeprefix("torch.")
-    return f"{name}: {dtype} [{shape}]"
+    return f"{name}: {name_of(values.dtype)} [{shape}]"

@@ -2,23 +2,23 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from hpctrain.builders.identity import identity_of
-from hpctrain.builders.jobs import Ingredients, assemble, first_network, gather_ingredients
+from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import running
 from hpctrain.cluster import signals, slurm
 from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted, RunError
 from hpctrain.log import logger
-from hpctrain.models.scaled import ScaledModel
+from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.report import console
-from hpctrain.runs import checkpoints, model_file, saving
+from hpctrain.runs import checkpoints, saving
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import RunWriter, note_failure, require_storable
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.train.comparison import sample_comparison
+from hpctrain.train.evaluation import sample_predictions
 from hpctrain.train.job import Job
 from hpctrain.train.loop import train
 from hpctrain.train.policies import Requests
@@ -34,17 +34,17 @@ class Trained(NamedTuple):
 def fit(
     spec: RunSpec,
     group: Group,
-    data: Any = None,
-    valid: Any = None,
-    network: ScaledModel | None = None,
+    data: object = None,
+    valid: object = None,
+    start: ScaledModel | None = None,
 ) -> Trained:
-    """`network` is where training starts if there is no checkpoint. Collective."""
-    out = spec.settings.out
-    with signals.deferring() if out else nullcontext(), running(spec.settings, group) as runtime:
-        parts = gather_ingredients(spec, runtime, data, valid, network)
-        run = _Run(parts)
+    """`start` is where training begins if there is no checkpoint. Collective."""
+    deferring = signals.deferring() if spec.settings.out else nullcontext()
+    with deferring, running(spec.settings, group) as runtime:
+        builder = JobBuilder(spec, runtime, data, valid, start)
+        run = _Run(builder)
         try:
-            return Trained(parts.spec, run.carry_out(network))
+            return Trained(builder.spec, run.carry_out())
         except Interrupted:
             raise
         except BaseException as error:
@@ -54,65 +54,54 @@ def fit(
 
 
 class _Run:
-    """Without `out` there is no keeper. With it, only rank 0 has one."""
+    """Without `out` there is no writer. With it, only rank 0 has one."""
 
-    def __init__(self, parts: Ingredients) -> None:
-        self._parts, self._settings, self._group = parts, parts.spec.settings, parts.runtime.group
+    def __init__(self, builder: JobBuilder) -> None:
+        self._builder = builder
+        settings, group = self._settings, self._group = builder.spec.settings, builder.runtime.group
         self.writer: RunWriter | None = None
-        if out := self._settings.out:
-            identity = identity_of(parts)
-            self.writer = self._group.run_on_all(
-                lambda: None if self._group.rank else RunWriter(self._settings, identity)
-            )
-            claim = self._group.bcast(self.writer and self.writer.claim)
-            self._group.last_words = partial(note_failure, RunFolder(out), claim)
+        if settings.out:
+            identity = identity_of(builder)
+            claim_folder = partial(RunWriter, settings, identity)
+            self.writer = group.run_on_all(lambda: None if group.rank else claim_folder())
+            claim = group.bcast(self.writer.claim if self.writer else None)
+            group.last_words = partial(note_failure, RunFolder(settings.out), claim)
 
-    def carry_out(self, network: ScaledModel | None) -> Job:
-        job, optimizers = self._assemble(network)
+    def carry_out(self) -> Job:
+        job, group, writer = self._resumed_or_new_job(), self._group, self.writer
         progress = job.progress
-        if (done := progress.epoch - (not progress.epoch_step)) > self._settings.epochs:
-            raise InputError(f"The run has reached epoch {done}, so epochs must be at least that.")
+        if (begun := progress.epochs_begun) > self._settings.epochs:
+            raise InputError(f"The run has reached epoch {begun}, so epochs must be at least that.")
         limit = job.stopping.reached(progress)
-        if limit and self._group.bcast(
-            self.writer and self.writer.holds_finished_run(progress.step)
-        ):
+        if limit and group.bcast(writer and writer.holds_finished_run(progress.step)):
             _restore_best(job)
-            self._group.run_on_all(lambda: self._leave_as_it_is(limit))
+            group.run_on_all(lambda: self._leave_as_it_is(limit))
             return job
-        facts = facts_of(self._parts, job, optimizers)
+        facts = facts_of(job, self._builder)
         if progress.step:  # so that the summary tells how far the run is, however this attempt ends
             facts |= standing(job)
-        self._group.run_on_all(lambda: self._begin(job, facts))
-        job.save = partial(self._save, job)
+        group.run_on_all(lambda: self._begin(job, facts))
         if self._settings.out:
             signals.listen()  # again, in case a library has taken one while it started
-        with observing(job, self._parts.spec):
-            if stop := train(job):
+        with observing(job, self._builder.spec) as observers:
+            observers = [writer, *observers] if writer else observers
+            if stop := train(job, observers, partial(self._save, job)):
                 self._interrupt(stop, self._save(job, wait=True))
             self._finish(job)
-        self._group.run_on_all(self._draw)
+        group.run_on_all(self._draw)
         return job
 
-    def _assemble(self, network: ScaledModel | None) -> tuple[Job, list[str]]:
-        parts, writer = self._parts, self.writer
-        if found := self._settings.out and self._group.run_on_root(
-            lambda: writer and writer.newest_checkpoint()
-        ):
-            saved = saving.decode(found[1], found[0], checkpoints.FORMAT)
-            job, optimizers = assemble(
-                parts, model_file.rebuild(saved["model"], parts.spec, parts.model)
-            )
-            job.load_state_dict(saved)
-            return job, optimizers
+    def _resumed_or_new_job(self) -> Job:
+        group, writer = self._group, self.writer
+        if found := group.run_on_root(lambda: writer.newest_checkpoint() if writer else None):
+            path, content = found
+            return self._builder.resumed_job(saving.decode(content, path, checkpoints.FORMAT))
         try:
-            network = network or first_network(parts)
+            return self._builder.new_job()
         except Interrupted:
-            ending = any(self._group.allgather(signals.any_of(signals.ENDINGS)))
-            self._group.run_on_all(
-                lambda: writer.begin({"ranks": self._group.size}, [], 0) if writer else None
-            )
+            ending = any(group.allgather(signals.any_of(signals.ENDINGS)))
+            group.run_on_all(lambda: writer.begin({"ranks": group.size}, [], 0) if writer else None)
             self._interrupt(Requests(end=ending, requeue=not ending), {"epochs": 0, "step": 0})
-        return assemble(parts, network)
 
     def _leave_as_it_is(self, limit: str) -> None:
         if not self.writer:
@@ -125,15 +114,14 @@ class _Run:
         if not self.writer.folder.report.exists():
             self._draw()
 
-    def _begin(self, job: Job, facts: dict[str, Any]) -> None:
+    def _begin(self, job: Job, facts: State) -> None:
         if self.writer:
             require_storable(job)
             self.writer.begin(facts, job.progress.history, job.progress.step)
-            job.observers.append(self.writer)
         if self._group.rank == 0:
             console.print_header(facts, job.progress.step)
 
-    def _save(self, job: Job, wait: bool = False) -> dict[str, Any]:
+    def _save(self, job: Job, wait: bool = False) -> State:
         phase, job.group.phase = job.group.phase, "a save"
         summary = standing(job)
         job.group.run_on_all(lambda: self.writer.save(job, summary, wait) if self.writer else None)
@@ -141,13 +129,12 @@ class _Run:
         job.interrupts.note_save()
         return summary
 
-    def _interrupt(self, stop: Requests, summary: dict[str, Any]) -> NoReturn:
+    def _interrupt(self, stop: Requests, summary: State) -> NoReturn:
         def hand_over() -> None:
             if not self.writer:
                 return
-            requeues = (
-                not (stop.end or signals.any_of(signals.ENDINGS)) and self.writer.may_requeue()
-            )
+            is_ending = stop.end or signals.any_of(signals.ENDINGS)
+            requeues = not is_ending and self.writer.may_requeue()
             self.writer.end("interrupted", summary, "requeued" if requeues else None)
             console.say(f"Interrupted after step {summary['step']:,}. The same command resumes.")
             if requeues and (name := slurm.this_job()):
@@ -169,7 +156,8 @@ class _Run:
         comparison = None
         if self._settings.out and self._settings.report:
             try:
-                comparison = sample_comparison(job, job.train.batching.roles.targets)
+                sample = sample_predictions(job.task, job.valid or job.train, job.group)
+                comparison = {"data": "validation" if job.valid else "training", **sample}
             except Exception as error:
                 if self.writer:
                     logger.warning(f"The report will lack the predictions: {error}")
@@ -195,4 +183,4 @@ class _Run:
 
 def _restore_best(job: Job) -> None:
     if job.best and (weights := job.group.run_on_root(job.best.weights)):
-        job.network.model.load_state_dict(weights)
+        job.scaled.model.load_state_dict(weights)

@@ -27,30 +27,31 @@ class _Callbacks(Observer):
         job, loader = self._job, self._job.valid or self._job.train
         numbers = [record[name] for name in ("epoch", "train_loss", "valid_loss", "lr")]
         for callback in self._epochs:
-            parts = loader.sample(
+            batches = loader.sample(
                 None if job.valid else job.max_n, loader.batching.size, whole=True
             )
-            with job.forward.evaluating():
-                callback(*numbers, job.network.plain, (part.as_batch() for part in parts))
+            with job.task.forward.evaluating():
+                callback(*numbers, job.scaled.plain, (batch.as_batch() for batch in batches))
 
 
 @contextmanager
-def observing(job: Job, spec: RunSpec) -> Iterator[None]:
+def observing(job: Job, spec: RunSpec) -> Iterator[list[Observer]]:
     """Whatever happens inside, all observers and callbacks are closed, the train callbacks last."""
     if job.group.rank:
-        yield
+        yield []
         return
     settings, epoch_callbacks = spec.settings, list(spec.epoch_callbacks)
     if settings.tensorboard:
         epoch_callbacks.append(TensorBoard(Path(settings.out or "") / "tensorboard"))
+    observers: list[Observer] = []
     if settings.print_loss and settings.print_epoch_loss:
-        job.observers.append(EpochLines(settings.print_epoch_loss))
+        observers.append(EpochLines(settings.print_epoch_loss))
     if settings.show_progress:
-        job.observers.append(TimeLeft(job.train, settings.epochs))
-    job.observers.append(_Callbacks(job, spec.step_callbacks, epoch_callbacks, settings.cb_freq))
+        observers.append(TimeLeft(job.train, settings.epochs))
+    observers.append(_Callbacks(job, spec.step_callbacks, epoch_callbacks, settings.cb_freq))
     with _closing(spec.train_callbacks):
-        with _closing([*job.observers, *spec.step_callbacks, *epoch_callbacks]):
-            yield
+        with _closing([*observers, *spec.step_callbacks, *epoch_callbacks]):
+            yield observers
         progress, reason = job.progress, job.stopping.reached(job.progress)
         for callback in spec.train_callbacks if reason else ():
             best = progress.best_epoch, progress.best_loss

@@ -1,33 +1,32 @@
-"""Predictions of a trained network, with the rows shared among the ranks."""
+"""Predictions of a trained model, with the rows shared among the ranks."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
 from hpctrain.builders.fields import inputs_of, trained_lengths
-from hpctrain.builders.jobs import require_columns
+from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.models import dtype_of
 from hpctrain.builders.runtime import Runtime
 from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import Conversion, FieldRoles
+from hpctrain.loaders.micro_batch import FieldRoles
 from hpctrain.loaders.own_batches import OwnBatchLoader
 from hpctrain.models.scaled import ScaledModel, as_tuple
 from hpctrain.settings.run_spec import RunSpec, are_paths
-from hpctrain.train.evaluation import Forward
+from hpctrain.tasks.forward import Forward
 
 Arrays = tuple[np.ndarray, ...]
 
 
-def predict(spec: RunSpec, runtime: Runtime, network: ScaledModel, data: Any) -> Arrays:
+def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Arrays:
     """All predictions on every rank, or with `per_rank` each rank's own. Collective."""
-    loader, group = loader_of(spec, runtime, network, data), runtime.group
+    loader, group = loader_of(spec, runtime, scaled, data), runtime.group
     # Ranks would interleave the rows of an object's own batches, so each takes them all.
     alone = isinstance(loader, OwnBatchLoader) or spec.settings.per_rank
-    pieces = group.run_on_all(lambda: list(predictions(spec, runtime, network, loader, alone)))
+    pieces = group.run_on_all(lambda: list(predictions(spec, runtime, scaled, loader, alone)))
     if not alone:
         pieces = [piece for theirs in group.allgather(pieces) for piece in theirs]
     if not pieces:
@@ -37,34 +36,35 @@ def predict(spec: RunSpec, runtime: Runtime, network: ScaledModel, data: Any) ->
     return tuple(np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
 
 
-def loader_of(spec: RunSpec, runtime: Runtime, network: ScaledModel, data: Any) -> Loader:
+def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Loader:
     """Collective."""
     roles = FieldRoles(tuple(spec.settings.inputs))
     if are_paths(data):
-        roles = inputs_of(spec.settings, network)
-    elif len(network.columns) > len(roles.inputs):  # trained on a tuple of unnamed inputs
-        roles = FieldRoles(tuple(f"input {number}" for number in range(len(network.columns))))
-    builder = LoaderBuilder(spec, runtime, Conversion(dtype_of(network.model)), roles)
-    return builder.for_one_pass(data, trained_lengths(roles, network))
+        roles = inputs_of(spec.settings, scaled)
+    elif len(scaled.columns) > len(roles.inputs):  # trained on a tuple of unnamed inputs
+        roles = FieldRoles(tuple(f"input {number}" for number in range(len(scaled.columns))))
+    builder = LoaderBuilder(spec, runtime, dtype_of(scaled.model), roles=roles)
+    return builder.for_one_pass(data, trained_lengths(roles, scaled))
 
 
 def predictions(
-    spec: RunSpec, runtime: Runtime, network: ScaledModel, loader: Loader, whole: bool = False
+    spec: RunSpec, runtime: Runtime, scaled: ScaledModel, loader: Loader, whole: bool = False
 ) -> Iterator[Arrays]:
     """For this rank's stretch of the rows, in order, or with `whole` for all of them."""
-    forward = Forward(network.to(runtime.device), runtime.device, spec.settings.precision)
-    for part in loader.sample(None, forward.rows_at_once(), whole):
-        require_columns(network, part.inputs)
+    forward = Forward(scaled.to(runtime.device), runtime.device, spec.settings.precision)
+    for batch in loader.sample(None, forward.rows_at_once(), whole):
+        require_fitting_inputs(scaled, batch.inputs)
         with forward.evaluating():
-            outputs = as_tuple(forward(part.inputs))
-        if not all(torch.is_tensor(o) and o.shape[:1] == (part.rows,) for o in outputs):
+            outputs = as_tuple(forward(batch.inputs))
+        if not all(torch.is_tensor(o) and o.shape[:1] == (batch.rows,) for o in outputs):
             raise InputError(
                 "To predict, the model must return tensors with a row for each input row."
             )
-        yield tuple(
-            (o.float() if o.dtype == torch.bfloat16 else o).numpy(force=True)
-            for o in network.unscale(outputs)
-        )
+        yield tuple(map(_as_array, scaled.unscale(outputs)))
+
+
+def _as_array(values: torch.Tensor) -> np.ndarray:
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
 
 
 def require_row_shapes(piece: Arrays, first: Arrays) -> None:

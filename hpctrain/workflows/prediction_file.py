@@ -4,6 +4,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -40,7 +41,7 @@ _IDS_AT_ONCE = 1 << 16
 def predict_to_file(
     spec: RunSpec,
     runtime: Runtime,
-    network: ScaledModel,
+    scaled: ScaledModel,
     paths: list[str],
     out: Path,
     ids: str | None,
@@ -50,13 +51,13 @@ def predict_to_file(
     `ids` is a field, "none", or None for the field of that name if it fits. Collective.
     """
     group, settings = runtime.group, spec.settings
-    data, ids = _open(paths, settings, network, group, ids)
+    data, ids = _open(paths, settings, scaled, group, ids)
     if not len(data):
         raise InputError("The data has no rows to predict.")
-    loader = loader_of(spec, runtime, network, data.subset(0, len(data), settings.inputs))
+    loader = loader_of(spec, runtime, scaled, data.subset(0, len(data), settings.inputs))
     # Ranks that have finished wait for each round, and must not take the others for stalled.
     seconds = min(10, parse_duration(settings.stall_timeout) / 4 or 10)
-    pieces = predictions(spec, runtime, network, loader)
+    pieces = predictions(spec, runtime, scaled, loader)
     rounds = _in_rounds(pieces, _BYTES_PER_ROUND // group.size, seconds)
     group.phase = "predicting"
     with ExitStack() as stack:
@@ -65,7 +66,7 @@ def predict_to_file(
         more = True
         while more:
             of_ranks = group.gather(group.run_on_all(lambda: next(rounds, [])))
-            more = group.run_on_root(lambda: draft.write(of_ranks))  # noqa: B023 (called at once)
+            more = group.run_on_root(partial(draft.write, of_ranks or []))
         if ids:
             column = _values_of(data, ids)
             while group.run_on_root(lambda: draft.write_ids(next(column, None))):
@@ -75,12 +76,12 @@ def predict_to_file(
 
 
 def _open(
-    paths: list[str], settings: Settings, network: ScaledModel, group: Group, ids: str | None
+    paths: list[str], settings: Settings, scaled: ScaledModel, group: Group, ids: str | None
 ) -> tuple[ShardedDataset, str | None]:
-    roles = inputs_of(settings, network)
+    roles = inputs_of(settings, scaled)
 
     def opened(*extra: str) -> ShardedDataset:
-        lengths = trained_lengths(roles, network)
+        lengths = trained_lengths(roles, scaled)
         return open_shards(paths, settings, roles, group, *extra, pad_to=lengths)
 
     if ids == "none" or (

@@ -4,35 +4,34 @@ import platform
 import socket
 import sys
 from dataclasses import asdict
-from typing import Any
 
 import hpctrain
-from hpctrain.builders.jobs import Ingredients
+from hpctrain.builders.jobs import JobBuilder
+from hpctrain.models.scaled import State
 from hpctrain.train.job import Job
 
 
-def facts_of(parts: Ingredients, job: Job, optimizers: list[str]) -> dict[str, Any]:
+def facts_of(job: Job, builder: JobBuilder) -> State:
     """What is known before the first step. Collective."""
-    group, device, threads, working = parts.runtime
-    rows = [(parts.train.rows, parts.valid.rows if parts.valid else 0)]
-    if parts.spec.settings.per_rank:
-        rows = group.allgather(rows[0])
+    rows = [(job.train.rows, job.valid.rows if job.valid else 0)]
+    if job.train.batching.per_rank:
+        rows = job.group.allgather(rows[0])
     return {
-        "ranks": group.size,
-        "working": working,
-        "backend": parts.backend.name,
-        "threads": threads,
-        "device": device.type,
+        "ranks": job.group.size,
+        "working": builder.runtime.working,
+        "backend": builder.backend.name,
+        "threads": builder.runtime.threads,
+        "device": builder.runtime.device.type,
         "train_rows": sum(train for train, _ in rows),
         "valid_rows": sum(valid for _, valid in rows),
-        "batch_size": parts.train.batching.size,
-        "parameters": sum(parameter.numel() for parameter in job.network.parameters()),
-        "optimizers": optimizers,
+        "batch_size": job.train.batching.size,
+        "parameters": sum(parameter.numel() for parameter in job.scaled.parameters()),
+        "optimizers": job.optimizer_names,
         "versions": versions(),
     }
 
 
-def standing(job: Job) -> dict[str, Any]:
+def standing(job: Job) -> State:
     """How far the run is. The losses are those of the epoch whose weights it ends with.
 
     Collective, and complete on rank 0.
@@ -40,6 +39,8 @@ def standing(job: Job) -> dict[str, Any]:
     progress, done = job.progress, len(job.progress.history)
     kept = progress.best_epoch if job.best and progress.best_epoch else done
     record = progress.history[kept - 1] if done else {"train_loss": None, "valid_loss": None}
+    scores = {k: v for k, v in record.items() if k.startswith(("train_", "valid_"))}
+    scores.pop("valid_rows", None)  # the facts have it
     seconds = sum(epoch["seconds"] for epoch in progress.history) + progress.seconds
     rows = sum(epoch["rows"] for epoch in progress.history) + progress.rows
     return {
@@ -47,11 +48,7 @@ def standing(job: Job) -> dict[str, Any]:
         "step": progress.step,
         "stopped_by": job.stopping.reached(progress),
         "kept_epoch": kept,
-        **{
-            k: v
-            for k, v in record.items()
-            if k.startswith(("train_", "valid_")) and k != "valid_rows"
-        },
+        **scores,
         "best_epoch": progress.best_epoch,
         "best_loss": progress.best_loss,
         "train_seconds": seconds,

@@ -113,7 +113,7 @@ def _saving(folder: Path) -> Ratio:
         return seconds(save)
 
     def plain() -> None:
-        state = job.network.state_dict(), job.stepper.optimizers[0].state_dict()
+        state = job.scaled.state_dict(), job.stepper.optimizers[0].state_dict()
         with (folder / f"{time.time_ns()}.pt").open("wb") as file:
             torch.save(state, file)
             file.flush()

@@ -215,10 +215,10 @@ ENDS_WITH_A_COLLECTIVE = """
 import os, sys
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import torch
-from hpctrain.distributed.backends import start_backend
+from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.joining import join
 group = join()
-start_backend("torch", group).summer(torch.zeros(5))()
+start_backend("torch", group).all_reduce(torch.zeros(5))()
 sys.setswitchinterval(1)  # with one core, this keeps Gloo's threads waiting until the exit
 group.allgather(None)
 """

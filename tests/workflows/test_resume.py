@@ -222,6 +222,12 @@ def test_a_run_of_format_1_opens_and_resumes(tmp_path):
     assert_close(flat(trainer.model), saved_weights(kept / "finished"))
 
 
+def test_a_loaded_model_keeps_the_name_that_runs_have_stored(data, tmp_path):
+    loaded = load_model(ROOT / "tests" / "formats" / "1" / "finished")
+    DistributedTrainer(loaded, out=tmp_path, epochs=1, report=False).fit(data)
+    assert json.loads((tmp_path / "run.json").read_text())["identity"]["model"] == "<Network>"
+
+
 def as_if_from_elsewhere(folder, age=0, **changes):
     (path,) = folder.glob(".lease-*")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"host": "node7"} | changes))

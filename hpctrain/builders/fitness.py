@@ -1,0 +1,44 @@
+"""Whether data fits a trained model. Scaling would silently broadcast rows of another shape."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from hpctrain.distributed.group import Group
+from hpctrain.errors import InputError
+from hpctrain.loaders.loader import Loader
+from hpctrain.models.base import Shape, fixed_output_shapes, traits_of
+from hpctrain.models.scaled import Members, ScaledModel
+from hpctrain.tasks.losses import Loss
+
+
+def require_fitting_inputs(scaled: ScaledModel, inputs: Members) -> None:
+    if scaled.columns and traits_of(scaled.model).has_fixed_shapes:
+        _require_shapes("takes", [column.shape for column in scaled.columns], inputs)
+    elif scaled.scales:
+        _require_shapes("takes", [s.mean.shape if s else None for s in scaled.input_scales], inputs)
+
+
+def require_fitting_rows(scaled: ScaledModel, loss: Loss, loader: Loader, group: Group) -> None:
+    """Looks at the first row. Collective."""
+    outputs = fixed_output_shapes(scaled.model)
+
+    def check() -> None:
+        if not (row := next(loader.sample(1), None)):
+            return
+        require_fitting_inputs(scaled, row.inputs)
+        if any(scales := scaled.target_scales):
+            _require_shapes("gives", [s.mean.shape if s else None for s in scales], row.targets)
+        elif outputs and loss.kind == "regression":
+            _require_shapes("gives", outputs, row.targets)
+
+    if outputs or scaled.scales:
+        group.run_on_all(check)
+
+
+def _require_shapes(verb: str, shapes: Sequence[Shape | None], members: Members) -> None:
+    """A shape of None allows any."""
+    found = [list(getattr(values, "shape", ())[1:]) for values in members]
+    pairs = zip_longest(shapes, found[: len(shapes)])
+    wanted = [theirs if ours is None else list(ours) for ours, theirs in pairs]
+    if found != wanted:
+        raise InputError(f"The model {verb} rows of shape {wanted}, and the data has {found}.")

@@ -1,0 +1,32 @@
+"""The table of backends, and the choice among them."""
+
+import importlib.util
+
+from hpctrain.distributed.backends import Backend, MpiBackend, TorchBackend
+from hpctrain.distributed.group import Group
+from hpctrain.distributed.horovod_backend import HorovodBackend
+from hpctrain.errors import InputError, near_choices
+
+BACKENDS = {"horovod": HorovodBackend, "mpi": MpiBackend, "torch": TorchBackend}
+
+
+def start_backend(name: str, group: Group) -> Backend:
+    """Collective, and cheap after the first time."""
+    if name != "auto" and name not in BACKENDS:
+        raise InputError(f"There is no backend {name!r}. {near_choices(name, ['auto', *BACKENDS])}")
+    has_mpi = group.size == 1 or group.comm is not None
+    installed = importlib.util.find_spec("horovod") is not None
+    if name == "auto" and has_mpi:
+        name = "horovod" if installed and not group.borrowed else "mpi"
+    elif name == "auto":
+        name = "torch"
+    if len(set(names := group.allgather(name))) > 1:
+        raise InputError(
+            f"The ranks differ in their backend: {' and '.join(sorted(set(names)))}. "
+            "Give them one Python environment, or set backend."
+        )
+    if name != "torch" and not has_mpi:
+        raise InputError(f"The {name} backend needs mpirun or srun. Under torchrun, use torch.")
+    if name == "horovod" and not installed:
+        raise InputError("Horovod is not installed. Run `hpctrain install-horovod`, or use mpi.")
+    return (BACKENDS[name] if group.size > 1 else Backend)(name, group)

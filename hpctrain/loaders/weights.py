@@ -1,0 +1,52 @@
+"""The weights of a target's elements: given ones, and zeros for padding and missing values."""
+
+from collections.abc import Sequence
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from hpctrain.errors import InputError
+
+Weights = tuple[Tensor | None, ...]  # one for each target, where None weighs all alike
+
+
+def spread(weights: Tensor, shape: Sequence[int]) -> Tensor:
+    """Weights in `shape`. Their axes are the leading ones, so one per row is enough."""
+    sizes = list(weights.shape)
+    while len(sizes) > len(shape) and 1 in sizes[1:]:
+        del sizes[sizes.index(1, 1)]
+    sizes += [1] * (len(shape) - len(sizes))
+    if len(sizes) > len(shape) or any(n not in (1, m) for n, m in zip(sizes, shape, strict=True)):
+        raise InputError(
+            f"Weights of shape {per_row(weights.shape)} do not fit a loss of shape "
+            f"{per_row(shape)}. Give one per row or per element."
+        )
+    return weights.reshape(sizes).expand(*shape)
+
+
+def without_padding(shape: Sequence[int], lengths: ArrayLike, weights: ArrayLike | None) -> Tensor:
+    """Weights for a target of this shape, which are zero past each row's length."""
+    is_real = torch.arange(shape[1]) < torch.as_tensor(lengths).reshape(-1, 1)
+    if weights is None:
+        return is_real
+    return spread(is_real, shape) * spread(torch.as_tensor(weights), shape)
+
+
+def without_missing(
+    target: Tensor, weights: Tensor | None, nan_as_missing: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The target with zeros wherever it has no weight, since NaN times zero is still NaN."""
+    if weights is not None and (weights < 0).any():
+        raise InputError("A weight is negative. Weights must be 0 or more.")
+    if nan_as_missing and (target.is_floating_point() or target.is_complex()):
+        known = (~target.isnan()).to(target.dtype.to_real())
+        weights = known if weights is None else known * spread(weights, target.shape)
+    if weights is None:
+        return target, None
+    return target.where(spread(weights, target.shape) != 0, target.new_zeros(())), weights
+
+
+def per_row(shape: Sequence[int]) -> str:
+    """A batch's shape for a message, as in `[rows, 3]`."""
+    return f"[{', '.join(['rows', *map(str, shape[1:])])}]" if shape else "[]"
