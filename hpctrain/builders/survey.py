@@ -16,9 +16,8 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import Scale
-from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.losses import LabelRange, Loss
 from hpctrain.tasks.moments import Moments
-from hpctrain.tasks.shapes import LabelRange
 
 T = TypeVar("T")
 Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities

@@ -32,14 +32,13 @@ def run(arguments: argparse.Namespace) -> None:
     from hpctrain.runs import model_file
     from hpctrain.settings.run_spec import RunSpec
     from hpctrain.workflows import exporting
-    from hpctrain.workflows.example_rows import example_rows
     from hpctrain.workflows.output_file import require_target
 
     require_target(arguments.file, arguments.run, arguments.data)
     saved = model_file.read_model(arguments.run)
     spec = RunSpec.of(overlaid(saved["settings"], given_settings(arguments)))
     scaled = restore_model(saved, spec).eval()
-    examples = example_rows(scaled, spec.settings, arguments.data)
+    examples = exporting.example_rows(scaled, spec.settings, arguments.data)
     ports = exporting.export(
         scaled,
         examples,

@@ -12,9 +12,8 @@ from hpctrain.loaders.weights import Weights, spread
 from hpctrain.models.base import BuiltinModel
 from hpctrain.models.scaled import Member, Members, as_tuple
 from hpctrain.tasks.forward import Forward
-from hpctrain.tasks.losses import Loss, Term
+from hpctrain.tasks.losses import LabelRange, Loss, Term, labels_for, require_classes
 from hpctrain.tasks.metrics import Comparison
-from hpctrain.tasks.shapes import LabelRange, labels_for, require_classes
 
 # Writes a micro-batch's gradients without autograd, and gives the sums of its loss and of its
 # weights. None leaves that micro-batch to autograd.

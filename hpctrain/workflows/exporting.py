@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,24 +16,35 @@ import torch
 from torch import Tensor
 
 from hpctrain import atomic
+from hpctrain._comm import Alone
 from hpctrain._torch_compat import uncompiled
+from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_lengths
+from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.models import convert, dtype_of, setting_for
 from hpctrain.errors import InputError
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
 from hpctrain.log import logger
 from hpctrain.models.base import traits_of
-from hpctrain.models.scaled import ScaledModel, as_tuple, name_of
-from hpctrain.workflows.example_rows import ROWS, Examples
+from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, name_of
+from hpctrain.settings.schema import Settings
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
 
 Tensors = tuple[Tensor, ...]
 Runner = Callable[[Tensors], Tensors]
 
+_ROWS = 24
 # The checks have other rows and other batch sizes, which shows what a trace has fixed.
 _TRACED = slice(0, 3)
-_CHECKED = (slice(3, 4), slice(4, 6), slice(0, ROWS))
+_CHECKED = (slice(3, 4), slice(4, 6), slice(0, _ROWS))
 _TOLERANCES = {"float32": 1e-3, "float64": 1e-6}  # of the largest output, in scaled units
+
+
+class Examples(NamedTuple):
+    """Inputs to trace an export with, and to check it on."""
+
+    inputs: tuple[Tensor, ...]  # of _ROWS rows each
+    made_up: bool
 
 
 class _Source(NamedTuple):
@@ -254,7 +266,7 @@ def _gist(error: BaseException) -> str:
 
 
 def _in_dtype(inputs: Tensors, dtype: str) -> Tensors:
-    return Conversion(getattr(torch, dtype)).tensors(MicroBatch(inputs, (), (), ROWS)).inputs
+    return Conversion(getattr(torch, dtype)).tensors(MicroBatch(inputs, (), (), _ROWS)).inputs
 
 
 def _cut(inputs: Tensors, rows: slice) -> Tensors:
@@ -265,3 +277,34 @@ def _cut(inputs: Tensors, rows: slice) -> Tensors:
 def _port(name: str, values: Tensor) -> str:
     shape = ", ".join(["rows", *map(str, values.shape[1:])][: values.ndim])
     return f"{name}: {name_of(values.dtype)} [{shape}]"
+
+
+def example_rows(scaled: ScaledModel, settings: Settings, paths: list[str] | None) -> Examples:
+    if paths:
+        return Examples(_read(scaled, settings, paths), made_up=False)
+    if not scaled.columns:
+        raise InputError("The run has not recorded its inputs' shapes. Give some rows with --data.")
+    random = torch.Generator().manual_seed(0)
+    pairs = zip_longest(scaled.columns, scaled.input_scales)
+    return Examples(tuple(_made_up(*pair, random) for pair in pairs), made_up=True)
+
+
+def _read(scaled: ScaledModel, settings: Settings, paths: list[str]) -> tuple[Tensor, ...]:
+    roles = inputs_of(settings, scaled)
+    data = open_shards(paths, settings, roles, Alone(), pad_to=trained_lengths(roles, scaled))
+    if not len(data):
+        raise InputError("The data has no rows to take examples from.")
+    batch = next(iter(data.subset(0, _ROWS).batches(_ROWS, shuffle=False)))
+    conversion = Conversion(dtype_of(scaled.model))
+    inputs = conversion.tensors(fitted_roles(roles, data).split(batch)).inputs
+    require_fitting_inputs(scaled, inputs)
+    return tuple(values[torch.arange(_ROWS) % len(values)] for values in inputs)
+
+
+def _made_up(column: InputSpec, scale: Scale | None, random: torch.Generator) -> Tensor:
+    """Within a deviation of the mean, or else between 0 and 1, which few models refuse."""
+    dtype = getattr(torch, column.dtype)
+    values = torch.rand(_ROWS, *column.shape, generator=random, dtype=torch.float64)
+    if scale:
+        values = scale.undo(2 * values - 1)
+    return (values if dtype.is_floating_point or dtype.is_complex else values.round()).to(dtype)
