@@ -18,8 +18,7 @@ from hpctrain.optim.averaged import make_averaged
 from hpctrain.optim.distributed import DistributedOptimizer, require_plain_steps
 from hpctrain.optim.gathered import GatheredOptimizer, Kalman
 from hpctrain.optim.gathered.coupled import CoupledFilters
-from hpctrain.optim.kinds import gathered_class, keys_of
-from hpctrain.optim.lines import OptimizerLine, parse_optimizers
+from hpctrain.optim.lines import OptimizerLine, gathered_class, keys_of, parse_optimizers
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.settings.values import is_object

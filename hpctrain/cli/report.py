@@ -12,9 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if sweep := SweepFolder(arguments.folder).read():
-        from hpctrain.sweep.page import write_page
+        from hpctrain.sweep.page import write_sweep_page
 
-        page = write_page(sweep)
+        page = write_sweep_page(sweep)
     else:
         from hpctrain.report.run_page import write_run_page
 

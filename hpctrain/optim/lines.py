@@ -10,20 +10,24 @@ whose type has that key. Its loss_function passes over the Kalman filter, which 
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpctrain._options import Value
+from hpctrain._options import Keys, Value
 from hpctrain.errors import InputError, listing
-from hpctrain.optim.kinds import DEFAULT_KIND, LOSS_KEY, check_together, keys_of, uses_jacobian
+from hpctrain.optim.gathered import GatheredOptimizer
+from hpctrain.optim.gathered.registry import AVERAGED, REGISTERED, check_nesterov
 from hpctrain.units import format_size
 
 MAX_FILE_BYTES = 16 << 20
 _NUMBERED, _DEFAULT = "optimizer", "default_optimizer"
 _EXAMPLE = "'optimizer 1 kalman lambda=0.98'"
+DEFAULT_KIND = "adam"
+LOSS_KEY = "loss_function"
+_LOSSES = ("mse", "mae", "huber", "cross_entropy", "bce")
 
 
 @dataclass(frozen=True)
@@ -232,3 +236,51 @@ def _written(value: Value) -> str:
 
 def _quoted(text: str) -> str:
     return repr(text if len(text) <= 200 else text[:200] + "...")
+
+
+def kind_names() -> list[str]:
+    return [*AVERAGED, *REGISTERED]
+
+
+def gathered_class(kind: str) -> type[GatheredOptimizer] | None:
+    """The class of a gathered kind, or None for a kind that averages its gradients."""
+    return REGISTERED.get(kind)
+
+
+def uses_jacobian(kind: str) -> bool:
+    """Whether the kind fits signed errors, which makes its loss the squared error."""
+    return kind in REGISTERED and REGISTERED[kind].uses_jacobian
+
+
+def keys_of(kind: str) -> Keys:
+    """The keys that a line of this kind takes."""
+    if kind not in kind_names():
+        choices = ", ".join(kind_names())
+        raise InputError(f"There is no optimizer type {kind!r}. The choices are: {choices}.")
+    own = AVERAGED[kind] if kind in AVERAGED else REGISTERED[kind]._keys()
+    return Keys({**own.rules, LOSS_KEY: _loss_name}, own.aliases)
+
+
+def check_together(kind: str, options: Mapping[str, Value], loss_function: str | None) -> None:
+    """Refuse values that are each valid but do not go together."""
+    if uses_jacobian(kind) and loss_function not in (None, "mse"):
+        raise InputError(
+            f"{kind} minimizes squared errors, so its {LOSS_KEY} must be mse, not {loss_function}."
+        )
+    if kind == "sgd":
+        check_nesterov(*(options.get(key) for key in ("nesterov", "momentum", "dampening")))
+    if subclass := gathered_class(kind):
+        arguments: dict[str, Any] = dict(options)
+        try:
+            subclass(**arguments)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+
+
+def _loss_name(key: str, given: Any) -> str:
+    text = str(given)
+    if text.lower() in _LOSSES:
+        return text.lower()
+    if re.fullmatch(r"[^\s=,#!]+:[A-Za-z_][\w.]*", text):
+        return text
+    raise InputError(f"{key} must be {', '.join(_LOSSES)} or module:name, not {given!r}.")

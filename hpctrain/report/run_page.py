@@ -1,15 +1,26 @@
 """A run's `report.html`, from whatever its folder holds so far."""
 
+from bisect import bisect_right
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from markupsafe import Markup
 
 from hpctrain.errors import InputError
-from hpctrain.report import drawing, run_figures, speed
+from hpctrain.report import drawing, speed
 from hpctrain.report.page import METRIC_NAMES, duration, number, write_page
+from hpctrain.report.speed import PHASES
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.lease import is_in_use
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.yaml_file import read_settings
+
+_MOST_BARS = 32
+_MOST_CLASSES = 20
+_MOST_MARKS = 100
+_MOST_SERIES = 12
 
 
 def write_run_page(folder: Path) -> Path:
@@ -28,10 +39,10 @@ def write_run_page(folder: Path) -> Path:
     clocks, stragglers = summary.get("rank_seconds") or [], speed.stragglers(summary)
     with drawing.styled():
         figures = {
-            "losses": run_figures.losses(epochs, summary),
-            "learning_rate": run_figures.learning_rate(epochs),
-            "predictions": run_figures.predictions(comparison),
-            "time_by_rank": run_figures.time_by_rank(clocks, stragglers),
+            "losses": _losses(epochs, summary),
+            "learning_rate": _learning_rate(epochs),
+            "predictions": _predictions(comparison),
+            "time_by_rank": _time_by_rank(clocks, stragglers),
         }
     return write_page(
         run.path,
@@ -42,7 +53,7 @@ def write_run_page(folder: Path) -> Path:
         headline=_headline(summary, epochs),
         limit=speed.limit_sentence(summary),
         compared=comparison.get("data"),
-        confusion=run_figures.confusion(comparison),
+        confusion=_confusion(comparison),
         clocks=clocks,
         stragglers=stragglers,
         chosen={name: value for name, value in settings.items() if not _is_default(name, value)},
@@ -66,3 +77,99 @@ def _headline(summary: dict[str, Any], epochs: list[dict[str, Any]]) -> dict[str
 
 def _is_default(name: str, value: Any) -> bool:
     return name in Settings.model_fields and value == Settings.model_fields[name].default
+
+
+class Confusion(NamedTuple):
+    labels: list[str]
+    counts: list[list[int]]  # by true class, then by predicted class
+
+
+def _losses(epochs: list[dict[str, Any]], summary: dict[str, Any]) -> Markup | None:
+    curves = {
+        "Training": _column(epochs, "train_loss"),
+        "Validation": _column(epochs, "valid_loss"),
+    }
+    if not (curves := {name: c for name, c in curves.items() if np.isfinite(c).any()}):
+        return None
+    axes = drawing.new_axes("Epoch", "Loss")
+    for (name, curve), colour in zip(curves.items(), drawing.COLOURS, strict=False):
+        drawing.plot_by_epoch(axes, curve, label=name, color=colour)
+    steps = [epoch["step"] for epoch in epochs]
+    for count, attempt in enumerate(summary.get("attempts", [])[1:][-_MOST_MARKS:]):
+        done = bisect_right(steps, attempt["from_step"])
+        label = None if count else "Restart"
+        axes.axvline(done + 0.5, color=drawing.GREY, linestyle=":", label=label)
+    if 0 < summary.get("kept_epoch", 0) < summary.get("epochs", 0):
+        axes.axvline(summary["kept_epoch"], color=drawing.GREEN, linestyle="--", label="Kept")
+    drawing.log_if_wide(axes, "y", np.concatenate(list(curves.values())))
+    drawing.whole_ticks(axes.xaxis)
+    drawing.legend_above(axes)
+    return drawing.to_svg(axes)
+
+
+def _learning_rate(epochs: list[dict[str, Any]]) -> Markup | None:
+    if not np.isfinite(rates := _column(epochs, "lr")).any():
+        return None
+    axes = drawing.new_axes("Epoch", "Learning rate")
+    drawing.plot_by_epoch(axes, rates, color=drawing.BLUE)
+    axes.set_ylim(0, 1.05 * np.nanmax(rates) or 1)
+    drawing.whole_ticks(axes.xaxis)
+    return drawing.to_svg(axes)
+
+
+def _predictions(comparison: dict[str, Any]) -> list[Markup]:
+    figures = []
+    for series in comparison.get("series", [])[:_MOST_SERIES]:
+        true, predicted = (drawing.numbers(series[side]) for side in ("true", "predicted"))
+        if not (known := np.isfinite(true + predicted)).any():
+            continue
+        axes = drawing.new_axes(f"True {series['name']}", f"Predicted {series['name']}")
+        axes.plot(true, predicted, ".", color=drawing.BLUE, markersize=5, alpha=0.4, mew=0)
+        ends = [true[known].min(), true[known].max()]
+        axes.plot(ends, ends, color=drawing.ORANGE, linewidth=1)
+        figures.append(drawing.to_svg(axes))
+    return figures
+
+
+def _confusion(comparison: dict[str, Any]) -> Confusion | None:
+    """The rarest classes of a large problem share one row and column."""
+    if not (cells := comparison.get("confusion")):
+        return None
+    seen: Counter[int] = Counter()
+    for true, predicted, count in cells:
+        seen.update({true: count})
+        seen.update({predicted: 0})
+    shown = sorted(label for label, _ in seen.most_common(_MOST_CLASSES))
+    places = {label: place for place, label in enumerate(shown)}
+    labels = [*map(str, shown), *["others"] * (len(seen) > len(shown))]
+    counts = [[0] * len(labels) for _ in labels]
+    for true, predicted, count in cells:
+        counts[places.get(true, -1)][places.get(predicted, -1)] += count
+    return Confusion(labels, counts)
+
+
+def _time_by_rank(clocks: list[dict[str, Any]], stragglers: list[int]) -> Markup | None:
+    seconds = np.array([[clock[phase] for clock in clocks] for phase in PHASES])
+    if not seconds.any():
+        return None
+    axes = drawing.new_axes("Rank", "Seconds")
+    ranks, tops = np.arange(len(clocks)), seconds.cumsum(0)
+    colours = (drawing.ORANGE, drawing.BLUE, drawing.GREY)
+    for phase, own, top, colour in zip(PHASES, seconds, tops, colours, strict=True):
+        style: dict[str, Any] = {"label": phase.capitalize(), "color": colour}
+        if len(clocks) <= _MOST_BARS:
+            axes.bar(ranks, own, 0.7, top - own, **style)
+        else:
+            axes.fill_between(ranks, top - own, top, step="mid", linewidth=0, **style)
+    if stragglers:
+        above = np.full(len(stragglers), 1.05 * tops.max())
+        axes.plot(stragglers, above, "v", color=drawing.COLOURS[3], label="Straggler")
+    axes.set_xlim(-0.75, len(clocks) - 0.25)
+    axes.grid(False, axis="x")
+    drawing.whole_ticks(axes.xaxis)
+    drawing.legend_above(axes)
+    return drawing.to_svg(axes)
+
+
+def _column(epochs: list[dict[str, Any]], name: str) -> np.ndarray:
+    return drawing.numbers([epoch.get(name) for epoch in epochs])

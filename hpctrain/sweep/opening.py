@@ -7,8 +7,7 @@ from typing import Any
 from hpctrain.errors import InputError, listing
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
-from hpctrain.sweep.definition import Sweep, changes
-from hpctrain.sweep.folder import SweepFolder, trial_name
+from hpctrain.sweep.folder import Sweep, SweepFolder, changes, trial_name
 from hpctrain.sweep.states import Queue, standing_of
 
 
@@ -23,7 +22,7 @@ def open_sweep(path: Path, to_train: bool) -> Sweep:
     stored = folder.read()
     if stored and _is_current(stored, source, to_train):
         return stored
-    from hpctrain.sweep.sweep_file import make_sweep  # its imports take longer than a status
+    from hpctrain.sweep.trials import make_sweep  # its imports take longer than a status
 
     try:
         sweep = make_sweep(source, folder.path)

@@ -11,8 +11,7 @@ from hpctrain.log import logger
 from hpctrain.report.page import as_text, duration, one_line
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings, to_text
-from hpctrain.sweep.definition import METRICS, Sweep
-from hpctrain.sweep.folder import SweepFolder, trial_name
+from hpctrain.sweep.folder import METRICS, Sweep, SweepFolder, trial_name
 from hpctrain.sweep.states import STATES, Standing, survey
 
 _DEFAULT_METRICS = ("valid_rmse", "valid_accuracy", "valid_loss")

@@ -16,8 +16,7 @@ from hpctrain.report.page import as_text
 from hpctrain.runs.folder import read_json
 from hpctrain.runs.lease import Lease, is_in_use
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.sweep.definition import Sweep, changes
-from hpctrain.sweep.folder import SweepFolder, TrialFolder
+from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 from hpctrain.sweep.states import Queue, new_summary, own_files, survey
 from hpctrain.sweep.trials import settings_of
 

@@ -8,8 +8,7 @@ from hpctrain.cluster import slurm
 from hpctrain.errors import InputError, RunError
 from hpctrain.log import logger
 from hpctrain.runs.folder import RunFolder, read_json
-from hpctrain.sweep.definition import METRICS, Sweep, changes
-from hpctrain.sweep.folder import SweepFolder, TrialFolder
+from hpctrain.sweep.folder import METRICS, Sweep, SweepFolder, TrialFolder, changes
 
 STATES = ("finished", "running", "queued", "interrupted", "failed", "pending")
 _LOG_BYTES = 4096

@@ -1,20 +1,157 @@
-"""The settings of each trial, and their check."""
+"""From a sweep file's content to a checked Sweep, and from that to each trial's settings."""
 
+import json
+import math
+import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
-from hpctrain.errors import InputError
-from hpctrain.optim.kinds import keys_of
-from hpctrain.optim.lines import OptimizerLine, parse_optimizers, with_option
+from hpctrain.errors import InputError, near_choices
+from hpctrain.optim.lines import (
+    OptimizerLine,
+    keys_of,
+    parse_optimizers,
+    read_optimizer_lines,
+    with_option,
+)
 from hpctrain.settings.checking import make_settings, overlaid
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.schema import Settings, is_free
 from hpctrain.settings.user_code import find
-from hpctrain.sweep.definition import Sweep
-from hpctrain.sweep.folder import trial_name
+from hpctrain.sweep.folder import METRICS, Sweep, trial_name
+from hpctrain.sweep.ranges import Range, draw
+from hpctrain.sweep.resources import Resources
 
+MAX_TRIALS = 100_000
+_OPTIONS = ("samples", "sampler", "sample_seed", "metric", "slurm")
+# A run may change these when it resumes, but trials that differ in them do not compare.
+_FREE_BUT_DECISIVE = ("train", "valid", "epochs")
+_PATHS = ("train", "valid", "init_from", "optimizer_file")
+_EXAMPLE = "`sweep: {lr: [0.001, 0.01]}`"
 T = TypeVar("T")
 _CLASSIFYING = ("cross_entropy", "bce")
 _REGRESSING = ("mse", "mae", "huber")
+
+
+def make_sweep(source: dict[str, Any], out: Path) -> Sweep:
+    settings = dict(source)
+    space = _space(settings.pop("sweep", None))
+    options = _options(settings, space)
+    del settings["out"]
+    for name in settings:
+        if name not in Settings.model_fields:
+            hint = near_choices(name, [*Settings.model_fields, *_OPTIONS])
+            raise InputError(f"There is no setting {name!r}. {hint}")
+    grid, drawn = _values(space, options)
+
+    def all_of(name: str) -> list[Any]:
+        given = [settings.get(name), *grid.get(name, ()), *drawn.get(name, ())]
+        return [item for one in given for item in (one if isinstance(one, list) else [one]) if item]
+
+    identity = {n: v for n, v in settings.items() if not is_free(n) or n in _FREE_BUT_DECISIVE}
+    paths = [str(path) for name in _PATHS for path in all_of(name)]
+    paths += [str(code) for name in ("model", "loss") for code in all_of(name) if ":" in str(code)]
+    if not all(path.startswith(("/", "~")) for path in paths):
+        # Counted from out, so that a project may move as a whole.
+        identity["the working directory, seen from out,"] = os.path.relpath(Path.cwd(), out)
+    files = {str(path) for path in all_of("optimizer_file")} - {"none", "null"}
+    sweep = Sweep(
+        out, str(Path.cwd()), source, settings, identity,
+        {path: read_optimizer_lines(path) for path in sorted(files)},
+        list(space), grid, drawn, _metric(options.get("metric")), options.get("slurm", {}),
+    )  # fmt: skip
+    Resources.of(sweep.slurm)
+    check_trials(sweep)
+    if json.loads(json.dumps(source)) != source:
+        raise InputError("A mapping has a key that is not text, or a value is NaN. Quote it.")
+    return sweep
+
+
+def _space(given: Any) -> dict[str, Any]:
+    if not (isinstance(given, dict) and given):
+        raise InputError(f"sweep must map settings to lists or ranges, as in {_EXAMPLE}.")
+    space = {}
+    for written, values in given.items():
+        name, dot, rest = str(written).partition(".")
+        name = name.lower().replace("-", "_")
+        if (key := f"{name}{dot}{rest.lower() if name == 'optimizer' else rest}") in space:
+            raise InputError(f"sweep gives {key} twice, in different spellings. Keep one.")
+        space[key] = values
+    return space
+
+
+def _options(settings: dict[str, Any], space: dict[str, Any]) -> dict[str, Any]:
+    """Takes the sweep's own keys out. They may stand beside `sweep` or inside it."""
+    options = {}
+    for name in _OPTIONS:
+        if name in settings and name in space:
+            raise InputError(f"{name} stands both inside sweep and beside it. Keep one.")
+        if (value := settings.pop(name, space.pop(name, None))) is not None:
+            options[name] = value
+    if not space:
+        raise InputError(f"sweep names no setting. Add one, as in {_EXAMPLE}.")
+    return options
+
+
+def _values(space: dict[str, Any], options: dict[str, Any]) -> tuple[dict, dict]:
+    grid, ranges = {}, {}
+    for key, given in space.items():
+        _require_key(key)
+        if isinstance(given, dict):
+            ranges[key] = Range.of(key, given)
+        elif given in ([], None):
+            raise InputError(f"The list of {key} is empty. Give it values, or remove it.")
+        elif isinstance(given, list):
+            grid[key] = given
+        else:
+            raise InputError(
+                f"{key} in sweep must be a list or a range, not {given!r}. Put it in brackets, or "
+                "move it out of sweep."
+            )
+    if ranges and "samples" not in options:
+        raise InputError(f"{next(iter(ranges))} is a range, so set samples, as in `samples: 16`.")
+    if not ranges and (idle := [name for name in _OPTIONS[:3] if name in options]):
+        raise InputError(
+            f"{idle[0]} applies to ranges, and this sweep has only lists, which make a grid. "
+            "Remove it, or write {choice: [...]} to draw from a list."
+        )
+    samples, seed = _whole(options, "samples", 1), _whole(options, "sample_seed", 0)
+    if (count := samples * math.prod(map(len, grid.values()))) > MAX_TRIALS:
+        raise InputError(
+            f"The sweep has {f'{count:,}' if count < 1e18 else 'far too many'} trials, and "
+            f"{MAX_TRIALS:,} is the most. Use fewer values or samples."
+        )
+    return grid, draw(ranges, samples, str(options.get("sampler", "random")).lower(), seed)
+
+
+def _require_key(key: str) -> None:
+    name, dot, _ = key.partition(".")
+    if name not in Settings.model_fields:
+        hint = near_choices(name, [*Settings.model_fields, *_OPTIONS])
+        raise InputError(f"There is no setting {name!r} to sweep. {hint}")
+    if name == "out":
+        raise InputError("out cannot be swept, since trial N lives in OUT/trial-NNNN.")
+    if dot and not re.fullmatch(r"model_args\..+|optimizer\.([0-9]{1,9}\.)?[a-z_]\w*", key):
+        raise InputError(
+            f"{key} cannot be swept. A key with a dot is model_args.KEY, optimizer.KEY or "
+            "optimizer.N.KEY."
+        )
+
+
+def _whole(options: dict[str, Any], name: str, lowest: int) -> int:
+    if type(value := options.get(name, lowest)) is not int or value < lowest:
+        raise InputError(f"{name} must be a whole number of at least {lowest}, not {value!r}.")
+    return value
+
+
+def _metric(given: Any) -> str | None:
+    if given is None:
+        return None
+    for name in (str(given).lower(), f"valid_{str(given).lower()}"):
+        if name in METRICS:
+            return name
+    raise InputError(f"metric cannot be {given!r}. {near_choices(str(given), METRICS)}")
 
 
 def settings_of(sweep: Sweep, number: int) -> Settings:

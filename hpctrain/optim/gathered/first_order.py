@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from hpctrain.optim.gathered import torch_keys
 from hpctrain.optim.gathered.base import GatheredOptimizer
-from hpctrain.optim.gathered.registry import register_optimizer
+from hpctrain.optim.gathered.registry import ADAM, SGD, check_nesterov, register_optimizer
 from hpctrain.optim.gathered.rows import weighted_mean
 
 
@@ -13,14 +12,14 @@ class GatheredSGD(GatheredOptimizer):
     """Takes the steps of `torch.optim.SGD`."""
 
     lr: float
-    _checked_keys = torch_keys.SGD
+    _checked_keys = SGD
 
     def initialize_defaults(self) -> None:
         self.lr, self.weight_decay = 0.001, 0.0
         self.momentum, self.dampening, self.nesterov = 0.0, 0.0, False
 
     def validate(self) -> None:
-        torch_keys.check_nesterov(self.nesterov, self.momentum, self.dampening)
+        check_nesterov(self.nesterov, self.momentum, self.dampening)
 
     def update(
         self, parameters: np.ndarray, gradients: np.ndarray, losses: np.ndarray, weights: np.ndarray
@@ -40,7 +39,7 @@ class GatheredAdam(GatheredOptimizer):
     """Takes the steps of `torch.optim.Adam`."""
 
     lr: float
-    _checked_keys = torch_keys.ADAM
+    _checked_keys = ADAM
 
     def initialize_defaults(self) -> None:
         self.lr, self.weight_decay = 0.001, 0.0

@@ -1,12 +1,45 @@
-"""The names under which optimizer lines find gathered optimizers."""
+"""The types that optimizer lines can name: torch's with their keys, and the registered ones."""
 
 import re
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from hpctrain._options import NOT_NEGATIVE, Keys, Number, truth
 from hpctrain.errors import InputError
 from hpctrain.optim.gathered.base import GatheredOptimizer
-from hpctrain.optim.gathered.torch_keys import AVERAGED
+
+
+def _split_betas(given: Any) -> dict[str, Any]:
+    betas = given.strip("()[]").split(",") if isinstance(given, str) else given
+    if not isinstance(betas, list | tuple) or len(betas) != 2:
+        raise InputError(f"betas must be two numbers, as in betas=0.9,0.999, not {given!r}.")
+    return {"beta1": betas[0], "beta2": betas[1]}
+
+
+def check_nesterov(nesterov: object, momentum: object, dampening: object) -> None:
+    if nesterov and (dampening or not momentum):
+        raise InputError("nesterov needs a momentum above 0, such as 0.9, and no dampening.")
+
+
+_COMMON = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE}
+_BETA = Number(at_least=0, below=1)
+
+ADAM = Keys(
+    _COMMON | {"beta1": _BETA, "beta2": _BETA, "eps": NOT_NEGATIVE, "amsgrad": truth},
+    {"betas": _split_betas},
+)
+SGD = Keys(_COMMON | {"momentum": NOT_NEGATIVE, "dampening": Number(), "nesterov": truth})
+ADAGRAD = Keys(
+    _COMMON | dict.fromkeys(["lr_decay", "initial_accumulator_value", "eps"], NOT_NEGATIVE)
+)
+RMSPROP = Keys(
+    _COMMON
+    # torch takes an alpha above 1 too, and then the root of a negative average.
+    | {"alpha": Number(at_least=0, at_most=1), "eps": NOT_NEGATIVE}
+    | {"momentum": NOT_NEGATIVE, "centered": truth}
+)
+
+AVERAGED = {"adam": ADAM, "adamw": ADAM, "adagrad": ADAGRAD, "rmsprop": RMSPROP, "sgd": SGD}
 
 Subclass = TypeVar("Subclass", bound=type[GatheredOptimizer])
 
