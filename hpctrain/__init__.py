@@ -2,14 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from hpctrain._version import __version__ as __version__
 from hpctrain.errors import InputError, Interrupted, RunError
-from hpctrain.lazy import exporting
 
 if TYPE_CHECKING:
     from hpctrain.loaders.own_batches import TestDataBase, TrainDataBase
     from hpctrain.trainer import DistributedTrainer, load_model
 
-__version__ = "0.1.0"
 __all__ = [
     "DistributedTrainer",
     "InputError",
@@ -19,12 +18,16 @@ __all__ = [
     "TrainDataBase",
     "load_model",
 ]
-__getattr__ = exporting(
-    __name__,
-    {
-        "DistributedTrainer": "hpctrain.trainer",
-        "TestDataBase": "hpctrain.loaders.own_batches",
-        "TrainDataBase": "hpctrain.loaders.own_batches",
-        "load_model": "hpctrain.trainer",
-    },
-)
+
+
+def __getattr__(name: str) -> object:
+    """These names import their module on first use, so that torch loads only when needed."""
+    if name in ("DistributedTrainer", "load_model"):
+        from hpctrain import trainer
+
+        return getattr(trainer, name)
+    if name in ("TestDataBase", "TrainDataBase"):
+        from hpctrain.loaders import own_batches
+
+        return getattr(own_batches, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

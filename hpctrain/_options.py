@@ -1,4 +1,8 @@
-"""Read and check hyperparameters, whether they come as text or as Python values."""
+"""The one checker of what users type: numbers, truths, names and `key=value` words.
+
+Optimizer lines, schedules, settings and sweeps all read their values here, so that a spelling which
+works in one works in all. Values may come as text or as Python values.
+"""
 
 import math
 import re
@@ -6,21 +10,58 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any
+from pathlib import Path
 
-from hpctrain.errors import InputError
+from hpctrain.errors import InputError, did_you_mean, file_errors
+from hpctrain.units import format_size
 
 Value = bool | int | float | str
-Rule = Callable[[str, Any], Value]
+Rule = Callable[[str, object], Value]
 """Takes a key's name and what was given for it, and returns the checked value."""
-Alias = Callable[[Any], dict[str, Any]]
+Alias = Callable[[object], dict[str, object]]
 """Turns the value of a key's other spelling into canonical keys and their values."""
+
+REGRESSION_LOSSES = ("mse", "mae", "huber")
+CLASSIFICATION_LOSSES = ("cross_entropy", "bce")
+LOSSES = (*REGRESSION_LOSSES, *CLASSIFICATION_LOSSES)
+MAX_FILE_BYTES = 16 << 20
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?", re.ASCII)
 _TRUTH = {
     **dict.fromkeys(["true", "t", "yes", "on", "1"], True),
     **dict.fromkeys(["false", "f", "no", "off", "0"], False),
 }
+
+
+def read_options_file(path: Path, content: str) -> bytes:
+    """The bytes of a file that people write by hand. `content` says what it is, for messages."""
+    with file_errors(f"Cannot read {content} {path}"), path.open("rb") as file:
+        found = file.read(MAX_FILE_BYTES + 1)
+    if len(found) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}. Is it that file?")
+    return found
+
+
+def as_list(given: object) -> list[object]:
+    """One value may stand for a list of one, and None for an empty one."""
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def merged_value(old: object, new: object) -> object:
+    """`new` wins, but two mappings such as model_args are merged."""
+    return {**old, **new} if isinstance(old, Mapping) and isinstance(new, Mapping) else new
+
+
+def as_float(given: object) -> float:
+    """A real number, or one written as in C or Fortran (`1d-6`). Anything else gives NaN."""
+    if isinstance(given, str) and _NUMBER.fullmatch(text := given.strip().lower()):
+        return float(text.replace("d", "e"))
+    if isinstance(given, Real) and not isinstance(given, bool):
+        with suppress(OverflowError):
+            return float(given)
+    return math.nan
 
 
 @dataclass(frozen=True)
@@ -32,8 +73,8 @@ class Number:
     at_most: float = math.inf
     below: float = math.inf
 
-    def __call__(self, key: str, given: Any) -> float:
-        number = _as_float(given)
+    def __call__(self, key: str, given: object) -> float:
+        number = as_float(given)
         if self.at_least <= number <= self.at_most and self.above < number < self.below:
             return number
         bounds = " and ".join(
@@ -45,30 +86,26 @@ class Number:
         raise InputError(f"{key} must be {wanted}, not {given!r}.")
 
 
-def _as_float(given: Any) -> float:
-    if isinstance(given, str) and _NUMBER.fullmatch(text := given.strip().lower()):
-        return float(text.replace("d", "e"))
-    if isinstance(given, Real) and not isinstance(given, bool):
-        with suppress(OverflowError):
-            return float(given)
-    return math.nan
+def whole_number(key: str, given: object, at_least: float = -math.inf) -> int:
+    """The rule for a whole number, which may be written like `1e3`."""
+    number = given if type(given) is int else as_float(given)  # a float would round a large int
+    if number % 1 == 0 and number >= at_least:
+        return int(number)
+    bound = f" of at least {at_least}" if math.isfinite(at_least) else ""
+    raise InputError(f"{key} must be a whole number{bound}, not {given!r}.")
 
 
-def whole_number(key: str, given: Any) -> int:
-    if not (number := _as_float(given)).is_integer():
-        raise InputError(f"{key} must be a whole number, not {given!r}.")
-    return int(number)
-
-
-def truth(key: str, given: Any) -> bool:
-    # The dots are Fortran's, as in `.true.`.
+def truth(key: str, given: object) -> bool:
+    """The rule for true or false, also as Fortran writes them: `.true.`."""
     if (text := str(given).lower().strip(".")) not in _TRUTH:
         raise InputError(f"{key} must be true or false, not {given!r}.")
     return _TRUTH[text]
 
 
 def one_of(*choices: str) -> Rule:
-    def read(key: str, given: Any) -> str:
+    """The rule for one of these words, in any letter case."""
+
+    def read(key: str, given: object) -> str:
         if (text := str(given).lower()) not in choices:
             raise InputError(f"{key} must be {' or '.join(choices)}, not {given!r}.")
         return text
@@ -89,7 +126,7 @@ def rule_like(default: object) -> Rule:
 
 @dataclass(frozen=True)
 class Keys:
-    """The keys that one kind of optimizer takes."""
+    """The keys that one kind of optimizer or schedule takes."""
 
     rules: Mapping[str, Rule]
     aliases: Mapping[str, Alias] = field(default_factory=dict)
@@ -98,14 +135,14 @@ class Keys:
     def names(self) -> list[str]:
         return [*self.rules, *self.aliases]
 
-    def read(self, owner: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Value]:
+    def read(self, owner: str, pairs: Iterable[tuple[str, object]]) -> dict[str, Value]:
         """The checked values under their canonical keys."""
         values: dict[str, Value] = {}
         spelled: dict[str, str] = {}
         for name, given in pairs:
             if name not in self.names:
-                choices = ", ".join(self.names)
-                raise InputError(f"{owner} has no key {name!r}. The choices are: {choices}.")
+                hint = f"{did_you_mean(name, self.names)} The choices are: {', '.join(self.names)}."
+                raise InputError(f"{owner} has no key {name!r}. {hint.lstrip()}")
             canonical = self.aliases[name](given) if name in self.aliases else {name: given}
             for key, value in canonical.items():
                 if key in values:

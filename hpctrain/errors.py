@@ -1,7 +1,8 @@
 """The ways a run ends early, and help in wording them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 
 
@@ -23,6 +24,24 @@ class Interrupted(SystemExit):
         return Interrupted, ()
 
 
+@contextmanager
+def blaming(place: object) -> Iterator[None]:
+    """Put `place` before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+@contextmanager
+def file_errors(failure: str, advice: str = "") -> Iterator[None]:
+    """Turn an OSError into an InputError that starts with words such as `Cannot read FILE`."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{failure}: {error.strerror}. {advice}".rstrip()) from None
+
+
 def listing(names: Iterable[object], most: int = 12) -> str:
     """Join names with commas, cutting a long list short."""
     words = [str(name) for name in names]
@@ -30,12 +49,22 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(words[:most]) + rest
 
 
+def plural(noun: str, count: int) -> str:
+    """The noun as it goes with that many."""
+    return noun if count == 1 else f"{noun}s"
+
+
+def did_you_mean(wrong: str, choices: Iterable[str]) -> str:
+    """One sentence that offers the choices nearest to `wrong`, or nothing if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(wrong.lower(), by_lower_case, n=3)
+    return f"Did you mean {' or '.join(by_lower_case[name] for name in near)}?" if near else ""
+
+
 def near_choices(wrong: str, choices: Iterable[str]) -> str:
     """One sentence that offers the choices nearest to `wrong`, or else all of them."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    if near := difflib.get_close_matches(wrong.lower(), by_lower_case, n=3):
-        return f"Did you mean {' or '.join(by_lower_case[name] for name in near)}?"
-    return f"The choices are: {listing(by_lower_case.values())}." if by_lower_case else ""
+    names = list(dict.fromkeys(choices))
+    return did_you_mean(wrong, names) or (f"The choices are: {listing(names)}." if names else "")
 
 
 def require_at_least(lowest: int, **values: int | None) -> None:

@@ -35,6 +35,7 @@ def parse_duration(duration: str) -> float:
 
 
 def format_size(count: float) -> str:
+    """Three digits and a binary unit, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1000:
             return f"{count:.3g} {unit}"

@@ -17,6 +17,7 @@ _IN_WORDS = ("optimizer", "schedule", "memory_budget")
 
 
 def add_settings(parser: argparse.ArgumentParser, only: Iterable[str] | None = None) -> None:
+    """A flag for each setting and `--config`, or else for `only` these, with no default shown."""
     if only is None:
         parser.add_argument(
             "--config", type=Path, metavar="FILE", help="Settings in YAML. Flags win."
@@ -29,7 +30,7 @@ def add_settings(parser: argparse.ArgumentParser, only: Iterable[str] | None = N
             )
 
 
-def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+def given_settings(arguments: argparse.Namespace) -> dict[str, object]:
     """The flags over the file."""
     flags = {
         name: value for name, value in vars(arguments).items() if name in Settings.model_fields
@@ -47,6 +48,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def default_text(name: str) -> str:
+    """A setting's default as one would type it after its flag."""
     default = Settings.model_fields[name].default
     if isinstance(default, list | dict):
         return " ".join(map(str, default))
@@ -60,7 +62,7 @@ def process_start() -> float:
     return time.monotonic() - max(0, time.time() - psutil.Process().create_time())
 
 
-def _origin(name: str) -> Any:
+def _origin(name: str) -> object:
     return typing.get_origin(Settings.model_fields[name].annotation)
 
 
@@ -79,15 +81,15 @@ def _options(name: str, with_default: bool) -> dict[str, Any]:
     return options
 
 
-def _mapping(name: str, words: list[str]) -> dict[str, Any]:
+def _mapping(name: str, words: list[str]) -> dict[str, object]:
     """From `a=1 b=[2,3]`, or from one YAML or JSON mapping."""
     from hpctrain.settings.yaml_file import parse
 
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     for word in words:
         key, equals, value = word.partition("=")
-        if word.lstrip().startswith("{"):
-            found |= parse(word, f"--{name}")
+        if word.lstrip().startswith("{") and isinstance(whole := parse(word, f"--{name}"), dict):
+            found |= whole
         elif equals and key:
             found[key] = value if name == "lengths" else parse(value, f"--{name} {word}")
         else:

@@ -1,14 +1,14 @@
 """Picks the command and turns its outcome into an exit status."""
 
 import argparse
-import importlib
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from types import ModuleType
+from typing import Any, NoReturn
 
-from hpctrain import __version__
+from hpctrain._version import __version__
 from hpctrain.cluster import signals
 from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
@@ -31,8 +31,10 @@ _RESUMABLE = (["fit"], ["sweep", "run"])
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, *arguments: object, **options: object) -> None:
-        super().__init__(*arguments, **options, allow_abbrev=False)  # type: ignore[arg-type,misc]
+    """Takes no abbreviations, and raises an InputError where argparse would print its usage."""
+
+    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
+        super().__init__(prog, description=description, allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: -"):
@@ -43,6 +45,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in `argv`, or in the process's arguments, and give its exit status."""
     words = sys.argv[1:] if argv is None else list(argv)
     wants_help = bool({"-h", "--help"} & set(words))
     if _starts_with(words, _RESUMABLE) and not wants_help:
@@ -83,14 +86,36 @@ def _run(words: list[str]) -> int:
         print("usage: hpctrain COMMAND [--help] ...\n")
         print("\n".join(f"  {command:17}{job}" for command, job in COMMANDS.items()))
         return 0 if words else 2
-    if name not in COMMANDS:
-        raise InputError(f"There is no command {name!r}. {near_choices(name, COMMANDS)}")
-    command = importlib.import_module(f"hpctrain.cli.{name.replace('-', '_')}")
+    command = _module_of(name)
     parser = Parser(f"hpctrain {name}", description=command.__doc__)
     command.add_arguments(parser)
-    if getattr(command, "TAKES_OTHER_WORDS", False):
-        arguments, other_words = parser.parse_known_args(rest)
-        arguments.other_words = other_words
-    else:
-        arguments = parser.parse_args(rest)
-    return command.run(arguments) or 0
+    if name != "sweep":
+        return command.run(parser.parse_args(rest)) or 0
+    return command.run(*parser.parse_known_args(rest)) or 0  # the other words go to sbatch
+
+
+def _module_of(name: str) -> ModuleType:
+    """Only the chosen command is imported, since each takes its time to load."""
+    command: ModuleType
+    match name:
+        case "fit":
+            from hpctrain.cli import fit as command
+        case "predict":
+            from hpctrain.cli import predict as command
+        case "pack":
+            from hpctrain.cli import pack as command
+        case "inspect":
+            from hpctrain.cli import inspect as command
+        case "check":
+            from hpctrain.cli import check as command
+        case "sweep":
+            from hpctrain.cli import sweep as command
+        case "report":
+            from hpctrain.cli import report as command
+        case "export":
+            from hpctrain.cli import export as command
+        case "install-horovod":
+            from hpctrain.cli import install_horovod as command
+        case _:
+            raise InputError(f"There is no command {name!r}. {near_choices(name, COMMANDS)}")
+    return command

@@ -7,8 +7,6 @@ from hpctrain.errors import InputError
 from hpctrain.sweep.opening import open_sweep
 from hpctrain.sweep.results import show_status
 
-TAKES_OTHER_WORDS = True
-
 _ACTIONS = {
     "submit": "Submit the trials that are neither finished nor queued, as one SLURM array.",
     "run": "Train one trial, or all in turn, on the ranks at hand.",
@@ -23,44 +21,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action.add_argument(
             "file", type=Path, metavar="FILE", help="The sweep's YAML file, or later its folder."
         )
-    submit, train = parsers["submit"], parsers["run"]
-    submit.epilog = "Other options after FILE go to sbatch, and win over the file's slurm section."
-    submit.add_argument(
-        "--dry_run", "--dry-run", action="store_true", help="Write and show the script only."
-    )
-    submit.add_argument("--max_running", type=int, metavar="N", help="The most tasks at a time.")
-    submit.add_argument(
-        "--trials_per_task", type=int, metavar="N", help="Trials that one task takes in turn. [1]"
-    )
-    train.add_argument(
-        "--index", type=int, metavar="N", help="The trial. Unset, the array's task, or else all."
-    )
-    train.add_argument(
-        "--job_seconds",
-        type=float,
-        metavar="S",
-        help="For a script that takes trials in turn: the job's age, which counts to max_time.",
-    )
+    parsers["submit"].epilog = "Other options after FILE go to sbatch, and win over the file's."
+    add = parsers["submit"].add_argument
+    add("--dry_run", "--dry-run", action="store_true", help="Write and show the script only.")
+    add("--max_running", type=int, metavar="N", help="The most tasks at a time.")
+    add("--trials_per_task", type=int, metavar="N", help="Trials that one task takes in turn. [1]")
+    add = parsers["run"].add_argument
+    add("--index", type=int, metavar="N", help="The trial. Unset, the array's task, or else all.")
+    add("--job_seconds", type=float, metavar="S", help="The job's age, which counts to max_time.")
 
 
-def run(arguments: argparse.Namespace) -> int | None:
-    if arguments.other_words and arguments.action != "submit":
+def run(arguments: argparse.Namespace, other_words: list[str]) -> int | None:
+    if arguments.action == "submit":
+        _submit(arguments, other_words)
+    elif other_words:
         raise InputError(
-            f"`sweep {arguments.action}` does not take {arguments.other_words[0]}. See its "
-            "--help. Settings go in the sweep's file."
+            f"`sweep {arguments.action}` does not take {other_words[0]}. See its --help. "
+            "Settings go in the sweep's file."
         )
-    return {"submit": _submit, "run": _train, "status": _status}[arguments.action](arguments)
+    elif arguments.action == "run":
+        return _train(arguments)
+    else:
+        show_status(open_sweep(arguments.file, to_train=False))
+    return None
 
 
-def _status(arguments: argparse.Namespace) -> None:
-    show_status(open_sweep(arguments.file, to_train=False))
-
-
-def _submit(arguments: argparse.Namespace) -> None:
+def _submit(arguments: argparse.Namespace, sbatch_words: list[str]) -> None:
     from hpctrain.sweep.resources import Resources, parse_words
     from hpctrain.sweep.submitting import submit
 
-    extra = parse_words(arguments.other_words)
+    extra = parse_words(sbatch_words)
     sweep = open_sweep(arguments.file, to_train=True)
     resources = Resources.of(sweep.slurm).overridden(
         extra, arguments.max_running, arguments.trials_per_task

@@ -1,19 +1,24 @@
-"""Builds Horovod's last release, unmodified, against a torch much newer than it."""
+"""Builds Horovod's last release, unmodified, with the tools at hand and a much newer torch."""
 
 import hashlib
+import importlib.util
 import os
+import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import torch
 
 from hpctrain.atomic import replacing
-from hpctrain.errors import InputError
-from hpctrain.horovod_install.tools import Toolchain
+from hpctrain.errors import InputError, RunError, file_errors, listing
 
 VERSION = "0.28.1"
 ARCHIVE = f"horovod-{VERSION}.tar.gz"
@@ -21,20 +26,65 @@ SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 _MOST_JOBS = 8  # login nodes are shared
 _BYTES_PER_JOB = 2 * 2**30
+# Horovod's setup.py downloads any of these that it lacks, which fails offline.
+_BUILD_MODULES = ("cffi", "packaging", "setuptools", "wheel", "yaml")
+
+_PRINT_MPI_VERSION = """
+#include <cstdio>
+#include <mpi.h>
+int main() {
+  char version[MPI_MAX_LIBRARY_VERSION_STRING];
+  int length;
+  MPI_Get_library_version(version, &length);
+  std::puts(version);
+}
+"""
 
 
-class BuildError(RuntimeError):
-    """A step of the installation failed. The message says where its output is."""
+@dataclass(frozen=True)
+class Nccl:
+    """Where NVIDIA's library of collectives is."""
+
+    header: Path
+    library: Path
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """The tools and libraries of one build."""
+
+    cmake: Path
+    mpicxx: Path
+    mpi_version: str
+    cuda: Path | None
+    nccl: Nccl | None
+
+    @property
+    def key(self) -> str:
+        """A folder name that differs whenever a wheel built with these tools would not fit."""
+        variant = "nccl" if self.nccl else "cuda" if self.cuda else "cpu"
+        python = sys.implementation.cache_tag
+        words = f"torch {torch.__version__} {python} {self.mpi_version} {platform.machine()}"
+        return re.sub(r"[^\w.+]+", "-", f"{words} {variant}").lower()
 
 
 def check_archive(archive: Path) -> None:
-    try:
-        with archive.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"Cannot read {archive}: {error.strerror}.") from None
+    """Refuse any file but the release's own archive, since its setup.py will be run."""
+    with file_errors(f"Cannot read {archive}"), archive.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
     if digest != SHA256:
         raise InputError(f"{archive} is not {ARCHIVE}: its SHA-256 is {digest}, not {SHA256}.")
+
+
+def install(archive: Path | None, rebuild: bool) -> None:
+    """Install the cached wheel, or else build one from `archive` or from a download."""
+    build = Build(find_toolchain())
+    wheel = None if rebuild else build.cached_wheel()
+    if not wheel:
+        print(f"Building Horovod {VERSION}, which takes minutes. Log: {build.log}", flush=True)
+        wheel = build.make_wheel(archive)
+    print(f"Installing {wheel}", flush=True)
+    build.install(wheel)
 
 
 class Build:
@@ -45,13 +95,9 @@ class Build:
         self.tools = tools
         self.folder = cache / "hpctrain" / "horovod" / tools.key
         self.log = self.folder / "build.log"
-        try:
+        advice = "Set XDG_CACHE_HOME to a folder that you can write to."
+        with file_errors(f"Cannot make {self.folder}", advice):
             self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"Cannot make {self.folder}: {error.strerror}. Set XDG_CACHE_HOME to a folder "
-                "that you can write to."
-            ) from None
 
     def cached_wheel(self) -> Path | None:
         return next(self.folder.glob(f"horovod-{VERSION}-*.whl"), None)
@@ -78,9 +124,7 @@ class Build:
 
     def install(self, wheel: Path) -> None:
         self._pip(
-            "install --no-index --force-reinstall",
-            wheel,
-            failure=f"pip could not install {wheel}.",
+            "install --no-index --force-reinstall", wheel, failure=f"pip could not install {wheel}."
         )
 
     def _download(self, scratch: Path) -> Path:
@@ -106,7 +150,7 @@ class Build:
                 stderr=subprocess.STDOUT,
             )
         if done.returncode:
-            raise BuildError(f"{failure} See {self.log}")
+            raise RunError(f"{failure} See {self.log}")
 
 
 def _build_environment(tools: Toolchain, scratch: Path) -> dict[str, str]:
@@ -154,3 +198,96 @@ def _script(path: Path, body: str) -> Path:
 def _jobs() -> int:
     cores = len(os.sched_getaffinity(0))
     return max(1, min(cores, psutil.virtual_memory().available // _BYTES_PER_JOB, _MOST_JOBS))
+
+
+def find_toolchain() -> Toolchain:
+    """The tools on PATH. Raises one InputError that lists all that is missing."""
+    # `pip install cmake` counts even if the virtual environment is not activated.
+    cmake = shutil.which("cmake") or shutil.which("cmake", path=sysconfig.get_path("scripts"))
+    mpicxx = shutil.which("mpicxx")
+    compiler = (os.environ.get("CXX") or "c++").split()[0]
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    modules = [name for name in _BUILD_MODULES if not importlib.util.find_spec(name)]
+    needs = {
+        f"{compiler}: load a compiler module, or apt install g++": shutil.which(compiler),
+        "make: apt install make": shutil.which("make"),
+        "cmake: pip install cmake": cmake,
+        "mpicxx: load an MPI module, or apt install libopenmpi-dev": mpicxx,
+        "mpirun: load an MPI module, or apt install openmpi-bin": shutil.which("mpirun"),
+        "Python's headers: load a Python module, or apt install python3-dev": headers.exists(),
+        "pip: python -m ensurepip": importlib.util.find_spec("pip"),
+        f"{listing(modules)}: install hpctrain again with its [horovod] extra": not modules,
+    }
+    if missing := [advice for advice, found in needs.items() if not found]:
+        raise InputError("\n  - ".join(["Horovod cannot be built without:", *missing]))
+    assert cmake and mpicxx
+    return Toolchain(Path(cmake), Path(mpicxx), _mpi_version(mpicxx), find_cuda(), find_nccl())
+
+
+def find_cuda() -> Path | None:
+    """The CUDA toolkit to build with, if torch is a CUDA build."""
+    if not torch.version.cuda:
+        return None
+    nvcc = shutil.which("nvcc")
+    for home in _folders(
+        os.environ.get("HOROVOD_CUDA_HOME"),
+        os.environ.get("CUDA_HOME"),
+        nvcc and Path(nvcc).resolve().parents[1],
+        "/usr/local/cuda",
+    ):
+        # The nvcc on PATH may be a wrapper, far from its toolkit.
+        headers = [*home.glob("include/cuda.h"), *home.glob("targets/*/include/cuda.h")]
+        if headers and (home / "bin" / "nvcc").exists():
+            return home
+    return None
+
+
+def find_nccl() -> Nccl | None:
+    """The NCCL to build with, if there is a CUDA toolkit too."""
+    if not (cuda := find_cuda()):
+        return None
+    for home in _folders(
+        os.environ.get("HOROVOD_NCCL_HOME"),
+        Path(torch.__file__).parents[1] / "nvidia" / "nccl",  # the copy that pip's torch loads
+        os.environ.get("NCCL_HOME"),
+        os.environ.get("NCCL_ROOT"),
+        cuda,
+        "/usr",
+    ):
+        header = home / "include" / "nccl.h"
+        libraries = [*home.glob("lib*/libnccl.so.2"), *home.glob("lib/*/libnccl.so.2")]
+        if header.exists() and libraries:
+            return Nccl(header, libraries[0])
+    return None
+
+
+def _folders(*names: str | Path | None) -> list[Path]:
+    return [Path(name) for name in names if name]
+
+
+def _mpi_version(mpicxx: str) -> str:
+    """The MPI that `mpicxx` links. It shares a process with mpi4py's, so they must match."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, program = Path(folder, "version.cc"), Path(folder, "version")
+        source.write_text(_PRINT_MPI_VERSION)
+        _output(f"{mpicxx} cannot compile an MPI program", mpicxx, source, "-o", program)
+        linked = _first_clause(_output(f"A program compiled by {mpicxx} does not run", program))
+    ask_mpi4py = ("-m", "mpi4py", "--mpi-lib-version")
+    loaded = _first_clause(_output("mpi4py cannot load an MPI", sys.executable, *ask_mpi4py))
+    if linked != loaded:
+        raise InputError(
+            f"{mpicxx} belongs to {linked}, but mpi4py loads {loaded}. Put the other mpicxx first "
+            "on PATH, or set MPI4PY_LIBMPI to this one's library."
+        )
+    return linked
+
+
+def _first_clause(text: str) -> str:
+    return " ".join(re.split(r"[,\n]", text.strip())[0].split())
+
+
+def _output(complaint: str, *command: str | Path) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise InputError(f"{complaint}:\n{done.stderr.strip()}")
+    return done.stdout

@@ -41,7 +41,7 @@ def _test_this_rank() -> None:
     import horovod.torch as hvd
     import torch
 
-    from hpctrain.horovod_install.tools import find_nccl
+    from hpctrain.horovod_install.build import find_nccl
 
     # Horovod only warns of another torch, and may crash much later.
     metadata = Path(hvd.__file__).parents[1] / "metadata.json"

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from hpctrain.lazy import exporting
 from hpctrain.optim.factors import LinearCosine, LinearExponential, LinearInverse
 from hpctrain.optim.gathered import (
     GatheredAdam,
@@ -26,4 +25,11 @@ __all__ = [
     "LinearInverse",
     "register_optimizer",
 ]
-__getattr__ = exporting(__name__, {"DistributedOptimizer": "hpctrain.optim.distributed"})
+
+
+def __getattr__(name: str) -> object:
+    if name == "DistributedOptimizer":
+        from hpctrain.optim.distributed import DistributedOptimizer
+
+        return DistributedOptimizer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,12 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
+from hpctrain._options import NOT_NEGATIVE, Keys, Number, whole_number
 from hpctrain.errors import InputError, near_choices
 
 
 class WarmedUp(ABC):
+    """A factor that rises linearly for `warmup` steps, and then follows `_decay`."""
+
     def __init__(self, warmup: int = 0) -> None:
         self.warmup = max(warmup, 0)
 
@@ -61,41 +66,32 @@ FACTORS: dict[str, Callable[..., WarmedUp]] = {
     "cosine": LinearCosine,
 }
 
-# For each named schedule, its keys with their type, lowest and highest value.
-_KEYS: dict[str, dict[str, tuple[type, float, float]]] = {
-    "inverse": {"power": (float, 0.5, 1)},
-    "exponential": {"gamma": (float, 0, 1)},
-    "cosine": {"cooldown": (int, 1, math.inf)},
-    "plateau": {
-        "factor": (float, 0, 0.999999),
-        "patience": (int, 0, math.inf),
-        "threshold": (float, 0, math.inf),
-        "cooldown": (int, 0, math.inf),
-        "min_lr": (float, 0, math.inf),
-    },
+
+def _up_to_infinity(key: str, given: object) -> float:
+    return math.inf if given in ("inf", "infinity") else NOT_NEGATIVE(key, given)
+
+
+_KEYS = {
+    "inverse": Keys({"power": Number(at_least=0.5, at_most=1)}),
+    "exponential": Keys({"gamma": Number(at_least=0, at_most=1)}),
+    "cosine": Keys({"cooldown": partial(whole_number, at_least=1)}),
+    "plateau": Keys(
+        {"factor": Number(at_least=0, below=1)}
+        | dict.fromkeys(["patience", "cooldown"], partial(whole_number, at_least=0))
+        | dict.fromkeys(["threshold", "min_lr"], _up_to_infinity)
+    ),
 }
 
 
 def parse_schedule(text: str) -> tuple[str, dict[str, Any]]:
-    """The name and the options in words such as `cosine cooldown=50`."""
+    """The name and the options in words such as `cosine cooldown=50` or `cosine cooldown 1_000`."""
     name, *words = text.lower().replace("=", " ").split() or [""]
     if name not in _KEYS:
         raise InputError(f"There is no schedule {name!r}. {near_choices(name, _KEYS)}")
-    options = {}
-    for key, value in zip(words[::2], [*words[1::2], ""], strict=False):
-        if key not in _KEYS[name]:
-            hint = "Set it as a setting of its own." if key == "warmup" else ""
-            hint = hint or near_choices(key, _KEYS[name])
-            raise InputError(f"The schedule {name} has no key {key!r}. {hint}")
-        kind, lowest, highest = _KEYS[name][key]
-        try:
-            options[key] = kind(value)
-        except ValueError:
-            options[key] = math.nan
-        if not lowest <= options[key] <= highest:
-            what = "a whole number" if kind is int else "a number"
-            limits = f"from {lowest} to {highest}" if highest < math.inf else f"of {lowest} or more"
-            raise InputError(
-                f"{key} of the schedule {name} must be {what} {limits}, not {value!r}."
-            )
-    return name, options
+    values = [word.replace("_", "") for word in words[1::2]]
+    given = dict(zip_longest(words[::2], values, fillvalue=""))
+    if "warmup" in given:
+        raise InputError(
+            f"The schedule {name} has no key 'warmup'. Set it as a setting of its own."
+        )
+    return name, _KEYS[name].read(f"The schedule {name}", given.items())

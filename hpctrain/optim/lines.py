@@ -10,24 +10,20 @@ whose type has that key. Its loss_function passes over the Kalman filter, which 
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpctrain._options import Keys, Value
-from hpctrain.errors import InputError, listing
+from hpctrain._options import LOSSES, Keys, Value, read_options_file
+from hpctrain.errors import InputError, blaming, listing
 from hpctrain.optim.gathered import GatheredOptimizer
 from hpctrain.optim.gathered.registry import AVERAGED, REGISTERED, check_nesterov
-from hpctrain.units import format_size
 
-MAX_FILE_BYTES = 16 << 20
 _NUMBERED, _DEFAULT = "optimizer", "default_optimizer"
 _EXAMPLE = "'optimizer 1 kalman lambda=0.98'"
-DEFAULT_KIND = "adam"
-LOSS_KEY = "loss_function"
-_LOSSES = ("mse", "mae", "huber", "cross_entropy", "bce")
+_DEFAULT_KIND = "adam"
+_LOSS_KEY = "loss_function"
 
 
 @dataclass(frozen=True)
@@ -56,21 +52,12 @@ def parse_optimizers(lines: Sequence[str]) -> list[OptimizerLine]:
                 f"{_quoted(text)} stands among other optimizer lines, so it must start with "
                 f"{_DEFAULT}, or with {_NUMBERED} and a number, as in {_EXAMPLE}."
             )
-    return _resolved([_split(text, f"In {_quoted(text)}") for text in texts or [DEFAULT_KIND]])
+    return _resolved([_split(text, f"In {_quoted(text)}") for text in texts or [_DEFAULT_KIND]])
 
 
 def read_optimizer_lines(path: str | os.PathLike[str]) -> list[str]:
     """The checked optimizer lines of a file of up to 16 MiB, whose other lines are ignored."""
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read optimizer lines from {path}: {error.strerror}.") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise InputError(
-            f"{path} is larger than {format_size(MAX_FILE_BYTES)}. "
-            "Put the optimizer lines in a smaller file."
-        )
+    content = read_options_file(Path(path), "optimizer lines from")
     texts = enumerate(_bare_lines(content.decode("utf-8-sig", errors="replace")), start=1)
     found = {number: text for number, text in texts if _has_keyword(text)}
     if not found:
@@ -82,7 +69,9 @@ def read_optimizer_lines(path: str | os.PathLike[str]) -> list[str]:
     return list(found.values())
 
 
-def with_option(lines: Sequence[str], key: str, value: Any, index: int | None = None) -> list[str]:
+def with_option(
+    lines: Sequence[str], key: str, value: object, index: int | None = None
+) -> list[str]:
     """Canonical lines with `key` set on optimizer `index`, or on all whose type has that key."""
     optimizers, key = parse_optimizers(lines), key.lower()
     if index is None:
@@ -95,12 +84,31 @@ def with_option(lines: Sequence[str], key: str, value: Any, index: int | None = 
         )
     changed = {line.index: line for line in optimizers}
     for line in chosen:
-        with _blaming(f"Setting {key} in {_quoted(str(line))}"):
+        with blaming(f"Setting {key} in {_quoted(str(line))}"):
             values = _values(line) | keys_of(line.kind).read(line.kind, [(key, value)])
             changed[line.index] = _checked(line.index, line.kind, values)
             if any(re.search(r"^$|[\s=#!]", text) for text in map(_written, values.values())):
                 raise InputError(f"{key} must be one word without =, # or !, not {value!r}.")
     return [str(line) for line in changed.values()]
+
+
+def kind_names() -> list[str]:
+    """The types that a line can name now."""
+    return [*AVERAGED, *REGISTERED]
+
+
+def gathered_class(kind: str) -> type[GatheredOptimizer] | None:
+    """The class of a gathered kind, or None for a kind that averages its gradients."""
+    return REGISTERED.get(kind)
+
+
+def keys_of(kind: str) -> Keys:
+    """The keys that a line of this kind takes."""
+    if kind not in kind_names():
+        choices = ", ".join(kind_names())
+        raise InputError(f"There is no optimizer type {kind!r}. The choices are: {choices}.")
+    own = AVERAGED[kind] if kind in AVERAGED else REGISTERED[kind]._keys()
+    return Keys({**own.rules, _LOSS_KEY: _loss_name}, own.aliases)
 
 
 @dataclass(frozen=True)
@@ -140,7 +148,7 @@ def _whole_lines(items: Sequence[str]) -> list[str]:
 def _split(text: str, place: str) -> _Fields:
     words = re.sub(r" ?([=,]) ?", r"\1", text).split()
     index: int | None = 1
-    with _blaming(place):
+    with blaming(place):
         if _has_keyword(text):
             keyword = words.pop(0).lower()
             if keyword == _DEFAULT:
@@ -174,24 +182,24 @@ def _resolved(lines: list[_Fields]) -> list[OptimizerLine]:
     default = by_index.get(None, _Fields("", None, None, []))
     numbered = {index: line for index, line in by_index.items() if index is not None}
     numbered = numbered or {1: _Fields(default.place, 1, None, [])}
-    kinds = {index: line.kind or default.kind or DEFAULT_KIND for index, line in numbered.items()}
-    with _blaming(default.place):
+    kinds = {index: line.kind or default.kind or _DEFAULT_KIND for index, line in numbered.items()}
+    with blaming(default.place):
         _check_default(default, set(kinds.values()), alone=len(lines) == 1)
     optimizers = []
     for index, kind in sorted(kinds.items()):
         keys, line = keys_of(kind), numbered[index]
-        with _blaming(default.place):
+        with blaming(default.place):
             inherited = keys.read(
                 kind, [pair for pair in default.pairs if _inherits(kind, pair[0])]
             )
-        with _blaming(line.place):
+        with blaming(line.place):
             optimizers.append(_checked(index, kind, inherited | keys.read(kind, line.pairs)))
     return optimizers
 
 
 def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> None:
     """Each key must suit the default line's own type or, if it names none, a type in use."""
-    kind = default.kind or DEFAULT_KIND
+    kind = default.kind or _DEFAULT_KIND
     others = set() if default.kind else kinds_in_use - {kind}
     pairs = [pair for pair in default.pairs if not any(_inherits(k, pair[0]) for k in others)]
     for key, _ in pairs:
@@ -208,26 +216,30 @@ def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> Non
 
 def _inherits(kind: str, key: str) -> bool:
     """Whether a key that is meant for all optimizers reaches one of this kind."""
-    return key in keys_of(kind).names and not (key == LOSS_KEY and uses_jacobian(kind))
+    return key in keys_of(kind).names and not (key == _LOSS_KEY and uses_jacobian(kind))
 
 
 def _values(line: OptimizerLine) -> dict[str, Value]:
-    return line.options | ({LOSS_KEY: line.loss_function} if line.loss_function else {})
+    return line.options | ({_LOSS_KEY: line.loss_function} if line.loss_function else {})
 
 
 def _checked(index: int, kind: str, values: dict[str, Value]) -> OptimizerLine:
-    options = {key: value for key, value in values.items() if key != LOSS_KEY}
-    loss_function = str(values[LOSS_KEY]) if LOSS_KEY in values else None
-    check_together(kind, options, loss_function)
+    """The line, unless its values are each valid but do not go together."""
+    options = {key: value for key, value in values.items() if key != _LOSS_KEY}
+    loss_function = str(values[_LOSS_KEY]) if _LOSS_KEY in values else None
+    if uses_jacobian(kind) and loss_function not in (None, "mse"):
+        raise InputError(
+            f"{kind} minimizes squared errors, so its {_LOSS_KEY} must be mse, not {loss_function}."
+        )
+    if kind == "sgd":
+        check_nesterov(options.get("nesterov"), options.get("momentum"), options.get("dampening"))
+    if subclass := gathered_class(kind):
+        arguments: dict[str, Any] = dict(options)
+        try:
+            subclass(**arguments)
+        except ValueError as error:
+            raise InputError(str(error)) from None
     return OptimizerLine(index, kind, options, loss_function)
-
-
-@contextmanager
-def _blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def _written(value: Value) -> str:
@@ -238,49 +250,15 @@ def _quoted(text: str) -> str:
     return repr(text if len(text) <= 200 else text[:200] + "...")
 
 
-def kind_names() -> list[str]:
-    return [*AVERAGED, *REGISTERED]
-
-
-def gathered_class(kind: str) -> type[GatheredOptimizer] | None:
-    """The class of a gathered kind, or None for a kind that averages its gradients."""
-    return REGISTERED.get(kind)
-
-
 def uses_jacobian(kind: str) -> bool:
     """Whether the kind fits signed errors, which makes its loss the squared error."""
     return kind in REGISTERED and REGISTERED[kind].uses_jacobian
 
 
-def keys_of(kind: str) -> Keys:
-    """The keys that a line of this kind takes."""
-    if kind not in kind_names():
-        choices = ", ".join(kind_names())
-        raise InputError(f"There is no optimizer type {kind!r}. The choices are: {choices}.")
-    own = AVERAGED[kind] if kind in AVERAGED else REGISTERED[kind]._keys()
-    return Keys({**own.rules, LOSS_KEY: _loss_name}, own.aliases)
-
-
-def check_together(kind: str, options: Mapping[str, Value], loss_function: str | None) -> None:
-    """Refuse values that are each valid but do not go together."""
-    if uses_jacobian(kind) and loss_function not in (None, "mse"):
-        raise InputError(
-            f"{kind} minimizes squared errors, so its {LOSS_KEY} must be mse, not {loss_function}."
-        )
-    if kind == "sgd":
-        check_nesterov(*(options.get(key) for key in ("nesterov", "momentum", "dampening")))
-    if subclass := gathered_class(kind):
-        arguments: dict[str, Any] = dict(options)
-        try:
-            subclass(**arguments)
-        except ValueError as error:
-            raise InputError(str(error)) from None
-
-
-def _loss_name(key: str, given: Any) -> str:
+def _loss_name(key: str, given: object) -> str:
     text = str(given)
-    if text.lower() in _LOSSES:
+    if text.lower() in LOSSES:
         return text.lower()
     if re.fullmatch(r"[^\s=,#!]+:[A-Za-z_][\w.]*", text):
         return text
-    raise InputError(f"{key} must be {', '.join(_LOSSES)} or module:name, not {given!r}.")
+    raise InputError(f"{key} must be {', '.join(LOSSES)} or module:name, not {given!r}.")

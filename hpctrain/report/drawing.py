@@ -10,6 +10,7 @@ import matplotlib.style
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
@@ -18,6 +19,7 @@ from hpctrain.report.page import one_line
 BLUE, ORANGE, GREEN, GREY = "#2a6fb0", "#e07b22", "#3a9a6b", "#9aa3ad"
 COLOURS = (BLUE, ORANGE, GREEN, "#c2434f", "#8560b0")
 
+MOST_POINTS = 2000  # of one curve
 _LARGEST = 1e100  # beyond this, an axis's own arithmetic may overflow
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -57,11 +59,14 @@ def new_axes(x_label: str, y_label: str, width: float = 5.0, height: float = 3.0
     return axes
 
 
-def legend_above(axes: Axes, **style: Any) -> None:
-    axes.legend(loc=(0, 1), ncols=8, columnspacing=1, handlelength=1.1, handletextpad=0.4, **style)
+def legend_above(axes: Axes, reverse: bool = False) -> None:
+    """One row above the plot, where it hides no data."""
+    spacing = {"columnspacing": 1, "handlelength": 1.1, "handletextpad": 0.4}
+    axes.legend(loc=(0, 1), ncols=8, reverse=reverse, **spacing)
 
 
-def whole_ticks(axis: Any) -> None:
+def whole_ticks(axis: Axis) -> None:
+    """For epochs and ranks, which have no fractions."""
     axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
@@ -100,17 +105,21 @@ def thinned(values: np.ndarray, most: int) -> np.ndarray:
     return np.unique(np.r_[0, lows, highs, len(values) - 1])
 
 
-def plot_by_epoch(axes: Axes, values: np.ndarray, most: int = 2000, **style: Any) -> None:
-    kept = thinned(values, most)
-    axes.plot(kept + 1, values[kept], marker="o" if len(values) == 1 else None, **style)
+def plot_by_epoch(axes: Axes, values: np.ndarray, colour: str, label: str | None = None) -> None:
+    """One value for each epoch from 1, thinned if there are many."""
+    kept = thinned(values, MOST_POINTS)
+    marker = "o" if len(values) == 1 else None
+    axes.plot(kept + 1, values[kept], marker=marker, color=colour, label=label)
 
 
 def shortened(text: str, most: int) -> str:
+    """One line of at most `most` characters, cut in its middle."""
     line = one_line(text)
     return line if len(line) <= most else f"{line[: most // 2]}…{line[1 - most // 2 :]}"
 
 
 def to_svg(axes: Axes) -> Markup:
+    """The axes' figure as an element for a page."""
     text, figure = io.StringIO(), axes.figure
     assert isinstance(figure, Figure)
     figure.savefig(

@@ -5,11 +5,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from hpctrain import __version__, atomic
-from hpctrain.errors import InputError
+from hpctrain import atomic
+from hpctrain._version import __version__
+from hpctrain.errors import file_errors
 from hpctrain.units import format_duration
 
-METRIC_NAMES = {
+Record = dict[str, Any]
+"""A JSON object from a run's or a sweep's folder, with the keys that docs/formats.md gives."""
+
+# The numbers that head a run's page and can rank trials, with their labels.
+METRICS = {
     "valid_rmse": "Validation RMSE",
     "valid_mae": "Validation MAE",
     "valid_r2": "Validation R²",
@@ -19,10 +24,12 @@ METRIC_NAMES = {
     "train_seconds": "Training seconds",
     "rows_per_second": "Rows per second",
 }
+MORE_IS_BETTER = ("valid_r2", "valid_accuracy", "rows_per_second")
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
-def write_page(folder: Path, template: str, **values: Any) -> Path:
+def write_page(folder: Path, template: str, **values: object) -> Path:
+    """Write the folder's `report.html`, and give its path."""
     import jinja2
 
     pages = jinja2.Environment(
@@ -38,30 +45,30 @@ def write_page(folder: Path, template: str, **values: Any) -> Path:
         name=folder.resolve().name, version=__version__, written=written, **values
     )
     target = folder / "report.html"
-    try:
-        with atomic.replacing(target) as partial:
-            partial.write_text(html, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror}.") from None
+    with file_errors(f"Cannot write {target}"), atomic.replacing(target) as partial:
+        partial.write_text(html, encoding="utf-8", errors="replace")
     return target
 
 
 def number(value: float | None) -> str:
+    """Four digits, or all the whole ones of a large number. Nothing for None."""
     if value is None:
         return ""
     return f"{value:,.0f}" if isinstance(value, int) or 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def duration(seconds: float | None) -> str:
+    """Seconds below a minute, and a clock's time above. Nothing for None."""
     if seconds is None:
         return ""
     return f"{seconds:.2f} s" if seconds < 60 else format_duration(seconds)
 
 
 def one_line(text: str) -> str:
+    """With spaces for line breaks and all else that does not print."""
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     """A setting's value as one would write it in YAML."""
     return str(value) if type(value) in (str, int, float) else _to_json(value)

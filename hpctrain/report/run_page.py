@@ -3,15 +3,14 @@
 from bisect import bisect_right
 from collections import Counter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from markupsafe import Markup
 
 from hpctrain.errors import InputError
 from hpctrain.report import drawing, speed
-from hpctrain.report.page import METRIC_NAMES, duration, number, write_page
-from hpctrain.report.speed import PHASES
+from hpctrain.report.page import METRICS, Record, duration, number, write_page
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.lease import is_in_use
 from hpctrain.settings.schema import Settings
@@ -24,6 +23,7 @@ _MOST_SERIES = 12
 
 
 def write_run_page(folder: Path) -> Path:
+    """Write the page into the run's folder, and give its path."""
     run = RunFolder(folder)
     # A run says how it ended before it lets its folder go, so the lease is looked at first.
     is_alive = is_in_use(run.path)
@@ -62,20 +62,20 @@ def write_run_page(folder: Path) -> Path:
     )
 
 
-def _headline(summary: dict[str, Any], epochs: list[dict[str, Any]]) -> dict[str, str]:
+def _headline(summary: Record, epochs: list[Record]) -> dict[str, str]:
     """The summary is only as new as the last checkpoint, so an unfinished run shows its epochs."""
     latest = summary
     if summary["status"] != "finished" and epochs:
         seconds, rows = (sum(epoch[name] for epoch in epochs) for name in ("seconds", "rows"))
         speed_so_far = rows / seconds if seconds else None
         latest = epochs[-1] | {"train_seconds": seconds, "rows_per_second": speed_so_far}
-    found = {label: number(latest.get(name)) for name, label in METRIC_NAMES.items()}
-    del found[METRIC_NAMES["train_seconds"]]
+    found = {label: number(latest.get(name)) for name, label in METRICS.items()}
+    del found[METRICS["train_seconds"]]
     found |= {"Epochs": number(len(epochs)), "Training time": duration(latest.get("train_seconds"))}
     return {label: text for label, text in found.items() if text}
 
 
-def _is_default(name: str, value: Any) -> bool:
+def _is_default(name: str, value: object) -> bool:
     return name in Settings.model_fields and value == Settings.model_fields[name].default
 
 
@@ -84,7 +84,7 @@ class Confusion(NamedTuple):
     counts: list[list[int]]  # by true class, then by predicted class
 
 
-def _losses(epochs: list[dict[str, Any]], summary: dict[str, Any]) -> Markup | None:
+def _losses(epochs: list[Record], summary: Record) -> Markup | None:
     curves = {
         "Training": _column(epochs, "train_loss"),
         "Validation": _column(epochs, "valid_loss"),
@@ -93,7 +93,7 @@ def _losses(epochs: list[dict[str, Any]], summary: dict[str, Any]) -> Markup | N
         return None
     axes = drawing.new_axes("Epoch", "Loss")
     for (name, curve), colour in zip(curves.items(), drawing.COLOURS, strict=False):
-        drawing.plot_by_epoch(axes, curve, label=name, color=colour)
+        drawing.plot_by_epoch(axes, curve, colour, name)
     steps = [epoch["step"] for epoch in epochs]
     for count, attempt in enumerate(summary.get("attempts", [])[1:][-_MOST_MARKS:]):
         done = bisect_right(steps, attempt["from_step"])
@@ -107,17 +107,17 @@ def _losses(epochs: list[dict[str, Any]], summary: dict[str, Any]) -> Markup | N
     return drawing.to_svg(axes)
 
 
-def _learning_rate(epochs: list[dict[str, Any]]) -> Markup | None:
+def _learning_rate(epochs: list[Record]) -> Markup | None:
     if not np.isfinite(rates := _column(epochs, "lr")).any():
         return None
     axes = drawing.new_axes("Epoch", "Learning rate")
-    drawing.plot_by_epoch(axes, rates, color=drawing.BLUE)
+    drawing.plot_by_epoch(axes, rates, drawing.BLUE)
     axes.set_ylim(0, 1.05 * np.nanmax(rates) or 1)
     drawing.whole_ticks(axes.xaxis)
     return drawing.to_svg(axes)
 
 
-def _predictions(comparison: dict[str, Any]) -> list[Markup]:
+def _predictions(comparison: Record) -> list[Markup]:
     figures = []
     for series in comparison.get("series", [])[:_MOST_SERIES]:
         true, predicted = (drawing.numbers(series[side]) for side in ("true", "predicted"))
@@ -131,7 +131,7 @@ def _predictions(comparison: dict[str, Any]) -> list[Markup]:
     return figures
 
 
-def _confusion(comparison: dict[str, Any]) -> Confusion | None:
+def _confusion(comparison: Record) -> Confusion | None:
     """The rarest classes of a large problem share one row and column."""
     if not (cells := comparison.get("confusion")):
         return None
@@ -148,19 +148,21 @@ def _confusion(comparison: dict[str, Any]) -> Confusion | None:
     return Confusion(labels, counts)
 
 
-def _time_by_rank(clocks: list[dict[str, Any]], stragglers: list[int]) -> Markup | None:
-    seconds = np.array([[clock[phase] for clock in clocks] for phase in PHASES])
+def _time_by_rank(clocks: list[Record], stragglers: list[int]) -> Markup | None:
+    seconds = np.array([[clock[phase] for clock in clocks] for phase in speed.PHASES])
     if not seconds.any():
         return None
     axes = drawing.new_axes("Rank", "Seconds")
     ranks, tops = np.arange(len(clocks)), seconds.cumsum(0)
     colours = (drawing.ORANGE, drawing.BLUE, drawing.GREY)
-    for phase, own, top, colour in zip(PHASES, seconds, tops, colours, strict=True):
-        style: dict[str, Any] = {"label": phase.capitalize(), "color": colour}
+    for phase, own, top, colour in zip(speed.PHASES, seconds, tops, colours, strict=True):
+        label = phase.capitalize()
         if len(clocks) <= _MOST_BARS:
-            axes.bar(ranks, own, 0.7, top - own, **style)
+            axes.bar(ranks, own, 0.7, top - own, label=label, color=colour)
         else:
-            axes.fill_between(ranks, top - own, top, step="mid", linewidth=0, **style)
+            axes.fill_between(
+                ranks, top - own, top, step="mid", linewidth=0, label=label, color=colour
+            )
     if stragglers:
         above = np.full(len(stragglers), 1.05 * tops.max())
         axes.plot(stragglers, above, "v", color=drawing.COLOURS[3], label="Straggler")
@@ -171,5 +173,5 @@ def _time_by_rank(clocks: list[dict[str, Any]], stragglers: list[int]) -> Markup
     return drawing.to_svg(axes)
 
 
-def _column(epochs: list[dict[str, Any]], name: str) -> np.ndarray:
+def _column(epochs: list[Record], name: str) -> np.ndarray:
     return drawing.numbers([epoch.get(name) for epoch in epochs])

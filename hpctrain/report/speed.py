@@ -1,27 +1,25 @@
 """What the ranks' clocks say about a run's speed."""
 
 from statistics import fmean, median_low
-from typing import Any
 
-from hpctrain.errors import listing
+from hpctrain.errors import listing, plural
+from hpctrain.report.page import Record
 
-PHASES = ("reading", "computing", "exchanging")
-
+# Each phase of a step: its name in a sentence, and what helps if it limits the speed.
+_LIMITS = {
+    "reading": (
+        "Reading the data",
+        "set workers, or run `hpctrain inspect` to look for a slow layout",
+    ),
+    "computing": ("Computing", "more ranks, threads or a GPU should help"),
+    "exchanging": ("Exchanging gradients", "raise batch_size, or use fewer ranks"),
+}
+PHASES = tuple(_LIMITS)
 # A straggler works this much longer than the typical rank, and costs this share of the time.
 _SLOWER, _SHARE = 1.25, 0.1
-_ADVICE = {
-    "reading": "set workers, or run `hpctrain inspect` to look for a slow layout",
-    "computing": "more ranks, threads or a GPU should help",
-    "exchanging": "raise batch_size, or use fewer ranks",
-}
-_DOING = {
-    "reading": "Reading the data",
-    "computing": "Computing",
-    "exchanging": "Exchanging gradients",
-}
 
 
-def stragglers(summary: dict[str, Any]) -> list[int]:
+def stragglers(summary: Record) -> list[int]:
     """The working ranks that the others wait for, slowest first."""
     clocks = _working(summary)
     if len(clocks) < 2:
@@ -32,7 +30,7 @@ def stragglers(summary: dict[str, Any]) -> list[int]:
     return sorted((rank for rank, own in enumerate(busy) if own > least), key=lambda r: -busy[r])
 
 
-def limit_sentence(summary: dict[str, Any]) -> str | None:
+def limit_sentence(summary: Record) -> str | None:
     """None until a step has been timed."""
     clocks = _working(summary)
     if not any(map(_total, clocks)):
@@ -41,7 +39,7 @@ def limit_sentence(summary: dict[str, Any]) -> str | None:
         worst, typical = clocks[slow[0]], median_low(map(_busy, clocks))
         excess = {p: worst[p] - median_low(clock[p] for clock in clocks) for p in PHASES[:2]}
         return (
-            f"Waiting for rank{'s' * (len(slow) > 1)} {listing(slow, 5)} limits the speed: rank "
+            f"Waiting for {plural('rank', len(slow))} {listing(slow, 5)} limits the speed: rank "
             f"{slow[0]} on {worst['host']} was busy for {_busy(worst):.3g} s against a typical "
             f"{typical:.3g} s, and lost the most in {max(excess, key=excess.__getitem__)}."
         )
@@ -55,19 +53,17 @@ def limit_sentence(summary: dict[str, Any]) -> str | None:
             "time: validate on fewer rows, or save and call back less often."
         )
     phase = max(PHASES if summary.get("ranks", 1) > 1 else PHASES[:2], key=means.__getitem__)
-    return (
-        f"{_DOING[phase]} limits the speed, with {means[phase] / in_steps:.0%} of each step: "
-        f"{_ADVICE[phase]}."
-    )
+    doing, advice = _LIMITS[phase]
+    return f"{doing} limits the speed, with {means[phase] / in_steps:.0%} of each step: {advice}."
 
 
-def _working(summary: dict[str, Any]) -> list[dict[str, Any]]:
+def _working(summary: Record) -> list[Record]:
     return (summary.get("rank_seconds") or [])[: summary.get("working")]
 
 
-def _busy(clock: dict[str, Any]) -> float:
+def _busy(clock: Record) -> float:
     return clock["reading"] + clock["computing"]
 
 
-def _total(clock: dict[str, Any]) -> float:
+def _total(clock: Record) -> float:
     return _busy(clock) + clock["exchanging"]

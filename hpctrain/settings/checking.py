@@ -2,12 +2,14 @@
 
 import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
+from hpctrain._options import merged_value
 from hpctrain.errors import InputError, near_choices
 from hpctrain.optim.lines import read_optimizer_lines
 from hpctrain.settings.schema import Settings
@@ -23,7 +25,7 @@ ALTERNATIVES = (
 _UNSET = ("none", "null", "[]", "0", "0.0", "false", "no", "off")
 
 
-def make_settings(given: Mapping[str, Any]) -> Settings:
+def make_settings(given: Mapping[str, object]) -> Settings:
     """Checked settings, with defaults that depend on others filled in and paths made absolute."""
     values = {}
     for name, value in given.items():
@@ -33,14 +35,14 @@ def make_settings(given: Mapping[str, Any]) -> Settings:
         if not (value is None or (is_none and may_be_empty)):
             values[name] = value
     try:
-        settings = Settings(**values)
+        settings = Settings.model_validate(values)
     except ValidationError as invalid:
         raise InputError(_explanation(invalid.errors()[0])) from None
     _check_together(settings)
     return settings.model_copy(update=_resolved(settings))
 
 
-def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def overlaid(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:
     """`changes` win, also over a setting's alternative. Mappings such as model_args are merged."""
     merged = dict(base)
     for pair in ALTERNATIVES:
@@ -48,19 +50,20 @@ def overlaid(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
             if str(changes.get(name)).lower() not in _UNSET:
                 merged.pop(other, None)
     for name, value in changes.items():
-        both = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
-        merged[name] = {**merged[name], **value} if both else value
+        merged[name] = merged_value(merged.get(name), value)
     return merged
 
 
-def require_setting(name: str) -> None:
+def require_setting(name: str, others: Iterable[str] = (), purpose: str = "") -> None:
+    """Refuse an unknown name. `others` are offered too, as names that the user may have meant."""
     if name not in Settings.model_fields:
-        hint = "Run a sweep file with `hpctrain sweep`." if name == "sweep" else ""
-        hint = hint or near_choices(str(name), Settings.model_fields)
-        raise InputError(f"There is no setting {name!r}. {hint}")
+        hint = near_choices(str(name), [*Settings.model_fields, *others])
+        if name == "sweep":
+            hint = "Run a sweep file with `hpctrain sweep`."
+        raise InputError(f"There is no setting {name!r}{purpose}. {hint}")
 
 
-def _explanation(error: Any) -> str:
+def _explanation(error: ErrorDetails) -> str:
     name, cause = error["loc"][0], error.get("ctx", {}).get("error")
     if cause is not None:
         return f"{name}{' ' if str(cause).startswith(('must', 'cannot')) else ': '}{cause}"
@@ -103,17 +106,17 @@ def _check_together(settings: Settings) -> None:
                 )
 
 
-def _resolved(settings: Settings) -> dict[str, Any]:
-    update: dict[str, Any] = {
+def _resolved(settings: Settings) -> dict[str, object]:
+    update: dict[str, object] = {
         "train": [_absolute_pattern(path) for path in settings.train],
         "valid": [_absolute_pattern(path) for path in settings.valid],
-        "out": settings.out and absolute(settings.out),
-        "init_from": settings.init_from and absolute(settings.init_from),
+        "out": settings.out and _absolute(settings.out),
+        "init_from": settings.init_from and _absolute(settings.init_from),
     }
     for name in ("model", "loss"):
         source, _, member = getattr(settings, name).rpartition(":")
         if source.endswith(".py") and not is_object(source):
-            update[name] = f"{absolute(source)}:{member}"
+            update[name] = f"{_absolute(source)}:{member}"
     if settings.standardize is None:
         update["standardize"] = settings.model == "mlp"
     if settings.dtype is None and settings.model == "mlp":
@@ -128,11 +131,11 @@ def _resolved(settings: Settings) -> dict[str, Any]:
     return update
 
 
-def absolute(path: str) -> str:
+def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
 def _absolute_pattern(path: str) -> str:
     if Path(path).exists() or not glob.has_magic(path):
-        return absolute(path)
+        return _absolute(path)
     return os.path.join(glob.escape(str(Path.cwd())), Path(path).expanduser())  # noqa: PTH118

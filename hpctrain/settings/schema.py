@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from hpctrain._options import LOSSES
 from hpctrain.settings.values import (
     Count,
     Counts,
@@ -22,22 +23,23 @@ from hpctrain.settings.values import (
 )
 
 _ACTIVATIONS = ("relu", "sigmoid", "tanh", "elu", "gelu", "silu", "linear")
-_LOSSES = ("mse", "mae", "huber", "cross_entropy", "bce")
 
 
 def _setting(
-    default: Any, meaning: str, section: str = "", free: bool = False, **rules: Any
+    default: object, meaning: str, section: str = "", free: bool = False, **rules: Any
 ) -> Any:
     """A `section` runs until the next one. A `free` setting may change when a run resumes."""
     extra: dict[str, Any] = {"section": section, "free": free}
     return Field(default, description=meaning, json_schema_extra=extra, **rules)
 
 
-def _free(default: Any, meaning: str, section: str = "") -> Any:
+def _free(default: object, meaning: str, section: str = "") -> Any:
     return _setting(default, meaning, section, free=True)
 
 
 class Settings(BaseModel):
+    """A run's settings. `checking.make_settings` makes them from what a user gave."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, protected_namespaces=(), coerce_numbers_to_str=True
     )
@@ -82,8 +84,8 @@ class Settings(BaseModel):
         None, "float32 or float64. Unset, float32, or what your own model already has."
     )
 
-    loss: Annotated[str, one_of(*_LOSSES, or_code=True)] = _setting(
-        "mse", f"{', '.join(_LOSSES)}, or your own as file.py:name or module:name.", "Optimization"
+    loss: Annotated[str, one_of(*LOSSES, or_code=True)] = _setting(
+        "mse", f"{', '.join(LOSSES)}, or your own as file.py:name or module:name.", "Optimization"
     )
     reduction: Annotated[str, one_of("mean", "sum")] = _setting(
         "mean", "mean or sum of the loss over the global batch."
@@ -156,14 +158,15 @@ class Settings(BaseModel):
     )
 
 
-def _extra(name: str, key: str) -> Any:
+def _extra(name: str, key: str) -> object:
     extra = Settings.model_fields[name].json_schema_extra
     assert isinstance(extra, dict)
     return extra[key]
 
 
 def is_free(name: str) -> bool:
-    return _extra(name, "free")
+    """Whether the setting may change when a run resumes."""
+    return bool(_extra(name, "free"))
 
 
 def sections() -> dict[str, list[str]]:
@@ -171,6 +174,6 @@ def sections() -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for name in Settings.model_fields:
         if heading := _extra(name, "section"):
-            names = found[heading] = []
+            names = found[str(heading)] = []
         names.append(name)
     return found

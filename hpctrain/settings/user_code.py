@@ -3,25 +3,27 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from hpctrain.errors import InputError, near_choices
+from hpctrain.settings.values import is_object
 
 
-def find(setting: str, reference: str) -> Any:
-    if reference.startswith("<"):
+def find(setting: str, reference: str) -> Callable[..., Any]:
+    """The function or class that `reference` names. `setting` is for messages."""
+    if is_object(reference):
         raise InputError(
             f"This run was given its {setting} as a Python object, {reference}. Name it again: "
             f"{setting}=... in Python, or --{setting} file.py:name."
         )
     source, _, name = reference.rpartition(":")
+    found: object
     try:
-        found: Any = (
-            _from_file(Path(source).absolute()) if source.endswith(".py") else _by_name(source)
-        )
+        found = _from_file(Path(source).absolute()) if source.endswith(".py") else _by_name(source)
     except InputError:
         raise
     except Exception as error:

@@ -1,39 +1,40 @@
 """The types of settings. Each takes a value as people type it, in a flag or in YAML."""
 
+import math
 import re
 from collections.abc import Callable
 from os import PathLike, fspath
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
+from hpctrain._options import as_float, as_list
 from hpctrain.errors import InputError, near_choices
 from hpctrain.optim.factors import parse_schedule
 from hpctrain.units import parse_duration, parse_size
 
 
-def _text(value: Any) -> Any:
+def _text(value: object) -> object:
     return fspath(value) if isinstance(value, PathLike) else value
 
 
-def _many(value: Any) -> list[Any]:
-    values = value if isinstance(value, list | tuple) else [] if value is None else [value]
-    return [_text(item) for item in values]
+def _many(value: object) -> list[object]:
+    return [_text(item) for item in as_list(value)]
 
 
-def _numbers(value: Any) -> list[Any]:
-    return re.findall(r"[^\s,\[\]]+", " ".join(map(str, _many(value))))
+def _numbers(value: object) -> list[object]:
+    return re.findall(r"[^\s,\[\]]+", _words(value))
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
     if isinstance(value, bool):
         raise InputError(f"must be a number, not {str(value).lower()}.")
-    if isinstance(value, str) and re.fullmatch(r"[\d.]+[eEdD][+-]?\d+", value):
-        return float(value.lower().replace("d", "e"))
-    return value
+    # pydantic reads the plain spellings, and keeps every digit of a large whole number.
+    has_exponent = isinstance(value, str) and re.search("[eEdD]", value)
+    return as_float(value) if has_exponent and not math.isnan(as_float(value)) else value
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Tuples, paths and numpy's numbers as what YAML can hold."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
@@ -42,11 +43,11 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else _text(value)
 
 
-def _words(value: Any) -> str:
+def _words(value: object) -> str:
     return " ".join(map(str, _many(value)))
 
 
-def _optimizer_lines(value: Any) -> Any:
+def _optimizer_lines(value: object) -> object:
     """A shell splits one line into words, and those are joined again."""
     items = [line for item in _many(value) for line in str(item).splitlines() if line.strip()]
     lines: list[str] = []
@@ -58,30 +59,36 @@ def _optimizer_lines(value: Any) -> Any:
     return lines[0] if len(lines) == 1 else lines
 
 
-def _checked_by(parse: Callable[[Any], object]) -> AfterValidator:
+def _checked_by(parse: Callable[[str], object]) -> AfterValidator:
     """Keeps the value as it was written, if it parses."""
-    return AfterValidator(lambda value: (is_object(value) or parse(value), value)[1])
+
+    def check(value: str) -> str:
+        if not is_object(value):
+            parse(value)  # raises if malformed
+        return value
+
+    return AfterValidator(check)
 
 
-def _steps_or_time(value: Any) -> int | str:
-    if not str(value).isdigit():
-        parse_duration(str(value))
-        return str(value)
-    if not int(value):
+def _steps_or_time(value: object) -> int | str:
+    if not (text := str(value)).isdigit():
+        parse_duration(text)
+        return text
+    if not int(text):
         raise InputError("must be at least 1 step, or a time such as 10m.")
-    return int(value)
+    return int(text)
 
 
 def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
     """One of `names` in any letter case. With `or_code`, a reference to the user's code too."""
 
-    def choose(value: Any) -> str:
+    def choose(value: object) -> str:
         text = str(value).strip()
         if or_code and (is_object(text) or re.fullmatch(r".+:[A-Za-z_][\w.]*", text)):
             return text
         if (name := text.lower().removeprefix("torch.")) in names:
             return name
-        other = " Your own is named as file.py:name or package.module:name." * or_code
+        other = " Your own is named as file.py:name or package.module:name." if or_code else ""
         raise InputError(f"cannot be {text!r}. {near_choices(text, names)}{other}")
 
     return BeforeValidator(choose)

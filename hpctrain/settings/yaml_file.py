@@ -3,28 +3,19 @@
 import io
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from hpctrain._options import read_options_file
 from hpctrain.errors import InputError
-from hpctrain.units import format_size
 
-MAX_BYTES = 16 << 20
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 32
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, object]:
     """The file's mapping, with its keys in lower case and with underscores for dashes."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is larger than {format_size(MAX_BYTES)}. Is it a settings file?")
-    found = parse(content, str(path))
+    found = parse(read_options_file(path, "the settings file"), str(path))
     if not isinstance(found, dict | None):
         raise InputError(f"{path} must hold lines such as `batch_size: 128`, with that space.")
     settings = {str(key).lower().replace("-", "_"): value for key, value in (found or {}).items()}
@@ -33,7 +24,8 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def parse(content: str | bytes, source: str) -> Any:
+def parse(content: str | bytes, source: str) -> object:
+    """The plain value that this YAML holds. `source` names it in messages."""
     try:
         return _bounded(_yaml().load(content), source, [MAX_VALUES], 0)
     except RecursionError:
@@ -47,7 +39,8 @@ def parse(content: str | bytes, source: str) -> Any:
         raise InputError(f"{source}{line} is not valid YAML: {problem}.{hint}") from None
 
 
-def to_text(values: Mapping[str, Any]) -> str:
+def to_text(values: Mapping[str, object]) -> str:
+    """YAML that `read_settings` turns back into these values."""
     text = io.StringIO()
     _yaml().dump(dict(values), text)
     return text.getvalue()
@@ -60,7 +53,7 @@ def _yaml() -> YAML:
     return yaml
 
 
-def _bounded(value: Any, source: str, left: list[int], depth: int) -> Any:
+def _bounded(value: object, source: str, left: list[int], depth: int) -> object:
     """A copy without shared parts, since a few aliases can stand for billions of values."""
     left[0] -= 1
     if left[0] < 0 or depth > MAX_DEPTH:

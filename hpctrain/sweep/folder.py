@@ -6,23 +6,12 @@ import time
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from hpctrain import atomic
-from hpctrain.errors import InputError
+from hpctrain._options import merged_value
+from hpctrain.errors import InputError, file_errors
+from hpctrain.report.page import Record
 from hpctrain.runs.folder import FORMAT, read_json
-
-# Each metric that can rank trials, and whether more of it is better.
-METRICS = {
-    "valid_rmse": False,
-    "valid_mae": False,
-    "valid_r2": True,
-    "valid_accuracy": True,
-    "valid_loss": False,
-    "train_loss": False,
-    "train_seconds": False,
-    "rows_per_second": True,
-}
 
 
 @dataclass(frozen=True)
@@ -42,22 +31,23 @@ class Sweep:
 
     out: Path
     directory: str
-    source: dict[str, Any]
-    settings: dict[str, Any]
-    identity: dict[str, Any]
+    source: dict[str, object]
+    settings: dict[str, object]
+    identity: dict[str, object]
     optimizer_files: dict[str, list[str]]
     keys: list[str]
-    grid: dict[str, list[Any]]
-    drawn: dict[str, list[Any]]
+    grid: dict[str, list[object]]
+    drawn: dict[str, list[object]]
     metric: str | None
-    slurm: dict[str, Any]
+    slurm: object
 
     @cached_property
     def count(self) -> int:
+        """The number of trials."""
         samples = max(map(len, self.drawn.values()), default=1)
         return samples * math.prod(map(len, self.grid.values()))
 
-    def values(self, number: int) -> dict[str, Any]:
+    def values(self, number: int) -> dict[str, object]:
         """The last list turns fastest and the samples slowest, so more samples only add trials."""
         found = {}
         for key, values in reversed(self.grid.items()):
@@ -65,18 +55,17 @@ class Sweep:
             found[key] = values[place]
         return {key: found[key] if key in found else self.drawn[key][number] for key in self.keys}
 
-    def identity_of(self, number: int) -> dict[str, Any]:
+    def identity_of(self, number: int) -> dict[str, object]:
         """All that shapes this trial's result."""
         found = dict(self.identity)
         for key, value in self.values(number).items():
-            is_merged = isinstance(value, dict) and isinstance(found.get(key), dict)
-            found[key] = found[key] | value if is_merged else value
+            found[key] = merged_value(found.get(key), value)
         if lines := self.optimizer_files.get(str(found.get("optimizer_file"))):
             found["optimizer_file"] = lines
         return found
 
 
-def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def changes(old: dict[str, object], new: dict[str, object]) -> list[str]:
     """How two identities differ, in words."""
     if old == new:
         return []
@@ -84,7 +73,7 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [f"{key} was {was} and is now {now}" for key, (was, now) in texts.items() if was != now]
 
 
-def _written(identity: dict[str, Any], key: str) -> str:
+def _written(identity: dict[str, object], key: str) -> str:
     return json.dumps(identity[key], sort_keys=True) if key in identity else "unset"
 
 
@@ -92,10 +81,13 @@ _STORED = [field.name for field in fields(Sweep) if field.name != "out"]
 
 
 def trial_name(number: int) -> str:
+    """The name of the trial's folder within the sweep's."""
     return f"trial-{number:04}"
 
 
 class SweepFolder:
+    """The sweep's own files, beside the folders of its trials."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = path / "sweep.json"
@@ -106,6 +98,7 @@ class SweepFolder:
         self.logs = path / "logs"
 
     def read(self) -> Sweep | None:
+        """The stored sweep, or None if the folder holds none."""
         if not (stored := read_json(self.manifest)):
             return None
         if missing := [name for name in _STORED if name not in stored]:
@@ -135,13 +128,9 @@ class TrialFolder:
         self.path = out / trial_name(number)
         self.note = self.path / "trial.json"
         self.summary = self.path / "summary.json"
+        self.turn = self.path / ".turn"  # holds the lease of the process that works on the trial
 
-    @property
-    def turn(self) -> Path:
-        """Holds the lease of the process that works on the trial."""
-        return self.path / ".turn"
-
-    def note_start(self, identity: dict[str, Any], job: str | None, attempts: int) -> None:
+    def note_start(self, identity: dict[str, object], job: str | None, attempts: int) -> None:
         """`attempts` is the number that the summary lists already."""
         _write(self.note, {"settings": identity, "job": job, "attempts": attempts, "ended": None})
 
@@ -149,9 +138,7 @@ class TrialFolder:
         _write(self.note, read_json(self.note) | {"ended": state, "error": error})
 
 
-def _write(path: Path, content: dict[str, Any]) -> None:
-    try:
+def _write(path: Path, content: Record) -> None:
+    with file_errors(f"Cannot write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         atomic.write_text(path, json.dumps({"format": FORMAT, **content}) + "\n")
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from None

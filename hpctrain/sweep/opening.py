@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from hpctrain.errors import InputError, listing
+from hpctrain.errors import InputError, blaming, listing
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
 from hpctrain.sweep.folder import Sweep, SweepFolder, changes, trial_name
@@ -24,10 +23,8 @@ def open_sweep(path: Path, to_train: bool) -> Sweep:
         return stored
     from hpctrain.sweep.trials import make_sweep  # its imports take longer than a status
 
-    try:
+    with blaming(path):
         sweep = make_sweep(source, folder.path)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
     if stored:
         _require_same_trials(path, stored, sweep)
     else:
@@ -39,7 +36,7 @@ def open_sweep(path: Path, to_train: bool) -> Sweep:
     return sweep
 
 
-def _out(path: Path, source: dict[str, Any]) -> Path:
+def _out(path: Path, source: dict[str, object]) -> Path:
     if "sweep" not in source:
         raise InputError(
             f"{path} has no key sweep. Add one such as `sweep: {{lr: [0.001, 0.01]}}`, or train "
@@ -51,7 +48,7 @@ def _out(path: Path, source: dict[str, Any]) -> Path:
     return Path(str(out)).expanduser().absolute()
 
 
-def _is_current(stored: Sweep, source: dict[str, Any], to_train: bool) -> bool:
+def _is_current(stored: Sweep, source: dict[str, object], to_train: bool) -> bool:
     """Whether the stored sweep, which has been checked, is what the file would give."""
     if repr(stored.source) != repr(source):  # the order of the swept settings counts
         return False

@@ -3,107 +3,86 @@
 from contextlib import suppress
 from pathlib import Path
 from statistics import median_low
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
+from matplotlib.axes import Axes
 
 from hpctrain.errors import InputError
 from hpctrain.report import drawing
-from hpctrain.report.page import METRIC_NAMES, as_text, duration, number, write_page
+from hpctrain.report.page import METRICS, as_text, duration, number, write_page
 from hpctrain.runs.folder import RunFolder
 from hpctrain.sweep.folder import Sweep, trial_name
 from hpctrain.sweep.results import rank
+from hpctrain.sweep.states import Standing
 
-MOST_TRIALS = 2000
+_MOST_TRIALS = 2000
 _MOST_POINTS = 80_000  # of all curves together
 _MOST_SETTINGS = 24
 _MOST_LABELS = 16
 _OUTLYING = 100
 
-Curve = tuple[np.ndarray, np.ndarray]  # epochs and values
-
 
 def write_sweep_page(sweep: Sweep) -> Path:
+    """Write the page into the sweep's folder, and give its path."""
     ranking = rank(sweep)
-    shown = ranking.trials[:MOST_TRIALS]
-    by_epoch = ranking.metric if ranking.metric.startswith("valid_") else "train_loss"
-    trials = []
-    for index, (n, state, scores, reason) in enumerate(shown):
-        run, curve = RunFolder(sweep.out / trial_name(n)), []
-        with suppress(InputError):  # one damaged file should not cost the whole page
-            curve = [epoch.get(by_epoch) for epoch in run.read_metrics()] if scores else []
-        page = f"{run.path.name}/report.html"
-        trials.append(
-            Trial(
-                n, ranking.place(index), state, sweep.values(n), scores, reason,
-                thin_curve(curve, len(shown)), page if (sweep.out / page).exists() else None,
-            )
-        )  # fmt: skip
-    return _write(sweep.out, trials, ranking.metric, by_epoch, ranking.counts(), sweep.settings)
-
-
-class Trial(NamedTuple):
-    number: int
-    rank: int | None
-    state: str
-    values: dict[str, Any]
-    scores: dict[str, Any]
-    reason: str
-    curve: Curve
-    page: str | None  # its own report, seen from the sweep's
-
-
-def thin_curve(values: list[float | None], trials: int) -> Curve:
-    """One trial's share of the page's points."""
-    curve = drawing.numbers(values)
-    kept = drawing.thinned(curve, min(2000, _MOST_POINTS // trials))
-    return kept + 1, curve[kept]
-
-
-def _write(
-    folder: Path,
-    trials: list[Trial],
-    metric: str,
-    curve_metric: str,
-    counts: dict[str, int],
-    settings: dict[str, Any],
-) -> Path:
-    """`trials` come best first."""
-    keys, ranked = list(trials[0].values), [trial for trial in trials if trial.rank]
+    metric, trials = ranking.metric, ranking.trials[:_MOST_TRIALS]
+    ranked = [trial for trial in trials if trial.rank]
     with drawing.styled():
-        curves = _curves(trials, METRIC_NAMES[curve_metric])
-        effects = [_effect(ranked, key, metric) for key in keys[:_MOST_SETTINGS] if ranked]
-    headline = {state.capitalize(): number(count) for state, count in counts.items()}
+        curves = _curves(sweep, trials, metric if metric.startswith("valid_") else "train_loss")
+        effects = [
+            _effect(sweep, ranked, key, metric) for key in sweep.keys[:_MOST_SETTINGS] if ranked
+        ]
+    headline = {}
     if ranked:
-        best = {"Best trial": str(ranked[0].number)}
-        headline = best | {METRIC_NAMES[metric]: number(ranked[0].scores[metric])} | headline
+        headline["Best trial"] = str(ranked[0].number)
+        headline[METRICS[metric]] = number(ranked[0].scores[metric])
+    headline |= {state.capitalize(): number(count) for state, count in ranking.counts().items()}
     headline["Training time"] = duration(sum(t.scores.get("train_seconds", 0) for t in trials))
+    links = {trial.number: f"{trial_name(trial.number)}/report.html" for trial in trials}
     return write_page(
-        folder, "sweep.html", trials=trials, total=sum(counts.values()), keys=keys, metric=metric,
-        metric_name=METRIC_NAMES[metric], headline=headline, curves=curves, effects=effects,
-        settings=settings,
-    )  # fmt: skip
+        sweep.out,
+        "sweep.html",
+        sweep=sweep,
+        trials=trials,
+        links={trial: link for trial, link in links.items() if (sweep.out / link).exists()},
+        metric=metric,
+        metric_name=METRICS[metric],
+        headline=headline,
+        curves=curves,
+        effects=effects,
+    )
 
 
-def _curves(trials: list[Trial], label: str) -> Markup | None:
-    if not (drawn := [trial for trial in trials if np.isfinite(trial.curve[1]).any()]):
+def _curves(sweep: Sweep, trials: list[Standing], metric: str) -> Markup | None:
+    most_points = min(drawing.MOST_POINTS, _MOST_POINTS // len(trials))
+    drawn = []
+    for trial in trials:
+        run = RunFolder(sweep.out / trial_name(trial.number))
+        with suppress(InputError):  # one damaged file should not cost the whole page
+            records = run.read_metrics() if trial.scores else []
+            values = drawing.numbers([record.get(metric) for record in records])
+            if np.isfinite(values).any():
+                kept = drawing.thinned(values, most_points)
+                drawn.append((trial, kept + 1, values[kept]))
+    if not drawn:
         return None
-    axes = drawing.new_axes("Epoch", label, width=10.2, height=3.6)
-    for trial in reversed(drawn):
+    axes = drawing.new_axes("Epoch", METRICS[metric], width=10.2, height=3.6)
+    for trial, epochs, values in reversed(drawn):
         style: dict[str, Any] = {"color": drawing.GREY, "linewidth": 0.8, "alpha": 0.6}
         if trial.rank and trial.rank <= len(drawing.COLOURS):
             style = {"color": drawing.COLOURS[trial.rank - 1], "label": f"Trial {trial.number}"}
-        marker = "." if len(trial.curve[0]) == 1 else None
-        axes.plot(*trial.curve, gid=f"curve-{trial.number}", marker=marker, **style)
-    _frame(axes, [trial.curve[1] for trial in drawn])
+        marker = "." if len(epochs) == 1 else None
+        axes.plot(epochs, values, gid=f"curve-{trial.number}", marker=marker, **style)
+    _frame(axes, [values for _, _, values in drawn])
     drawing.whole_ticks(axes.xaxis)
-    if any(trial.rank and trial.rank <= len(drawing.COLOURS) for trial in drawn):
+    if any(axes.get_legend_handles_labels()):
         drawing.legend_above(axes, reverse=True)
     return drawing.to_svg(axes)
 
 
-def _frame(axes: Any, curves: list[np.ndarray]) -> None:
+def _frame(axes: Axes, curves: list[np.ndarray]) -> None:
     """A curve that diverged runs off the plot, so that it does not flatten the others."""
     values = np.concatenate(curves)
     typical = median_low(np.nanmax(np.abs(curve)) for curve in curves)
@@ -114,10 +93,10 @@ def _frame(axes: Any, curves: list[np.ndarray]) -> None:
         axes.autoscale_view()
 
 
-def _effect(ranked: list[Trial], key: str, metric: str) -> Markup:
-    values = [trial.values[key] for trial in ranked]
+def _effect(sweep: Sweep, ranked: list[Standing], key: str, metric: str) -> Markup:
+    values: list[Any] = [sweep.values(trial.number)[key] for trial in ranked]
     scores = drawing.numbers([trial.scores[metric] for trial in ranked])
-    axes = drawing.new_axes(key, METRIC_NAMES[metric], width=3.5, height=2.7)
+    axes = drawing.new_axes(key, METRICS[metric], width=3.5, height=2.7)
     if all(type(value) in (int, float) and abs(value) < 1e100 for value in values):
         places = drawing.numbers(values)
         drawing.log_if_wide(axes, "x", places, ticks=4)
@@ -134,7 +113,7 @@ def _effect(ranked: list[Trial], key: str, metric: str) -> Markup:
     return drawing.to_svg(axes)
 
 
-def _as_categories(axes: Any, texts: list[str], ranked: list[Trial]) -> np.ndarray:
+def _as_categories(axes: Axes, texts: list[str], ranked: list[Standing]) -> np.ndarray:
     """In the order of the sweep's file."""
     by_number = sorted(zip((trial.number for trial in ranked), texts, strict=True))
     places = {text: place for place, text in enumerate(dict.fromkeys(t for _, t in by_number))}

@@ -16,11 +16,14 @@ _DIGITS = 6
 
 @dataclass(frozen=True)
 class Range:
+    """What a setting's samples are drawn from."""
+
     kind: str
     items: list[Any]  # the two ends, or the choices
 
     @classmethod
-    def of(cls, key: str, given: Mapping[Any, Any]) -> "Range":
+    def of(cls, key: str, given: Mapping[str, object]) -> "Range":
+        """From a mapping such as `{log: [0.0001, 0.01]}`, which the file gives for `key`."""
         if len(given) != 1 or (kind := next(iter(given))) not in _KINDS:
             raise InputError(
                 f"The range of {key} must be one of {', '.join(_KINDS)} with a list, as in "
@@ -31,20 +34,19 @@ class Range:
             if not (isinstance(items, list) and items):
                 raise InputError(f"The choice of {key} must be a list of at least one value.")
             return cls(kind, items)
-        types = (int,) if kind.endswith("integer") else (int, float)
-        is_pair = isinstance(items, list) and len(items) == 2
-        if not (is_pair and all(type(end) in types and abs(end) < 1e300 for end in items)):
+        types, what = ((int,), "whole numbers") if "integer" in kind else ((int, float), "numbers")
+        ends: list[Any] = items if isinstance(items, list) else []
+        if len(ends) != 2 or not all(type(end) in types and abs(end) < 1e300 for end in ends):
             raise InputError(
-                f"The {kind} range of {key} must be two {'whole ' * (types == (int,))}numbers, "
-                f"[lowest, highest], not {items!r}."
+                f"The {kind} range of {key} must be two {what}, [lowest, highest], not {items!r}."
             )
-        if items[0] >= items[1]:
-            raise InputError(f"The range of {key} must rise, and {items} does not.")
-        if kind.startswith("log") and items[0] <= 0:
-            raise InputError(f"The {kind} range of {key} must start above 0, not at {items[0]}.")
-        return cls(kind, items)
+        if ends[0] >= ends[1]:
+            raise InputError(f"The range of {key} must rise, and {ends} does not.")
+        if kind.startswith("log") and ends[0] <= 0:
+            raise InputError(f"The {kind} range of {key} must start above 0, not at {ends[0]}.")
+        return cls(kind, ends)
 
-    def at(self, share: float) -> Any:
+    def at(self, share: float) -> object:
         """The value that lies `share` of the way, from 0 up to but not including 1."""
         if self.kind == "choice":
             return self.items[int(share * len(self.items))]
@@ -63,7 +65,9 @@ class Range:
         return float(min(max(rounded, low), high))
 
 
-def draw(ranges: Mapping[str, Range], samples: int, sampler: str, seed: int) -> dict[str, list]:
+def draw(
+    ranges: Mapping[str, Range], samples: int, sampler: str, seed: int
+) -> dict[str, list[object]]:
     """More samples never change the earlier ones."""
     if sampler not in SAMPLERS:
         raise InputError(f"sampler cannot be {sampler!r}. {near_choices(sampler, SAMPLERS)}")

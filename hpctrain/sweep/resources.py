@@ -3,19 +3,37 @@
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
+from hpctrain._options import as_list, whole_number
 from hpctrain.errors import InputError
 
 Options = dict[str, str | None]  # by sbatch's long name, with None for a bare flag
 
 _LONG_NAMES = {
-    "A": "account", "C": "constraint", "G": "gpus", "J": "job-name", "M": "clusters", "N": "nodes",
-    "W": "wait", "a": "array", "c": "cpus-per-task", "d": "dependency", "e": "error",
-    "n": "ntasks", "o": "output", "p": "partition", "q": "qos", "t": "time", "H": "hold",
-    "w": "nodelist", "x": "exclude", "D": "chdir", "L": "licenses", "m": "distribution",
-}  # fmt: skip
+    "A": "account",
+    "C": "constraint",
+    "G": "gpus",
+    "J": "job-name",
+    "M": "clusters",
+    "N": "nodes",
+    "W": "wait",
+    "a": "array",
+    "c": "cpus-per-task",
+    "d": "dependency",
+    "e": "error",
+    "n": "ntasks",
+    "o": "output",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+    "H": "hold",
+    "w": "nodelist",
+    "x": "exclude",
+    "D": "chdir",
+    "L": "licenses",
+    "m": "distribution",
+}
 _REFUSED = {
     "array": "The sweep makes the array. To cap its running tasks, set max_running.",
     "clusters": "Submit from that cluster, so that the sweep can see its jobs.",
@@ -36,7 +54,8 @@ class Resources:
     trials_per_task: int
 
     @classmethod
-    def of(cls, section: Any) -> "Resources":
+    def of(cls, section: object) -> "Resources":
+        """From the `slurm` section of a sweep's file."""
         if not isinstance(section, dict):
             raise InputError("slurm must map sbatch's options to values, as in `{ntasks: 4}`.")
         given = {str(key).lstrip("-").replace("_", "-"): value for key, value in section.items()}
@@ -47,7 +66,7 @@ class Resources:
             if isinstance(value, dict):
                 raise InputError(f"slurm's {name} must be a plain value, not a mapping.")
             if value is not None and value is not False:
-                text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+                text = ",".join(map(str, as_list(value)))
                 options |= _checked(name, None if value is True else text)
         try:
             words = [word for line in srun for word in shlex.split(line)]
@@ -56,12 +75,10 @@ class Resources:
         return cls(options, setup, words, most, packed or 1)
 
     def overridden(self, extra: Options, most: int | None, packed: int | None) -> "Resources":
-        return replace(
-            self,
-            options=self.options | extra,
-            max_running=_count("max-running", most) or self.max_running,
-            trials_per_task=_count("trials-per-task", packed) or self.trials_per_task,
-        )
+        """With what the command line gives, which wins over the file."""
+        most = _count("max-running", most) or self.max_running
+        packed = _count("trials-per-task", packed) or self.trials_per_task
+        return Resources(self.options | extra, self.setup, self.srun, most, packed)
 
     def time_limit(self) -> int | None:
         """In seconds, from any of sbatch's ways to write it."""
@@ -107,15 +124,11 @@ def _checked(name: str, value: str | None) -> Options:
     return {name: value}
 
 
-def _lines(name: str, value: Any) -> list[str]:
-    items = value if isinstance(value, list) else [] if value is None else [value]
-    if not all(isinstance(item, str) for item in items):
+def _lines(name: str, value: object) -> list[str]:
+    if not all(isinstance(item, str) for item in as_list(value)):
         raise InputError(f"slurm's {name} must be text, or a list of lines. Put each in quotes.")
-    return [item.rstrip("\n") for item in items]
+    return [str(item).rstrip("\n") for item in as_list(value)]
 
 
-def _count(name: str, value: Any) -> int | None:
-    if value is not None and (type(value) is not int or value < 1):
-        setting = name.replace("-", "_")
-        raise InputError(f"{setting} must be a whole number of at least 1, not {value!r}.")
-    return value
+def _count(name: str, value: object) -> int | None:
+    return None if value is None else whole_number(name.replace("-", "_"), value, at_least=1)

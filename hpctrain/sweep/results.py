@@ -3,15 +3,14 @@
 import csv
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 from hpctrain import atomic
-from hpctrain.errors import InputError
+from hpctrain.errors import InputError, plural
 from hpctrain.log import logger
-from hpctrain.report.page import as_text, duration, one_line
+from hpctrain.report.page import METRICS, MORE_IS_BETTER, as_text, duration, one_line
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings, to_text
-from hpctrain.sweep.folder import METRICS, Sweep, SweepFolder, trial_name
+from hpctrain.sweep.folder import Sweep, SweepFolder, trial_name
 from hpctrain.sweep.states import STATES, Standing, survey
 
 _DEFAULT_METRICS = ("valid_rmse", "valid_accuracy", "valid_loss")
@@ -20,26 +19,24 @@ _WIDEST_VALUE = 40
 
 @dataclass(frozen=True)
 class Ranking:
-    """The first `ranked` of `trials` are finished, best first. The others follow by state."""
+    """The trials that have a rank come first, in its order. The others follow by state."""
 
     sweep: Sweep
     metric: str
     trials: list[Standing]
-    ranked: int
-
-    def place(self, index: int) -> int | None:
-        return index + 1 if index < self.ranked else None
 
     def counts(self) -> dict[str, int]:
+        """How many trials are in each state."""
         counts = Counter(trial.state for trial in self.trials)
         return {state: counts[state] for state in STATES if counts[state]}
 
 
 def rank(sweep: Sweep) -> Ranking:
+    """The trials as they stand now, by the sweep's metric or the first that they have."""
     trials = survey(sweep)
     known = (name for name in _DEFAULT_METRICS if any(name in trial.scores for trial in trials))
     metric = sweep.metric or next(known, _DEFAULT_METRICS[0])
-    sign = -1 if METRICS[metric] else 1
+    sign = -1 if metric in MORE_IS_BETTER else 1
     scored, others = [], []
     for trial in trials:
         if trial.state != "finished":
@@ -50,18 +47,19 @@ def rank(sweep: Sweep) -> Ranking:
             others.append(trial._replace(reason=f"It has no {metric}, and so no rank."))
     scored.sort(key=lambda trial: sign * trial.scores[metric])
     others.sort(key=lambda trial: STATES.index(trial.state))
-    return Ranking(sweep, metric, scored + others, len(scored))
+    ranked = [trial._replace(rank=place) for place, trial in enumerate(scored, start=1)]
+    return Ranking(sweep, metric, ranked + others)
 
 
 def show_status(sweep: Sweep) -> None:
     """Print the ranking, and write its files if the sweep has a folder yet."""
     ranking, folder = rank(sweep), SweepFolder(sweep.out)
-    lines = table(ranking)
+    lines = _table(ranking)
     if folder.manifest.exists():
         try:
             _write_csv(ranking, folder)
-            has_best = _write_best(ranking, folder)
-            lines.append(f"Wrote {folder.results}" + f" and {folder.best.name}" * has_best)
+            best = f" and {folder.best.name}" if _write_best(ranking, folder) else ""
+            lines.append(f"Wrote {folder.results}{best}")
         except OSError as error:
             logger.warning(f"Cannot write the results in {folder.path}: {error.strerror}.")
         except InputError as error:
@@ -69,16 +67,14 @@ def show_status(sweep: Sweep) -> None:
     print("\n".join(lines), flush=True)
 
 
-def table(ranking: Ranking) -> list[str]:
+def _table(ranking: Ranking) -> list[str]:
     sweep = ranking.sweep
     rows = [["Rank", "Trial", "State", ranking.metric, *sweep.keys, "Epochs", "Time"]]
-    for index, (number, state, scores, _) in enumerate(ranking.trials):
-        rows.append([
-            str(ranking.place(index) or ""), str(number), state,
-            f"{scores[ranking.metric]:.6g}" if ranking.metric in scores else "",
-            *(_cell(value) for value in sweep.values(number).values()),
-            str(scores.get("epochs", "")), duration(scores.get("train_seconds")),
-        ])  # fmt: skip
+    for number, state, scores, _, place in ranking.trials:
+        score = f"{scores[ranking.metric]:.6g}" if ranking.metric in scores else ""
+        values = map(_cell, sweep.values(number).values())
+        effort = [str(scores.get("epochs", "")), duration(scores.get("train_seconds"))]
+        rows.append([str(place or ""), str(number), state, score, *values, *effort])
     shape = "  ".join(f"{{:{max(map(len, column))}}}" for column in zip(*rows, strict=True))
     lines = [shape.format(*row).rstrip() for row in rows]
     lines += ["", ", ".join(f"{count:,} {state}" for state, count in ranking.counts().items())]
@@ -87,11 +83,11 @@ def table(ranking: Ranking) -> list[str]:
         if trial.reason:
             by_reason.setdefault(trial.reason, []).append(str(trial.number))
     for reason, numbers in by_reason.items():
-        lines.append(f"Trial{'s' * (len(numbers) > 1)} {', '.join(numbers)}: {one_line(reason)}")
+        lines.append(f"{plural('Trial', len(numbers))} {', '.join(numbers)}: {one_line(reason)}")
     return lines
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     text = one_line(as_text(value))
     return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
 
@@ -106,18 +102,13 @@ def _write_csv(ranking: Ranking, folder: SweepFolder) -> None:
     ):
         writer = csv.writer(file)
         writer.writerow(["rank", "trial", "state", *sweep.keys, *metrics, "epochs_done", "reason"])
-        writer.writerows(
-            [
-                *(ranking.place(index), number, state),
-                *map(_inert, sweep.values(number).values()),
-                *map(scores.get, metrics),
-                *(scores.get("epochs"), _inert(reason)),
-            ]
-            for index, (number, state, scores, reason) in enumerate(ranking.trials)
-        )
+        for number, state, scores, reason, place in ranking.trials:
+            values = map(_inert, sweep.values(number).values())
+            numbers = map(scores.get, [*metrics, "epochs"])
+            writer.writerow([place, number, state, *values, *numbers, _inert(reason)])
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> str:
     """A spreadsheet takes text that starts like a formula as one, unless a quote comes first."""
     if not isinstance(value, str):
         return as_text(value)
@@ -127,7 +118,7 @@ def _inert(value: Any) -> Any:
 
 def _write_best(ranking: Ranking, folder: SweepFolder) -> bool:
     folder_of_best = folder.path / trial_name(ranking.trials[0].number)
-    if not ranking.ranked:
+    if not ranking.trials[0].rank:
         folder.best.unlink(missing_ok=True)
         return False
     settings = read_settings(RunFolder(folder_of_best).config)

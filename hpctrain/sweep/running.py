@@ -10,7 +10,7 @@ from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.joining import join
 from hpctrain.distributed.local import RanksFailed, run_on_ranks
-from hpctrain.errors import InputError, Interrupted
+from hpctrain.errors import InputError, Interrupted, file_errors
 from hpctrain.log import logger
 from hpctrain.report.page import as_text
 from hpctrain.runs.folder import read_json
@@ -28,6 +28,7 @@ def trials_left(sweep: Sweep) -> list[int]:
 
 
 def array_task() -> int | None:
+    """The number of this task in its SLURM array, if it is one."""
     task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
     return int(task) if task.isdecimal() else None
 
@@ -89,13 +90,11 @@ class _Turn:
         identity, stored = sweep.identity_of(number), SweepFolder(sweep.out).read()
         if not stored or number >= stored.count or changes(stored.identity_of(number), identity):
             raise InputError(f"The sweep has changed trial {number} meanwhile. Run it again.")
-        try:
+        with file_errors(f"Cannot write in {trial.path}"):
             trial.turn.mkdir(parents=True, exist_ok=True)
             with suppress(InputError):
                 # A lease passes to another process of the same job, so that case is asked first.
                 self._lease = None if is_in_use(trial.turn, {}) else Lease(trial.turn)
-        except OSError as error:
-            raise InputError(f"Cannot write in {trial.path}: {error.strerror}.") from None
         if not self._lease:
             return self._say("is in the hands of another process.")
         if (status := self._outcome()) is not None:

@@ -2,23 +2,27 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hpctrain.cluster import slurm
 from hpctrain.errors import InputError, RunError
 from hpctrain.log import logger
+from hpctrain.report.page import METRICS, Record
 from hpctrain.runs.folder import RunFolder, read_json
-from hpctrain.sweep.folder import METRICS, Sweep, SweepFolder, TrialFolder, changes
+from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 
 STATES = ("finished", "running", "queued", "interrupted", "failed", "pending")
 _LOG_BYTES = 4096
 
 
 class Standing(NamedTuple):
+    """Where one trial stands."""
+
     number: int
     state: str
-    scores: dict[str, Any]  # the metrics and `epochs`, as far as they are known
+    scores: dict[str, float]  # the metrics and `epochs`, as far as they are known
     reason: str = ""
+    rank: int | None = None  # from 1, once it is ranked
 
 
 class Queue:
@@ -48,7 +52,7 @@ class Queue:
     def task_of(self, number: int) -> str | None:
         return self._latest.get(number)
 
-    def will_run(self, number: int, note: dict[str, Any]) -> bool:
+    def will_run(self, number: int, note: Record) -> bool:
         task, last = self.task_of(number), note.get("job")
         if task and task != last and task in (self.live or {}):
             return True
@@ -58,7 +62,7 @@ class Queue:
             return False
         return state == "PENDING" or (last == task and note["ended"] == "interrupted")
 
-    def has_moved_on(self, number: int, note: dict[str, Any]) -> bool:
+    def has_moved_on(self, number: int, note: Record) -> bool:
         """Whether the trial failed in a task of several, which goes on with the next one."""
         if len(numbers := self._tasks.get(note["job"], [])) < 2:
             return False
@@ -80,11 +84,13 @@ class Queue:
 
 
 def survey(sweep: Sweep, live: dict[str, str] | None = None) -> list[Standing]:
+    """Each trial's standing. `live` is SLURM's list of jobs, if the caller has asked for it."""
     queue = Queue(sweep.out, live)
     return [standing_of(sweep, number, queue) for number in range(sweep.count)]
 
 
 def standing_of(sweep: Sweep, number: int, queue: Queue) -> Standing:
+    """One trial's standing. A trial whose files cannot be read has failed."""
     trial = TrialFolder(sweep.out, number)
     try:
         note, summary = own_files(sweep, number, trial)
@@ -101,7 +107,7 @@ def standing_of(sweep: Sweep, number: int, queue: Queue) -> Standing:
         return Standing(number, "failed", {}, str(error))
 
 
-def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[dict, dict]:
+def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[Record, Record]:
     """The trial's note and summary. Those of other settings never count."""
     note, summary = read_json(trial.note), read_json(trial.summary)
     if summary and not note:  # it has just started, or else this is someone else's run
@@ -114,12 +120,12 @@ def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[dict, dict
     return {}, {}
 
 
-def new_summary(note: dict[str, Any], summary: dict[str, Any]) -> dict[str, Any]:
+def new_summary(note: Record, summary: Record) -> Record:
     """The summary, unless an attempt before the note's wrote it."""
     return summary if len(summary.get("attempts", ())) > note["attempts"] else {}
 
 
-def _is_running(trial: TrialFolder, note: dict, summary: dict, queue: Queue) -> bool:
+def _is_running(trial: TrialFolder, note: Record, summary: Record, queue: Queue) -> bool:
     from hpctrain.runs.lease import is_in_use  # slow to load, and idle in a finished sweep
 
     if note and not note["ended"] and is_in_use(trial.turn, queue.live if note["job"] else None):
@@ -129,7 +135,7 @@ def _is_running(trial: TrialFolder, note: dict, summary: dict, queue: Queue) -> 
     return is_in_use(trial.path, queue.live if summary["attempts"][-1]["job"] else None)
 
 
-def _unfinished(number: int, note: dict, summary: dict, queue: Queue) -> tuple[str, str]:
+def _unfinished(number: int, note: Record, summary: Record, queue: Queue) -> tuple[str, str]:
     if queue.will_run(number, note):
         return "queued", ""
     if not note:
@@ -146,11 +152,11 @@ def _unfinished(number: int, note: dict, summary: dict, queue: Queue) -> tuple[s
     return "failed", f"{who} died, perhaps killed or out of memory.{queue.last_words(note['job'])}"
 
 
-def _scores(record: dict[str, Any]) -> dict[str, Any]:
+def _scores(record: Record) -> dict[str, float]:
     return {name: record[name] for name in (*METRICS, "epochs") if record.get(name) is not None}
 
 
-def _so_far(trial: TrialFolder) -> dict[str, Any]:
+def _so_far(trial: TrialFolder) -> dict[str, float]:
     if not (epochs := RunFolder(trial.path).read_metrics()):
         return {}
     seconds = sum(epoch["seconds"] for epoch in epochs)

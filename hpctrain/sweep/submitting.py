@@ -6,11 +6,11 @@ import shlex
 import shutil
 import sys
 from contextlib import chdir, suppress
-from itertools import groupby
 
 from hpctrain import atomic
+from hpctrain._options import as_list
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, RunError
+from hpctrain.errors import InputError, RunError, file_errors, plural
 from hpctrain.log import logger
 from hpctrain.runs.lease import Lease
 from hpctrain.sweep.folder import Sweep, SweepFolder
@@ -66,11 +66,10 @@ def submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) ->
     """`extra` holds the options from the command line, which `resources` has as well."""
     if "ranks" in sweep.keys:
         raise InputError("An array's tasks all have the same ranks. Sweep parallel_processes.")
-    has_slurm = bool(shutil.which("sbatch"))
-    if not (has_slurm or dry_run):
+    if not (dry_run or shutil.which("sbatch")):
         raise InputError("There is no sbatch on PATH. Without SLURM, use `hpctrain sweep run`.")
     folder = SweepFolder(sweep.out)
-    try:
+    with file_errors(f"Cannot write in {folder.path}"):
         folder.logs.mkdir(exist_ok=True)
         try:
             lease = Lease(folder.path)
@@ -80,8 +79,6 @@ def submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) ->
             _submit(sweep, resources, extra, dry_run)
         finally:
             lease.release()
-    except OSError as error:
-        raise InputError(f"Cannot write in {folder.path}: {error.strerror}.") from None
 
 
 def _submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) -> None:
@@ -103,10 +100,10 @@ def _submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) -
     if packed > resources.trials_per_task:
         print(f"An array holds {size:,} tasks here, so each takes up to {packed} trials in turn.")
     tasks = _tasks(numbers, packed, ids)
-    script = sbatch_script(sweep, resources, tasks)
+    script = _script(sweep, resources, tasks)
     atomic.write_text(folder.script, script)
     what = (
-        f"{len(numbers):,} of {sweep.count:,} trials in {len(tasks):,} task{'s' * (len(tasks) > 1)}"
+        f"{len(numbers):,} of {sweep.count:,} trials in {len(tasks):,} {plural('task', len(tasks))}"
     )
     if dry_run:
         print(f"{script}\nWrote {folder.script} for {what}, and submitted nothing.")
@@ -133,7 +130,7 @@ def _array_limits() -> tuple[int, int]:
 
 def _tasks(numbers: list[int], packed: int, ids: int) -> Tasks:
     """Where it can be, a task's id is its trial's number."""
-    if packed == 1 and numbers[-1] < ids and len(spans(numbers)) <= _LONGEST_SPANS:
+    if packed == 1 and numbers[-1] < ids and len(_spans(numbers)) <= _LONGEST_SPANS:
         return {number: [number] for number in numbers}
     return dict(enumerate(numbers[at : at + packed] for at in range(0, len(numbers), packed)))
 
@@ -148,12 +145,12 @@ def _warn_of_missing_data(sweep: Sweep) -> None:
         for paths in list(distinct.values())[:_MOST_PATHS_CHECKED]:
             with suppress(OSError), chdir(sweep.directory):
                 try:
-                    find_files(map(str, paths if isinstance(paths, list) else [paths]))
+                    find_files(map(str, as_list(paths)))
                 except InputError as error:
                     logger.warning(f"{error} Trials fail if that is still so when they start.")
 
 
-def sbatch_script(sweep: Sweep, resources: Resources, tasks: Tasks) -> str:
+def _script(sweep: Sweep, resources: Resources, tasks: Tasks) -> str:
     is_direct = all(trials == [task] for task, trials in tasks.items())
     options = _defaults(sweep, resources, tasks, is_direct) | resources.options
     cpus = '${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}'
@@ -175,10 +172,15 @@ def sbatch_script(sweep: Sweep, resources: Resources, tasks: Tasks) -> str:
     return "\n".join([*lines, body])
 
 
-def spans(numbers: list[int]) -> str:
+def _spans(numbers: list[int]) -> str:
     """Rising numbers as sbatch takes them: 0-3,7."""
-    runs = ([n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    spans: list[list[int]] = []
+    for number in numbers:
+        if spans and spans[-1][-1] == number - 1:
+            spans[-1][1:] = [number]
+        else:
+            spans.append([number])
+    return ",".join("-".join(map(str, ends)) for ends in spans)
 
 
 def _defaults(sweep: Sweep, resources: Resources, tasks: Tasks, is_direct: bool) -> Options:
@@ -190,7 +192,7 @@ def _defaults(sweep: Sweep, resources: Resources, tasks: Tasks, is_direct: bool)
     warning = min(_WARNING_SECONDS, max(15, (resources.time_limit() or 10**6) // 4))
     options: Options = {
         "job-name": sweep.out.name,
-        "array": spans(list(tasks)) + cap,
+        "array": _spans(list(tasks)) + cap,
         "output": f"{logs.replace('%', '%%')}/%A_%a.log",
         "open-mode": "append",
         "signal": f"{'' if is_direct else 'B:'}USR1@{warning}",

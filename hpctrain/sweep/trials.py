@@ -4,11 +4,10 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
-from hpctrain.errors import InputError, near_choices
+from hpctrain._options import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, as_list, whole_number
+from hpctrain.errors import InputError, blaming, near_choices
 from hpctrain.optim.lines import (
     OptimizerLine,
     keys_of,
@@ -16,10 +15,11 @@ from hpctrain.optim.lines import (
     read_optimizer_lines,
     with_option,
 )
-from hpctrain.settings.checking import make_settings, overlaid
+from hpctrain.report.page import METRICS
+from hpctrain.settings.checking import make_settings, overlaid, require_setting
 from hpctrain.settings.schema import Settings, is_free
 from hpctrain.settings.user_code import find
-from hpctrain.sweep.folder import METRICS, Sweep, trial_name
+from hpctrain.sweep.folder import Sweep, trial_name
 from hpctrain.sweep.ranges import Range, draw
 from hpctrain.sweep.resources import Resources
 
@@ -29,25 +29,23 @@ _OPTIONS = ("samples", "sampler", "sample_seed", "metric", "slurm")
 _FREE_BUT_DECISIVE = ("train", "valid", "epochs")
 _PATHS = ("train", "valid", "init_from", "optimizer_file")
 _EXAMPLE = "`sweep: {lr: [0.001, 0.01]}`"
-T = TypeVar("T")
-_CLASSIFYING = ("cross_entropy", "bce")
-_REGRESSING = ("mse", "mae", "huber")
+
+_Lists = dict[str, list[object]]
 
 
-def make_sweep(source: dict[str, Any], out: Path) -> Sweep:
+def make_sweep(source: dict[str, object], out: Path) -> Sweep:
+    """The sweep that a file's content describes, once all its trials have been checked."""
     settings = dict(source)
     space = _space(settings.pop("sweep", None))
     options = _options(settings, space)
     del settings["out"]
     for name in settings:
-        if name not in Settings.model_fields:
-            hint = near_choices(name, [*Settings.model_fields, *_OPTIONS])
-            raise InputError(f"There is no setting {name!r}. {hint}")
+        require_setting(name, _OPTIONS)
     grid, drawn = _values(space, options)
 
-    def all_of(name: str) -> list[Any]:
+    def all_of(name: str) -> list[object]:
         given = [settings.get(name), *grid.get(name, ()), *drawn.get(name, ())]
-        return [item for one in given for item in (one if isinstance(one, list) else [one]) if item]
+        return [item for one in given for item in as_list(one) if item]
 
     identity = {n: v for n, v in settings.items() if not is_free(n) or n in _FREE_BUT_DECISIVE}
     paths = [str(path) for name in _PATHS for path in all_of(name)]
@@ -57,18 +55,26 @@ def make_sweep(source: dict[str, Any], out: Path) -> Sweep:
         identity["the working directory, seen from out,"] = os.path.relpath(Path.cwd(), out)
     files = {str(path) for path in all_of("optimizer_file")} - {"none", "null"}
     sweep = Sweep(
-        out, str(Path.cwd()), source, settings, identity,
-        {path: read_optimizer_lines(path) for path in sorted(files)},
-        list(space), grid, drawn, _metric(options.get("metric")), options.get("slurm", {}),
-    )  # fmt: skip
+        out=out,
+        directory=str(Path.cwd()),
+        source=source,
+        settings=settings,
+        identity=identity,
+        optimizer_files={path: read_optimizer_lines(path) for path in sorted(files)},
+        keys=list(space),
+        grid=grid,
+        drawn=drawn,
+        metric=_metric(options.get("metric")),
+        slurm=options.get("slurm", {}),
+    )
     Resources.of(sweep.slurm)
-    check_trials(sweep)
+    _check_trials(sweep)
     if json.loads(json.dumps(source)) != source:
         raise InputError("A mapping has a key that is not text, or a value is NaN. Quote it.")
     return sweep
 
 
-def _space(given: Any) -> dict[str, Any]:
+def _space(given: object) -> dict[str, object]:
     if not (isinstance(given, dict) and given):
         raise InputError(f"sweep must map settings to lists or ranges, as in {_EXAMPLE}.")
     space = {}
@@ -81,7 +87,7 @@ def _space(given: Any) -> dict[str, Any]:
     return space
 
 
-def _options(settings: dict[str, Any], space: dict[str, Any]) -> dict[str, Any]:
+def _options(settings: dict[str, object], space: dict[str, object]) -> dict[str, object]:
     """Takes the sweep's own keys out. They may stand beside `sweep` or inside it."""
     options = {}
     for name in _OPTIONS:
@@ -94,7 +100,7 @@ def _options(settings: dict[str, Any], space: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _values(space: dict[str, Any], options: dict[str, Any]) -> tuple[dict, dict]:
+def _values(space: dict[str, object], options: dict[str, object]) -> tuple[_Lists, _Lists]:
     grid, ranges = {}, {}
     for key, given in space.items():
         _require_key(key)
@@ -116,7 +122,8 @@ def _values(space: dict[str, Any], options: dict[str, Any]) -> tuple[dict, dict]
             f"{idle[0]} applies to ranges, and this sweep has only lists, which make a grid. "
             "Remove it, or write {choice: [...]} to draw from a list."
         )
-    samples, seed = _whole(options, "samples", 1), _whole(options, "sample_seed", 0)
+    samples = whole_number("samples", options.get("samples", 1), at_least=1)
+    seed = whole_number("sample_seed", options.get("sample_seed", 0), at_least=0)
     if (count := samples * math.prod(map(len, grid.values()))) > MAX_TRIALS:
         raise InputError(
             f"The sweep has {f'{count:,}' if count < 1e18 else 'far too many'} trials, and "
@@ -127,9 +134,7 @@ def _values(space: dict[str, Any], options: dict[str, Any]) -> tuple[dict, dict]
 
 def _require_key(key: str) -> None:
     name, dot, _ = key.partition(".")
-    if name not in Settings.model_fields:
-        hint = near_choices(name, [*Settings.model_fields, *_OPTIONS])
-        raise InputError(f"There is no setting {name!r} to sweep. {hint}")
+    require_setting(name, _OPTIONS, " to sweep")
     if name == "out":
         raise InputError("out cannot be swept, since trial N lives in OUT/trial-NNNN.")
     if dot and not re.fullmatch(r"model_args\..+|optimizer\.([0-9]{1,9}\.)?[a-z_]\w*", key):
@@ -139,13 +144,7 @@ def _require_key(key: str) -> None:
         )
 
 
-def _whole(options: dict[str, Any], name: str, lowest: int) -> int:
-    if type(value := options.get(name, lowest)) is not int or value < lowest:
-        raise InputError(f"{name} must be a whole number of at least {lowest}, not {value!r}.")
-    return value
-
-
-def _metric(given: Any) -> str | None:
+def _metric(given: object) -> str | None:
     if given is None:
         return None
     for name in (str(given).lower(), f"valid_{str(given).lower()}"):
@@ -155,6 +154,7 @@ def _metric(given: Any) -> str | None:
 
 
 def settings_of(sweep: Sweep, number: int) -> Settings:
+    """The shared settings, under the values that this trial has of the swept ones."""
     values = sweep.values(number)
     given = overlaid(sweep.settings, {key: v for key, v in values.items() if "." not in key})
     given = {"report": False, **given, "out": str(sweep.out / trial_name(number))}
@@ -166,30 +166,23 @@ def settings_of(sweep: Sweep, number: int) -> Settings:
     settings = make_settings(given)
     if not (options := _under("optimizer.", values)):
         return settings
-
-    def with_options() -> list[str]:
-        lines: Any = settings.optimizer
-        for key, value in sorted(options, key=lambda option: "." in option[0]):  # N.KEY wins
-            index, _, name = key.rpartition(".")
-            lines = with_option(lines, name, value, int(index) if index else None)
-        return lines
-
-    lines = _knowing_own_optimizers(settings, with_options)
+    lines = [str(line) for line in _optimizers(settings)]
+    for key, value in sorted(options, key=lambda option: "." in option[0]):  # N.KEY wins
+        index, _, name = key.rpartition(".")
+        lines = with_option(lines, name, value, int(index) if index else None)
     return settings.model_copy(update={"optimizer": lines[0] if len(lines) == 1 else lines})
 
 
-def check_trials(sweep: Sweep) -> None:
+def _check_trials(sweep: Sweep) -> None:
     """All that can be found without opening the data or building a model."""
     parsed: dict[str, list[OptimizerLine]] = {}
     for number in range(sweep.count):
-        try:
+        values = ", ".join(f"{key}={value}" for key, value in sweep.values(number).items())
+        with blaming(f"In trial {number} ({values})"):
             settings = settings_of(sweep, number)
             if (text := str(settings.optimizer)) not in parsed:
                 parsed[text] = _optimizers(settings)
             _require_score(settings, parsed[text], sweep.metric)
-        except InputError as error:
-            values = ", ".join(f"{key}={value}" for key, value in sweep.values(number).items())
-            raise InputError(f"In trial {number} ({values}): {error}") from None
     optimizers = (line for lines in parsed.values() for line in lines)
     if "lr" in sweep.keys and not any(map(_takes_lr, optimizers)):
         raise InputError(
@@ -198,18 +191,14 @@ def check_trials(sweep: Sweep) -> None:
         )
 
 
-def _under(prefix: str, values: dict[str, Any]) -> list[tuple[str, Any]]:
+def _under(prefix: str, values: dict[str, object]) -> list[tuple[str, object]]:
     return [(key.removeprefix(prefix), v) for key, v in values.items() if key.startswith(prefix)]
 
 
 def _optimizers(settings: Settings) -> list[OptimizerLine]:
-    return _knowing_own_optimizers(settings, lambda: parse_optimizers(settings.optimizer))
-
-
-def _knowing_own_optimizers(settings: Settings, parse: Callable[[], T]) -> T:
     """A model's file may register an optimizer, and is imported only if that could matter."""
     try:
-        return parse()
+        return parse_optimizers(settings.optimizer)
     except InputError as unknown:
         if settings.model == "mlp":
             raise
@@ -217,7 +206,7 @@ def _knowing_own_optimizers(settings: Settings, parse: Callable[[], T]) -> T:
             find("model", settings.model)
         except InputError as error:
             raise InputError(f"{unknown} {error}") from None
-    return parse()
+    return parse_optimizers(settings.optimizer)
 
 
 def _takes_lr(line: OptimizerLine) -> bool:
@@ -233,7 +222,7 @@ def _require_score(settings: Settings, optimizers: list[OptimizerLine], metric: 
         raise InputError("There is no validation data to rank by. Set valid or valid_fraction.")
     if any(line.loss_function for line in optimizers):
         return
-    if metric == "valid_accuracy" and settings.loss in _REGRESSING:
+    if metric == "valid_accuracy" and settings.loss in REGRESSION_LOSSES:
         raise InputError(f"The loss {settings.loss} gives no accuracy. Set metric to valid_rmse.")
-    if metric in ("valid_rmse", "valid_mae", "valid_r2") and settings.loss in _CLASSIFYING:
+    if metric in ("valid_rmse", "valid_mae", "valid_r2") and settings.loss in CLASSIFICATION_LOSSES:
         raise InputError(f"The loss {settings.loss} gives no {metric}. Set metric to accuracy.")

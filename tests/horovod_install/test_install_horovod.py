@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from hpctrain.horovod_install.build import ARCHIVE, SHA256
+from hpctrain.horovod_install.build import ARCHIVE, SHA256, Nccl, find_toolchain
 from hpctrain.horovod_install.check import find_fault
-from hpctrain.horovod_install.tools import Nccl, find_toolchain
 from tests import support
 
 

@@ -8,7 +8,6 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from hpctrain.errors import InputError
-from hpctrain.optim import kinds
 from hpctrain.optim.gathered import (
     GatheredAdam,
     GatheredOptimizer,
@@ -17,7 +16,7 @@ from hpctrain.optim.gathered import (
     register_optimizer,
 )
 from hpctrain.optim.gathered.registry import REGISTERED
-from hpctrain.optim.lines import parse_optimizers
+from hpctrain.optim.lines import gathered_class, kind_names, parse_optimizers
 from tests.programs.gather_on_ranks import FORMS, trained
 from tests.support import PROGRAMS, python
 
@@ -144,8 +143,8 @@ def sign():
 
 def test_a_registered_subclass_is_a_type_in_lines(sign):
     (line,) = parse_optimizers(["SIGN repeats=3 uphill=T"])
-    assert line.kind in kinds.kind_names()
-    assert kinds.gathered_class(line.kind) is sign
+    assert line.kind in kind_names()
+    assert gathered_class(line.kind) is sign
     assert sign(**line.options).step(np.zeros(2), [7, -2], 0).tolist() == [1.5, -1.5]
     for words, message in {
         "repeats=1.5": "whole number",

@@ -8,13 +8,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpctrain._options import MAX_FILE_BYTES
 from hpctrain.errors import InputError
-from hpctrain.optim import kinds
 from hpctrain.optim.lines import (
-    MAX_FILE_BYTES,
     OptimizerLine,
+    gathered_class,
+    keys_of,
+    kind_names,
     parse_optimizers,
     read_optimizer_lines,
+    uses_jacobian,
     with_option,
 )
 from tests.support import python, shared
@@ -115,11 +118,11 @@ def test_refused(lines, message):
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "Adagrad", "RMSprop", "SGD"])
 def test_averaged_kinds_take_torchs_own_keys(name):
     arguments = set(inspect.signature(getattr(torch.optim, name)).parameters)
-    keys = set(kinds.keys_of(name.lower()).names) - {"beta1", "beta2", "loss_function"}
+    keys = set(keys_of(name.lower()).names) - {"beta1", "beta2", "loss_function"}
     assert "lr" in keys
     assert keys <= arguments
-    assert kinds.gathered_class(name.lower()) is None
-    assert not kinds.uses_jacobian(name.lower())
+    assert gathered_class(name.lower()) is None
+    assert not uses_jacobian(name.lower())
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -202,8 +205,8 @@ def test_fortran_numbers_are_exact(number, letter):
     assert parse_optimizers([f"sgd lr={text}"])[0].options == {"lr": number}
 
 
-KINDS = kinds.kind_names()
-KEYS = sorted({key for kind in KINDS for key in kinds.keys_of(kind).names})
+KINDS = kind_names()
+KEYS = sorted({key for kind in KINDS for key in keys_of(kind).names})
 VALUES = st.one_of(
     st.sampled_from(["0.5", "1", "1d-3"]),
     st.sampled_from(["true", "mae", "a:b", "standard", "0.9,0.99", "5e-324", "9" * 5000, ""]),
@@ -215,7 +218,7 @@ VALUES = st.one_of(
 @st.composite
 def plausible_lines(draw):
     kind = draw(st.sampled_from(KINDS))
-    keys = st.sampled_from(draw(st.sampled_from([kinds.keys_of(kind).names, KEYS])))
+    keys = st.sampled_from(draw(st.sampled_from([keys_of(kind).names, KEYS])))
     start = draw(st.sampled_from(["optimizer 1", "optimizer 2", "default_optimizer", ""]))
     pairs = [f"{key}={value}" for key, value in draw(st.lists(st.tuples(keys, VALUES), max_size=3))]
     return " ".join([start, draw(st.sampled_from([kind, ""])), *pairs])

@@ -9,6 +9,7 @@ from torch.optim import lr_scheduler
 import hpctrain.optim
 from hpctrain import DistributedTrainer, InputError, TrainDataBase
 from hpctrain.optim import LinearCosine, LinearExponential
+from hpctrain.optim.factors import parse_schedule
 from tests.ranks import on_ranks
 from tests.support import shared
 from tests.training import assert_close, flat, in_order, plain_loop, regression, small_net
@@ -63,6 +64,15 @@ def test_factors(oracle):
     for case in oracle["schedules"]:
         factor = getattr(hpctrain.optim, case["kind"])(**case["params"])
         assert list(map(factor, oracle["steps"])) == pytest.approx(case["factors"], 1e-12, 1e-15)
+
+
+def test_a_schedule_reads_numbers_as_an_optimizer_line_does():
+    words = "plateau min_lr=1d-6 patience 1_000 cooldown=1e1 threshold=inf"
+    expected = {"min_lr": 1e-6, "patience": 1000, "cooldown": 10, "threshold": float("inf")}
+    assert parse_schedule(words) == ("plateau", expected)
+    for bad in ("cosine cooldown=2.5", "cosine cooldown", "inverse power=2", "plateau factor=1"):
+        with pytest.raises(InputError, match="must be a"):
+            parse_schedule(bad)
 
 
 def test_helpers_for_whole_updates(oracle):

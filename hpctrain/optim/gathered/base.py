@@ -8,6 +8,7 @@ from keyword import iskeyword
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hpctrain._comm import Communicator, run_on_all, run_on_root
 from hpctrain._options import POSITIVE, Keys, Value, rule_like
@@ -39,7 +40,7 @@ class GatheredOptimizer(ABC):
         root: int = 0,
         clip_norm: float | None = None,
         clip_value: float | None = None,
-        **hyperparameters: Any,
+        **hyperparameters: object,
     ) -> None:
         ranks = 1 if comm is None else comm.size
         if root not in range(ranks):
@@ -95,12 +96,12 @@ class GatheredOptimizer(ABC):
     def step(
         self,
         parameters: Parameters,
-        gradients: Any,
-        loss: Any,
+        gradients: ArrayLike | None,
+        loss: ArrayLike | None,
         update_flag: bool = True,
         count: float | None = None,
         *,
-        weights: Any = None,
+        weights: ArrayLike | None = None,
     ) -> Parameters:
         """Update the flat array `parameters` in place on every rank, and return it. Collective.
 

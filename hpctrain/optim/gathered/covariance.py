@@ -58,6 +58,7 @@ class Covariance:
         return [strip.values.numpy() for strip in self._strips]
 
     def dense(self) -> np.ndarray:
+        """A copy of P as one n-by-n array."""
         return self._times(torch.eye(self.size, dtype=torch.float64, device="cpu")).numpy()
 
     def seen_through(self, rows: torch.Tensor) -> torch.Tensor:

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from hpctrain._options import NOT_NEGATIVE, Keys, Number, truth
 from hpctrain.errors import InputError
 from hpctrain.optim.gathered.base import GatheredOptimizer
 
 
-def _split_betas(given: Any) -> dict[str, Any]:
+def _split_betas(given: object) -> dict[str, object]:
     betas = given.strip("()[]").split(",") if isinstance(given, str) else given
     if not isinstance(betas, list | tuple) or len(betas) != 2:
         raise InputError(f"betas must be two numbers, as in betas=0.9,0.999, not {given!r}.")
@@ -17,6 +17,7 @@ def _split_betas(given: Any) -> dict[str, Any]:
 
 
 def check_nesterov(nesterov: object, momentum: object, dampening: object) -> None:
+    """Refuse what `torch.optim.SGD` would, with a message that says what to set."""
     if nesterov and (dampening or not momentum):
         raise InputError("nesterov needs a momentum above 0, such as 0.9, and no dampening.")
 

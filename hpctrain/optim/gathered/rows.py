@@ -1,7 +1,7 @@
 """What the ranks contribute to a step: its checks, its joining and its clipping."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ class Rows(NamedTuple):
     weights: np.ndarray
 
 
-def writable_view(parameters: Any) -> np.ndarray:
+def writable_view(parameters: object) -> np.ndarray:
     """The parameters' own memory as a flat array."""
     view = _numbers("parameters", parameters)
     is_a_copy = isinstance(parameters, list | tuple)
@@ -30,7 +30,7 @@ def writable_view(parameters: Any) -> np.ndarray:
 
 
 def checked_rows(
-    size: int, gradients: Any, loss: Any, count: Any, weights: Any, jacobian: bool
+    size: int, gradients: object, loss: object, count: object, weights: object, jacobian: bool
 ) -> Rows | None:
     """One rank's rows for `size` parameters, or None if it has none that weigh anything."""
     if count is not None:
@@ -63,6 +63,7 @@ def joined(parts: Sequence[Rows]) -> Rows:
 
 
 def weighted_mean(gradients: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The mean of the m rows, each by its weight."""
     # einsum, unlike @, wakes no BLAS threads to compete with torch's.
     return np.einsum("m,mn->n", weights / weights.sum(), gradients)
 
@@ -88,7 +89,7 @@ def clip_errors(rows: Rows, norm: float | None, value: float | None) -> None:
             rows.losses[...] *= limit / np.maximum(sizes, limit)
 
 
-def _per_row(name: str, given: Any, length: int, may_be_shared: bool) -> np.ndarray:
+def _per_row(name: str, given: object, length: int, may_be_shared: bool) -> np.ndarray:
     values = _finite(name, given).astype(np.float64)
     if values.shape in ((length,), (length, 1)):
         return values.reshape(length)
@@ -100,7 +101,7 @@ def _per_row(name: str, given: Any, length: int, may_be_shared: bool) -> np.ndar
     )
 
 
-def _finite(name: str, given: Any) -> np.ndarray:
+def _finite(name: str, given: object) -> np.ndarray:
     values = _numbers(name, given)
     if not np.isfinite(values).all():
         raise InputError(
@@ -109,7 +110,7 @@ def _finite(name: str, given: Any) -> np.ndarray:
     return values
 
 
-def _numbers(name: str, given: Any) -> np.ndarray:
+def _numbers(name: str, given: object) -> np.ndarray:
     try:
         values = np.asarray(given.detach() if hasattr(given, "detach") else given)
     except (TypeError, ValueError) as error:
