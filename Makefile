@@ -7,13 +7,16 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 DEMO := runs/demo
 
-.PHONY: demo test bench lint horovod
+.PHONY: demo quick test bench lint horovod
 
 demo: horovod
 	rm -rf $(DEMO)
 	$(BIN)/hpctrain pack docs/examples/power-plant/data.csv --out $(DEMO)/shards --targets PE
 	$(BIN)/hpctrain fit --train $(DEMO)/shards --valid_fraction 0.1 --hidden 128 128 \
 		--batch_size 128 --epochs 200 --print_epoch_loss 20 --ranks 2 --out $(DEMO)/run
+
+quick: $(INSTALLED)
+	$(BIN)/python -m pytest --quick -rfE
 
 test: horovod
 	.ci/system-packages slurm

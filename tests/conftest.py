@@ -6,13 +6,26 @@ from hypothesis import settings
 
 from hpctrain.cluster import signals
 from tests.browser import browser  # noqa: F401
+from tests.quick import LeaveOutSlowTests
 from tests.slurm import slurm  # noqa: F401
 from tests.support import LOCAL_MPI
 from tests.sweeping import command, project  # noqa: F401
 
 os.environ.update(LOCAL_MPI)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=80)
+settings.register_profile("few", settings.get_profile("seeded"), max_examples=15)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help=LeaveOutSlowTests.__doc__)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes seconds in this process, so --quick skips it")
+    if config.getoption("quick"):
+        config.pluginmanager.register(LeaveOutSlowTests())
+        settings.load_profile("few")
 
 
 @pytest.fixture(scope="session")

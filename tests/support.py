@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -74,6 +75,13 @@ def finish(process, status=0, timeout=120):
     as_expected = process.returncode != 0 if status is None else process.returncode == status
     assert as_expected, f"status {process.returncode} from {process.args}\n{out}\n{err}"
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
 
 
 def python_on(ranks):

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import time
 import warnings
 from pathlib import Path
 
@@ -71,10 +70,3 @@ def assert_equals_lone_fit(trial, **settings):
     ours, theirs = (torch.load(Path(run, "model.pt"))["weights"] for run in (trial, out))
     torch.testing.assert_close(ours, theirs, rtol=1e-10, atol=1e-12)
     return summary(out)
-
-
-def wait_until(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
-        time.sleep(0.2)

@@ -81,6 +81,7 @@ def test_the_decoupled_form_drops_the_covariance_between_layers(layers):
 @pytest.mark.parametrize(
     ("keys", "ceiling"), [({}, 1e7), ({"decoupled": True}, 1e7), ({"p_max": 1e3}, 1e3)]
 )
+@pytest.mark.slow
 def test_endless_forgetting_keeps_the_covariance_symmetric_positive_and_useful(keys, ceiling):
     # The rows span 6 of 131 directions. Unchecked, the others would grow by a factor of 1e200.
     random = np.random.default_rng(0)
@@ -111,6 +112,7 @@ def test_rounding_does_not_make_the_covariance_negative():
     assert_allclose(parameters, truth, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_the_default_keys_fit_a_small_net_closely():
     def predict(w, x):
         return torch.tanh(x @ w[:24].view(2, 12) + w[24:36]) @ w[36:]

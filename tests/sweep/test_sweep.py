@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from tests import support
-from tests.sweeping import FATED, assert_equals_lone_fit, column, results, wait_until, write_sweep
+from tests.support import wait_for
+from tests.sweeping import FATED, assert_equals_lone_fit, column, results, write_sweep
 from tests.training import summary
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -182,7 +183,7 @@ def test_a_trial_is_running_only_while_its_process_lives(sweep, number, status, 
         *support.python_on(None), "-m", "hpctrain", "sweep", "run", "sweep.yaml"
     )
     try:
-        wait_until(Path("held-2").exists)
+        wait_for(Path("held-2").exists)
         assert "in the hands of another process" in sweep("run", "--index", 0)
         sweep("status")
         assert (column("state"), column("epochs_done")) == (["running", "pending"], ["1", ""])
@@ -230,6 +231,7 @@ def test_status_imports_nothing_heavy(sweep):
     assert not imported & {"torch", "numpy", "scipy", "pydantic", "matplotlib", "mpi4py"}
 
 
+@pytest.mark.slow
 def test_the_example(command):
     examples = support.ROOT / "docs" / "examples"
     command("pack", examples / "power-plant" / "data.csv", "--out", "runs/plant", "--targets", "PE")

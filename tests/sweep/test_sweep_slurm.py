@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests import support
-from tests.sweeping import FATED, assert_equals_lone_fit, column, results, wait_until, write_sweep
+from tests.support import wait_for
+from tests.sweeping import FATED, assert_equals_lone_fit, column, results, write_sweep
 from tests.training import summary
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -56,11 +57,11 @@ def test_an_array_in_which_one_trial_fails_and_one_is_requeued(sweep, slurm):
     slurm.run("scontrol", "release", array)
 
     # The last task has the array's own id, which alone would name all of the tasks.
-    wait_until(lambda: Path("held-6").exists() and Path("held-7").exists())
+    wait_for(lambda: Path("held-6").exists() and Path("held-7").exists())
     assert slurm.run("squeue", "-h", "-o", "%A", "-j", f"{array}_5").split() == [str(array)]
     assert states(sweep, out)[4:] == ["running"] * 2
     slurm.run("scancel", "--signal=USR1", f"{array}_5")
-    wait_until(lambda: endings(out / "trial-0005")[0][1] == "requeued")
+    wait_for(lambda: endings(out / "trial-0005")[0][1] == "requeued")
     Path("hold-7").unlink()
     assert states(sweep, out)[4:] == ["running", "queued"]
     Path("hold-6").unlink()
@@ -100,18 +101,18 @@ def test_a_task_of_several_trials_outlives_a_crash_and_warnings(sweep, slurm):
     Path("die-2").touch()
     Path("hold-3").touch()
     array = submitted(sweep("submit"))
-    wait_until(Path("held-3").exists)
+    wait_for(Path("held-3").exists)
     assert states(sweep) == ["failed", "running", "queued"]
     assert f"Job {array}_0 died" in results()[0]["reason"]
     assert job_field_of_step(slurm, f"{array}.1", "CPUs") == "2"
     Path("die-2").unlink()
     slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_0")  # as --signal=B: does
-    wait_until(lambda: endings("out/trial-0001")[0][1] == "requeued")
+    wait_for(lambda: endings("out/trial-0001")[0][1] == "requeued")
     assert states(sweep) == ["failed", "queued", "queued"]
 
     # The next warning comes too late for trial 1 to act on, and too early for trial 2.
     Path("hold-3").rename("linger-3")
-    wait_until(Path("lingering-3").exists)
+    wait_for(Path("lingering-3").exists)
     slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_0")
     assert slurm.wait(array, timeout=180) == "FAILED"
     assert states(sweep) == ["failed", "finished", "finished"]
@@ -130,7 +131,7 @@ def test_the_array_script_for_ones_own_use_and_a_cancelled_task(sweep, slurm):
     Path("hold-3").touch()
     script = support.ROOT / "slurm" / "array.sbatch"
     array = slurm.sbatch("--array=0-1", "--ntasks=1", script, "sweep.yaml")
-    wait_until(Path("held-3").exists)
+    wait_for(Path("held-3").exists)
     slurm.run("scancel", f"{array}_1")
     assert slurm.wait(array, timeout=120) == "CANCELLED"
     assert states(sweep) == ["finished", "interrupted", "pending"]

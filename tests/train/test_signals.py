@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support import PROGRAMS, ROOT, finish, hpctrain, start
+from tests.support import PROGRAMS, ROOT, finish, hpctrain, start, wait_for
 from tests.training import fit_here, flags, metrics, saved_weights, summary, uneven_shards
 
 
@@ -23,13 +23,6 @@ def settings(tmp_path):
 
 def checkpoints(run):
     return sorted(path.name for path in (run / "checkpoints").iterdir())
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def has_epochs(run, count=1):

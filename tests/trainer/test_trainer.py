@@ -25,6 +25,7 @@ def trained(data, model=None, **settings):
     return flat(model)
 
 
+@pytest.mark.slow
 def test_every_form_of_data_gives_the_same_run(tmp_path):
     path = write_h5(tmp_path / "data.h5", x=X, y=Y, a=X, b=Y)
     tensors = torch.tensor(X), torch.tensor(Y)
@@ -174,6 +175,7 @@ def test_a_lazy_model_is_completed_from_the_data():
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_mixed_precision_learns_like_float32(precision):
     settings = {"lr": 0.01, "epochs": 30, "print_loss": False}
     full = DistributedTrainer(**settings).fit((X, Y))["train_loss"]

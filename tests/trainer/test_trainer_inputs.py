@@ -161,6 +161,7 @@ def compiled_net():
     return torch.compile(small_net(), backend="aot_eager")
 
 
+@pytest.mark.slow
 def test_a_compiled_model_resumes_loads_as_a_plain_one_and_exports(tmp_path):
     settings = SGD | {"model": f"{__name__}:compiled_net", "out": tmp_path, "report": False}
     for epochs in (1, 2):

@@ -42,6 +42,7 @@ def trained(data, tmp_path):
     return fit
 
 
+@pytest.mark.slow
 def test_exports_match_predict_in_a_program_without_hpctrain(data, trained, tmp_path):
     several = {"inputs": ["field", "kind"], "targets": ["y", "z"]}
     runs = {
@@ -161,6 +162,7 @@ def test_branches_are_kept_or_else_warned_of(trained, tmp_path, capsys):
         ("Branching", "onnx", "data-dependent"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_cannot_be_exported_leaves_the_old_file(
     trained, tmp_path, capfd, model, kind, cause
 ):

@@ -12,8 +12,7 @@ from torch import nn
 from hpctrain import DistributedTrainer, InputError, Interrupted, load_model
 from hpctrain.cli.main import main
 from hpctrain.runs.lease import Lease
-from tests.support import PROGRAMS, ROOT, finish, python, start
-from tests.train.test_signals import wait_for
+from tests.support import PROGRAMS, ROOT, finish, python, start, wait_for
 from tests.training import (
     fit_here,
     flags,

@@ -67,6 +67,7 @@ def cases(tmp_path):
     return found
 
 
+@pytest.mark.slow
 def test_every_case_on_one_rank(cases, tmp_path):
     run_cases(cases, tmp_path)
     assert_gold(cases, tmp_path)

@@ -4,6 +4,7 @@ import csv
 import json
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -32,6 +33,7 @@ def test_the_job_script_beats_the_published_error_on_power_plant(tmp_path, slurm
     )
 
 
+@pytest.mark.slow
 def test_tox21_with_its_missing_labels_reaches_a_plain_loops_loss(tmp_path):
     header, *rows = csv.reader(
         shared("data/deepchem/tox21_descriptors.csv").read_text().splitlines()
