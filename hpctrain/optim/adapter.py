@@ -99,9 +99,13 @@ class GatheredAdapter(LeanOptimizer):
     def _jacobian(self, output: Tensor, trainable: list[Tensor], selector: Tensor) -> Tensor:
         def rows(selected: Tensor) -> Tensor:
             found = torch.autograd.grad(
-                output, trainable, selected,
-                retain_graph=True, allow_unused=True, is_grads_batched=selected.ndim == 2,
-            )  # fmt: skip
+                output,
+                trainable,
+                selected,
+                retain_graph=True,
+                allow_unused=True,
+                is_grads_batched=selected.ndim == 2,
+            )
             by_parameter = dict(zip(trainable, found, strict=True))
             parts = [by_parameter.get(parameter) for parameter in self.parameters]
             return _joined(parts, self.parameters, selected.numel() // len(output))

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from hpctrain._options import merged_value
 from hpctrain.errors import InputError, near_choices
+from hpctrain.models.builtins import BUILTINS
 from hpctrain.optim.lines import read_optimizer_lines
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.values import is_object
@@ -84,9 +85,10 @@ def _check_together(settings: Settings) -> None:
     for first, second in ALTERNATIVES:
         if is_set(first) and is_set(second):
             raise InputError(f"Set {first} or {second}, not both.")
-    for name in ("model_args",) if settings.model == "mlp" else ("hidden", "activation"):
-        if is_set(name):
-            instead = "hidden and activation" if settings.model == "mlp" else "model_args"
+    own = BUILTINS[settings.model].settings if settings.model in BUILTINS else ("model_args",)
+    for name in ("model_args", *(name for entry in BUILTINS.values() for name in entry.settings)):
+        if name not in own and is_set(name):
+            instead = " and ".join(own)
             raise InputError(f"{name} has no effect on the model {settings.model}. Use {instead}.")
     if len(settings.window) not in (0, 2):
         raise InputError("window takes two numbers: the steps in and the steps out, such as 4 1.")
@@ -117,10 +119,10 @@ def _resolved(settings: Settings) -> dict[str, object]:
         source, _, member = getattr(settings, name).rpartition(":")
         if source.endswith(".py") and not is_object(source):
             update[name] = f"{_absolute(source)}:{member}"
-    if settings.standardize is None:
-        update["standardize"] = settings.model == "mlp"
-    if settings.dtype is None and settings.model == "mlp":
-        update["dtype"] = "float32"
+    builtin = BUILTINS.get(settings.model)
+    for name, value in {"standardize": False, **(builtin.defaults if builtin else {})}.items():
+        if getattr(settings, name) is None:
+            update[name] = value
     if settings.batch_size is None and settings.num_batches is None:
         update["batch_size"] = DEFAULT_BATCH_SIZE
     if settings.optimizer_file:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from hpctrain._options import LOSSES
+from hpctrain.models.builtins import BUILTINS
 from hpctrain.settings.values import (
     Count,
     Counts,
@@ -66,7 +67,7 @@ class Settings(BaseModel):
     workers: Natural = _free(0, "Readers on each rank that work ahead of the model.")
     per_rank: bool = _setting(False, "In Python, each rank brings its own data.")
 
-    model: Annotated[str, one_of("mlp", or_code=True)] = _setting(
+    model: Annotated[str, one_of(*BUILTINS, or_code=True)] = _setting(
         "mlp", "mlp, or a factory named as file.py:name or package.module:name.", "Model"
     )
     model_args: Keywords = _setting({}, "KEY=VALUE keywords for the factory.")

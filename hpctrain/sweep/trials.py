@@ -8,6 +8,7 @@ from pathlib import Path
 
 from hpctrain._options import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, as_list, whole_number
 from hpctrain.errors import InputError, blaming, near_choices
+from hpctrain.models.builtins import BUILTINS
 from hpctrain.optim.lines import (
     OptimizerLine,
     keys_of,
@@ -200,7 +201,7 @@ def _optimizers(settings: Settings) -> list[OptimizerLine]:
     try:
         return parse_optimizers(settings.optimizer)
     except InputError as unknown:
-        if settings.model == "mlp":
+        if settings.model in BUILTINS:
             raise
         try:
             find("model", settings.model)

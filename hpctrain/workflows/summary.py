@@ -5,7 +5,7 @@ import socket
 import sys
 from dataclasses import asdict
 
-import hpctrain
+from hpctrain._version import __version__
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.models.scaled import State
 from hpctrain.train.job import Job
@@ -61,7 +61,7 @@ def standing(job: Job) -> State:
 
 def versions() -> dict[str, str]:
     loaded = (sys.modules.get(name) for name in ("torch", "numpy", "h5py", "mpi4py", "horovod"))
-    found = {"hpctrain": hpctrain.__version__, "python": platform.python_version()}
+    found = {"hpctrain": __version__, "python": platform.python_version()}
     found |= {module.__name__: str(module.__version__) for module in loaded if module}
     if mpi := sys.modules.get("mpi4py.MPI"):
         vendor, numbers = mpi.get_vendor()
