@@ -1,10 +1,11 @@
-"""The one checker of what users type: numbers, truths, names and `key=value` words.
+"""The one checker of what users type: numbers, truths, paths and `key=value` words.
 
 Optimizer lines, schedules, settings and sweeps all read their values here, so that a spelling which
 works in one works in all. Values may come as text or as Python values.
 """
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from numbers import Real
 from pathlib import Path
 
 from hpctrain.errors import InputError, did_you_mean, file_errors
+from hpctrain.log import logger
 from hpctrain.units import format_size
 
 Value = bool | int | float | str
@@ -25,12 +27,34 @@ REGRESSION_LOSSES = ("mse", "mae", "huber")
 CLASSIFICATION_LOSSES = ("cross_entropy", "bce")
 LOSSES = (*REGRESSION_LOSSES, *CLASSIFICATION_LOSSES)
 MAX_FILE_BYTES = 16 << 20
+_MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095  # Linux's
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?", re.ASCII)
 _TRUTH = {
     **dict.fromkeys(["true", "t", "yes", "on", "1"], True),
     **dict.fromkeys(["false", "f", "no", "off", "0"], False),
 }
+
+
+def checked_path(text: str) -> str:
+    """The path or pattern with its `~` expanded, unless no file could ever have it."""
+    if not text or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):  # no bytes spell these
+        raise InputError(f"{text!r} cannot be the name of a file or folder.")
+    path = os.path.expanduser(text)  # noqa: PTH111 (pathlib would also tidy a pattern)
+    if path.startswith("~") and not os.path.lexists(path.partition("/")[0]):
+        raise InputError(f"{text} starts in the home of a user whom this machine does not know.")
+    encoded = os.fsencode(path)
+    if len(encoded) > _MAX_PATH_BYTES or max(map(len, encoded.split(b"/"))) > _MAX_NAME_BYTES:
+        raise InputError(f"{text[:60]}... is too long for the name of a file or folder.")
+    if not path.startswith("/"):
+        working_directory()
+    return path if not path.startswith("~") else f"./{path}"
+
+
+def working_directory() -> Path:
+    """Where relative paths start. It may have been removed under a shell that is still in it."""
+    with file_errors("Cannot find the working directory", "Change to a folder that exists."):
+        return Path.cwd()
 
 
 def read_options_file(path: Path, content: str) -> bytes:
@@ -40,6 +64,19 @@ def read_options_file(path: Path, content: str) -> bytes:
     if len(found) > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than {format_size(MAX_FILE_BYTES)}. Is it that file?")
     return found
+
+
+def warn_of_repeats(pairs: Iterable[tuple[str, object]], place: str = "") -> None:
+    """One warning for each name that comes with different values, of which the last wins."""
+    by_name: dict[str, list[str]] = {}
+    for name, value in pairs:
+        by_name.setdefault(name, []).append(repr(value))
+    for name, values in by_name.items():
+        if lost := [value for value in dict.fromkeys(values) if value != values[-1]]:
+            logger.warning(
+                f"{name} is given more than once{place}. Only the last counts: {values[-1]}, "
+                f"and not {' or '.join(lost)}."
+            )
 
 
 def as_list(given: object) -> list[object]:

@@ -1,5 +1,6 @@
 """Sizes and times as people write them."""
 
+import math
 import re
 
 from hpctrain.errors import InputError
@@ -15,8 +16,9 @@ def parse_size(size: int | str) -> int:
     if match:
         number, prefix, suffix = match.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0
-        if count := int(float(number) * (1000 if suffix == "b" else 1024) ** power):
-            return count
+        count = float(number) * (1000 if suffix == "b" else 1024) ** power
+        if 1 <= count < math.inf:
+            return int(count)
     raise InputError(f"{size!r} is not a size above zero. Write it like 256MiB or 2GB.")
 
 
@@ -25,7 +27,7 @@ def parse_duration(duration: str) -> float:
     text = duration.strip().lower()
     seconds = 0.0
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
-        days, hours, minutes, rest = (int(part or 0) for part in clock.groups())
+        days, hours, minutes, rest = (float(part or 0) for part in clock.groups())
         seconds = ((days * 24 + hours) * 60 + minutes) * 60 + rest
     elif re.fullmatch(f"(?:{_TIME_PART})+", text):
         seconds = sum(float(n) * _SECONDS[unit[0]] for n, unit in re.findall(_TIME_PART, text))

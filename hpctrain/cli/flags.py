@@ -9,8 +9,10 @@ from typing import Any
 
 import psutil
 
+from hpctrain._options import as_list
 from hpctrain.errors import InputError
-from hpctrain.settings.checking import overlaid
+from hpctrain.settings.checking import make_settings, overlaid
+from hpctrain.settings.idle import warn_of_idle_settings
 from hpctrain.settings.schema import Settings, sections
 
 _IN_WORDS = ("optimizer", "schedule", "memory_budget")
@@ -31,20 +33,22 @@ def add_settings(parser: argparse.ArgumentParser, only: Iterable[str] | None = N
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, object]:
-    """The flags over the file."""
+    """The flags. For a command that takes all settings, they are laid over its file and checked."""
     flags = {
         name: value for name, value in vars(arguments).items() if name in Settings.model_fields
     }
     for name in flags:
-        if _origin(name) is dict:
-            flags[name] = _mapping(name, flags[name])
-        elif isinstance(flags[name], list) and flags[name] == ["none"]:
+        if flags[name] == ["none"]:
             flags[name] = [] if name == "hidden" else "none"
-    if not getattr(arguments, "config", None):
+    if "config" not in arguments:
         return flags
-    from hpctrain.settings.yaml_file import read_settings
+    if arguments.config:
+        from hpctrain.settings.yaml_file import read_settings
 
-    return overlaid(read_settings(arguments.config), flags)
+        flags = overlaid(read_settings(arguments.config), flags)
+    settings = make_settings(flags)
+    warn_of_idle_settings([settings])
+    return settings.model_dump(exclude_unset=True)
 
 
 def default_text(name: str) -> str:
@@ -73,25 +77,30 @@ def _options(name: str, with_default: bool) -> dict[str, Any]:
         "help": f"{field.description} [{default}]" if default else field.description,
     }
     if _origin(name) is dict:
-        return options | {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
+        return options | {"nargs": "+", "action": _ExtendMapping, "metavar": "KEY=VALUE"}
     if _origin(name) is list or name in _IN_WORDS:
         return options | {"nargs": "*" if name == "hidden" else "+"}
     if field.annotation in (bool, bool | None):
-        return options | {"nargs": "?", "const": True, "metavar": "true|false"}
+        return options | {"nargs": "?", "const": "true", "metavar": "true|false"}
     return options
 
 
-def _mapping(name: str, words: list[str]) -> dict[str, object]:
-    """From `a=1 b=[2,3]`, or from one YAML or JSON mapping."""
-    from hpctrain.settings.yaml_file import parse
+class _ExtendMapping(argparse.Action):
+    def __call__(
+        self, _: object, found: argparse.Namespace, words: object, flag: str | None = None
+    ) -> None:
+        pairs = [pair for word in as_list(words) for pair in _pairs(self.dest, str(word))]
+        setattr(found, self.dest, getattr(found, self.dest, {}) | dict(pairs))
+        found.as_typed += [(f"{key} of {flag}", value) for key, value in pairs]
 
-    found: dict[str, object] = {}
-    for word in words:
-        key, equals, value = word.partition("=")
-        if word.lstrip().startswith("{") and isinstance(whole := parse(word, f"--{name}"), dict):
-            found |= whole
-        elif equals and key:
-            found[key] = value if name == "lengths" else parse(value, f"--{name} {word}")
-        else:
-            raise InputError(f"--{name} takes KEY=VALUE words, not {word!r}.")
-    return found
+
+def _pairs(name: str, word: str) -> Iterable[tuple[str, object]]:
+    """From `b=[2,3]`, or from a YAML or JSON mapping."""
+    from hpctrain.settings.yaml_file import NAMING, parse
+
+    if word.lstrip().startswith("{") and isinstance(whole := parse(word, f"--{name}", name), dict):
+        return whole.items()
+    key, equals, text = word.partition("=")
+    if not (key and equals):
+        raise InputError(f"--{name} takes KEY=VALUE words, not {word!r}.")
+    return [(key, text if name in NAMING else parse(text, f"--{name} {word}", name))]

@@ -4,10 +4,12 @@ from collections.abc import Callable
 
 from hpctrain.cluster import signals
 from hpctrain.distributed.joining import join
+from hpctrain.settings.idle import warn_of_other_ranks
 
 
 def on_ranks(ranks: int | None, work: Callable[[], int | None]) -> int | None:
     """Do `work` on that many local ranks, or right here if a launcher has started this one."""
+    warn_of_other_ranks(ranks, join())
     if (ranks or 1) == 1 or join().size > 1:
         return work()
     from hpctrain.distributed.local import RanksFailed, run_on_ranks

@@ -1,14 +1,15 @@
 """Picks the command and turns its outcome into an exit status."""
 
-import argparse
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from types import ModuleType
-from typing import Any, NoReturn
 
+from hpctrain._options import warn_of_repeats
 from hpctrain._version import __version__
+from hpctrain.cli.parser import Parser
 from hpctrain.cluster import signals
 from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
@@ -30,20 +31,6 @@ _COLLECTIVE = (["fit"], ["predict"], ["check"], ["sweep", "run"])
 _RESUMABLE = (["fit"], ["sweep", "run"])
 
 
-class Parser(argparse.ArgumentParser):
-    """Takes no abbreviations, and raises an InputError where argparse would print its usage."""
-
-    def __init__(self, prog: str, description: str | None = None, **options: Any) -> None:
-        super().__init__(prog, description=description, allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments: -"):
-            flag = message.split()[2].partition("=")[0]
-            flags = (name for name in self._option_string_actions if name.startswith("--"))
-            raise InputError(f"There is no flag {flag}. {near_choices(flag, flags)}")
-        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command in `argv`, or in the process's arguments, and give its exit status."""
     words = sys.argv[1:] if argv is None else list(argv)
@@ -57,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             from hpctrain.distributed.joining import join
 
             group = join()
-        return _run(words)
+        return _run(words, group)
     except Interrupted:
         return 75
     except BrokenPipeError:
@@ -77,7 +64,7 @@ def _starts_with(words: list[str], commands: Sequence[list[str]]) -> bool:
     return any(words[: len(command)] == command for command in commands)
 
 
-def _run(words: list[str]) -> int:
+def _run(words: list[str], group: Group) -> int:
     name, *rest = words or ["--help"]
     if name == "--version":
         print(__version__)
@@ -89,9 +76,15 @@ def _run(words: list[str]) -> int:
     command = _module_of(name)
     parser = Parser(f"hpctrain {name}", description=command.__doc__)
     command.add_arguments(parser)
-    if name != "sweep":
-        return command.run(parser.parse_args(rest)) or 0
-    return command.run(*parser.parse_known_args(rest)) or 0  # the other words go to sbatch
+    if name == "sweep":
+        arguments, sbatch_words = parser.parse_known_args(rest)
+        run = partial(command.run, arguments, sbatch_words)
+    else:
+        arguments = parser.parse_args(rest)
+        run = partial(command.run, arguments)
+    if group.rank == 0:
+        warn_of_repeats(arguments.as_typed)
+    return run() or 0
 
 
 def _module_of(name: str) -> ModuleType:

@@ -83,13 +83,19 @@ _KEYS = {
 }
 
 
-def parse_schedule(text: str) -> tuple[str, dict[str, Any]]:
-    """The name and the options in words such as `cosine cooldown=50` or `cosine cooldown 1_000`."""
+def split_schedule(text: str) -> tuple[str, list[tuple[str, str]]]:
+    """The name and the pairs in words such as `cosine cooldown=50` or `cosine cooldown 1_000`."""
     name, *words = text.lower().replace("=", " ").split() or [""]
+    values = [word.replace("_", "") for word in words[1::2]]
+    return name, list(zip_longest(words[::2], values, fillvalue=""))
+
+
+def parse_schedule(text: str) -> tuple[str, dict[str, Any]]:
+    """The schedule's name and its checked options. Of a key that is repeated, the last wins."""
+    name, pairs = split_schedule(text)
     if name not in _KEYS:
         raise InputError(f"There is no schedule {name!r}. {near_choices(name, _KEYS)}")
-    values = [word.replace("_", "") for word in words[1::2]]
-    given = dict(zip_longest(words[::2], values, fillvalue=""))
+    given = dict(pairs)
     if "warmup" in given:
         raise InputError(
             f"The schedule {name} has no key 'warmup'. Set it as a setting of its own."

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hpctrain._options import LOSSES, Keys, Value, read_options_file
+from hpctrain._options import LOSSES, Keys, Value, checked_path, read_options_file
 from hpctrain.errors import InputError, blaming, listing
 from hpctrain.optim.gathered import GatheredOptimizer
 from hpctrain.optim.gathered.registry import AVERAGED, REGISTERED, check_nesterov
@@ -34,6 +34,11 @@ class OptimizerLine:
     kind: str
     options: dict[str, Value]
     loss_function: str | None = None
+
+    @property
+    def takes_lr(self) -> bool:
+        """Whether its learning rate is the setting `lr`."""
+        return "lr" in keys_of(self.kind).rules and "lr" not in self.options
 
     def __str__(self) -> str:
         pairs = [f"{key}={_written(value)}" for key, value in _values(self).items()]
@@ -57,7 +62,7 @@ def parse_optimizers(lines: Sequence[str]) -> list[OptimizerLine]:
 
 def read_optimizer_lines(path: str | os.PathLike[str]) -> list[str]:
     """The checked optimizer lines of a file of up to 16 MiB, whose other lines are ignored."""
-    content = read_options_file(Path(path), "optimizer lines from")
+    content = read_options_file(Path(checked_path(os.fspath(path))), "optimizer lines from")
     texts = enumerate(_bare_lines(content.decode("utf-8-sig", errors="replace")), start=1)
     found = {number: text for number, text in texts if _has_keyword(text)}
     if not found:

@@ -27,7 +27,7 @@ def write_run_page(folder: Path) -> Path:
     run = RunFolder(folder)
     # A run says how it ended before it lets its folder go, so the lease is looked at first.
     is_alive = is_in_use(run.path)
-    if not (summary := read_json(run.summary)):
+    if "status" not in (summary := read_json(run.summary)):
         raise InputError(f"{folder} holds no run or sweep. Give the folder that out named.")
     status, error = summary["status"], summary.get("error")
     if status == "running" and not (is_alive or is_in_use(run.path)):

@@ -9,11 +9,11 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from hpctrain._options import merged_value
-from hpctrain.errors import InputError, near_choices
+from hpctrain._options import as_float, checked_path, merged_value
+from hpctrain.errors import InputError, blaming, near_choices
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.optim.lines import read_optimizer_lines
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.schema import Settings, is_set
 from hpctrain.settings.values import is_object
 
 DEFAULT_BATCH_SIZE = 64
@@ -23,7 +23,7 @@ ALTERNATIVES = (
     ("drop_last", "allow_duplicates"),
     ("optimizer", "optimizer_file"),
 )
-_UNSET = ("none", "null", "[]", "0", "0.0", "false", "no", "off")
+_UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")
 
 
 def make_settings(given: Mapping[str, object]) -> Settings:
@@ -48,7 +48,8 @@ def overlaid(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[
     merged = dict(base)
     for pair in ALTERNATIVES:
         for name, other in (pair, pair[::-1]):
-            if str(changes.get(name)).lower() not in _UNSET:
+            change = changes.get(name)
+            if str(change).lower() not in _UNSET and as_float(change) != 0:
                 merged.pop(other, None)
     for name, value in changes.items():
         merged[name] = merged_value(merged.get(name), value)
@@ -79,15 +80,12 @@ def _explanation(error: ErrorDetails) -> str:
 
 
 def _check_together(settings: Settings) -> None:
-    def is_set(name: str) -> bool:
-        return getattr(settings, name) != Settings.model_fields[name].default
-
     for first, second in ALTERNATIVES:
-        if is_set(first) and is_set(second):
+        if is_set(settings, first) and is_set(settings, second):
             raise InputError(f"Set {first} or {second}, not both.")
     own = BUILTINS[settings.model].settings if settings.model in BUILTINS else ("model_args",)
     for name in ("model_args", *(name for entry in BUILTINS.values() for name in entry.settings)):
-        if name not in own and is_set(name):
+        if name not in own and is_set(settings, name):
             instead = " and ".join(own)
             raise InputError(f"{name} has no effect on the model {settings.model}. Use {instead}.")
     if len(settings.window) not in (0, 2):
@@ -110,15 +108,15 @@ def _check_together(settings: Settings) -> None:
 
 def _resolved(settings: Settings) -> dict[str, object]:
     update: dict[str, object] = {
-        "train": [_absolute_pattern(path) for path in settings.train],
-        "valid": [_absolute_pattern(path) for path in settings.valid],
-        "out": settings.out and _absolute(settings.out),
-        "init_from": settings.init_from and _absolute(settings.init_from),
+        "train": [_absolute_pattern("train", path) for path in settings.train],
+        "valid": [_absolute_pattern("valid", path) for path in settings.valid],
+        "out": settings.out and _absolute("out", settings.out),
+        "init_from": settings.init_from and _absolute("init_from", settings.init_from),
     }
     for name in ("model", "loss"):
         source, _, member = getattr(settings, name).rpartition(":")
         if source.endswith(".py") and not is_object(source):
-            update[name] = f"{_absolute(source)}:{member}"
+            update[name] = f"{_absolute(name, source)}:{member}"
     builtin = BUILTINS.get(settings.model)
     for name, value in {"standardize": False, **(builtin.defaults if builtin else {})}.items():
         if getattr(settings, name) is None:
@@ -133,11 +131,14 @@ def _resolved(settings: Settings) -> dict[str, object]:
     return update
 
 
-def _absolute(path: str) -> str:
-    return str(Path(path).expanduser().absolute())
+def _absolute(setting: str, path: str) -> str:
+    with blaming(setting):
+        return str(Path(checked_path(path)).absolute())
 
 
-def _absolute_pattern(path: str) -> str:
-    if Path(path).exists() or not glob.has_magic(path):
-        return _absolute(path)
-    return os.path.join(glob.escape(str(Path.cwd())), Path(path).expanduser())  # noqa: PTH118
+def _absolute_pattern(setting: str, path: str) -> str:
+    """The working directory's own name is never taken as a pattern."""
+    whole = _absolute(setting, path)
+    if os.path.lexists(whole) or not glob.has_magic(path) or path.startswith(("/", "~")):
+        return whole
+    return str(Path(glob.escape(str(Path.cwd())), path))

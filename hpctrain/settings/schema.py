@@ -7,10 +7,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from hpctrain._options import LOSSES
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.settings.values import (
+    Axis,
     Count,
     Counts,
     Duration,
-    Integer,
     Keywords,
     Natural,
     Number,
@@ -53,8 +53,8 @@ class Settings(BaseModel):
     targets: Texts = _setting(["y"], "The fields that it should give.", min_length=1)
     weights: Texts = _setting([], "A field of weights per row or element, or one for each target.")
     nan_as_missing: bool = _setting(False, "Give targets that are NaN a weight of 0.")
-    row_axis: Integer = _setting(0, "The axis that counts rows; -1 is the last.")
-    trajectory_axis: Integer | None = _setting(None, "An axis that counts trajectories.")
+    row_axis: Axis = _setting(0, "The axis that counts rows; -1 is the last.")
+    trajectory_axis: Axis | None = _setting(None, "An axis that counts trajectories.")
     window: Counts = _setting([], "K M: rows are windows of K steps in and the next M out.")
     constants: Texts = _setting([], "Fields without rows, repeated for their file or trajectory.")
     pad: Texts = _setting([], "Fields whose rows differ in length between files, to be padded.")
@@ -148,9 +148,13 @@ class Settings(BaseModel):
     backend: Annotated[str, one_of("auto", "horovod", "mpi", "torch")] = _free(
         "auto", "horovod, mpi or torch. auto is horovod if it is installed, else mpi.", "Ranks"
     )
-    ranks: Count | None = _free(None, "Start this many local ranks when there is no launcher.")
+    ranks: Annotated[Count, Field(lt=2**31)] | None = _free(
+        None, "Start this many local ranks when there is no launcher."
+    )
     parallel_processes: Count | None = _free(None, "A cap on the ranks that take rows.")
-    threads: Count | None = _free(None, "Threads on each rank. Unset, its share of the cores.")
+    threads: Annotated[Count, Field(le=4096)] | None = _free(
+        None, "Threads on each rank. Unset, its share of the cores."
+    )
     device: Annotated[str, one_of("auto", "cpu", "cuda")] = _free(
         "auto", "cpu or cuda. auto is cuda if torch sees a GPU."
     )
@@ -168,6 +172,11 @@ def _extra(name: str, key: str) -> object:
 def is_free(name: str) -> bool:
     """Whether the setting may change when a run resumes."""
     return bool(_extra(name, "free"))
+
+
+def is_set(settings: Settings, name: str) -> bool:
+    """Whether the setting differs from its default."""
+    return getattr(settings, name) != Settings.model_fields[name].default
 
 
 def sections() -> dict[str, list[str]]:

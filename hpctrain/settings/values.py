@@ -18,6 +18,12 @@ def _text(value: object) -> object:
     return fspath(value) if isinstance(value, PathLike) else value
 
 
+def _name(value: object) -> object:
+    if isinstance(text := _text(value), str) and "\0" in text:  # HDF5 would cut the name there
+        raise InputError(f"cannot be {text!r}, which holds a NUL character.")
+    return text
+
+
 def _many(value: object) -> list[object]:
     return [_text(item) for item in as_list(value)]
 
@@ -71,7 +77,7 @@ def _checked_by(parse: Callable[[str], object]) -> AfterValidator:
 
 
 def _steps_or_time(value: object) -> int | str:
-    if not (text := str(value)).isdigit():
+    if not (text := str(value)).isdecimal():
         parse_duration(text)
         return text
     if not int(text):
@@ -101,10 +107,11 @@ def is_object(value: object) -> bool:
 
 Integer = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[Integer, Field(ge=1)]
+Axis = Annotated[Integer, Field(gt=-(2**31), lt=2**31)]
 Natural = Annotated[Integer, Field(ge=0, lt=2**63)]
 Number = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 Counts = Annotated[list[Count], BeforeValidator(_numbers)]
-Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
+Text = Annotated[str, BeforeValidator(_name), Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_many)]
 Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_plain)]
 Size = Annotated[str, BeforeValidator(_words), _checked_by(parse_size)]

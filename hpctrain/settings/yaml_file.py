@@ -1,10 +1,11 @@
-"""Settings as YAML. Reading builds plain values only."""
+"""Settings as YAML. Reading builds plain values only, and takes names as they are written."""
 
 import io
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, SafeConstructor, ScalarNode, YAMLError
 
 from hpctrain._options import read_options_file
 from hpctrain.errors import InputError
@@ -12,25 +13,62 @@ from hpctrain.errors import InputError
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 32
 
+# The settings that name files or fields, where `007`, `1.10` or `true` is no number or truth.
+# The schema knows them too, but a sweep's status has no time to import it.
+NAMING = (
+    *("train", "valid", "out", "init_from", "optimizer_file"),
+    *("inputs", "targets", "weights", "constants", "pad", "lengths"),
+)
+# The types that stay text under each key. A sweep's `slurm` has names and flags.
+_AS_WRITTEN: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(NAMING, (bool, int, float)),
+    "slurm": (int, float),
+}
+
+
+class _Unquoted(NamedTuple):
+    """A word that YAML takes for a number, a truth or a date."""
+
+    text: str
+    value: object
+
+
+class _KeepingText(SafeConstructor):
+    def unquoted(self, node: ScalarNode) -> _Unquoted:
+        try:
+            value = SafeConstructor.yaml_constructors[node.tag](self, node)
+        except (ValueError, LookupError):  # as for 2025-31-01, which only looks like a date
+            value = None
+        return _Unquoted(str(node.value), value)
+
+
+for _type in ("bool", "int", "float", "timestamp"):
+    _KeepingText.add_constructor(f"tag:yaml.org,2002:{_type}", _KeepingText.unquoted)
+
+
+def setting_name(key: str) -> str:
+    """Files may spell it with capitals and dashes."""
+    return key.lower().replace("-", "_")
+
 
 def read_settings(path: Path) -> dict[str, object]:
     """The file's mapping, with its keys in lower case and with underscores for dashes."""
     found = parse(read_options_file(path, "the settings file"), str(path))
     if not isinstance(found, dict | None):
         raise InputError(f"{path} must hold lines such as `batch_size: 128`, with that space.")
-    settings = {str(key).lower().replace("-", "_"): value for key, value in (found or {}).items()}
+    settings = {setting_name(key): value for key, value in (found or {}).items()}
     if len(settings) < len(found or {}):
         raise InputError(f"{path} gives a setting twice, in different spellings. Keep one.")
     return settings
 
 
-def parse(content: str | bytes, source: str) -> object:
-    """The plain value that this YAML holds. `source` names it in messages."""
+def parse(content: str | bytes, source: str, setting: str | None = None) -> object:
+    """The plain value of one setting, or else a mapping of them. `source` is for messages."""
     try:
-        return _bounded(_yaml().load(content), source, [MAX_VALUES], 0)
+        return _Copier(source).copy(_yaml().load(content), setting)
     except RecursionError:
         raise InputError(f"{source} is nested more than {MAX_DEPTH} deep.") from None
-    except YAMLError as error:
+    except (YAMLError, TypeError, ValueError, OverflowError) as error:  # also odd keys and escapes
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
         hint = " Indent with spaces." if "\\t" in problem else ""
@@ -48,18 +86,45 @@ def to_text(values: Mapping[str, object]) -> str:
 
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _KeepingText
     yaml.width = 1000
     yaml.representer.sort_base_mapping_type_on_output = False
     return yaml
 
 
-def _bounded(value: object, source: str, left: list[int], depth: int) -> object:
-    """A copy without shared parts, since a few aliases can stand for billions of values."""
-    left[0] -= 1
-    if left[0] < 0 or depth > MAX_DEPTH:
-        raise InputError(f"{source} has over {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
-    if isinstance(value, dict):
-        return {key: _bounded(item, source, left, depth + 1) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_bounded(item, source, left, depth + 1) for item in value]
-    return value if isinstance(value, bool | int | float | str | None) else str(value)
+class _Copier:
+    """Makes plain values without shared parts, since a few aliases can stand for billions."""
+
+    def __init__(self, source: str) -> None:
+        self._source, self._values = source, 0
+
+    def copy(self, value: object, setting: str | None, depth: int = 0) -> object:
+        """`setting` is the one that the value belongs to, or None if its keys are settings."""
+        self._values += 1
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(
+                f"{self._source} has over {MAX_VALUES:,} values or {MAX_DEPTH} levels."
+            )
+        if isinstance(value, dict):
+            found = {}
+            for written, item in value.items():
+                key = written.text if isinstance(written, _Unquoted) else str(written)
+                owner = setting_name(key) if setting in (None, "sweep") else setting
+                found[key] = self.copy(item, owner, depth + 1)
+            if len(found) < len(value):
+                raise InputError(f"{self._source} gives a key twice, once in quotes. Keep one.")
+            return found
+        if isinstance(value, list):
+            return [self.copy(item, setting, depth + 1) for item in value]
+        if isinstance(value, _Unquoted):
+            return _meaning(value, setting)
+        return None if value is None else str(value)
+
+
+def _meaning(word: _Unquoted, setting: str | None) -> object:
+    if not isinstance(word.value, bool | int | float):
+        return word.text
+    # A number that prints as it was written loses nothing, and stored sweeps hold it as a number.
+    is_exact = not isinstance(word.value, bool) and str(word.value) == word.text
+    is_name = type(word.value) in _AS_WRITTEN.get(setting or "", ())
+    return word.text if is_name and not is_exact else word.value

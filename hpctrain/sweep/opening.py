@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+from hpctrain._options import checked_path, working_directory
 from hpctrain.errors import InputError, blaming, listing
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
@@ -43,9 +44,10 @@ def _out(path: Path, source: dict[str, object]) -> Path:
             "it with `hpctrain fit --config`."
         )
     out = source.get("out")
-    if type(out) not in (str, int) or not str(out) or "\0" in str(out):
+    if not isinstance(out, str | int | float) or out == "":
         raise InputError(f"{path}: Set out to a folder for the sweep, as in `out: runs/sweep`.")
-    return Path(str(out)).expanduser().absolute()
+    with blaming(f"{path}: out"):
+        return Path(checked_path(str(out))).absolute()
 
 
 def _is_current(stored: Sweep, source: dict[str, object], to_train: bool) -> bool:
@@ -56,7 +58,7 @@ def _is_current(stored: Sweep, source: dict[str, object], to_train: bool) -> boo
         return True
     from hpctrain.optim.lines import read_optimizer_lines
 
-    return stored.directory == str(Path.cwd()) and all(
+    return stored.directory == str(working_directory()) and all(
         read_optimizer_lines(name) == lines for name, lines in stored.optimizer_files.items()
     )
 

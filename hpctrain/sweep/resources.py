@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hpctrain._options import as_list, whole_number
+from hpctrain._options import as_list, warn_of_repeats, whole_number
 from hpctrain.errors import InputError
 
 Options = dict[str, str | None]  # by sbatch's long name, with None for a bare flag
@@ -56,9 +56,7 @@ class Resources:
     @classmethod
     def of(cls, section: object) -> "Resources":
         """From the `slurm` section of a sweep's file."""
-        if not isinstance(section, dict):
-            raise InputError("slurm must map sbatch's options to values, as in `{ntasks: 4}`.")
-        given = {str(key).lstrip("-").replace("_", "-"): value for key, value in section.items()}
+        given = dict(_named(section))
         setup, srun = (_lines(name, given.pop(name, None)) for name in ("setup", "srun"))
         most, packed = (_count(n, given.pop(n, None)) for n in ("max-running", "trials-per-task"))
         options: Options = {}
@@ -93,7 +91,7 @@ class Resources:
 
 def parse_words(words: Sequence[str]) -> Options:
     """Options as sbatch's own command line takes them."""
-    options: Options = {}
+    pairs: list[tuple[str, str | None]] = []
     left = [word for word in words if word != "--"]
     while left:
         word = left.pop(0)
@@ -109,8 +107,23 @@ def parse_words(words: Sequence[str]) -> Options:
             )
         if value is None and left and not left[0].startswith("-"):
             value = left.pop(0)
-        options |= _checked(name, value)
-    return options
+        pairs += _checked(name, value).items()
+    warn_of_repeats((f"--{name}", value) for name, value in pairs)
+    return dict(pairs)
+
+
+def warn_of_repeated_options(section: object) -> None:
+    """YAML lets `p` and `partition`, or `mail_type` and `mail-type`, stand side by side."""
+    warn_of_repeats(_named(section), " under slurm")
+
+
+def _named(section: object) -> list[tuple[str, object]]:
+    if not isinstance(section, dict):
+        raise InputError("slurm must map sbatch's options to values, as in `{ntasks: 4}`.")
+    names = (str(key).lstrip("-").replace("_", "-") for key in section)
+    return [
+        (_LONG_NAMES.get(name, name), v) for name, v in zip(names, section.values(), strict=True)
+    ]
 
 
 def _checked(name: str, value: str | None) -> Options:

@@ -15,6 +15,7 @@ from hpctrain.log import logger
 from hpctrain.report.page import as_text
 from hpctrain.runs.folder import read_json
 from hpctrain.runs.lease import Lease, is_in_use
+from hpctrain.settings.idle import warn_of_other_ranks
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 from hpctrain.sweep.states import Queue, new_summary, own_files, survey
@@ -60,6 +61,7 @@ class _Turn:
             if (status := group.run_on_root(self._begin)) is not None:
                 return status
             settings = group.run_on_root(lambda: settings_of(self._sweep, self._number))
+            warn_of_other_ranks(settings.ranks, group)
             work = partial(_fit, RunSpec(settings, started=started), self._trial)
             if group.size == 1 and (ranks := settings.ranks or 1) > 1:
                 run_on_ranks(ranks, work)

@@ -4,25 +4,33 @@ import json
 import math
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from hpctrain._options import CLASSIFICATION_LOSSES, REGRESSION_LOSSES, as_list, whole_number
+from hpctrain._options import (
+    CLASSIFICATION_LOSSES,
+    REGRESSION_LOSSES,
+    as_list,
+    whole_number,
+    working_directory,
+)
 from hpctrain.errors import InputError, blaming, near_choices
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.optim.lines import (
     OptimizerLine,
-    keys_of,
     parse_optimizers,
     read_optimizer_lines,
     with_option,
 )
 from hpctrain.report.page import METRICS
 from hpctrain.settings.checking import make_settings, overlaid, require_setting
+from hpctrain.settings.idle import warn_of_idle_settings
 from hpctrain.settings.schema import Settings, is_free
 from hpctrain.settings.user_code import find
+from hpctrain.settings.yaml_file import setting_name
 from hpctrain.sweep.folder import Sweep, trial_name
 from hpctrain.sweep.ranges import Range, draw
-from hpctrain.sweep.resources import Resources
+from hpctrain.sweep.resources import Resources, warn_of_repeated_options
 
 MAX_TRIALS = 100_000
 _OPTIONS = ("samples", "sampler", "sample_seed", "metric", "slurm")
@@ -53,11 +61,13 @@ def make_sweep(source: dict[str, object], out: Path) -> Sweep:
     paths += [str(code) for name in ("model", "loss") for code in all_of(name) if ":" in str(code)]
     if not all(path.startswith(("/", "~")) for path in paths):
         # Counted from out, so that a project may move as a whole.
-        identity["the working directory, seen from out,"] = os.path.relpath(Path.cwd(), out)
+        identity["the working directory, seen from out,"] = os.path.relpath(
+            working_directory(), out
+        )
     files = {str(path) for path in all_of("optimizer_file")} - {"none", "null"}
     sweep = Sweep(
         out=out,
-        directory=str(Path.cwd()),
+        directory=str(working_directory()),
         source=source,
         settings=settings,
         identity=identity,
@@ -69,9 +79,10 @@ def make_sweep(source: dict[str, object], out: Path) -> Sweep:
         slurm=options.get("slurm", {}),
     )
     Resources.of(sweep.slurm)
-    _check_trials(sweep)
+    warn_of_repeated_options(sweep.slurm)
+    warn_of_idle_settings(_checked_trials(sweep))
     if json.loads(json.dumps(source)) != source:
-        raise InputError("A mapping has a key that is not text, or a value is NaN. Quote it.")
+        raise InputError("A value is NaN, which cannot be stored. Quote it.")
     return sweep
 
 
@@ -81,7 +92,7 @@ def _space(given: object) -> dict[str, object]:
     space = {}
     for written, values in given.items():
         name, dot, rest = str(written).partition(".")
-        name = name.lower().replace("-", "_")
+        name = setting_name(name)
         if (key := f"{name}{dot}{rest.lower() if name == 'optimizer' else rest}") in space:
             raise InputError(f"sweep gives {key} twice, in different spellings. Keep one.")
         space[key] = values
@@ -174,8 +185,8 @@ def settings_of(sweep: Sweep, number: int) -> Settings:
     return settings.model_copy(update={"optimizer": lines[0] if len(lines) == 1 else lines})
 
 
-def _check_trials(sweep: Sweep) -> None:
-    """All that can be found without opening the data or building a model."""
+def _checked_trials(sweep: Sweep) -> Iterator[Settings]:
+    """Each one's settings, checked as far as they can be without the data or the model."""
     parsed: dict[str, list[OptimizerLine]] = {}
     for number in range(sweep.count):
         values = ", ".join(f"{key}={value}" for key, value in sweep.values(number).items())
@@ -184,8 +195,9 @@ def _check_trials(sweep: Sweep) -> None:
             if (text := str(settings.optimizer)) not in parsed:
                 parsed[text] = _optimizers(settings)
             _require_score(settings, parsed[text], sweep.metric)
+        yield settings
     optimizers = (line for lines in parsed.values() for line in lines)
-    if "lr" in sweep.keys and not any(map(_takes_lr, optimizers)):
+    if "lr" in sweep.keys and not any(line.takes_lr for line in optimizers):
         raise InputError(
             "Sweeping lr has no effect, since each optimizer has its own or takes none. "
             "Sweep optimizer.lr, or another optimizer.KEY."
@@ -208,10 +220,6 @@ def _optimizers(settings: Settings) -> list[OptimizerLine]:
         except InputError as error:
             raise InputError(f"{unknown} {error}") from None
     return parse_optimizers(settings.optimizer)
-
-
-def _takes_lr(line: OptimizerLine) -> bool:
-    return "lr" in keys_of(line.kind).rules and "lr" not in line.options
 
 
 def _require_score(settings: Settings, optimizers: list[OptimizerLine], metric: str | None) -> None:

@@ -23,6 +23,13 @@ Each is a flag (`--hidden 64 64`), a line of YAML (`hidden: [64, 64]`) and a key
 Flags win over the file, and `none` unsets a value. Relative paths start from the working directory.
 Sizes are written like `256MiB`, and times like `90s`, `10m`, `1h30m` or `01:30:00`.
 
+Names of files and fields are taken as written, so `007`, `1.10` and `2025-01-31` need no quotes.
+The values of `model_args` are typed as YAML types them, and quotes keep them text.
+
+A warning names a flag or a `KEY=VALUE` key that is given twice with different values, of which the
+last wins. So it does a setting that the others leave without effect, such as `keep_best` without
+`patience`, or `ranks` under a launcher that has started another number.
+
 Those marked ↻ may change when a run resumes.
 """
 

@@ -1,0 +1,70 @@
+"""Settings that are valid, but that the others leave without an effect. They get a warning."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+
+from hpctrain._options import as_list, warn_of_repeats
+from hpctrain.distributed.group import Group
+from hpctrain.errors import InputError
+from hpctrain.log import logger
+from hpctrain.optim.factors import split_schedule
+from hpctrain.optim.lines import OptimizerLine, parse_optimizers, uses_jacobian
+from hpctrain.settings.schema import Settings, is_set
+from hpctrain.settings.values import is_object
+
+# Each setting that only tunes another, and that other one.
+_NEEDS = {
+    "split_seed": "valid_fraction",
+    "activation": "hidden",
+    "batch_step": "schedule",
+    "keep_best": "patience",
+    "checkpoint_every": "out",
+    "keep_checkpoints": "out",
+    "max_requeues": "out",
+}
+
+
+def warn_of_idle_settings(runs: Iterable[Settings]) -> None:
+    """For one run, or for the trials of a sweep, where it is enough to have an effect in one."""
+    idle: dict[str, str] = {}
+    working: set[str] = set()
+    schedules = set()
+    for settings in runs:
+        reasons = _reasons(settings)
+        idle |= {name: reason for name, reason in reasons.items() if is_set(settings, name)}
+        working |= Settings.model_fields.keys() - reasons.keys()
+        if settings.schedule and not is_object(settings.schedule):
+            schedules.add(settings.schedule)
+    for name in sorted(idle.keys() - working):
+        logger.warning(f"{name} has no effect {idle[name]}.")
+    for schedule in sorted(schedules):
+        warn_of_repeats(split_schedule(schedule)[1], " in the schedule")
+
+
+def warn_of_other_ranks(ranks: int | None, group: Group) -> None:
+    """The ranks that a launcher has started win over the setting."""
+    if group.rank == 0 and group.size > 1 and ranks not in (None, group.size):
+        logger.warning(f"ranks is {ranks}, but the launcher has started {group.size}, which count.")
+
+
+def _reasons(settings: Settings) -> dict[str, str]:
+    """The settings that would have no effect, each with words that say why."""
+    found = {
+        name: f"without {need}" for name, need in _NEEDS.items() if not getattr(settings, need)
+    }
+    if lines := _known_lines(*map(str, as_list(settings.optimizer))):
+        if not any(line.takes_lr for line in lines):
+            found["lr"] = "here, since each optimizer has its own or takes none"
+        own = ["mse" if uses_jacobian(line.kind) else line.loss_function for line in lines]
+        if all(own) and settings.loss not in own:
+            found["loss"] = "on the updates, since each optimizer has its own. It is only reported"
+    return found
+
+
+@lru_cache(maxsize=1024)  # a sweep's trials mostly share them
+def _known_lines(*texts: str) -> list[OptimizerLine]:
+    """No lines for an object, or for a type that the model's file has yet to register."""
+    with suppress(InputError):
+        return parse_optimizers(texts)
+    return []
