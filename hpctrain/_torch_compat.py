@@ -3,7 +3,7 @@
 Where the name is only a faster way, a release that lacks it gets the public way.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from functools import partial
 from inspect import unwrap
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 T = TypeVar("T")
+Hooks = dict[int, Callable[[Tensor], Tensor | None]]
 
 # By this attribute, a fused optimizer offers GradScaler to unscale the gradients itself.
 OFFER_TO_UNSCALE = "_step_supports_amp_scaling"
@@ -75,6 +76,24 @@ def map_tensors(change: Callable[[Tensor], Tensor], structure: T) -> T:
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor]:
     """For code in which a module's attributes are too slow."""
     return module.__dict__.get("_buffers") or dict(module.named_buffers(recurse=False))
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own, also those that are None. torch has no public way to list them."""
+    passing = module._non_persistent_buffers_set
+    return {name: buffer for name, buffer in module._buffers.items() if name not in passing}
+
+
+def gradient_hooks(parameter: Tensor) -> tuple[Hooks, Hooks]:
+    """The very tables of the hooks that run before and after `.grad` is set."""
+    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+
+
+def call_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:
+    """The very tables of all hooks that a call of these modules would run, global ones too."""
+    names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    tables = [getattr(torch.nn.modules.module, f"_global_{name}") for name in names]
+    return tables + [getattr(module, f"_{name}") for module in modules for name in names]
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

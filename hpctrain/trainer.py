@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from hpctrain.builders import models
+from hpctrain.builders.descriptions import describe_given
 from hpctrain.builders.fields import roles_of, trained_lengths
 from hpctrain.builders.fitness import require_fitting_rows
 from hpctrain.builders.jobs import make_loss
@@ -22,6 +23,7 @@ from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.scaled import ScaledModel, State
+from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.run_spec import Callback, RunSpec
@@ -71,6 +73,7 @@ class DistributedTrainer:
         self._group = join(comm)
         self.rank, self.size = self._group.rank, self._group.size
         self._scaled: ScaledModel | None = None
+        self._loss_state: State = {}
         with failing_together(self._group):
             self._spec = RunSpec.of(
                 {"model": model, **settings},
@@ -91,10 +94,12 @@ class DistributedTrainer:
         """
         group = join(changes.get("comm"))
         with failing_together(group), borrowing_generators():
-            saved = group.run_on_root(lambda: model_file.read_model(os.fspath(path), quiet=True))
+            saved = model_file.read_on_root(group, os.fspath(path), quiet=True)
             changes = {"out": path, **({} if model is None else {"model": model}), **changes}
             trainer = cls(**overlaid(saved["settings"], changes))
+            describe_given(trainer._spec)  # before loading changes the model
             trainer._scaled = models.restore_model(saved, trainer._spec)
+            trainer._loss_state = saved.get("loss", {})
         return trainer
 
     @property
@@ -108,7 +113,10 @@ class DistributedTrainer:
         Data is paths, a ShardedDataset, a tuple or dict of arrays, a map-style Dataset, or a
         TrainDataBase or TestDataBase. Without any, the settings `train` and `valid` name it.
         """
-        spec = replace(self._spec, started=time.monotonic()).with_paths(train=train, valid=valid)
+        spec = replace(
+            self._spec, started=time.monotonic(), descriptions=describe_given(self._spec)
+        )
+        spec = spec.with_paths(train=train, valid=valid)
         ranks = spec.settings.ranks or 1
         if ranks > 1 and self.size == 1 and not self._group.borrowed:
             return self._fit_on_local_ranks(ranks, spec, train, valid)
@@ -117,6 +125,7 @@ class DistributedTrainer:
         seen = self._group.allgather(job.scaled.columns)
         job.scaled.columns = next(filter(None, seen), [])
         self._spec, self._scaled = spec, job.scaled
+        self._loss_state = {} if (loss := job.task.loss.module) is None else weights_of(loss)
         return job.progress.columns()
 
     def evaluate(self, data: object) -> dict[str, float]:
@@ -128,6 +137,8 @@ class DistributedTrainer:
             settings = spec.settings
             choices = {} if is_object(settings.optimizer) else optimizer_choices(spec)
             loss = make_loss(main_loss(spec, choices), settings, device)
+            if self._loss_state and loss.module is not None:
+                load_weights(loss.module, self._loss_state)
             lengths = trained_lengths(roles_of(settings), scaled)
             loader = LoaderBuilder(spec, runtime, dtype, loss).for_one_pass(data, lengths)
             require_fitting_rows(scaled, loss, loader, self._group)
@@ -160,6 +171,7 @@ class DistributedTrainer:
         work = partial(_fit_as_a_local_rank, spec, train, valid, self._scaled)
         saved, states, history = run_on_ranks(ranks, work)
         self._spec = spec.changed(dtype=saved["settings"]["dtype"])
+        self._loss_state = saved["loss"]
         with borrowing_generators():
             self._scaled = models.restore_model(
                 saved, self._spec, self._scaled.model if self._scaled else None
@@ -185,13 +197,14 @@ def _fit_as_a_local_rank(
 ) -> tuple[State, list[State], History]:
     spec, job = fit(spec, join(), train, valid, scaled)
     states = [thing.state_dict() for thing in _stateful_objects(spec)]
-    return model_file.describe(job.scaled, spec.settings), states, job.progress.columns()
+    return model_file.describe(job.task, spec.settings), states, job.progress.columns()
 
 
 def _stateful_objects(spec: RunSpec) -> list[Any]:
     given = [
         *_several(spec.objects.get("optimizer", ())),
         *_several(spec.objects.get("schedule", ())),
+        spec.objects.get("loss"),
     ]
     return [
         thing for thing in given if hasattr(thing, "state_dict") and not isinstance(thing, type)

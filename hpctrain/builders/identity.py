@@ -8,6 +8,8 @@ from hpctrain.builders.optimizers import optimizer_choices
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.models.scaled import State
 from hpctrain.optim.lines import OptimizerLine
+from hpctrain.runs import saving
+from hpctrain.runs.folder import KNOWN_BY, RunFolder
 from hpctrain.settings.schema import is_free
 from hpctrain.units import parse_size
 
@@ -22,6 +24,10 @@ def identity_of(builder: JobBuilder) -> State:
     choices = optimizer_choices(spec).values()
     if all(isinstance(choice, OptimizerLine) for choice in choices):
         found["optimizer"] = "; ".join(map(str, choices))
+    if source := spec.settings.init_from:  # which may have been moved, trained on or removed since
+        checksum = saving.checksum(RunFolder(source).model)
+        found["the source of init_from"] = {KNOWN_BY: [source, checksum] if checksum else [source]}
+    found |= builder.descriptions
     found["a transform"] = spec.transform is not None
     found["the version of the row order"] = ORDER_VERSION
 

@@ -7,19 +7,20 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from hpctrain._torch_compat import uncompiled_name
 from hpctrain.builders.survey import Labels, first_row, measure_scales
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.errors import InputError, near_choices
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State
+from hpctrain.models.state import evaluating, load_weights
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
+from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 
 _MOST_CLASSES = 1_000_000
@@ -76,7 +77,8 @@ def new_model(
 ) -> ScaledModel:
     """The user's `model` or else the built-in one, made ready for this data. Collective."""
     settings = spec.settings
-    is_lazy = model is not None and any(map(nn.parameter.is_lazy, model.parameters()))
+    tensors = () if model is None else chain(model.parameters(), model.buffers())
+    is_lazy = any(map(nn.parameter.is_lazy, tensors))
     if model is not None and not (settings.standardize or is_lazy):
         return ScaledModel(model)
     row = first_row(train, group)
@@ -85,18 +87,20 @@ def new_model(
         outputs = _output_shapes(settings.model, row, loss, labels)
         model = _builtin(settings, [values.shape[1:] for values in row.inputs], outputs)
     elif is_lazy:
-        model.eval()(*row.inputs)
-        model.train()
+        with evaluating(model):
+            Forward(ScaledModel(model), torch.device("cpu"))(row.inputs)
     if settings.standardize:
-        integers_too, targets_too = not traits_of(model).takes_indices, not loss.classifies
-        scaled = ScaledModel(model, *measure_scales(train, group, row, integers_too, targets_too))
+        integers_too = not traits_of(model).takes_indices
+        scaled = ScaledModel(model, *measure_scales(train, group, row, integers_too, loss))
     else:
         scaled = ScaledModel(model)
     scaled.note_inputs(row.inputs)
     return scaled
 
 
-def restore_model(saved: State, spec: RunSpec, model: nn.Module | None = None) -> ScaledModel:
+def restore_model(
+    saved: State, spec: RunSpec, model: nn.Module | None = None, resizes_buffers: bool = True
+) -> ScaledModel:
     """The spec's model, unless one is given, with the saved weights and scaling."""
     settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
     if model is None and (model := own_model(spec)) is None:
@@ -105,14 +109,29 @@ def restore_model(saved: State, spec: RunSpec, model: nn.Module | None = None) -
                 f"The saved model is {saved['settings']['model']}, and not the {settings.model}."
             )
         model = _builtin(settings, [column.shape for column in columns], saved["output_shapes"])
-    input_scales = [Scale(**scale) if scale else None for scale in saved["input_scales"]]
-    target_scales = [Scale(**scale) if scale else None for scale in saved["target_scales"]]
-    scaled = ScaledModel(model, input_scales, target_scales, columns)
-    convert(scaled, settings.dtype or saved["settings"]["dtype"])
-    ours, theirs = model.state_dict(), saved["weights"]
-    _require_fit({uncompiled_name(name): value for name, value in ours.items()}, theirs)
-    model.load_state_dict({name: theirs[uncompiled_name(name)] for name in ours})
+    scaled = ScaledModel(
+        model,
+        [Scale(**scale) if scale else None for scale in saved["input_scales"]],
+        [Scale(**scale) if scale else None for scale in saved["target_scales"]],
+        columns,
+        saved.get("fields"),
+    )
+    scaled = in_dtype(scaled, settings.dtype or saved["settings"]["dtype"])
+    load_weights(model, saved["weights"], resizes_buffers)
+    if settings.model in BUILTINS and saved["settings"]["model"] == settings.model:
+        for name in BUILTINS[settings.model].settings:
+            if (theirs := saved["settings"][name]) != getattr(settings, name):
+                raise InputError(f"The saved weights were trained with {name} {theirs}. Set that.")
     return scaled
+
+
+def in_dtype(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
+    """Its model is converted in place, and gets scales that suit it."""
+    convert(scaled.model, dtype_name)
+    dtype = getattr(torch, dtype_name)
+    inputs = [scale.to_dtype(dtype) if scale else None for scale in scaled.input_scales]
+    targets = [scale.to_dtype(dtype) if scale else None for scale in scaled.target_scales]
+    return ScaledModel(scaled.model, inputs, targets, scaled.columns, scaled.fields)
 
 
 def _builtin(settings: Settings, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> nn.Module:
@@ -140,16 +159,6 @@ def _output_shapes(name: str, row: MicroBatch, loss: Loss, labels: Labels) -> li
     if loss.kind == "classes" and (most := max(shape[0] for shape in outputs)) > _MOST_CLASSES:
         raise InputError(f"The label {most - 1} is out of range. Number the classes from 0.")
     return outputs
-
-
-def _require_fit(ours: State, theirs: State) -> None:
-    def shape(weights: State, name: str) -> object:
-        return list(getattr(weights[name], "shape", ())) if name in weights else "absent"
-
-    known = [n for n in ours | theirs if not (n in ours and nn.parameter.is_lazy(ours[n]))]
-    if differing := [name for name in known if shape(ours, name) != shape(theirs, name)]:
-        details = (f"{n} is {shape(theirs, n)} there and {shape(ours, n)} here" for n in differing)
-        raise InputError(f"The saved weights belong to another model: {listing(details, 3)}.")
 
 
 def _require_arguments(factory: object, name: str, arguments: Mapping[str, object]) -> None:

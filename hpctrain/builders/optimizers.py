@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from torch.optim import Optimizer
 
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.log import logger
 from hpctrain.models.scaled import State
 from hpctrain.optim.adapter import GatheredAdapter
-from hpctrain.optim.averaged import make_averaged
+from hpctrain.optim.averaged import make_averaged, parameters_of
 from hpctrain.optim.distributed import DistributedOptimizer, require_plain_steps
 from hpctrain.optim.gathered import GatheredOptimizer, Kalman
 from hpctrain.optim.gathered.coupled import CoupledFilters
@@ -22,9 +24,11 @@ from hpctrain.optim.lines import OptimizerLine, gathered_class, keys_of, parse_o
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.settings.values import is_object
+from hpctrain.tasks.losses import Loss
 
 # A module says which optimizer updates it through this attribute.
 INDEX_ATTRIBUTE = "optimizer_index"
+_FOREIGN = "The optimizer holds parameters that are not the model's. Make it anew."
 
 # An optimizer line, an optimizer object, or a factory of one.
 Choice = Any
@@ -36,10 +40,6 @@ class Assigned(NamedTuple):
     optimizer: Optimizer
     loss_function: str | None
     description: str
-
-    @property
-    def parameters(self) -> list[Tensor]:
-        return parameters_of(self.optimizer)
 
     @property
     def has_rate(self) -> bool:
@@ -69,15 +69,19 @@ def build_optimizers(
     spec: RunSpec,
     choices: Mapping[int, Choice],
     model: nn.Module,
+    of_loss: Mapping[str, Tensor],
     group: Group,
     updates: int | None,
 ) -> list[Assigned]:
+    """The first that the trainer makes also gets the parameters `of_loss`. Collective."""
     owned = _assign(choices, model, spec.settings.optimizer_of)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no trainable parameters.")
+    made_here = (number for number, one in choices.items() if not isinstance(one, Optimizer))
+    offered = owned | {number: {**owned[number], **of_loss} for number in islice(made_here, 1)}
     built = []
     for number, choice in choices.items():
-        if not (optimizer := _build(choice, owned[number], spec.settings.lr, group, updates)):
+        if not (optimizer := _build(choice, offered[number], spec.settings.lr, group, updates)):
             continue
         require_plain_steps(optimizer)
         _require_holding(optimizer, number, owned)
@@ -89,6 +93,35 @@ def build_optimizers(
         description = name if len(choices) == 1 else f"{number} {name}, on {count:,} parameters"
         built.append(Assigned(optimizer, choice.loss_function if is_line else None, description))
     return _with_filters_coupled(built, updates)
+
+
+def learned_by(loss: Loss, model: nn.Module) -> dict[str, Tensor]:
+    """The loss's own parameters. Those of a network inside it, as in a perceptual loss, are not."""
+    if loss.module is None:
+        return {}
+    found: dict[str, Tensor] = dict(loss.module.named_parameters("loss", recurse=False))
+    for name, child in loss.module.named_children():
+        if isinstance(child, nn.ParameterList | nn.ParameterDict):
+            found |= child.named_parameters(f"loss.{name}")
+    of_model = set(model.parameters())
+    return {name: parameter for name, parameter in found.items() if parameter not in of_model}
+
+
+def check_ownership(named: Mapping[str, Tensor], assigned: list[Assigned], group: Group) -> None:
+    """`named` has the parameters of the model and of the loss."""
+    held = {parameter for one in assigned for parameter in parameters_of(one.optimizer)}
+    if not held <= set(named.values()):
+        raise InputError(_FOREIGN)
+    idle = [
+        name
+        for name, parameter in named.items()
+        if parameter.requires_grad and parameter not in held
+    ]
+    if idle and group.rank == 0:
+        logger.warning(
+            f"The loss has parameters that no optimizer updates: {listing(idle, 4)}. To train "
+            "them, pass an optimizer that holds them. Otherwise freeze them."
+        )
 
 
 def _with_filters_coupled(built: list[Assigned], updates: int | None) -> list[Assigned]:
@@ -161,10 +194,6 @@ def _require_holding(
             raise InputError(_shared(shared[0], sorted([number, other])))
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _assign(
     choices: Mapping[int, Choice], model: nn.Module, patterns: Mapping[str, int]
 ) -> dict[int, dict[str, Tensor]]:
@@ -197,8 +226,8 @@ def _claims(
     parts: dict[str, list[Tensor]] = {n: list(m.parameters()) for n, m in model.named_modules()}
     parts |= {name: [parameter] for name, parameter in model.named_parameters()}
     claimed = [(parameters_of(s), n) for n, s in choices.items() if isinstance(s, Optimizer)]
-    if not set(model.parameters()).issuperset(p for held, _ in claimed for p in held):
-        raise InputError("The optimizer holds parameters that are not the model's. Make it anew.")
+    if any(set(model.parameters()).isdisjoint(held) for held, _ in claimed) and len(choices) == 1:
+        raise InputError(_FOREIGN)
     for pattern, number in patterns.items():
         if not (names := [name for name in parts if fnmatchcase(name, pattern)]):
             raise InputError(

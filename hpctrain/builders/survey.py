@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
-from operator import add
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,9 +13,10 @@ from hpctrain.cluster import signals
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.loaders.weights import spread
-from hpctrain.models.scaled import Scale
+from hpctrain.log import logger
+from hpctrain.models.scaled import Member, Scale, dwarfs
 from hpctrain.tasks.losses import LabelRange, Loss
 from hpctrain.tasks.moments import Moments
 
@@ -23,6 +24,7 @@ T = TypeVar("T")
 Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities
 
 _VALUES_AT_ONCE = 1 << 18
+_MOST_GUESSED_CLASSES = 100
 # A short pass is worth finishing after a signal, because then there is something to save.
 _SECONDS_AFTER_SIGNAL = 2.0
 
@@ -44,37 +46,75 @@ def first_row(loader: Loader, group: Group) -> MicroBatch:
 
 
 def measure_scales(
-    loader: Loader, group: Group, row: MicroBatch, integers_too: bool, targets_too: bool
+    loader: Loader, group: Group, row: MicroBatch, integers_too: bool, loss: Loss
 ) -> tuple[list[Scale | None], list[Scale | None]]:
     """The scales of the inputs and of the targets, with None for those that stay as they are."""
+    conversion = loader.batching.conversion
+    loader = loader.converting(replace(conversion, exact_inputs=EVERY, exact_targets=EVERY))
     members = (*row.inputs, *row.targets)
-    scaled = []
-    for index, values in enumerate(members):
-        is_input = index < len(row.inputs)
-        if not isinstance(values, Tensor) or values.is_complex() or not (is_input or targets_too):
-            continue
-        if values.is_floating_point() or (is_input and integers_too):
-            scaled.append(index)
+    wanted = [_is_real(v) and (v.is_floating_point() or integers_too) for v in row.inputs]
+    wanted += _scaled_targets(loader, group, row, loss)
+    scaled = [index for index, is_wanted in enumerate(wanted) if is_wanted]
 
-    def of_batch(batch: MicroBatch) -> list[Moments]:
-        values, weights = (
-            (*batch.inputs, *batch.targets),
-            (None,) * len(batch.inputs) + batch.weights,
-        )
+    def of_batch(batch: MicroBatch) -> list[_Statistics]:
+        values = (*batch.inputs, *batch.targets)
+        weights = (None,) * len(batch.inputs) + batch.weights
         for index in scaled:
             if values[index].shape[1:] != members[index].shape[1:]:
                 raise InputError("standardize needs rows of one shape. Set it to false.")
-        return [_moments(values[index], weights[index]) for index in scaled]
+        return [_Statistics.of(values[index], weights[index]) for index in scaled]
 
-    total = _pass(loader, group, row, of_batch, add)
     scales: list[Scale | None] = [None] * len(members)
-    for index, moments in zip(scaled, total, strict=False):
-        dtype = loader.batching.conversion.dtype
-        mean, deviation = (
-            torch.tensor(v, dtype=dtype) for v in (moments.mean, moments.deviation())
-        )
-        scales[index] = Scale(mean, deviation.where(deviation > 0, 1))
+    total = _pass(loader, group, row, of_batch, _Statistics.joined)
+    for index, statistics in zip(scaled, total, strict=False):
+        scales[index] = statistics.scale(conversion.dtype)
     return scales[: len(row.inputs)], scales[len(row.inputs) :]
+
+
+class _Statistics(NamedTuple):
+    moments: Moments
+    has_more_digits: bool  # than float32
+
+    @classmethod
+    def of(cls, values: Tensor, weights: Tensor | None) -> "_Statistics":
+        counted = None if weights is None else (spread(weights, values.shape) > 0).cpu().numpy()
+        has_more_digits = values.dtype in (torch.float64, torch.int32, torch.int64)
+        return cls(Moments.of(values.cpu().double().numpy(), counted), has_more_digits)
+
+    def joined(self, other: "_Statistics") -> "_Statistics":
+        return _Statistics(self.moments + other.moments, self.has_more_digits)
+
+    def scale(self, dtype: torch.dtype) -> Scale:
+        mean, deviation = torch.tensor(self.moments.mean), torch.tensor(self.moments.deviation())
+        varies = torch.tensor(self.moments.squares > 0)
+        is_wide = self.has_more_digits and dwarfs(mean[varies], deviation[varies])
+        return Scale.of(mean, deviation, dtype, is_wide)
+
+
+def _is_real(values: Member) -> bool:
+    return isinstance(values, Tensor) and not values.is_complex()
+
+
+def _scaled_targets(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> list[bool]:
+    """A user's loss does not say whether it takes labels, so the targets' values must."""
+    wanted = [_is_real(v) and v.is_floating_point() and not loss.classifies for v in row.targets]
+    if loss.kind != "own" or not any(wanted):
+        return wanted
+
+    def of_batch(batch: MicroBatch) -> list[_Extent]:
+        pairs = zip(batch.targets, wanted, strict=True)
+        return [
+            _Extent.of(v, loss.ignored_label) if is_wanted else _Extent() for v, is_wanted in pairs
+        ]
+
+    extents = _pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
+    wanted = [w and not extent.are_labels() for w, extent in zip(wanted, extents, strict=True)]
+    if any(wanted) and group.rank == 0:
+        logger.warning(
+            "With standardize, your loss gets outputs and targets in scaled units, around 0. If it "
+            "needs them as stored, such as positive, set standardize to false."
+        )
+    return wanted
 
 
 def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group) -> Labels:
@@ -101,6 +141,12 @@ class _Extent(NamedTuple):
             return cls()
         return cls(known.min().item(), known.max().item(), bool((known % 1).any()))
 
+    def are_labels(self) -> bool:
+        """Whether they look like probabilities, signs, or the numbers of classes."""
+        if self.has_fractions:
+            return self.lowest >= 0 and 0.5 < self.highest <= 1
+        return self.lowest >= -1 and self.highest <= _MOST_GUESSED_CLASSES
+
     def joined(self, other: "_Extent") -> "_Extent":
         lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
         return _Extent(lowest, highest, self.has_fractions or other.has_fractions)
@@ -124,11 +170,6 @@ def _labels(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> Labels
                 f"this loss they must {wanted}."
             )
     return ranges
-
-
-def _moments(values: Tensor, weights: Tensor | None) -> Moments:
-    counted = None if weights is None else (spread(weights, values.shape) > 0).cpu().numpy()
-    return Moments.of(values.cpu().double().numpy(), counted)
 
 
 def _pass(

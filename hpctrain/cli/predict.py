@@ -44,7 +44,7 @@ def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
 
     group = join()
     group.run_on_root(lambda: require_target(arguments.file, arguments.run, arguments.data))
-    saved = group.run_on_root(lambda: model_file.read_model(arguments.run))
+    saved = model_file.read_on_root(group, arguments.run)
     fresh = dict.fromkeys((*_OF_THE_MACHINE, "out", "per_rank"))
     spec = RunSpec.of(overlaid(saved["settings"] | fresh, given))
     with running(spec.settings, group) as runtime:

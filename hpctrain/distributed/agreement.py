@@ -1,16 +1,25 @@
-"""Makes every rank's tensors equal to rank 0's."""
+"""Makes every rank's tensors equal to rank 0's, and tells whether they are."""
 
 from collections.abc import Mapping
 from itertools import zip_longest
+from typing import TypeVar
 
+import deflate
 import torch
 from torch import Tensor
 
+from hpctrain._torch_compat import map_tensors
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
 
+T = TypeVar("T")
+
+# Larger tensors travel on their own and in pieces, so that no rank needs room for a second copy.
+_SMALL_BYTES, _PIECE_BYTES = 1 << 16, 1 << 22
+
 
 def require_same_layout(group: Group, tensors: Mapping[str, Tensor]) -> None:
+    """Refuse tensors that differ from rank 0's in name, shape, type or being frozen."""
     mine = [
         f"{name} of shape {list(t.shape)} and {t.dtype}{'' if t.requires_grad else ', frozen'}"
         for name, t in tensors.items()
@@ -28,18 +37,55 @@ def require_same_layout(group: Group, tensors: Mapping[str, Tensor]) -> None:
     group.run_on_all(compare)
 
 
-def broadcast_tensors(group: Group, tensors: Mapping[str, Tensor]) -> None:
-    if group.size == 1 or not tensors:
+def broadcast(group: Group, state: T | None) -> T:
+    """Rank 0's tensors and plain values, nested at will. The other ranks get them on the CPU."""
+    large: list[Tensor] = []
+
+    def outline(tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or tensor.nbytes <= _SMALL_BYTES:
+            return tensor.detach().cpu().clone()  # a view would drag its whole storage along
+        large.append(tensor)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    def allocate(tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            large.append(tensor := torch.empty(tensor.shape, dtype=tensor.dtype))
+        return tensor
+
+    if group.size == 1:
+        return group.bcast(state)
+    outlined = group.bcast(None if group.rank else map_tensors(outline, state))
+    received = map_tensors(allocate, outlined) if group.rank else outlined
+    for tensor in large:
+        for piece in _bytes_of(tensor).split(_PIECE_BYTES):
+            content = group.bcast(None if group.rank else piece.numpy())
+            if group.rank:
+                piece.numpy()[:] = content
+    return received if state is None or group.rank else state
+
+
+def broadcast_parameters(group: Group, parameters: Mapping[str, Tensor]) -> None:
+    """In place, for parameters that have the same layout on all ranks."""
+    if group.size == 1:
         return
-    # As bytes, which carry any dtype.
-    payload = [_bytes_of(t).numpy() for t in tensors.values()] if group.rank == 0 else None
-    payload = group.bcast(payload)
-    if group.rank:
-        for tensor, content in zip(tensors.values(), payload, strict=True):
-            if tensor.numel():
-                tensor.detach().copy_(torch.from_numpy(content).view(tensor.dtype).view_as(tensor))
+    small = [tensor for tensor in parameters.values() if tensor.nbytes <= _SMALL_BYTES]
+    large = [[tensor] for tensor in parameters.values() if tensor.nbytes > _SMALL_BYTES]
+    for tensors in (small, *large):
+        for ours, theirs in zip(tensors, broadcast(group, tensors), strict=True):
+            if ours is not theirs:
+                ours.detach().copy_(theirs)
+
+
+def digest(tensor: Tensor) -> int:
+    """A checksum of the values' bits, which costs about as much as reading them."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.detach().to_sparse().coalesce().values()
+    return deflate.crc32(_bytes_of(tensor).numpy().data)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().cpu().contiguous().view(-1)
-    return flat.view(torch.uint8) if len(flat) else torch.empty(0)
+    """A view, if the tensor is contiguous and on the CPU."""
+    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    if len(flat) < 2:  # whose stride may be anything
+        flat = flat.as_strided(flat.shape, (1,))
+    return flat.view(torch.uint8)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import accumulate
 
@@ -36,6 +36,10 @@ class GradientExchange(ABC):
         """Let this rank's part be zeros."""
 
     @abstractmethod
+    def has_gradients(self) -> bool:
+        """Whether this rank has used any parameter."""
+
+    @abstractmethod
     def finish(self, stats: Sequence[float]) -> list[float]:
         """Sum the gradients over the ranks, and return the sums of the numbers that ride along."""
 
@@ -46,6 +50,14 @@ class GradientExchange(ABC):
     @abstractmethod
     def deliver(self, factor: float) -> None:
         """Set each `.grad` to its sum times `factor`, or to None if no rank used the parameter."""
+
+    @abstractmethod
+    def admit(self, parameters: Iterable[Tensor]) -> None:
+        """Let these take part from the next step on, if they do not yet. All ranks must alike."""
+
+    @abstractmethod
+    def sums(self) -> dict[Tensor, Tensor]:
+        """After `finish`, each used parameter's summed gradient, which may be changed in place."""
 
     def destinations(self) -> dict[Tensor, Tensor]:
         """Where a pass without autograd may write each parameter's gradient, if anywhere."""
@@ -63,6 +75,12 @@ class FlatExchange(GradientExchange):
         self._all, self._backend, self._stats = list(parameters), backend, stats
         self._lay_out([parameter for parameter in self._all if parameter.requires_grad])
 
+    def admit(self, parameters: Iterable[Tensor]) -> None:
+        known = set(self._all)
+        new = [parameter for parameter in parameters if parameter not in known]
+        self._all += new
+        self._frozen += new
+
     def admit_unfrozen(self) -> None:
         """Make room for parameters that have become trainable, as they must on all ranks alike."""
         if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
@@ -71,12 +89,11 @@ class FlatExchange(GradientExchange):
 
     def start(self) -> None:
         self.admit_unfrozen()
-        self._is_delivered = False
         for parameter in self.parameters:
             parameter.grad = None
 
     def collect(self) -> None:
-        self._is_delivered, self._used = False, []
+        self._used = []
         views, gradients = [], []
         for parameter, view in zip(self.parameters, self._views, strict=True):
             gradient = parameter.grad
@@ -93,7 +110,7 @@ class FlatExchange(GradientExchange):
         copy_each(views, gradients)
 
     def abandon(self) -> None:
-        self._is_delivered, self._used = False, [False] * len(self.parameters)
+        self._used = [False] * len(self.parameters)
         self.values.zero_()
 
     def destinations(self) -> dict[Tensor, Tensor]:
@@ -101,6 +118,9 @@ class FlatExchange(GradientExchange):
 
     def count_as_written(self) -> None:
         self._used = [True] * len(self.parameters)
+
+    def has_gradients(self) -> bool:
+        return any(self._used)
 
     def finish(self, stats: Sequence[float]) -> list[float]:
         if self._tail_array is not None:  # numpy is several times faster at this
@@ -123,15 +143,15 @@ class FlatExchange(GradientExchange):
     def deliver(self, factor: float) -> None:
         if factor != 1:
             self.values.mul_(factor)
-        all_are_used = 0 not in self._users
-        if self._is_delivered and all_are_used:  # each `.grad` is still its view
-            return
         for parameter, view, users in zip(self.parameters, self._views, self._users, strict=True):
             if not users:
                 parameter.grad = None
-            else:
+            elif parameter.grad is not view:
                 parameter.grad = view if self._views_fit else view.to(parameter)
-        self._is_delivered = all_are_used and self._views_fit
+
+    def sums(self) -> dict[Tensor, Tensor]:
+        pairs = zip(self.destinations().items(), self._users, strict=True)
+        return {parameter: view for (parameter, view), users in pairs if users}
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
         chosen = set(parameters)
@@ -153,7 +173,6 @@ class FlatExchange(GradientExchange):
         pairs = self.destinations().items()
         self._views_fit = all((p.dtype, p.device) == (view.dtype, view.device) for p, view in pairs)
         self._used, self._users = [False] * len(parameters), [0.0] * len(parameters)
-        self._is_delivered = False
         self._all_reduce: AllReduce = self._backend.all_reduce(buffer)
 
 

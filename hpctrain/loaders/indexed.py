@@ -4,8 +4,9 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
+import deflate
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,10 +17,12 @@ from hpctrain.data.batch import Batch
 from hpctrain.data.order import Epoch
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Batching, Loader, Place
-from hpctrain.loaders.micro_batch import MicroBatch, Steps
+from hpctrain.loaders.loader import PROBED_ROWS, Batching, Loader, Place
+from hpctrain.loaders.micro_batch import MicroBatch, Steps, unmasked
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.scaled import Member
+
+_MOST_BYTES_CHECKED = 1 << 30  # a larger array may well be a file's map
 
 
 class Request(NamedTuple):
@@ -76,7 +79,14 @@ class ArrayLoader(IndexedLoader):
         sample = self._rows(self._numbers[:: max(1, self.rows // 64)])
         for values in sample.members():
             digest.update(_as_bytes(values))
-        return {"rows": self.rows, "sample of the values": digest.hexdigest()}
+        found: dict[str, str | int] = {
+            "rows": self.rows,
+            "sample of the values": digest.hexdigest(),
+        }
+        for number, values in enumerate(self._arrays.members(), 1):
+            if values.nbytes <= _MOST_BYTES_CHECKED and _is_contiguous_array(values):
+                found[f"checksum of member {number}"] = deflate.crc32(values.view(np.uint8).data)
+        return found
 
     def _fetch(self, requests: Iterable[Request]) -> Steps:
         return ([self._rows(numbers) for numbers in request.rows] for request in requests)
@@ -98,9 +108,15 @@ def whole_arrays(given: MicroBatch) -> MicroBatch:
 def _as_array(values: Member) -> np.ndarray | Tensor:
     """numpy picks rows faster, and shares a tensor's memory."""
     if not isinstance(values, Tensor):
-        return np.asarray(values)
+        return np.asarray(unmasked(values))
     values = values.detach().resolve_conj()
     return values.numpy() if values.is_cpu and values.dtype != torch.bfloat16 else values
+
+
+def _is_contiguous_array(values: np.ndarray | Tensor) -> TypeGuard[np.ndarray]:
+    return (
+        isinstance(values, np.ndarray) and values.flags.c_contiguous and not values.dtype.hasobject
+    )
 
 
 def _as_bytes(values: np.ndarray | Tensor) -> bytes:
@@ -127,6 +143,11 @@ class DatasetLoader(IndexedLoader):
         )
         return iter(workers)
 
+    def _probe(self) -> Iterable[MicroBatch]:
+        numbers = self._numbers[:: max(1, self.rows // PROBED_ROWS)][:PROBED_ROWS]
+        (batches,) = self._fetch([Request([numbers[i : i + 1] for i in range(len(numbers))], 0, 0)])
+        return batches
+
 
 class _WholeSteps(Dataset[list[MicroBatch]]):
     """A dataset whose items are whole steps, seeded by their place and not by who loads them."""
@@ -147,8 +168,16 @@ class _WholeSteps(Dataset[list[MicroBatch]]):
 
 def _stack(items: list[Member]) -> Member:
     try:
-        return default_collate(items)
+        return default_collate(list(map(_unmasked_item, items)))
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"The dataset's items do not stack ({error}). Give a collate_fn."
         ) from None
+
+
+def _unmasked_item(item: Member) -> Member:
+    if type(item) in (tuple, list):
+        return type(item)(map(_unmasked_item, item))
+    if type(item) is dict:
+        return {name: _unmasked_item(member) for name, member in item.items()}
+    return unmasked(item)

@@ -2,10 +2,12 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 
 from hpctrain.data import ShardedDataset
@@ -14,6 +16,7 @@ from hpctrain.data.fields import lengths_name
 from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
+from hpctrain.loaders.digits import warn_of_lost_digits
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, Steps, on_device
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.scaled import as_tuple
@@ -27,6 +30,7 @@ class Place(NamedTuple):
 
 
 _ALONE = Place(0, 1)
+PROBED_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,24 @@ class Loader(ABC):
         shorter.rows = min(rows, self.rows)
         return shorter
 
+    def converting(self, conversion: Conversion) -> Self:
+        """The same rows through another conversion."""
+        other = copy.copy(self)
+        other.batching = replace(self.batching, conversion=conversion)
+        return other
+
     def fingerprint(self) -> dict[str, str | int]:
-        return {"rows": self.rows}
+        """What tells this data from other data. Members that are drawn anew each time cannot."""
+        found: dict[str, str | int] = {"rows": self.rows}
+        first, second = (_checksums(self._probe()) for _ in range(2))
+        for number, (checksum, again) in enumerate(zip(first, second, strict=False), 1):
+            if checksum == again:
+                found[f"sample of member {number}"] = checksum
+        return found
+
+    def _probe(self) -> Iterable[MicroBatch]:
+        """A few rows, the same on any ranks."""
+        return self._sample(PROBED_ROWS, 1, _ALONE)
 
     @abstractmethod
     def _steps(self, epoch: int, start: int) -> Steps: ...
@@ -127,10 +147,25 @@ class Loader(ABC):
         batching, conversion = self.batching, self.batching.conversion
         for step, raw in enumerate(self._steps(epoch, start), start):
             batches = [conversion.tensors(batch) for batch in raw]
+            if (epoch, step, batching.rank) == (1, 0, 0) and raw:
+                warn_of_lost_digits(raw[0], batches[0], batching.roles)
             if transform := batching.transform:
                 seed_place(batching.seed, "transform", epoch, step, batching.rank)
                 batches = [conversion.tensors(_transformed(batch, transform)) for batch in batches]
             yield [conversion.masked(batch) for batch in batches]
+
+
+def _checksums(batches: Iterable[MicroBatch]) -> list[str]:
+    """One for each member, in few digits, since another processor may compute it differently."""
+    sums: dict[int, float] = defaultdict(float)
+    for number, batch in enumerate(batches):
+        for index, member in enumerate(batch.members()):
+            if isinstance(member, torch.Tensor) and member.layout == torch.strided:
+                member = member.detach().cpu().real.double().numpy()
+            if isinstance(member, np.ndarray) and member.dtype.kind in "fiub":
+                values = np.nan_to_num(member.ravel().astype(np.float64), posinf=0, neginf=0)
+                sums[index] += float(values @ np.sin(np.arange(len(values)) + 0.7 * number + 1))
+    return [f"{total:.4g}" for total in sums.values()]
 
 
 def _transformed(micro_batch: MicroBatch, transform: Callable[..., object]) -> MicroBatch:
@@ -183,7 +218,8 @@ class ShardLoader(Loader):
             return
         # A small stretch stays in memory for the next epoch. Only the latest is kept.
         if rows not in self._stretches:
-            self._stretches = {rows: self.data.subset(rows.start, rows.stop)}
+            self._stretches.clear()  # in place, as this loader's copies share it
+            self._stretches[rows] = self.data.subset(rows.start, rows.stop)
         stretch, readers = self._stretches[rows], self.batching.workers
         for batch in stretch.batches(at_once, shuffle=False, rank=0, size=1, readers=readers):
             yield self.batching.roles.split(batch, len(batch.index))

@@ -1,7 +1,8 @@
 """From a batch in any of the forms that users bring to tensors that the model and loss take."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from torch import Tensor
 from hpctrain.data.fields import lengths_name
 from hpctrain.errors import InputError, near_choices
 from hpctrain.loaders.weights import without_missing, without_padding
-from hpctrain.models.scaled import Member, Members, as_tuple
+from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple
 
+EVERY = range(sys.maxsize)  # position
 _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
@@ -102,17 +104,42 @@ class FieldRoles:
 
 @dataclass(frozen=True)
 class Conversion:
-    """Floats take the model's dtype. Integers stay, unless they are targets of a regression."""
+    """Floats take the model's dtype. Integers stay, unless they are targets of a regression.
+
+    The inputs and targets at the `exact` positions keep all their digits instead.
+    """
 
     dtype: torch.dtype
     float_targets: bool = False
     nan_as_missing: bool = False
+    exact_inputs: Container[int] = ()
+    exact_targets: Container[int] = ()
+
+    def for_model(self, scaled: ScaledModel) -> "Conversion":
+        """Its wide scales subtract their mean first, and only then round."""
+        inputs, targets = (
+            [index for index, scale in enumerate(scales) if scale and scale.is_wide]
+            for scales in (scaled.input_scales, scaled.target_scales)
+        )
+        return replace(self, exact_inputs=inputs, exact_targets=targets)
 
     def tensors(self, raw: MicroBatch) -> MicroBatch:
-        inputs = tuple([self._tensor(values) for values in raw.inputs])
-        targets = tuple([self._tensor(values, self.float_targets) for values in raw.targets])
-        weights = tuple([w if w is None else self._tensor(w, to_float=True) for w in raw.weights])
-        return MicroBatch(inputs, targets, weights, raw.rows)
+        inputs, targets = [], []
+        for index, values in enumerate(raw.inputs):
+            inputs.append(self._tensor(values, False, index in self.exact_inputs))
+        for index, values in enumerate(raw.targets):
+            targets.append(self._tensor(values, self.float_targets, index in self.exact_targets))
+        weights = [w if w is None else self._tensor(w, True, False) for w in raw.weights]
+        return MicroBatch(tuple(inputs), tuple(targets), tuple(weights), raw.rows)
+
+    def with_rounded_targets(self, exact: MicroBatch) -> MicroBatch:
+        """A batch whose targets were all kept exact, as `tensors` would have given it."""
+        targets = list(exact.targets)
+        for index, values in enumerate(targets):
+            is_float = isinstance(values, Tensor) and values.dtype in _PLAIN_FLOATS
+            if is_float and index not in self.exact_targets:
+                targets[index] = values.to(self.dtype)
+        return exact._replace(targets=tuple(targets))
 
     def masked(self, batch: MicroBatch) -> MicroBatch:
         """With a weight and a value of zero wherever a target is missing."""
@@ -123,7 +150,7 @@ class Conversion:
             targets[i], weights[i] = without_missing(target, weights[i], self.nan_as_missing)
         return MicroBatch(batch.inputs, tuple(targets), tuple(weights), batch.rows)
 
-    def _tensor(self, values: Member, to_float: bool = False) -> Member:
+    def _tensor(self, values: Member, to_float: bool, exact: bool) -> Member:
         if isinstance(values, np.ndarray):
             values = _from_array(values)
         elif isinstance(values, Tensor):
@@ -134,13 +161,24 @@ class Conversion:
         if dtype.is_complex:
             dtype = torch.complex128 if self.dtype == torch.float64 else torch.complex64
         elif to_float or dtype in _PLAIN_FLOATS:
-            dtype = self.dtype
+            own = dtype if dtype.is_floating_point else torch.float64
+            dtype = torch.promote_types(own, self.dtype) if exact else self.dtype
         # Always a copy in torch's own memory: the rounding of a matrix product depends on the
         # alignment, and a model or transform that works in place must not change the data.
         return values.clone() if dtype is values.dtype else values.to(dtype)
 
 
+def unmasked(values: Member) -> Member:
+    """With NaN for the masked values of a masked array, which numpy and torch would uncover."""
+    if not isinstance(values, np.ma.MaskedArray):
+        return values
+    if not np.ma.is_masked(values):
+        return values.data
+    return np.ma.filled(values.astype(np.promote_types(values.dtype, np.float32)), np.nan)
+
+
 def _from_array(array: np.ndarray) -> Tensor:
+    array = unmasked(array)
     kind = array.dtype.kind
     if kind not in "fiubc":
         raise InputError(f"A model takes numbers, and the data holds {array.dtype}, such as text.")

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import count, islice
 from numbers import Integral
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Batching, Loader, Place
+from hpctrain.loaders.loader import PROBED_ROWS, Batching, Loader, Place
 from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.scaled import Member, Members, rows_of
@@ -91,6 +92,11 @@ class OwnBatchLoader(Loader):
         self._seed(0, -1)
         batches = self._source.sample(self.batching.size, most and min(most, self.rows))
         return (_slice(batch, place) for batch in self._drawn(batches, 0))
+
+    def _probe(self) -> Iterable[MicroBatch]:
+        with suppress(NotImplementedError, TypeError):  # training alone never needed `sample`
+            return list(islice(super()._probe(), PROBED_ROWS))
+        return []
 
     def _drawn(self, batches: Batches, epoch: int) -> Iterator[MicroBatch]:
         remaining = iter(batches)

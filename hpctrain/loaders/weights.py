@@ -26,8 +26,11 @@ def spread(weights: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def without_padding(shape: Sequence[int], lengths: ArrayLike, weights: ArrayLike | None) -> Tensor:
-    """Weights for a target of this shape, which are zero past each row's length."""
-    is_real = torch.arange(shape[1]) < torch.as_tensor(lengths).reshape(-1, 1)
+    """Weights for a target of this shape, which are zero past each row's or step's length."""
+    lengths = torch.as_tensor(lengths)
+    has_steps = len(shape) > 2 and tuple(lengths.shape) == tuple(shape[:2])
+    lengths = lengths if has_steps else lengths.reshape(-1)
+    is_real = torch.arange(shape[lengths.ndim]) < lengths[..., None]
     if weights is None:
         return is_real
     return spread(is_real, shape) * spread(torch.as_tensor(weights), shape)

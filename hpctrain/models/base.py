@@ -6,8 +6,19 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor, nn
 
 Shape = Sequence[int]
-# From the inputs and the one target to the sum of squared errors. It writes that sum's gradients.
-FastBackward = Callable[[Sequence[Tensor], Tensor], float]
+
+
+class FastBackward(NamedTuple):
+    """A model's way around autograd.
+
+    Attributes:
+        run: From the inputs and the one target to the sum of squared errors. It writes that sum's
+            gradients.
+        is_current: Whether the model is still as it was when this was made.
+    """
+
+    run: Callable[[Sequence[Tensor], Tensor], float]
+    is_current: Callable[[], bool]
 
 
 class Traits(NamedTuple):

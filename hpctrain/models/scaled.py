@@ -14,6 +14,9 @@ Member = Any
 Members = tuple[Member, ...]
 State = dict[str, Any]  # as `state_dict` gives it: tensors and plain values, nested at will
 
+# Below this ratio of mean to deviation, float32 rounds values by under 0.0001 deviations.
+_WIDE_RATIO = 1000
+
 
 class InputSpec(NamedTuple):
     """What one row of an input is like."""
@@ -33,12 +36,31 @@ class Scale(nn.Module):
         self.register_buffer("mean", mean)
         self.register_buffer("deviation", deviation)
 
+    @classmethod
+    def of(cls, mean: Tensor, deviation: Tensor, dtype: torch.dtype, is_wide: bool) -> "Scale":
+        """For a model of `dtype`. A wide one keeps its mean in float64."""
+        deviation = deviation.to(dtype)
+        return cls(mean.to(torch.float64 if is_wide else dtype), deviation.where(deviation > 0, 1))
+
+    def to_dtype(self, dtype: torch.dtype) -> "Scale":
+        is_wide = self.mean.dtype == torch.float64 and dwarfs(self.mean, self.deviation)
+        return Scale.of(self.mean, self.deviation, dtype, is_wide)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether original units have more digits than the model's, and need them."""
+        return self.mean.dtype != self.deviation.dtype
+
     def forward(self, values: Tensor) -> Tensor:
         buffers = own_buffers(self)  # a module's attributes are slow for a step of 100 us
-        return (values - buffers["mean"]).div_(buffers["deviation"])
+        mean, deviation = buffers["mean"], buffers["deviation"]
+        if mean.dtype is deviation.dtype:
+            return (values - mean).div_(deviation)
+        return (values.to(mean.dtype) - mean).to(deviation.dtype).div_(deviation)
 
     def undo(self, values: Tensor) -> Tensor:
-        return values * self.deviation + self.mean
+        spread = values * self.deviation
+        return (spread.to(self.mean.dtype) if self.is_wide else spread) + self.mean
 
 
 class ScaledModel(nn.Module):
@@ -47,6 +69,7 @@ class ScaledModel(nn.Module):
     Attributes:
         model: A built-in model or the user's module.
         columns: The inputs that it was trained on, once known.
+        fields: What the training files said of each field, such as its columns' names.
     """
 
     def __init__(
@@ -55,9 +78,10 @@ class ScaledModel(nn.Module):
         input_scales: Sequence[Scale | None] = (),
         target_scales: Sequence[Scale | None] = (),
         columns: Sequence[InputSpec] = (),
+        fields: Mapping[str, State] | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.columns = model, list(columns)
+        self.model, self.columns, self.fields = model, list(columns), dict(fields or {})
         self.input_scales, self.target_scales = list(input_scales), list(target_scales)
         self.scales = nn.ModuleList(filter(None, [*input_scales, *target_scales]))
 
@@ -75,7 +99,9 @@ class ScaledModel(nn.Module):
 
     def around(self, model: nn.Module) -> "ScaledModel":
         """The same scaling, for another form of the model."""
-        return ScaledModel(model, self.input_scales, self.target_scales, self.columns).eval()
+        return ScaledModel(
+            model, self.input_scales, self.target_scales, self.columns, self.fields
+        ).eval()
 
     def scale_inputs(self, inputs: Members) -> Members:
         return _scale_each(Scale.forward, self.input_scales, inputs)
@@ -90,6 +116,11 @@ class ScaledModel(nn.Module):
         """Remember the first that it sees, so that predicting and exporting know their form."""
         if not self.columns and all(isinstance(values, Tensor) for values in inputs):
             self.columns = [InputSpec(tuple(v.shape[1:]), name_of(v.dtype)) for v in inputs]
+
+
+def dwarfs(mean: Tensor, deviation: Tensor) -> bool:
+    """Whether float32 would lose digits that matter, of values with this mean and deviation."""
+    return bool((mean.abs() > _WIDE_RATIO * deviation).any())
 
 
 def name_of(dtype: torch.dtype) -> str:

@@ -65,6 +65,9 @@ class GatheredAdapter(LeanOptimizer):
         if not self.gathered.uses_jacobian:
             self._rows = [rows * factor for rows in self._rows]
 
+    def has_rows(self) -> bool:
+        return bool(self._rows)
+
     def is_finite(self) -> bool:
         return all(bool(rows.sum().isfinite()) for rows in self._rows)
 

@@ -18,6 +18,10 @@ _CLASSES = {
 }
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def make_averaged(kind: str, parameters: Sequence[Tensor], options: dict[str, Any]) -> Optimizer:
     if kind in ("adam", "adamw"):
         options = dict(options)
@@ -36,12 +40,18 @@ class _Operands(NamedTuple):
     """What the kernel takes for the parameters that have a gradient, which seldom change."""
 
     used: list[int]
-    values: list[Tensor]
+    parameters: list[Tensor]
+    values: list[Tensor]  # views of them, or copies of those that lie otherwise than their gradient
+    copies: list[tuple[Tensor, Tensor]]
     averages: list[Tensor]
     squares: list[Tensor]
     steps: list[Tensor]
     all_steps: Tensor  # of which `steps` are views, so that one addition counts for all
     ones: Tensor
+
+    def serve(self, used: list[int]) -> bool:
+        """Not if someone has pointed a parameter to other memory, and never with copies."""
+        return used == self.used and all(map(Tensor.is_set_to, self.parameters, self.values))
 
 
 class FusedAdam(LeanOptimizer):
@@ -52,21 +62,25 @@ class FusedAdam(LeanOptimizer):
     ) -> None:
         super().__init__(parameters, options)
         self._kernel = kernel
-        self._operands: _Operands | None = None
+        self._operands: dict[int, _Operands] = {}  # by group
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._operands = None
+        self._operands = {}
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
+        for number, group in enumerate(self.param_groups):
+            self._step(number, group)
+
+    def _step(self, number: int, group: dict[str, Any]) -> None:
         gradients = [parameter.grad for parameter in group["params"]]
         used = [index for index, gradient in enumerate(gradients) if gradient is not None]
         if not used:
             return
-        if self._operands is None or used != self._operands.used:
-            self._operands = self._gather(group["params"], used)
-        operands, (beta1, beta2) = self._operands, group["betas"]
+        operands = self._operands.get(number)
+        if operands is None or not operands.serve(used):
+            operands = self._operands[number] = self._gather(group["params"], used)
+        beta1, beta2 = group["betas"]
         operands.all_steps.add_(operands.ones)
         self._kernel(
             operands.values,
@@ -83,6 +97,8 @@ class FusedAdam(LeanOptimizer):
             amsgrad=False,
             maximize=False,
         )
+        for parameter, copy in operands.copies:
+            parameter.detach().copy_(copy)
 
     def _gather(self, parameters: list[Tensor], used: list[int]) -> _Operands:
         parameters = [parameters[index] for index in used]
@@ -90,13 +106,28 @@ class FusedAdam(LeanOptimizer):
         counts = [float(state.get("step", 0)) for state in states]
         # The kernel counts steps in float32 on the device.
         all_steps = torch.tensor(counts, dtype=torch.float32, device=parameters[0].device)
-        for parameter, state, steps in zip(parameters, states, all_steps, strict=True):
-            if not state:
-                state["exp_avg"] = torch.zeros_like(parameter)
-                state["exp_avg_sq"] = torch.zeros_like(parameter)
-            state["step"] = steps
-        values = [parameter.detach() for parameter in parameters]
+        values, copies = [], []
+        for parameter, state, count in zip(parameters, states, all_steps, strict=True):
+            assert parameter.grad is not None
+            state["step"] = count
+            for key in ("exp_avg", "exp_avg_sq"):
+                average = state[key] if key in state else torch.zeros_like(parameter.grad)
+                state[key] = _laid_out_like(parameter.grad, average)
+            values.append(_laid_out_like(parameter.grad, parameter.detach()))
+            if not values[-1].is_set_to(parameter):
+                copies.append((parameter, values[-1]))
         averages = [state["exp_avg"] for state in states]
         squares = [state["exp_avg_sq"] for state in states]
-        ones = torch.ones_like(all_steps)
-        return _Operands(used, values, averages, squares, list(all_steps), all_steps, ones)
+        steps, ones = list(all_steps), torch.ones_like(all_steps)
+        return _Operands(
+            used, parameters, values, copies, averages, squares, steps, all_steps, ones
+        )
+
+
+def _laid_out_like(gradient: Tensor, values: Tensor) -> Tensor:
+    """The kernel walks through all its operands' memory in one order, whatever their strides."""
+    if values.stride() == gradient.stride() or (
+        values.is_contiguous() and gradient.is_contiguous()
+    ):
+        return values
+    return torch.empty_like(gradient).copy_(values)

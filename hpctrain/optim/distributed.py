@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain._torch_compat import OFFER_TO_UNSCALE
-from hpctrain.distributed.agreement import broadcast_tensors, require_same_layout
+from hpctrain.distributed.agreement import broadcast_parameters, require_same_layout
 from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.exchange import FlatExchange
 from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError, require_at_least
+from hpctrain.optim.averaged import parameters_of
 
 
 def require_plain_steps(optimizer: Optimizer) -> None:
@@ -89,7 +90,7 @@ class DistributedOptimizer(Optimizer):
             f"parameter {i}": p for i, p in enumerate(self._parameters()) if id(p) not in known
         }
         require_same_layout(self._group, self._named | others)
-        broadcast_tensors(self._group, self._named | others)
+        broadcast_parameters(self._group, self._named | others)
         state = self._group.bcast(self.state_dict() if self.rank == 0 else None)
         if self.rank:
             self.load_state_dict(state)
@@ -147,4 +148,4 @@ class DistributedOptimizer(Optimizer):
         self.optimizer.load_state_dict(state_dict)
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        return parameters_of(self.optimizer)

@@ -6,10 +6,13 @@ from pathlib import Path
 
 from hpctrain import atomic
 from hpctrain.data.sources.paths import natural_key
+from hpctrain.distributed.agreement import broadcast
+from hpctrain.distributed.group import Group
 from hpctrain.log import logger
+from hpctrain.models.scaled import State
 from hpctrain.runs import saving
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Checkpoints:
@@ -24,11 +27,12 @@ class Checkpoints:
         """The newest first."""
         return sorted(self._folder.glob("step-*.pt"), key=lambda p: natural_key(p.name))[::-1]
 
-    def newest(self, set_aside: bool = False) -> tuple[Path, bytes] | None:
+    def newest(self, set_aside: bool = False) -> Path | None:
         """The newest that is whole. With `set_aside`, damaged ones are renamed."""
         for path in self.paths():
             try:
-                return path, saving.read_checked(path)
+                saving.require_whole(path)
+                return path
             except saving.Damaged as damage:
                 logger.warning(f"{damage} It is passed over.")
                 if set_aside:
@@ -64,3 +68,25 @@ class Checkpoints:
             partial.unlink(missing_ok=True)
         for old in [path for path in self.paths() if path != target][self._keep - 1 :]:
             old.unlink()
+
+
+def read_on_root(group: Group, path: Path) -> State:
+    """Rank 0 reads it, and the others get what they have a use for. Collective."""
+    state = group.run_on_all(lambda: {} if group.rank else saving.read(path, FORMAT))
+    shared = broadcast(group, _shared_part(state))
+    return shared if group.rank else state
+
+
+def _shared_part(state: State) -> State:
+    """Without the best weights and the Kalman filters' covariance, which only rank 0 keeps."""
+
+    def without_covariance(value: object) -> object:
+        if isinstance(value, dict):
+            return {k: without_covariance(v) for k, v in value.items() if k != "covariance"}
+        return list(map(without_covariance, value)) if isinstance(value, list) else value
+
+    optimizers = [
+        {**one, "gathered": without_covariance(one["gathered"])} if "gathered" in one else one
+        for one in state.get("optimizers", ())
+    ]
+    return {**state, "optimizers": optimizers, "best": None}

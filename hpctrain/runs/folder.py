@@ -10,6 +10,10 @@ from hpctrain import atomic
 from hpctrain.errors import InputError
 
 FORMAT = 1
+# Starts the keys of an identity that may not bear on the result, whose change is only a warning.
+DOUBTFUL = "perhaps "
+# The key of a value that has several names, and is the same if any of them is.
+KNOWN_BY = "known by"
 
 
 class DamagedJson(InputError):

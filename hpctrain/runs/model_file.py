@@ -1,32 +1,37 @@
 """A trained model as tensors and plain values: `model.pt`, and the model in a checkpoint."""
 
+import copy
 from pathlib import Path
 
 import torch
 
-from hpctrain._torch_compat import uncompiled_name
+from hpctrain.distributed.agreement import broadcast
+from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
 from hpctrain.log import logger
 from hpctrain.models.base import fixed_output_shapes
-from hpctrain.models.scaled import Scale, ScaledModel, State
+from hpctrain.models.scaled import Scale, State
+from hpctrain.models.state import weights_of
 from hpctrain.runs import checkpoints, saving
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
 from hpctrain.settings.schema import Settings
+from hpctrain.tasks.task import Task
 
-FORMAT = 1
+FORMAT = 2
 
 
-def describe(scaled: ScaledModel, settings: Settings) -> State:
-    """The weights have the names of the plain model, also if it is compiled."""
+def describe(task: Task, settings: Settings) -> State:
+    """The model with its scaling, and the state of a loss that has one."""
+    scaled, loss = task.forward.scaled, task.loss.module
     model = scaled.model
     return {
         "format": FORMAT,
         "settings": settings.model_dump(),
         "columns": [tuple(column) for column in scaled.columns],
         "output_shapes": fixed_output_shapes(model),
-        "weights": {
-            uncompiled_name(name): _on_cpu(value) for name, value in model.state_dict().items()
-        },
+        "fields": scaled.fields,
+        "weights": _on_cpu(weights_of(model)),
+        "loss": {} if loss is None else _on_cpu(weights_of(loss)),
         "input_scales": [_of_scale(scale) for scale in scaled.input_scales],
         "target_scales": [_of_scale(scale) for scale in scaled.target_scales],
     }
@@ -42,21 +47,32 @@ def read_model(run: str | Path, quiet: bool = False) -> State:
     except DamagedJson:
         unfinished = False
     if unfinished or not folder.model.exists():
-        if found := checkpoints.Checkpoints(folder.checkpoints).newest():
-            path, content = found
+        if path := checkpoints.Checkpoints(folder.checkpoints).newest():
             if not quiet:
                 logger.warning(
                     f"{run} has no finished model, so the weights are those of {path.name}."
                 )
-            return saving.decode(content, path, checkpoints.FORMAT)["model"]
+            return copy.deepcopy(saving.read(path, checkpoints.FORMAT, mapped=True)["model"])
         if not folder.model.exists():
             raise InputError(f"{run} holds no model.pt and no checkpoint. Give the out of a fit.")
-    return saving.decode(saving.read_checked(folder.model), folder.model, FORMAT)
+    try:
+        saving.require_whole(folder.model)
+    except saving.Damaged as damage:
+        advice = " The run's fit command, given again, repairs it." * folder.has_checkpoints()
+        raise saving.Damaged(f"{damage}{advice}") from None
+    return saving.read(folder.model, FORMAT)
+
+
+def read_on_root(group: Group, run: str | Path, quiet: bool = False) -> State:
+    """The same on every rank, although only rank 0 opens the file. Collective."""
+    return broadcast(
+        group, group.run_on_all(lambda: None if group.rank else read_model(run, quiet))
+    )
 
 
 def _of_scale(scale: Scale | None) -> dict[str, torch.Tensor] | None:
     return {name: values.cpu() for name, values in scale.named_buffers()} if scale else None
 
 
-def _on_cpu(value: object) -> object:
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+def _on_cpu(weights: State) -> State:
+    return {name: v.cpu() if isinstance(v, torch.Tensor) else v for name, v in weights.items()}

@@ -1,10 +1,11 @@
 """Files of tensors and plain values, which load without running any code."""
 
-import io
 import pickle
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,23 +32,34 @@ def write(state: object, path: Path) -> None:
             raise
 
 
-def read_checked(path: Path) -> bytes:
-    """The file's bytes, if its checksums hold. torch.load does not look at them."""
+def require_whole(path: Path) -> None:
+    """Check the file's checksums, which torch.load does not look at."""
     try:
-        content = path.read_bytes()
+        file = path.open("rb")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    try:
-        if zipfile.ZipFile(io.BytesIO(content)).testzip() is None:
-            return content
-    except Exception:  # zipfile meets damage with errors of many types
-        pass
+    with file, suppress(Exception):  # zipfile meets damage with errors of many types
+        if zipfile.ZipFile(file).testzip() is None:
+            return
     raise Damaged(f"{path} is damaged or cut short.")
 
 
-def decode(content: bytes, path: Path, newest_format: int) -> dict[str, Any]:
+def checksum(path: Path) -> str | None:
+    """Of the content of a file that `write` has made, without reading all of it."""
     try:
-        state = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+        with zipfile.ZipFile(path) as archive:
+            sums = [entry.CRC for entry in archive.infolist() if "/data" in entry.filename]
+    except (OSError, zipfile.BadZipFile):
+        return None
+    return f"{zlib.crc32(str(sums).encode()):08x}"
+
+
+def read(path: Path, newest_format: int, mapped: bool = False) -> dict[str, Any]:
+    """A file that `require_whole` has passed. If `mapped`, tensors are read only when used."""
+    try:
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (pickle.UnpicklingError, RuntimeError):
         state = None
     if not isinstance(state, dict) or not isinstance(state.get("format"), int):

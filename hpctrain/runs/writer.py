@@ -14,12 +14,12 @@ from hpctrain.log import logger
 from hpctrain.models.scaled import State
 from hpctrain.runs import model_file, saving
 from hpctrain.runs.checkpoints import Checkpoints
-from hpctrain.runs.folder import DamagedJson, RunFolder, read_json, write_json
+from hpctrain.runs.folder import DOUBTFUL, KNOWN_BY, DamagedJson, RunFolder, read_json, write_json
 from hpctrain.runs.lease import Claim, Lease
 from hpctrain.settings.schema import Settings
-from hpctrain.settings.yaml_file import to_text
+from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.train.job import Job, Observer
-from hpctrain.train.progress import Record
+from hpctrain.train.progress import Progress, Record
 
 _WITHOUT_IDENTITY = (
     "Without it the run cannot resume. Restore it, or set another out, with init_from to start "
@@ -50,13 +50,23 @@ class RunWriter(Observer):
             self._lease.release()
             raise
 
-    def holds_finished_run(self, step: int) -> bool:
-        """If a file is missing, finishing once more brings it back."""
-        files = (self.folder.model, self.folder.metrics, self.folder.config)
-        state = self.summary.get("status"), self.summary.get("step")
-        return state == ("finished", step) and all(path.exists() for path in files)
+    def holds_finished_run(self, progress: Progress) -> bool:
+        """If a file is missing or damaged, finishing once more brings it back."""
+        folder, summary = self.folder, self.summary
+        if (summary.get("status"), summary.get("step")) != ("finished", progress.step):
+            return False
+        try:
+            saving.require_whole(folder.model)
+            saved_settings = saving.read(folder.model, model_file.FORMAT, mapped=True)["settings"]
+            config = read_settings(folder.config)
+            read_json(folder.comparison)
+            epochs = [record["epoch"] for record in folder.read_metrics()]
+        except (InputError, KeyError, TypeError):
+            return False
+        is_complete = config.keys() >= saved_settings.keys()
+        return is_complete and epochs == [record["epoch"] for record in progress.history]
 
-    def newest_checkpoint(self) -> tuple[Path, bytes] | None:
+    def newest_checkpoint(self) -> Path | None:
         found = self._checkpoints.newest(set_aside=True)
         if not found:
             require_no_model(self.folder)
@@ -100,7 +110,7 @@ class RunWriter(Observer):
     def save(self, job: Job, summary: State, wait: bool) -> None:
         """A failure is a warning while training can go on, and with `wait` an error."""
         self._lease.require_held()
-        state = {"model": model_file.describe(job.scaled, self._settings), **job.state_dict()}
+        state = {"model": model_file.describe(job.task, self._settings), **job.state_dict()}
         if not _is_finite(state["model"]["weights"]):
             raise RunError(
                 f"The weights are not finite after step {job.progress.step}, and are not saved. "
@@ -124,9 +134,11 @@ class RunWriter(Observer):
         self._lease.require_held()
         try:
             with atomic.replacing(self.folder.model) as partial:
-                saving.write(model_file.describe(job.scaled, self._settings), partial)
+                saving.write(model_file.describe(job.task, self._settings), partial)
             if comparison:
                 write_json(self.folder.comparison, comparison)
+            else:  # an earlier one belongs to other weights
+                self.folder.comparison.unlink(missing_ok=True)
         except OSError as error:
             raise RunError(
                 f"Cannot write {self.folder.model}: {error.strerror}. Make room, and run the same "
@@ -189,11 +201,16 @@ def require_own_folder(folder: RunFolder, identity: State) -> None:
             raise InputError(
                 f"{folder.path} holds {listing(taken)} from something else. Set another out."
             )
-    elif (changed := _differences(theirs, identity)) and folder.has_results():
-        raise InputError(
-            f"{folder.path} holds another run: {'; '.join(changed[:8])}. "
-            "Put those back to resume it, or set another out."
-        )
+    elif folder.has_results():
+        changes = _differences(theirs, identity)
+        if certain := [change for change in changes if not change.startswith(DOUBTFUL)]:
+            raise InputError(
+                f"{folder.path} holds another run: {'; '.join(certain[:8])}. "
+                "Put those back to resume it, or set another out."
+            )
+        if changes:
+            words = "; ".join(change.removeprefix(DOUBTFUL) for change in changes[:8])
+            logger.warning(f"{folder.path} resumes, although {words}.")
 
 
 def _differences(theirs: State, ours: State) -> list[str]:
@@ -201,14 +218,19 @@ def _differences(theirs: State, ours: State) -> list[str]:
     return [
         f"{name} was {json.dumps(theirs[name])} and is now {json.dumps(value)}"
         for name, value in ours.items()
-        if name in theirs
-        and json.dumps(theirs[name], sort_keys=True) != json.dumps(value, sort_keys=True)
+        if name in theirs and not _are_same(theirs[name], value)
     ]
 
 
-def require_storable(job: Job) -> None:
+def _are_same(theirs: object, ours: object) -> bool:
+    if isinstance(theirs, dict) and isinstance(ours, dict) and KNOWN_BY in ours:
+        return bool(set(theirs.get(KNOWN_BY, ())) & set(ours[KNOWN_BY]))
+    return json.dumps(theirs, sort_keys=True) == json.dumps(ours, sort_keys=True)
+
+
+def require_storable(job: Job, settings: Settings) -> None:
     """What cannot be saved is better found before training."""
-    saving.storable([job.scaled.model.state_dict(), job.state_dict()])
+    saving.storable([model_file.describe(job.task, settings), job.state_dict()])
 
 
 def require_no_model(folder: RunFolder) -> None:

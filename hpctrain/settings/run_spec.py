@@ -23,6 +23,7 @@ class RunSpec:
 
     Attributes:
         objects: By the name of the setting that holds their description.
+        descriptions: What those objects were built with, from before any training.
         started: When `max_time` began to count, by `time.monotonic`.
     """
 
@@ -33,6 +34,7 @@ class RunSpec:
     step_callbacks: Sequence[Callback] = ()
     epoch_callbacks: Sequence[Callback] = ()
     train_callbacks: Sequence[Callback] = ()
+    descriptions: Mapping[str, object] = field(default_factory=dict)
     started: float | None = None
 
     def __post_init__(self) -> None:

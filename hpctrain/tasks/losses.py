@@ -83,6 +83,13 @@ class Loss:
             self._function.to(device, dtype)
 
     @property
+    def module(self) -> nn.Module | None:
+        """The user's own, which may have parameters and a state."""
+        return (
+            self._function if self.kind == "own" and isinstance(self._function, nn.Module) else None
+        )
+
+    @property
     def classifies(self) -> bool:
         return self.kind in ("classes", "binary")
 
@@ -245,6 +252,8 @@ def labels_for(scores: Tensor, target: Tensor, ignored: int) -> Tensor:
             f"The model's output has shape {per_row(scores.shape)} but the labels have "
             f"{per_row(target.shape)}. Return one score per class along the second axis."
         )
+    if target.is_floating_point() and not target.isfinite().all():
+        raise InputError("A label is NaN or infinite. To leave such rows out, set nan_as_missing.")
     labels = target.long()
     known = labels[labels != ignored]
     if len(known):

@@ -15,9 +15,18 @@ from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import LabelRange, Loss, Term, labels_for, require_classes
 from hpctrain.tasks.metrics import Comparison
 
-# Writes a micro-batch's gradients without autograd, and gives the sums of its loss and of its
-# weights. None leaves that micro-batch to autograd.
-Shortcut = Callable[[MicroBatch], tuple[float, float] | None]
+
+class Shortcut(NamedTuple):
+    """A task's way around autograd.
+
+    Attributes:
+        run: Writes a micro-batch's gradients, and gives the sums of its loss and of its weights.
+            None leaves that micro-batch to autograd.
+        is_current: Whether the model is still as it was when this was made.
+    """
+
+    run: Callable[[MicroBatch], tuple[float, float] | None]
+    is_current: Callable[[], bool]
 
 
 class TaskResult(NamedTuple):
@@ -98,9 +107,9 @@ class Supervised(Task):
             if batch.weights[0] is not None:
                 return None
             (target,) = scaled.scale_targets(batch.targets)
-            return backward(scaled.scale_inputs(batch.inputs), target), target.numel()
+            return backward.run(scaled.scale_inputs(batch.inputs), target), target.numel()
 
-        return differentiate
+        return Shortcut(differentiate, backward.is_current)
 
     def _name(self, index: int) -> str:
         names = self._target_names

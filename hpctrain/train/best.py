@@ -1,6 +1,7 @@
 """The best weights so far, which rank 0 keeps."""
 
 import tempfile
+from copy import deepcopy
 from pathlib import Path
 from typing import IO
 
@@ -18,7 +19,7 @@ class InMemory:
 
     def keep(self, weights: State) -> None:
         self._weights = {
-            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else deepcopy(value)
             for name, value in weights.items()
         }
 

@@ -1,16 +1,18 @@
 """Passes of a task over a whole data set, whose results are the same on any number of ranks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 import torch
 
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import EVERY
 from hpctrain.tasks.losses import pooled
 from hpctrain.tasks.metrics import Comparison, Tally
-from hpctrain.tasks.task import Task
+from hpctrain.tasks.task import Task, TaskResult
 
 _MOST_SAMPLED_ROWS = 100_000
 _MOST_POINTS = 1500
@@ -29,11 +31,10 @@ def evaluate(
     def tally_my_rows() -> Tally | None:
         tally = Tally()
         with task.forward.evaluating():
-            for batch in loader.sample(most, task.forward.rows_at_once()):
+            for rows, result, comparisons in _results(task, loader, most):
+                tally.count(rows, pooled(result.terms.values()), comparisons)
                 if gives_up():
                     return None
-                result = task.run(batch)
-                tally.count(batch.rows, pooled(result.terms.values()), task.compare(result, batch))
         return tally
 
     total = Tally()
@@ -50,8 +51,7 @@ def sample_predictions(task: Task, loader: Loader, group: Group) -> dict[str, ob
 
     def sample_my_rows() -> None:
         with task.forward.evaluating():
-            for batch in loader.sample(_MOST_SAMPLED_ROWS, task.forward.rows_at_once()):
-                comparisons = task.compare(task.run(batch), batch)
+            for _, _, comparisons in _results(task, loader, _MOST_SAMPLED_ROWS):
                 for name, comparison in islice(comparisons.items(), _MOST_COLUMNS):
                     sample.add(name, comparison)
 
@@ -66,6 +66,17 @@ def sample_predictions(task: Task, loader: Loader, group: Group) -> dict[str, ob
         for name, pairs in points.items()
     ]
     return {"series": series, "confusion": [[*pair, n] for pair, n in sorted(confusion.items())]}
+
+
+def _results(
+    task: Task, loader: Loader, most: int | None
+) -> Iterator[tuple[int, TaskResult, dict[str, Comparison]]]:
+    """The loss is that of training. The comparisons are with the true values, never rounded."""
+    conversion = loader.batching.conversion.for_model(task.forward.scaled)
+    exact = loader.converting(replace(conversion, exact_targets=EVERY))
+    for batch in exact.sample(most, task.forward.rows_at_once()):
+        result = task.run(conversion.with_rounded_targets(batch))
+        yield batch.rows, result, task.compare(result, batch)
 
 
 class _Sample:

@@ -1,30 +1,39 @@
 """This rank's gradient sums for one step, left with the exchange."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import as_tuple
 from hpctrain.optim.adapter import GatheredAdapter
+from hpctrain.optim.averaged import parameters_of
 from hpctrain.tasks.losses import Loss, pooled
 from hpctrain.tasks.task import Shortcut, Task, TaskResult
+from hpctrain.train import hooks
 
 
 class Followers(NamedTuple):
-    """The parameters that follow the gradient of one loss."""
+    """The optimizers that follow the gradient of one loss."""
 
     loss: Loss
-    parameters: list[Tensor]
+    optimizers: list[Optimizer]
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return [parameter for one in self.optimizers for parameter in parameters_of(one)]
 
 
 class Backpropagation:
-    """Runs the task on a step's micro-batches, and gives each optimizer what it needs."""
+    """Runs the task on a step's micro-batches, and gives each optimizer what it needs.
+
+    `is_exposed` says whether any code of the user's can reach the model and change it.
+    """
 
     def __init__(
         self,
@@ -32,17 +41,51 @@ class Backpropagation:
         followers: Sequence[Followers],
         gathered: Sequence[GatheredAdapter],
         exchange: GradientExchange,
+        is_exposed: bool,
     ) -> None:
         self._task, self._followers, self._exchange = task, followers, exchange
         self._filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
         self._first_order = [adapter for adapter in gathered if adapter not in self._filters]
         self._has_one_backward = not self._filters and [f.loss for f in followers] == [task.loss]
+        self._is_exposed = is_exposed
+        self._hooked: list[Tensor] = []
+        self._shortcut: Shortcut | None = None
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Take in what has been done to the optimizers and the model since the last step."""
+        optimizers = [one for some in self._followers for one in some.optimizers]
+        self._exchange.admit(parameter for one in optimizers for parameter in parameters_of(one))
+        averaged = [one for one in optimizers if one not in self._first_order]
+        self._averaged = [parameter for one in averaged for parameter in parameters_of(one)]
+        self._may_have_shortcut = self._has_one_backward and not self._first_order
 
     def __call__(self, batches: list[MicroBatch], scale: float) -> tuple[float, float]:
         """The sums of the loss and of its weights. The gradients are `scale` times too large."""
-        if len(batches) == 1 and self._shortcut and (sums := self._shortcut(batches[0])):
+        if self._is_exposed:
+            self._hooked = hooks.with_hooks(self._averaged)
+            if self._shortcut and not self._shortcut.is_current():
+                self._shortcut, self._may_have_shortcut = None, True
+        if self._may_have_shortcut and not self._shortcut:
+            self._shortcut = self._task.shortcut(self._exchange.destinations())
+            self._may_have_shortcut = False
+        if len(batches) == 1 and self._shortcut and (sums := self._shortcut.run(batches[0])):
             self._exchange.count_as_written()
             return sums
+        if not self._hooked:
+            return self._through_autograd(batches, scale)
+        with hooks.held_back(self._hooked):
+            return self._through_autograd(batches, scale)
+
+    def run_hooks(self, divisor: float) -> None:
+        """After the exchange. The global gradients are `divisor` times too large."""
+        sums = self._exchange.sums() if self._hooked else {}
+        for parameter in self._hooked:
+            if parameter in sums:
+                gradient = (sums[parameter] / divisor).to(parameter)
+                sums[parameter].copy_(hooks.after_hooks(parameter, gradient)).mul_(divisor)
+
+    def _through_autograd(self, batches: list[MicroBatch], scale: float) -> tuple[float, float]:
         self._exchange.start()
         loss = weight = 0.0
         with torch.enable_grad():
@@ -59,12 +102,6 @@ class Backpropagation:
         self._exchange.collect()
         return loss, weight
 
-    @cached_property
-    def _shortcut(self) -> Shortcut | None:
-        if self._first_order or not self._has_one_backward:
-            return None
-        return self._task.shortcut(self._exchange.destinations())
-
     def _backward(self, result: TaskResult, total: Tensor, scale: float) -> None:
         if self._has_one_backward:
             if total.requires_grad:
@@ -77,7 +114,8 @@ class Backpropagation:
                 for target, weight in zip(targets, weights, strict=True)
             ]
             adapter.offer_jacobian(as_tuple(output), targets, shares)
-        for loss, parameters in self._followers:
+        for followers in self._followers:
+            loss, parameters = followers.loss, followers.parameters
             is_main = loss is self._task.loss
             own = total if is_main else pooled(loss.terms(output, targets, weights)).total
             trainable = [parameter for parameter in parameters if parameter.requires_grad]

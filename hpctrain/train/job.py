@@ -1,7 +1,9 @@
 """Everything that the loop works with, and the state of it that a checkpoint holds."""
 
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
+from hpctrain._torch_compat import uncompiled_name
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
@@ -10,6 +12,7 @@ from hpctrain.tasks.task import Task
 from hpctrain.train.best import InMemory
 from hpctrain.train.policies import InterruptPolicy, StopPolicy
 from hpctrain.train.progress import Progress, Record
+from hpctrain.train.replicas import Replicas
 from hpctrain.train.step import Stepper
 
 
@@ -26,6 +29,13 @@ class Observer:
 
     def close(self) -> None:
         pass
+
+
+class CallbackTimes(NamedTuple):
+    """When rank 0 calls code that may change the model: every so many steps, and after epochs."""
+
+    steps: int
+    epochs: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +55,8 @@ class Job:
     stepper: Stepper
     optimizer_names: list[str]
     schedule: Schedule
+    replicas: Replicas
+    callbacks: CallbackTimes
     stopping: StopPolicy
     interrupts: InterruptPolicy
     seed: int | None
@@ -59,9 +71,15 @@ class Job:
 
     def state_dict(self) -> State:
         """All but the model's weights and scaling, which are saved as in a model file."""
+        parameters = self.replicas.named_parameters()
+        names = {parameter: uncompiled_name(name) for name, parameter in parameters.items()}
         return {
             "progress": self.progress.state_dict(),
-            "trainable": [parameter.requires_grad for parameter in self.scaled.parameters()],
+            "trainable": {name: parameter.requires_grad for parameter, name in names.items()},
+            "groups": [
+                [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self.stepper.optimizers
+            ],
             "optimizers": [optimizer.state_dict() for optimizer in self.stepper.optimizers],
             "schedule": self.schedule.state_dict(),
             "loss_scale": asdict(self.stepper.scale),
@@ -70,8 +88,18 @@ class Job:
 
     def load_state_dict(self, saved: State) -> None:
         self.progress.load_state_dict(saved["progress"])
-        for parameter, flag in zip(self.scaled.parameters(), saved["trainable"], strict=True):
-            parameter.requires_grad_(flag)
+        parameters = {uncompiled_name(n): p for n, p in self.replicas.named_parameters().items()}
+        flags = saved["trainable"]
+        if isinstance(flags, list):  # in version 1, by the model's order
+            flags = dict(zip(parameters, flags, strict=False))
+        for name, parameter in parameters.items():
+            parameter.requires_grad_(flags.get(name, parameter.requires_grad))
+        for optimizer, groups in zip(
+            self.stepper.optimizers, saved.get("groups", ()), strict=False
+        ):
+            for names in groups[len(optimizer.param_groups) :]:  # which a callback has added
+                optimizer.add_param_group({"params": [parameters[name] for name in names]})
+        self.stepper.refresh()
         for optimizer, state in zip(self.stepper.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
         self.schedule.load_state_dict(saved["schedule"])

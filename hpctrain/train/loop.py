@@ -1,20 +1,21 @@
 """The one training loop. Every decision in it rests on numbers that all ranks share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from time import perf_counter
 
 from hpctrain.cluster import signals
-from hpctrain.distributed.agreement import broadcast_tensors
 from hpctrain.errors import InputError, RunError
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.log import logger
+from hpctrain.models.state import weights_of
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.policies import Requests
-from hpctrain.train.progress import Record
+from hpctrain.train.progress import Progress, Record
 from hpctrain.train.step import Outcome
 
 _WARNINGS_PER_EPOCH = 3
@@ -25,14 +26,18 @@ def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -
 
     `save` writes a checkpoint. It and this are collective.
     """
+    job.stepper.set_mode(training=True)
+    first_step = job.progress.step + 1
     while not job.stopping.reached(job.progress):
-        if stop := _train_epoch(job, observers, save) or _close_epoch(job, observers):
+        if stop := _train_epoch(job, observers, save, first_step) or _close_epoch(job, observers):
             return stop
+    if job.progress.step and not job.progress.updates and job.group.rank == 0:
+        logger.warning("The run has made no update, so the model is as it began.")
     return None
 
 
 def _train_epoch(
-    job: Job, observers: Sequence[Observer], save: Callable[[], object]
+    job: Job, observers: Sequence[Observer], save: Callable[[], object], first_step: int
 ) -> Requests | None:
     progress, stepper, loader = job.progress, job.stepper, job.train
     job.group.phase = f"training in epoch {progress.epoch}"
@@ -52,12 +57,17 @@ def _train_epoch(
             break
         sums = outcome.sums
         _count(job, outcome)
+        if progress.step == first_step:
+            job.replicas.settle_first_step()
         progress.seconds = perf_counter() - started
         if outcome.gradient_norm is not None:
             loss = sums.loss / sums.weight if job.task.loss.is_mean else sums.loss
             job.schedule.after_update(loss)
-            for observer in step_observers:
-                observer.step(progress, loss, lr, outcome.gradient_norm)
+            is_due = job.callbacks.steps and progress.epoch_step % job.callbacks.steps == 0
+            if step_observers or is_due:
+                with _relaying(job, is_due):
+                    for observer in step_observers:
+                        observer.step(progress, loss, lr, outcome.gradient_norm)
         if sums.end or sums.requeue:
             return Requests(sums.end, sums.requeue)
         if sums.save or job.interrupts.saves_after(progress.step):
@@ -67,11 +77,24 @@ def _train_epoch(
     return None
 
 
+@contextmanager
+def _relaying(job: Job, calls_back: object) -> Iterator[None]:
+    """If callbacks run inside, on rank 0, what they change reaches all ranks."""
+    if not calls_back:
+        yield
+        return
+    with job.replicas.relaying():
+        yield
+    job.stepper.refresh()
+
+
 def _count(job: Job, outcome: Outcome) -> None:
     progress = job.progress
     progress.step += 1
     progress.epoch_step += 1
     progress.rows += round(outcome.sums.rows)
+    if outcome.gradient_norm is not None and outcome.sums.has_gradients:
+        progress.updates += 1
     if outcome.fault is None:
         progress.loss += outcome.sums.loss
         progress.weight += outcome.sums.weight
@@ -79,8 +102,8 @@ def _count(job: Job, outcome: Outcome) -> None:
     event = f"At step {progress.step}, in epoch {progress.epoch}, {outcome.fault}."
     if not job.skips_nonfinite:
         raise RunError(
-            f"{event} Non-finite values come from NaN in the data or too high an lr. To go on "
-            "past such steps, set on_nonfinite to skip."
+            f"{event} Non-finite values come from NaN or masked values in the data, or too "
+            "high an lr. To go on past such steps, set on_nonfinite to skip."
         )
     progress.skipped += 1
     if job.group.rank == 0 and progress.skipped <= _WARNINGS_PER_EPOCH:
@@ -88,23 +111,35 @@ def _count(job: Job, outcome: Outcome) -> None:
 
 
 def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
-    progress, model = job.progress, job.scaled.model
+    progress, rank = job.progress, job.group.rank
     job.group.phase = f"validation after epoch {progress.epoch}"
-    broadcast_tensors(job.group, dict(model.named_buffers()))
+    job.replicas.share_buffers()
+    job.replicas.require_same()
+    if not progress.updates and progress.epoch == 1 and rank == 0:
+        logger.warning(f"Epoch 1 made no update, since {_why_no_update(progress)}.")
+    job.stepper.set_mode(training=False)
     if (record := _measure(job)) is None:  # a resumed run measures again
+        job.stepper.set_mode(training=True)
         everyone = job.group.allgather(job.interrupts.requests())
         return Requests(any(r.end for r in everyone), any(r.requeue for r in everyone))
     watched = record["valid_loss" if job.valid else "train_loss"]
-    for observer in observers:
-        observer.epoch(record)
+    if watched < progress.best_loss and job.best and rank == 0:
+        job.best.keep(weights_of(job.scaled.model))  # before a callback changes what was measured
+    with _relaying(job, job.callbacks.epochs):
+        for observer in observers:
+            observer.epoch(record)
+    job.stepper.set_mode(training=True)
     job.schedule.after_epoch(watched)
-    if progress.close_epoch(record, watched) and job.best and job.group.rank == 0:
-        job.best.keep(model.state_dict())
-    if job.seed is not None:  # a callback on rank 0 may have frozen or unfrozen layers
-        flags = job.group.bcast([parameter.requires_grad for parameter in model.parameters()])
-        for parameter, flag in zip(model.parameters(), flags, strict=True):
-            parameter.requires_grad_(flag)
+    progress.close_epoch(record, watched)
     return None
+
+
+def _why_no_update(progress: Progress) -> str:
+    if progress.skipped == progress.epoch_step:
+        return "no step had a finite loss and gradient. Look for NaN in the data"
+    if not progress.weight:
+        return "all its weights are 0, or all its targets are missing"
+    return "no parameter had a finite gradient. See that the output is not detached"
 
 
 def _measure(job: Job) -> Record | None:

@@ -22,6 +22,7 @@ class Progress:
     rows: int = 0
     skipped: int = 0
     seconds: float = 0.0
+    updates: int = 0
     best_epoch: int = 0
     best_loss: float = math.inf
     history: list[Record] = field(default_factory=list)
@@ -35,17 +36,16 @@ class Progress:
         return json.dumps(vars(self))
 
     def load_state_dict(self, saved: str) -> None:
-        vars(self).update(json.loads(saved))
+        values = json.loads(saved)
+        vars(self).update({"updates": values["step"], **values})  # version 1 did not count them
 
-    def close_epoch(self, record: Record, watched_loss: float) -> bool:
-        """Whether this epoch is the best so far."""
-        if improved := watched_loss < self.best_loss:
+    def close_epoch(self, record: Record, watched_loss: float) -> None:
+        if watched_loss < self.best_loss:
             self.best_epoch, self.best_loss = self.epoch, watched_loss
         self.history.append(record)
         self.epoch += 1
         self.epoch_step = self.rows = self.skipped = 0
         self.loss = self.weight = self.seconds = 0.0
-        return improved
 
     def columns(self) -> History:
         """The history as one list for each number, without timings."""

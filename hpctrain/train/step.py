@@ -14,6 +14,7 @@ from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.distributed.group import Group
 from hpctrain.errors import listing
 from hpctrain.loaders.micro_batch import Steps
+from hpctrain.models.state import set_buffer
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.train.gradients import Backpropagation
 from hpctrain.train.policies import Requests
@@ -26,6 +27,7 @@ class StepStats(NamedTuple):
     weight: float
     rows: float
     has_data: float
+    has_gradients: float
     has_failed: float
     has_bad_rows: float  # for a gathered optimizer, which are not among the gradients
     end: float  # this and the rest are the ranks' Requests
@@ -95,6 +97,17 @@ class Stepper:
         """The rate of the first optimizer that has one."""
         return float(self._rated[0].param_groups[0]["lr"]) if self._rated else math.nan
 
+    def refresh(self) -> None:
+        """After a callback, which may have changed the model or the optimizers."""
+        self._differentiate.refresh()
+
+    def set_mode(self, training: bool) -> None:
+        """Schedule-free optimizers put in other weights for evaluation, in their `eval`."""
+        for optimizer in self.optimizers:
+            if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+                switch = optimizer.train if training else optimizer.eval
+                switch()
+
     def step(
         self, steps: Steps, before_forward: Callable[[], None], requests: Callable[[], Requests]
     ) -> Outcome | None:
@@ -102,7 +115,8 @@ class Stepper:
         started = read = perf_counter()
         error, batches = None, None
         loss = weight = 0.0
-        kept = [] if self._guarded is None else [(b, b.clone()) for b in self._guarded.buffers()]
+        guarded = self._guarded
+        kept = {} if guarded is None else {n: b.clone() for n, b in guarded.named_buffers()}
         try:
             batches = next(steps, None)
             read = perf_counter()
@@ -113,8 +127,11 @@ class Stepper:
             self._exchange.abandon()
         rows = sum([batch.rows for batch in batches or ()])
         has_data, has_failed = batches is not None, error is not None
+        has_gradients = self._exchange.has_gradients() or any(a.has_rows() for a in self._gathered)
         has_bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))
-        mine = StepStats(loss, weight, rows, has_data, has_failed, has_bad_rows, *requests())
+        mine = StepStats(
+            loss, weight, rows, has_data, has_gradients, has_failed, has_bad_rows, *requests()
+        )
         computed = perf_counter()
 
         sums = StepStats._make(self._exchange.finish(mine))
@@ -124,15 +141,19 @@ class Stepper:
         if not sums.has_data:
             return None
 
+        divisor = sums.weight if self._is_mean else 1.0
+        if sums.weight:
+            self._differentiate.run_hooks(divisor * self.scale.value)
         norm_of_sum = self._exchange.norm() / self.scale.value
         fault, gradient_norm = None, None
         if sums.has_bad_rows or not math.isfinite(norm_of_sum + sums.loss):
             is_overflow = math.isfinite(sums.loss) and self.scale.can_shrink()
             fault = None if is_overflow else self._fault(mine.loss)
-            for buffer, before in kept:
-                buffer.copy_(before)
+            for name, before in kept.items():
+                assert guarded is not None
+                set_buffer(guarded, name, before)
         elif sums.weight:
-            gradient_norm = self._update(norm_of_sum, sums.weight)
+            gradient_norm = self._update(norm_of_sum, divisor, sums.weight)
         for adapter in self._gathered:
             adapter.discard()
 
@@ -141,8 +162,7 @@ class Stepper:
         self.clock.computing += computed - read + perf_counter() - exchanged
         return Outcome(sums, gradient_norm, fault)
 
-    def _update(self, norm_of_sum: float, weight: float) -> float:
-        divisor = weight if self._is_mean else 1.0
+    def _update(self, norm_of_sum: float, divisor: float, weight: float) -> float:
         norm = norm_of_sum / divisor
         clipping = min(1.0, self._clip_grad / (norm + 1e-6)) if self._clip_grad else 1.0
         factor = clipping / (divisor * self.scale.value)

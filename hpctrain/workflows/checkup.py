@@ -162,7 +162,7 @@ class _Rehearsal:
         assert self.builder
         job = self.builder.new_job(self.builder.train.head(_ROWS_FOR_SCALING))
         if self._spec.settings.out:
-            require_storable(job)
+            require_storable(job, self._spec.settings)
         self._start_up_seconds = time.monotonic() - (self._spec.started or time.monotonic())
         deadline, seconds = time.monotonic() + _MOST_SECONDS, []
         per_epoch = job.train.steps_per_epoch or 1

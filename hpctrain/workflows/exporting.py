@@ -1,6 +1,5 @@
 """A model as a TorchScript or ONNX file, which is kept only if it gives the same numbers."""
 
-import copy
 import importlib
 import io
 import logging
@@ -13,19 +12,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hpctrain import atomic
 from hpctrain._comm import Alone
-from hpctrain._torch_compat import uncompiled
+from hpctrain._torch_compat import map_tensors, uncompiled
 from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_lengths
 from hpctrain.builders.fitness import require_fitting_inputs
-from hpctrain.builders.models import convert, dtype_of, setting_for
+from hpctrain.builders.models import dtype_of, in_dtype, setting_for
 from hpctrain.errors import InputError
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
 from hpctrain.log import logger
 from hpctrain.models.base import traits_of
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, name_of
+from hpctrain.models.state import copy_of
 from hpctrain.settings.schema import Settings
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
@@ -55,6 +55,22 @@ class _Source(NamedTuple):
     input_names: list[str]
     output_names: list[str]
 
+    def module(self) -> nn.Module:
+        return _InOneType(self.scaled) if _has_wide_scales(self.scaled) else self.scaled
+
+
+class _InOneType(nn.Module):
+    """Gives its outputs in float32 like its inputs, although a wide scale works in float64."""
+
+    def __init__(self, scaled: ScaledModel) -> None:
+        super().__init__()
+        self.scaled = scaled
+
+    def forward(self, *inputs: Tensor) -> Tensor | Tensors:
+        return map_tensors(
+            lambda t: t.float() if t.dtype == torch.float64 else t, self.scaled(*inputs)
+        )
+
 
 Writer = Callable[[_Source, Path], None]
 Loader = Callable[[Path], Runner]
@@ -77,14 +93,21 @@ def export(
     trained = setting_for(dtype_of(scaled.model))
     dtype = dtype or trained
     coarser = min(dtype, trained)
-    inputs = _in_dtype(examples.inputs, coarser)  # so that both models see the same numbers
+    # Both models must see the same numbers, which the file's type and the model's must hold.
+    rounding = Conversion(getattr(torch, coarser))
+    inputs = _converted(
+        examples.inputs, rounding.for_model(scaled) if dtype == "float64" else rounding
+    )
     advice = " Give real rows with --data, if made-up ones do not suit it." * examples.made_up
-    expected = _expected(scaled, _in_dtype(inputs, trained), advice)
+    expected = _expected(
+        scaled, _converted(inputs, Conversion(getattr(torch, trained)).for_model(scaled)), advice
+    )
     if len(names) != len(inputs):
         names = [f"input_{number}" for number in range(1, len(inputs) + 1)]
     outputs = [output_name(index) for index in range(len(expected[0]))]
-    source = _Source(copy.deepcopy(scaled), _in_dtype(inputs, dtype), list(names), outputs)
-    convert(source.scaled, dtype)
+    exported = in_dtype(scaled.around(copy_of(scaled.model)), dtype).eval()
+    ports = _converted(inputs, Conversion(getattr(torch, dtype)))
+    source = _Source(exported, ports, list(names), outputs)
 
     failures = []
     for write, load in _ways(kind, scaled):
@@ -100,6 +123,7 @@ def export(
             failures.append(str(unfit))
         else:
             _warn_of_fixed_branches(caught)
+            _warn_of_lost_digits(exported)
             return [*map(_port, names, source.inputs), *map(_port, outputs, found[-1])]
     raise InputError(_refusal(kind, failures, dtype, trained))
 
@@ -163,7 +187,7 @@ def _write_compiled(source: _Source, path: Path) -> None:
 
 def _write_traced(source: _Source, path: Path) -> None:
     inputs = _cut(source.inputs, _TRACED)
-    torch.jit.save(torch.jit.trace(source.scaled, inputs, check_trace=False), path)
+    torch.jit.save(torch.jit.trace(source.module(), inputs, check_trace=False), path)
 
 
 def _load_torchscript(path: Path) -> Runner:
@@ -174,7 +198,7 @@ def _load_torchscript(path: Path) -> Runner:
 def _write_onnx(source: _Source, path: Path) -> None:
     rows = {0: torch.export.Dim("rows")}
     torch.onnx.export(
-        source.scaled,
+        source.module(),
         _cut(source.inputs, _TRACED),
         path,
         input_names=source.input_names,
@@ -265,8 +289,20 @@ def _gist(error: BaseException) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", line).split(". ")[0][:300].rstrip(".:")
 
 
-def _in_dtype(inputs: Tensors, dtype: str) -> Tensors:
-    return Conversion(getattr(torch, dtype)).tensors(MicroBatch(inputs, (), (), _ROWS)).inputs
+def _has_wide_scales(scaled: ScaledModel) -> bool:
+    return any(scale.is_wide for scale in filter(None, scaled.input_scales + scaled.target_scales))
+
+
+def _warn_of_lost_digits(exported: ScaledModel) -> None:
+    if _has_wide_scales(exported):
+        logger.warning(
+            "An input or output varies so little around its mean that the file's float32 rounds "
+            "some of that away. Export with --dtype float64."
+        )
+
+
+def _converted(inputs: Tensors, conversion: Conversion) -> Tensors:
+    return conversion.tensors(MicroBatch(inputs, (), (), _ROWS)).inputs
 
 
 def _cut(inputs: Tensors, rows: slice) -> Tensors:
@@ -295,7 +331,7 @@ def _read(scaled: ScaledModel, settings: Settings, paths: list[str]) -> tuple[Te
     if not len(data):
         raise InputError("The data has no rows to take examples from.")
     batch = next(iter(data.subset(0, _ROWS).batches(_ROWS, shuffle=False)))
-    conversion = Conversion(dtype_of(scaled.model))
+    conversion = Conversion(dtype_of(scaled.model)).for_model(scaled)
     inputs = conversion.tensors(fitted_roles(roles, data).split(batch)).inputs
     require_fitting_inputs(scaled, inputs)
     return tuple(values[torch.arange(_ROWS) % len(values)] for values in inputs)
@@ -307,4 +343,5 @@ def _made_up(column: InputSpec, scale: Scale | None, random: torch.Generator) ->
     values = torch.rand(_ROWS, *column.shape, generator=random, dtype=torch.float64)
     if scale:
         values = scale.undo(2 * values - 1)
+        dtype = torch.float64 if scale.is_wide and dtype.is_floating_point else dtype
     return (values if dtype.is_floating_point or dtype.is_complex else values.round()).to(dtype)

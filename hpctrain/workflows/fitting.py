@@ -9,12 +9,14 @@ from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import running
 from hpctrain.cluster import signals, slurm
 from hpctrain.distributed import failure
+from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted, RunError
 from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
+from hpctrain.models.state import load_weights
 from hpctrain.report import console
-from hpctrain.runs import checkpoints, saving
+from hpctrain.runs import checkpoints
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import RunWriter, note_failure, require_storable
 from hpctrain.settings.run_spec import RunSpec
@@ -73,8 +75,8 @@ class _Run:
         if (begun := progress.epochs_begun) > self._settings.epochs:
             raise InputError(f"The run has reached epoch {begun}, so epochs must be at least that.")
         limit = job.stopping.reached(progress)
-        if limit and group.bcast(writer and writer.holds_finished_run(progress.step)):
-            _restore_best(job)
+        if limit and group.bcast(writer and writer.holds_finished_run(progress)):
+            _take_final_weights(job)
             group.run_on_all(lambda: self._leave_as_it_is(limit))
             return job
         facts = facts_of(job, self._builder)
@@ -93,9 +95,8 @@ class _Run:
 
     def _resumed_or_new_job(self) -> Job:
         group, writer = self._group, self.writer
-        if found := group.run_on_root(lambda: writer.newest_checkpoint() if writer else None):
-            path, content = found
-            return self._builder.resumed_job(saving.decode(content, path, checkpoints.FORMAT))
+        if path := group.run_on_root(lambda: writer.newest_checkpoint() if writer else None):
+            return self._builder.resumed_job(checkpoints.read_on_root(group, path))
         try:
             return self._builder.new_job()
         except Interrupted:
@@ -116,13 +117,14 @@ class _Run:
 
     def _begin(self, job: Job, facts: State) -> None:
         if self.writer:
-            require_storable(job)
+            require_storable(job, self._settings)
             self.writer.begin(facts, job.progress.history, job.progress.step)
         if self._group.rank == 0:
             console.print_header(facts, job.progress.step)
 
     def _save(self, job: Job, wait: bool = False) -> State:
         phase, job.group.phase = job.group.phase, "a save"
+        job.replicas.require_same()
         summary = standing(job)
         job.group.run_on_all(lambda: self.writer.save(job, summary, wait) if self.writer else None)
         job.group.phase = phase
@@ -152,7 +154,7 @@ class _Run:
     def _finish(self, job: Job) -> None:
         # The checkpoint has the last weights and not the best, so that the run can be extended.
         summary = self._save(job, wait=True)
-        _restore_best(job)
+        _take_final_weights(job)
         comparison = None
         if self._settings.out and self._settings.report:
             try:
@@ -181,6 +183,8 @@ class _Run:
                 logger.warning(f"Cannot draw the report: {error}")
 
 
-def _restore_best(job: Job) -> None:
-    if job.best and (weights := job.group.run_on_root(job.best.weights)):
-        job.scaled.model.load_state_dict(weights)
+def _take_final_weights(job: Job) -> None:
+    """Those that were validated: an optimizer's for evaluation, or the best of them."""
+    job.stepper.set_mode(training=False)
+    if job.best and (weights := broadcast(job.group, job.group.run_on_all(job.best.weights))):
+        load_weights(job.scaled.model, weights)

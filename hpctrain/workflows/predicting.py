@@ -52,6 +52,7 @@ def predictions(
 ) -> Iterator[Arrays]:
     """For this rank's stretch of the rows, in order, or with `whole` for all of them."""
     forward = Forward(scaled.to(runtime.device), runtime.device, spec.settings.precision)
+    loader = loader.converting(loader.batching.conversion.for_model(scaled))
     for batch in loader.sample(None, forward.rows_at_once(), whole):
         require_fitting_inputs(scaled, batch.inputs)
         with forward.evaluating():

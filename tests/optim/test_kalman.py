@@ -7,9 +7,9 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
+from hpctrain.cluster.memory import cgroup_limits
 from hpctrain.errors import InputError
 from hpctrain.optim.gathered import Kalman
-from hpctrain.optim.gathered.memory import cgroup_limits
 from tests.support import shared
 
 NO_FORGETTING = [{"lambda": 1}, {"eta": 1, "q0": 0}]

@@ -1,0 +1,141 @@
+"""A module's state, read and written by the module's own protocol."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from hpctrain._torch_compat import persistent_buffers, uncompiled_name
+from hpctrain.errors import InputError, listing
+from hpctrain.models.scaled import State
+
+# torch.nn.utils.prune keeps a pruned NAME as the parameter NAME_orig and the buffer NAME_mask.
+_UNPRUNED, _MASK = "_orig", "_mask"
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Each part gets its mode back through its own `train`, which may do more than set a flag."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+
+
+def leave_evaluation_mode(model: nn.Module) -> None:
+    """Parts that the user put in evaluation mode stay so, unless the whole model is in it."""
+    if not model.training:
+        model.train()
+
+
+def weights_of(model: nn.Module) -> State:
+    """The state dict, under the names of the uncompiled model and without its descriptions."""
+    entries = model.state_dict().items()
+    return {uncompiled_name(n): value for n, value in entries if not _is_description(n, value)}
+
+
+def load_weights(model: nn.Module, weights: State, resizes_buffers: bool = True) -> None:
+    """Take what `weights_of` gave, also if training has pruned the model or resized its buffers."""
+    leave_evaluation_mode(model)  # as it was when the weights were taken
+    weights = _with_pruning_matched(model, weights)
+    for name, buffer in saved_buffers(model).items():
+        saved = weights.get(uncompiled_name(name))
+        if not isinstance(saved, Tensor) or isinstance(buffer, nn.UninitializedBuffer):
+            continue
+        if resizes_buffers or buffer is None or not buffer.numel() or buffer.shape == saved.shape:
+            set_buffer(model, name, saved if buffer is None else saved.to(buffer))
+    _require_fit(weights_of(model), weights)
+    state = model.state_dict()  # this one has the descriptions, and the modules' versions
+    state.update({name: weights.get(uncompiled_name(name), own) for name, own in state.items()})
+    model.load_state_dict(state)
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor | None]:
+    """The buffers that belong in the state dict, with None for those that are yet to be set."""
+    return {
+        f"{prefix}.{name}".removeprefix("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in persistent_buffers(module).items()
+    }
+
+
+def set_buffer(model: nn.Module, name: str, values: Tensor) -> None:
+    """In place where that can be done, since the module may hold views of the buffer."""
+    path, _, attribute = name.rpartition(".")
+    module = model.get_submodule(path)
+    buffer = getattr(module, attribute, None)
+    if buffer is None:
+        device = next(model.parameters(), values).device
+        module.register_buffer(attribute, values.to(device, copy=True))
+    else:
+        assign(buffer, values)
+
+
+def assign(tensor: Tensor, values: Tensor) -> None:
+    """Also if the shape differs, or if the tensor's elements share memory, as after `expand`."""
+    if tensor.shape == values.shape and not _is_expanded(tensor):
+        tensor.detach().copy_(values)
+    else:
+        tensor.data = values.to(tensor.device, tensor.dtype, copy=True).contiguous()
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses the weights that weight norm and pruning compute from others."""
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    strides = tensor.stride() if tensor.layout == torch.strided else ()
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=False))
+
+
+def _is_description(name: str, value: object) -> bool:
+    """Some models add how they were built, with functions and classes. Building gives it again."""
+    return name.rpartition(".")[2] == "_metadata" or callable(value)
+
+
+def _with_pruning_matched(model: nn.Module, weights: State) -> State:
+    """Prune the model where the weights are pruned, and give full masks where only it is."""
+    weights = dict(weights)
+    for name in [name for name, _ in model.named_parameters()]:
+        stored = uncompiled_name(name)
+        plain = stored.removesuffix(_UNPRUNED)
+        if stored in weights:
+            continue
+        if {stored + _UNPRUNED, stored + _MASK} <= weights.keys():
+            path, _, attribute = name.rpartition(".")
+            _prune_in_place(model.get_submodule(path), attribute)
+        elif plain in weights and plain + _MASK not in weights:
+            weights[stored] = weights.pop(plain)
+            weights[plain + _MASK] = torch.ones_like(weights[stored])
+    return weights
+
+
+def _prune_in_place(module: nn.Module, name: str) -> None:
+    """The parameters keep their order, by which an optimizer's saved state finds them."""
+    names = [own for own, _ in module.named_parameters(recurse=False)]
+    prune.identity(module, name)
+    for later in names[names.index(name) + 1 :]:
+        parameter = getattr(module, later)
+        delattr(module, later)
+        module.register_parameter(later, parameter)
+
+
+def _require_fit(ours: State, theirs: State) -> None:
+    def shape(weights: State, name: str) -> object:
+        return list(getattr(weights[name], "shape", ())) if name in weights else "absent"
+
+    theirs = {name: value for name, value in theirs.items() if not _is_description(name, value)}
+    known = [n for n in ours | theirs if not (n in ours and nn.parameter.is_lazy(ours[n]))]
+    if differing := [name for name in known if shape(ours, name) != shape(theirs, name)]:
+        details = (f"{n} is {shape(theirs, n)} there and {shape(ours, n)} here" for n in differing)
+        raise InputError(f"The saved weights belong to another model: {listing(details, 3)}.")

@@ -1,0 +1,166 @@
+"""Keeps the ranks' copies of the model the same, and stops the run where they cannot be."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hpctrain.distributed.agreement import (
+    broadcast,
+    broadcast_parameters,
+    digest,
+    require_same_layout,
+)
+from hpctrain.distributed.group import Group
+from hpctrain.errors import RunError, listing
+from hpctrain.log import logger
+from hpctrain.models.state import saved_buffers, set_buffer
+from hpctrain.optim.averaged import parameters_of
+from hpctrain.train.edits import Edits, Objects
+
+# Ranks with other processors or thread counts may round an update differently. Gaps up to so
+# many roundings of a parameter's largest value, and never more than this share of it, are closed.
+_ROUNDINGS, _LARGEST_SHARE = 256, 1e-4
+
+
+def start_alike(group: Group, module: nn.Module) -> None:
+    """Give every rank the parameters and buffers of rank 0. Collective."""
+    parameters = dict(module.named_parameters())
+    require_same_layout(group, parameters)
+    broadcast_parameters(group, parameters)
+    _share_buffers(group, module)
+
+
+class Replicas:
+    """`modules` has the model under the prefix "", and what else is trained. All is collective."""
+
+    def __init__(
+        self, group: Group, modules: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]
+    ) -> None:
+        self._group, self._modules, self._optimizers = group, modules, optimizers
+        self._unsent: set[str] = set()
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        named = (module.named_parameters(prefix) for prefix, module in self._modules.items())
+        return dict(chain.from_iterable(named))
+
+    def share_buffers(self) -> None:
+        """Running statistics, for one, follow each rank's own rows until then."""
+        for module in self._modules.values():
+            _share_buffers(self._group, module)
+
+    def settle_first_step(self) -> None:
+        """Some layers set their own parameters from the first batch that they see."""
+        if self._group.size == 1:
+            return
+        self.share_buffers()
+        if (names := self._realign()) and self._group.rank == 0:
+            logger.warning(
+                f"The model has set {listing(names, 4)} from its first batch, differently on each "
+                "rank. All go on from rank 0's values, so the result depends on the number of "
+                "ranks. To avoid that, call the model on a batch before training."
+            )
+
+    def require_same(self) -> None:
+        if names := self._realign():
+            raise RunError(
+                f"The ranks' weights have drifted apart, in {listing(names, 4)}. The model, the "
+                "loss or the optimizer changes them from one rank's rows or random numbers. Make "
+                "that change the same on all ranks, or make it in a callback."
+            )
+
+    @contextmanager
+    def relaying(self) -> Iterator[None]:
+        """What rank 0 does to the modules and optimizers inside is done on all ranks."""
+        group, parameters = self._group, self.named_parameters()
+        forms = {name: (p.shape, p.dtype, p.requires_grad) for name, p in parameters.items()}
+        objects = (
+            Objects(list(self._modules.values()), self._optimizers) if group.size > 1 else None
+        )
+        before = objects.marks() if objects and group.rank == 0 else []
+        yield
+
+        def find_edits() -> Edits | None:
+            self._adopt_replacements(parameters, forms)
+            return objects.edits_since(before, self._warn_of_unsent) if objects else None
+
+        edits = broadcast(group, group.run_on_all(lambda: None if group.rank else find_edits()))
+        if edits and objects and group.rank:
+            objects.apply(edits)
+
+    def _adopt_replacements(
+        self,
+        known: Mapping[str, nn.Parameter],
+        forms: Mapping[str, tuple[torch.Size, torch.dtype, bool]],
+    ) -> None:
+        """The optimizers hold the old objects, so those take the values and places of new ones."""
+        held = {parameter for one in self._optimizers for parameter in parameters_of(one)}
+        old_ones = set(known.values())
+        for name, parameter in self.named_parameters().items():
+            shape, dtype, was_trainable = forms.get(name, (None, None, False))
+            is_alike = (parameter.shape, parameter.dtype) == (shape, dtype)
+            if is_alike and parameter not in old_ones:
+                known[name].data = parameter.data
+                known[name].requires_grad_(parameter.requires_grad)
+                self._put_in_place_of(parameter, known[name])
+                parameter = known[name]
+            is_new = parameter not in old_ones or (shape is not None and not is_alike)
+            is_left_out = parameter not in held and not was_trainable
+            if (parameter.requires_grad or parameter in held) and (is_new or is_left_out):
+                raise RunError(
+                    f"A callback has added, reshaped or unfrozen the parameter {name}, which the "
+                    "optimizer cannot take in. Make that change before training, or train on in a "
+                    "new run with init_from."
+                )
+
+    def _put_in_place_of(self, new: nn.Parameter, old: nn.Parameter) -> None:
+        for module in chain.from_iterable(root.modules() for root in self._modules.values()):
+            for name, parameter in list(module.named_parameters("", False, False)):
+                if parameter is new:
+                    setattr(module, name, old)
+
+    def _warn_of_unsent(self, name: str, error: Exception) -> None:
+        if name not in self._unsent:
+            logger.warning(
+                f"A callback has changed {name} in a way that cannot be sent to the other ranks "
+                f"({error}), so only rank 0 has that change."
+            )
+        self._unsent.add(name)
+
+    def _realign(self) -> list[str]:
+        """Give all ranks rank 0's parameters, and name those that differed beyond rounding."""
+        group, parameters = self._group, self.named_parameters()
+        if group.size == 1:
+            return []
+        mine = {name: digest(parameter) for name, parameter in parameters.items()}
+        first = group.bcast(mine)
+        differing = group.allgather([name for name in first if mine.get(name) != first[name]])
+        far_apart = []
+        for name in sorted(set(chain.from_iterable(differing))):
+            ours = parameters[name].detach()
+            theirs = broadcast(group, ours).to(ours.device)
+            if any(group.allgather(not _are_close(ours, theirs))):
+                far_apart.append(name)
+            ours.copy_(theirs)
+        return far_apart
+
+
+def _share_buffers(group: Group, module: nn.Module) -> None:
+    if group.size == 1:
+        return
+    ours, saved = dict(module.named_buffers()), saved_buffers(module)
+    for name, values in broadcast(group, ours).items():
+        # One that is never saved and has another shape here is a cache, made for this rank's rows.
+        if group.rank and (name in saved or (name in ours and ours[name].shape == values.shape)):
+            set_buffer(module, name, values)
+
+
+def _are_close(ours: Tensor, theirs: Tensor) -> bool:
+    if not (ours.is_floating_point() or ours.is_complex()):
+        return torch.equal(ours, theirs)
+    share = min(_ROUNDINGS * torch.finfo(ours.dtype).eps, _LARGEST_SHARE)
+    allowed = share * theirs.abs().nan_to_num(0, 0).max().item()
+    return torch.allclose(ours, theirs, rtol=0, atol=allowed, equal_nan=True)
