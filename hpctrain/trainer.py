@@ -26,6 +26,7 @@ from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
+from hpctrain.settings.idle import warn_of_idle_settings, warn_of_other_ranks
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.settings.values import is_object
 from hpctrain.tasks.forward import Forward
@@ -51,7 +52,7 @@ class DistributedTrainer:
         step_callbacks: Called with (train_loss, learning_rate, gradient_norm).
         epoch_callbacks: Called with (epoch, train_loss, test_loss, learning_rate, model, data).
         train_callbacks: Called with (epoch, best_epoch, best_loss, max_epochs_reached, history).
-        **settings: object setting. `loss`, `optimizer` and `schedule` may be objects or factories.
+        **settings: Any setting. `loss`, `optimizer` and `schedule` may be objects or factories.
 
     Attributes:
         rank: This rank.
@@ -83,6 +84,9 @@ class DistributedTrainer:
                 epoch_callbacks=_several(epoch_callbacks),
                 train_callbacks=_several(train_callbacks),
             )
+        warn_of_other_ranks(self._spec.settings.ranks, self._group)
+        if self.rank == 0:
+            warn_of_idle_settings([self._spec.settings])
 
     @classmethod
     def restore(

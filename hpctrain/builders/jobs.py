@@ -221,10 +221,17 @@ def _require_same_roles(saved: State, settings: Settings, group: Group) -> None:
         theirs, ours = saved[name], getattr(settings, name)
         if theirs != ours and sorted(theirs) == sorted(ours):
             raise InputError(f"It was trained with the {name} {listing(theirs)}, in that order.")
-    if saved["model_args"] != settings.model_args and group.rank == 0:
+    if group.rank:
+        return
+    if saved["model_args"] != settings.model_args:
         logger.warning(
             f"init_from was trained with the model_args {saved['model_args']}, and this run has "
             f"{settings.model_args}. It may start from another function."
+        )
+    if saved["standardize"] != settings.standardize:
+        logger.warning(
+            f"init_from was trained with standardize {str(saved['standardize']).lower()}. Its "
+            "weights need that, so it holds for this run too."
         )
 
 

@@ -82,6 +82,8 @@ def build_optimizers(
     built = []
     for number, choice in choices.items():
         if not (optimizer := _build(choice, offered[number], spec.settings.lr, group, updates)):
+            if not offered[number] and group.rank == 0:
+                logger.warning(f"Optimizer {number} has no parameters, and so no effect.")
             continue
         require_plain_steps(optimizer)
         _require_holding(optimizer, number, owned)

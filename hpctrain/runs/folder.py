@@ -52,11 +52,14 @@ class RunFolder:
         """The epochs so far. A last line that is still being written is left out."""
         try:
             whole, _, _ = self.metrics.read_text(encoding="utf-8").rpartition("\n")
-            return json.loads(f"[{','.join(whole.splitlines())}]")
+            records = json.loads(f"[{','.join(whole.splitlines())}]")
         except FileNotFoundError:
             return []
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot read {self.metrics}: {error}.") from None
+        if not all(isinstance(record, dict) and "epoch" in record for record in records):
+            raise InputError(f"Cannot read {self.metrics}: a line is not an epoch's.")
+        return records
 
     def write_metrics(self, records: Iterable[Mapping[str, object]]) -> None:
         atomic.write_text(self.metrics, "".join(map(_line, records)))

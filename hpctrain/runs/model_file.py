@@ -7,7 +7,7 @@ import torch
 
 from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
+from hpctrain.errors import InputError, file_errors
 from hpctrain.log import logger
 from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import Scale, State
@@ -39,6 +39,11 @@ def describe(task: Task, settings: Settings) -> State:
 
 def read_model(run: str | Path, quiet: bool = False) -> State:
     """The model of a finished run, or else that of its newest checkpoint."""
+    with file_errors(f"Cannot read the run {run}"):
+        return _read_model(run, quiet)
+
+
+def _read_model(run: str | Path, quiet: bool) -> State:
     folder = RunFolder(run)
     if folder.path.is_file():
         raise InputError(f"{run} is a file. Give the run's folder, which holds config.yaml.")

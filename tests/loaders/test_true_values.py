@@ -1,0 +1,138 @@
+"""Digits, masks and padding on the way from the data to the loss."""
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from hpctrain import DistributedTrainer, load_model
+from hpctrain.cli.main import main
+from tests.support import write_h5
+from tests.training import assert_close, fit_here, flags, regression, small_net, summary
+
+SIGNAL = np.random.default_rng(0).normal(size=(256, 1))
+LINE = {"hidden": [4], "activation": "linear", "lr": 0.02, "epochs": 25, "print_loss": False}
+OFFSETS = {
+    "a time stamp": (1e9 + SIGNAL, 2 * SIGNAL),
+    "a time stamp in whole numbers": (10**12 + (1000 * SIGNAL).astype(int), 2 * SIGNAL),
+    "a total energy": (SIGNAL, -1e5 + 0.005 * SIGNAL),
+}
+
+
+@pytest.mark.parametrize("case", OFFSETS)
+def test_a_small_signal_on_a_large_offset_is_learned_in_float32(case, tmp_path, capsys):
+    x, y = OFFSETS[case]
+    data, run = write_h5(tmp_path / "data.h5", x=x, y=y), tmp_path / "run"
+    fit_here(train=data, valid=write_h5(tmp_path / "valid.h5", x=x[:99], y=y[:99]), out=run, **LINE)
+    assert main(["predict", *flags(run=run, data=data, out=tmp_path / "out.h5")]) == 0
+    with h5py.File(tmp_path / "out.h5") as file:
+        errors = file["prediction"][:] - y
+    assert np.sqrt(np.square(errors).mean()) < 0.01 * y.std()
+    true_rmse = np.sqrt(np.square(errors[:99]).mean())
+    assert summary(run)["valid_rmse"] == pytest.approx(true_rmse, rel=0.01, abs=1e-6 * y.std())
+    inputs = torch.from_numpy(x.astype("float32") if x is SIGNAL else x)
+    loaded = load_model(run)(inputs).detach().numpy()
+    assert np.abs(loaded - y - errors).max() < 1e-4 * y.std()
+    assert "float64" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", OFFSETS)
+def test_digits_that_an_unscaled_model_loses_get_a_warning(case, capsys):
+    x, y = OFFSETS[case]
+    DistributedTrainer(nn.Linear(1, 1), epochs=1, lr=0).fit((x.astype(float), y))
+    assert capsys.readouterr().err.count("--dtype float64") == 1
+
+
+def test_metrics_are_against_the_true_values_and_not_rounded_ones():
+    x, y = OFFSETS["a total energy"]
+    model = nn.Linear(1, 1).requires_grad_(False)
+    model.weight.zero_(), model.bias.fill_(-1e5)
+    found = DistributedTrainer(model).evaluate((x, y))
+    assert_close(found["rmse"], np.sqrt(np.square(y + 1e5).mean()))
+
+
+@pytest.mark.slow
+def test_an_export_keeps_its_types_and_warns_if_they_are_too_narrow(tmp_path, capsys):
+    x, y = OFFSETS["a total energy"]
+    fit_here(train=write_h5(tmp_path / "data.h5", x=x, y=y), out=tmp_path / "run", **LINE)
+    for dtype in (None, "float64"):
+        options = {"run": tmp_path / "run", "format": "torchscript", "out": tmp_path / "model.pt"}
+        assert main(["export", *flags(**options, **({"dtype": dtype} if dtype else {}))]) == 0
+        inputs = torch.from_numpy(x if dtype else x.astype("float32"))
+        predicted = torch.jit.load(tmp_path / "model.pt")(inputs).detach()
+        assert predicted.dtype == inputs.dtype
+        assert ("--dtype float64" in capsys.readouterr().err) == (dtype is None)
+    assert np.abs(predicted.numpy() - y).max() < 0.05 * y.std()
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        return self.x[row], self.y[row]
+
+
+@pytest.mark.parametrize("form", [lambda x, y: (x, y), lambda x, y: {"x": x, "y": y}, Rows])
+@pytest.mark.parametrize("dtype", [float, "int16"])
+def test_masked_values_are_missing(form, dtype):
+    x, y = regression()
+    y = np.ma.masked_equal(np.where(x[:, :2] > 0.5, -9999, 5 * y).astype(dtype), -9999)
+    model = small_net()
+    expected = ((y - model(torch.from_numpy(x)).detach().numpy()) ** 2).mean()
+    history = DistributedTrainer(model, nan_as_missing=True, epochs=1).fit(form(x, y))
+    assert_close(history["train_loss"], [expected])
+
+
+class Level(nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.steps, self.level = steps, nn.Parameter(torch.ones((), dtype=torch.float64))
+
+    def forward(self, u):
+        return self.level * torch.ones_like(u[:, : self.steps])
+
+
+def trajectories(folder, *cells):
+    runs = [5 + np.random.default_rng(n).normal(size=(10, n)) for n in cells]
+    return runs, [write_h5(folder / f"run{u.shape[1]}.h5", u=u) for u in runs]
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_the_padding_of_a_window_has_no_weight(steps, tmp_path):
+    runs, files = trajectories(tmp_path, 2, 6)
+    targets = [u[first : first + steps].ravel() for u in runs for first in range(2, 11 - steps)]
+    settings = {"inputs": "u", "targets": "u", "window": [2, steps], "pad": "u", "epochs": 1}
+    history = DistributedTrainer(Level(steps), **settings).fit(files)
+    assert_close(history["train_loss"], [np.square(np.concatenate(targets) - 1).mean()])
+
+
+def test_other_windows_are_padded_to_the_length_in_training(tmp_path):
+    _, files = trajectories(tmp_path, 3, 6, 4)
+    trainer = DistributedTrainer(inputs="u", targets="u", window=[2, 1], pad="u", epochs=1)
+    history = trainer.fit(files[:2], files[2])
+    assert trainer.evaluate(files[2])["rmse"] == pytest.approx(history["valid_rmse"][0])
+    assert trainer.predict(files[2]).shape == (9, 1, 6)
+
+
+@pytest.mark.parametrize("labels", [[0, 1], [-1, 1], [0, 1, 2], [0.1, 0.9]])
+def test_a_users_loss_gets_labels_as_they_are_stored(labels):
+    seen = set()
+
+    def loss(output, target):
+        seen.update(target.flatten().tolist())
+        return (output - target).square()
+
+    y = np.resize(np.array(labels, float), (40, 1))
+    DistributedTrainer(loss=loss, epochs=1, dtype="float64").fit((regression()[0], y))
+    assert seen == set(labels)
+
+
+def test_a_users_loss_that_gets_scaled_values_is_told_so(capsys):
+    x, y = regression()
+    DistributedTrainer(loss=lambda a, b: (a - b).square(), epochs=1).fit((x, 300 + y))
+    assert "your loss gets outputs and targets in scaled units" in capsys.readouterr().err
