@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _MOST_FIELDS = 40
 _MOST_FILES_NAMED = 4
+_MOST_COLUMNS_NAMED = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +76,8 @@ def _cells(entry: "Entry") -> list[str]:
         is_packed = (packing.scale, packing.offset) != (1, 0) or packing.unsigned
         change = f"unpacked to {packing.dtype.name}" if is_packed else "fill values become NaN"
         notes.append(f"{change} (unless --decode false)")
+    if entry.column and entry.column.meaning.columns:
+        notes.append(f"columns {listing(entry.column.meaning.columns, _MOST_COLUMNS_NAMED)}")
     return [
         entry.path,
         _shape([info.shape for info in datasets], -1 if _is_from_matlab(entry) else 0),

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from hpctrain._comm import Alone, Communicator
-from hpctrain.data.batch import Batch, take, view
+from hpctrain.data.batch import Batch
 from hpctrain.data.fields import Field, Fields, named_fields
 from hpctrain.data.order import Epoch
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET
@@ -18,8 +18,8 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.fingerprint import fingerprint
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection, hold_out_rows, hold_out_trajectories
-from hpctrain.data.reader.serving import from_memory, serve, slots_of, stream
-from hpctrain.data.sources.paths import Paths
+from hpctrain.data.reader.serving import InMemory, from_memory, gathered, serve, slots_of, stream
+from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
 from hpctrain.data.sources.source import require_unchanged
 from hpctrain.errors import InputError, near_choices, require_at_least
 from hpctrain.units import parse_size
@@ -54,17 +54,20 @@ class ShardedDataset:
         comm = Alone() if comm is None else comm
         require_at_least(1, lanes=lanes)
         budget = parse_size(memory_budget)
+        paths = as_paths(paths)
         catalog = Catalog.scan(paths, named_fields(fields), comm)
         table = Table(catalog, Selection.first(len(catalog)), catalog.outputs, budget)
         self._hold(table, None, lanes, comm.rank, comm.size)
         self._share_if_small(comm)
         if self.rank == 0:
             blocks = table.blocks
-            for warning in filter(None, [blocks.warning, blocks.crowding(self.size, lanes)]):
+            gap = missing_shards(paths, (file.path for file in catalog.files))
+            crowding = blocks.crowding(self.size, lanes)
+            for warning in filter(None, [gap, *catalog.doubts, blocks.warning, crowding]):
                 warnings.warn(warning, stacklevel=2)
 
     def _hold(
-        self, table: Table, memory: Batch | None, lanes: int | None, rank: int, size: int
+        self, table: Table, memory: InMemory | None, lanes: int | None, rank: int, size: int
     ) -> None:
         self._table, self._memory, self._lanes = table, memory, lanes
         self.rank, self.size = rank, size
@@ -94,7 +97,7 @@ class ShardedDataset:
     @property
     def streams(self) -> bool:
         """Whether the rows are too many for the memory budget, and are read in each epoch."""
-        return not self._table.blocks.fits_in_memory
+        return not self._table.blocks.is_kept
 
     def batches(
         self,
@@ -175,7 +178,9 @@ class ShardedDataset:
         if not self.streams:
             self._share_if_small(comm)
             self._in_memory()
-        rest, valid = self._narrowed(held_out.complement(len(self))), self._narrowed(held_out)
+        others = held_out.complement(len(self))
+        rooms = self._rooms(len(others), len(held_out))
+        rest, valid = self._narrowed(others, room=rooms[0]), self._narrowed(held_out, room=rooms[1])
         rest._share_if_small(comm)
         valid._share_if_small(comm)
         return rest, valid
@@ -198,7 +203,7 @@ class ShardedDataset:
 
         It reads a sample of the values, from at most 16 places.
         """
-        return fingerprint(self._table, self._memory)
+        return fingerprint(self._table, self._memory.read if self._memory else self._table.read)
 
     def _view(self, rank: int | None, size: int | None) -> tuple[int, int]:
         return self.rank if rank is None else rank, self.size if size is None else size
@@ -206,38 +211,50 @@ class ShardedDataset:
     def _supply(self, readers: int, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
         if not slots:
             return (self._table.allocate(0) for _ in steps)
+        if self.streams and epoch.shuffle and self._table.blocks.fits_in_memory:
+            return gathered(self._table, epoch, slots, steps)
         if self.streams:
             return stream(self._table, epoch, slots, steps, self._lanes, readers)
         for file in self._table.catalog.files[self.rank :: self.size]:
             require_unchanged(file.stamps)
-        return from_memory(self._in_memory(), epoch, slots, steps)
+        memory = self._in_memory()
+        return from_memory(memory.rows, epoch, slots, steps, memory.places)
 
     def _share_if_small(self, comm: Communicator | None) -> None:
         if comm is not None and comm.size > 1 and not self.streams and self._memory is None:
-            self._memory = self._table.read_together(comm)
+            self._memory = InMemory(self._table.read_together(comm))
 
-    def _in_memory(self) -> Batch:
+    def _in_memory(self) -> InMemory:
         if self._memory is None:
-            self._memory = self._table.read(0, len(self))
+            self._memory = InMemory(self._table.read(0, len(self)))
         return self._memory
 
-    def _narrowed(self, positions: Selection, fields: Iterable[str] = ()) -> "ShardedDataset":
+    def _rooms(self, first: int, second: int) -> tuple[int, int]:
+        """The memory of two parts with so many rows. The smaller gets what the larger leaves."""
+        room, row_bytes = self._table.room, self._table.blocks.row_bytes
+        if not self.streams or min(first, second) * row_bytes > room:
+            return room, room  # They share their rows, or have buffers only in their turn.
+        left = max(room - max(first, second) * row_bytes, room // 8, 1)
+        return (room, left) if first >= second else (left, room)
+
+    def _narrowed(
+        self, positions: Selection, fields: Iterable[str] = (), room: int | None = None
+    ) -> "ShardedDataset":
         table, names = self._table, list(fields) or list(self._table.outputs)
         for name in names:
             if name not in table.outputs:
                 raise InputError(f"There is no field {name!r}. {near_choices(name, table.outputs)}")
         outputs = {name: table.outputs[name] for name in names}
-        narrowed = Table(table.catalog, table.selection.within(positions), outputs, table.budget)
-        memory = None
-        if self._memory is not None:
-            rows = Batch({name: self._memory[name] for name in names}, self._memory.index)
-            if len(positions.starts) == 1:
-                memory = view(rows, positions.starts[0], positions.stops[0])
-            else:
-                memory = take(rows, positions.rows_at(np.arange(len(positions))))
-        part = object.__new__(type(self))  # The files are scanned already.
-        part._hold(narrowed, memory, self._lanes, self.rank, self.size)
-        return part
+        selection = table.selection.within(positions)
+        narrowed = Table(table.catalog, selection, outputs, table.budget, room or table.room)
+        return self._with(
+            narrowed, self._memory.narrowed(positions, names) if self._memory else None
+        )
+
+    def _with(self, table: Table, memory: InMemory | None) -> "ShardedDataset":
+        other = object.__new__(type(self))  # The files are scanned already.
+        other._hold(table, memory, self._lanes, self.rank, self.size)
+        return other
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,12 @@ permuted blocks. The epoch proceeds in *rounds* of a fixed number of steps; in e
 reads the rows that it will need and serves them shuffled.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -56,11 +58,12 @@ class Epoch:
         """How many of `slots` hold a row in that step."""
         return max(0, min(slots.stop, self.rows - step * self.batch_size) - slots.start)
 
-    def permutation(self) -> np.ndarray:
-        """The order of rows that are all in memory."""
-        if not self.shuffle:
-            return np.arange(self.rows)
-        return generator(self.seed, Purpose.ROWS, self.number).permutation(self.rows)
+    def permutation(self, places: np.ndarray | None = None) -> np.ndarray:
+        """The order of rows that are all in memory, as their `places` there if those are given."""
+        order = np.arange(self.rows) if places is None else places.copy()
+        if self.shuffle:
+            generator(self.seed, Purpose.ROWS, self.number).shuffle(order)
+        return order
 
 
 class Read(NamedTuple):
@@ -76,7 +79,7 @@ class Round(NamedTuple):
     """Some steps whose rows are read together."""
 
     steps: range
-    reads: list[Read]  # Laid end to end, they make the round's pool of rows.
+    reads: Iterator[Read]  # Laid end to end, they make the round's pool of rows.
     picks: np.ndarray  # For each step and slot, a row of the pool.
 
 
@@ -90,12 +93,10 @@ class _Stretch(NamedTuple):
     edges: memoryview  # Of its blocks. Unlike an array, a memoryview is quick to index.
     shifts: memoryview  # From each of those blocks' places here to their positions.
 
-    def reads(self, start: int, stop: int) -> list[Read]:
-        reads = []
+    def reads(self, start: int, stop: int) -> Iterator[Read]:
         for block, low, high in cut(self.edges, start, stop):
             shift, until = self.shifts[block], min(self.edges[block + 1], self.end)
-            reads.append(Read(low + shift, high + shift, self.lane, until + shift))
-        return reads
+            yield Read(low + shift, high + shift, self.lane, until + shift)
 
 
 class _Rounds:
@@ -127,14 +128,15 @@ class InOrder(_Rounds):
         """What to read for that round, and where its steps find their rows."""
         steps, size, slots = self._steps(number), self.epoch.batch_size, self.slots
         if self._reads_slices:
-            spans = [(step * size + slots.start, step * size + slots.stop) for step in steps]
+            firsts, length = steps, len(slots)
         else:
-            spans = [(steps[0] * size + slots.start, steps[-1] * size + slots.stop)]
-        reads = [
+            firsts, length = steps[:1], (len(steps) - 1) * size + len(slots)
+        starts = (step * size + slots.start for step in firsts)
+        reads = (
             Read(start, stop, 0, self._edges[block + 1])
-            for span in spans
-            for block, start, stop in cut(self._edges, span[0], min(span[1], self.epoch.rows))
-        ]
+            for first in starts
+            for block, start, stop in cut(self._edges, first, min(first + length, self.epoch.rows))
+        )
         stride = len(slots) if self._reads_slices else size
         return Round(steps, reads, np.arange(len(steps))[:, None] * stride + np.arange(len(slots)))
 
@@ -179,7 +181,7 @@ class InLanes(_Rounds):
             slots = stretch.slots
             start = stretch.begin + steps.start * len(slots)
             stop = min(stretch.begin + steps.stop * len(slots), stretch.end)
-            reads += stretch.reads(start, stop)
+            reads.append(stretch.reads(start, stop))
             rows, window = stop - start, np.zeros((len(steps), len(slots)), np.int64)
             entry = int(entries[stretch.lane] * rows)
             shuffled = shuffle_twice_over(rows)[entry : entry + rows]
@@ -187,7 +189,7 @@ class InLanes(_Rounds):
             picks[:, slots.start - first_slot : slots.stop - first_slot] = window
             pooled += rows
         mine = picks[:, self.slots.start - first_slot : self.slots.stop - first_slot]
-        return Round(steps, reads, mine)
+        return Round(steps, chain.from_iterable(reads), mine)
 
     def _lane_of(self, slot: int) -> int:
         narrow, wide_lanes = divmod(self.epoch.batch_size, self._all_lanes)
@@ -199,10 +201,10 @@ class InLanes(_Rounds):
         return slot * last_step + self.epoch.filled(last_step, range(slot))
 
 
-def cut(edges: memoryview, start: int, stop: int) -> list[tuple[int, int, int]]:
+def cut(edges: memoryview, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """The range cut at `edges`: each piece's number between the edges, its start and its stop."""
-    if start >= stop:
-        return []
-    first, last = bisect_right(edges, start), bisect_left(edges, stop)
-    cuts = [start, *edges[first:last], stop]
-    return [(first - 1 + i, cuts[i], cuts[i + 1]) for i in range(len(cuts) - 1)]
+    number = bisect_right(edges, start) - 1
+    while start < stop:
+        end = min(edges[number + 1], stop)
+        yield number, start, end
+        number, start = number + 1, end

@@ -1,8 +1,14 @@
 """How a count is divided: evenly, and by the two rules of MOOSE's libtorch trainer."""
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TypeVar
+
 import numpy as np
 
 from hpctrain.errors import InputError
+
+T = TypeVar("T")
 
 
 def share(total: int, part: int, parts: int) -> range:
@@ -15,6 +21,12 @@ def share(total: int, part: int, parts: int) -> range:
 def ceil_div(numerator: int, denominator: int) -> int:
     """The quotient, rounded up."""
     return -(-numerator // denominator)
+
+
+def in_lists(items: Iterable[T], most: int) -> Iterator[list[T]]:
+    """The items, so many at a time."""
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, most)), [])
 
 
 def edges_of(sizes: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +13,11 @@ from numpy.typing import ArrayLike
 
 from hpctrain import atomic
 from hpctrain._comm import Communicator
+from hpctrain.data.sources.paths import SHARD_NAME
 from hpctrain.errors import InputError, listing
 from hpctrain.units import parse_size
 
 FORMAT_VERSION = 1
-SHARD_NAME = re.compile(r"shard-(\d+)-(\d+)\.h5")
 _CHUNK_BYTES = 256 * 1024
 _TEXT_BYTES = 32  # HDF5's reference to a string, and a short string
 _FILTERS: dict[str | None, dict[str, object]] = {
@@ -64,7 +63,10 @@ class ShardWriter:
         self._chunk: dict[str, np.ndarray] = {}
         self._shard: _PartialShard | None = None
         self._closed = False
-        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise InputError(f"{self._folder} cannot be a folder: a file is in the way.") from None
         names = filter(None, (SHARD_NAME.fullmatch(path.name) for path in self._folder.iterdir()))
         self._number = max((int(n[2]) + 1 for n in names if int(n[1]) == self._rank), default=0)
 
@@ -232,7 +234,12 @@ class _PartialShard:
 
 def _as_rows(name: str, values: ArrayLike) -> np.ndarray:
     """An array of numbers, or an object array of strings."""
-    array = np.asarray(values)
+    try:
+        array = _unmasked(name, values)
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError(f"The rows of {name} differ in shape. Pad them to one.") from None
     if not array.ndim:
         raise InputError(f"{name} is one value, but its first axis must count rows: pass [value].")
     if 0 in array.shape[1:]:
@@ -244,6 +251,22 @@ def _as_rows(name: str, values: ArrayLike) -> np.ndarray:
         if all(_is_text(value) for value in array.flat):
             return array
     raise InputError(f"{name} must hold numbers, or UTF-8 text without NUL characters.")
+
+
+def _unmasked(name: str, values: ArrayLike) -> np.ndarray:
+    """What lies under a mask is not data, so it becomes NaN."""
+    rows = values if isinstance(values, list | tuple) else [values]
+    if not any(isinstance(row, np.ma.MaskedArray) for row in rows):
+        return np.asarray(values)
+    array = np.ma.asarray(values) if isinstance(values, np.ndarray) else np.ma.stack(rows)
+    if array.dtype.kind in "fc":
+        return array.filled(np.nan)
+    if np.ma.is_masked(array):
+        raise InputError(
+            f"{name} has masked values, which are stored as NaN, and {array.dtype} has none. "
+            "Give it as floats from the first row on, or fill the masked values."
+        )
+    return array.data
 
 
 def _is_text(value: object) -> bool:

@@ -56,6 +56,10 @@ def advise(family: Family, budget: int) -> Advice:
 
 
 def _choose(usable: list[Entry], first_file: str, advice: Advice) -> dict[str, Field]:
+    tables = {entry.datasets[0].table for entry in usable}
+    columns = [entry for entry in usable if _last_name(entry) not in _ROW_NAMES]
+    if len(columns) > 1 and len(tables) == 1 and all(tables):
+        return _choose_columns(columns, advice)
     axis = _row_axis(usable)
     lengths = {} if axis else _lengths(usable, first_file)
     rows = {e.path: _rows(lengths.get(e.path, e), axis) for e in usable}
@@ -104,6 +108,15 @@ def _choose(usable: list[Entry], first_file: str, advice: Advice) -> dict[str, F
         )
         for entry in chosen
     }
+
+
+def _choose_columns(columns: list[Entry], advice: Advice) -> dict[str, Field]:
+    """As `pack` does for a table: the last column from all the others, unless names say more."""
+    y = _named(columns, _TARGET_NAMES) or columns[-1]
+    inputs = [entry.path for entry in columns if entry is not y]
+    advice.flags = {"inputs": inputs, "targets": [y.path]}
+    advice.notes.append("The inputs and targets are a guess from the columns' names and order.")
+    return {path: Field(path) for path in (*inputs, y.path)}
 
 
 def _holds_samples(entry: Entry) -> bool:

@@ -14,17 +14,20 @@ from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.hdf5.files import (
     HDF5_ERRORS,
     MAX_DEPTH,
-    constant_record,
     holds_values,
     open_file,
     root_of,
 )
+from hpctrain.data.sources.hdf5.frames import columns_of, is_frame
+from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_shape
+from hpctrain.data.sources.hdf5.storage import constant_record
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.data.sources.scan import scan_files
 from hpctrain.errors import InputError
 
 # Fewer groups than this with unrelated names are more likely topics than samples.
 _MANY_GROUPS = 8
+_MOST_COLUMNS = 40
 _AUXILIARY = re.compile(r"(^|/)_i_|_(bnds|bounds)$")  # PyTables' indexes and netCDF's cell edges
 _FILTER_NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "nbit", 6: "scaleoffset"}
 _FILTER_NAMES |= {307: "bzip2", 32001: "blosc", 32004: "lz4", 32015: "zstd"}
@@ -40,6 +43,7 @@ class DatasetInfo(NamedTuple):
     filters: str = ""
     is_from_matlab: bool = False
     is_auxiliary: bool = False  # A coordinate or an index, and so not a sample.
+    table: str = ""  # The pandas table of which it is one column.
 
 
 @dataclass
@@ -107,6 +111,14 @@ def _datasets(
             continue
         if isinstance(node, h5py.Dataset):
             yield from _members(node, prefix + name)
+        elif is_frame(node):
+            yield from _frame_fields(node, prefix + name)
+        elif (axis := sparse_axis(node)) is not None:
+            dtype, storage = node["data"].dtype, f"sparse by {'columns' if axis else 'rows'}"
+            yield (
+                prefix + name,
+                DatasetInfo(sparse_shape(node), dtype.name, dtype.itemsize, filters=storage),
+            )
         elif holds_values(node):
             record = constant_record(node, name)
             info = DatasetInfo(
@@ -118,6 +130,29 @@ def _datasets(
     if len(above) < MAX_DEPTH:
         for name, pattern in _patterns(groups).items():
             yield from _datasets(group[name], f"{prefix}{pattern}/", (*above, group))
+
+
+def _frame_fields(frame: h5py.Group, path: str) -> Iterator[tuple[str, DatasetInfo]]:
+    """A pandas table's columns. If they are many or nameless, its blocks of columns."""
+    stored = (
+        name for name in sorted(frame, key=natural_key) if name.endswith(("_values", "table"))
+    )
+    datasets = (name for name in stored if isinstance(frame[name], h5py.Dataset))
+    blocks = dict(item for name in datasets for item in _members(frame[name], f"{path}/{name}"))
+    try:
+        columns = columns_of(frame)
+    except InputError:
+        columns = {}
+    if not 0 < len(columns) <= _MOST_COLUMNS:
+        yield from blocks.items()
+        return
+    for name, (block, _) in columns.items():
+        info = blocks[block.path_in(path)]
+        kind = "time" if block.is_time else "pickled" if block.is_pickled else info.type
+        yield (
+            f"{path}:{name}",
+            info._replace(shape=info.shape[:1], type=kind, is_auxiliary=block.is_time, table=path),
+        )
 
 
 def _patterns(groups: dict[str, list[str]]) -> dict[str, str]:

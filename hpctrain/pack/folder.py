@@ -1,5 +1,6 @@
 """The output folder: new shards are staged out of sight, then replace an earlier pack's."""
 
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,8 +9,7 @@ from pathlib import Path
 import h5py
 
 from hpctrain import atomic
-from hpctrain.data.sources.paths import is_data
-from hpctrain.data.writer import SHARD_NAME
+from hpctrain.data.sources.paths import REPLACING, SHARD_NAME, is_data
 from hpctrain.errors import InputError, listing
 
 SIGNATURE = {"written_by": "hpctrain pack"}
@@ -20,14 +20,15 @@ class OutputFolder:
 
     def __init__(self, path: Path, sources: Sequence[Path]) -> None:
         self.path = path
-        self._swap = path / ".pack.replaced"
+        self._swap = path / REPLACING
         if path.exists() and not path.is_dir():
             raise InputError(f"--out {path} is a file, but it must be a folder.")
         if self._swap.exists():
             raise self._busy()
-        at_risk = {shard.resolve() for shard in [path, *self._earlier_shards()]}
+        # Unlike `Path.resolve`, this passes over a loop of links, which opening then names.
+        at_risk = set(map(os.path.realpath, [path, *self._earlier_shards()]))
         for source in sources:
-            if any(path.resolve() in at_risk for path in [source, *source.glob("*")]):
+            if at_risk.intersection(map(os.path.realpath, [source, *source.glob("*")])):
                 raise InputError(f"Packing into {path} would change {source}. Give another --out.")
 
     @contextmanager
@@ -53,7 +54,9 @@ class OutputFolder:
         moved: list[tuple[Path, Path]] = []
         try:
             old = self._earlier_shards()
-            for shards, folder in ((old, self._swap), (staged, self.path)):
+            # The first shard goes first and comes last, so that readers see any set between as
+            # one with a gap.
+            for shards, folder in ((old, self._swap), (staged[::-1], self.path)):
                 for shard in shards:
                     moved.append((shard, folder / shard.name))
                     shard.rename(folder / shard.name)

@@ -1,17 +1,11 @@
-"""Tells which kind of source each path is. HDF5 files go through the reader that training uses."""
+"""Tells which kind of source each path is."""
 
-import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-import h5py
-
-from hpctrain.data.dataset import ShardedDataset
-from hpctrain.data.fields import Field
-from hpctrain.data.sources.hdf5.files import open_file, root_of
-from hpctrain.data.sources.paths import find_files, is_data, natural_key, refuse_repeats
-from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.data.sources.paths import is_data, refuse_repeats
+from hpctrain.errors import InputError, near_choices
 from hpctrain.pack.arrays import (
     DEEPCHEM_INDEX,
     ArrayTable,
@@ -20,7 +14,8 @@ from hpctrain.pack.arrays import (
     deepchem_shards,
     npz_members,
 )
-from hpctrain.pack.source import Block, Choice, ColumnType, PackSource
+from hpctrain.pack.hdf5 import hdf5_sources
+from hpctrain.pack.source import Choice, PackSource
 from hpctrain.pack.table import TableSource
 from hpctrain.pack.text import TableFormat
 
@@ -29,14 +24,14 @@ def open_sources(
     paths: Sequence[Path], asked: Choice, table_format: TableFormat, row_axis: int
 ) -> Iterator[PackSource]:
     """The sources at these paths, in order. Neighbours of one kind may make one source."""
-    refuse_repeats(path.resolve() for path in paths)
+    refuse_repeats(path.absolute() for path in paths)
     for kind, group in groupby(paths, _kind):
         run = list(group)
         if row_axis and kind != "hdf5":
             raise InputError(f"--row_axis is for HDF5 files, and {run[0]} is not one.")
         match kind:
             case "hdf5":
-                yield ReaderSource(run, row_axis)
+                yield from hdf5_sources(run, asked, row_axis)
             case "npy":
                 yield from _npy_sources(run, asked)
             case "npz":
@@ -51,6 +46,8 @@ def _kind(path: Path) -> str:
     if path.is_dir():
         return "deepchem" if (path / DEEPCHEM_INDEX).exists() else "hdf5"
     if not path.exists():
+        if path.is_symlink():
+            raise InputError(f"{path} is a link that leads to no file. Point it at one.")
         neighbours = (neighbour.name for neighbour in path.parent.glob("*"))
         raise InputError(f"{path} does not exist. {near_choices(path.name, neighbours)}".strip())
     if not path.is_file():
@@ -80,39 +77,3 @@ def _npy_sources(paths: list[Path], asked: Choice) -> list[PackSource]:
         ArrayTable(array) if ArrayTable.fits(array) else NamedArrays(str(array.path), {"x": array})
         for array in arrays
     ]
-
-
-class ReaderSource(PackSource):
-    """Files that training could read as they are."""
-
-    noun = "field"
-
-    def __init__(self, paths: list[Path], row_axis: int) -> None:
-        self._files = find_files(paths)
-        super().__init__(listing(paths, most=2), sum(Path(f).stat().st_size for f in self._files))
-        self._row_axis = row_axis
-        self._scanned: set[str] = set()
-        root = root_of(open_file(self._files[0]))
-        for name in sorted(root, key=natural_key):
-            if isinstance(dataset := root.get(name), h5py.Dataset) and dataset.shape:
-                self.columns[name] = ColumnType(dataset.dtype)  # Only `find` knows what is read.
-
-    def find(self, word: str) -> list[str]:
-        """Any field that the reader knows, in whose paths * stands for groups."""
-        if word not in self._scanned:
-            data = self._open([word])
-            self.columns[word] = ColumnType(data.dtypes[word], data.shapes[word])
-            self._scanned.add(word)
-            if len(data.shapes) > 1:
-                self.notes.append(f"Rows of {word} are padded, and their lengths are not kept.")
-        return [word]
-
-    def blocks(self, choice: Choice) -> Iterator[Block]:
-        data = self._open(name for names in choice.values() for name in names)
-        for batch in data.batches(self._block_rows(choice), shuffle=False):
-            yield Block(self._join(choice, batch.__getitem__), (batch.index[-1] + 1) / len(data))
-
-    def _open(self, names: Iterable[str]) -> ShardedDataset:
-        fields = [Field(name, row_axis=self._row_axis) for name in names]
-        with warnings.catch_warnings(action="ignore"):  # Slow chunks are why the user is here.
-            return ShardedDataset(self._files, fields)

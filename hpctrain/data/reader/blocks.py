@@ -18,22 +18,52 @@ _FEWEST_BLOCKS_PER_ROUND = 8
 _MOST_CUTS_OF_A_CHUNK = 4
 _RANKS_THAT_CROWD_A_LANE = 4
 _BOOKKEEPING_PER_ROW = 24  # Its number, and its place in the shuffle.
+_BYTES_PER_PLANNED_BLOCK = 64
+_FEW_BLOCKS = 2**14  # Their plan is too small to matter.
+_TOLERATED_EXCESS = 1.25
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Runs of rows that are read in one go. None crosses a file, group or trajectory."""
+    """Runs of rows that are read in one go. None crosses a file or a group.
+
+    Attributes:
+        edges: The position at which each block starts, and at which the last ends.
+        row_bytes: What one row counts against the budget.
+        round_rows: The rows that are read at a time, if the data streams.
+        fits_in_memory: Whether the rows alone fit the budget.
+        is_kept: Whether they also fit the room that other data leaves, and so are read once.
+        is_chunked: Whether reading part of a block costs as much as reading whole chunks.
+        counts_text: Whether text is counted as long as it is, and not as short.
+        joins_trajectories: Whether a block may hold several, because they are so many.
+        warning: Why reading will be slow, if it will.
+    """
 
     edges: np.ndarray
+    row_bytes: int
     round_rows: int
     fits_in_memory: bool
-    is_chunked: bool  # Reading part of a block costs as much as reading whole chunks.
+    is_kept: bool
+    is_chunked: bool
+    counts_text: bool
+    joins_trajectories: bool
     warning: str | None
 
     @classmethod
-    def plan(cls, catalog: Catalog, selection: Selection, budget: int) -> "Blocks":
-        """A third of the budget is served, a third is read ahead, and a third holds leftovers."""
-        row_bytes = _BOOKKEEPING_PER_ROW + sum(o.row_bytes for o in catalog.outputs.values())
+    def plan(
+        cls, catalog: Catalog, selection: Selection, budget: int, room: int | None = None
+    ) -> "Blocks":
+        """A third of the budget is served, a third is read ahead, and a third holds leftovers.
+
+        The budget shapes the blocks. The buffers take only `room`, if that is given.
+        """
+        outputs = catalog.outputs.values()
+        assumed = _BOOKKEEPING_PER_ROW + sum(output.row_bytes for output in outputs)
+        measured = _BOOKKEEPING_PER_ROW + sum(output.measured_row_bytes for output in outputs)
+        # Stored runs rely on the order that `assumed` gives, so it stands unless it is far out.
+        held = min(len(selection) * assumed, budget) * measured / assumed
+        counts_text = held > _TOLERATED_EXCESS * budget
+        row_bytes = measured if counts_text else assumed
         round_rows = max(1, budget // 3 // row_bytes)
         wanted = min(_BLOCK_BYTES // row_bytes, round_rows // _BLOCKS_PER_ROUND)
         wanted = max(wanted, ceil_div(len(catalog), _MOST_BLOCKS), 1)
@@ -43,7 +73,10 @@ class Blocks:
         largest = max(1, round_rows // _FEWEST_BLOCKS_PER_ROUND)
         cuts = np.minimum(-(-chunk_rows // largest), _MOST_CUTS_OF_A_CHUNK)
         block_rows = -(-chunk_rows // cuts) * np.maximum(wanted // chunk_rows, 1)
-        edges = selection.positions_of(_block_edges(catalog, block_rows))
+        most_trajectories = max(_FEW_BLOCKS, budget // _BYTES_PER_PLANNED_BLOCK)
+        trajectories = int(catalog.trajectories.sum())
+        joins_trajectories = trajectories > max(most_trajectories, len(catalog.groups))
+        edges = selection.positions_of(_block_edges(catalog, block_rows, joins_trajectories))
         edges = edges[np.append(True, edges[1:] > edges[:-1])]
 
         fits_in_memory = len(selection) * row_bytes <= budget
@@ -58,7 +91,18 @@ class Blocks:
                 f"Raise memory_budget to {format_size(needed * 1.01)}, or rechunk the files with "
                 "`hpctrain pack`."
             )
-        return cls(edges, round_rows, fits_in_memory, bool(chunk_rows.max() > 1), warning)
+        room = room or budget
+        return cls(
+            edges,
+            row_bytes,
+            round_rows=max(1, room // 3 // row_bytes),
+            fits_in_memory=fits_in_memory,
+            is_kept=len(selection) * row_bytes <= room,
+            is_chunked=bool(chunk_rows.max() > 1),
+            counts_text=counts_text,
+            joins_trajectories=joins_trajectories,
+            warning=warning,
+        )
 
     @property
     def typical_rows(self) -> int:
@@ -90,9 +134,12 @@ def _chunk_rows(catalog: Catalog) -> tuple[np.ndarray, np.ndarray]:
     return rows[np.arange(len(rows)), heaviest], heaviest
 
 
-def _block_edges(catalog: Catalog, block_rows: np.ndarray) -> np.ndarray:
-    starts = catalog.trajectory_edges
-    block_rows = np.repeat(block_rows, catalog.trajectories)
+def _block_edges(catalog: Catalog, block_rows: np.ndarray, joins_trajectories: bool) -> np.ndarray:
+    if joins_trajectories:
+        starts = catalog.group_edges
+    else:
+        starts = catalog.trajectory_edges
+        block_rows = np.repeat(block_rows, catalog.trajectories)
     counts = -(-np.diff(starts) // block_rows)
     edges = np.arange(counts.sum())
     edges *= np.repeat(block_rows, counts)

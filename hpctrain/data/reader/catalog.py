@@ -1,6 +1,7 @@
 """All shards as one table: its fields, and which file holds which rows."""
 
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,11 +12,12 @@ from hpctrain._comm import Communicator, run_on_all, run_on_root
 from hpctrain.data.fields import Field, lengths_name
 from hpctrain.data.sizing import edges_of, share
 from hpctrain.data.sources.columns import TEXT, Column
-from hpctrain.data.sources.paths import Paths, find_files
+from hpctrain.data.sources.meaning import UNKNOWN, Agreement, Meaning
+from hpctrain.data.sources.paths import Paths, find_files, identity
 from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
 from hpctrain.errors import InputError
 
-_BYTES_PER_TEXT = 80
+_BYTES_PER_TEXT = 80  # A short string, and the pointer to it.
 _LENGTH = np.dtype(np.int64)
 
 
@@ -27,6 +29,8 @@ class Output(NamedTuple):
     step_shape: tuple[int, ...]
     dtype: np.dtype
     gives_lengths: bool = False
+    meaning: Meaning = UNKNOWN
+    text_bytes: int = 0  # The size of a typical string, and of the pointer to it.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -35,8 +39,14 @@ class Output(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
+        """With all text taken as short."""
         each = _BYTES_PER_TEXT if self.dtype == TEXT else self.dtype.itemsize
         return math.prod(self.shape) * each
+
+    @property
+    def measured_row_bytes(self) -> int:
+        """With text as long as it is. The windows of one read share their strings."""
+        return max(self.row_bytes, math.prod(self.step_shape) * self.text_bytes)
 
 
 class Place(NamedTuple):
@@ -51,10 +61,19 @@ class Place(NamedTuple):
 class Catalog:
     """Rows are numbered through files, then groups, then trajectories."""
 
-    def __init__(self, files: list[ScannedFile], fields: Mapping[str, Field]) -> None:
-        self.files = files
+    def __init__(
+        self,
+        files: list[ScannedFile],
+        fields: Mapping[str, Field],
+        expected: Mapping[str, Meaning] | None = None,
+        origin: str = "",
+    ) -> None:
+        """All files are matched to each other, and to what `origin` says that fields mean."""
+        self.files, self.fields = files, fields
         self.window = max(field.steps[-1] + 1 if field.steps else 1 for field in fields.values())
-        self.groups = [(file, group) for file in files for group in file.groups]
+        agreements = [Agreement((expected or {}).get(name, UNKNOWN), origin) for name in fields]
+        self.groups = list(_matched(files, list(fields.values()), agreements))
+        self.doubts = [agreement.doubt for agreement in agreements if agreement.doubt]
         stored_rows = np.array([group.rows for _, group in self.groups], np.int64)
         self.trajectories = np.array([group.trajectories for _, group in self.groups], np.int64)
         self.trajectory_rows = np.maximum(stored_rows - (self.window - 1), 0)
@@ -64,7 +83,7 @@ class Catalog:
                 f"A window of {self.window} steps is longer than the longest trajectory, which "
                 f"has {stored_rows.max()}. Shorten it, or check row_axis and trajectory_axis."
             )
-        self.outputs = dict(self._outputs(fields))
+        self.outputs = dict(self._outputs([a.meaning for a in agreements]))
 
     @classmethod
     def scan(cls, paths: Paths, fields: Mapping[str, Field], comm: Communicator) -> "Catalog":
@@ -72,7 +91,10 @@ class Catalog:
         found = run_on_root(comm, lambda: find_files(paths))
         mine = share(len(found), comm.rank, comm.size)
         files = run_on_all(comm, lambda: scan_files(found[mine.start : mine.stop], fields.values()))
-        return cls([file for theirs in comm.allgather(files) for file in theirs], fields)
+        files = [file for theirs in comm.allgather(files) for file in theirs]
+        if any(len(file.stamps) > 1 for file in files):
+            run_on_root(comm, lambda: _refuse_borrowed_rows(files))
+        return cls(files, fields)
 
     def __len__(self) -> int:
         return int(self.group_edges[-1])
@@ -84,6 +106,12 @@ class Catalog:
     @property
     def trajectory_edges(self) -> np.ndarray:
         return edges_of(np.repeat(self.trajectory_rows, self.trajectories))
+
+    def trajectory_starts(self, first: int, last: int) -> np.ndarray:
+        """The rows after `first` and up to `last`, both of one group, that start a trajectory."""
+        number = self.group_edges.searchsorted(first, "right") - 1
+        rows = self.trajectory_rows[number]
+        return np.arange(first + rows - (first - self.group_edges[number]) % rows, last + 1, rows)
 
     def locate(self, firsts: np.ndarray, counts: np.ndarray) -> list[Place]:
         """Where runs of rows lie, none of which crosses a trajectory's end."""
@@ -97,10 +125,10 @@ class Catalog:
             places.append(Place(file, group, trajectory, range(row, row + count)))
         return places
 
-    def _outputs(self, fields: Mapping[str, Field]) -> Iterator[tuple[str, Output]]:
+    def _outputs(self, meanings: list[Meaning]) -> Iterator[tuple[str, Output]]:
         # An empty shard often has some other shape, such as (0,), which does no harm.
         groups = [(file, group) for file, group in self.groups if group.rows] or self.groups[:1]
-        lengths = {}
+        fields, lengths = self.fields, {}
         for place, (name, field) in enumerate(fields.items()):
             kinds: dict[tuple[object, ...], tuple[str, Column]] = {}
             for file, group in groups:
@@ -111,13 +139,62 @@ class Catalog:
                 yield name, Output(field, place, (), _LENGTH, gives_lengths=True)
                 continue
             shape, is_padded = _common_shape(field, examples)
-            yield name, Output(field, place, shape, _common_type(examples))
+            dtype = _common_type(examples)
+            text_bytes = _typical_text(groups, place) if dtype == TEXT and not field.constant else 0
+            yield (
+                name,
+                Output(field, place, shape, dtype, meaning=meanings[place], text_bytes=text_bytes),
+            )
             if is_padded and lengths_name(name) not in fields:
                 measure = replace(field, path=lengths_name(field.path))
                 lengths[lengths_name(name)] = Output(
                     measure, place, (), _LENGTH, gives_lengths=True
                 )
         yield from lengths.items()
+
+
+def _matched(
+    files: list[ScannedFile], fields: list[Field], agreements: list[Agreement]
+) -> Iterator[tuple[ScannedFile, RowGroup]]:
+    """Each group, with every field's columns in the agreed order."""
+    orders: dict[tuple[int, int], tuple[int, ...] | None] = {}
+    for file in files:
+        for group in file.groups:
+            columns = list(group.columns)
+            for place, column in enumerate(columns):
+                if not (any(column.meaning) and group.rows):
+                    continue
+                key = place, id(column.meaning)  # Scans give one object for equal meanings.
+                if key not in orders:
+                    path = column.storage.path if "*" in fields[place].path else fields[place].path
+                    orders[key] = agreements[place].match(
+                        column.meaning, f"{path!r} in {file.path}"
+                    )
+                if orders[key]:
+                    columns[place] = column._replace(picks=orders[key])
+                    group = group._replace(columns=tuple(columns))
+            yield file, group
+
+
+def _refuse_borrowed_rows(files: list[ScannedFile]) -> None:
+    """Such as a virtual dataset in the folder of its sources."""
+    given = {identity(file.path): file.path for file in files}
+    for file in files:
+        with_rows = (c for group in file.groups for c in group.columns if c.row_axis is not None)
+        if not all(column.storage.is_borrowed for column in with_rows):
+            continue
+        for stamp in file.stamps[1:]:
+            if (source := given.get(identity(stamp.path), file.path)) != file.path:
+                raise InputError(
+                    f"{file.path} takes its rows from {source}, which is given too, so they "
+                    "would repeat. Give either it or its sources."
+                )
+
+
+def _typical_text(groups: list[tuple[ScannedFile, RowGroup]], place: int) -> int:
+    rows = [group.rows * group.trajectories for _, group in groups]
+    sizes = [group.columns[place].text_bytes for _, group in groups]
+    return 8 + sum(map(operator.mul, rows, sizes)) // max(1, sum(rows))
 
 
 def _common_type(examples: list[tuple[str, Column]]) -> np.dtype:

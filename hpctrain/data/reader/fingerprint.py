@@ -1,11 +1,11 @@
 """A few values that tell one data set from another, wherever its files lie."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from hpctrain.data.batch import Batch, view
+from hpctrain.data.batch import Batch
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.paths import natural_key
@@ -14,11 +14,11 @@ _SAMPLED_RUNS = 16
 _BYTES_PER_RUN = 2**14
 
 
-def fingerprint(table: Table, memory: Batch | None) -> dict[str, str | int]:
-    """`memory` holds the table's rows, if they have been read."""
+def fingerprint(table: Table, read: Callable[[int, int], Batch]) -> dict[str, str | int]:
+    """`read` gives the table's rows between two positions."""
     catalog, selection = table.catalog, table.selection
     paths = [natural_key(file.path) for file in catalog.files]
-    runs = [view(memory, *run) if memory else table.read(*run) for run in _sampled_runs(table)]
+    runs = (read(start, stop) for start, stop in _sampled_runs(table))
     fields = (
         f"{name} {'text' if output.dtype == TEXT else output.dtype.name} {output.shape}"
         for name, output in table.outputs.items()
@@ -40,7 +40,9 @@ def fingerprint(table: Table, memory: Batch | None) -> dict[str, str | int]:
 def _sampled_runs(table: Table) -> list[tuple[int, int]]:
     """Evenly spread, from the first row to the last. They cover a small table entirely."""
     rows = len(table)
-    length = max(1, _BYTES_PER_RUN // (sum(o.row_bytes for o in table.outputs.values()) or 1))
+    outputs, counts_text = table.outputs.values(), table.blocks.counts_text
+    row_bytes = sum(o.measured_row_bytes if counts_text else o.row_bytes for o in outputs)
+    length = max(1, _BYTES_PER_RUN // (row_bytes or 1))
     if rows <= length * _SAMPLED_RUNS:
         return [(0, rows)]
     starts = (run * (rows - length) // (_SAMPLED_RUNS - 1) for run in range(_SAMPLED_RUNS))
@@ -51,9 +53,13 @@ def _digest(arrays: Iterable[np.ndarray]) -> str:
     digest = hashlib.sha256()
     for array in arrays:
         if array.dtype == TEXT:
-            digest.update(ascii(array.tolist()).encode())
+            digest.update(b"[")  # The list as Python writes it, without a copy of all the text.
+            for number, row in enumerate(array.tolist()):
+                digest.update(f"{', ' if number else ''}{row!a}".encode())
+            digest.update(b"]")
             continue
         if array.dtype.char in "gG":  # Long doubles have padding, which holds anything.
             array = array.astype(np.complex128)
-        digest.update(array.astype(array.dtype.newbyteorder("<")).tobytes())
+        values = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
+        digest.update(values.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:16]

@@ -2,10 +2,10 @@
 
 import math
 import weakref
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from types import EllipsisType
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from hpctrain.data.order import cut
 from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.reader.catalog import Catalog, Output, Place
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.sizing import ceil_div, share
+from hpctrain.data.sizing import ceil_div, in_lists, share
 from hpctrain.data.sources.source import Source, require_unchanged
 from hpctrain.errors import InputError
 
@@ -28,6 +28,9 @@ SMALLEST_SCATTERED_ROW = 4096
 _PAGE_BYTES = 2**23
 _FEWEST_PAGES_PER_ROUND = 8
 _SHARED_AT_ONCE = 2**25
+_BYTES_PER_REQUEST = 1024  # In Python's objects, which for short runs outweigh the rows.
+_FEWEST_REQUESTS_AT_ONCE = 256
+_SMALLEST_SCRATCH = 2**16
 
 
 @dataclass(slots=True)
@@ -111,11 +114,18 @@ class Table:
     """Some rows and fields of a catalog. It holds no handles, so it forks and pickles."""
 
     def __init__(
-        self, catalog: Catalog, selection: Selection, outputs: Mapping[str, Output], budget: int
+        self,
+        catalog: Catalog,
+        selection: Selection,
+        outputs: Mapping[str, Output],
+        budget: int,
+        room: int | None = None,
     ) -> None:
         self.catalog, self.selection, self.outputs = catalog, selection, outputs
-        self.budget = budget
-        self.blocks = Blocks.plan(catalog, selection, budget)
+        self.budget, self.room = budget, room or budget
+        self.blocks = Blocks.plan(catalog, selection, budget, room)
+        self.requests_at_once = max(_FEWEST_REQUESTS_AT_ONCE, budget // 8 // _BYTES_PER_REQUEST)
+        self._scratch_bytes = max(_SMALLEST_SCRATCH, budget // 8)
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -133,14 +143,15 @@ class Table:
         """The rows at these positions, whatever the budget."""
         rows = self.allocate(stop - start)
         pieces = cut(self.blocks.edges.data, start, stop)
-        self.fill([Request(low, high, rows, low - start) for _, low, high in pieces])
+        self.fill(Request(low, high, rows, low - start) for _, low, high in pieces)
         return rows
 
     def read_together(self, comm: Communicator) -> Batch:
         """Every row on every rank, with each block read by one of them."""
         edges, rows = self.blocks.edges, self.allocate(len(self))
-        row_bytes = 8 + sum(output.row_bytes for output in self.outputs.values())
-        blocks_at_once = max(1, _SHARED_AT_ONCE // (row_bytes * self.blocks.typical_rows))
+        # A turn is in memory three times over: as read, as sent, and as received.
+        turn_bytes = min(_SHARED_AT_ONCE, self._scratch_bytes // 2)
+        blocks_at_once = max(1, turn_bytes // (self.blocks.row_bytes * self.blocks.typical_rows))
         for first in range(0, len(edges) - 1, blocks_at_once):
             turn = edges[first : first + blocks_at_once + 1]
             blocks = share(len(turn) - 1, comm.rank, comm.size)
@@ -151,8 +162,21 @@ class Table:
                 start += len(part.index)
         return rows
 
-    def fill(self, requests: Sequence[Request]) -> None:
-        """Serve requests in rising order with one file open at a time, each opened once."""
+    def fill(self, requests: Iterable[Request]) -> None:
+        """Serve requests in rising order, with one file open at a time."""
+        if self.blocks.joins_trajectories:
+            requests = chain.from_iterable(map(self._by_trajectory, requests))
+        for some in in_lists(requests, self.requests_at_once):
+            self._serve(some)
+
+    def _by_trajectory(self, request: Request) -> Iterator[Request]:
+        first, last = self.selection.rows_at(np.array([request.start, request.stop - 1]))
+        cuts = self.selection.positions_of(self.catalog.trajectory_starts(first, last))
+        for start, stop in pairwise([request.start, *cuts.tolist(), request.stop]):
+            if start < stop:
+                yield Request(start, stop, request.into, request.at + start - request.start)
+
+    def _serve(self, requests: list[Request]) -> None:
         ends = np.array([(request.start, request.stop - 1) for request in requests], np.int64)
         firsts, lasts = self.selection.rows_at(ends.reshape(-1, 2).T)
         places = self.catalog.locate(firsts, lasts - firsts + 1)
@@ -179,7 +203,7 @@ class Table:
             kept = into.index[part] - first
         for name, output in self.outputs.items():
             try:
-                _read_kept(file, place, output, kept, into[name][part])
+                _FieldReader(file, place, output, self._scratch_bytes).read(kept, into[name][part])
             except InputError:
                 raise
             except file.errors as error:
@@ -190,34 +214,73 @@ class Table:
                 ) from error
 
 
-def _read_kept(
-    file: Source, at: Place, output: Output, kept: np.ndarray | None, out: np.ndarray | Scattered
-) -> None:
-    """Where the selection has gaps, `kept` says which of the place's rows it holds."""
-    if isinstance(out, Scattered):
-        column = at.group.columns[output.column]
-        offset = None if output.field.steps else column.storage.offset
-        if offset is not None and column.is_stored_as(output.step_shape, output.dtype):
-            buffers = out.rows if kept is None else out.spread(kept)
-            file.read_bytes(offset + at.rows.start * len(out.nowhere), buffers)
+class _FieldReader:
+    """Reads one field of one place. What must pass through other arrays passes in pieces."""
+
+    def __init__(self, file: Source, place: Place, output: Output, scratch_bytes: int) -> None:
+        self._file, self._place, self._output = file, place, output
+        self._column = place.group.columns[output.column]
+        if output.gives_lengths:
+            self._column = self._column._replace(gives_lengths=True)
+        self._scratch_bytes = scratch_bytes
+
+    def read(self, kept: np.ndarray | None, out: np.ndarray | Scattered) -> None:
+        """Where the selection has gaps, `kept` says which of the place's rows it holds."""
+        column, output, rows = self._column, self._output, self._place.rows
+        if not output.field.steps and column.is_stored_as(output.step_shape, output.dtype):
+            offset = column.storage.offset
+            if isinstance(out, Scattered) and offset is not None:
+                buffers = out.rows if kept is None else out.spread(kept)
+                self._file.read_bytes(offset + rows.start * len(out.nowhere), buffers)
+                return
+            if isinstance(out, np.ndarray) and kept is None:
+                column.read_as_stored(self._file, rows, out)
+                return
+        rows_each = self._rows_at_once()
+        for first in range(0, len(rows), rows_each):
+            if kept is None:
+                self._read_piece(
+                    rows[first : first + rows_each], None, out[first : first + rows_each]
+                )
+                continue
+            low, high = kept.searchsorted([first, first + rows_each])
+            if low < high:
+                piece = rows[kept[low] : kept[high - 1] + 1]
+                self._read_piece(piece, kept[low:high] - kept[low], out[low:high])
+
+    def _rows_at_once(self) -> int:
+        storage, steps = self._column.storage, len(self._output.field.steps or range(1))
+        row_bytes = max(1, self._output.measured_row_bytes, steps * self._column.stored_row_bytes)
+        # A chunk is decoded whole, so smaller pieces would cost time and save nothing.
+        chunk_bytes = math.prod(storage.chunks or ()) * storage.dtype.itemsize
+        return max(1, max(self._scratch_bytes, chunk_bytes) // row_bytes)
+
+    def _read_piece(
+        self, rows: range, kept: np.ndarray | None, out: np.ndarray | Scattered
+    ) -> None:
+        if kept is None and isinstance(out, np.ndarray):
+            self._read_rows(rows, out)
             return
-    elif kept is None:
-        _read_output(file, at, output, out)
-        return
-    whole = np.empty((len(at.rows), *output.shape), output.dtype)
-    _read_output(file, at, output, whole)
-    out[...] = whole if kept is None else whole.take(kept, axis=0)
+        whole = np.empty((len(rows), *self._output.shape), self._output.dtype)
+        self._read_rows(rows, whole)
+        out[...] = whole if kept is None else whole.take(kept, axis=0)
 
+    def _read_rows(self, rows: range, out: np.ndarray) -> None:
+        steps = self._output.field.steps
+        if steps is None:
+            self._column.read(self._file, self._place.trajectory, rows, out)
+            return
+        span = range(rows.start + steps[0], rows.stop + steps[-1])
+        step_bytes = max(out[0, :1].nbytes, self._column.stored_row_bytes)
+        if steps.step > len(rows) and len(span) * step_bytes > self._scratch_bytes:
+            # Most of the span lies between the steps.
+            for number, step in enumerate(steps):
+                out[:, number] = self._series(range(rows.start + step, rows.stop + step))
+            return
+        windows = sliding_window_view(self._series(span), steps[-1] - steps[0] + 1, axis=0)
+        out[...] = np.moveaxis(windows[..., :: steps.step], -1, 1)
 
-def _read_output(file: Source, at: Place, output: Output, out: np.ndarray) -> None:
-    column, rows, steps = at.group.columns[output.column], at.rows, output.field.steps
-    if output.gives_lengths:
-        column = column._replace(gives_lengths=True)
-    if steps is None:
-        column.read(file, at.trajectory, rows, out)
-        return
-    span = range(rows.start + steps[0], rows.stop + steps[-1])
-    series = np.empty((len(span), *output.step_shape), output.dtype)
-    column.read(file, at.trajectory, span, series)
-    windows = sliding_window_view(series, steps[-1] - steps[0] + 1, axis=0)
-    out[...] = np.moveaxis(windows[..., :: steps.step], -1, 1)
+    def _series(self, steps: range) -> np.ndarray:
+        series = np.empty((len(steps), *self._output.step_shape), self._output.dtype)
+        self._column.read(self._file, self._place.trajectory, steps, series)
+        return series

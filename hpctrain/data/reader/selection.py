@@ -16,8 +16,12 @@ class Selection:
 
     def __init__(self, starts: np.ndarray, stops: np.ndarray) -> None:
         filled = stops > starts
-        self.starts, self.stops = starts[filled], stops[filled]
-        self._edges = edges_of(self.stops - self.starts)
+        self.starts = starts[filled]
+        self._edges = edges_of(stops[filled] - self.starts)
+
+    @property
+    def stops(self) -> np.ndarray:
+        return self.starts + np.diff(self._edges)
 
     @classmethod
     def first(cls, rows: int) -> "Selection":
@@ -33,16 +37,24 @@ class Selection:
         ranges = self._edges.searchsorted(positions, "right") - 1
         return positions + (self.starts[ranges] - self._edges[ranges])
 
+    def rows(self) -> np.ndarray:
+        """Every selected row."""
+        rows = np.repeat(self.starts - self._edges[:-1], np.diff(self._edges))
+        rows += np.arange(len(self))
+        return rows
+
     def positions_of(self, rows: np.ndarray) -> np.ndarray:
         """How many selected rows come before each of `rows`."""
         if not len(self):
             return np.zeros_like(rows)
         ranges = np.maximum(self.starts.searchsorted(rows, "right") - 1, 0)
-        starts, stops = self.starts[ranges], self.stops[ranges]
-        return self._edges[ranges] + np.clip(rows, starts, stops) - starts
+        before = self._edges[ranges]
+        return np.clip(before + rows - self.starts[ranges], before, self._edges[ranges + 1])
 
     def within(self, positions: "Selection") -> "Selection":
         """The rows at those positions."""
+        if len(self.starts) == 1:  # The general way needs several times the memory.
+            return Selection(positions.starts + self.starts[0], positions.stops + self.starts[0])
         cuts = np.union1d(self._edges, np.concatenate([positions.starts, positions.stops]))
         kept = np.diff(positions.positions_of(cuts)) > 0
         starts = self.rows_at(cuts[:-1][kept])
@@ -85,6 +97,6 @@ def _held_out_count(total: int, fraction: float, unit: str) -> int:
 def _spread_sample(total: int, count: int, seed: int) -> np.ndarray:
     """`count` rising numbers below `total`: one at random from each of as many equal stretches."""
     if total // 2 < count < total:  # Stretches of one would leave the seed nothing to choose.
-        return np.setdiff1d(np.arange(total), _spread_sample(total, total - count, seed))
+        return np.delete(np.arange(total), _spread_sample(total, total - count, seed))
     edges = np.arange(count + 1) * total // count
     return generator(seed, Purpose.SPLIT).randint(edges[:-1], edges[1:], dtype=np.int64)

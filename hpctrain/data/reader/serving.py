@@ -1,17 +1,18 @@
 """From an epoch and a rank to that rank's batches: out of memory, or streamed round by round."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hpctrain.data.batch import Batch, copy_into, join, take, take_each, view
-from hpctrain.data.order import Epoch, InLanes, InOrder, Round
+from hpctrain.data.order import Epoch, InLanes, InOrder, Read
 from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, Request, Table
-from hpctrain.data.sizing import share
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.sizing import in_lists, share
 from hpctrain.errors import InputError
 
 # Gives, for each of the steps, the rows in the slots.
@@ -19,14 +20,50 @@ Supply = Callable[[Epoch, range, range], Iterator[Batch]]
 _Copy = tuple[Batch, Batch]  # To, and from.
 
 
-def from_memory(rows: Batch, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
+class InMemory(NamedTuple):
+    """Rows that are read once and kept. Parts of a data set share its rows, and copy none."""
+
+    rows: Batch
+    places: np.ndarray | None = None  # Which of `rows` belong to the part, if not all.
+
+    def read(self, start: int, stop: int) -> Batch:
+        if self.places is None:
+            return view(self.rows, start, stop)
+        return take(self.rows, self.places[start:stop])
+
+    def narrowed(self, positions: Selection, names: Iterable[str]) -> "InMemory":
+        """Some of the rows and fields."""
+        rows = Batch({name: self.rows[name] for name in names}, self.rows.index)
+        if self.places is not None:
+            return InMemory(rows, self.places[positions.rows()])
+        if len(positions.starts) == 1:
+            return InMemory(view(rows, positions.starts[0], positions.stops[0]))
+        return InMemory(rows, positions.rows())
+
+
+def from_memory(
+    rows: Batch, epoch: Epoch, slots: range, steps: range, places: np.ndarray | None = None
+) -> Iterator[Batch]:
     """A `Supply` over rows that are all in memory."""
-    order, size = epoch.permutation(), epoch.batch_size
+    order, size = epoch.permutation(places), epoch.batch_size
     whole = epoch.rows // size
     by_step = order[: whole * size].reshape(whole, size)
     yield from take_each(rows, by_step[steps.start : steps.stop, slots.start : slots.stop])
     if whole in steps:
         yield take(rows, order[whole * size :][slots.start : slots.stop])
+
+
+def gathered(table: Table, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
+    """The batches of `from_memory`, for rows that fit the budget but have no room to be kept."""
+    order, size = epoch.permutation(), epoch.batch_size
+    for some in in_lists(steps, max(1, table.blocks.round_rows // len(slots))):
+        places = (np.array(some)[:, None] * size + np.array(slots)).ravel()
+        wanted = table.selection.rows_at(order[places[places < epoch.rows]])
+        rows = np.sort(wanted)
+        part = Table(table.catalog, Selection(rows, rows + 1), table.outputs, table.budget)
+        pool, picks = part.read(0, len(part)), rows.searchsorted(wanted)
+        for number in range(len(some)):
+            yield take(pool, picks[number * len(slots) : (number + 1) * len(slots)])
 
 
 def count_steps(rows: int, batch_size: int, drop_last: bool = False) -> int:
@@ -138,18 +175,25 @@ class _RoundReader:
         for name, pages in self._pages.items():
             wanted = picks.ravel()[: picks.size - short]
             targets[name], placed[name] = pages.lend(wanted, len(pool.index), len(picks))
-        requests, copies = self._requests(plan, Batch(targets, pool.index))
-        requests.sort(key=attrgetter("start"))
+        whole_pool, pooled = Batch(targets, pool.index), 0
+        for reads in in_lists(plan.reads, self._table.requests_at_once):
+            requests, copies = self._requests(reads, whole_pool, pooled)
+            self._fill(sorted(requests, key=attrgetter("start")), threads, readers)
+            for target, source in copies:
+                copy_into(target, source)
+            pooled += sum(read.stop - read.start for read in reads)
+        batches = _picked(pool, picks, short)
+        return self._with_placed(batches, placed) if placed else batches
+
+    def _fill(
+        self, requests: list[Request], threads: ThreadPoolExecutor | None, readers: int
+    ) -> None:
         parts = [share(len(requests), reader, readers) for reader in range(readers)]
         mine, *others = [requests[part.start : part.stop] for part in parts]
         helping = [threads.submit(self._table.fill, part) for part in others] if threads else []
         self._table.fill(mine)
         for future in helping:
             future.result()
-        for target, source in copies:
-            copy_into(target, source)
-        batches = _picked(pool, picks, short)
-        return self._with_placed(batches, placed) if placed else batches
 
     def _with_placed(
         self, batches: Iterator[Batch], placed: dict[str, Iterator[np.ndarray]]
@@ -158,19 +202,26 @@ class _RoundReader:
             batch.update({name: next(steps)[: len(batch.index)] for name, steps in placed.items()})
             yield Batch({name: batch[name] for name in self._table.outputs}, batch.index)
 
-    def _requests(self, plan: Round, pool: Batch) -> tuple[list[Request], list[_Copy]]:
+    def _requests(
+        self, reads: list[Read], pool: Batch, pooled: int
+    ) -> tuple[list[Request], list[_Copy]]:
         """What to read from files, and what to copy into the pool once that is read."""
         requests: list[Request] = []
         copies: list[_Copy] = []
-        pooled = 0
-        for start, stop, lane, until in plan.reads:
+        unread: set[int] = set()  # The lanes whose leftovers are only requested so far.
+        for start, stop, lane, until in reads:
             at, pooled = pooled, pooled + stop - start
             first, kept = self._leftovers.get(lane, (0, None))
             if kept is not None and first <= start and stop <= first + len(kept.index):
-                copy_into(view(pool, at, pooled), view(kept, start - first, stop - first))
+                copy = view(pool, at, pooled), view(kept, start - first, stop - first)
+                if lane in unread:
+                    copies.append(copy)
+                else:
+                    copy_into(*copy)  # At once, so that the lane need not hold two leftovers.
             elif self._keeps_leftovers and stop < until:
                 kept = self._table.allocate(until - start)
                 self._leftovers[lane] = start, kept
+                unread.add(lane)
                 requests.append(Request(start, until, kept, 0))
                 copies.append((view(pool, at, pooled), view(kept, 0, stop - start)))
             else:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctrain.data.sources.conventions import Packing
+from hpctrain.data.sources.meaning import UNKNOWN, Meaning
 from hpctrain.data.sources.source import Source, Storage
 
 TEXT = np.dtype(object)
@@ -27,11 +28,16 @@ class Column(NamedTuple):
     rows: int
     row_shape: tuple[int, ...]  # With the longest row's length first, if lengths differ.
     dtype: np.dtype  # After decoding.
+    stored_row_bytes: int = 0  # With the members and places that the field leaves out.
     member: tuple[str, ...] = ()
     packing: Packing | None = None
     is_vlen: bool = False
     end_to_end: EndToEnd | None = None
     gives_lengths: bool = False  # Reads as each row's length, not its values.
+    picks: int | tuple[int, ...] | None = None  # One place along the last axis, or a new order.
+    meaning: Meaning = UNKNOWN
+    has_missing_marks: bool = False  # `pack` stored weights beside these targets.
+    text_bytes: int = 0  # The size of a typical string, from a sample.
 
     @property
     def trajectories(self) -> int | None:
@@ -65,9 +71,13 @@ class Column(NamedTuple):
             out[:, : self.row_shape[0]] = self.values(file, trajectory, rows)
             out[:, self.row_shape[0] :] = 0
         elif self.is_stored_as(out.shape[1:], out.dtype):
-            file.read(self.storage, (rows, *map(range, self.storage.shape[1:])), out)
+            self.read_as_stored(file, rows, out)
         else:
             out[...] = self.values(file, trajectory, rows)
+
+    def read_as_stored(self, file: Source, rows: range, out: np.ndarray) -> None:
+        """Fill `out`, for which `is_stored_as` holds, with no array in between."""
+        file.read(self.storage, (rows, *map(range, self.storage.shape[1:])), out)
 
     def values(self, file: Source, trajectory: int, rows: range) -> np.ndarray:
         """Decoded values with the row axis first. A constant gives one row."""
@@ -79,6 +89,8 @@ class Column(NamedTuple):
         values = file.read(self.storage, tuple(box))
         for name in self.member:
             values = values[name]
+        if self.picks is not None:
+            values = values.take(self.picks, axis=-1)
         leading = [axis for axis in (self.trajectory_axis, self.row_axis) if axis is not None]
         values = np.moveaxis(values, leading, range(len(leading)))
         count = 1 if self.row_axis is None else len(rows)
@@ -89,9 +101,10 @@ class Column(NamedTuple):
 
     def is_stored_as(self, row_shape: tuple[int, ...], dtype: np.dtype) -> bool:
         """Whether the dataset's own rows are such rows, with nothing to convert."""
-        is_plain = self.row_axis == 0 and self.trajectory_axis is None and self.packing is None
+        changes = (self.trajectory_axis, self.packing, self.picks)
+        is_plain = self.row_axis == 0 and changes == (None, None, None)
         is_alike = (row_shape, dtype) == (self.storage.shape[1:], self.storage.dtype)
-        return is_plain and is_alike and dtype != TEXT and not self.is_ragged
+        return is_plain and is_alike and not (dtype == TEXT or self.is_ragged or self.gives_lengths)
 
     def _lengths(self, file: Source, trajectory: int, rows: range) -> np.ndarray | int:
         if self.end_to_end:

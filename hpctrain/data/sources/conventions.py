@@ -8,27 +8,49 @@ import numpy as np
 from hpctrain.data.sources.source import Found
 from hpctrain.errors import InputError
 
-# netCDF fills unwritten floats with this and records it in no attribute.
-_NETCDF_FLOAT_FILL = 9.969209968386869e36
+# The attributes that a source must pass on.
+ATTRIBUTES = frozenset(
+    {"scale_factor", "add_offset", "_Unsigned", "_FillValue", "missing_value"}
+    | {"valid_range", "valid_min", "valid_max"}
+)
+
+# netCDF gives these for values that were never written, and records them in no attribute.
+# Bytes have none, since any of their few values may be data.
+_DEFAULT_FILLS = {
+    "int16": -32767,
+    "uint16": 65535,
+    "int32": -2147483647,
+    "uint32": 4294967295,
+    "int64": -9223372036854775806,
+    "uint64": 18446744073709551614,
+    "float32": 9.969209968386869e36,
+    "float64": 9.969209968386869e36,
+}
 
 
 class Packing(NamedTuple):
-    """value = stored * scale + offset, and NaN where `stored` is one of the fills."""
+    """value = stored * scale + offset, and NaN where `stored` is a fill or out of its range."""
 
     scale: float
     offset: float
     fills: tuple[float, ...]
+    lowest: float | None
+    highest: float | None
     unsigned: bool
     dtype: np.dtype
+    is_implied: bool  # No attribute says that the values are packed, or that some are fills.
 
     def decode(self, stored: np.ndarray) -> np.ndarray:
-        numbers = stored.view(stored.dtype.str.replace("i", "u")) if self.unsigned else stored
-        values = numbers.astype(self.dtype)
+        values = _numbers(stored, self.unsigned).astype(self.dtype)
         if (self.scale, self.offset) != (1, 0):
             values *= self.scale
             values += self.offset
         for fill in self.fills:
             values[stored == fill] = np.nan
+        if self.lowest is not None:
+            values[_numbers(stored, self.unsigned) < self.lowest] = np.nan
+        if self.highest is not None:
+            values[_numbers(stored, self.unsigned) > self.highest] = np.nan
         return values
 
 
@@ -40,18 +62,29 @@ def packing_of(found: Found, stored: np.dtype) -> Packing | None:
     scale, offset = numbers_in(attributes, "scale_factor"), numbers_in(attributes, "add_offset")
     if scale.size > 1 or offset.size > 1:
         raise InputError("has more than one scale_factor or add_offset. Set decode to false.")
-    fills = [*numbers_in(attributes, "_FillValue"), *numbers_in(attributes, "missing_value")]
-    if stored.kind == "f" and found.storage.dtype == stored and found.fill == _NETCDF_FLOAT_FILL:
-        fills.append(np.float64(_NETCDF_FLOAT_FILL))
+    marked = (*numbers_in(attributes, "_FillValue"), *numbers_in(attributes, "missing_value"))
+    fills = {fill.item() for fill in marked}
     unsigned = text_in(attributes, "_Unsigned").lower() == "true" and stored.kind == "i"
-    if not (scale.size or offset.size or fills or unsigned):
+    is_implied = not (scale.size or offset.size or fills or unsigned)
+
+    default = None if unsigned else _DEFAULT_FILLS.get(stored.name)
+    uses_default = found.is_netcdf and "_FillValue" not in attributes
+    if default is not None and (uses_default or found.fill == default):
+        fills.add(default)
+    is_scaled = bool(scale.size or offset.size)
+    lowest, highest = _valid_range(attributes, stored, unsigned, is_scaled)
+    if is_implied and not fills and lowest is None and highest is None:
         return None
+    unpacked = np.result_type(np.float32, stored, *(a.dtype for a in (scale, offset) if a.size))
     return Packing(
         scale=scale.item() if scale.size else 1,
         offset=offset.item() if offset.size else 0,
-        fills=tuple({fill.item() for fill in fills}),
+        fills=tuple(fills),
+        lowest=lowest,
+        highest=highest,
         unsigned=unsigned,
-        dtype=np.result_type(np.float32, stored, *(a.dtype for a in (scale, offset) if a.size)),
+        dtype=stored if is_implied and stored.kind == "f" else unpacked,
+        is_implied=is_implied,
     )
 
 
@@ -62,6 +95,35 @@ def numbers_in(attributes: Mapping[str, object], name: str) -> np.ndarray:
 
 
 def text_in(attributes: Mapping[str, object], name: str) -> str:
-    """An attribute as text, which is empty if it is missing."""
-    value = attributes.get(name, "")
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    """An attribute as text, which is empty if it is missing or holds something else."""
+    texts = texts_of(attributes.get(name, ""))
+    return texts[0] if len(texts) == 1 else ""
+
+
+def texts_of(values: object, encoding: str = "utf-8") -> tuple[str, ...]:
+    """One string, or an array of them, however it is stored. Other values give none."""
+    items = np.asarray(values).ravel().tolist()
+    texts = [item.decode(encoding, "replace") if type(item) is bytes else item for item in items]
+    return tuple(texts) if all(type(text) is str for text in texts) else ()
+
+
+def _valid_range(
+    attributes: Mapping[str, object], stored: np.dtype, unsigned: bool, is_scaled: bool
+) -> tuple[float | None, float | None]:
+    """In stored units. Like the netCDF4 library, this ignores limits that the type cannot hold."""
+
+    def limits(name: str) -> list[float]:
+        given = numbers_in(attributes, name)
+        if is_scaled and given.dtype.kind == "f" and stored.kind != "f":
+            return []  # They are in unpacked units, and would mask nearly everything.
+        with np.errstate(all="ignore"):
+            cast = given.astype(stored)
+        return _numbers(cast, unsigned).tolist() if np.array_equal(cast, given) else []
+
+    if len(both := limits("valid_range")) == 2:
+        return both[0], both[1]
+    return min(limits("valid_min"), default=None), max(limits("valid_max"), default=None)
+
+
+def _numbers(stored: np.ndarray, unsigned: bool) -> np.ndarray:
+    return stored.view(stored.dtype.str.replace("i", "u")) if unsigned else stored

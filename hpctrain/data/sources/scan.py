@@ -1,6 +1,8 @@
 """The first look at a shard: which rows it holds, and whether they can be read."""
 
+import math
 import operator
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from typing import NamedTuple
@@ -11,8 +13,13 @@ from hpctrain.data.fields import LENGTHS, Field
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
 from hpctrain.data.sources.conventions import packing_of
 from hpctrain.data.sources.formats import source_of
+from hpctrain.data.sources.meaning import UNKNOWN, Meaning
 from hpctrain.data.sources.source import Found, Source, Stamp, Stars
 from hpctrain.errors import InputError, listing, near_choices
+
+_PIECE_BYTES = 2**17
+_BYTES_PER_ARRAY = 128
+_MOST_UNSEEN_ROWS = 256  # They may all be far longer than those before them.
 
 
 class RowGroup(NamedTuple):
@@ -46,7 +53,8 @@ class _Scanner:
     def __init__(self, fields: list[Field]) -> None:
         self._fields = fields
         self._last_group = RowGroup((), 0, 0)
-        self._last_columns: dict[tuple[Field, str], Column] = {}
+        self._last_columns: dict[tuple[Field, str], tuple[Found, Column]] = {}
+        self._meanings: dict[Meaning, Meaning] = {}
 
     def scan(self, path: str) -> ScannedFile:
         with closing(source_of(path)) as file:
@@ -81,52 +89,105 @@ class _Scanner:
 
     def _column(self, file: Source, field: Field, found: Found) -> Column:
         key = field, found.member
-        # Attributes may differ between equal layouts, and so may what an object type holds.
+        # Attributes may differ between equal layouts, and so may the values that are looked at.
         is_plain = found.attributes is None and found.storage.is_raw
-        if is_plain and (last := self._last_columns.get(key)) and last.storage == found.storage:
-            return last
+        if is_plain and (last := self._last_columns.get(key)) and last[0] == found:
+            return last[1]
+        # Thousands of shards may each name the same thousands of columns.
+        found = found._replace(meaning=self._meanings.setdefault(found.meaning, found.meaning))
         try:
-            column = _new_column(file, field, found)
+            column = _measured(file, _new_column(field, found))
         except InputError as error:
             raise InputError(f"the field {found.storage.path!r} {error}") from None
-        if is_plain:
-            self._last_columns[key] = column
+        if is_plain and column.dtype != TEXT:
+            self._last_columns[key] = found, column
         return column
 
 
-def _new_column(file: Source, field: Field, found: Found) -> Column:
+def _new_column(field: Field, found: Found) -> Column:
     storage = found.storage
     member, element, gives_lengths = _select(storage.dtype, found.member)
     row_axis, trajectory_axis, row_shape = _axes(field, storage.shape)
+    stored_row_bytes = math.prod(row_shape) * storage.dtype.itemsize
+    row_shape += element.shape
     dtype, is_vlen = _value_type(element.base)
     packing = packing_of(found, dtype) if field.decode else None
-    column = Column(
+    if is_vlen and packing and packing.is_implied:
+        packing = None
+
+    # Names belong to the last axis, and mean nothing if that counts rows.
+    meaning = found.meaning
+    last_axis = len(storage.shape) - 1
+    keeps_last_axis = bool(element.shape) or last_axis not in (row_axis, trajectory_axis)
+    if meaning.columns and not (keeps_last_axis and row_shape[-1:] == (len(meaning.columns),)):
+        meaning = meaning._replace(columns=())
+    if found.pick is not None:
+        if not keeps_last_axis:
+            raise InputError("belongs to a table, so it takes no row_axis or trajectory_axis.")
+        row_shape = row_shape[:-1]
+
+    if gives_lengths and not (row_shape or is_vlen) and field.lengths is None:
+        raise InputError(f"has one value per row, so it has no {LENGTHS}.")
+    return Column(
         storage,
         row_axis,
         trajectory_axis,
         rows=1 if row_axis is None else storage.shape[row_axis],
-        row_shape=row_shape + element.shape,
-        dtype=packing.dtype if packing else dtype,
+        row_shape=row_shape,
+        dtype=dtype,
+        stored_row_bytes=stored_row_bytes,
         member=member,
         packing=packing,
         is_vlen=is_vlen,
         gives_lengths=gives_lengths,
+        picks=found.pick,
+        meaning=UNKNOWN if gives_lengths else meaning,
+        has_missing_marks=found.has_missing_marks,
     )
-    if is_vlen:
-        if np.prod(column.row_shape) != 1 or row_axis is None:
+
+
+def _measured(file: Source, column: Column) -> Column:
+    """The column with what only its values tell: its decoded type, and how long its rows are."""
+    if packing := column.packing:
+        # Whole numbers, such as labels, stay whole unless one of them is missing.
+        is_whole = packing.is_implied and column.dtype.kind != "f"
+        if is_whole and not any(np.isnan(piece).any() for piece in _pieces(file, column)):
+            return column._replace(packing=None)
+        column = column._replace(dtype=packing.dtype)
+    if column.is_vlen:
+        if np.prod(column.row_shape) != 1 or column.row_axis is None:
             raise InputError("must hold one variable-length array per row. Choose another field.")
-        longest = max((len(row) for piece in _pieces(file, column) for row in piece), default=0)
-        return column._replace(row_shape=(longest,))
-    if gives_lengths and not column.row_shape and field.lengths is None:
-        raise InputError(f"has one value per row, so it has no {LENGTHS}.")
+        return column._replace(row_shape=(_longest(file, column),))
+    if column.dtype == TEXT and column.rows and column.trajectories != 0:
+        rows = np.linspace(0, column.rows - 1, column.rows.bit_length(), dtype=int).tolist()
+        texts = (text for row in rows for text in column.values(file, 0, range(row, row + 1)).flat)
+        sizes = list(map(sys.getsizeof, texts))
+        return column._replace(text_bytes=sum(sizes) // max(1, len(sizes)))
     return column
 
 
-def _pieces(file: Source, column: Column) -> Iterator[np.ndarray]:
-    for trajectory in range(column.trajectories or 1):
-        for start in range(0, column.rows, MARK_EVERY):
-            rows = range(start, min(start + MARK_EVERY, column.rows))
+def _pieces(file: Source, column: Column, rows_each: int | None = None) -> Iterator[np.ndarray]:
+    """All the values, a few rows at a time."""
+    if rows_each is None:
+        rows_each = max(column.rows_per_chunk, _PIECE_BYTES // max(1, column.stored_row_bytes))
+    for trajectory in range(1 if column.trajectories is None else column.trajectories):
+        for start in range(0, column.rows, rows_each):
+            rows = range(start, min(start + rows_each, column.rows))
             yield column.values(file, trajectory, rows).ravel()
+
+
+def _longest(file: Source, column: Column) -> int:
+    """The length of the longest variable-length array. What is seen sizes the next read."""
+    longest, rows_each = 0, 1
+    for trajectory in range(1 if column.trajectories is None else column.trajectories):
+        start = 0
+        while start < column.rows:
+            rows = range(start, min(start + rows_each, column.rows))
+            longest = max(longest, *map(len, column.values(file, trajectory, rows).flat))
+            row_bytes = _BYTES_PER_ARRAY + longest * column.dtype.itemsize
+            rows_each = min(2 * rows_each, 1 + _PIECE_BYTES // row_bytes, _MOST_UNSEEN_ROWS)
+            start = rows.stop
+    return longest
 
 
 def _end_to_end(file: Source, column: Column, lengths: Column) -> Column:
@@ -134,7 +195,7 @@ def _end_to_end(file: Source, column: Column, lengths: Column) -> Column:
     if lengths.dtype.kind not in "iu" or np.prod(lengths.row_shape) != 1:
         raise InputError(f"{names} must be one whole number per row.")
     marks, longest = [0], 0
-    for piece in _pieces(file, lengths):
+    for piece in _pieces(file, lengths, MARK_EVERY):
         if piece.min() < 0:
             raise InputError(f"{names} include a negative one.")
         marks.append(marks[-1] + int(piece.sum()))

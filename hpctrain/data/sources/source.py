@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from hpctrain.data.sources.meaning import UNKNOWN, Meaning
 from hpctrain.errors import InputError
 
 Box = tuple[range, ...]  # A part of an array: one range for each axis.
@@ -28,6 +29,8 @@ class Storage(NamedTuple):
     chunks: tuple[int, ...] | None = None
     filters: tuple[int, ...] = ()
     value: np.generic | None = None  # Every element, when nothing else is stored.
+    is_borrowed: bool = False  # Its values lie in other files.
+    layout: object = None  # Whatever more its source needs in order to read it.
 
 
 class Found(NamedTuple):
@@ -37,6 +40,10 @@ class Found(NamedTuple):
     member: str  # What the path says after the array's name and a colon.
     attributes: Mapping[str, object] | None = None
     fill: object = None  # What the format gives for values that were never written.
+    is_netcdf: bool = False
+    meaning: Meaning = UNKNOWN
+    pick: int | None = None  # The field is only this place along the last axis.
+    has_missing_marks: bool = False  # These are the targets of `pack`, and it stored weights too.
 
 
 class Source(ABC):

@@ -3,25 +3,17 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 import deflate
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5f, h5p, h5s, h5z
+from h5py import h5d, h5f, h5p, h5s, h5z
 
-from hpctrain.data.sources.conventions import numbers_in, text_in
-from hpctrain.data.sources.hdf5.files import (
-    HDF5_ERRORS,
-    Match,
-    constant_record,
-    describe_storage,
-    find,
-    open_dataset,
-    open_file,
-    root_of,
-)
+from hpctrain.data.sources.hdf5.arrays import describe
+from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, find, open_dataset, open_file, root_of
+from hpctrain.data.sources.hdf5.sparse import Sparse
+from hpctrain.data.sources.hdf5.virtual import VirtualMap, most_open_files, require_spare_descriptor
 from hpctrain.data.sources.source import Box, Found, Source, Stars, Storage, run_start
 from hpctrain.errors import InputError
 
@@ -43,6 +35,7 @@ class HDF5(Source):
         super().__init__(path)
         self._file: h5f.FileID | None = None
         self._datasets: dict[str, h5d.DatasetID] = {}
+        self._files_held = 0
 
     @staticmethod
     def recognises(entry: Path | os.DirEntry[str]) -> bool:
@@ -64,40 +57,59 @@ class HDF5(Source):
         return isinstance(root_of(self.open()).get(path), h5py.Dataset)
 
     def find(self, field: str) -> dict[Stars, Found]:
-        return {stars: self._describe(match) for stars, match in find(self.open(), field).items()}
+        arrays = {}
+        for stars, match in find(self.open(), field):
+            try:
+                arrays[stars] = describe(self, self.open(), match)
+            except InputError as error:
+                raise InputError(f"the field {match.path!r} {error}") from None
+        return arrays
 
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
-        if not (_is_ours_to_decode(storage) and self._read_chunks(storage, box, out)):
+        if isinstance(storage.layout, Sparse):
+            storage.layout.read(self, storage.shape, box, out)
+        elif isinstance(storage.layout, VirtualMap):
+            self._read_virtual(storage, storage.layout, box, out)
+        elif not (_is_ours_to_decode(storage) and self._read_chunks(storage, box, out)):
             self._read_with_hdf5(storage, box, out)
 
-    def _describe(self, match: Match) -> Found:
-        if isinstance(match.dataset, h5py.Group):
-            return Found(constant_record(match.dataset, match.path), match.member)
-        try:
-            storage = describe_storage(match.dataset, match.path, self.path, self.other_files)
-            if not h5a.get_num_attrs(match.dataset):
-                return Found(storage, match.member)
-            dataset = h5py.Dataset(match.dataset)
-            _refuse_lookalikes(dataset.attrs)
-        except InputError as error:
-            raise InputError(f"the field {match.path!r} {error}") from None
-        fill = dataset.fillvalue if storage.dtype.kind in "iuf" else None
-        return Found(storage, match.member, dataset.attrs, fill)
+    def _make_room(self, files: int) -> None:
+        """Close the datasets, if they might otherwise hold too many other files open."""
+        if self._files_held + files > _most_files_held():
+            self._datasets.clear()
+            self._files_held = 0
+        self._files_held += files
 
-    def _dataset(self, path: str, access: h5p.PropDAID | None = None) -> h5d.DatasetID:
-        if path not in self._datasets:
+    def _dataset(self, storage: Storage, access: h5p.PropDAID | None = None) -> h5d.DatasetID:
+        if storage.path not in self._datasets:
             if len(self._datasets) > 64:  # A file may hold a million groups.
                 self._datasets.clear()
-            self._datasets[path] = open_dataset(self.open(), path, access)
-        return self._datasets[path]
+            if storage.is_borrowed:
+                self._make_room(1)
+            self._datasets[storage.path] = open_dataset(self.open(), storage.path, access)
+        return self._datasets[storage.path]
+
+    def _read_virtual(
+        self, storage: Storage, sources: VirtualMap, box: Box, out: np.ndarray
+    ) -> None:
+        for part, files in sources.parts(box, _most_files_held()):
+            self._make_room(files)
+            values = out if part == box else np.empty(tuple(map(len, part)), storage.dtype)
+            self._read_with_hdf5(storage, part, values)
+            require_spare_descriptor()
+            if values is not out:
+                sides = zip(part, box, strict=True)
+                out[tuple(slice(p.start - b.start, p.stop - b.start) for p, b in sides)] = values
 
     def _read_with_hdf5(self, storage: Storage, box: Box, out: np.ndarray) -> None:
         if not (storage.is_raw and box) or storage.dtype.shape:
             where = tuple(slice(side.start, side.stop) for side in box)
-            out[...] = h5py.Dataset(self._dataset(storage.path), readonly=True)[where]
+            out[...] = h5py.Dataset(self._dataset(storage), readonly=True)[where]
             return
+        if storage.layout is not None:  # Unfilled, or with sources that may be. h5py gives zeros.
+            out[...] = np.zeros((), out.dtype)
         is_one_run = storage.chunks and run_start(storage.shape, box) is not None
-        dataset = self._dataset(storage.path, _UNCACHED if is_one_run else None)
+        dataset = self._dataset(storage, _UNCACHED if is_one_run else None)
         space = dataset.get_space()
         space.select_hyperslab(tuple(side.start for side in box), out.shape)
         dataset.read(h5s.create_simple(out.shape), space, out, dataset.get_type())
@@ -105,7 +117,7 @@ class HDF5(Source):
     def _read_chunks(self, storage: Storage, box: Box, out: np.ndarray) -> bool:
         """Decode with libdeflate, outside h5py's lock. False leaves an odd chunk to HDF5."""
         assert storage.chunks is not None
-        dataset = self._dataset(storage.path)
+        dataset = self._dataset(storage)
         overlaps = [_overlaps(*axis) for axis in zip(box, storage.chunks, strict=True)]
         for parts in itertools.product(*overlaps):
             corner, in_chunk, in_box = zip(*parts, strict=True)
@@ -119,12 +131,9 @@ class HDF5(Source):
         return True
 
 
-def _refuse_lookalikes(attributes: Mapping[str, object]) -> None:
-    """Some datasets read as numbers without an error, but those numbers are not data."""
-    if numbers_in(attributes, "MATLAB_empty").any():
-        raise InputError("is an empty MATLAB array. Choose another field or leave this file out.")
-    if text_in(attributes, "MATLAB_class") == "char":
-        raise InputError("is MATLAB text (char), not numbers. Choose another field.")
+def _most_files_held() -> int:
+    """A small share of the limit, since other threads and the host program need theirs."""
+    return min(max(most_open_files() // 8, 1), 256)
 
 
 def _is_ours_to_decode(storage: Storage) -> bool:

@@ -1,0 +1,129 @@
+"""What the trainer must know to use one data set beside another, or beside a trained model.
+
+This is the reader's inner door: it is not public, and it looks inside a ShardedDataset.
+"""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from fractions import Fraction
+from itertools import pairwise, starmap
+
+import numpy as np
+
+from hpctrain._comm import Communicator, run_on_all
+from hpctrain.data.dataset import ShardedDataset
+from hpctrain.data.fields import Field
+from hpctrain.data.reader.catalog import Catalog
+from hpctrain.data.reader.reading import Table
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.sources.meaning import Agreement, Meaning
+from hpctrain.data.sources.paths import identity
+from hpctrain.data.sources.scan import scan_files
+from hpctrain.errors import InputError
+
+# For each field that has any: `columns`, `parts` and `categories` as lists, and `units`.
+Meanings = Mapping[str, Mapping[str, str | list[str]]]
+
+MARKS = "w"  # The field in which `pack` gives a missing target the weight 0.
+_MARKED = {"y": Field("y"), MARKS: Field(MARKS)}
+
+
+def meanings_of(data: ShardedDataset) -> dict[str, dict[str, str | list[str]]]:
+    """What the files say that each field means, as plain values that can be stored."""
+    return {
+        name: {
+            key: value if isinstance(value, str) else list(value)
+            for key, value in output.meaning._asdict().items()
+            if value
+        }
+        for name, output in data._table.outputs.items()
+        if any(output.meaning)
+    }
+
+
+def misfits(data: ShardedDataset, meanings: Meanings, origin: str) -> dict[str, str]:
+    """For each field that means something else than in `meanings`, a sentence that says how."""
+    found = {}
+    for name, meaning in _expected(data, meanings).items():
+        agreement = Agreement(meaning, origin)
+        with suppress(InputError):
+            agreement.match(data._table.outputs[name].meaning, repr(data.fields[name].path))
+        if agreement.contrast:
+            found[name] = agreement.contrast
+    return found
+
+
+def matched(
+    data: ShardedDataset, meanings: Meanings, origin: str, comm: Communicator
+) -> ShardedDataset:
+    """The data with its columns in the order of `meanings`, or an InputError if it disagrees.
+
+    `origin` says whose meanings they are, as in "the training data". Collective.
+    """
+    table, expected = data._table, _expected(data, meanings)
+    if all(meaning == table.outputs[name].meaning for name, meaning in expected.items()):
+        return data
+    kept = {name: output.meaning for name, output in table.catalog.outputs.items()}
+    for name, meaning in expected.items():  # Columns that `meanings` leaves open stay as they are.
+        expected[name] = meaning._replace(columns=meaning.columns or kept[name].columns)
+    catalog = Catalog(table.catalog.files, table.catalog.fields, kept | expected, origin)
+    if comm.rank == 0:
+        for doubt in catalog.doubts:
+            warnings.warn(doubt, stacklevel=2)
+    outputs = {name: catalog.outputs[name] for name in table.outputs}
+    is_alike = all(kept[name].columns in ((), outputs[name].meaning.columns) for name in outputs)
+    other = data._with(
+        Table(catalog, table.selection, outputs, table.budget, table.room),
+        data._memory if is_alike else None,
+    )
+    other._share_if_small(comm)
+    return other
+
+
+def shared_files(data: ShardedDataset, other: ShardedDataset) -> list[str]:
+    """The files in which both have the same rows, under any name. Parts of a split have none."""
+    if {field.path for field in data.fields.values()} != {f.path for f in other.fields.values()}:
+        return []
+    theirs = {identity(file): part for file, part in _parts_of_files(other).items()}
+    return [f for f, part in _parts_of_files(data).items() if part + theirs.get(identity(f), 0) > 1]
+
+
+def has_packed_gaps(data: ShardedDataset, target: str, comm: Communicator) -> bool:
+    """Whether `pack` stored 0 for a missing value of this field. Collective.
+
+    This reads the targets and weights of packed shards that have both, up to the first such 0.
+    """
+    table = data._table
+    place = table.outputs[target].column
+    marked = [f.path for f, group in table.catalog.groups if group.columns[place].has_missing_marks]
+
+    def has_gap(file: str) -> bool:
+        catalog = Catalog(scan_files([file], _MARKED.values()), _MARKED)
+        rows = Table(catalog, Selection.first(len(catalog)), catalog.outputs, table.budget)
+        blocks = starmap(rows.read, pairwise(rows.blocks.edges.tolist()))
+        return any(((block["y"] == 0) & (block[MARKS] == 0)).any() for block in blocks)
+
+    mine = marked[comm.rank :: comm.size]
+    return bool(marked) and any(comm.allgather(run_on_all(comm, lambda: any(map(has_gap, mine)))))
+
+
+def _parts_of_files(data: ShardedDataset) -> dict[str, Fraction]:
+    """How much of each file's rows the data holds."""
+    catalog = data._table.catalog
+    held = np.diff(data._table.selection.positions_of(catalog.file_edges)).tolist()
+    files = zip(catalog.files, held, np.diff(catalog.file_edges).tolist(), strict=True)
+    return {file.path: Fraction(some, rows) for file, some, rows in files if some}
+
+
+def _expected(data: ShardedDataset, meanings: Meanings) -> dict[str, Meaning]:
+    return {name: _meaning(meanings[name]) for name in data.shapes if name in meanings}
+
+
+def _meaning(stored: Mapping[str, str | list[str]]) -> Meaning:
+    return Meaning(
+        columns=tuple(stored.get("columns", ())),
+        parts=tuple(stored.get("parts", ())),
+        categories=tuple(stored.get("categories", ())),
+        units=str(stored.get("units", "")),
+    )

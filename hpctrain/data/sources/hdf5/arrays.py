@@ -1,0 +1,123 @@
+"""From what a field's path leads to in an HDF5 file, to an array and what it means.
+
+Most are plain datasets. Other programs store an array as a group, or name its columns elsewhere.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import h5py
+from h5py import h5a, h5d, h5f
+
+from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
+from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
+from hpctrain.data.sources.hdf5.frames import blocks_of, columns_of, is_frame, labels_in
+from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_storage
+from hpctrain.data.sources.hdf5.storage import constant_record, describe_storage
+from hpctrain.data.sources.meaning import Meaning
+from hpctrain.data.sources.source import Found, Source, Storage
+from hpctrain.errors import InputError, near_choices
+
+# Where `pack` names the columns of its fields. It gives a weight for each target.
+_PACKED_NAMES = {"x": b"x_columns", "y": b"y_columns", "w": b"y_columns"}
+_UNITS = ("units", "unit", "Units")
+_NETCDF_MARKS = frozenset(["_Netcdf4Coordinates", "_Netcdf4Dimid"])
+_WANTED = {*ATTRIBUTES, *_UNITS, "MATLAB_class", "MATLAB_empty", "PSEUDOATOM"}
+
+
+def describe(file: Source, root: h5f.FileID, match: Match) -> Found:
+    """The array, or an InputError that continues "the field PATH "."""
+    node, path = match.dataset, match.path
+    if not isinstance(node, h5py.Group):
+        found = _dataset(file, node, path, match.member)
+    elif is_frame(node):
+        return _frame_column(file, node, path, match.member)
+    elif sparse_axis(node) is not None:
+        storage = sparse_storage(node, path, lambda n: _storage(file, node[n].id, f"{path}/{n}"))
+        found = Found(storage, match.member)
+    else:
+        return Found(constant_record(node, path), match.member)
+    return _with_notes_from_root(found, root, path.strip("/"))
+
+
+def _storage(file: Source, dataset: h5d.DatasetID, path: str) -> Storage:
+    return describe_storage(dataset, path, file.path, file.other_files)
+
+
+def _dataset(file: Source, identifier: h5d.DatasetID, path: str, member: str) -> Found:
+    storage = _storage(file, identifier, path)
+    if not h5a.get_num_attrs(identifier):
+        return Found(storage, member)
+    dataset = h5py.Dataset(identifier)
+    names = set(dataset.attrs)
+    attributes = {name: dataset.attrs[name] for name in names & _WANTED}
+    _refuse_lookalikes(attributes)
+    if {"transposed", "value_type", "shape"} <= names:  # pandas' stand-in for an empty array
+        storage = storage._replace(shape=(0, *storage.shape[1:]))
+    meaning = Meaning(
+        units=next(filter(None, (text_in(attributes, n).strip() for n in _UNITS)), "")
+    )
+    if names & {"transposed", f"{member}_kind"} or path.endswith("/codes"):
+        meaning = _names_from_group(dataset.parent, path.rpartition("/")[2], member) or meaning
+    if meaning.categories:
+        attributes["valid_min"] = 0  # The code -1 stands for no category.
+    fill = dataset.fillvalue if storage.dtype.kind in "iuf" else None
+    return Found(storage, member, attributes, fill, bool(names & _NETCDF_MARKS), meaning)
+
+
+def _frame_column(file: Source, frame: h5py.Group, path: str, name: str) -> Found:
+    columns = columns_of(frame)
+    if name not in columns:
+        lacks = f"has no column {name!r}" if name else "is a pandas table, so add ':column' to it"
+        raise InputError(f"{lacks}. {near_choices(name, columns)}")
+    block, place = columns[name]
+    found = _dataset(file, frame[block.dataset].id, f"{path}/{block.dataset}", block.member)
+    stands_alone = block.member and not found.storage.dtype[block.member].shape
+    meaning = Meaning(categories=block.categories)
+    return found._replace(meaning=meaning, pick=None if stands_alone else place)
+
+
+def _names_from_group(group: h5py.Group, dataset: str, member: str) -> Meaning | None:
+    """What pandas or AnnData say about one of the datasets that they keep in a group."""
+    if text_in(group.attrs, "encoding-type") == "categorical":
+        return Meaning(categories=labels_in(group["categories"][()]))
+    with suppress(*HDF5_ERRORS):  # A block can be read without its names.
+        for block in blocks_of(group) if is_frame(group) else ():
+            if (block.dataset, block.member) == (dataset, member):
+                return Meaning(columns=block.names, categories=block.categories)
+    return None
+
+
+def _with_notes_from_root(found: Found, file: h5f.FileID, path: str) -> Found:
+    """Adds what `pack` or AnnData say about the fields that they write."""
+    meaning = found.meaning
+    if path in _PACKED_NAMES and h5a.exists(file, _PACKED_NAMES[path]):
+        names = texts_of(root_of(file).attrs[_PACKED_NAMES[path]])
+        if all(name.isdecimal() for name in names):  # Places in a table without a header.
+            names = ()
+        if found.storage.shape[1:] == (len(names),):
+            meaning = meaning._replace(columns=names)
+        elif len(names) > 1:
+            meaning = meaning._replace(parts=names)
+        is_marked = path == "y" and h5a.exists(file, b"written_by") and file.links.exists(b"w")
+        return found._replace(meaning=meaning, has_missing_marks=is_marked)
+    if (path == "X" or path.startswith("layers/")) and h5a.exists(file, b"encoding-type"):
+        variables = root_of(file).get("var")
+        if isinstance(variables, h5py.Group):
+            listed = variables.get(text_in(variables.attrs, "_index") or "_index")
+            if isinstance(listed, h5py.Dataset):
+                return found._replace(meaning=meaning._replace(columns=labels_in(listed[()])))
+    return found
+
+
+def _refuse_lookalikes(attributes: Mapping[str, object]) -> None:
+    """Some datasets read as numbers without an error, but those numbers are not data."""
+    if numbers_in(attributes, "MATLAB_empty").any():
+        raise InputError("is an empty MATLAB array. Choose another field or leave this file out.")
+    if text_in(attributes, "MATLAB_class") == "char":
+        raise InputError("is MATLAB text (char), not numbers. Choose another field.")
+    if text_in(attributes, "PSEUDOATOM") == "object":
+        raise InputError(
+            "holds pickled objects, which are never loaded. For text, write the table with "
+            "format='table'."
+        )

@@ -1,0 +1,129 @@
+"""pandas' tables. They keep columns of one type together in blocks, and the names elsewhere."""
+
+import pickletools
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from hpctrain.data.sources.conventions import text_in, texts_of
+from hpctrain.errors import InputError
+
+_LITERALS = frozenset(["INT", "LONG", "FLOAT", "STRING", "UNICODE", "NONE"])
+
+
+class FrameBlock(NamedTuple):
+    """Columns that lie side by side in a dataset of the table's group, or in a member of it."""
+
+    dataset: str
+    member: str
+    names: tuple[str, ...]
+    categories: tuple[str, ...] = ()
+    is_time: bool = False
+    is_pickled: bool = False
+
+    def path_in(self, frame: str) -> str:
+        """The field that reads the whole block."""
+        return f"{frame}/{self.dataset}" + (f":{self.member}" if self.member else "")
+
+
+def is_frame(node: h5py.HLObject) -> bool:
+    """Whether this is a group that `DataFrame.to_hdf` wrote, in either of its formats."""
+    kinds = ("frame", "frame_table")
+    return isinstance(node, h5py.Group) and text_in(node.attrs, "pandas_type") in kinds
+
+
+def columns_of(frame: h5py.Group) -> dict[str, tuple[FrameBlock, int]]:
+    """Each column's block and its place there, in the table's order."""
+    places = {name: (b, place) for b in blocks_of(frame) for place, name in enumerate(b.names)}
+    if "table" in frame:
+        [(_, labels)] = _literal(frame.attrs["non_index_axes"])
+        names = tuple(map(_name, labels))
+    else:
+        names = _index(frame, "axis0")
+    if len(set(names)) < len(names):
+        raise InputError("is a pandas table in which two columns have one name. Rename one.")
+    return {name: places[name] for name in names}
+
+
+def blocks_of(frame: h5py.Group) -> list[FrameBlock]:
+    """The blocks, or an InputError if their columns' names cannot be read safely."""
+    if "table" in frame:
+        return [_table_block(frame, member) for member in _literal(frame.attrs["values_cols"])]
+    blocks = []
+    for number in range(frame.attrs["nblocks"]):
+        dataset, names = f"block{number}_values", _index(frame, f"block{number}_items")
+        attributes = frame[dataset].attrs
+        is_time = "time" in text_in(attributes, "value_type")
+        is_pickled = "PSEUDOATOM" in attributes
+        blocks.append(FrameBlock(dataset, "", names, is_time=is_time, is_pickled=is_pickled))
+    return blocks
+
+
+def labels_in(values: np.ndarray, encoding: str = "utf-8") -> tuple[str, ...]:
+    """An array of names, which may be numbers, as text."""
+    return texts_of(values, encoding) or tuple(map(str, values.ravel().tolist()))
+
+
+def _table_block(frame: h5py.Group, member: str) -> FrameBlock:
+    attributes = frame["table"].attrs
+    names = tuple(map(_name, _literal(attributes[f"{member}_kind"])))
+    listed = frame.get(f"meta/{member}/meta/table")
+    categories = () if listed is None else labels_in(listed["values"])
+    is_time = "time" in text_in(attributes, f"{member}_dtype")
+    return FrameBlock("table", member, names, categories, is_time)
+
+
+def _index(frame: h5py.Group, key: str) -> tuple[str, ...]:
+    if text_in(frame.attrs, f"{key}_variety") == "multi":
+        levels = []
+        for level in range(frame.attrs[f"{key}_nlevels"]):
+            names = _index(frame, f"{key}_level{level}")
+            levels.append([names[code] for code in frame[f"{key}_label{level}"][()]])
+        return tuple(map(_name, zip(*levels, strict=True)))
+    if "PSEUDOATOM" in frame[key].attrs:
+        raise _pickled()
+    return labels_in(frame[key][()], text_in(frame.attrs, "encoding") or "utf-8")
+
+
+def _name(label: object) -> str:
+    """The levels of a MultiIndex are joined by dots."""
+    return ".".join(map(str, label)) if isinstance(label, list | tuple) else str(label)
+
+
+def _literal(pickled: bytes) -> list:
+    """Nested lists of plain values, from a pickle's opcodes. Nothing is imported or called."""
+    stacks: list[list] = [[]]
+    memo = {}
+    for opcode, argument, _ in pickletools.genops(bytes(pickled)):
+        match opcode.name:
+            case name if name in _LITERALS:
+                stacks[-1].append(argument)
+            case "MARK":
+                stacks.append([])
+            case "LIST" | "TUPLE":
+                items = stacks.pop()
+                stacks[-1].append(items)
+            case "APPEND":
+                item = stacks[-1].pop()
+                stacks[-1][-1].append(item)
+            case "PUT":
+                memo[argument] = stacks[-1][-1]
+            case "GET" if _is_flat(memo[argument]):  # Shared lists could nest without bound.
+                stacks[-1].append(memo[argument])
+            case "STOP":
+                return stacks[-1][-1]
+            case _:
+                break
+    raise _pickled()
+
+
+def _is_flat(value: object) -> bool:
+    return not isinstance(value, list) or not any(isinstance(item, list) for item in value)
+
+
+def _pickled() -> InputError:
+    return InputError(
+        "is a pandas table whose column names are pickled objects, which are never loaded. "
+        "Write it again with strings as names."
+    )

@@ -1,0 +1,166 @@
+"""How a dataset lies on disk, and the checks that it can be read in full."""
+
+import os
+from functools import lru_cache
+from pathlib import Path
+
+import h5py
+import numpy as np
+from h5py import h5d, h5f, h5p, h5s, h5t, h5z
+
+from hpctrain.data.sources.hdf5.files import find, open_file
+from hpctrain.data.sources.hdf5.virtual import VirtualMap, is_unlimited, most_open_files, pattern_of
+from hpctrain.data.sources.source import Storage
+from hpctrain.errors import InputError
+
+# The layout of a dataset for whose unwritten chunks HDF5 leaves the reader's memory as it is.
+UNFILLED = "unfilled"
+
+_MAX_VIRTUAL_DEPTH = 16
+
+
+def describe_storage(
+    dataset: h5d.DatasetID, path: str, shard: str, other_files: set[str], depth: int = 0
+) -> Storage:
+    """Adds to `other_files` each file but `shard` that holds some of the dataset's values."""
+    shape = dataset.shape
+    if shape is None:  # HDF5's null space
+        shape = (0,)
+    dtype, is_raw = _numpy_type(dataset.get_type().encode())
+    home = os.fsdecode(h5f.get_name(dataset))
+    is_borrowed = home != shard
+    if is_borrowed:
+        other_files.add(home)
+    if 0 in shape:
+        return Storage(path, shape, dtype, is_raw)
+    is_written = dataset.get_storage_size() > 0
+    if is_written and (offset := dataset.get_offset()) is not None:
+        offset = offset if is_raw and not is_borrowed else None
+        return Storage(path, shape, dtype, is_raw, offset, is_borrowed=is_borrowed)
+    creation = dataset.get_create_plist()
+    layout = creation.get_layout()
+    if layout == h5d.VIRTUAL:
+        sources = _check_sources(creation, shape, home, shard, other_files, depth)
+        return Storage(path, shape, dtype, is_raw, is_borrowed=True, layout=sources)
+    if not is_written:
+        raise InputError("was never written: it holds only fill values. Choose another field.")
+    if layout != h5d.CHUNKED:
+        return Storage(path, shape, dtype, is_raw, is_borrowed=is_borrowed)
+    filters = [creation.get_filter(i) for i in range(creation.get_nfilters())]
+    for code, _, _, name in filters:
+        if not h5z.filter_avail(code):
+            raise InputError(
+                f"needs the HDF5 filter {name.decode(errors='replace')} ({code}), which h5py and "
+                "hdf5plugin lack. Add its plugin to HDF5_PLUGIN_PATH, or rewrite the file with "
+                "gzip in the program that made it."
+            )
+    codes = tuple(code for code, *_ in filters)
+    chunks = creation.get_chunk()
+    is_filled = creation.get_fill_time() != h5d.FILL_TIME_NEVER and creation.fill_value_defined()
+    return Storage(
+        path,
+        shape,
+        dtype,
+        is_raw,
+        chunks=chunks,
+        filters=codes,
+        is_borrowed=is_borrowed,
+        layout=None if is_filled else UNFILLED,
+    )
+
+
+def constant_record(group: h5py.Group, path: str) -> Storage:
+    """The array that one of openPMD's groups stands for."""
+    value = np.ravel(group.attrs["value"])[0]
+    shape = tuple(int(length) for length in np.ravel(group.attrs["shape"]))
+    return Storage(path, shape, np.asarray(value).dtype, is_raw=False, value=value)
+
+
+@lru_cache(maxsize=256)
+def _numpy_type(encoded: bytes) -> tuple[np.dtype, bool]:
+    stored = h5t.decode(encoded)
+    dtype = stored.dtype
+    return dtype, not dtype.hasobject and stored == h5t.py_create(dtype, logical=True)
+
+
+def _check_sources(
+    creation: h5p.PropDCID,
+    shape: tuple[int, ...],
+    home: str,
+    shard: str,
+    other_files: set[str],
+    depth: int,
+) -> VirtualMap:
+    """HDF5 gives fill values, and no error, for whatever a virtual dataset cannot reach."""
+    if depth == _MAX_VIRTUAL_DEPTH:
+        raise InputError(f"is virtual to a depth of over {depth}. Read its sources directly.")
+    covered = np.zeros(shape[:1], bool)
+    regions = [creation.get_virtual_vspace(i) for i in range(creation.get_virtual_count())]
+    files: list[int | None] = []
+    for i, region in enumerate(regions):
+        name, path = creation.get_virtual_filename(i), creation.get_virtual_dsetname(i)
+        if "%b" in name + path:  # A numbered series: HDF5 ends the dataset where it ends.
+            files.append(None)
+            covered[...] = True
+            continue
+        source_file = _source_file(name.replace("%%", "%"), home)
+        try:
+            [(_, match)] = find(open_file(source_file), path)
+            source = describe_storage(match.dataset, path, shard, other_files, depth + 1)
+            _check_extent(creation, i, source.shape)
+            files.append(1 + _files_behind(source))
+        except InputError as error:
+            raise InputError(f"is virtual, with a source in {source_file}: {error}") from None
+        covered[... if is_unlimited(region) or not shape else _rows_of(region)] = True
+    if not covered.all():
+        raise InputError(
+            f"is virtual, and row {np.argmin(covered)} has no source, so it would read as "
+            "fill values. Map every row, or read the sources directly."
+        )
+    return VirtualMap(regions, files)
+
+
+def _files_behind(source: Storage) -> int:
+    """HDF5 reads a source that is virtual itself, and may then open all of its sources at once."""
+    if not isinstance(source.layout, VirtualMap):
+        return 0
+    files = source.layout.files_in(tuple(map(range, source.shape)))
+    if files > most_open_files() // 2:
+        raise InputError(
+            f"it is virtual too, over {files:,} files, which is more than can be kept open. "
+            "Raise `ulimit -n`, or read it directly."
+        )
+    return files
+
+
+def _source_file(name: str, home: str) -> str:
+    """The places that HDF5 tries, in its order."""
+    if name == ".":
+        return home
+    given, folder = Path(name), Path(home).parent
+    relative = given.name if given.is_absolute() else given
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(folder))
+    folders: list[str | Path] = [*filter(None, prefixes.split(":")), folder, Path.cwd()]
+    places = [given] * given.is_absolute() + [Path(place, relative) for place in folders]
+    for place in places:
+        if place.exists():
+            return str(place.absolute())
+    raise InputError(f"is virtual, and its source file {name} is missing. Restore it.")
+
+
+def _check_extent(creation: h5p.PropDCID, i: int, shape: tuple[int, ...]) -> None:
+    region, source = creation.get_virtual_vspace(i), creation.get_virtual_srcspace(i)
+    if is_unlimited(region):
+        return
+    if source.get_select_type() == h5s.SEL_ALL:
+        fits = np.prod(shape) == region.get_select_npoints()
+    else:
+        last = source.get_select_bounds()[1]
+        fits = len(last) == len(shape) and np.less(last, shape).all()
+    if not fits:
+        raise InputError(f"its shape, {shape}, does not fit the mapping. Restore it.")
+
+
+def _rows_of(region: h5s.SpaceID) -> np.ndarray:
+    start, stride, count, block = pattern_of(region)[:, 0]
+    return (start + stride * np.arange(count)[:, None] + np.arange(block)).ravel()

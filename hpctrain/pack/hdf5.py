@@ -1,0 +1,122 @@
+"""HDF5 files as sources, through the same reader that training uses."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from hpctrain.data.batch import Batch
+from hpctrain.data.comparing import meanings_of
+from hpctrain.data.dataset import ShardedDataset
+from hpctrain.data.fields import Field
+from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, open_file, root_of
+from hpctrain.data.sources.hdf5.frames import FrameBlock, columns_of, is_frame
+from hpctrain.data.sources.hdf5.sparse import sparse_axis
+from hpctrain.data.sources.paths import find_files, natural_key
+from hpctrain.errors import InputError, listing
+from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSource
+
+
+def hdf5_sources(paths: list[Path], asked: Choice, row_axis: int) -> list[PackSource]:
+    """Files that each hold one pandas table are tables, unless datasets are asked for by path."""
+    files = find_files(paths)
+    if (frame := _only_frame(files[0])) and not row_axis:
+        words = (word.lstrip("/") for words in asked.values() for word in words)
+        if not any(word.startswith((f"{frame}/", f"{frame}:", "*/")) for word in words):
+            return [FrameSource(file, _only_frame(file) or frame) for file in files]
+    return [ReaderSource(listing(paths, most=2), files, row_axis)]
+
+
+class ReaderSource(PackSource):
+    """Files that training could read as they are."""
+
+    noun = "field"
+
+    def __init__(self, name: str, files: list[str], row_axis: int) -> None:
+        super().__init__(name, sum(Path(file).stat().st_size for file in files))
+        self._files, self._row_axis = files, row_axis
+        self._scanned: set[str] = set()
+        root = root_of(open_file(files[0]))
+        for key in sorted(root, key=natural_key):  # Only `find` knows what is read.
+            if isinstance(node := root.get(key), h5py.Dataset) and node.shape:
+                self.columns[key] = ColumnType(node.dtype)
+            elif sparse_axis(node) is not None:
+                self.columns[key] = ColumnType(np.dtype(float))
+
+    def find(self, word: str) -> list[str]:
+        """Any field that the reader knows, in whose paths * stands for groups."""
+        if word not in self._scanned:
+            data = _open(self._files, [word], self._row_axis)
+            self.columns[word] = ColumnType(data.dtypes[word], data.shapes[word])
+            self._scanned.add(word)
+            if names := meanings_of(data).get(word, {}).get("columns"):
+                self.labels[word] = list(names)
+            if len(data.shapes) > 1:
+                self.notes.append(f"Rows of {word} are padded, and their lengths are not kept.")
+        return [word]
+
+    def blocks(self, choice: Choice) -> Iterator[Block]:
+        fields = (name for names in choice.values() for name in names)
+        data = _open(self._files, fields, self._row_axis)
+        for batch in data.batches(self._block_rows(choice), shuffle=False):
+            yield Block(self._join(choice, batch.__getitem__), (batch.index[-1] + 1) / len(data))
+
+
+class FrameSource(PackSource):
+    """A pandas table, whose columns are chosen like those of a text table."""
+
+    is_table = True
+    noun = "column"
+
+    def __init__(self, file: str, frame: str) -> None:
+        super().__init__(file, Path(file).stat().st_size)
+        try:
+            places = columns_of(root_of(open_file(file))[frame])
+        except InputError as error:
+            raise InputError(f"In {file}, {frame!r} {error}") from None
+        except HDF5_ERRORS as error:
+            raise InputError(f"In {file}, {frame!r} is no whole pandas table ({error}).") from None
+        # Each block is read once, however many of its columns are taken.
+        self._places = {name: (b.path_in(frame), place) for name, (b, place) in places.items()}
+        types: dict[str, np.dtype | str] = {}
+        for name, (block, _) in places.items():
+            path = block.path_in(frame)
+            if path not in types:
+                types[path] = self._type_of(block, path)
+            if isinstance(dtype := types[path], str):
+                self.unusable[name] = dtype
+            else:
+                # Like a row's label, times and categories are taken only if they are asked for.
+                is_label = block.is_time or bool(block.categories)
+                self.columns[name] = ColumnType(dtype, unnamed=is_label)
+
+    def blocks(self, choice: Choice) -> Iterator[Block]:
+        paths = (self._places[name][0] for names in choice.values() for name in names)
+        data = _open([self.name], paths)
+        row_bytes = 8 * sum(int(np.prod(shape)) for shape in data.shapes.values())
+        for batch in data.batches(max(1, BLOCK_BYTES // row_bytes), shuffle=False):
+            fields = self._join(choice, partial(self._column, batch))
+            yield Block(fields, (batch.index[-1] + 1) / len(data))
+
+    def _column(self, batch: Batch, name: str) -> np.ndarray:
+        path, place = self._places[name]
+        return batch[path].reshape(len(batch.index), -1)[:, place]
+
+    def _type_of(self, block: FrameBlock, path: str) -> np.dtype | str:
+        """The type of the block's values, or why they cannot be used."""
+        return "pickled" if block.is_pickled else _open([self.name], [path]).dtypes[path]
+
+
+def _only_frame(file: str) -> str | None:
+    root = root_of(open_file(file))
+    names = list(root)
+    return names[0] if len(names) == 1 and is_frame(root.get(names[0])) else None
+
+
+def _open(files: list[str], names: Iterable[str], row_axis: int = 0) -> ShardedDataset:
+    fields = [Field(name, row_axis=row_axis) for name in names]
+    with warnings.catch_warnings(action="ignore"):  # Slow chunks are why the user is here.
+        return ShardedDataset(files, fields)

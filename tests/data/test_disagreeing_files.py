@@ -1,0 +1,124 @@
+"""Files that say different things of a field, that are there twice, or that are not all there."""
+
+import os
+import signal
+from pathlib import Path
+
+import h5py
+import pytest
+
+from hpctrain import InputError
+from hpctrain.data import ShardedDataset, ShardWriter
+from tests.packing import packing, table
+from tests.reading import read_one
+from tests.support import python, write_h5
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+@pytest.fixture
+def pack(tmp_path, monkeypatch, capsys):
+    return packing(tmp_path, monkeypatch, capsys)
+
+
+def named_columns(folder, *names_in_files):
+    for rank, names in enumerate(names_in_files):
+        with ShardWriter(folder, rank=rank, attrs={"x_columns": list(names)}) as writer:
+            writer.append(x=[[ord(name.lower()) for name in names]] * 50)
+    return folder
+
+
+@pytest.mark.parametrize("budget", [600, "1MiB"])
+def test_columns_take_the_order_of_the_first_file(tmp_path, budget):
+    found = read_one(named_columns(tmp_path, "abc", "cab", "BCA"), "x", budget=budget)
+    assert found.tolist() == [list(b"abc")] * 150
+
+
+def test_other_columns_are_refused_and_wholly_renamed_ones_warned_of(tmp_path):
+    with pytest.raises(InputError, match=r"has the columns d, a, b, but .* has c, a, b"):
+        ShardedDataset(named_columns(tmp_path / "other", "abc", "abd"), "x")
+    with pytest.warns(UserWarning, match=r"has the columns c, d, but .* taken as the same"):
+        ShardedDataset(named_columns(tmp_path / "renamed", "ab", "cd"), "x")
+
+
+def in_units(folder, *units):
+    for number, unit in enumerate(units):
+        with h5py.File(write_h5(folder / f"{number}.h5", v=[1.0]), "a") as file:
+            file["v"].attrs["units"] = unit
+    return folder
+
+
+@pytest.mark.parametrize(
+    "units", [("m/s", "m s-1", "metres second**-1"), ("K", "", "kelvin"), ("1", "kg kg-1", "-")]
+)
+def test_spellings_of_one_unit_agree(tmp_path, units):
+    assert len(ShardedDataset(in_units(tmp_path, *units), "v")) == 3
+
+
+@pytest.mark.parametrize("units", [("m", "km"), ("K", "degC"), ("m/s", "m s"), ("mm", "Mm")])
+def test_other_units_are_refused(tmp_path, units):
+    with pytest.raises(
+        InputError, match=rf"2\.h5 is in '{units[1]}', but .*1\.h5 is in '{units[0]}'"
+    ):
+        ShardedDataset(in_units(tmp_path, "", *units), "v")
+
+
+def test_units_that_are_not_understood_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match=r"is in 'days since 2001', but .* 'days since 2000'"):
+        ShardedDataset(in_units(tmp_path, "days since 2000", "days since 2001"), "v")
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_file_is_known_under_any_name(tmp_path, pack, link):
+    link(write_h5(tmp_path / "data" / "a.h5", v=[1]), "data/b.h5")
+    for paths in ("data", ["data/a.h5", "data/../data/a.h5"]):
+        with pytest.raises(InputError, match=r"a\.h5 is given 2 times \(also as "):
+            ShardedDataset(paths, "v")
+    link(table("a,b\n1,2\n"), "u.csv")
+    assert "t.csv is given 2 times" in pack.refusal("t.csv", "u.csv")
+
+
+def test_a_virtual_dataset_is_not_read_beside_its_sources(tmp_path):
+    layout = h5py.VirtualLayout((2,), "i8")
+    layout[:] = h5py.VirtualSource(write_h5(tmp_path / "part.h5", v=[1, 2]), "v", (2,))
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        file.create_virtual_dataset("v", layout)
+    with pytest.raises(InputError, match=r"all\.h5 takes its rows from .*part\.h5"):
+        ShardedDataset(tmp_path, "v")
+
+
+KILLED_PACK = """
+import glob, os, signal, sys
+from hpctrain.cli.main import main
+
+def kill_halfway(event, _):
+    if event == "os.rename" and len(glob.glob("out/*.h5")) == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill_halfway)
+main(["pack", "t.csv", "--shard_rows", "1", "--out", "out"])
+"""
+
+
+def test_the_shards_of_a_killed_pack_are_never_taken_for_all(pack):
+    table("a,b\n" + "1,2\n" * 5)
+    python("-c", KILLED_PACK, status=-signal.SIGKILL)
+    for paths in ("out", "out/*.h5"):
+        with pytest.raises(InputError, match="out holds only some of its shards"):
+            ShardedDataset(paths)
+    Path("out/.pack.replaced").rmdir()  # as in a copy that leaves hidden files out
+    with pytest.warns(UserWarning, match="out lacks 3 of its shards"):
+        ShardedDataset("out")
+
+
+def test_paths_that_cannot_lead_to_a_file(pack):
+    Path("loop").symlink_to("loop")
+    os.mkfifo("pipe")
+    causes = {"~no_such_user/a.h5": "home of a user", "loop": "loop", "pipe": "is a pipe"}
+    for path, cause in {**causes, "a\0": "cannot be the name", 3: "not a path"}.items():
+        with pytest.raises(InputError, match=cause):
+            ShardedDataset(path)
+    table("a,b\n1,2\n")
+    for path, cause in causes.items():
+        assert cause in pack.refusal(path)
+        assert path.partition("/")[0] in pack.refusal("t.csv", out=path)
