@@ -12,7 +12,6 @@ from torch import nn
 
 from hpctrain.builders import models
 from hpctrain.builders.descriptions import describe_given
-from hpctrain.builders.fields import roles_of, trained_lengths
 from hpctrain.builders.fitness import require_fitting_rows
 from hpctrain.builders.jobs import make_loss
 from hpctrain.builders.loaders import LoaderBuilder
@@ -143,8 +142,7 @@ class DistributedTrainer:
             loss = make_loss(main_loss(spec, choices), settings, device)
             if self._loss_state and loss.module is not None:
                 load_weights(loss.module, self._loss_state)
-            lengths = trained_lengths(roles_of(settings), scaled)
-            loader = LoaderBuilder(spec, runtime, dtype, loss).for_one_pass(data, lengths)
+            loader = LoaderBuilder(spec, runtime, dtype, loss).for_one_pass(data, scaled)
             require_fitting_rows(scaled, loss, loader, self._group)
             task = Supervised(Forward(scaled, device, settings.precision), loss)
             return evaluate(task, loader, self._group) or {}

@@ -1,16 +1,32 @@
 """From the data settings to the reader's fields."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hpctrain._comm import Communicator
 from hpctrain.data import Field, ShardedDataset
+from hpctrain.data.comparing import MARKS, has_packed_gaps
 from hpctrain.data.fields import lengths_name
 from hpctrain.data.sources.paths import Paths
-from hpctrain.errors import InputError, near_choices
+from hpctrain.errors import InputError, blaming, listing, near_choices
 from hpctrain.loaders.micro_batch import FieldRoles
+from hpctrain.log import logger
 from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import ScaledModel
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.schema import Settings, is_set
+
+# Each setting that says what a file's rows are, and the option of `Field` that it becomes.
+_ROW_OPTIONS = {
+    "window": "steps",
+    "row_axis": "row_axis",
+    "trajectory_axis": "trajectory_axis",
+    "constants": "constant",
+    "pad": "pad",
+    "lengths": "lengths",
+}
+_READING = ("decode", "memory_budget", "lanes")
+# Weights that nobody asked for, and that are read because they mark missing targets.
+_IMPLIED_WEIGHTS = f"{MARKS} (implied)"
 
 
 def roles_of(settings: Settings) -> FieldRoles:
@@ -70,14 +86,56 @@ def open_shards(
         padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in roles.inputs
         if name not in lengths:
             fields[name] = _field(path, steps, settings, padded and (pad_to or {}).get(name, True))
-    return ShardedDataset(
-        paths, fields, comm, memory_budget=settings.memory_budget, lanes=settings.lanes
-    )
+
+    def opened() -> ShardedDataset:
+        budget, lanes = settings.memory_budget, settings.lanes
+        return ShardedDataset(paths, fields, comm, memory_budget=budget, lanes=lanes)
+
+    data = opened()
+    if not (gaps := _unweighted_gaps(data, roles, comm)):
+        return data
+    if len(roles.targets) > 1:
+        raise InputError(f"{gaps}. Give weights a field for each target, with {MARKS!r} for it.")
+    del data
+    fields[_IMPLIED_WEIGHTS] = replace(fields[roles.targets[0]], path=MARKS)
+    with blaming(f"{gaps}, so all files need the weights {MARKS!r}. Pack the tables together"):
+        data = opened()
+    if comm.rank == 0:
+        logger.warning(f"{gaps}, so {MARKS!r} is taken as the weights, as with --weights {MARKS}.")
+    return data
+
+
+def require_weighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator) -> None:
+    """For data whose fields the user has chosen. Collective."""
+    if gaps := _unweighted_gaps(data, fitted_roles(roles, data), comm):
+        raise InputError(f"{gaps}. Read the field {MARKS!r} too, and name it in weights.")
+
+
+def check_file_settings(settings: Settings, data: object, rank: int) -> None:
+    """For a run that is given no paths, and so opens no file by these settings."""
+    fields = data.fields.values() if isinstance(data, ShardedDataset) else []
+    for name, option in _ROW_OPTIONS.items():
+        unset = getattr(Field("x"), option)
+        if is_set(settings, name) and all(getattr(field, option) == unset for field in fields):
+            remedy = (
+                f"Give its Fields the option {option}"
+                if fields
+                else "Give rows as the model takes them, with samples along the first axis, and "
+                f"leave {name} out"
+            )
+            raise InputError(
+                f"{name} applies to files that are given as paths, and not to this "
+                f"{type(data).__name__}. {remedy}. Or give paths: ShardWriter writes such files."
+            )
+    if rank == 0 and (unused := [name for name in _READING if is_set(settings, name)]):
+        logger.warning(f"Without data that is given as paths, {listing(unused)} has no effect.")
 
 
 def fitted_roles(roles: FieldRoles, data: ShardedDataset) -> FieldRoles:
     """The roles, checked. Two fields under other names than the defaults are input and target."""
     names = list(data.shapes)
+    if _IMPLIED_WEIGHTS in names:
+        roles = replace(roles, weights=(_IMPLIED_WEIGHTS,))
     if roles.inputs == ("x",) and "x" not in names and len(names) <= 2:
         if roles.targets == ("y",) and len(names) == 2:
             roles = FieldRoles((names[0],), (names[1],), roles.weights)
@@ -89,6 +147,14 @@ def fitted_roles(roles: FieldRoles, data: ShardedDataset) -> FieldRoles:
         if data.dtypes[name].kind not in "fiubc":
             raise InputError(f"The field {name!r} holds text, and a model takes numbers.")
     return roles
+
+
+def _unweighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator) -> str | None:
+    """Words for zeros that stand for missing targets, and that would be learned."""
+    for name in () if roles.weights else roles.targets:
+        if name in data.shapes and has_packed_gaps(data, name, comm):
+            return f"pack stored 0 for the missing values of {data.fields[name].path!r}"
+    return None
 
 
 def _field(path: str, steps: range, settings: Settings, pad: bool | int) -> Field:

@@ -77,8 +77,8 @@ class JobBuilder:
         self._loss = group.run_on_all(lambda: make_loss(given, spec.settings, runtime.device))
         if is_object(spec["schedule"]):
             raise InputError(f"This run was given the schedule {spec['schedule']}. Pass it again.")
-        loaders = LoaderBuilder(spec, runtime, dtype, self._loss)
-        self.train, self.valid = loaders.for_training(train, valid)
+        self._loaders = LoaderBuilder(spec, runtime, dtype, self._loss)
+        self.train, self.valid = self._loaders.for_training(train, valid)
         self.backend = runtime.backend()
 
     def new_job(self, scaling_rows: Loader | None = None) -> Job:
@@ -115,6 +115,7 @@ class JobBuilder:
         settings, model = spec.settings, scaled.model
         for loader in filter(None, (self.train, self.valid)):
             require_fitting_rows(scaled, self._loss, loader, group)
+        self.train, self.valid = self._loaders.for_model(scaled, self.train, self.valid)
         scaled.to(device)
         leave_evaluation_mode(model)
         modules = {"": model} | ({} if self._loss.module is None else {"loss": self._loss.module})

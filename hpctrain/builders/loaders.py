@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -10,7 +11,15 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from hpctrain._comm import Alone
-from hpctrain.builders.fields import fitted_roles, open_shards, roles_of
+from hpctrain.builders import matching
+from hpctrain.builders.fields import (
+    check_file_settings,
+    fitted_roles,
+    open_shards,
+    require_weighted_gaps,
+    roles_of,
+    trained_lengths,
+)
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.reader.selection import hold_out_rows
@@ -20,6 +29,7 @@ from hpctrain.loaders.loader import Batching, Loader, ShardLoader
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch
 from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
 from hpctrain.models.builtins import BUILTINS
+from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.losses import Loss
@@ -66,13 +76,17 @@ class LoaderBuilder:
             raise InputError("There is no training data. Set train to files, folders or patterns.")
         if valid is not None and settings.valid_fraction:
             raise InputError("Give validation data or valid_fraction, not both.")
+        if are_paths(train) and are_paths(valid):
+            train = matching.without_validation_files(train, valid, self._comm)
+        elif not (are_paths(train) or are_paths(valid)):
+            check_file_settings(settings, train, self._group.rank)
         builtin = BUILTINS.get(settings.model)
         fixed_shapes = settings.standardize or (builtin and builtin.load().traits.has_fixed_shapes)
         source, chosen, valid_loader = self._opened(train), None, None
         if valid is not None:
             shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
             lengths = {name: shape[0] for name, shape in shapes.items() if shape}
-            valid_loader = self.for_one_pass(valid, lengths)
+            valid_loader = self._loader(self._opened(valid, lengths), self._batching)
         elif settings.valid_fraction:
             source, chosen, valid_loader = self._held_out(source)
         rows = self._loader(source, self._batching, chosen).rows
@@ -89,22 +103,48 @@ class LoaderBuilder:
         _require_usable(loader, valid_loader, self._group.allgather(loader.rows))
         if isinstance(loader, ShardLoader) and isinstance(valid_loader, ShardLoader):
             _require_same_widths(loader, valid_loader, fixed_shapes)
-        return loader, valid_loader
+        if valid is not None and valid_loader:
+            matching.warn_of_shared_rows(loader, valid_loader, self._comm)
+        known = matching.meanings_by_place(loader)
+        if settings.per_rank:
+            known = next(filter(None, self._group.allgather(known)), {})
+        return self._matched(loader, valid_loader, known, matching.TRAINING)
 
-    def for_one_pass(self, data: object, pad_to: Mapping[str, int] | None = None) -> Loader:
-        return self._loader(self._opened(data, pad_to), self._batching)
+    def for_model(
+        self, scaled: ScaledModel, train: Loader, valid: Loader | None
+    ) -> tuple[Loader, Loader | None]:
+        """With the columns in the order that the model knows. The model notes what they mean."""
+        known = matching.still_true(scaled.fields, train, self._comm)
+        train, valid = self._matched(train, valid, known, matching.EARLIER)
+        scaled.fields = known | matching.meanings_by_place(train)
+        return train, valid
+
+    def for_one_pass(self, data: object, scaled: ScaledModel) -> Loader:
+        """Data for a model that is trained."""
+        lengths = trained_lengths(self._batching.roles, scaled)
+        loader = self._loader(self._opened(data, lengths), self._batching)
+        return matching.matched_to(loader, scaled.fields, matching.EARLIER, self._comm)
+
+    def _matched(
+        self, train: Loader, valid: Loader | None, known: Mapping[str, State], origin: str
+    ) -> tuple[Loader, Loader | None]:
+        match = partial(matching.matched_to, known=known, origin=origin, comm=self._comm)
+        return match(train), match(valid) if valid else None
 
     def _opened(self, data: object, pad_to: Mapping[str, int] | None = None) -> Source:
         if are_paths(data):
             roles = self._batching.roles
             return open_shards(data, self._settings, roles, self._comm, pad_to=pad_to)
+        if isinstance(data, ShardedDataset):
+            require_weighted_gaps(data, self._batching.roles, self._comm)
+            return data
         if type(data) is TensorDataset and not self._batching.collate_fn:
             data = data.tensors
         if not self._batching.collate_fn:
             data = _lists_as_arrays(data)
         if _are_arrays(data):
             return whole_arrays(self._batching.roles.split(data))
-        if isinstance(data, ShardedDataset | TestDataBase):
+        if isinstance(data, TestDataBase):
             return data
         is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
         if isinstance(data, DataLoader | IterableDataset) or not is_indexed:

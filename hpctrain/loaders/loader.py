@@ -194,6 +194,8 @@ class ShardLoader(Loader):
 
     def _steps(self, epoch: int, start: int) -> Steps:
         batching, split = self.batching, self.batching.roles.split
+        if self.data.streams:  # It needs the memory in which an earlier pass left its stretch.
+            self._stretches.clear()
         batches = self.data.batches(
             batching.rows_per_step,
             epoch - 1,

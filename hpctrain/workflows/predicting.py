@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from hpctrain.builders.fields import inputs_of, trained_lengths
+from hpctrain.builders.fields import inputs_of
 from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.models import dtype_of
@@ -17,8 +17,10 @@ from hpctrain.loaders.own_batches import OwnBatchLoader
 from hpctrain.models.scaled import ScaledModel, as_tuple
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.forward import Forward
+from hpctrain.units import parse_size
 
 Arrays = tuple[np.ndarray, ...]
+_AMPLE_BUDGET = 64 << 20
 
 
 def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Arrays:
@@ -44,7 +46,7 @@ def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object
     elif len(scaled.columns) > len(roles.inputs):  # trained on a tuple of unnamed inputs
         roles = FieldRoles(tuple(f"input {number}" for number in range(len(scaled.columns))))
     builder = LoaderBuilder(spec, runtime, dtype_of(scaled.model), roles=roles)
-    return builder.for_one_pass(data, trained_lengths(roles, scaled))
+    return builder.for_one_pass(data, scaled)
 
 
 def predictions(
@@ -53,7 +55,7 @@ def predictions(
     """For this rank's stretch of the rows, in order, or with `whole` for all of them."""
     forward = Forward(scaled.to(runtime.device), runtime.device, spec.settings.precision)
     loader = loader.converting(loader.batching.conversion.for_model(scaled))
-    for batch in loader.sample(None, forward.rows_at_once(), whole):
+    for batch in loader.sample(None, _rows_at_once(forward, loader, spec), whole):
         require_fitting_inputs(scaled, batch.inputs)
         with forward.evaluating():
             outputs = as_tuple(forward(batch.inputs))
@@ -62,6 +64,13 @@ def predictions(
                 "To predict, the model must return tensors with a row for each input row."
             )
         yield tuple(map(_as_array, scaled.unscale(outputs)))
+
+
+def _rows_at_once(forward: Forward, loader: Loader, spec: RunSpec) -> int:
+    """As many as the model likes, but under a small budget fewer, down to those of training."""
+    liked = forward.rows_at_once()
+    afforded = liked * parse_size(spec.settings.memory_budget) // _AMPLE_BUDGET
+    return min(liked, max(afforded, loader.batching.rows_per_micro_batch))
 
 
 def _as_array(values: torch.Tensor) -> np.ndarray:

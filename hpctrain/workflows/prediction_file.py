@@ -1,6 +1,7 @@
 """Predictions for any number of rows, which rank 0 collects in rounds and writes to HDF5."""
 
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,7 +23,7 @@ from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
-from hpctrain.units import parse_duration
+from hpctrain.units import parse_duration, parse_size
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import (
     Arrays,
@@ -35,7 +36,7 @@ from hpctrain.workflows.predicting import (
 IDS = "ids"
 _BYTES_PER_ROUND = 16 << 20  # of all ranks together
 _BYTES_PER_ARRAY = 200  # what Python adds
-_IDS_AT_ONCE = 1 << 16
+_IDS_AT_ONCE = 256
 
 
 def predict_to_file(
@@ -55,10 +56,13 @@ def predict_to_file(
     if not len(data):
         raise InputError("The data has no rows to predict.")
     loader = loader_of(spec, runtime, scaled, data.subset(0, len(data), settings.inputs))
+    # A round is in memory several times over: as computed, as sent, as received and as joined.
+    round_bytes = min(_BYTES_PER_ROUND, parse_size(settings.memory_budget) // 16)
     # Ranks that have finished wait for each round, and must not take the others for stalled.
     seconds = min(10, parse_duration(settings.stall_timeout) / 4 or 10)
     pieces = predictions(spec, runtime, scaled, loader)
-    rounds = _in_rounds(pieces, _BYTES_PER_ROUND // group.size, seconds)
+    del loader  # Its rows then go with the last prediction, before the ids are read.
+    rounds = _in_rounds(pieces, round_bytes // group.size, seconds)
     group.phase = "predicting"
     with ExitStack() as stack:
         draft = _Draft(out, len(data), runtime.working)
@@ -68,8 +72,8 @@ def predict_to_file(
             of_ranks = group.gather(group.run_on_all(lambda: next(rounds, [])))
             more = group.run_on_root(partial(draft.write, of_ranks or []))
         if ids:
-            column = _values_of(data, ids)
-            while group.run_on_root(lambda: draft.write_ids(next(column, None))):
+            column = _in_rounds(_values_of(data, ids), round_bytes, seconds)
+            while group.run_on_root(lambda: draft.write_ids(next(column, []))):
                 pass
         group.run_on_root(draft.publish)
     return len(data)
@@ -106,20 +110,25 @@ def _has_ids(paths: list[str]) -> bool:
     return False
 
 
-def _values_of(data: ShardedDataset, name: str) -> Iterator[np.ndarray]:
+def _values_of(data: ShardedDataset, name: str) -> Iterator[Arrays]:
     for batch in data.subset(0, len(data), [name]).batches(_IDS_AT_ONCE, 0, False, rank=0, size=1):
-        yield batch[name]
+        yield (batch[name],)
 
 
 def _in_rounds(pieces: Iterator[Arrays], most_bytes: int, seconds: float) -> Iterator[list[Arrays]]:
     held, size, started = [], 0, time.monotonic()
     for piece in pieces:
         held.append(piece)
-        size += sum(array.nbytes + _BYTES_PER_ARRAY for array in piece)
+        size += sum(map(_bytes_of, piece))
         if size >= most_bytes or time.monotonic() - started > seconds:
             yield held
             held, size, started = [], 0, time.monotonic()
     yield held
+
+
+def _bytes_of(array: np.ndarray) -> int:
+    texts = sum(map(sys.getsizeof, array.flat)) if array.dtype.hasobject else 0
+    return _BYTES_PER_ARRAY + array.nbytes + texts
 
 
 class _Draft:
@@ -150,12 +159,13 @@ class _Draft:
                 self._places[rank] += sum(len(piece[0]) for piece in pieces)
         return any(of_ranks)
 
-    def write_ids(self, values: np.ndarray | None) -> bool:
+    def write_ids(self, pieces: list[Arrays]) -> bool:
         """Whether there were any."""
-        if values is not None:
+        if pieces:
+            values = np.concatenate([ids for (ids,) in pieces])
             self._put(IDS, self._ids_written, values)
             self._ids_written += len(values)
-        return values is not None
+        return bool(pieces)
 
     def publish(self) -> None:
         with naming(self._out, RunError):
