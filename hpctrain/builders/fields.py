@@ -1,6 +1,6 @@
 """From the data settings to the reader's fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from hpctrain._comm import Communicator
@@ -46,7 +46,7 @@ def inputs_of(settings: Settings, scaled: ScaledModel) -> FieldRoles:
     return FieldRoles(tuple(settings.inputs))
 
 
-def trained_lengths(roles: FieldRoles, scaled: ScaledModel) -> dict[str, int]:
+def trained_lengths(settings: Settings, roles: FieldRoles, scaled: ScaledModel) -> dict[str, int]:
     """A built-in model and the scaling take padded rows only at the length they know."""
     fixed = fixed_output_shapes(scaled.model)
     if not (fixed or scaled.scales):
@@ -55,12 +55,14 @@ def trained_lengths(roles: FieldRoles, scaled: ScaledModel) -> dict[str, int]:
     known = [scale.mean.shape if scale else () for scale in scaled.target_scales]
     targets = fixed or known
     groups = (roles.inputs, inputs), (roles.targets, targets), (roles.weights, targets)
-    return {
-        name: shape[0]
-        for names, shapes in groups
-        for name, shape in zip(names, shapes, strict=False)
-        if shape
-    }
+    by_name = (pair for names, shapes in groups for pair in zip(names, shapes, strict=False))
+    return lengths_in(settings, dict(by_name))
+
+
+def lengths_in(settings: Settings, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """How long rows of these shapes are on the axis that is padded. A window's steps precede it."""
+    axes = {name: int(bool(settings.window) and name not in settings.constants) for name in shapes}
+    return {name: shapes[name][axis] for name, axis in axes.items() if len(shapes[name]) > axis}
 
 
 def open_shards(

@@ -15,6 +15,7 @@ from hpctrain.builders import matching
 from hpctrain.builders.fields import (
     check_file_settings,
     fitted_roles,
+    lengths_in,
     open_shards,
     require_weighted_gaps,
     roles_of,
@@ -85,7 +86,7 @@ class LoaderBuilder:
         source, chosen, valid_loader = self._opened(train), None, None
         if valid is not None:
             shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
-            lengths = {name: shape[0] for name, shape in shapes.items() if shape}
+            lengths = lengths_in(settings, shapes)
             valid_loader = self._loader(self._opened(valid, lengths), self._batching)
         elif settings.valid_fraction:
             source, chosen, valid_loader = self._held_out(source)
@@ -121,7 +122,7 @@ class LoaderBuilder:
 
     def for_one_pass(self, data: object, scaled: ScaledModel) -> Loader:
         """Data for a model that is trained."""
-        lengths = trained_lengths(self._batching.roles, scaled)
+        lengths = trained_lengths(self._settings, self._batching.roles, scaled)
         loader = self._loader(self._opened(data, lengths), self._batching)
         return matching.matched_to(loader, scaled.fields, matching.EARLIER, self._comm)
 

@@ -327,7 +327,9 @@ def example_rows(scaled: ScaledModel, settings: Settings, paths: list[str] | Non
 
 def _read(scaled: ScaledModel, settings: Settings, paths: list[str]) -> tuple[Tensor, ...]:
     roles = inputs_of(settings, scaled)
-    data = open_shards(paths, settings, roles, Alone(), pad_to=trained_lengths(roles, scaled))
+    data = open_shards(
+        paths, settings, roles, Alone(), pad_to=trained_lengths(settings, roles, scaled)
+    )
     if not len(data):
         raise InputError("The data has no rows to take examples from.")
     batch = next(iter(data.subset(0, _ROWS).batches(_ROWS, shuffle=False)))

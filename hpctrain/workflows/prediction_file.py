@@ -85,7 +85,7 @@ def _open(
     roles = inputs_of(settings, scaled)
 
     def opened(*extra: str) -> ShardedDataset:
-        lengths = trained_lengths(roles, scaled)
+        lengths = trained_lengths(settings, roles, scaled)
         return open_shards(paths, settings, roles, group, *extra, pad_to=lengths)
 
     if ids == "none" or (
