@@ -7,9 +7,11 @@ from hpctrain.errors import InputError, Interrupted, RunError
 
 if TYPE_CHECKING:
     from hpctrain.loaders.own_batches import TestDataBase, TrainDataBase
+    from hpctrain.tasks.objective import Compare
     from hpctrain.trainer import DistributedTrainer, load_model
 
 __all__ = [
+    "Compare",
     "DistributedTrainer",
     "InputError",
     "Interrupted",
@@ -30,4 +32,8 @@ def __getattr__(name: str) -> object:
         from hpctrain.loaders import own_batches
 
         return getattr(own_batches, name)
+    if name == "Compare":
+        from hpctrain.tasks.objective import Compare
+
+        return Compare
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,11 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from hpctrain.errors import InputError
+from hpctrain.scores import is_score
 
 __all__ = ["EpochPrinter", "StepPrinter", "TensorBoard", "TrainPrinter"]
 
@@ -48,7 +49,7 @@ class TrainPrinter(_Printer):
 
 
 class TensorBoard:
-    """An epoch callback that writes the losses and the learning rate as events in `folder`."""
+    """An epoch callback that writes losses, metrics and the learning rate as events in `folder`."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         try:
@@ -63,12 +64,14 @@ class TensorBoard:
     def __call__(
         self, epoch: int, train_loss: float, test_loss: float, learning_rate: float, *_: object
     ) -> None:
+        self._write(epoch, {"loss/train": train_loss, "loss/valid": test_loss, "lr": learning_rate})
+
+    def _write(self, epoch: int, values: Mapping[str, float]) -> None:
         if self._writer is None:  # only now, so that only rank 0 opens a file
             from torch.utils.tensorboard import SummaryWriter
 
             # Epochs that a killed job wrote after its last checkpoint are hidden.
             self._writer = SummaryWriter(self._folder, purge_step=epoch)
-        values = {"loss/train": train_loss, "loss/valid": test_loss, "lr": learning_rate}
         for name, value in values.items():
             if not math.isnan(value):
                 self._writer.add_scalar(name, value, epoch)
@@ -77,3 +80,9 @@ class TensorBoard:
         if self._writer is not None:
             self._writer.close()
             self._writer = None
+
+
+def write_other_scores(board: TensorBoard, record: Mapping[str, Any]) -> None:
+    """Those of an epoch's numbers that a callback's arguments do not have, under their keys."""
+    keys = (key for key in record if is_score(key) and key not in ("train_loss", "valid_loss"))
+    board._write(record["epoch"], {key: record[key] for key in keys})

@@ -11,16 +11,18 @@ import numpy as np
 from torch import nn
 
 from hpctrain.builders import models
+from hpctrain.builders.deepchem import with_deepchem_model
 from hpctrain.builders.descriptions import describe_given
 from hpctrain.builders.fitness import require_fitting_rows
-from hpctrain.builders.jobs import make_loss
 from hpctrain.builders.loaders import LoaderBuilder
-from hpctrain.builders.optimizers import main_loss, optimizer_choices
+from hpctrain.builders.optimizers import optimizer_choices
 from hpctrain.builders.runtime import running
+from hpctrain.builders.tasks import TaskBuilder
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
-from hpctrain.loaders.randomness import borrowing_generators
+from hpctrain.loaders.randomness import borrowing_generators, seed_place
+from hpctrain.models.deepchem import DeepChemModel
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
@@ -28,8 +30,7 @@ from hpctrain.settings.checking import overlaid
 from hpctrain.settings.idle import warn_of_idle_settings, warn_of_other_ranks
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.settings.values import is_object
-from hpctrain.tasks.forward import Forward
-from hpctrain.tasks.task import Supervised
+from hpctrain.tasks.task import Moment
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.progress import History
 from hpctrain.workflows.fitting import fit
@@ -44,14 +45,14 @@ class DistributedTrainer:
     Every rank makes one and calls the same methods, which are all collective.
 
     Args:
-        model: A module, a factory of one, or a name as in the setting.
+        model: A module, a factory of one, a name as in the setting, or DeepChem's TorchModel.
         comm: An mpi4py communicator, to train on its ranks alone.
         transform: Takes a training batch (inputs, target) and returns one.
         collate_fn: Joins a list of a Dataset's items into a batch.
         step_callbacks: Called with (train_loss, learning_rate, gradient_norm).
         epoch_callbacks: Called with (epoch, train_loss, test_loss, learning_rate, model, data).
         train_callbacks: Called with (epoch, best_epoch, best_loss, max_epochs_reached, history).
-        **settings: Any setting. `loss`, `optimizer` and `schedule` may be objects or factories.
+        **settings: Any setting. Those that name code also take the objects themselves.
 
     Attributes:
         rank: This rank.
@@ -74,9 +75,10 @@ class DistributedTrainer:
         self.rank, self.size = self._group.rank, self._group.size
         self._scaled: ScaledModel | None = None
         self._loss_state: State = {}
+        self._reached = Moment(0, 0)
         with failing_together(self._group):
             self._spec = RunSpec.of(
-                {"model": model, **settings},
+                with_deepchem_model({"model": model, **settings}),
                 transform=transform,
                 collate_fn=collate_fn,
                 step_callbacks=_several(step_callbacks),
@@ -102,7 +104,7 @@ class DistributedTrainer:
             trainer = cls(**overlaid(saved["settings"], changes))
             describe_given(trainer._spec)  # before loading changes the model
             trainer._scaled = models.restore_model(saved, trainer._spec)
-            trainer._loss_state = saved.get("loss", {})
+            trainer._take_rest(saved)
         return trainer
 
     @property
@@ -122,36 +124,45 @@ class DistributedTrainer:
         spec = spec.with_paths(train=train, valid=valid)
         ranks = spec.settings.ranks or 1
         if ranks > 1 and self.size == 1 and not self._group.borrowed:
-            return self._fit_on_local_ranks(ranks, spec, train, valid)
-        spec, job = fit(spec, self._group, train, valid, self._scaled)
-        # A rank that never had a row has not seen the inputs, and needs them to predict.
-        seen = self._group.allgather(job.scaled.columns)
-        job.scaled.columns = next(filter(None, seen), [])
-        self._spec, self._scaled = spec, job.scaled
-        self._loss_state = {} if (loss := job.task.loss.module) is None else weights_of(loss)
-        return job.progress.columns()
+            history = self._fit_on_local_ranks(ranks, spec, train, valid)
+        else:
+            history = self._fit_here(spec, train, valid)
+        if isinstance(spec["objective"], DeepChemModel):
+            spec["objective"].count_steps(self._reached.step, since_start=bool(spec.settings.out))
+        return history
 
     def evaluate(self, data: object) -> dict[str, float]:
-        """`loss` and `rows`, and `rmse`, `mae` and `r2` in original units, or `accuracy`."""
+        """`loss`, `rows` and the metrics, as validation gives them but without `valid_`."""
         with running(self._spec.settings, self._group) as runtime:
             scaled, device = self._current_model().to(runtime.device), runtime.device
             dtype = models.dtype_of(scaled.model)
             spec = self._spec.changed(dtype=models.setting_for(dtype))
             settings = spec.settings
             choices = {} if is_object(settings.optimizer) else optimizer_choices(spec)
-            loss = make_loss(main_loss(spec, choices), settings, device)
-            if self._loss_state and loss.module is not None:
-                load_weights(loss.module, self._loss_state)
-            loader = LoaderBuilder(spec, runtime, dtype, loss).for_one_pass(data, scaled)
-            require_fitting_rows(scaled, loss, loader, self._group)
-            task = Supervised(Forward(scaled, device, settings.precision), loss)
-            return evaluate(task, loader, self._group) or {}
+            tasks = self._group.run_on_all(lambda: TaskBuilder(spec, choices, device))
+            loaders = LoaderBuilder(spec, runtime, dtype, tasks.loss)
+            loader = loaders.for_task(loaders.for_one_pass(data, scaled), scaled)
+            if tasks.objective is None:
+                require_fitting_rows(scaled, tasks.loss, loader, self._group)
+            task = tasks.task(scaled, loader)
+            if self._loss_state and task.criterion is not None:
+                load_weights(task.criterion, self._loss_state)
+            if task.draws_random_numbers:
+                seed_place(settings.seed, "validation", self.rank)
+            return evaluate(task, loader, self._group, self._reached, tasks.metrics) or {}
 
     def predict(self, data: object) -> np.ndarray | tuple[np.ndarray, ...]:
         """One row for each of the data's, in order and in original units, on every rank."""
+        if isinstance(self._spec["objective"], DeepChemModel):
+            return self._spec["objective"].predict(data)
         with running(self._spec.settings, self._group) as runtime:
             outputs = predict(self._spec, runtime, self._current_model(), data)
         return outputs[0] if len(outputs) == 1 else outputs
+
+    def _take_rest(self, saved: State) -> None:
+        """What `evaluate` needs of a saved model besides its weights."""
+        self._loss_state = saved.get("loss", {})
+        self._reached = Moment(*saved.get("reached", self._reached))
 
     def _current_model(self) -> ScaledModel:
         if self._scaled is not None:
@@ -165,6 +176,16 @@ class DistributedTrainer:
             raise InputError("There is no trained model yet. Call fit, or use restore.")
         return ScaledModel(models.own_model(self._spec) or self._spec["model"])
 
+    def _fit_here(self, spec: RunSpec, train: object, valid: object) -> History:
+        spec, job = fit(spec, self._group, train, valid, self._scaled)
+        # A rank that never had a row has not seen the inputs, and needs them to predict.
+        seen = self._group.allgather(job.scaled.columns)
+        job.scaled.columns = next(filter(None, seen), [])
+        self._spec, self._scaled = spec, job.scaled
+        self._loss_state = {} if (loss := job.task.criterion) is None else weights_of(loss)
+        self._reached = job.progress.reached
+        return job.progress.columns()
+
     def _fit_on_local_ranks(
         self, ranks: int, spec: RunSpec, train: object, valid: object
     ) -> History:
@@ -173,7 +194,7 @@ class DistributedTrainer:
         work = partial(_fit_as_a_local_rank, spec, train, valid, self._scaled)
         saved, states, history = run_on_ranks(ranks, work)
         self._spec = spec.changed(dtype=saved["settings"]["dtype"])
-        self._loss_state = saved["loss"]
+        self._take_rest(saved)
         with borrowing_generators():
             self._scaled = models.restore_model(
                 saved, self._spec, self._scaled.model if self._scaled else None
@@ -189,7 +210,9 @@ def load_model(run: str | os.PathLike[str], model: Model | None = None) -> nn.Mo
     A run that was given a model object needs `model`: that module, or its factory or name.
     """
     saved = model_file.read_model(os.fspath(run))
-    spec = RunSpec.of(saved["settings"] | ({} if model is None else {"model": model}))
+    spec = RunSpec.of(
+        with_deepchem_model(saved["settings"] | ({} if model is None else {"model": model}))
+    )
     with borrowing_generators():
         return models.restore_model(saved, spec).eval().plain
 
@@ -199,7 +222,7 @@ def _fit_as_a_local_rank(
 ) -> tuple[State, list[State], History]:
     spec, job = fit(spec, join(), train, valid, scaled)
     states = [thing.state_dict() for thing in _stateful_objects(spec)]
-    return model_file.describe(job.task, spec.settings), states, job.progress.columns()
+    return model_file.describe(job, spec.settings), states, job.progress.columns()
 
 
 def _stateful_objects(spec: RunSpec) -> list[Any]:
@@ -207,6 +230,7 @@ def _stateful_objects(spec: RunSpec) -> list[Any]:
         *_several(spec.objects.get("optimizer", ())),
         *_several(spec.objects.get("schedule", ())),
         spec.objects.get("loss"),
+        spec.objects.get("objective"),
     ]
     return [
         thing for thing in given if hasattr(thing, "state_dict") and not isinstance(thing, type)

@@ -31,7 +31,8 @@ _MOST_VALUES = 64
 def describe_given(spec: RunSpec) -> Description:
     """Of all the objects that the user has passed."""
     found: Description = {}
-    for role, given in {**spec.objects, "transform": spec.transform}.items():
+    # Metrics may change on a resume.
+    for role, given in {**spec.objects, "transform": spec.transform, "metrics": None}.items():
         several = isinstance(given, list | tuple)
         for number, thing in enumerate(given if isinstance(given, list | tuple) else [given], 1):
             found |= describe(f"{role} {number}" if several else role, thing)
@@ -43,7 +44,7 @@ def describe(role: str, thing: object) -> Description:
     with suppress(TypeError):  # it is not hashable, or takes no weak reference
         found = _AT_FIRST_SIGHT.setdefault(thing, found)
     # What a user's own code holds may just as well be a device, or the number of epochs.
-    doubt = "" if role.startswith(("loss", "optimizer")) else DOUBTFUL
+    doubt = "" if role.startswith(("loss", "optimizer", "objective")) else DOUBTFUL
     described = {}
     for key, value in found.items():
         prefix = doubt if key.startswith(DOUBTFUL) else ""

@@ -1,6 +1,6 @@
 """From the data settings to the reader's fields."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from hpctrain._comm import Communicator
@@ -9,9 +9,10 @@ from hpctrain.data.comparing import MARKS, has_packed_gaps
 from hpctrain.data.fields import lengths_name
 from hpctrain.data.sources.paths import Paths
 from hpctrain.errors import InputError, blaming, listing, near_choices
-from hpctrain.loaders.micro_batch import FieldRoles
+from hpctrain.loaders.micro_batch import NEXT, FieldRoles
 from hpctrain.log import logger
-from hpctrain.models.base import fixed_output_shapes
+from hpctrain.models.base import Shape, fixed_output_shapes
+from hpctrain.models.deepchem import is_of_deepchem
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.schema import Settings, is_set
 
@@ -32,12 +33,14 @@ _IMPLIED_WEIGHTS = f"{MARKS} (implied)"
 def roles_of(settings: Settings) -> FieldRoles:
     # With a window, one field may be both the input and the target.
     repeated = set(settings.inputs) if settings.window else set()
-    targets = (f"{name} (next)" if name in repeated else name for name in settings.targets)
+    targets = (name + NEXT if name in repeated else name for name in settings.targets)
     return FieldRoles(tuple(settings.inputs), tuple(targets), tuple(settings.weights))
 
 
 def inputs_of(settings: Settings, scaled: ScaledModel) -> FieldRoles:
-    """The fields that a trained model reads from files."""
+    """The fields that a trained model reads. An objective may have had more for itself."""
+    if settings.objective and 0 < len(scaled.columns) < len(settings.inputs):
+        return FieldRoles(tuple(settings.inputs[: len(scaled.columns)]))
     if scaled.columns and len(scaled.columns) != len(settings.inputs):
         raise InputError(
             f"The model takes {len(scaled.columns)} input(s), and inputs names "
@@ -46,7 +49,7 @@ def inputs_of(settings: Settings, scaled: ScaledModel) -> FieldRoles:
     return FieldRoles(tuple(settings.inputs))
 
 
-def trained_lengths(settings: Settings, roles: FieldRoles, scaled: ScaledModel) -> dict[str, int]:
+def trained_shapes(roles: FieldRoles, scaled: ScaledModel) -> dict[str, Shape]:
     """A built-in model and the scaling take padded rows only at the length they know."""
     fixed = fixed_output_shapes(scaled.model)
     if not (fixed or scaled.scales):
@@ -55,14 +58,7 @@ def trained_lengths(settings: Settings, roles: FieldRoles, scaled: ScaledModel) 
     known = [scale.mean.shape if scale else () for scale in scaled.target_scales]
     targets = fixed or known
     groups = (roles.inputs, inputs), (roles.targets, targets), (roles.weights, targets)
-    by_name = (pair for names, shapes in groups for pair in zip(names, shapes, strict=False))
-    return lengths_in(settings, dict(by_name))
-
-
-def lengths_in(settings: Settings, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """How long rows of these shapes are on the axis that is padded. A window's steps precede it."""
-    axes = {name: int(bool(settings.window) and name not in settings.constants) for name in shapes}
-    return {name: shapes[name][axis] for name, axis in axes.items() if len(shapes[name]) > axis}
+    return dict(pair for names, shapes in groups for pair in zip(names, shapes, strict=False))
 
 
 def open_shards(
@@ -71,9 +67,9 @@ def open_shards(
     roles: FieldRoles,
     comm: Communicator,
     *extra: str,
-    pad_to: Mapping[str, int] | None = None,
+    pad_to: Mapping[str, Shape] | None = None,
 ) -> ShardedDataset:
-    """Fields that are padded anyway get the length in `pad_to`, and otherwise their longest."""
+    """Fields that are padded anyway get their shape in `pad_to`, and otherwise their longest."""
     steps_in, steps_out = settings.window or (0, 0)
     now, following = range(steps_in), range(steps_in, steps_in + steps_out)
     wanted = [
@@ -87,7 +83,7 @@ def open_shards(
         # Rows that happen to be equally long must have their lengths too, if the model takes them.
         padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in roles.inputs
         if name not in lengths:
-            fields[name] = _field(path, steps, settings, padded and (pad_to or {}).get(name, True))
+            fields[name] = _field(path, steps, settings, padded, (pad_to or {}).get(name, ()))
 
     def opened() -> ShardedDataset:
         budget, lanes = settings.memory_budget, settings.lanes
@@ -129,7 +125,8 @@ def check_file_settings(settings: Settings, data: object, rank: int) -> None:
                 f"{name} applies to files that are given as paths, and not to this "
                 f"{type(data).__name__}. {remedy}. Or give paths: ShardWriter writes such files."
             )
-    if rank == 0 and (unused := [name for name in _READING if is_set(settings, name)]):
+    reading = ("decode",) if is_of_deepchem(data, "DiskDataset") else _READING
+    if rank == 0 and (unused := [name for name in reading if is_set(settings, name)]):
         logger.warning(f"Without data that is given as paths, {listing(unused)} has no effect.")
 
 
@@ -159,15 +156,16 @@ def _unweighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator
     return None
 
 
-def _field(path: str, steps: range, settings: Settings, pad: bool | int) -> Field:
+def _field(path: str, steps: range, settings: Settings, padded: bool, row_shape: Shape) -> Field:
     constant = path in settings.constants
+    of_step = row_shape[1:] if steps and not constant else row_shape
     return Field(
         path,
         row_axis=settings.row_axis,
         trajectory_axis=settings.trajectory_axis,
         steps=None if constant else steps or None,
         constant=constant,
-        pad=pad,
+        pad=padded and (of_step[0] if of_step else True),
         lengths=settings.lengths.get(path),
         decode=settings.decode,
     )

@@ -10,6 +10,7 @@ from hpctrain.models.scaled import State
 from hpctrain.optim.lines import OptimizerLine
 from hpctrain.runs import saving
 from hpctrain.runs.folder import KNOWN_BY, RunFolder
+from hpctrain.settings.checking import NAMING_CODE
 from hpctrain.settings.schema import is_free
 from hpctrain.units import parse_size
 
@@ -19,13 +20,15 @@ def identity_of(builder: JobBuilder) -> State:
     spec, group = builder.spec, builder.runtime.group
     found = {name: value for name, value in spec.settings.model_dump().items() if not is_free(name)}
     found["memory_budget"] = parse_size(found["memory_budget"])
-    for name in ("model", "loss", "init_from"):  # a project may move to another folder
+    for name in (*NAMING_CODE, "init_from"):  # a project may move to another folder
         found[name] = found[name] and Path(found[name]).name
     choices = optimizer_choices(spec).values()
     if all(isinstance(choice, OptimizerLine) for choice in choices):
         found["optimizer"] = "; ".join(map(str, choices))
     if source := spec.settings.init_from:  # which may have been moved, trained on or removed since
-        checksum = saving.checksum(RunFolder(source).model)
+        checksum = saving.checksum(
+            Path(source) if Path(source).is_file() else RunFolder(source).model
+        )
         found["the source of init_from"] = {KNOWN_BY: [source, checksum] if checksum else [source]}
     found |= builder.descriptions
     found["a transform"] = spec.transform is not None

@@ -15,34 +15,33 @@ from hpctrain.builders.optimizers import (
     build_optimizers,
     check_ownership,
     learned_by,
-    main_loss,
     optimizer_choices,
 )
 from hpctrain.builders.runtime import Runtime
-from hpctrain.builders.survey import Labels, survey_labels
-from hpctrain.distributed.exchange import FlatExchange
+from hpctrain.builders.steps import actions_after_update, build_stepper
+from hpctrain.builders.survey import Labels, first_row, survey_labels
+from hpctrain.builders.tasks import TaskBuilder, own_function
+from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, listing
 from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.randomness import seed_all
 from hpctrain.log import logger
-from hpctrain.models.base import traits_of
 from hpctrain.models.scaled import ScaledModel, State
-from hpctrain.models.state import leave_evaluation_mode, load_weights
-from hpctrain.optim.adapter import GatheredAdapter
-from hpctrain.optim.schedule import Schedule
+from hpctrain.models.state import leave_evaluation_mode, load_weights, weights_of
+from hpctrain.optim.schedule import Course, Schedule
 from hpctrain.runs import model_file
+from hpctrain.runs.weights_file import named_like, read_weights
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.values import is_object
 from hpctrain.tasks.forward import Forward
-from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.task import Supervised, Task
+from hpctrain.tasks.task import Moment
+from hpctrain.train.average import MovingAverage
 from hpctrain.train.best import InMemory, OnDisk
-from hpctrain.train.gradients import Backpropagation, Followers
 from hpctrain.train.job import CallbackTimes, Job
-from hpctrain.train.policies import InterruptPolicy, StopPolicy
+from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 from hpctrain.train.replicas import Replicas, start_alike
-from hpctrain.train.step import LossScale, Stepper, StepStats
 from hpctrain.units import parse_duration
 
 
@@ -73,11 +72,11 @@ class JobBuilder:
         dtype = models.dtype_for(spec.settings, self._model)
         spec = self.spec = spec.changed(dtype=models.setting_for(dtype))
         self._choices = optimizer_choices(spec)
-        given = main_loss(spec, self._choices)
-        self._loss = group.run_on_all(lambda: make_loss(given, spec.settings, runtime.device))
+        self._tasks = group.run_on_all(lambda: TaskBuilder(spec, self._choices, runtime.device))
+        self._after_update = group.run_on_all(lambda: own_function(spec, "after_update"))
         if is_object(spec["schedule"]):
             raise InputError(f"This run was given the schedule {spec['schedule']}. Pass it again.")
-        self._loaders = LoaderBuilder(spec, runtime, dtype, self._loss)
+        self._loaders = LoaderBuilder(spec, runtime, dtype, self._tasks.loss)
         self.train, self.valid = self._loaders.for_training(train, valid)
         self.backend = runtime.backend()
 
@@ -85,75 +84,143 @@ class JobBuilder:
         """At step 0. The scaling comes from all training rows, unless others are given."""
         if self._start:
             return self._job(self._start)
-        spec, group, loss = self.spec, self._group, self._loss
+        spec, group, rows = self.spec, self._group, scaling_rows or self.train
         group.phase = "the first pass over the data"
-        labels = survey_labels(loss, self.train, self.valid, group)
+        labels = self._labels()
         if not (source := spec.settings.init_from):
-            rows = scaling_rows or self.train
-            return self._job(models.new_model(spec, self._model, loss, labels, rows, group), labels)
-        saved = model_file.read_on_root(group, source)
+            return self._job(self._new_model(labels, rows), labels, is_new=True)
+        if group.run_on_root(Path(source).is_file):
+            saved = broadcast(group, group.run_on_all(lambda: _weights_on_root(source, group)))
+        else:
+            saved = model_file.read_on_root(group, source)
+        is_plain = not {"format", "weights"} <= saved.keys()
+        scaled = self._new_model(labels, rows) if is_plain else None
         try:
-            scaled = models.restore_model(saved, spec, self._model, resizes_buffers=False)
-            _require_same_roles(saved["settings"], spec.settings, group)
-            require_fitting_rows(scaled, loss, self.train, group)
+            if scaled:
+                load_weights(scaled.model, named_like(saved, weights_of(scaled.model)), False)
+            else:
+                scaled = models.restore_model(saved, spec, self._model, resizes_buffers=False)
+                _require_same_roles(saved["settings"], spec.settings, group)
+            self._require_fit(scaled, self.train)
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
-        return self._job(scaled, labels)
+        return self._job(scaled, labels, is_new=is_plain)
 
     def resumed_job(self, checkpoint: State) -> Job:
         """It takes the weights out of `checkpoint`, so that they are not held twice."""
         scaled = models.restore_model(checkpoint["model"], self.spec, self._model)
         of_loss = checkpoint.pop("model").get("loss")  # version 1 neither trained nor saved it
-        if of_loss and self._loss.module is not None:
-            load_weights(self._loss.module, of_loss)
         job = self._job(scaled, trains_loss=of_loss is not None)
+        if of_loss and job.task.criterion is not None:
+            load_weights(job.task.criterion, of_loss)
         job.load_state_dict(checkpoint)
         return job
 
-    def _job(self, scaled: ScaledModel, labels: Labels = (), trains_loss: bool = True) -> Job:
-        spec, group, device = self.spec, self._group, self.runtime.device
+    def _labels(self) -> Labels:
+        """An objective compares what it likes, so then only a built-in model's size needs them."""
+        if self._tasks.objective is not None and self._model is not None:
+            return ()
+        valid = self.valid and self._loaders.by_roles(self.valid)
+        return survey_labels(
+            self._tasks.loss, self._loaders.by_roles(self.train), valid, self._group
+        )
+
+    def _new_model(self, labels: Labels, rows: Loader) -> ScaledModel:
+        spec, group, model = self.spec, self._group, self._model
+        if model is not None and models.is_lazy(model):
+            self._call_once(ScaledModel(model), rows)
+        split = self._loaders.by_roles(rows)
+        return models.new_model(spec, model, self._tasks.loss, labels, split, group)
+
+    def _call_once(self, unscaled: ScaledModel, rows: Loader) -> None:
+        """On the same row on all ranks, and on the CPU, where a seed gives the same weights."""
+        row = first_row(self._loaders.for_task(rows, unscaled), self._group)
+        seed_all(self.spec.settings.seed)
+        task = self._tasks.task(unscaled, rows)
+        with task.forward.evaluating():
+            if self._tasks.objective is None:
+                Forward(unscaled, torch.device("cpu"))(row.inputs)
+            else:
+                task.run(row, Moment(1, 1))
+
+    def _require_fit(self, scaled: ScaledModel, loader: Loader) -> None:
+        """An objective's own calls of a user's model are checked as they come."""
+        if self._tasks.objective is None or self._model is None:
+            require_fitting_rows(
+                scaled, self._tasks.loss, self._loaders.by_roles(loader), self._group
+            )
+
+    def _job(
+        self,
+        scaled: ScaledModel,
+        labels: Labels = (),
+        trains_loss: bool = True,
+        is_new: bool = False,
+    ) -> Job:
+        spec, group = self.spec, self._group
         settings, model = spec.settings, scaled.model
         for loader in filter(None, (self.train, self.valid)):
-            require_fitting_rows(scaled, self._loss, loader, group)
+            self._require_fit(scaled, loader)
         self.train, self.valid = self._loaders.for_model(scaled, self.train, self.valid)
-        scaled.to(device)
+        train = self._loaders.for_task(self.train, scaled)
+        scaled.to(self.runtime.device)
         leave_evaluation_mode(model)
-        modules = {"": model} | ({} if self._loss.module is None else {"loss": self._loss.module})
+        checks = {"checks_scaling": is_new and self._model is not None, "warns": group.rank == 0}
+        task = self._tasks.task(scaled, train, labels, **checks)
+        modules = {"": model} | ({} if task.criterion is None else {"loss": task.criterion})
         for module in modules.values():
             start_alike(group, module)
 
-        updates = group.bcast(self.train.steps_per_epoch)
-        of_loss = learned_by(self._loss, model) if trains_loss else {}
-        assigned = build_optimizers(spec, self._choices, model, of_loss, group, updates)
-        replicas = Replicas(group, modules, [one.optimizer for one in assigned])
+        updates = group.allgather(train.steps_per_epoch)
+        of_loss = learned_by(task.criterion, model) if trains_loss else {}
+        assigned = build_optimizers(spec, self._choices, model, of_loss, group, updates[0])
+        average = None if settings.ema is None else MovingAverage(model, settings.ema)
+        replicas = Replicas(group, modules, [one.optimizer for one in assigned], average)
         check_ownership(replicas.named_parameters(), assigned, group)
-        rated = [one.optimizer for one in assigned if one.has_rate]
-        forward = Forward(scaled, device, settings.precision)
-        task = Supervised(forward, self._loss, self.train.batching.roles.targets, labels)
-        may_draw = traits_of(model).draws_random_numbers or self._loss.kind == "own"
-        conversion = self.train.batching.conversion.for_model(scaled)
         callbacks = self._callback_times()
+        stepper = build_stepper(
+            settings,
+            task,
+            assigned,
+            self.backend,
+            train.batching,
+            is_exposed=self._is_exposed(any(callbacks)),
+            after_update=actions_after_update(
+                self._after_update, model, replicas, average, settings.seed
+            ),
+        )
+        monitor = self._tasks.monitor(self.valid is not None, warns=group.rank == 0)
         return Job(
             group=group,
             task=task,
-            train=self.train.converting(conversion),
-            valid=self.valid.converting(conversion) if self.valid else None,
-            schedule=Schedule(spec["schedule"], rated, settings.warmup, settings.batch_step),
-            stepper=self._stepper(task, assigned, self._is_exposed(any(callbacks))),
+            train=train,
+            valid=self.valid and self._loaders.for_task(self.valid, scaled),
+            schedule=self._schedule(assigned, max(filter(None, updates), default=1), monitor),
+            stepper=stepper,
             replicas=replicas,
             callbacks=callbacks,
             optimizer_names=[one.description for one in assigned],
+            average=average,
+            metrics=self._tasks.metrics,
+            monitor=monitor,
             stopping=StopPolicy(settings.epochs, settings.rel_loss_tol, settings.patience),
             interrupts=self._interrupts(),
-            seed=settings.seed if may_draw else None,
+            seed=settings.seed if task.draws_random_numbers else None,
             max_n=settings.max_n,
             skips_nonfinite=settings.on_nonfinite == "skip",
             best=_store_for_best(settings),
         )
 
+    def _schedule(self, assigned: list[Assigned], updates: int, monitor: Monitor) -> Schedule:
+        settings, rated = self.spec.settings, [one.optimizer for one in assigned if one.has_rate]
+        mode = ("max" if monitor.more_is_better else "min") if monitor.is_chosen else None
+        course = Course(settings.warmup, settings.batch_step, settings.epochs, updates, mode)
+        return Schedule(self.spec["schedule"], rated, course)
+
     def _is_exposed(self, to_callbacks: bool) -> bool:
         """Whether any code of the user's can reach the model."""
-        return self._model is not None or bool(self.spec.objects) or to_callbacks
+        has_code = self._tasks.objective is not None or self._after_update is not None
+        return self._model is not None or bool(self.spec.objects) or has_code or to_callbacks
 
     def _callback_times(self) -> CallbackTimes:
         """Those of rank 0. Step callbacks get no model, and so need another way to reach it."""
@@ -161,43 +228,6 @@ class JobBuilder:
         may_edit = spec.step_callbacks and self._is_exposed(bool(spec.epoch_callbacks))
         steps = spec.settings.cb_freq if may_edit else 0
         return self._group.bcast(CallbackTimes(steps, bool(spec.epoch_callbacks)))
-
-    def _stepper(self, task: Task, assigned: list[Assigned], is_exposed: bool) -> Stepper:
-        settings, loss = self.spec.settings, self._loss
-        optimizers = [one.optimizer for one in assigned]
-        gathered = [optimizer for optimizer in optimizers if isinstance(optimizer, GatheredAdapter)]
-        filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
-        if filters and loss.kind != "regression":
-            raise InputError(
-                "The Kalman filter fits squared errors of a regression. Set loss to mse."
-            )
-        if settings.clip_grad and len(filters) == len(optimizers):
-            raise InputError("The Kalman filter takes no clip_grad. Give it the key clip_norm.")
-
-        by_loss: dict[str | None, Followers] = {}
-        for one in assigned:
-            if one.optimizer in filters:
-                continue
-            name = None if one.loss_function == loss.name else one.loss_function
-            if name not in by_loss:
-                own = make_loss(name, settings, self.runtime.device) if name else loss
-                by_loss[name] = Followers(own, [])
-            by_loss[name].optimizers.append(one.optimizer)
-        followers = list(by_loss.values())
-        parameters = [parameter for some in followers for parameter in some.parameters]
-        exchange = FlatExchange(parameters, self.backend, len(StepStats._fields))
-        return Stepper(
-            self._group,
-            Backpropagation(task, followers, gathered, exchange, is_exposed),
-            exchange,
-            optimizers,
-            is_mean=loss.is_mean,
-            clip_grad=settings.clip_grad,
-            scale=LossScale(2.0**10, adapts=True)
-            if settings.precision == "float16"
-            else LossScale(),
-            guarded=task.forward.scaled.model if settings.on_nonfinite == "skip" else None,
-        )
 
     def _interrupts(self) -> InterruptPolicy:
         settings, deadline = self.spec.settings, math.inf
@@ -212,8 +242,8 @@ class JobBuilder:
         return InterruptPolicy(deadline)
 
 
-def make_loss(given: object, settings: Settings, device: torch.device) -> Loss:
-    return Loss(given, settings.reduction, device, getattr(torch, settings.dtype or "float32"))
+def _weights_on_root(source: str, group: Group) -> State | None:
+    return None if group.rank else read_weights(Path(source))
 
 
 def _require_same_roles(saved: State, settings: Settings, group: Group) -> None:

@@ -15,29 +15,33 @@ from hpctrain.builders import matching
 from hpctrain.builders.fields import (
     check_file_settings,
     fitted_roles,
-    lengths_in,
     open_shards,
     require_weighted_gaps,
     roles_of,
-    trained_lengths,
+    trained_shapes,
 )
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.reader.selection import hold_out_rows
 from hpctrain.errors import InputError
+from hpctrain.loaders.deepchem import DeepChemLoader, DeepChemShards
 from hpctrain.loaders.indexed import ArrayLoader, DatasetLoader, whole_arrays
 from hpctrain.loaders.loader import Batching, Loader, ShardLoader
-from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch
+from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, Unsplit
 from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
+from hpctrain.models.base import Shape
 from hpctrain.models.builtins import BUILTINS
+from hpctrain.models.deepchem import DeepChemModel, is_of_deepchem
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.losses import Loss
+from hpctrain.units import parse_size
 
 _MOST_ARRAYS = 16
 
-# Data once it is open: a ShardedDataset, a TestDataBase, whole arrays or a map-style Dataset.
+# Data once it is open: a ShardedDataset, a TestDataBase, whole arrays, a map-style Dataset or
+# DeepChem's shards.
 Source = Any
 
 
@@ -55,7 +59,12 @@ class LoaderBuilder:
         settings = self._settings = spec.settings
         self._group, self._transform = runtime.group, spec.transform
         self._comm = Alone() if settings.per_rank else runtime.group
+        self._is_for_objective = bool(settings.objective) and roles is None
+        self._is_for_deepchem = self._is_for_objective and isinstance(
+            spec["objective"], DeepChemModel
+        )
         float_targets = loss is not None and loss.kind in ("regression", "binary")
+        float_targets = float_targets and not self._is_for_objective
         self._batching = Batching(
             roles=roles or roles_of(settings),
             conversion=Conversion(dtype, float_targets, settings.nan_as_missing),
@@ -86,8 +95,7 @@ class LoaderBuilder:
         source, chosen, valid_loader = self._opened(train), None, None
         if valid is not None:
             shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
-            lengths = lengths_in(settings, shapes)
-            valid_loader = self._loader(self._opened(valid, lengths), self._batching)
+            valid_loader = self._loader(self._opened(valid, shapes), self._batching)
         elif settings.valid_fraction:
             source, chosen, valid_loader = self._held_out(source)
         rows = self._loader(source, self._batching, chosen).rows
@@ -122,9 +130,19 @@ class LoaderBuilder:
 
     def for_one_pass(self, data: object, scaled: ScaledModel) -> Loader:
         """Data for a model that is trained."""
-        lengths = trained_lengths(self._settings, self._batching.roles, scaled)
-        loader = self._loader(self._opened(data, lengths), self._batching)
+        shapes = trained_shapes(self._batching.roles, scaled)
+        loader = self._loader(self._opened(data, shapes), self._batching)
         return matching.matched_to(loader, scaled.fields, matching.EARLIER, self._comm)
+
+    def for_task(self, loader: Loader, scaled: ScaledModel) -> Loader:
+        """With the digits that the model's scaling needs. An objective masks its own terms."""
+        conversion = loader.batching.conversion.for_model(scaled)
+        return loader.converting(replace(conversion, masks=not self._is_for_objective))
+
+    def by_roles(self, loader: Loader) -> Loader:
+        """With inputs and targets told apart, also where an objective takes a batch whole."""
+        roles = loader.batching.roles
+        return loader.changed(roles=FieldRoles(roles.inputs, roles.targets, roles.weights))
 
     def _matched(
         self, train: Loader, valid: Loader | None, known: Mapping[str, State], origin: str
@@ -132,13 +150,16 @@ class LoaderBuilder:
         match = partial(matching.matched_to, known=known, origin=origin, comm=self._comm)
         return match(train), match(valid) if valid else None
 
-    def _opened(self, data: object, pad_to: Mapping[str, int] | None = None) -> Source:
+    def _opened(self, data: object, pad_to: Mapping[str, Shape] | None = None) -> Source:
         if are_paths(data):
             roles = self._batching.roles
             return open_shards(data, self._settings, roles, self._comm, pad_to=pad_to)
         if isinstance(data, ShardedDataset):
             require_weighted_gaps(data, self._batching.roles, self._comm)
             return data
+        if is_of_deepchem(data, "Dataset"):
+            budget, lanes = parse_size(self._settings.memory_budget), self._settings.lanes
+            return self._group.run_on_all(lambda: DeepChemShards(data, budget, lanes))
         if type(data) is TensorDataset and not self._batching.collate_fn:
             data = data.tensors
         if not self._batching.collate_fn:
@@ -179,9 +200,17 @@ class LoaderBuilder:
             )
         if isinstance(source, TestDataBase):
             return OwnBatchLoader(source, batching)
-        return (ArrayLoader if isinstance(source, MicroBatch) else DatasetLoader)(
-            source, batching, chosen
-        )
+        if isinstance(source, MicroBatch):
+            return ArrayLoader(source, batching, chosen)
+        roles, is_deepchem = batching.roles, isinstance(source, DeepChemShards)
+        if is_deepchem and roles.targets:
+            roles = replace(roles, weights=roles.weights or ("w",))
+        if self._is_for_objective and (
+            batching.collate_fn or (is_deepchem and self._is_for_deepchem)
+        ):
+            roles = Unsplit(roles.inputs, roles.targets, roles.weights)
+        kind = DeepChemLoader if is_deepchem else DatasetLoader
+        return kind(source, replace(batching, roles=roles), chosen)
 
 
 def _lists_as_arrays(data: object) -> object:

@@ -7,7 +7,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from hpctrain.builders.survey import Labels, first_row, measure_scales
+from hpctrain.builders import survey
+from hpctrain.builders.survey import Labels
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, near_choices
 from hpctrain.loaders.loader import Loader
@@ -16,12 +17,12 @@ from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State
-from hpctrain.models.state import evaluating, load_weights
+from hpctrain.models.state import load_weights
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
-from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.original_units import inputs_taken
 
 _MOST_CLASSES = 1_000_000
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
@@ -72,29 +73,32 @@ def setting_for(dtype: torch.dtype) -> str:
     return "float64" if dtype == torch.float64 else "float32"
 
 
+def is_lazy(model: nn.Module) -> bool:
+    """Whether some layer waits for its first input to learn its sizes."""
+    return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
+
+
 def new_model(
     spec: RunSpec, model: nn.Module | None, loss: Loss, labels: Labels, train: Loader, group: Group
 ) -> ScaledModel:
-    """The user's `model` or else the built-in one, made ready for this data. Collective."""
+    """The user's `model` or else the built-in one, with its scaling for this data. Collective."""
     settings = spec.settings
-    tensors = () if model is None else chain(model.parameters(), model.buffers())
-    is_lazy = any(map(nn.parameter.is_lazy, tensors))
-    if model is not None and not (settings.standardize or is_lazy):
+    if model is not None and not settings.standardize:
         return ScaledModel(model)
-    row = first_row(train, group)
-    seed_all(settings.seed)
+    row = survey.first_row(train, group)
     if model is None:
+        seed_all(settings.seed)
         outputs = _output_shapes(settings.model, row, loss, labels)
         model = _builtin(settings, [values.shape[1:] for values in row.inputs], outputs)
-    elif is_lazy:
-        with evaluating(model):
-            Forward(ScaledModel(model), torch.device("cpu"))(row.inputs)
+    taken = inputs_taken(model, row.inputs) if settings.objective else row.inputs
+    scaled = ScaledModel(model)
     if settings.standardize:
-        integers_too = not traits_of(model).takes_indices
-        scaled = ScaledModel(model, *measure_scales(train, group, row, integers_too, loss))
-    else:
-        scaled = ScaledModel(model)
-    scaled.note_inputs(row.inputs)
+        inputs = survey.scaled_inputs(taken, integers_too=not traits_of(model).takes_indices)
+        targets = survey.scaled_targets(row, loss)
+        if not settings.objective:  # whose loss gets original units anyway
+            targets = survey.without_labels(targets, train, group, row, loss)
+        scaled = ScaledModel(model, *survey.measure_scales(train, group, row, inputs, targets))
+    scaled.note_inputs(taken)
     return scaled
 
 

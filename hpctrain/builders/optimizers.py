@@ -24,7 +24,6 @@ from hpctrain.optim.lines import OptimizerLine, gathered_class, keys_of, parse_o
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.settings.values import is_object
-from hpctrain.tasks.losses import Loss
 
 # A module says which optimizer updates it through this attribute.
 INDEX_ATTRIBUTE = "optimizer_index"
@@ -97,12 +96,12 @@ def build_optimizers(
     return _with_filters_coupled(built, updates)
 
 
-def learned_by(loss: Loss, model: nn.Module) -> dict[str, Tensor]:
+def learned_by(loss: nn.Module | None, model: nn.Module) -> dict[str, Tensor]:
     """The loss's own parameters. Those of a network inside it, as in a perceptual loss, are not."""
-    if loss.module is None:
+    if loss is None:
         return {}
-    found: dict[str, Tensor] = dict(loss.module.named_parameters("loss", recurse=False))
-    for name, child in loss.module.named_children():
+    found: dict[str, Tensor] = dict(loss.named_parameters("loss", recurse=False))
+    for name, child in loss.named_children():
         if isinstance(child, nn.ParameterList | nn.ParameterDict):
             found |= child.named_parameters(f"loss.{name}")
     of_model = set(model.parameters())

@@ -16,7 +16,7 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.loaders.weights import spread
 from hpctrain.log import logger
-from hpctrain.models.scaled import Member, Scale, dwarfs
+from hpctrain.models.scaled import Member, Members, Scale, dwarfs
 from hpctrain.tasks.losses import LabelRange, Loss
 from hpctrain.tasks.moments import Moments
 
@@ -45,15 +45,18 @@ def first_row(loader: Loader, group: Group) -> MicroBatch:
     return found
 
 
+def scaled_inputs(inputs: Members, integers_too: bool) -> list[bool]:
+    return [_is_real(values) and (values.is_floating_point() or integers_too) for values in inputs]
+
+
 def measure_scales(
-    loader: Loader, group: Group, row: MicroBatch, integers_too: bool, loss: Loss
+    loader: Loader, group: Group, row: MicroBatch, inputs: list[bool], targets: list[bool]
 ) -> tuple[list[Scale | None], list[Scale | None]]:
-    """The scales of the inputs and of the targets, with None for those that stay as they are."""
+    """The scales of those `inputs` and `targets` that are true, and None for the others."""
     conversion = loader.batching.conversion
     loader = loader.converting(replace(conversion, exact_inputs=EVERY, exact_targets=EVERY))
     members = (*row.inputs, *row.targets)
-    wanted = [_is_real(v) and (v.is_floating_point() or integers_too) for v in row.inputs]
-    wanted += _scaled_targets(loader, group, row, loss)
+    wanted = [*inputs, *[False] * (len(row.inputs) - len(inputs)), *targets]
     scaled = [index for index, is_wanted in enumerate(wanted) if is_wanted]
 
     def of_batch(batch: MicroBatch) -> list[_Statistics]:
@@ -68,7 +71,7 @@ def measure_scales(
     total = _pass(loader, group, row, of_batch, _Statistics.joined)
     for index, statistics in zip(scaled, total, strict=False):
         scales[index] = statistics.scale(conversion.dtype)
-    return scales[: len(row.inputs)], scales[len(row.inputs) :]
+    return scales[: len(inputs)], scales[len(row.inputs) :]
 
 
 class _Statistics(NamedTuple):
@@ -95,9 +98,14 @@ def _is_real(values: Member) -> bool:
     return isinstance(values, Tensor) and not values.is_complex()
 
 
-def _scaled_targets(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> list[bool]:
+def scaled_targets(row: MicroBatch, loss: Loss) -> list[bool]:
+    return [_is_real(v) and v.is_floating_point() and not loss.classifies for v in row.targets]
+
+
+def without_labels(
+    wanted: list[bool], loader: Loader, group: Group, row: MicroBatch, loss: Loss
+) -> list[bool]:
     """A user's loss does not say whether it takes labels, so the targets' values must."""
-    wanted = [_is_real(v) and v.is_floating_point() and not loss.classifies for v in row.targets]
     if loss.kind != "own" or not any(wanted):
         return wanted
 

@@ -39,7 +39,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, object]:
     }
     for name in flags:
         if flags[name] == ["none"]:
-            flags[name] = [] if name == "hidden" else "none"
+            flags[name] = [] if name in ("hidden", "targets") else "none"
     if "config" not in arguments:
         return flags
     if arguments.config:

@@ -1,7 +1,7 @@
 """The ranks of a job, and the small messages between them. Gradients go through a backend."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
@@ -62,6 +62,10 @@ class Group:
     def allgather_on_node(self, obj: T) -> list[T]:
         return self.wait("an all-gather", self._allgather_on_node, obj)
 
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        """Each number's sum over the ranks, in float64."""
+        return self.wait("a sum", self._sum, numbers)
+
     def run_on_all(self, work: Callable[[], T]) -> T:
         """This rank's result. If any rank's work raises an error, every rank raises one."""
         return _comm.run_on_all(self, work)
@@ -93,3 +97,6 @@ class Group:
 
     def _allgather_on_node(self, obj: T) -> list[T]:
         return [obj]
+
+    def _sum(self, numbers: Sequence[float]) -> list[float]:
+        return list(numbers)

@@ -3,11 +3,12 @@
 import atexit
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from hpctrain._comm import PeerFailure
@@ -83,3 +84,8 @@ class TorchGroup(Group):
     def _allgather_on_node(self, obj: T) -> list[T]:
         everyone = self._allgather(obj)
         return [everyone[rank] for rank in self._neighbours]
+
+    def _sum(self, numbers: Sequence[float]) -> list[float]:
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(sums, group=self._objects)
+        return sums.tolist()

@@ -128,13 +128,14 @@ class DatasetLoader(IndexedLoader):
 
     def __init__(self, dataset: Member, batching: Batching, chosen: np.ndarray | None) -> None:
         super().__init__(len(dataset), batching, chosen)
-        self._whole_steps = _WholeSteps(dataset, batching)
+        self._dataset = dataset
 
     def _fetch(self, requests: Iterable[Request]) -> Steps:
+        whole_steps = _WholeSteps(self._dataset, self.batching)
         if not self.batching.workers:
-            return map(self._whole_steps.__getitem__, requests)
+            return map(whole_steps.__getitem__, requests)
         workers = DataLoader(
-            self._whole_steps,
+            whole_steps,
             batch_size=None,
             sampler=requests,
             num_workers=self.batching.workers,

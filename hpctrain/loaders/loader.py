@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,9 +17,17 @@ from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
 from hpctrain.loaders.digits import warn_of_lost_digits
-from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, Steps, on_device
+from hpctrain.loaders.micro_batch import (
+    Conversion,
+    FieldRoles,
+    MicroBatch,
+    Steps,
+    Unsplit,
+    on_device,
+)
 from hpctrain.loaders.randomness import seed_place
-from hpctrain.models.scaled import as_tuple
+from hpctrain.loaders.structures import tensors_in
+from hpctrain.models.scaled import Member, as_tuple
 
 
 class Place(NamedTuple):
@@ -105,17 +113,24 @@ class Loader(ABC):
         """The same rows, for a pass that needs only the targets."""
         return self
 
+    def padded_targets(self) -> list[int]:
+        """The positions of those whose weights are 0 past each row's length."""
+        return []
+
     def head(self, rows: int) -> "Loader":
         """A loader whose `sample` ends after that many rows."""
         shorter = copy.copy(self)
         shorter.rows = min(rows, self.rows)
         return shorter
 
-    def converting(self, conversion: Conversion) -> Self:
-        """The same rows through another conversion."""
+    def changed(self, **batching: Any) -> Self:
+        """The same rows through another conversion, or with other roles."""
         other = copy.copy(self)
-        other.batching = replace(self.batching, conversion=conversion)
+        other.batching = replace(self.batching, **batching)
         return other
+
+    def converting(self, conversion: Conversion) -> Self:
+        return self.changed(conversion=conversion)
 
     def fingerprint(self) -> dict[str, str | int]:
         """What tells this data from other data. Members that are drawn anew each time cannot."""
@@ -151,28 +166,32 @@ class Loader(ABC):
                 warn_of_lost_digits(raw[0], batches[0], batching.roles)
             if transform := batching.transform:
                 seed_place(batching.seed, "transform", epoch, step, batching.rank)
-                batches = [conversion.tensors(_transformed(batch, transform)) for batch in batches]
+                batches = [
+                    conversion.tensors(self._transformed(batch, transform)) for batch in batches
+                ]
             yield [conversion.masked(batch) for batch in batches]
+
+    def _transformed(self, batch: MicroBatch, transform: Callable[..., object]) -> MicroBatch:
+        if isinstance(self.batching.roles, Unsplit):
+            return batch.map(transform)
+        result = transform(batch.as_batch())
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise InputError("transform must take a batch (inputs, target) and return one.")
+        return batch._replace(inputs=as_tuple(result[0]), targets=as_tuple(result[1]))
 
 
 def _checksums(batches: Iterable[MicroBatch]) -> list[str]:
     """One for each member, in few digits, since another processor may compute it differently."""
     sums: dict[int, float] = defaultdict(float)
     for number, batch in enumerate(batches):
-        for index, member in enumerate(batch.members()):
+        arrays: list[Member] = [one for m in batch.members() for one in tensors_in(m) or [m]]
+        for index, member in enumerate(arrays):
             if isinstance(member, torch.Tensor) and member.layout == torch.strided:
                 member = member.detach().cpu().real.double().numpy()
             if isinstance(member, np.ndarray) and member.dtype.kind in "fiub":
                 values = np.nan_to_num(member.ravel().astype(np.float64), posinf=0, neginf=0)
                 sums[index] += float(values @ np.sin(np.arange(len(values)) + 0.7 * number + 1))
     return [f"{total:.4g}" for total in sums.values()]
-
-
-def _transformed(micro_batch: MicroBatch, transform: Callable[..., object]) -> MicroBatch:
-    result = transform(micro_batch.as_batch())
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise InputError("transform must take a batch (inputs, target) and return one.")
-    return micro_batch._replace(inputs=as_tuple(result[0]), targets=as_tuple(result[1]))
 
 
 class ShardLoader(Loader):
@@ -188,6 +207,10 @@ class ShardLoader(Loader):
         lengths = [name for name in map(lengths_name, roles.targets) if name in self.data.shapes]
         data = self.data.subset(0, self.rows, [*roles.targets, *roles.weights, *lengths])
         return ShardLoader(data, replace(self.batching, roles=roles))
+
+    def padded_targets(self) -> list[int]:
+        names = enumerate(self.batching.roles.targets)
+        return [index for index, name in names if lengths_name(name) in self.data.shapes]
 
     def fingerprint(self) -> dict[str, str | int]:
         return self.data.fingerprint()

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from hpctrain.data.fields import lengths_name
 from hpctrain.errors import InputError, near_choices
+from hpctrain.loaders.structures import map_nested
 from hpctrain.loaders.weights import without_missing, without_padding
 from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple
 
+NEXT = " (next)"  # Ends the name of a target that, with a window, is an input too.
 EVERY = range(sys.maxsize)  # position
 _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
@@ -102,11 +104,19 @@ class FieldRoles:
         return MicroBatch(inputs, targets, weights, rows)
 
 
+class Unsplit(FieldRoles):
+    """The batch stays as `collate_fn` made it, as the only input."""
+
+    def split(self, batch: object, rows: int = 0) -> MicroBatch:
+        return MicroBatch((batch,), (), (), rows)
+
+
 @dataclass(frozen=True)
 class Conversion:
     """Floats take the model's dtype. Integers stay, unless they are targets of a regression.
 
-    The inputs and targets at the `exact` positions keep all their digits instead.
+    The inputs and targets at the `exact` positions keep all their digits instead. Without `masks`,
+    targets and weights stay as they are where a target is missing.
     """
 
     dtype: torch.dtype
@@ -114,6 +124,7 @@ class Conversion:
     nan_as_missing: bool = False
     exact_inputs: Container[int] = ()
     exact_targets: Container[int] = ()
+    masks: bool = True
 
     def for_model(self, scaled: ScaledModel) -> "Conversion":
         """Its wide scales subtract their mean first, and only then round."""
@@ -136,14 +147,14 @@ class Conversion:
         """A batch whose targets were all kept exact, as `tensors` would have given it."""
         targets = list(exact.targets)
         for index, values in enumerate(targets):
-            is_float = isinstance(values, Tensor) and values.dtype in _PLAIN_FLOATS
-            if is_float and index not in self.exact_targets:
-                targets[index] = values.to(self.dtype)
+            if index not in self.exact_targets:
+                targets[index] = map_nested(lambda t: t.to(self._type(t, False, False)), values)
         return exact._replace(targets=tuple(targets))
 
     def masked(self, batch: MicroBatch) -> MicroBatch:
         """With a weight and a value of zero wherever a target is missing."""
-        if not self.nan_as_missing and all(weights is None for weights in batch.weights):
+        has_gaps = self.nan_as_missing or any(weights is not None for weights in batch.weights)
+        if not (has_gaps and self.masks):
             return batch
         targets, weights = list(batch.targets), list(batch.weights)
         for i, target in enumerate(targets):
@@ -156,16 +167,20 @@ class Conversion:
         elif isinstance(values, Tensor):
             values = values.detach()
         else:
-            return values
-        dtype = values.dtype
-        if dtype.is_complex:
-            dtype = torch.complex128 if self.dtype == torch.float64 else torch.complex64
-        elif to_float or dtype in _PLAIN_FLOATS:
-            own = dtype if dtype.is_floating_point else torch.float64
-            dtype = torch.promote_types(own, self.dtype) if exact else self.dtype
+            return map_nested(lambda inner: inner.to(self._type(inner, False, exact)), values)
+        dtype = self._type(values, to_float, exact)
         # Always a copy in torch's own memory: the rounding of a matrix product depends on the
         # alignment, and a model or transform that works in place must not change the data.
         return values.clone() if dtype is values.dtype else values.to(dtype)
+
+    def _type(self, values: Tensor, to_float: bool, exact: bool) -> torch.dtype:
+        dtype = values.dtype
+        if dtype.is_complex:
+            return torch.complex128 if self.dtype == torch.float64 else torch.complex64
+        if not (to_float or dtype in _PLAIN_FLOATS):
+            return dtype
+        own = dtype if dtype.is_floating_point else torch.float64
+        return torch.promote_types(own, self.dtype) if exact else self.dtype
 
 
 def unmasked(values: Member) -> Member:
@@ -209,13 +224,18 @@ def on_device(steps: Steps, device: torch.device) -> Steps:
 def _copied_ahead(steps: Steps, device: torch.device) -> Steps:
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
 
-    def send(value: Member) -> Member:
-        if not isinstance(value, Tensor):
-            return value.to(device) if hasattr(value, "to") else value
+    def send_tensor(tensor: Tensor) -> Tensor:
+        can_pin = tensor.is_cpu and tensor.layout == torch.strided
         with torch.cuda.stream(copying):
-            sent = (value.pin_memory() if value.is_cpu else value).to(device, non_blocking=True)
-        sent.record_stream(computing)
+            sent = (tensor.pin_memory() if can_pin else tensor).to(device, non_blocking=True)
+        if can_pin:
+            sent.record_stream(computing)
         return sent
+
+    def send(value: Member) -> Member:
+        if hasattr(value, "to") and not isinstance(value, Tensor):  # it knows best how to move
+            return value.to(device)
+        return map_nested(send_tensor, value)
 
     ready = None
     for micro_batches in steps:

@@ -40,14 +40,19 @@ def without_missing(
     target: Tensor, weights: Tensor | None, nan_as_missing: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The target with zeros wherever it has no weight, since NaN times zero is still NaN."""
-    if weights is not None and (weights < 0).any():
-        raise InputError("A weight is negative. Weights must be 0 or more.")
+    if weights is not None:
+        require_not_negative(weights)
     if nan_as_missing and (target.is_floating_point() or target.is_complex()):
         known = (~target.isnan()).to(target.dtype.to_real())
         weights = known if weights is None else known * spread(weights, target.shape)
     if weights is None:
         return target, None
     return target.where(spread(weights, target.shape) != 0, target.new_zeros(())), weights
+
+
+def require_not_negative(weights: Tensor) -> None:
+    if (weights < 0).any():
+        raise InputError("A weight is negative. Weights must be 0 or more.")
 
 
 def per_row(shape: Sequence[int]) -> str:

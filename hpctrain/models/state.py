@@ -1,7 +1,7 @@
 """A module's state, read and written by the module's own protocol."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -64,6 +64,16 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor | None]:
         for prefix, module in model.named_modules()
         for name, buffer in persistent_buffers(module).items()
     }
+
+
+def copy_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """For `set_buffers`, to undo what a forward pass does to running statistics."""
+    return {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+
+def set_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
+    for name, values in buffers.items():
+        set_buffer(model, name, values)
 
 
 def set_buffer(model: nn.Module, name: str, values: Tensor) -> None:

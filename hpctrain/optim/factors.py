@@ -71,10 +71,14 @@ def _up_to_infinity(key: str, given: object) -> float:
     return math.inf if given in ("inf", "infinity") else NOT_NEGATIVE(key, given)
 
 
+def _steps_or_all(key: str, given: object) -> int | str:
+    return "all" if given == "all" else whole_number(key, given, at_least=1)
+
+
 _KEYS = {
     "inverse": Keys({"power": Number(at_least=0.5, at_most=1)}),
     "exponential": Keys({"gamma": Number(at_least=0, at_most=1)}),
-    "cosine": Keys({"cooldown": partial(whole_number, at_least=1)}),
+    "cosine": Keys({"cooldown": _steps_or_all}),
     "plateau": Keys(
         {"factor": Number(at_least=0, below=1)}
         | dict.fromkeys(["patience", "cooldown"], partial(whole_number, at_least=0))

@@ -2,28 +2,54 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from hpctrain._torch_compat import count_as_stepped
 from hpctrain.errors import InputError
-from hpctrain.optim.factors import FACTORS, LinearExponential, WarmedUp, parse_schedule
+from hpctrain.optim.factors import (
+    FACTORS,
+    LinearCosine,
+    LinearExponential,
+    WarmedUp,
+    parse_schedule,
+)
 
 # One of torch's, or anything of a user's with `step`, `state_dict` and `load_state_dict`.
 Scheduler = Any
 
 
+class Course(NamedTuple):
+    """What a schedule knows of its run.
+
+    Attributes:
+        batch_step: Whether it steps after each update, and not after each epoch.
+        monitor_mode: min or max, if the user has chosen what a plateau is a plateau of.
+    """
+
+    warmup: int
+    batch_step: bool
+    epochs: int
+    updates_per_epoch: int
+    monitor_mode: str | None = None
+
+    @property
+    def rates_after_warmup(self) -> int:
+        """How many learning rates the run uses once it has warmed up."""
+        if self.batch_step:
+            return self.epochs * self.updates_per_epoch - self.warmup
+        return self.epochs - max(self.warmup - 1, 0) // self.updates_per_epoch
+
+
 class Schedule:
     """`given` is None, a schedule's words, a factor, a scheduler, or a factory of schedulers."""
 
-    def __init__(
-        self, given: object, optimizers: Sequence[Optimizer], warmup: int, batch_step: bool
-    ) -> None:
-        self._batch_step, self._advances = batch_step, 0
-        self._optimizers = optimizers
-        schedulers = _schedulers(given, optimizers, warmup)
+    def __init__(self, given: object, optimizers: Sequence[Optimizer], course: Course) -> None:
+        self._course, self._optimizers, self._advances = course, optimizers, 0
+        self._spans_run = isinstance(given, str) and "all" in parse_schedule(given)[1].values()
+        schedulers, warmup = _schedulers(given, optimizers, course), course.warmup
         factors = [f for s in schedulers for f in getattr(s, "lr_lambdas", ())]
         own_warmups = [factor.warmup for factor in factors if isinstance(factor, WarmedUp)]
         self._warmup = warmup or max(own_warmups, default=0)
@@ -34,12 +60,16 @@ class Schedule:
         self._ramps = [LambdaLR(s.optimizer, ramp) for s in self._watching if warmup]
 
     def after_update(self, loss: float) -> None:
-        if self._batch_step or self._advances < self._warmup:
-            self._advance(loss)
+        if self._course.batch_step or self._advances < self._warmup:
+            self._advance(None if self._course.monitor_mode else loss)
 
-    def after_epoch(self, loss: float) -> None:
-        if not self._batch_step and self._advances >= self._warmup:
-            self._advance(loss)
+    def after_epoch(self, watched: float) -> None:
+        if self._advances < self._warmup:
+            return
+        if not self._course.batch_step:
+            self._advance(watched)
+        elif self._course.monitor_mode:  # which only an epoch has
+            self._watch(watched)
 
     def state_dict(self) -> dict[str, Any]:
         return {"advances": self._advances, "schedulers": [s.state_dict() for s in self._all()]}
@@ -48,22 +78,39 @@ class Schedule:
         self._advances = saved["advances"]
         for scheduler, state in zip(self._all(), saved["schedulers"], strict=True):
             scheduler.load_state_dict(state)
+        for scheduler in self._blind if self._spans_run else ():
+            _stretch(scheduler, max(self._course.rates_after_warmup, 1))
 
     def _all(self) -> list[Scheduler]:
         return [*self._blind, *self._watching, *self._ramps]
 
-    def _advance(self, loss: float) -> None:
+    def _advance(self, watched: float | None) -> None:
         for optimizer in self._optimizers:
             count_as_stepped(optimizer)  # even if all updates were skipped
         warming_up = self._advances < self._warmup
         for scheduler in [*self._blind, *(self._ramps if warming_up else ())]:
             scheduler.step()
-        for scheduler in () if warming_up else self._watching:
-            scheduler.step(loss)
+        if not warming_up and watched is not None:
+            self._watch(watched)
         self._advances += 1
 
+    def _watch(self, value: float) -> None:
+        for scheduler in self._watching:
+            scheduler.step(value)
 
-def _schedulers(given: object, optimizers: Sequence[Optimizer], warmup: int) -> list[Scheduler]:
+
+def _stretch(cosine: LambdaLR, cooldown: int) -> None:
+    """A run that is resumed with other epochs goes on along the cosine of its new length."""
+    groups = cosine.optimizer.param_groups
+    for group, factor, base in zip(groups, cosine.lr_lambdas, cosine.base_lrs, strict=False):
+        if isinstance(factor, LinearCosine) and factor.cooldown != cooldown:
+            group["lr"] = base * LinearCosine(factor.warmup, cooldown)(cosine.last_epoch)
+    for factor in cosine.lr_lambdas:
+        vars(factor)["cooldown"] = cooldown
+
+
+def _schedulers(given: object, optimizers: Sequence[Optimizer], course: Course) -> list[Scheduler]:
+    warmup = course.warmup
     if given is None and not warmup:
         return []
     if not optimizers:
@@ -73,14 +120,17 @@ def _schedulers(given: object, optimizers: Sequence[Optimizer], warmup: int) -> 
     if isinstance(given, str):
         name, options = parse_schedule(given)
         if name == "plateau":
+            options["mode"] = course.monitor_mode or "min"
             return [ReduceLROnPlateau(optimizer, **options) for optimizer in optimizers]
+        if options.get("cooldown") == "all":
+            options["cooldown"] = course.rates_after_warmup
         given = FACTORS[name](warmup, **options)
     if isinstance(given, type) and issubclass(given, WarmedUp):
         given = given(warmup)
     if isinstance(given, WarmedUp):
         return [LambdaLR(optimizer, given) for optimizer in optimizers]
     if isinstance(given, list | tuple):
-        return [one for item in given for one in _schedulers(item, optimizers, warmup)]
+        return [one for item in given for one in _schedulers(item, optimizers, course)]
     if isinstance(given, LRScheduler):
         steered = given.optimizer
         if getattr(steered, "optimizer", steered) not in optimizers and steered not in optimizers:

@@ -8,12 +8,14 @@ from hpctrain.cluster import signals
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import State
 from hpctrain.report.speed import PHASES
+from hpctrain.scores import USUAL_KEYS, is_score, metric_label, metric_of, part_of
 from hpctrain.train.job import Observer
+from hpctrain.train.policies import Monitor
 from hpctrain.train.progress import Progress, Record
 from hpctrain.units import format_duration
 
 _SECONDS_BETWEEN_LINES = 60
-_METRICS = {"rmse": "RMSE", "mae": "MAE", "r2": "R2", "accuracy": "accuracy"}
+_MOST_IN_A_LINE = 16
 
 
 def say(*fields: object) -> None:
@@ -41,17 +43,41 @@ def print_header(facts: State, step: int) -> None:
         say(f"Resuming after step {step:,}")
 
 
-def print_close(summary: State) -> None:
+def print_close(summary: State, monitor: Monitor) -> None:
     if summary["stopped_by"] != "epochs":
         say(f"Stopped by {summary['stopped_by']} after epoch {summary['epochs']}")
     if summary["kept_epoch"] != summary["epochs"]:
-        say(f"Keeping the weights of epoch {summary['kept_epoch']}, which had the lowest loss")
+        best = f"best {monitor.key}" if monitor.is_chosen else "lowest loss"
+        say(f"Keeping the weights of epoch {summary['kept_epoch']}, which had the {best}")
     say(f"Neural net training time: {summary['train_seconds']:.2f} s")
     mine = summary["rank_seconds"][0]
     say(*(f"{n.capitalize()}: {mine[n]:.2f} s" for n in PHASES))
-    found = {label: summary.get(f"valid_{name}") for name, label in _METRICS.items()}
-    if fields := [f"Validation {label}: {v:.4g}" for label, v in found.items() if v is not None]:
+    lines: dict[str, list[str]] = {}
+    for key in filter(is_score, summary):
+        if metric_of(key) != "loss":
+            part, name = part_of(key), _plain_label(key)
+            field = f"{name}: {summary[key]:.4g}"
+            lines.setdefault(part, [part] if part else []).append(f"Validation {field}")
+    for fields in lines.values():
         say(*fields)
+
+
+def _plain_label(key: str) -> str:
+    return metric_label(key).replace("²", "2")
+
+
+def _details(record: Record) -> list[str]:
+    """Each term's losses, the metrics that were asked for, and one metric for each target."""
+    fields = []
+    for key in filter(is_score, record):
+        metric, part = metric_of(key), part_of(key)
+        if part and metric == "loss":
+            name = "Valid. loss" if key.startswith("valid_") else "Loss"
+            fields.append(f"{name}/{part}: {record[key]:.4g}")
+        elif metric in ("rmse", "accuracy") if part else key not in USUAL_KEYS:
+            name = _plain_label(key)
+            fields.append(f"{name[0].upper()}{name[1:]}{'/' * bool(part)}{part}: {record[key]:.4g}")
+    return fields if len(fields) <= _MOST_IN_A_LINE else [*fields[:_MOST_IN_A_LINE], "..."]
 
 
 class EpochLines(Observer):
@@ -69,6 +95,7 @@ class EpochLines(Observer):
                 f"Rel. loss: {record['rel_loss']:.6g}",
                 not math.isnan(record["valid_loss"]) and f"Valid. loss: {record['valid_loss']:.6g}",
                 "valid_accuracy" in record and f"Accuracy: {record['valid_accuracy']:.4f}",
+                *_details(record),
                 record["skipped"] and f"Skipped steps: {record['skipped']}",
                 f"Rows/s: {record['rows_per_second']:.0f}",
             )

@@ -13,18 +13,6 @@ from hpctrain.units import format_duration
 Record = dict[str, Any]
 """A JSON object from a run's or a sweep's folder, with the keys that docs/formats.md gives."""
 
-# The numbers that head a run's page and can rank trials, with their labels.
-METRICS = {
-    "valid_rmse": "Validation RMSE",
-    "valid_mae": "Validation MAE",
-    "valid_r2": "Validation R²",
-    "valid_accuracy": "Validation accuracy",
-    "valid_loss": "Validation loss",
-    "train_loss": "Training loss",
-    "train_seconds": "Training seconds",
-    "rows_per_second": "Rows per second",
-}
-MORE_IS_BETTER = ("valid_r2", "valid_accuracy", "rows_per_second")
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 

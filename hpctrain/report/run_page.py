@@ -10,9 +10,10 @@ from markupsafe import Markup
 
 from hpctrain.errors import InputError
 from hpctrain.report import drawing, speed
-from hpctrain.report.page import METRICS, Record, duration, number, write_page
+from hpctrain.report.page import Record, duration, number, write_page
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.lease import is_in_use
+from hpctrain.scores import USUAL_KEYS, is_score, label, metric_of, part_of, place_of
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.yaml_file import read_settings
 
@@ -37,9 +38,11 @@ def write_run_page(folder: Path) -> Path:
     comparison = read_json(run.comparison) if status == "finished" else {}
     settings = read_settings(run.config) if run.config.exists() else {}
     clocks, stragglers = summary.get("rank_seconds") or [], speed.stragglers(summary)
+    latest = _latest(summary, epochs)
     with drawing.styled():
         figures = {
             "losses": _losses(epochs, summary),
+            "curves": _other_curves(epochs),
             "learning_rate": _learning_rate(epochs),
             "predictions": _predictions(comparison),
             "time_by_rank": _time_by_rank(clocks, stragglers),
@@ -50,7 +53,8 @@ def write_run_page(folder: Path) -> Path:
         status=status,
         error=error,
         summary=summary,
-        headline=_headline(summary, epochs),
+        headline=_headline(latest, epochs),
+        parts=_by_part(latest),
         limit=speed.limit_sentence(summary),
         compared=comparison.get("data"),
         confusion=_confusion(comparison),
@@ -62,17 +66,31 @@ def write_run_page(folder: Path) -> Path:
     )
 
 
-def _headline(summary: Record, epochs: list[Record]) -> dict[str, str]:
+def _latest(summary: Record, epochs: list[Record]) -> Record:
     """The summary is only as new as the last checkpoint, so an unfinished run shows its epochs."""
-    latest = summary
-    if summary["status"] != "finished" and epochs:
-        seconds, rows = (sum(epoch[name] for epoch in epochs) for name in ("seconds", "rows"))
-        speed_so_far = rows / seconds if seconds else None
-        latest = epochs[-1] | {"train_seconds": seconds, "rows_per_second": speed_so_far}
-    found = {label: number(latest.get(name)) for name, label in METRICS.items()}
-    del found[METRICS["train_seconds"]]
+    if summary["status"] == "finished" or not epochs:
+        return summary
+    seconds, rows = (sum(epoch[name] for epoch in epochs) for name in ("seconds", "rows"))
+    speed_so_far = rows / seconds if seconds else None
+    return epochs[-1] | {"train_seconds": seconds, "rows_per_second": speed_so_far}
+
+
+def _headline(latest: Record, epochs: list[Record]) -> dict[str, str]:
+    others = [key for key in latest if is_score(key) and not part_of(key)]
+    keys = [key for key in sorted({*USUAL_KEYS, *others}, key=place_of) if key != "train_seconds"]
+    found = {label(key): number(latest.get(key)) for key in keys}
     found |= {"Epochs": number(len(epochs)), "Training time": duration(latest.get("train_seconds"))}
-    return {label: text for label, text in found.items() if text}
+    return {heading: text for heading, text in found.items() if text}
+
+
+def _by_part(latest: Record) -> dict[str, dict[str, str]]:
+    """For each term or target, its numbers under their headings."""
+    keys = [key for key in latest if is_score(key) and part_of(key)]
+    heads = sorted({key.partition("/")[0] for key in keys}, key=place_of)
+    return {
+        part: {label(head): number(latest.get(f"{head}/{part}")) for head in heads}
+        for part in map(part_of, keys)
+    }
 
 
 def _is_default(name: str, value: object) -> bool:
@@ -97,14 +115,37 @@ def _losses(epochs: list[Record], summary: Record) -> Markup | None:
     steps = [epoch["step"] for epoch in epochs]
     for count, attempt in enumerate(summary.get("attempts", [])[1:][-_MOST_MARKS:]):
         done = bisect_right(steps, attempt["from_step"])
-        label = None if count else "Restart"
-        axes.axvline(done + 0.5, color=drawing.GREY, linestyle=":", label=label)
+        legend = None if count else "Restart"
+        axes.axvline(done + 0.5, color=drawing.GREY, linestyle=":", label=legend)
     if 0 < summary.get("kept_epoch", 0) < summary.get("epochs", 0):
         axes.axvline(summary["kept_epoch"], color=drawing.GREEN, linestyle="--", label="Kept")
     drawing.log_if_wide(axes, "y", np.concatenate(list(curves.values())))
     drawing.whole_ticks(axes.xaxis)
     drawing.legend_above(axes)
     return drawing.to_svg(axes)
+
+
+def _other_curves(epochs: list[Record]) -> dict[str, Markup]:
+    """By heading: each term's loss, and the metrics that were asked for."""
+    keys = [key for key in (epochs[-1] if epochs else ()) if is_score(key)]
+    figures: dict[str, dict[str, str]] = {}
+    for key in keys:
+        data = "Validation" if key.startswith("valid_") else "Training"
+        if metric_of(key) == "loss" and part_of(key):
+            figures.setdefault(f"Loss of {part_of(key)}", {})[data] = key
+        elif key not in USUAL_KEYS and not part_of(key):
+            figures[label(key)] = {data: key}
+    colours, drawn = {"Training": drawing.BLUE, "Validation": drawing.ORANGE}, {}
+    for heading, shown in list(figures.items())[:_MOST_SERIES]:
+        curves = {data: _column(epochs, key) for data, key in shown.items()}
+        axes = drawing.new_axes("Epoch", heading)
+        for data, curve in curves.items():
+            drawing.plot_by_epoch(axes, curve, colours[data], data)
+        drawing.log_if_wide(axes, "y", np.concatenate(list(curves.values())))
+        drawing.whole_ticks(axes.xaxis)
+        drawing.legend_above(axes)
+        drawn[heading] = drawing.to_svg(axes)
+    return drawn
 
 
 def _learning_rate(epochs: list[Record]) -> Markup | None:
@@ -139,8 +180,8 @@ def _confusion(comparison: Record) -> Confusion | None:
     for true, predicted, count in cells:
         seen.update({true: count})
         seen.update({predicted: 0})
-    shown = sorted(label for label, _ in seen.most_common(_MOST_CLASSES))
-    places = {label: place for place, label in enumerate(shown)}
+    shown = sorted(one for one, _ in seen.most_common(_MOST_CLASSES))
+    places = {one: place for place, one in enumerate(shown)}
     labels = [*map(str, shown), *["others"] * (len(seen) > len(shown))]
     counts = [[0] * len(labels) for _ in labels]
     for true, predicted, count in cells:
@@ -156,12 +197,12 @@ def _time_by_rank(clocks: list[Record], stragglers: list[int]) -> Markup | None:
     ranks, tops = np.arange(len(clocks)), seconds.cumsum(0)
     colours = (drawing.ORANGE, drawing.BLUE, drawing.GREY)
     for phase, own, top, colour in zip(speed.PHASES, seconds, tops, colours, strict=True):
-        label = phase.capitalize()
+        legend = phase.capitalize()
         if len(clocks) <= _MOST_BARS:
-            axes.bar(ranks, own, 0.7, top - own, label=label, color=colour)
+            axes.bar(ranks, own, 0.7, top - own, label=legend, color=colour)
         else:
             axes.fill_between(
-                ranks, top - own, top, step="mid", linewidth=0, label=label, color=colour
+                ranks, top - own, top, step="mid", linewidth=0, label=legend, color=colour
             )
     if stragglers:
         above = np.full(len(stragglers), 1.05 * tops.max())

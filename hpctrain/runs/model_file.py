@@ -15,14 +15,14 @@ from hpctrain.models.state import weights_of
 from hpctrain.runs import checkpoints, saving
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
 from hpctrain.settings.schema import Settings
-from hpctrain.tasks.task import Task
+from hpctrain.train.job import Job
 
 FORMAT = 2
 
 
-def describe(task: Task, settings: Settings) -> State:
-    """The model with its scaling, and the state of a loss that has one."""
-    scaled, loss = task.forward.scaled, task.loss.module
+def describe(job: Job, settings: Settings) -> State:
+    """The model with its scaling, and the state of a loss or objective that has one."""
+    scaled, loss = job.scaled, job.task.criterion
     model = scaled.model
     return {
         "format": FORMAT,
@@ -30,6 +30,7 @@ def describe(task: Task, settings: Settings) -> State:
         "columns": [tuple(column) for column in scaled.columns],
         "output_shapes": fixed_output_shapes(model),
         "fields": scaled.fields,
+        "reached": tuple(job.progress.reached),
         "weights": _on_cpu(weights_of(model)),
         "loss": {} if loss is None else _on_cpu(weights_of(loss)),
         "input_scales": [_of_scale(scale) for scale in scaled.input_scales],
@@ -57,7 +58,11 @@ def _read_model(run: str | Path, quiet: bool) -> State:
                 logger.warning(
                     f"{run} has no finished model, so the weights are those of {path.name}."
                 )
-            return copy.deepcopy(saving.read(path, checkpoints.FORMAT, mapped=True)["model"])
+            checkpoint = saving.read(path, checkpoints.FORMAT, mapped=True)
+            weights = checkpoint["model"]["weights"]
+            for name, average in (checkpoint.get("average") or {}).items():
+                weights[name] = average
+            return copy.deepcopy(checkpoint["model"])
         if not folder.model.exists():
             raise InputError(f"{run} holds no model.pt and no checkpoint. Give the out of a fit.")
     try:

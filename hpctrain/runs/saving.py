@@ -1,5 +1,6 @@
 """Files of tensors and plain values, which load without running any code."""
 
+import hashlib
 import pickle
 import zipfile
 import zlib
@@ -45,8 +46,11 @@ def require_whole(path: Path) -> None:
 
 
 def checksum(path: Path) -> str | None:
-    """Of the content of a file that `write` has made, without reading all of it."""
+    """Of a file's content. If torch has written it, that takes no reading of all of it."""
     try:
+        if path.suffix == ".safetensors":
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "blake2b").hexdigest()[:16]
         with zipfile.ZipFile(path) as archive:
             sums = [entry.CRC for entry in archive.infolist() if "/data" in entry.filename]
     except (OSError, zipfile.BadZipFile):

@@ -110,7 +110,7 @@ class RunWriter(Observer):
     def save(self, job: Job, summary: State, wait: bool) -> None:
         """A failure is a warning while training can go on, and with `wait` an error."""
         self._lease.require_held()
-        state = {"model": model_file.describe(job.task, self._settings), **job.state_dict()}
+        state = {"model": model_file.describe(job, self._settings), **job.state_dict()}
         if not _is_finite(state["model"]["weights"]):
             raise RunError(
                 f"The weights are not finite after step {job.progress.step}, and are not saved. "
@@ -134,7 +134,7 @@ class RunWriter(Observer):
         self._lease.require_held()
         try:
             with atomic.replacing(self.folder.model) as partial:
-                saving.write(model_file.describe(job.task, self._settings), partial)
+                saving.write(model_file.describe(job, self._settings), partial)
             if comparison:
                 write_json(self.folder.comparison, comparison)
             else:  # an earlier one belongs to other weights
@@ -230,7 +230,7 @@ def _are_same(theirs: object, ours: object) -> bool:
 
 def require_storable(job: Job, settings: Settings) -> None:
     """What cannot be saved is better found before training."""
-    saving.storable([model_file.describe(job.task, settings), job.state_dict()])
+    saving.storable([model_file.describe(job, settings), job.state_dict()])
 
 
 def require_no_model(folder: RunFolder) -> None:

@@ -23,6 +23,7 @@ ALTERNATIVES = (
     ("drop_last", "allow_duplicates"),
     ("optimizer", "optimizer_file"),
 )
+NAMING_CODE = ("model", "loss", "objective", "after_update")
 _UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")
 
 
@@ -90,6 +91,12 @@ def _check_together(settings: Settings) -> None:
             raise InputError(f"{name} has no effect on the model {settings.model}. Use {instead}.")
     if len(settings.window) not in (0, 2):
         raise InputError("window takes two numbers: the steps in and the steps out, such as 4 1.")
+    if not settings.targets and (not settings.objective or settings.model in BUILTINS):
+        raise InputError(
+            "targets must not be empty, unless an objective trains a model of your own."
+        )
+    if settings.weights and not settings.targets:
+        raise InputError("weights belong to targets. Without those, name that field in inputs.")
     if len(settings.weights) not in (0, 1, len(settings.targets)):
         raise InputError("weights takes one field, or one for each target.")
     if settings.precision and settings.dtype == "float64":
@@ -113,10 +120,11 @@ def _resolved(settings: Settings) -> dict[str, object]:
         "out": settings.out and _absolute("out", settings.out),
         "init_from": settings.init_from and _absolute("init_from", settings.init_from),
     }
-    for name in ("model", "loss"):
-        source, _, member = getattr(settings, name).rpartition(":")
-        if source.endswith(".py") and not is_object(source):
-            update[name] = f"{_absolute(name, source)}:{member}"
+    for name in NAMING_CODE:
+        update[name] = getattr(settings, name) and _absolute_code(name, getattr(settings, name))
+    update["metrics"] = [
+        _absolute_code("metrics", name) for name in dict.fromkeys(settings.metrics)
+    ]
     builtin = BUILTINS.get(settings.model)
     for name, value in {"standardize": False, **(builtin.defaults if builtin else {})}.items():
         if getattr(settings, name) is None:
@@ -134,6 +142,13 @@ def _resolved(settings: Settings) -> dict[str, object]:
 def _absolute(setting: str, path: str) -> str:
     with blaming(setting):
         return str(Path(checked_path(path)).absolute())
+
+
+def _absolute_code(setting: str, reference: str) -> str:
+    source, _, member = reference.rpartition(":")
+    if source.endswith(".py") and not is_object(source):
+        return f"{_absolute(setting, source)}:{member}"
+    return reference
 
 
 def _absolute_pattern(setting: str, path: str) -> str:

@@ -19,6 +19,7 @@ _NEEDS = {
     "activation": "hidden",
     "batch_step": "schedule",
     "keep_best": "patience",
+    "monitor_mode": "monitor",
     "checkpoint_every": "out",
     "keep_checkpoints": "out",
     "max_requeues": "out",

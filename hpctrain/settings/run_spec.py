@@ -12,7 +12,7 @@ from hpctrain.settings.checking import make_settings
 from hpctrain.settings.schema import Settings
 
 Callback = Callable[..., object]
-_MAY_BE_OBJECTS = ("model", "loss", "optimizer", "schedule")
+_MAY_BE_OBJECTS = ("model", "loss", "optimizer", "schedule", "objective", "metrics", "after_update")
 # Runs store these descriptions, so a class that is renamed keeps its first name there.
 _STORED_NAMES = {"ScaledModel": "Network"}
 
@@ -71,14 +71,16 @@ def are_paths(data: object) -> TypeGuard[str | os.PathLike[str] | Sequence[str |
 
 
 def _is_object(value: object) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
     if isinstance(value, list | tuple):
         return any(map(_is_object, value))
-    return not isinstance(value, str | int | float | dict | None)
+    return not isinstance(value, str | int | float | None)
 
 
 def _describe(value: Any) -> str:
     """The same in every process, and different where the result is known to be."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | dict):
         return ", ".join(map(_describe, value))
     if isinstance(value, WarmedUp | str):
         return str(value)

@@ -2,16 +2,19 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from hpctrain._options import LOSSES
 from hpctrain.models.builtins import BUILTINS
+from hpctrain.scores import full_key
 from hpctrain.settings.values import (
     Axis,
+    Code,
     Count,
     Counts,
     Duration,
     Keywords,
+    Metrics,
     Natural,
     Number,
     OptimizerLines,
@@ -50,7 +53,7 @@ class Settings(BaseModel):
     valid_fraction: Number = _setting(0.0, "Hold out this share of train for validation.", lt=1)
     split_seed: Natural = _setting(0, "Picks the held-out rows, which seed never changes.")
     inputs: Texts = _setting(["x"], "The fields that the model gets.", min_length=1)
-    targets: Texts = _setting(["y"], "The fields that it should give.", min_length=1)
+    targets: Texts = _setting(["y"], "The fields that it should give. An objective may need none.")
     weights: Texts = _setting([], "A field of weights per row or element, or one for each target.")
     nan_as_missing: bool = _setting(False, "Give targets that are NaN a weight of 0.")
     row_axis: Axis = _setting(0, "The axis that counts rows; -1 is the last.")
@@ -76,7 +79,7 @@ class Settings(BaseModel):
         "relu", f"The mlp's activation: {', '.join(_ACTIVATIONS)}."
     )
     init_from: Text | None = _setting(
-        None, "Start from the weights and scaling of this run folder."
+        None, "Start from a run folder's weights and scaling, or from a .pt or .safetensors file."
     )
     standardize: bool | None = _setting(
         None, "Scale inputs and regression targets by mean and deviation. Unset, true for the mlp."
@@ -87,6 +90,12 @@ class Settings(BaseModel):
 
     loss: Annotated[str, one_of(*LOSSES, or_code=True)] = _setting(
         "mse", f"{', '.join(LOSSES)}, or your own as file.py:name or module:name.", "Optimization"
+    )
+    objective: Code | None = _setting(
+        None, "A function (model, batch) that gives the loss's named terms, as file.py:name."
+    )
+    loss_weights: dict[Text, Number] = _setting(
+        {}, "NAME=NUMBER: a term's weight, or else 1. Without objective, each target is a term."
     )
     reduction: Annotated[str, one_of("mean", "sum")] = _setting(
         "mean", "mean or sum of the loss over the global batch."
@@ -107,6 +116,12 @@ class Settings(BaseModel):
     clip_grad: Annotated[Number, Field(gt=0)] | None = _setting(
         None, "A cap on the norm of the global gradient."
     )
+    after_update: Code | None = _setting(
+        None, "A function (model) that every rank calls after each update, as file.py:name."
+    )
+    ema: Annotated[Number, Field(lt=1)] | None = _setting(
+        None, "Validate and keep a moving average of the weights, with this decay."
+    )
     on_nonfinite: Annotated[str, one_of("stop", "skip")] = _free(
         "stop", "stop or skip, when a step's loss or gradient is NaN or infinite."
     )
@@ -122,8 +137,17 @@ class Settings(BaseModel):
     allow_duplicates: bool = _setting(False, "Fill a short last batch from the epoch's first rows.")
     epochs: Natural = _free(100, "Stop after this many epochs. Raise it to extend a run.")
     rel_loss_tol: Number = _setting(0.0, "Stop when the loss falls to this share of epoch 1's.")
+    metrics: Metrics = _free(
+        [], "More for validation: nrmse, vrmse, max_error, roc_auc, pr_auc, or file.py:name."
+    )
+    monitor: Annotated[Text, AfterValidator(full_key)] | None = _setting(
+        None, "The number that patience and plateau follow. Unset, valid_loss or else train_loss."
+    )
+    monitor_mode: Annotated[str, one_of("min", "max")] | None = _setting(
+        None, "min or max: which way monitor improves. Built-in metrics know theirs."
+    )
     patience: Count | None = _setting(
-        None, "Stop after this many epochs without a lower loss, and keep the best weights."
+        None, "Stop after this many epochs without a better monitor, and keep the best weights."
     )
     keep_best: Annotated[str, one_of("memory", "disk")] = _free(
         "memory", "Where patience keeps the best weights: memory or disk."

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 from hpctrain._options import as_float, as_list
 from hpctrain.errors import InputError, near_choices
 from hpctrain.optim.factors import parse_schedule
+from hpctrain.scores import METRICS
 from hpctrain.units import parse_duration, parse_size
 
 
@@ -26,6 +27,15 @@ def _name(value: object) -> object:
 
 def _many(value: object) -> list[object]:
     return [_text(item) for item in as_list(value)]
+
+
+def _listed(value: object) -> list[object]:
+    """Names may also come in one text, between commas or spaces, as paths and objects may not."""
+    items = map(str, _many(value))
+    parts = (
+        [item] if is_object(item) or ":" in item else re.split(r"[\s,]+", item) for item in items
+    )
+    return [name for part in parts for name in part if name]
 
 
 def _numbers(value: object) -> list[object]:
@@ -95,6 +105,8 @@ def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
         if (name := text.lower().removeprefix("torch.")) in names:
             return name
         other = " Your own is named as file.py:name or package.module:name." if or_code else ""
+        if not names:
+            raise InputError(f"must name a function as file.py:name or module:name, not {text!r}.")
         raise InputError(f"cannot be {text!r}. {near_choices(text, names)}{other}")
 
     return BeforeValidator(choose)
@@ -119,3 +131,5 @@ Duration = Annotated[str, BeforeValidator(_words), _checked_by(parse_duration)]
 StepsOrTime = Annotated[int | str, BeforeValidator(_steps_or_time)]
 ScheduleWords = Annotated[str, BeforeValidator(_words), _checked_by(parse_schedule)]
 OptimizerLines = Annotated[str | list[str], BeforeValidator(_optimizer_lines)]
+Code = Annotated[str, one_of(or_code=True)]
+Metrics = Annotated[list[Annotated[str, one_of(*METRICS, or_code=True)]], BeforeValidator(_listed)]

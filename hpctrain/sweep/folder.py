@@ -12,6 +12,7 @@ from hpctrain._options import merged_value
 from hpctrain.errors import InputError, file_errors
 from hpctrain.report.page import Record
 from hpctrain.runs.folder import FORMAT, read_json
+from hpctrain.scores import full_key
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Sweep:
         """The number of trials."""
         samples = max(map(len, self.drawn.values()), default=1)
         return samples * math.prod(map(len, self.grid.values()))
+
+    @property
+    def monitor(self) -> str | None:
+        """The one that all trials share."""
+        given = None if "monitor" in self.keys else self.settings.get("monitor")
+        return None if str(given).lower() in ("none", "null") else full_key(str(given))
 
     def values(self, number: int) -> dict[str, object]:
         """The last list turns fastest and the samples slowest, so more samples only add trials."""

@@ -11,8 +11,9 @@ from matplotlib.axes import Axes
 
 from hpctrain.errors import InputError
 from hpctrain.report import drawing
-from hpctrain.report.page import METRICS, as_text, duration, number, write_page
+from hpctrain.report.page import as_text, duration, number, write_page
 from hpctrain.runs.folder import RunFolder
+from hpctrain.scores import is_score, label
 from hpctrain.sweep.folder import Sweep, trial_name
 from hpctrain.sweep.results import rank
 from hpctrain.sweep.states import Standing
@@ -30,14 +31,14 @@ def write_sweep_page(sweep: Sweep) -> Path:
     metric, trials = ranking.metric, ranking.trials[:_MOST_TRIALS]
     ranked = [trial for trial in trials if trial.rank]
     with drawing.styled():
-        curves = _curves(sweep, trials, metric if metric.startswith("valid_") else "train_loss")
+        curves = _curves(sweep, trials, metric if is_score(metric) else "train_loss")
         effects = [
             _effect(sweep, ranked, key, metric) for key in sweep.keys[:_MOST_SETTINGS] if ranked
         ]
     headline = {}
     if ranked:
         headline["Best trial"] = str(ranked[0].number)
-        headline[METRICS[metric]] = number(ranked[0].scores[metric])
+        headline[label(metric)] = number(ranked[0].scores[metric])
     headline |= {state.capitalize(): number(count) for state, count in ranking.counts().items()}
     headline["Training time"] = duration(sum(t.scores.get("train_seconds", 0) for t in trials))
     links = {trial.number: f"{trial_name(trial.number)}/report.html" for trial in trials}
@@ -48,7 +49,7 @@ def write_sweep_page(sweep: Sweep) -> Path:
         trials=trials,
         links={trial: link for trial, link in links.items() if (sweep.out / link).exists()},
         metric=metric,
-        metric_name=METRICS[metric],
+        metric_name=label(metric),
         headline=headline,
         curves=curves,
         effects=effects,
@@ -68,7 +69,7 @@ def _curves(sweep: Sweep, trials: list[Standing], metric: str) -> Markup | None:
                 drawn.append((trial, kept + 1, values[kept]))
     if not drawn:
         return None
-    axes = drawing.new_axes("Epoch", METRICS[metric], width=10.2, height=3.6)
+    axes = drawing.new_axes("Epoch", label(metric), width=10.2, height=3.6)
     for trial, epochs, values in reversed(drawn):
         style: dict[str, Any] = {"color": drawing.GREY, "linewidth": 0.8, "alpha": 0.6}
         if trial.rank and trial.rank <= len(drawing.COLOURS):
@@ -96,7 +97,7 @@ def _frame(axes: Axes, curves: list[np.ndarray]) -> None:
 def _effect(sweep: Sweep, ranked: list[Standing], key: str, metric: str) -> Markup:
     values: list[Any] = [sweep.values(trial.number)[key] for trial in ranked]
     scores = drawing.numbers([trial.scores[metric] for trial in ranked])
-    axes = drawing.new_axes(key, METRICS[metric], width=3.5, height=2.7)
+    axes = drawing.new_axes(key, label(metric), width=3.5, height=2.7)
     if all(type(value) in (int, float) and abs(value) < 1e100 for value in values):
         places = drawing.numbers(values)
         drawing.log_if_wide(axes, "x", places, ticks=4)

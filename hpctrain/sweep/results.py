@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from hpctrain import atomic
 from hpctrain.errors import InputError, plural
 from hpctrain.log import logger
-from hpctrain.report.page import METRICS, MORE_IS_BETTER, as_text, duration, one_line
+from hpctrain.report.page import as_text, duration, one_line
 from hpctrain.runs.folder import RunFolder
+from hpctrain.scores import more_is_better, part_of, place_of
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.sweep.folder import Sweep, SweepFolder, trial_name
 from hpctrain.sweep.states import STATES, Standing, survey
@@ -32,11 +33,12 @@ class Ranking:
 
 
 def rank(sweep: Sweep) -> Ranking:
-    """The trials as they stand now, by the sweep's metric or the first that they have."""
+    """The trials as they stand now, by the sweep's metric or monitor, or by a usual one."""
     trials = survey(sweep)
     known = (name for name in _DEFAULT_METRICS if any(name in trial.scores for trial in trials))
-    metric = sweep.metric or next(known, _DEFAULT_METRICS[0])
-    sign = -1 if metric in MORE_IS_BETTER else 1
+    metric = sweep.metric or sweep.monitor or next(known, _DEFAULT_METRICS[0])
+    mode = str(sweep.settings.get("monitor_mode")).lower() if metric == sweep.monitor else None
+    sign = -1 if mode == "max" or (mode != "min" and more_is_better(metric)) else 1
     scored, others = [], []
     for trial in trials:
         if trial.state != "finished":
@@ -95,7 +97,8 @@ def _cell(value: object) -> str:
 def _write_csv(ranking: Ranking, folder: SweepFolder) -> None:
     sweep = ranking.sweep
     present = {name for trial in ranking.trials for name in trial.scores}
-    metrics = [ranking.metric, *(m for m in METRICS if m in present and m != ranking.metric)]
+    others = sorted(present - {ranking.metric, "epochs"}, key=lambda k: (part_of(k), place_of(k)))
+    metrics = [ranking.metric, *others]
     with (
         atomic.replacing(folder.results) as partial,
         partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
@@ -126,6 +129,7 @@ def _write_best(ranking: Ranking, folder: SweepFolder) -> bool:
     settings["out"] = str(folder.path / folder_of_best.name.replace("trial", "best"))
     settings["report"] = ranking.sweep.settings.get("report", True)
     score = ranking.trials[0].scores[ranking.metric]
-    comment = f"# The settings of {folder_of_best.name}, whose {ranking.metric} is {score:.6g}.\n"
+    metric = one_line(ranking.metric)
+    comment = f"# The settings of {folder_of_best.name}, whose {metric} is {score:.6g}.\n"
     atomic.write_text(folder.best, comment + to_text(settings))
     return True

@@ -7,12 +7,15 @@ from typing import NamedTuple
 from hpctrain.cluster import slurm
 from hpctrain.errors import InputError, RunError
 from hpctrain.log import logger
-from hpctrain.report.page import METRICS, Record
+from hpctrain.report.page import Record
 from hpctrain.runs.folder import RunFolder, read_json
+from hpctrain.scores import is_score
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 
 STATES = ("finished", "running", "queued", "interrupted", "failed", "pending")
 _LOG_BYTES = 4096
+
+_OF_THE_EFFORT = ("epochs", "train_seconds", "rows_per_second")
 
 
 class Standing(NamedTuple):
@@ -153,7 +156,8 @@ def _unfinished(number: int, note: Record, summary: Record, queue: Queue) -> tup
 
 
 def _scores(record: Record) -> dict[str, float]:
-    return {name: record[name] for name in (*METRICS, "epochs") if record.get(name) is not None}
+    keys = (key for key in record if key in _OF_THE_EFFORT or is_score(key))
+    return {key: record[key] for key in keys if record[key] is not None}
 
 
 def _so_far(trial: TrialFolder) -> dict[str, float]:

@@ -22,8 +22,8 @@ from hpctrain.optim.lines import (
     read_optimizer_lines,
     with_option,
 )
-from hpctrain.report.page import METRICS
-from hpctrain.settings.checking import make_settings, overlaid, require_setting
+from hpctrain.scores import METRICS, USUAL_KEYS, USUAL_METRICS, full_key, metric_name, metric_of
+from hpctrain.settings.checking import NAMING_CODE, make_settings, overlaid, require_setting
 from hpctrain.settings.idle import warn_of_idle_settings
 from hpctrain.settings.schema import Settings, is_free
 from hpctrain.settings.user_code import find
@@ -58,7 +58,7 @@ def make_sweep(source: dict[str, object], out: Path) -> Sweep:
 
     identity = {n: v for n, v in settings.items() if not is_free(n) or n in _FREE_BUT_DECISIVE}
     paths = [str(path) for name in _PATHS for path in all_of(name)]
-    paths += [str(code) for name in ("model", "loss") for code in all_of(name) if ":" in str(code)]
+    paths += [str(code) for name in NAMING_CODE for code in all_of(name) if ":" in str(code)]
     if not all(path.startswith(("/", "~")) for path in paths):
         # Counted from out, so that a project may move as a whole.
         identity["the working directory, seen from out,"] = os.path.relpath(
@@ -149,20 +149,17 @@ def _require_key(key: str) -> None:
     require_setting(name, _OPTIONS, " to sweep")
     if name == "out":
         raise InputError("out cannot be swept, since trial N lives in OUT/trial-NNNN.")
-    if dot and not re.fullmatch(r"model_args\..+|optimizer\.([0-9]{1,9}\.)?[a-z_]\w*", key):
+    if dot and not re.fullmatch(
+        r"(model_args|loss_weights)\..+|optimizer\.([0-9]{1,9}\.)?[a-z_]\w*", key
+    ):
         raise InputError(
-            f"{key} cannot be swept. A key with a dot is model_args.KEY, optimizer.KEY or "
-            "optimizer.N.KEY."
+            f"{key} cannot be swept. A key with a dot is model_args.KEY, optimizer.KEY, "
+            "optimizer.N.KEY or loss_weights.NAME."
         )
 
 
 def _metric(given: object) -> str | None:
-    if given is None:
-        return None
-    for name in (str(given).lower(), f"valid_{str(given).lower()}"):
-        if name in METRICS:
-            return name
-    raise InputError(f"metric cannot be {given!r}. {near_choices(str(given), METRICS)}")
+    return None if given is None else full_key(str(given))
 
 
 def settings_of(sweep: Sweep, number: int) -> Settings:
@@ -173,8 +170,9 @@ def settings_of(sweep: Sweep, number: int) -> Settings:
     lines = sweep.optimizer_files.get(str(given.get("optimizer_file")))
     if lines and "optimizer" not in given:
         given |= {"optimizer": lines, "optimizer_file": None}
-    if arguments := dict(_under("model_args.", values)):
-        given = overlaid(given, {"model_args": arguments})
+    for name in ("model_args", "loss_weights"):
+        if entries := dict(_under(f"{name}.", values)):
+            given = overlaid(given, {name: entries})
     settings = make_settings(given)
     if not (options := _under("optimizer.", values)):
         return settings
@@ -192,9 +190,11 @@ def _checked_trials(sweep: Sweep) -> Iterator[Settings]:
         values = ", ".join(f"{key}={value}" for key, value in sweep.values(number).items())
         with blaming(f"In trial {number} ({values})"):
             settings = settings_of(sweep, number)
+            for name, key in (("metric", sweep.metric), ("monitor", settings.monitor)):
+                _require_measured(name, key, settings)
             if (text := str(settings.optimizer)) not in parsed:
                 parsed[text] = _optimizers(settings)
-            _require_score(settings, parsed[text], sweep.metric)
+            _require_score(settings, parsed[text], sweep.metric or sweep.monitor)
         yield settings
     optimizers = (line for lines in parsed.values() for line in lines)
     if "lr" in sweep.keys and not any(line.takes_lr for line in optimizers):
@@ -220,6 +220,19 @@ def _optimizers(settings: Settings) -> list[OptimizerLine]:
         except InputError as error:
             raise InputError(f"{unknown} {error}") from None
     return parse_optimizers(settings.optimizer)
+
+
+def _require_measured(name: str, key: str | None, settings: Settings) -> None:
+    """The names of terms and targets are known only once a trial runs."""
+    asked = [f"valid_{metric_name(reference)}" for reference in settings.metrics]
+    if key is None or key.partition("/")[0] in (*USUAL_KEYS, *asked):
+        return
+    if (name, key) == ("monitor", "rel_loss"):
+        return
+    hint = near_choices(key, [*USUAL_KEYS, *asked])
+    if metric_of(key) in METRICS and metric_of(key) not in USUAL_METRICS:
+        hint = f"Add {metric_of(key)} to metrics."
+    raise InputError(f"{name} cannot be {key.removeprefix('valid_')!r}. {hint}")
 
 
 def _require_score(settings: Settings, optimizers: list[OptimizerLine], metric: str | None) -> None:

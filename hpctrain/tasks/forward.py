@@ -3,68 +3,128 @@
 import inspect
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from hpctrain._torch_compat import map_tensors, uncompiled
 from hpctrain.errors import InputError
 from hpctrain.loaders.weights import per_row
+from hpctrain.log import logger
 from hpctrain.models import state
 from hpctrain.models.base import BuiltinModel, traits_of
-from hpctrain.models.scaled import Member, Members, ScaledModel, name_of
+from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple, name_of
 
 # How torch's layers refuse values of another size or type than they were built for.
 _MISFITS = re.compile(
     r"shapes cannot be multiplied|must have the same dtype|to have \d+ channels"
     r"|input to conv\dd, but got|Input type .* should be the same"
 )
+_SCALED_APART = """\
+The model returns a derivative beside other outputs. standardize would scale each by itself, so \
+that forces would no longer be the slope of the energy. Set standardize to false, or return only \
+the energy and take the derivative in an objective, which works in original units:
+    def objective(model, batch):
+        x = batch["x"].requires_grad_()
+        energy = model(x)
+        (slope,) = torch.autograd.grad(energy.sum(), x, create_graph=True)
+        return {"energy": Compare(energy, batch["e"]), "forces": Compare(-slope, batch["f"])}"""
 
 
-@dataclass(frozen=True)
 class Forward:
-    """Runs the model on inputs in original units, and gives its output in scaled ones."""
+    """Runs the model on inputs in original units, and gives its output in scaled ones.
 
-    scaled: ScaledModel
-    device: torch.device
-    precision: str | None = None
+    Args:
+        differentiates: Whether the caller may differentiate the output, also outside training.
+        checks_scaling: Whether to see, in the first call, that scaling does the model no harm.
+        warns: Whether this rank speaks for all.
+    """
 
-    def __call__(self, inputs: Members) -> Member:
+    def __init__(
+        self,
+        scaled: ScaledModel,
+        device: torch.device,
+        precision: str | None = None,
+        *,
+        differentiates: bool = False,
+        checks_scaling: bool = False,
+        warns: bool = False,
+    ) -> None:
+        self.scaled, self.device, self.precision = scaled, device, precision
+        self._differentiates = differentiates or traits_of(scaled.model).differentiates_inputs
+        self._warns = warns
+        # A compiled model cannot be trained on its own derivatives.
+        is_compiled = uncompiled(scaled.model) is not scaled.model
+        self._is_unchecked = checks_scaling and bool(scaled.scales) and not is_compiled
+
+    def __call__(self, inputs: Members, **keywords: object) -> Member:
+        if self._is_unchecked:
+            return self._checked(inputs, keywords)
         model, inputs = self.scaled.model, self.scaled.scale_inputs(inputs)
         try:
             if not self.precision:
-                return model(*inputs)
+                return model(*inputs, **keywords)
             with torch.autocast(self.device.type, getattr(torch, self.precision)):
-                return map_tensors(_widened, model(*inputs))
+                return map_tensors(_widened, model(*inputs, **keywords))
         except (RuntimeError, TypeError, ValueError) as error:
-            if mistake := _ordinary_mistake(model, inputs, error):
+            if mistake := _ordinary_mistake(model, inputs, keywords, error):
                 raise InputError(mistake) from None
             raise
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Gradients stay on for users' models, which may differentiate by their input."""
-        model = self.scaled.model
-        with (
-            state.evaluating(model),
-            torch.set_grad_enabled(traits_of(model).differentiates_inputs),
-        ):
+        with state.evaluating(self.scaled.model), torch.set_grad_enabled(self._differentiates):
             yield
 
     def rows_at_once(self) -> int:
         """More than in training where the memory that takes is known, and otherwise 0."""
         model = self.scaled.model
-        return model.rows_at_once() if isinstance(model, BuiltinModel) else 0
+        if self._differentiates or not isinstance(model, BuiltinModel):
+            return 0
+        return model.rows_at_once()
+
+    def _checked(self, inputs: Members, keywords: dict[str, object]) -> Member:
+        self._is_unchecked = False
+        with _Derivatives() as derivatives:
+            output = self(inputs, **keywords)
+        if derivatives.were_taken and len(as_tuple(output)) > 1:
+            raise InputError(_SCALED_APART)
+        if derivatives.were_taken and self._warns:
+            logger.warning(
+                "The model takes derivatives, which with standardize are by scaled inputs. To have "
+                "them in original units, take them in an objective."
+            )
+        return output
+
+
+class _Derivatives(TorchFunctionMode):
+    """Notices autograd.grad, which torch.func's transforms also call."""
+
+    were_taken = False
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        _: object,
+        arguments: Members = (),
+        keywords: Any = None,
+    ) -> object:
+        self.were_taken |= function is torch.autograd.grad
+        return function(*arguments, **(keywords or {}))
 
 
 def _widened(values: Tensor) -> Tensor:
     return values.float() if values.is_floating_point() else values
 
 
-def _ordinary_mistake(model: nn.Module, inputs: Members, error: Exception) -> str | None:
+def _ordinary_mistake(
+    model: nn.Module, inputs: Members, keywords: dict[str, object], error: Exception
+) -> str | None:
     """Words for an error that comes from the data or the settings, not from the model's code."""
     if "more than 1 value per channel" in str(error):
         return (
@@ -76,7 +136,7 @@ def _ordinary_mistake(model: nn.Module, inputs: Members, error: Exception) -> st
         for v in inputs
     )
     try:
-        inspect.signature(uncompiled(model).forward).bind(*inputs)
+        inspect.signature(uncompiled(model).forward).bind(*inputs, **keywords)
     except TypeError as misfit:
         return (
             f"The model does not take {len(inputs)} input(s) ({given}): {misfit}. Set inputs to "

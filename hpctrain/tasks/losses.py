@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hpctrain.errors import InputError
-from hpctrain.loaders.weights import Weights, per_row, spread
+from hpctrain.loaders.weights import Weights, per_row
 from hpctrain.models.scaled import Member, Members, as_tuple, rows_of
 from hpctrain.settings.user_code import find
+from hpctrain.tasks.terms import Term, weighted
 
 Kind = Literal["regression", "classes", "binary", "own"]
 
@@ -37,21 +38,6 @@ _TORCH_KINDS: dict[Kind, dict[type, Callable[..., Tensor]]] = {
         nn.BCELoss: functional.binary_cross_entropy,
     },
 }
-
-
-class Term(NamedTuple):
-    """sum(w * loss) and sum(w) over some elements."""
-
-    total: Tensor
-    weight: float
-
-
-def pooled(terms: Iterable[Term]) -> Term:
-    """One term over the elements of all."""
-    term, *others = terms
-    for other in others:
-        term = Term(term.total + other.total, term.weight + other.weight)
-    return term
 
 
 class Loss:
@@ -112,24 +98,24 @@ class Loss:
         require_same_shape(output, target)
         if output.is_complex() or target.is_complex():
             distance = (output - target).abs()
-            return _weighted(self._function(distance, torch.zeros_like(distance)), weight)
+            return weighted(self._function(distance, torch.zeros_like(distance)), weight)
         if output.dtype != target.dtype:
             wide = torch.promote_types(output.dtype, target.dtype)
             output, target = output.to(wide), target.to(wide)
         if weight is None and self.name == "mse":
             return Term(functional.mse_loss(output, target, reduction="sum"), target.numel())
-        return _weighted(self._function(output, target), weight)
+        return weighted(self._function(output, target), weight)
 
     def _of_classes(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> Term:
         labels = labels_for(scores, target, self.ignored_label)
         losses = self._function(scores, labels)
         if labels.is_floating_point():
-            return _weighted(losses, weight)
+            return weighted(losses, weight)
         # As in torch, a mean leaves out ignored labels and is over the class weights.
         counts = (labels != self.ignored_label).to(losses.dtype)
         if (of_class := getattr(self._function, "weight", None)) is not None:
             counts = counts * of_class[labels.where(counts > 0, 0)]
-        return Term(_weighted(losses, weight).total, _weighted(counts, weight).total.item())
+        return Term(weighted(losses, weight).total, weighted(counts, weight).total.item())
 
     def _own(self, output: Member, targets: Members, weights: Weights) -> list[Term]:
         outputs = as_tuple(output)
@@ -147,16 +133,16 @@ class Loss:
                     "or row, not their mean or sum."
                 )
             rows = rows_of(targets[0])
-            return [Term(losses * rows if self.is_mean else losses, rows)]
+            return [Term(losses * rows if self.is_mean else losses, rows, from_mean=self.is_mean)]
         terms = as_tuple(losses)
         if not (
             len(terms) in (1, len(targets)) and all(isinstance(t, Tensor) and t.ndim for t in terms)
         ):
             raise InputError(
                 f"The loss returns ({', '.join(type(term).__name__ for term in terms)}). Return "
-                "one tensor, such as the sum of its terms, or each target's losses per element."
+                "one tensor, or each target's losses per element. For named terms, set objective."
             )
-        return list(map(_weighted, terms, weights))
+        return list(map(weighted, terms, weights))
 
     def _spread_out(self, outputs: Members, targets: Members) -> Members:
         names = self._arguments
@@ -168,15 +154,6 @@ class Loss:
         # GaussianNLLLoss, for one, takes (input, target, var).
         at = names.index("target") if len(targets) == 1 and "target" in names else len(outputs)
         return (*outputs[:at], *targets, *outputs[at:])
-
-
-def _weighted(losses: Tensor, weight: Tensor | None) -> Term:
-    if losses.element_size() < 4:
-        losses = losses.float()
-    if weight is None:
-        return Term(losses.sum(), losses.numel())
-    weight = spread(weight, losses.shape)
-    return Term((losses * weight).sum(), weight.sum().item())
 
 
 def _made(given: Any) -> object:

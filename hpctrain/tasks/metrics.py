@@ -1,74 +1,173 @@
-"""Metrics from sums that add up over micro-batches and ranks, and are divided once."""
+"""Metrics, from states that add up over micro-batches and ranks and are read once at the end."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hpctrain.tasks.losses import Term
+from hpctrain.errors import InputError
+from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.moments import Moments
 
+S = TypeVar("S")
+_EPSILON = 1e-7  # under the root of nrmse and vrmse, in squared original units, as in The Well
 
-class Comparison(NamedTuple):
-    """Predicted values or classes, the true ones, and their weights, all of one shape."""
 
-    predicted: Tensor
+class Metric(ABC, Generic[S]):
+    """One way to judge outputs. `S` is what it needs to know of some rows, and can be pickled."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    def of(self, comparison: Comparison) -> S | None:
+        """The state for one micro-batch of one target, or None if the metric does not apply."""
+
+    def merged(self, first: Any, second: S) -> S:
+        """The state for the rows of both. It may change `first`."""
+        first += second
+        return first
+
+    @abstractmethod
+    def values(self, states: Sequence[S]) -> dict[str, float]:
+        """Its numbers by name, over the targets that these states belong to."""
+
+
+class Mean(Metric[np.ndarray]):
+    """A weighted mean. `measure` gives the values and their weights."""
+
+    def __init__(
+        self, name: str, measure: Callable[[Comparison], tuple[Tensor, Tensor] | None]
+    ) -> None:
+        super().__init__(name)
+        self._measure = measure
+
+    def of(self, comparison: Comparison) -> np.ndarray | None:
+        if (measured := self._measure(comparison)) is None:
+            return None
+        values, weights = measured
+        return np.array(
+            [(values.where(weights > 0, 0) * weights).sum().item(), weights.sum().item()]
+        )
+
+    def values(self, states: Sequence[np.ndarray]) -> dict[str, float]:
+        return {self.name: _ratio(*np.sum(states, axis=0).tolist())}
+
+
+class _ErrorSums(NamedTuple):
+    sums: np.ndarray  # of the weights, the absolute errors and the squared errors
+    truth: dict[int, Moments]  # by the number of columns
+
+
+class Errors(Metric[_ErrorSums]):
+    """`rmse`, `mae` and `r2`."""
+
+    def of(self, comparison: Comparison) -> _ErrorSums | None:
+        if (errors := _errors(comparison)) is None:
+            return None
+        true, weights = _widened(comparison.true), comparison.weights
+        sums = [weights, weights * errors, weights * errors**2]
+        # R² measures against each column's mean in a table, and otherwise against one.
+        width = true.shape[1] if true.ndim == 2 else 1
+        truth = {width: _moments(true, weights, width)} if true.numel() else {}
+        return _ErrorSums(np.array([values.sum().item() for values in sums]), truth)
+
+    def merged(self, first: _ErrorSums, second: _ErrorSums) -> _ErrorSums:
+        both = {n: first.truth[n] + second.truth[n] for n in first.truth.keys() & second.truth}
+        return _ErrorSums(first.sums + second.sums, first.truth | second.truth | both)
+
+    def values(self, states: Sequence[_ErrorSums]) -> dict[str, float]:
+        weight, absolute, square = np.sum([state.sums for state in states], axis=0).tolist()
+        spread = sum(float(one.squares.sum()) for state in states for one in state.truth.values())
+        return {
+            "rmse": math.sqrt(_ratio(square, weight)),
+            "mae": _ratio(absolute, weight),
+            "r2": 1 - _ratio(square, spread),
+        }
+
+
+class LargestError(Metric[float]):
+    """NaN stays, so that it shows. Minus infinity stands for no element at all."""
+
+    def of(self, comparison: Comparison) -> float | None:
+        if (errors := _errors(comparison)) is None:
+            return None
+        return float(errors[comparison.weights > 0].numpy().max(initial=-math.inf))
+
+    def merged(self, first: float, second: float) -> float:
+        return float(np.maximum(first, second))
+
+    def values(self, states: Sequence[float]) -> dict[str, float]:
+        largest = reduce(self.merged, states)
+        return {self.name: math.nan if largest < 0 else largest}
+
+
+def is_right(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
+    if comparison.predicted is None or not comparison.are_classes:
+        return None
+    return (comparison.predicted == comparison.true).double(), comparison.weights
+
+
+def error_over_size(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
+    """For `nrmse`: each frame's RMSE, over the root of its target's mean square."""
+    if (frames := _Frames.of(comparison)) is None:
+        return None
+    return frames.relative_to(frames.mean(frames.true.abs() ** 2)), frame_weights(frames.weights)
+
+
+def error_over_deviation(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
+    """For `vrmse`: each frame's RMSE, over its target's deviation, with n - 1."""
+    if (frames := _Frames.of(comparison)) is None:
+        return None
+    true, weights = frames.true, frames.weights
+    if true.shape[1] < 2:
+        raise InputError("vrmse needs several values in each row of a target. Use nrmse or r2.")
+    squares = frames.mean((true - frames.mean(true)[:, None]).abs() ** 2)
+    variance = squares / (1 - weights.square().sum(1) / weights.sum(1).square())
+    return frames.relative_to(variance), frame_weights(weights) * ((weights > 0).sum(1) > 1)
+
+
+def frame_weights(weights: Tensor) -> Tensor:
+    """From [frames, points]. Missing points make a frame no lighter, unless all are."""
+    return weights.sum(1) / (weights > 0).sum(1).clamp(min=1)
+
+
+class _Frames(NamedTuple):
+    """Each of shape [frames, points]."""
+
+    errors: Tensor
     true: Tensor
     weights: Tensor
-    are_classes: bool
+
+    @classmethod
+    def of(cls, comparison: Comparison) -> "_Frames | None":
+        if (errors := _errors(comparison)) is None:
+            return None
+        points = math.prod(errors.shape[comparison.frame_axes :])
+        members = errors, _widened(comparison.true), comparison.weights
+        return cls(*(member.reshape(-1, points) for member in members))
+
+    def mean(self, values: Tensor) -> Tensor:
+        return (values * self.weights).sum(1) / self.weights.sum(1)
+
+    def relative_to(self, squares: Tensor) -> Tensor:
+        return (self.mean(self.errors**2) / (squares + _EPSILON)).sqrt()
 
 
-@dataclass
-class Tally:
-    """What a pass over some rows has found so far."""
+def _errors(comparison: Comparison) -> Tensor | None:
+    """Their sizes, if the comparison is of values."""
+    if comparison.are_classes or comparison.predicted is None:
+        return None
+    return (_widened(comparison.predicted) - _widened(comparison.true)).abs()
 
-    sums: dict[str, float] = field(default_factory=lambda: defaultdict(int))
-    truth: dict[tuple[str, int], Moments] = field(default_factory=dict)  # by target and width
 
-    def count(self, rows: int, loss: Term, comparisons: dict[str, Comparison]) -> None:
-        """Take in one micro-batch."""
-        self._add_sums({"rows": rows, "loss": loss.total.item(), "weight": loss.weight})
-        for name, (predicted, true, weights, are_classes) in comparisons.items():
-            if are_classes:
-                found = {"labelled": weights, "right": weights * (predicted == true)}
-            else:
-                true = true.to(torch.complex128 if true.is_complex() else torch.float64)
-                errors = (predicted.to(true.dtype) - true).abs()
-                found = {"compared": weights, "absolute": weights * errors}
-                found["square"] = weights * errors**2
-                # R² measures against each column's mean in a table, and otherwise against one.
-                width = true.shape[1] if true.ndim == 2 else 1
-                self._add_truth((name, width), _moments(true, weights, width))
-            self._add_sums({key: values.sum().item() for key, values in found.items()})
-
-    def merge(self, other: "Tally") -> None:
-        self._add_sums(other.sums)
-        for key, moments in other.truth.items():
-            self._add_truth(key, moments)
-
-    def scores(self, loss_is_mean: bool) -> dict[str, float]:
-        """`loss` and `rows`, then `rmse`, `mae` and `r2`, or `accuracy`."""
-        sums = self.sums
-        loss = _ratio(sums["loss"], sums["weight"] if loss_is_mean else 1)
-        scores = {"loss": loss, "rows": sums["rows"]}
-        if "labelled" in sums:
-            scores["accuracy"] = _ratio(sums["right"], sums["labelled"])
-        if "compared" in sums:
-            spread_of_truth = sum(float(moments.squares.sum()) for moments in self.truth.values())
-            scores["rmse"] = math.sqrt(_ratio(sums["square"], sums["compared"]))
-            scores["mae"] = _ratio(sums["absolute"], sums["compared"])
-            scores["r2"] = 1 - _ratio(sums["square"], spread_of_truth)
-        return scores
-
-    def _add_sums(self, sums: dict[str, float]) -> None:
-        for key, value in sums.items():
-            self.sums[key] += value
-
-    def _add_truth(self, key: tuple[str, int], moments: Moments) -> None:
-        self.truth[key] = self.truth[key] + moments if key in self.truth else moments
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
 def _moments(true: Tensor, weights: Tensor, width: int) -> Moments:

@@ -1,6 +1,7 @@
 """This rank's gradient sums for one step, left with the exchange."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,13 +10,17 @@ from torch.optim import Optimizer
 
 from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.structures import map_nested
 from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import as_tuple
+from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import parameters_of
-from hpctrain.tasks.losses import Loss, pooled
-from hpctrain.tasks.task import Shortcut, Task, TaskResult
+from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.task import Moment, Shortcut, Task, TaskResult
+from hpctrain.tasks.terms import pooled, sums_of
 from hpctrain.train import hooks
+from hpctrain.train.balance import Balance, require_as_counted
 
 
 class Followers(NamedTuple):
@@ -32,7 +37,9 @@ class Followers(NamedTuple):
 class Backpropagation:
     """Runs the task on a step's micro-batches, and gives each optimizer what it needs.
 
-    `is_exposed` says whether any code of the user's can reach the model and change it.
+    Args:
+        is_exposed: Whether any code of the user's can reach the model and change it.
+        seed: Sets the global generators for a step, as far as the task needs them.
     """
 
     def __init__(
@@ -41,8 +48,11 @@ class Backpropagation:
         followers: Sequence[Followers],
         gathered: Sequence[GatheredAdapter],
         exchange: GradientExchange,
+        balance: Balance,
         is_exposed: bool,
+        seed: Callable[[Moment], None],
     ) -> None:
+        self._balance, self._seed = balance, seed
         self._task, self._followers, self._exchange = task, followers, exchange
         self._filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
         self._first_order = [adapter for adapter in gathered if adapter not in self._filters]
@@ -60,8 +70,11 @@ class Backpropagation:
         self._averaged = [parameter for one in averaged for parameter in parameters_of(one)]
         self._may_have_shortcut = self._has_one_backward and not self._first_order
 
-    def __call__(self, batches: list[MicroBatch], scale: float) -> tuple[float, float]:
+    def __call__(
+        self, batches: list[MicroBatch], moment: Moment, scale: float
+    ) -> tuple[float, float]:
         """The sums of the loss and of its weights. The gradients are `scale` times too large."""
+        self._seed(moment)
         if self._is_exposed:
             self._hooked = hooks.with_hooks(self._averaged)
             if self._shortcut and not self._shortcut.is_current():
@@ -73,9 +86,9 @@ class Backpropagation:
             self._exchange.count_as_written()
             return sums
         if not self._hooked:
-            return self._through_autograd(batches, scale)
+            return self._through_autograd(batches, moment, scale)
         with hooks.held_back(self._hooked):
-            return self._through_autograd(batches, scale)
+            return self._through_autograd(batches, moment, scale)
 
     def run_hooks(self, divisor: float) -> None:
         """After the exchange. The global gradients are `divisor` times too large."""
@@ -85,14 +98,14 @@ class Backpropagation:
                 gradient = (sums[parameter] / divisor).to(parameter)
                 sums[parameter].copy_(hooks.after_hooks(parameter, gradient)).mul_(divisor)
 
-    def _through_autograd(self, batches: list[MicroBatch], scale: float) -> tuple[float, float]:
+    def _through_autograd(
+        self, batches: list[MicroBatch], moment: Moment, scale: float
+    ) -> tuple[float, float]:
         self._exchange.start()
         loss = weight = 0.0
         with torch.enable_grad():
-            for batch in batches:
-                self._task.forward.scaled.note_inputs(batch.inputs)
-                result = self._task.run(batch)
-                term = pooled(result.terms.values())
+            for result in self._results(batches, moment):
+                term = self._balance.combined(result.terms)
                 self._backward(result, term.total, scale)
                 loss += term.total.item()
                 weight += term.weight
@@ -102,12 +115,55 @@ class Backpropagation:
         self._exchange.collect()
         return loss, weight
 
+    def _results(self, batches: list[MicroBatch], moment: Moment) -> Iterator[TaskResult]:
+        """One at a time. Where the ranks must meet, they have before the first is given."""
+        run, balance = partial(self._run, moment=moment), self._balance
+        if not balance.needs_meeting:
+            yield from map(run, batches)
+        elif len(batches) < 2:
+            results = list(map(run, batches))
+            balance.meet([sums_of(result.terms) for result in results])
+            yield from results
+        else:
+            yield from self._counted_first(batches, moment)
+
+    def _counted_first(self, batches: list[MicroBatch], moment: Moment) -> Iterator[TaskResult]:
+        """All graphs at once may not fit in memory, so each is made twice. One term needs none."""
+        model = self._task.forward.scaled.model
+        buffers = copy_buffers(model)
+        copies = (batch.map(partial(map_nested, Tensor.clone)) for batch in batches)
+        first = self._run(next(copies), moment)
+        counted = [sums_of(first.terms)]
+        if len(first.terms) == 1:
+            self._balance.meet(counted)
+            yield first
+            yield from (self._run(batch, moment) for batch in batches[1:])
+            return
+        del first
+        counted += [sums_of(self._run(batch, moment).terms) for batch in copies]
+        self._balance.meet(counted)
+        set_buffers(model, buffers)
+        self._seed(moment)
+        for batch, sums in zip(batches, counted, strict=True):
+            result = self._run(batch, moment)
+            require_as_counted(result.terms, sums)
+            yield result
+            del result
+
+    def _run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
+        scaled = self._task.forward.scaled
+        if not scaled.columns:
+            scaled.note_inputs(self._task.model_inputs(batch))
+        result = self._task.run(batch, moment)
+        self._balance.check(result)
+        return result
+
     def _backward(self, result: TaskResult, total: Tensor, scale: float) -> None:
         if self._has_one_backward:
             if total.requires_grad:
                 (total if scale == 1 else total * scale).backward()
             return
-        _, output, targets, weights = result
+        output, targets, weights = result.output, result.targets, result.weights
         for adapter in self._filters:
             shares = [
                 torch.ones_like(target) if weight is None else spread(weight, target.shape)

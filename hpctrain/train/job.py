@@ -8,9 +8,11 @@ from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.optim.schedule import Schedule
+from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
+from hpctrain.train.average import MovingAverage
 from hpctrain.train.best import InMemory
-from hpctrain.train.policies import InterruptPolicy, StopPolicy
+from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 from hpctrain.train.progress import Progress, Record
 from hpctrain.train.replicas import Replicas
 from hpctrain.train.step import Stepper
@@ -44,7 +46,8 @@ class Job:
 
     Attributes:
         optimizer_names: For the header.
-        seed: For the model's random draws. None if it makes none.
+        seed: For the task's random draws. None if it makes none.
+        metrics: Those that were asked for.
         best: Where the best weights go, if they are wanted.
     """
 
@@ -57,6 +60,9 @@ class Job:
     schedule: Schedule
     replicas: Replicas
     callbacks: CallbackTimes
+    average: MovingAverage | None
+    metrics: Metrics
+    monitor: Monitor
     stopping: StopPolicy
     interrupts: InterruptPolicy
     seed: int | None
@@ -83,6 +89,7 @@ class Job:
             "optimizers": [optimizer.state_dict() for optimizer in self.stepper.optimizers],
             "schedule": self.schedule.state_dict(),
             "loss_scale": asdict(self.stepper.scale),
+            "average": self.average.named() if self.average else None,
             "best": self.best.weights() if self.best else None,
         }
 
@@ -104,5 +111,7 @@ class Job:
             optimizer.load_state_dict(state)
         self.schedule.load_state_dict(saved["schedule"])
         vars(self.stepper.scale).update(saved["loss_scale"])
+        if self.average:
+            self.average.load(saved["average"])
         if self.best and saved["best"] and self.group.rank == 0:
             self.best.keep(saved["best"])

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from time import perf_counter
 
-from hpctrain.cluster import signals
 from hpctrain.errors import InputError, RunError
-from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.randomness import seed_place
 from hpctrain.log import logger
 from hpctrain.models.state import weights_of
-from hpctrain.train.evaluation import evaluate
+from hpctrain.tasks.task import Moment
+from hpctrain.tasks.terms import add_sums
 from hpctrain.train.job import Job, Observer
+from hpctrain.train.measuring import measure, rehearse_validation
 from hpctrain.train.policies import Requests
-from hpctrain.train.progress import Progress, Record
+from hpctrain.train.progress import Progress
 from hpctrain.train.step import Outcome
 
 _WARNINGS_PER_EPOCH = 3
@@ -44,21 +43,19 @@ def _train_epoch(
     step_observers = [observer for observer in observers if observer.watches_steps]
     started = perf_counter() - progress.seconds
 
-    def seed_model() -> None:
-        if job.seed is not None:
-            seed_place(job.seed, "model", progress.step, job.group.rank)
-
     steps = loader.steps(progress.epoch, progress.epoch_step)
     steps_left = range(progress.epoch_step, loader.steps_per_epoch or 0)
     for _ in steps_left if loader.in_lockstep else count():
         lr = stepper.lr if step_observers else math.nan
-        outcome = stepper.step(steps, seed_model, job.interrupts.requests)
+        moment = Moment(progress.epoch, progress.step + 1)
+        outcome = stepper.step(steps, moment, job.interrupts.requests)
         if outcome is None:
             break
         sums = outcome.sums
         _count(job, outcome)
         if progress.step == first_step:
             job.replicas.settle_first_step()
+            rehearse_validation(job)
         progress.seconds = perf_counter() - started
         if outcome.gradient_norm is not None:
             loss = sums.loss / sums.weight if job.task.loss.is_mean else sums.loss
@@ -96,8 +93,7 @@ def _count(job: Job, outcome: Outcome) -> None:
     if outcome.gradient_norm is not None and outcome.sums.has_gradients:
         progress.updates += 1
     if outcome.fault is None:
-        progress.loss += outcome.sums.loss
-        progress.weight += outcome.sums.weight
+        add_sums(progress.terms, outcome.terms)
         return
     event = f"At step {progress.step}, in epoch {progress.epoch}, {outcome.fault}."
     if not job.skips_nonfinite:
@@ -118,66 +114,30 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
     if not progress.updates and progress.epoch == 1 and rank == 0:
         logger.warning(f"Epoch 1 made no update, since {_why_no_update(progress)}.")
     job.stepper.set_mode(training=False)
-    if (record := _measure(job)) is None:  # a resumed run measures again
+    with job.average.in_use() if job.average else nullcontext():
+        record = measure(job)
+        watched = record[job.monitor.key] if record else math.nan
+        is_best = job.monitor.is_best(watched, progress)
+        if is_best and job.best and rank == 0:
+            job.best.keep(
+                weights_of(job.scaled.model)
+            )  # before a callback changes what was measured
+    if record is None:  # a resumed run measures again
         job.stepper.set_mode(training=True)
         everyone = job.group.allgather(job.interrupts.requests())
         return Requests(any(r.end for r in everyone), any(r.requeue for r in everyone))
-    watched = record["valid_loss" if job.valid else "train_loss"]
-    if watched < progress.best_loss and job.best and rank == 0:
-        job.best.keep(weights_of(job.scaled.model))  # before a callback changes what was measured
     with _relaying(job, job.callbacks.epochs):
         for observer in observers:
             observer.epoch(record)
     job.stepper.set_mode(training=True)
     job.schedule.after_epoch(watched)
-    progress.close_epoch(record, watched)
+    progress.close_epoch(record, watched if is_best else None)
     return None
 
 
 def _why_no_update(progress: Progress) -> str:
     if progress.skipped == progress.epoch_step:
         return "no step had a finite loss and gradient. Look for NaN in the data"
-    if not progress.weight:
+    if not any(sums.weight for sums in progress.terms.values()):
         return "all its weights are 0, or all its targets are missing"
     return "no parameter had a finite gradient. See that the output is not detached"
-
-
-def _measure(job: Job) -> Record | None:
-    """The epoch's record, or None if a signal came first."""
-    progress, started = job.progress, perf_counter()
-    loss, valid = progress.loss, {"loss": math.nan}
-    if job.task.loss.is_mean:
-        loss /= progress.weight or math.nan
-    if job.max_n:
-        if (scores := _score(job, "train", job.train, job.max_n)) is None:
-            return None
-        loss = scores["loss"]
-    if job.valid:
-        if (scores := _score(job, "valid", job.valid, None)) is None:
-            return None
-        valid = scores
-    first = progress.history[0]["train_loss"] if progress.history else loss
-    return {
-        "epoch": progress.epoch,
-        "step": progress.step,
-        "rows": progress.rows,
-        "train_loss": loss,
-        "rel_loss": loss / first if first else 0.0,
-        **{f"valid_{name}": value for name, value in valid.items()},
-        "lr": job.stepper.lr,
-        "skipped": progress.skipped,
-        "seconds": progress.seconds + perf_counter() - started,
-        "rows_per_second": progress.rows / progress.seconds,
-    }
-
-
-def _score(job: Job, name: str, loader: Loader, most: int | None) -> dict[str, float] | None:
-    if job.seed is not None:
-        seed_place(job.seed, "validation", job.group.rank)
-    scores = evaluate(job.task, loader, job.group, most, lambda: signals.received)
-    if scores and not (math.isfinite(scores["loss"]) or job.skips_nonfinite):
-        raise RunError(
-            f"After epoch {job.progress.epoch}, the loss on the {name} data is {scores['loss']}. "
-            "Look for NaN in it, or set nan_as_missing if targets are missing."
-        )
-    return scores

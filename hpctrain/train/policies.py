@@ -9,6 +9,18 @@ from hpctrain.cluster import signals
 from hpctrain.train.progress import Progress
 
 
+class Monitor(NamedTuple):
+    """The number of an epoch's record by which epochs are compared. `is_chosen` by the user."""
+
+    key: str
+    more_is_better: bool = False
+    is_chosen: bool = False
+
+    def is_best(self, value: float, progress: Progress) -> bool:
+        sign = -1 if self.more_is_better else 1
+        return sign * value < (sign * progress.best_loss if progress.best_epoch else math.inf)
+
+
 @dataclass(frozen=True)
 class StopPolicy:
     """Decides between epochs, from the history that all ranks share."""

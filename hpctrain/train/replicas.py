@@ -19,11 +19,14 @@ from hpctrain.errors import RunError, listing
 from hpctrain.log import logger
 from hpctrain.models.state import saved_buffers, set_buffer
 from hpctrain.optim.averaged import parameters_of
+from hpctrain.train.average import MovingAverage
 from hpctrain.train.edits import Edits, Objects
 
 # Ranks with other processors or thread counts may round an update differently. Gaps up to so
 # many roundings of a parameter's largest value, and never more than this share of it, are closed.
 _ROUNDINGS, _LARGEST_SHARE = 256, 1e-4
+
+_Form = tuple[torch.Size, torch.dtype, bool]  # the last says whether the parameter is trained
 
 
 def start_alike(group: Group, module: nn.Module) -> None:
@@ -35,11 +38,16 @@ def start_alike(group: Group, module: nn.Module) -> None:
 
 
 class Replicas:
-    """`modules` has the model under the prefix "", and what else is trained. All is collective."""
+    """`modules` has the model under the prefix "", and what else is trained."""
 
     def __init__(
-        self, group: Group, modules: Mapping[str, nn.Module], optimizers: Sequence[Optimizer]
+        self,
+        group: Group,
+        modules: Mapping[str, nn.Module],
+        optimizers: Sequence[Optimizer],
+        average: MovingAverage | None,
     ) -> None:
+        self._average = average
         self._group, self._modules, self._optimizers = group, modules, optimizers
         self._unsent: set[str] = set()
 
@@ -73,10 +81,18 @@ class Replicas:
             )
 
     @contextmanager
+    def editing(self) -> Iterator[None]:
+        """For changes that every rank makes by itself. Alone among these, it is not collective."""
+        parameters = self.named_parameters()
+        forms = _forms(parameters)
+        yield
+        self._adopt_replacements(parameters, forms)
+
+    @contextmanager
     def relaying(self) -> Iterator[None]:
         """What rank 0 does to the modules and optimizers inside is done on all ranks."""
         group, parameters = self._group, self.named_parameters()
-        forms = {name: (p.shape, p.dtype, p.requires_grad) for name, p in parameters.items()}
+        forms = _forms(parameters)
         objects = (
             Objects(list(self._modules.values()), self._optimizers) if group.size > 1 else None
         )
@@ -94,7 +110,7 @@ class Replicas:
     def _adopt_replacements(
         self,
         known: Mapping[str, nn.Parameter],
-        forms: Mapping[str, tuple[torch.Size, torch.dtype, bool]],
+        forms: Mapping[str, _Form],
     ) -> None:
         """The optimizers hold the old objects, so those take the values and places of new ones."""
         held = {parameter for one in self._optimizers for parameter in parameters_of(one)}
@@ -132,9 +148,10 @@ class Replicas:
 
     def _realign(self) -> list[str]:
         """Give all ranks rank 0's parameters, and name those that differed beyond rounding."""
-        group, parameters = self._group, self.named_parameters()
-        if group.size == 1:
+        if (group := self._group).size == 1:
             return []
+        averages = self._average.named().items() if self._average else ()
+        parameters = {**self.named_parameters(), **{f"{n} (average)": v for n, v in averages}}
         mine = {name: digest(parameter) for name, parameter in parameters.items()}
         first = group.bcast(mine)
         differing = group.allgather([name for name in first if mine.get(name) != first[name]])
@@ -146,6 +163,10 @@ class Replicas:
                 far_apart.append(name)
             ours.copy_(theirs)
         return far_apart
+
+
+def _forms(parameters: Mapping[str, Tensor]) -> dict[str, _Form]:
+    return {name: (p.shape, p.dtype, p.requires_grad) for name, p in parameters.items()}
 
 
 def _share_buffers(group: Group, module: nn.Module) -> None:

@@ -14,8 +14,11 @@ from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.distributed.group import Group
 from hpctrain.errors import listing
 from hpctrain.loaders.micro_batch import Steps
-from hpctrain.models.state import set_buffer
+from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.optim.adapter import GatheredAdapter
+from hpctrain.tasks.task import Moment
+from hpctrain.tasks.terms import Sums
+from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation
 from hpctrain.train.policies import Requests
 
@@ -39,6 +42,7 @@ class Outcome(NamedTuple):
     """The same on all ranks."""
 
     sums: StepStats
+    terms: dict[str, Sums]
     gradient_norm: float | None = None  # before clipping, and None if there was no update
     fault: str | None = None  # what was not finite, and where
 
@@ -72,20 +76,28 @@ class LossScale:
 
 
 class Stepper:
-    """Takes a run's steps. The buffers of `guarded`, such as BatchNorm's, survive a skipped one."""
+    """Takes a run's steps.
+
+    Args:
+        guarded: The module whose buffers, such as BatchNorm's, survive a skipped step.
+        after_update: Called in this order, once the optimizers have stepped.
+    """
 
     def __init__(
         self,
         group: Group,
         differentiate: Backpropagation,
         exchange: GradientExchange,
+        balance: Balance,
         optimizers: Sequence[Optimizer],
         *,
         is_mean: bool,
         clip_grad: float | None,
         scale: LossScale,
         guarded: nn.Module | None,
+        after_update: Sequence[Callable[[Moment], None]],
     ) -> None:
+        self.balance, self._after_update = balance, after_update
         self.optimizers, self.scale, self.clock = optimizers, scale, Clock()
         self._group, self._differentiate, self._exchange = group, differentiate, exchange
         self._is_mean, self._clip_grad, self._guarded = is_mean, clip_grad, guarded
@@ -109,21 +121,21 @@ class Stepper:
                 switch()
 
     def step(
-        self, steps: Steps, before_forward: Callable[[], None], requests: Callable[[], Requests]
+        self, steps: Steps, moment: Moment, requests: Callable[[], Requests]
     ) -> Outcome | None:
         """None when the data of every rank has ended. An error on one rank is raised on all."""
         started = read = perf_counter()
         error, batches = None, None
         loss = weight = 0.0
-        guarded = self._guarded
-        kept = {} if guarded is None else {n: b.clone() for n, b in guarded.named_buffers()}
+        kept = {} if self._guarded is None else copy_buffers(self._guarded)
+        self.balance.start()
         try:
             batches = next(steps, None)
             read = perf_counter()
-            before_forward()
-            loss, weight = self._differentiate(batches or [], self.scale.value)
+            loss, weight = self._differentiate(batches or [], moment, self.scale.value)
         except (Exception, SystemExit) as caught:
             error = caught
+            self.balance.abandon()
             self._exchange.abandon()
         rows = sum([batch.rows for batch in batches or ()])
         has_data, has_failed = batches is not None, error is not None
@@ -149,18 +161,19 @@ class Stepper:
         if sums.has_bad_rows or not math.isfinite(norm_of_sum + sums.loss):
             is_overflow = math.isfinite(sums.loss) and self.scale.can_shrink()
             fault = None if is_overflow else self._fault(mine.loss)
-            for name, before in kept.items():
-                assert guarded is not None
-                set_buffer(guarded, name, before)
+            if self._guarded is not None:
+                set_buffers(self._guarded, kept)
         elif sums.weight:
             gradient_norm = self._update(norm_of_sum, divisor, sums.weight)
+            for action in self._after_update:
+                action(moment)
         for adapter in self._gathered:
             adapter.discard()
 
         self.clock.reading += read - started
         self.clock.exchanging += exchanged - computed
         self.clock.computing += computed - read + perf_counter() - exchanged
-        return Outcome(sums, gradient_norm, fault)
+        return Outcome(sums, self.balance.terms(sums.loss, sums.weight), gradient_norm, fault)
 
     def _update(self, norm_of_sum: float, divisor: float, weight: float) -> float:
         norm = norm_of_sum / divisor
@@ -178,5 +191,7 @@ class Stepper:
     def _fault(self, my_loss: float) -> str:
         losses = self._group.allgather(my_loss)
         if ranks := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]:
-            return f"the loss is {losses[ranks[0]]} on rank {listing(ranks)}"
+            terms = self.balance.not_finite()
+            which = f", in {listing(terms)}" if terms else ""
+            return f"the loss is {losses[ranks[0]]} on rank {listing(ranks)}{which}"
         return "the gradient is not finite"

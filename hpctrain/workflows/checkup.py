@@ -27,6 +27,8 @@ from hpctrain.runs import lease
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
 from hpctrain.settings.run_spec import RunSpec
+from hpctrain.tasks.task import Moment
+from hpctrain.train.measuring import rehearse_validation
 from hpctrain.train.policies import Requests
 from hpctrain.units import format_duration, format_size, parse_size
 from hpctrain.workflows.summary import versions
@@ -170,8 +172,9 @@ class _Rehearsal:
             if number % per_epoch == 0:
                 rows = job.train.steps(1 + number // per_epoch, 0)
             started = time.perf_counter()
+            moment = Moment(1 + number // per_epoch, 1 + number)
             outcome = job.stepper.step(
-                rows, lambda: None, lambda: Requests(end=time.monotonic() > deadline)
+                rows, moment, lambda: Requests(end=time.monotonic() > deadline)
             )
             seconds.append(time.perf_counter() - started)
             assert outcome
@@ -181,6 +184,7 @@ class _Rehearsal:
                 )
             if outcome.sums.end or len(seconds) == _MOST_STEPS:
                 break
+        rehearse_validation(job)
         warm = seconds[len(seconds) // 4 :]
         self._step_seconds = self._group.bcast(sum(warm) / len(warm))
         return f"{len(seconds)} ran, in {self._step_seconds * 1e3:.3g} ms each"

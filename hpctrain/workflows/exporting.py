@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from hpctrain import atomic
 from hpctrain._comm import Alone
 from hpctrain._torch_compat import map_tensors, uncompiled
-from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_lengths
+from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_shapes
 from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.models import dtype_of, in_dtype, setting_for
 from hpctrain.errors import InputError
@@ -93,8 +93,8 @@ def export(
     trained = setting_for(dtype_of(scaled.model))
     dtype = dtype or trained
     coarser = min(dtype, trained)
-    # Both models must see the same numbers, which the file's type and the model's must hold.
-    rounding = Conversion(getattr(torch, coarser))
+    # A file in the model's own type is held only to the digits that this type has.
+    rounding = Conversion(getattr(torch, trained))
     inputs = _converted(
         examples.inputs, rounding.for_model(scaled) if dtype == "float64" else rounding
     )
@@ -327,9 +327,7 @@ def example_rows(scaled: ScaledModel, settings: Settings, paths: list[str] | Non
 
 def _read(scaled: ScaledModel, settings: Settings, paths: list[str]) -> tuple[Tensor, ...]:
     roles = inputs_of(settings, scaled)
-    data = open_shards(
-        paths, settings, roles, Alone(), pad_to=trained_lengths(settings, roles, scaled)
-    )
+    data = open_shards(paths, settings, roles, Alone(), pad_to=trained_shapes(roles, scaled))
     if not len(data):
         raise InputError("The data has no rows to take examples from.")
     batch = next(iter(data.subset(0, _ROWS).batches(_ROWS, shuffle=False)))

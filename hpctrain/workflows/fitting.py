@@ -158,7 +158,8 @@ class _Run:
         comparison = None
         if self._settings.out and self._settings.report:
             try:
-                sample = sample_predictions(job.task, job.valid or job.train, job.group)
+                loader, reached = job.valid or job.train, job.progress.reached
+                sample = sample_predictions(job.task, loader, job.group, reached)
                 comparison = {"data": "validation" if job.valid else "training", **sample}
             except Exception as error:
                 if self.writer:
@@ -169,7 +170,7 @@ class _Run:
                 self.writer.save_model(job, comparison)
                 self.writer.end("finished", summary)
             if self._group.rank == 0:
-                console.print_close(summary)
+                console.print_close(summary, job.monitor)
 
         self._group.run_on_all(close)
 
@@ -184,7 +185,9 @@ class _Run:
 
 
 def _take_final_weights(job: Job) -> None:
-    """Those that were validated: an optimizer's for evaluation, or the best of them."""
+    """Those that were validated: an optimizer's for evaluation, an average, or the best."""
     job.stepper.set_mode(training=False)
+    if job.average:
+        job.average.put_in()
     if job.best and (weights := broadcast(job.group, job.group.run_on_all(job.best.weights))):
         load_weights(job.scaled.model, weights)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from hpctrain.callbacks import TensorBoard
+from hpctrain.callbacks import TensorBoard, write_other_scores
 from hpctrain.report.console import EpochLines, TimeLeft
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.train.job import Job, Observer
@@ -32,6 +32,8 @@ class _Callbacks(Observer):
             )
             with job.task.forward.evaluating():
                 callback(*numbers, job.scaled.plain, (batch.as_batch() for batch in batches))
+            if isinstance(callback, TensorBoard):
+                write_other_scores(callback, record)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) 
 def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Loader:
     """Collective."""
     roles = FieldRoles(tuple(spec.settings.inputs))
-    if are_paths(data):
+    if are_paths(data) or (spec.settings.objective and len(scaled.columns) < len(roles.inputs)):
         roles = inputs_of(spec.settings, scaled)
     elif len(scaled.columns) > len(roles.inputs):  # trained on a tuple of unnamed inputs
         roles = FieldRoles(tuple(f"input {number}" for number in range(len(scaled.columns))))

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from hpctrain import atomic
-from hpctrain.builders.fields import inputs_of, open_shards, trained_lengths
+from hpctrain.builders.fields import inputs_of, open_shards, trained_shapes
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset
 from hpctrain.data.sizing import share
@@ -55,7 +55,9 @@ def predict_to_file(
     data, ids = _open(paths, settings, scaled, group, ids)
     if not len(data):
         raise InputError("The data has no rows to predict.")
-    loader = loader_of(spec, runtime, scaled, data.subset(0, len(data), settings.inputs))
+    loader = loader_of(
+        spec, runtime, scaled, data.subset(0, len(data), inputs_of(settings, scaled).inputs)
+    )
     # A round is in memory several times over: as computed, as sent, as received and as joined.
     round_bytes = min(_BYTES_PER_ROUND, parse_size(settings.memory_budget) // 16)
     # Ranks that have finished wait for each round, and must not take the others for stalled.
@@ -85,8 +87,8 @@ def _open(
     roles = inputs_of(settings, scaled)
 
     def opened(*extra: str) -> ShardedDataset:
-        lengths = trained_lengths(settings, roles, scaled)
-        return open_shards(paths, settings, roles, group, *extra, pad_to=lengths)
+        shapes = trained_shapes(roles, scaled)
+        return open_shards(paths, settings, roles, group, *extra, pad_to=shapes)
 
     if ids == "none" or (
         not ids and (settings.window or not group.run_on_root(lambda: _has_ids(paths)))

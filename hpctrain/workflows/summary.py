@@ -50,6 +50,7 @@ def standing(job: Job) -> State:
         "kept_epoch": kept,
         **scores,
         "best_epoch": progress.best_epoch,
+        "monitor": job.monitor.key,
         "best_loss": progress.best_loss,
         "train_seconds": seconds,
         "rows_per_second": rows / seconds if seconds else None,

@@ -1,0 +1,41 @@
+"""A DeepChem model as the settings that it stands for."""
+
+from collections.abc import Mapping
+
+from hpctrain.errors import InputError
+from hpctrain.models.deepchem import DeepChemModel, is_of_deepchem
+from hpctrain.settings.checking import overlaid
+from hpctrain.settings.schema import Settings
+from hpctrain.settings.values import is_object
+
+_ITS_OWN = ("loss", "objective", "loss_weights", "reduction", "standardize", "nan_as_missing")
+
+
+def with_deepchem_model(given: Mapping[str, object]) -> Mapping[str, object]:
+    """A TorchModel gives the module and the objective, and the defaults for the optimizer."""
+    if not is_of_deepchem(given["model"], "TorchModel"):
+        return given
+    model = DeepChemModel(given["model"])
+    # A saved run names the objects that it was given, and these take their places.
+    given = {name: value for name, value in given.items() if not is_object(value)}
+
+    def is_changed(name: str) -> bool:
+        return given.get(name) not in (None, False, Settings.model_fields[name].default)
+
+    for name in filter(is_changed, _ITS_OWN):
+        raise InputError(
+            f"A DeepChem model prepares its batches and has its loss, so {name} cannot be set. To "
+            "train its module in another way, give that: .model."
+        )
+    own: dict[str, object] = {"batch_size": model.batch_size}
+    if not (given.get("optimizer") or given.get("optimizer_file")):
+        if is_changed("lr"):
+            raise InputError(
+                "A DeepChem model's optimizer has its own rate. Give the model learning_rate, or "
+                "set optimizer as well as lr."
+            )
+        own["optimizer"] = model.optimizer
+        if model.scheduler and not given.get("schedule"):
+            own |= {"schedule": model.scheduler, "batch_step": True}
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return overlaid(own, chosen | {"model": model.module, "objective": model})

@@ -1,0 +1,119 @@
+"""From a task and its optimizers to the object that takes a step."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from hpctrain.builders.optimizers import Assigned
+from hpctrain.builders.tasks import make_loss
+from hpctrain.distributed.backends import Backend
+from hpctrain.distributed.exchange import FlatExchange
+from hpctrain.errors import InputError
+from hpctrain.loaders.loader import Batching
+from hpctrain.loaders.randomness import seed_place
+from hpctrain.optim.adapter import GatheredAdapter
+from hpctrain.settings.schema import Settings
+from hpctrain.tasks.task import Moment, Task
+from hpctrain.train.average import MovingAverage
+from hpctrain.train.balance import Balance
+from hpctrain.train.gradients import Backpropagation, Followers
+from hpctrain.train.replicas import Replicas
+from hpctrain.train.step import LossScale, Stepper, StepStats
+
+Action = Callable[[Moment], None]
+
+
+def build_stepper(
+    settings: Settings,
+    task: Task,
+    assigned: Sequence[Assigned],
+    backend: Backend,
+    batching: Batching,
+    *,
+    is_exposed: bool,
+    after_update: Sequence[Action],
+) -> Stepper:
+    """`is_exposed` says whether any code of the user's can reach the model. Collective."""
+    group, optimizers = backend.group, [one.optimizer for one in assigned]
+    gathered = [optimizer for optimizer in optimizers if isinstance(optimizer, GatheredAdapter)]
+    filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
+    if filters:
+        _require_filterable(settings, task, only_filters=len(filters) == len(optimizers))
+    followers = _followers(settings, task, [a for a in assigned if a.optimizer not in filters])
+    parameters = [parameter for some in followers for parameter in some.parameters]
+    exchange = FlatExchange(parameters, backend, len(StepStats._fields))
+    balance = Balance(group, task, is_split=batching.working > 1 or batching.step_freq > 1)
+
+    def seed(moment: Moment) -> None:
+        if task.draws_random_numbers:
+            seed_place(settings.seed, "model", moment.step - 1, group.rank)
+
+    return Stepper(
+        group,
+        Backpropagation(task, followers, gathered, exchange, balance, is_exposed, seed),
+        exchange,
+        balance,
+        optimizers,
+        is_mean=task.loss.is_mean,
+        clip_grad=settings.clip_grad,
+        scale=LossScale(2.0**10, adapts=True) if settings.precision == "float16" else LossScale(),
+        guarded=task.forward.scaled.model if settings.on_nonfinite == "skip" else None,
+        after_update=after_update,
+    )
+
+
+def actions_after_update(
+    function: Callable[[torch.nn.Module], object] | None,
+    model: torch.nn.Module,
+    replicas: Replicas,
+    average: MovingAverage | None,
+    seed: int,
+) -> list[Action]:
+    """The user's function, which draws the same random numbers on all ranks, and the average."""
+    actions: list[Action] = []
+    if function is not None:
+        actions.append(partial(_edit, function, model, replicas, seed))
+    if average is not None:
+        actions.append(lambda _: average.update())
+    return actions
+
+
+def _edit(
+    function: Callable[[torch.nn.Module], object],
+    model: torch.nn.Module,
+    replicas: Replicas,
+    seed: int,
+    moment: Moment,
+) -> None:
+    seed_place(seed, "after_update", moment.step)
+    with replicas.editing(), torch.no_grad():
+        function(model)
+
+
+def _require_filterable(settings: Settings, task: Task, only_filters: bool) -> None:
+    if task.loss.kind != "regression":
+        raise InputError("The Kalman filter fits squared errors of a regression. Set loss to mse.")
+    if settings.objective or settings.loss_weights:
+        raise InputError(
+            "The Kalman filter fits the targets themselves, and takes no objective or "
+            "loss_weights. Weigh targets with weights, or use another optimizer."
+        )
+    if settings.clip_grad and only_filters:
+        raise InputError("The Kalman filter takes no clip_grad. Give it the key clip_norm.")
+
+
+def _followers(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> list[Followers]:
+    by_loss: dict[str | None, Followers] = {}
+    for one in assigned:
+        name = None if one.loss_function == task.loss.name else one.loss_function
+        if name and (settings.objective or settings.loss_weights):
+            raise InputError(
+                f"With objective or loss_weights, all optimizers follow one loss. Remove the loss "
+                f"{name} from the optimizer's line."
+            )
+        if name not in by_loss:
+            own = make_loss(name, settings, task.forward.device) if name else task.loss
+            by_loss[name] = Followers(own, [])
+        by_loss[name].optimizers.append(one.optimizer)
+    return list(by_loss.values())

@@ -1,0 +1,154 @@
+"""From the settings to what a micro-batch computes, and to what validation measures."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from hpctrain._options import as_list
+from hpctrain.builders.optimizers import main_loss
+from hpctrain.builders.survey import Labels
+from hpctrain.errors import InputError, listing
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import NEXT
+from hpctrain.log import logger
+from hpctrain.models.deepchem import DeepChemModel
+from hpctrain.models.scaled import ScaledModel
+from hpctrain.scores import METRICS, USUAL_METRICS, metric_name, metric_of, more_is_better
+from hpctrain.settings.checking import make_settings
+from hpctrain.settings.run_spec import RunSpec
+from hpctrain.settings.schema import Settings
+from hpctrain.settings.user_code import find
+from hpctrain.tasks import metrics
+from hpctrain.tasks.deepchem import DeepChemTask
+from hpctrain.tasks.forward import Forward
+from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.objective import BatchLayout, Objective
+from hpctrain.tasks.other_metrics import Area, OfTorchmetrics, measure_by
+from hpctrain.tasks.supervised import Supervised
+from hpctrain.tasks.tally import Metrics
+from hpctrain.tasks.task import Task
+from hpctrain.train.policies import Monitor
+
+_BUILT_IN: dict[str, Callable[[str], metrics.Metric[Any]]] = {
+    "nrmse": lambda name: metrics.Mean(name, metrics.error_over_size),
+    "vrmse": lambda name: metrics.Mean(name, metrics.error_over_deviation),
+    "max_error": metrics.LargestError,
+    "roc_auc": Area,
+    "pr_auc": Area,
+}
+
+
+class TaskBuilder:
+    """Making one finds the user's code. Nothing here is collective.
+
+    Attributes:
+        objective: The user's function, a DeepChem model, or None.
+        metrics: Those that were asked for.
+    """
+
+    def __init__(self, spec: RunSpec, choices: Mapping[int, object], device: torch.device) -> None:
+        self._settings, self._device = spec.settings, device
+        self.loss = make_loss(main_loss(spec, choices), spec.settings, device)
+        self.objective = own_function(spec, "objective")
+        if isinstance(self.objective, torch.nn.Module):
+            self.objective.to(device, getattr(torch, spec.settings.dtype or "float32"))
+        self._given_metrics = _named_metrics(spec["metrics"])
+        self.metrics: Metrics = [_metric(*named) for named in self._given_metrics.items()]
+
+    def task(
+        self, scaled: ScaledModel, loader: Loader, labels: Labels = (), **checks: bool
+    ) -> Task:
+        """For batches like those of `loader`. `checks` are options of `Forward`."""
+        settings, roles = self._settings, loader.batching.roles
+        differentiates = self.objective is not None
+        forward = Forward(
+            scaled, self._device, settings.precision, differentiates=differentiates, **checks
+        )
+        factors, frame_axes = settings.loss_weights, 2 if settings.window else 1
+        if isinstance(self.objective, DeepChemModel):
+            return DeepChemTask(forward, self.loss, self.objective)
+        if self.objective is not None:
+            # Weights that no setting names mark the missing targets of `pack` or of DeepChem.
+            has_marks = roles.weights and not settings.weights
+            gaps = range(len(roles.targets)) if has_marks else loader.padded_targets()
+            layout = BatchLayout(roles, gaps, settings.nan_as_missing, frame_axes)
+            return Objective(forward, self.loss, factors, self.objective, layout)
+        names = [name.removesuffix(NEXT) for name in roles.targets]
+        return Supervised(forward, self.loss, factors, names, labels, frame_axes)
+
+    def monitor(self, validates: bool, warns: bool) -> Monitor:
+        key, mode = self._settings.monitor, self._settings.monitor_mode
+        if self.metrics and warns and not validates:
+            logger.warning("metrics has no effect without validation data.")
+        if key is None:
+            return Monitor("valid_loss" if validates else "train_loss")
+        if mode:
+            return Monitor(key, mode == "max", is_chosen=True)
+        own = self._given_metrics.get(metric_of(key))
+        higher = getattr(own, "higher_is_better", None)
+        if callable(own) and higher is None and metric_of(key) not in METRICS and warns:
+            logger.warning(f"A lower {key} counts as better. Set monitor_mode to say which it is.")
+        return Monitor(key, more_is_better(key) if higher is None else higher, is_chosen=True)
+
+
+def make_loss(given: object, settings: Settings, device: torch.device) -> Loss:
+    return Loss(given, settings.reduction, device, getattr(torch, settings.dtype or "float32"))
+
+
+def own_function(spec: RunSpec, setting: str) -> Any:
+    """What a setting names or was given, or None. Of a class, an instance."""
+    given = spec[setting]
+    found = _instance(setting, find(setting, given) if isinstance(given, str) else given)
+    if not (callable(found) or isinstance(found, DeepChemModel | None)):
+        raise InputError(f"{setting} must be a function, not {found!r}.")
+    return found
+
+
+def _instance(setting: str, found: object) -> object:
+    try:
+        return found() if isinstance(found, type) else found
+    except TypeError as error:
+        raise InputError(f"Cannot make the {setting} from its class: {error}.") from None
+
+
+def _named_metrics(given: Any) -> dict[str, object]:
+    """By name: the word for a built-in one, or the user's object."""
+    entries = given.items() if hasattr(given, "items") else [("", one) for one in as_list(given)]
+    named: dict[str, object] = {}
+    for number, (name, one) in enumerate(entries, 1):
+        if isinstance(one, str):
+            (one,) = make_settings({"metrics": [one]}).metrics
+            if one in USUAL_METRICS:
+                continue
+            name = one if one in METRICS else name or metric_name(one)
+            one = one if one in METRICS else find("metrics", one)
+        one = _instance("metrics", one)
+        name = name or _name_of(one) or f"metric_{number}"
+        if name in (*named, "loss", "rows") or "/" in name:
+            taken = listing([*named, "loss", "rows"])
+            raise InputError(
+                f"A metric cannot be named {name!r}: {taken} are taken, and / is kept for targets. "
+                "In Python, give metrics as a dict by name."
+            )
+        named[name] = one
+    return named
+
+
+def _name_of(metric: object) -> str:
+    """Nothing for a lambda."""
+    metric = getattr(metric, "func", metric)
+    if name := getattr(metric, "__name__", None):
+        return name if name.isidentifier() else ""
+    return re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
+
+
+def _metric(name: str, given: object) -> metrics.Metric[Any]:
+    if isinstance(given, str):
+        return _BUILT_IN[given](name)
+    if all(hasattr(given, method) for method in ("update", "compute", "reset")):
+        return OfTorchmetrics(name, given)
+    if not callable(given):
+        raise InputError(f"metrics takes names, functions and torchmetrics, not {given!r}.")
+    return metrics.Mean(name, measure_by(name, given))

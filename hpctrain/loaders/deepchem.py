@@ -1,0 +1,167 @@
+"""The loader for DeepChem's data sets. Their own `get_shard` reads the files."""
+
+from ast import literal_eval
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpctrain.data.batch import Batch, join, take
+from hpctrain.data.order import Epoch, InLanes, InOrder, cut
+from hpctrain.data.reader.serving import from_memory, serve
+from hpctrain.data.sizing import edges_of
+from hpctrain.errors import InputError
+from hpctrain.loaders.loader import PROBED_ROWS, Batching, Loader, Place
+from hpctrain.loaders.micro_batch import MicroBatch, Steps, Unsplit
+from hpctrain.loaders.randomness import seed_place
+from hpctrain.models.deepchem import Rows, is_of_deepchem
+
+_MOST_LANES = 64
+
+
+class DeepChemShards:
+    """A DiskDataset's shards, or any other data set as one shard.
+
+    Attributes:
+        edges: The first row of each shard, and then the number of rows.
+        lanes: How many shards a batch mixes. Each lane has two in memory.
+    """
+
+    def __init__(self, dataset: Any, budget: int, lanes: int | None) -> None:
+        self._dataset, self._is_on_disk = dataset, is_of_deepchem(dataset, "DiskDataset")
+        self._only: Batch | None = None
+        entries = dataset.metadata_df.to_dict("records") if self._is_on_disk else []
+        sizes = [self._rows_of(*numbered) for numbered in enumerate(entries)]
+        self.edges = edges_of(np.array(sizes if self._is_on_disk else [len(dataset)], np.int64))
+        largest = max((Path(dataset.data_dir, e["X"]).stat().st_size for e in entries), default=1)
+        self.lanes = lanes or max(1, min(budget // (2 * largest), len(entries), _MOST_LANES))
+
+    def __len__(self) -> int:
+        return int(self.edges[-1])
+
+    def read(self, number: int) -> Batch:
+        if self._only is not None:
+            return self._only
+        data, index = self._dataset, np.arange(*self.edges[number : number + 2])
+        arrays = data.get_shard(number) if self._is_on_disk else (data.X, data.y, data.w, data.ids)
+        if len(arrays[0]) != len(index):
+            raise InputError(
+                f"Shard {number} of {data.data_dir} has {len(arrays[0])} rows, and its metadata "
+                f"says {len(index)}. Mend that with reshard."
+            )
+        named = zip(Rows._fields, arrays, strict=True)
+        shard = Batch({name: a for name, a in named if a is not None and len(a)}, index)
+        if len(self.edges) == 2:
+            self._only = shard
+        return shard
+
+    def _rows_of(self, number: int, entry: dict[str, Any]) -> int:
+        """Older data sets do not list their shards' shapes."""
+        shape = entry.get("ids_shape")
+        if isinstance(shape, str | tuple) and "np." not in str(shape):
+            return literal_eval(str(shape))[0]
+        return len(self._dataset.get_shard_ids(number))
+
+
+class DeepChemLoader(Loader):
+    """Shards are walked in lanes, as the reader's blocks are, so a rank reads only its lanes'.
+
+    With `Unsplit` roles and no `collate_fn`, a batch is `Rows`, for a DeepChem model.
+    """
+
+    def __init__(
+        self, shards: DeepChemShards, batching: Batching, chosen: np.ndarray | None
+    ) -> None:
+        self._shards = shards
+        self._numbers = np.arange(len(shards)) if chosen is None else chosen
+        self._edges = np.unique(self._numbers.searchsorted(shards.edges))
+        super().__init__(len(self._numbers), batching)
+
+    def _steps(self, epoch: int, start: int) -> Steps:
+        batching = self.batching
+        order = Epoch(self.rows, batching.rows_per_step, epoch - 1, batching.seed, batching.shuffle)
+        batches = serve(
+            self._supply,
+            order,
+            batching.place,
+            start,
+            batching.drop_last,
+            batching.allow_duplicates,
+        )
+        for step, batch in enumerate(batches, start):
+            seed_place(batching.seed, "items", epoch, step, batching.rank)
+            parts = (take(batch, np.array(rows)) for rows in self._cuts(len(batch.index)))
+            yield list(map(self._micro_batch, parts))
+
+    def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
+        return map(self._micro_batch, self._in_order(self._stretch(most, place), at_once))
+
+    def _probe(self) -> Iterable[MicroBatch]:
+        batches = islice(self._in_order(range(self.rows), PROBED_ROWS), 1)
+        return [MicroBatch(tuple(batch.values()), (), (), len(batch.index)) for batch in batches]
+
+    def _in_order(self, positions: range, at_once: int) -> Iterator[Batch]:
+        for _, start, stop in cut(self._edges.data, positions.start, positions.stop):
+            shard = self._shard_at(start)
+            for first in range(start, stop, at_once):
+                yield self._taken(shard, self._numbers[first : min(first + at_once, stop)])
+
+    def _supply(self, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
+        if not slots:
+            yield from (Batch({}, self._numbers[:0]) for _ in steps)
+        elif len(self._edges) == 2:
+            shard = self._shard_at(0)
+            for batch in from_memory(Batch({}, self._numbers), epoch, slots, steps):
+                yield self._taken(shard, batch.index)
+        else:
+            yield from self._in_rounds(epoch, slots, steps)
+
+    def _in_rounds(self, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
+        lanes, edges = self._shards.lanes, self._edges
+        round_rows = lanes * int(np.diff(edges).max())
+        order = (
+            InLanes(epoch, slots, round_rows, edges, lanes)
+            if epoch.shuffle
+            else InOrder(epoch, slots, round_rows, edges)
+        )
+        held: dict[int, Batch] = {}  # each lane's latest shard, which its next round may go on in
+        for number in range(steps[0] // order.steps_each, steps[-1] // order.steps_each + 1):
+            plan, parts = order.round(number), []
+            for start, stop, lane, _ in plan.reads:
+                wanted = self._numbers[start:stop]
+                near = (s for s in held.values() if s.index[0] <= wanted[0] <= s.index[-1])
+                held[lane] = next(near, None) or self._shard_at(start)
+                parts.append(self._taken(held[lane], wanted))
+            pool = join(parts) if parts else Batch({}, self._numbers[:0])
+            del parts
+            for step, picks in zip(plan.steps, plan.picks, strict=True):
+                if step in steps:
+                    yield take(pool, picks[: epoch.filled(step, slots)])
+
+    def _shard_at(self, position: int) -> Batch:
+        number = self._shards.edges.searchsorted(self._numbers[position], "right") - 1
+        return self._shards.read(int(number))
+
+    def _taken(self, shard: Batch, numbers: np.ndarray) -> Batch:
+        return take(shard, numbers - shard.index[0])
+
+    def _micro_batch(self, batch: Batch) -> MicroBatch:
+        roles, collate, count = self.batching.roles, self.batching.collate_fn, len(batch.index)
+        rows = Rows(batch["X"], batch.get("y"), batch.get("w"), batch.get("ids"))
+        if collate:
+            members = [member for member in rows[:3] if member is not None]
+            return roles.split(collate(list(zip(*members, strict=True))), count)
+        if isinstance(roles, Unsplit):
+            return roles.split(rows, count)
+        if rows.X.dtype.hasobject:
+            raise InputError(
+                f"The data set's X holds objects of type {type(rows.X.flat[0]).__name__}. Give a "
+                "DeepChem model that takes them, or a collate_fn for lists of (x, y, w)."
+            )
+        if not roles.targets:
+            return MicroBatch((rows.X,), (), (), count)
+        if rows.y is None:
+            raise InputError("The data set has no labels y.")
+        return MicroBatch((rows.X,), (rows.y,), (rows.w,), count)

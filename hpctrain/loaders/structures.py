@@ -1,0 +1,75 @@
+"""The tensors inside whatever a user's batch is made of."""
+
+import copy
+import operator
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import fields, is_dataclass
+from inspect import isroutine
+from typing import Any
+
+from torch import Tensor, nn
+
+from hpctrain.errors import InputError
+from hpctrain.models.scaled import Member
+
+_DEEPEST = 32
+
+Change = Callable[[Tensor], Tensor]
+
+
+def map_nested(change: Change, value: Member) -> Member:
+    """The same structure with each tensor changed. What holds no tensor is not copied.
+
+    It looks into dicts, lists, tuples, data classes, PyTorch Geometric's graphs, and the attributes
+    of other objects. An object that such an object refers to may be anything, even the whole data
+    set, and is left alone.
+    """
+    return _mapped(change, value, _DEEPEST, opens_objects=True)
+
+
+def tensors_in(value: Member) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_nested(note, value)
+    return found
+
+
+def _mapped(change: Change, value: Member, depth: int, opens_objects: bool) -> Member:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, str | int | float | type | nn.Module | None) or isroutine(value):
+        return value
+    if not depth:
+        raise InputError(f"A batch is nested more than {_DEEPEST} deep. Does it contain itself?")
+    if hasattr(value, "stores") and hasattr(value, "apply"):  # PyTorch Geometric's
+        return copy.copy(value).apply(lambda part: _mapped(change, part, depth - 1, False))
+
+    def changes(parts: Mapping[Any, Member], opens: bool) -> dict[object, Member]:
+        after = {key: _mapped(change, part, depth - 1, opens) for key, part in parts.items()}
+        return {key: part for key, part in after.items() if part is not parts[key]}
+
+    if isinstance(value, tuple):
+        if not (changed := changes(dict(enumerate(value)), opens_objects)):
+            return value
+        items = [changed.get(index, item) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, list | MutableMapping):
+        parts = dict(enumerate(value)) if isinstance(value, list) else value
+        return _with(value, changes(parts, opens_objects), operator.setitem)
+    if is_dataclass(value):
+        attributes = {field.name: getattr(value, field.name, None) for field in fields(value)}
+        return _with(value, changes(attributes, opens_objects), object.__setattr__)
+    if opens_objects and hasattr(value, "__dict__"):
+        return _with(value, changes(vars(value), False), object.__setattr__)
+    return value
+
+
+def _with(value: Member, changed: dict[object, Member], put: Callable[..., None]) -> Member:
+    other = copy.copy(value) if changed else value
+    for key, part in changed.items():
+        put(other, key, part)
+    return other

@@ -1,0 +1,45 @@
+"""Weights that other programs have saved: a state dict in a `.pt` or `.safetensors` file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hpctrain._torch_compat import uncompiled_name
+from hpctrain.errors import InputError, file_errors
+from hpctrain.models.scaled import State
+
+# Where training scripts, Lightning and DeepChem keep the weights in a checkpoint.
+_HOLDERS = ("state_dict", "model_state_dict", "model")
+
+
+def read_weights(path: Path) -> State:
+    """The file's content, which is a `model.pt` if it has the keys `format` and `weights`."""
+    with file_errors(f"Cannot read init_from {path}"), path.open("rb") as file:
+        try:
+            if path.suffix.lower() == ".safetensors":
+                from safetensors.torch import load_file
+
+                return load_file(path)
+            content = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception:  # both meet other content with errors of many types
+            content = None
+    if not isinstance(content, Mapping):
+        raise InputError(
+            f"init_from {path} holds no plain state dict, and hpctrain runs no pickled code. Save "
+            "one with torch.save(model.state_dict(), path), or give a run's folder."
+        )
+    holders = (content[key] for key in _HOLDERS if isinstance(content.get(key), Mapping))
+    return dict(next(holders, content))
+
+
+def named_like(weights: State, ours: State) -> State:
+    """Without a prefix that a wrapper has put before all names, such as DDP's `module.`."""
+    weights = {uncompiled_name(str(name)): values for name, values in weights.items()}
+    names = [name for name, values in weights.items() if isinstance(values, Tensor)]
+    wanted = next((name for name, values in ours.items() if isinstance(values, Tensor)), "")
+    for prefix in sorted(n.removesuffix(wanted) for n in names if f".{n}".endswith(f".{wanted}")):
+        if all(name.startswith(prefix) for name in names):
+            return {name.removeprefix(prefix): values for name, values in weights.items()}
+    return weights

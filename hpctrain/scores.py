@@ -1,0 +1,77 @@
+"""The keys of a run's numbers, such as `valid_rmse/forces`: their labels, and which way is better.
+
+A key is the data, a metric, and after a slash the term or target that it is about.
+"""
+
+_LABELS = {
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "nrmse": "NRMSE",
+    "vrmse": "VRMSE",
+    "max_error": "largest error",
+    "roc_auc": "ROC-AUC",
+    "pr_auc": "PR-AUC",
+}
+_OF_THE_EFFORT = {"train_seconds": "Training seconds", "rows_per_second": "Rows per second"}
+_MORE_IS_BETTER = ("r2", "accuracy", "roc_auc", "pr_auc", "rows_per_second")
+
+USUAL_METRICS = ("rmse", "mae", "r2", "accuracy")  # Validation gives those that apply, unasked.
+METRICS = (*USUAL_METRICS, "nrmse", "vrmse", "max_error", "roc_auc", "pr_auc")
+# Those that a run may have whatever its settings, in the order in which they are shown.
+USUAL_KEYS = (
+    *(f"valid_{name}" for name in (*USUAL_METRICS, "loss")),
+    "train_loss",
+    *_OF_THE_EFFORT,
+)
+
+
+def full_key(given: str) -> str:
+    """People leave out `valid_`, and type built-in names in any letter case."""
+    head, slash, part = given.partition("/")
+    if metric_of(head.lower()) in (*METRICS, "loss", "rel_loss", "seconds", "rows_per_second"):
+        head = head.lower()
+    is_whole = head.startswith(("train_", "valid_")) or head in ("rel_loss", "rows_per_second")
+    return f"{'' if is_whole else 'valid_'}{head}{slash}{part}"
+
+
+def metric_name(reference: str) -> str:
+    """Of an entry of the setting `metrics`. A function gives its own."""
+    return reference.rpartition(":")[2].rpartition(".")[2]
+
+
+def metric_of(key: str) -> str:
+    head = key.partition("/")[0]
+    return head.partition("_")[2] if head.startswith(("train_", "valid_")) else head
+
+
+def part_of(key: str) -> str:
+    """The term or target, or nothing for a number over all of them."""
+    return key.partition("/")[2]
+
+
+def is_score(key: str) -> bool:
+    """Whether the key says how good the model is, and not how large or long the run."""
+    return key.startswith(("train_", "valid_")) and metric_of(key) not in ("rows", "seconds")
+
+
+def more_is_better(key: str) -> bool:
+    return metric_of(key) in _MORE_IS_BETTER
+
+
+def metric_label(key: str) -> str:
+    return _LABELS.get(metric_of(key), metric_of(key))
+
+
+def label(key: str) -> str:
+    """Such as `Validation RMSE of forces`."""
+    if key in _OF_THE_EFFORT:
+        return _OF_THE_EFFORT[key]
+    data = "Validation" if key.startswith("valid_") else "Training"
+    return f"{data} {metric_label(key)}" + (f" of {part_of(key)}" if part_of(key) else "")
+
+
+def place_of(key: str) -> tuple[int, str]:
+    """Sorts the usual keys into their order, behind any that were asked for."""
+    head = key.partition("/")[0]
+    return USUAL_KEYS.index(head) if head in USUAL_KEYS else -1, key

@@ -1,0 +1,67 @@
+"""An output beside its target, in the form that metrics and plots are made from."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpctrain.loaders.weights import spread
+from hpctrain.tasks.losses import Loss, labels_for
+
+
+class Comparison(NamedTuple):
+    """All on the CPU, and in original units.
+
+    Attributes:
+        output: Values, or a classifier's raw scores.
+        target: As it is stored.
+        predicted: Values or classes. None if the output is not of the target's kind.
+        true: The values or classes that were right.
+        weights: One for each of those, which is 0 where a target is missing.
+        are_classes: Whether the output holds scores.
+        frame_axes: The leading axes that count frames: rows, and a window's steps.
+    """
+
+    output: Tensor
+    target: Tensor
+    predicted: Tensor | None
+    true: Tensor
+    weights: Tensor
+    are_classes: bool
+    frame_axes: int = 1
+
+
+def compared(
+    loss: Loss, output: Tensor, target: Tensor, weights: Tensor | None, frame_axes: int = 1
+) -> Comparison:
+    """The loss says whether the output holds values or scores."""
+    output, target = output.detach().cpu(), target.detach().cpu()
+    weights = None if weights is None else weights.cpu()
+    if loss.kind == "classes":
+        return of_classes(output, target, weights, loss.ignored_label)
+    if loss.kind == "binary":
+        predicted, true = (output > loss.threshold).long(), (target > 0.5).long()
+        return Comparison(output, target, predicted, true, _in_full(weights, true), True)
+    return of_values(output, target, weights, frame_axes)
+
+
+def of_values(
+    output: Tensor, target: Tensor, weights: Tensor | None, frame_axes: int
+) -> Comparison:
+    predicted = output if output.shape == target.shape else None
+    weights = _in_full(weights, target)
+    return Comparison(output, target, predicted, target, weights, False, frame_axes)
+
+
+def of_classes(scores: Tensor, target: Tensor, weights: Tensor | None, ignored: int) -> Comparison:
+    true = labels_for(scores, target, ignored)
+    if true.is_floating_point():  # probabilities
+        true = true.argmax(1)
+    weights = _in_full(weights, true) * (true != ignored)
+    return Comparison(scores, target, scores.argmax(1), true, weights, True)
+
+
+def _in_full(weights: Tensor | None, true: Tensor) -> Tensor:
+    if weights is None:
+        return torch.ones(true.shape, dtype=torch.float64)
+    return spread(weights.double(), true.shape)

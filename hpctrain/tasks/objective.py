@@ -1,0 +1,215 @@
+"""The task of a user's objective: a function from the model and a batch to named terms."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hpctrain.errors import InputError, blaming, listing, near_choices
+from hpctrain.loaders.micro_batch import FieldRoles, MicroBatch, Unsplit
+from hpctrain.loaders.weights import require_not_negative, spread, without_missing
+from hpctrain.models.scaled import Member, Members
+from hpctrain.tasks.comparison import Comparison, compared
+from hpctrain.tasks.forward import Forward
+from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.original_units import InOriginalUnits, inputs_taken
+from hpctrain.tasks.task import Moment, Task, TaskResult
+from hpctrain.tasks.terms import WHOLE, Term, pooled, weighted
+
+_FORMS = (
+    "A term is Compare(output, target), a tensor of losses, or a pair of losses and weights, and "
+    'several come in a dict, as in {"data": Compare(u, batch["u"]), "residual": r.square()}.'
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Compare:
+    """A term of an objective that applies the setting `loss`, and has metrics and a parity plot.
+
+    Args:
+        output: What the model predicts, or anything that is computed from that.
+        target: What it should be.
+        weights: One for each row or element. Where one is 0, the target may be anything.
+    """
+
+    output: Tensor
+    target: Tensor
+    weights: Tensor | None = None
+
+
+class BatchLayout(NamedTuple):
+    """What an objective's batches hold.
+
+    Attributes:
+        with_gaps: The positions of the targets that have weights of 0 where they are not data.
+        frame_axes: The leading axes of a target that count frames.
+    """
+
+    roles: FieldRoles
+    with_gaps: Sequence[int]
+    nan_as_missing: bool
+    frame_axes: int
+
+
+class Objective(Task):
+    """Calls `function(model, batch)`, with both in original units."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        loss: Loss,
+        factors: Mapping[str, float],
+        function: Callable[..., object],
+        layout: BatchLayout,
+    ) -> None:
+        super().__init__(forward, loss, factors)
+        self._function, self._layout = function, layout
+        self._numbers = _numbers_taken(function)
+        self._is_collated = isinstance(layout.roles, Unsplit)
+        is_plain = not (forward.scaled.scales or forward.precision)
+        self._model = forward.scaled.model if is_plain else InOriginalUnits(forward)
+        if isinstance(function, nn.Module):
+            both = loss.module and nn.ModuleDict({"objective": function, "loss": loss.module})
+            self.criterion = both or function
+
+    def run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
+        numbers = {name: getattr(moment, name) for name in self._numbers}
+        given = self._function(self._model, self._as_given(batch), **numbers)
+        named = given if isinstance(given, Mapping) else {WHOLE: given}
+        if named is given and not (named and all(isinstance(n, str) and n for n in named)):
+            raise InputError(f"The objective's terms need names, and have {list(named)}. {_FORMS}")
+        terms, pairs = {}, {}
+        for name, value in named.items():
+            try:
+                if isinstance(value, Compare):
+                    pair = pairs[name or "output"] = self._masked(value, batch)
+                    terms[name] = pooled(self.loss.terms(pair[0], (pair[1],), (pair[2],)))
+                else:
+                    terms[name] = self._of_losses(value, batch.rows)
+            except InputError:
+                with blaming(f"The objective's term {name}".rstrip()):
+                    raise
+        outputs, targets, weights = zip(*pairs.values(), strict=True) if pairs else ((), (), ())
+        return TaskResult(terms, outputs, targets, weights, list(pairs))
+
+    def compare(
+        self, result: TaskResult, batch: MicroBatch, true: Members
+    ) -> dict[str, Comparison]:
+        """One for each `Compare` term."""
+        found = {}
+        members = zip(result.names, result.output, result.targets, result.weights, strict=True)
+        for name, output, target, weights in members:
+            for rounded, exact in zip(batch.targets, true, strict=True):
+                if _is_rounded_form(target, rounded, weights):
+                    target, _ = without_missing(exact, weights, False)
+                    break
+            found[name] = compared(self.loss, output, target, weights, self._layout.frame_axes)
+        return found
+
+    def model_inputs(self, batch: MicroBatch) -> Members:
+        return () if self._is_collated else inputs_taken(self.forward.scaled.model, batch.inputs)
+
+    def _as_given(self, batch: MicroBatch) -> Member:
+        if self._is_collated:
+            return batch.inputs[0]
+        roles, named = self._layout.roles, _Batch()
+        # One field of weights stands beside each target, where padding may have changed it.
+        unpadded = [
+            w for index, w in enumerate(batch.weights) if index not in self._layout.with_gaps
+        ]
+        weights = batch.weights if len(roles.weights) > 1 else (*unpadded, *batch.weights)
+        named.update(zip(roles.weights, weights, strict=False))
+        for names, members in ((roles.targets, batch.targets), (roles.inputs, batch.inputs)):
+            if len(names) == len(members):
+                named.update(zip(names, members, strict=True))
+            elif len(names) == 1:
+                named[names[0]] = members
+            else:
+                raise InputError(f"The data has {len(members)} arrays for {listing(names)}.")
+        return named
+
+    def _masked(self, term: Compare, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The output, the target and their weights, which are 0 for padding and missing values."""
+        output, target = term.output, term.target
+        if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
+            kinds = f"{type(output).__name__} and {type(target).__name__}"
+            raise InputError(f"Compare takes two tensors, not {kinds}.")
+        if not (output.ndim and target.ndim):
+            raise InputError("Compare takes tensors with an axis of rows. Leave the mean to it.")
+        weights = None if term.weights is None else _weights(term.weights, output)
+        for index in () if self._is_collated else self._layout.with_gaps:
+            if target is batch.targets[index] and batch.weights[index] is not None:
+                is_real = spread(batch.weights[index] != 0, target.shape).to(output.dtype)
+                weights = is_real if weights is None else is_real * spread(weights, target.shape)
+        return output, *without_missing(target, weights, self._layout.nan_as_missing)
+
+    def _of_losses(self, value: object, rows: int) -> Term:
+        is_pair = isinstance(value, tuple | list) and len(value) == 2
+        losses, weights = value if isinstance(value, tuple | list) and is_pair else (value, None)
+        if not isinstance(losses, Tensor) or losses.is_complex():
+            kind = "complex" if isinstance(losses, Tensor) else f"of type {type(losses).__name__}"
+            raise InputError(f"It is {kind}. {_FORMS}")
+        if not losses.is_floating_point():
+            losses = losses.to(torch.get_default_dtype())
+        if weights is not None:
+            weights = spread(_weights(weights, losses), losses.shape)
+            require_not_negative(weights)
+            return weighted(losses.where(weights != 0, 0), weights)
+        if losses.ndim:
+            return weighted(losses, None)
+        if self._is_collated:
+            raise InputError(
+                "It has no axes. With collate_fn, rows may differ in size, and a mean over one "
+                "rank's part of them would depend on the ranks. Return the losses of its elements, "
+                'as in {"forces": (predicted - true).square()}, or a pair of a mean and its count.'
+            )
+        return Term(losses * rows, rows)
+
+
+class _Batch(dict[str, Member]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise InputError(
+            f"The objective asks the batch for {name!r}, which is not among inputs, targets or "
+            f"weights. {near_choices(str(name), self)}"
+        )
+
+
+def _numbers_taken(function: Callable[..., object]) -> list[str]:
+    """Which of `epoch` and `step` it has parameters for."""
+    signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+    names = [name for name in Moment._fields if name in signature.parameters]
+    try:
+        signature.bind("model", "batch", **dict.fromkeys(names))
+    except TypeError as misfit:
+        raise InputError(
+            f"The objective must take (model, batch), and may take epoch and step: {misfit}."
+        ) from None
+    return names
+
+
+def _weights(given: object, like: Tensor) -> Tensor:
+    if not isinstance(given, Tensor | np.ndarray | Real):
+        raise InputError(f"Its weights are of type {type(given).__name__}. {_FORMS}")
+    dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
+    weights = torch.as_tensor(given, dtype=dtype, device=like.device)
+    if weights.requires_grad:
+        raise InputError(
+            f"Its weights have a gradient. Detach them, or multiply them into the losses. {_FORMS}"
+        )
+    return weights
+
+
+def _is_rounded_form(target: Tensor, rounded: Member, weights: Tensor | None) -> bool:
+    """Whether a term's target is this one of the batch, wherever it has weight."""
+    if target is rounded:
+        return True
+    if weights is None or not isinstance(rounded, Tensor) or rounded.shape != target.shape:
+        return False
+    return rounded.dtype == target.dtype and without_missing(rounded, weights, False)[0].equal(
+        target
+    )

@@ -1,0 +1,100 @@
+"""The usual task: the model maps inputs to targets, and a loss compares them."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from hpctrain.errors import InputError
+from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.models.base import BuiltinModel, traits_of
+from hpctrain.models.scaled import Members, as_tuple, rows_of
+from hpctrain.tasks.comparison import Comparison, compared
+from hpctrain.tasks.forward import Forward
+from hpctrain.tasks.losses import LabelRange, Loss, require_classes
+from hpctrain.tasks.task import Moment, Shortcut, Task, TaskResult
+from hpctrain.tasks.terms import WHOLE, pooled
+
+
+class Supervised(Task):
+    """With `factors`, each target is a term. `labels` has each target's classes, where known."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        loss: Loss,
+        factors: Mapping[str, float],
+        target_names: Sequence[str],
+        labels: Sequence[LabelRange | None],
+        frame_axes: int,
+    ) -> None:
+        super().__init__(forward, loss, factors)
+        self._target_names, self._labels, self._frame_axes = target_names, labels, frame_axes
+        is_own, traits = loss.kind == "own", traits_of(forward.scaled.model)
+        self.draws_random_numbers = is_own or traits.draws_random_numbers
+        self.has_plain_loss = not (factors or is_own)
+
+    def run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
+        output = self.forward(batch.inputs)
+        targets = self.forward.scaled.scale_targets(batch.targets)
+        terms = self.loss.terms(output, targets, batch.weights)
+        for scores, labels in zip(as_tuple(output), self._labels, strict=False):
+            if labels:
+                require_classes(labels, scores.shape[1])
+        names = self._names(len(targets))
+        if not self.weighting.factors:
+            named = {WHOLE: pooled(terms)}
+        elif len(terms) == len(targets):
+            named = dict(zip(names, terms, strict=True))
+        else:
+            raise InputError(
+                "loss_weights makes each target a term, and the loss gives one for all of them. "
+                "Return each target's losses per element, or set objective."
+            )
+        proportions = _proportions(targets) if terms[0].from_mean else ()
+        return TaskResult(named, output, targets, batch.weights, names, proportions)
+
+    def compare(
+        self, result: TaskResult, batch: MicroBatch, true: Members
+    ) -> dict[str, Comparison]:
+        """One for each target, or none at all if the outputs are not the targets'."""
+        outputs = as_tuple(result.output)
+        if len(outputs) != len(true) or not all(map(torch.is_tensor, outputs + true)):
+            return {}
+        scaled = zip(self.forward.scaled.target_scales, outputs, true, strict=False)
+        if any(scale and output.shape != target.shape for scale, output, target in scaled):
+            return {}
+        unscaled = self.forward.scaled.unscale(tuple(output.detach() for output in outputs))
+        members = zip(result.names, unscaled, true, batch.weights, strict=True)
+        return {
+            name: compared(self.loss, output, target, weights, self._frame_axes)
+            for name, output, target, weights in members
+        }
+
+    def shortcut(self, gradients: Mapping[Tensor, Tensor]) -> Shortcut | None:
+        scaled = self.forward.scaled
+        is_plain = self.has_plain_loss and self.loss.name == "mse" and not self.forward.precision
+        if not (is_plain and isinstance(scaled.model, BuiltinModel)):
+            return None
+        if not (backward := scaled.model.fast_backward(gradients)):
+            return None
+
+        def differentiate(batch: MicroBatch) -> tuple[float, float] | None:
+            if batch.weights[0] is not None:
+                return None
+            (target,) = scaled.scale_targets(batch.targets)
+            return backward.run(scaled.scale_inputs(batch.inputs), target), target.numel()
+
+        return Shortcut(differentiate, backward.is_current)
+
+    def _names(self, targets: int) -> Sequence[str]:
+        """Arrays in a tuple need no names."""
+        if len(self._target_names) == targets:
+            return self._target_names
+        return [f"target_{number}" for number in range(1, targets + 1)]
+
+
+def _proportions(targets: Members) -> tuple[float, ...]:
+    """They are all 1, unless rows of different sizes lie end to end."""
+    lengths = [rows_of(target) for target in targets if getattr(target, "ndim", 0)]
+    return tuple(length / max(lengths[0], 1) for length in lengths)

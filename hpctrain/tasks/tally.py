@@ -1,0 +1,74 @@
+"""The loss and the metrics of a pass over some rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from hpctrain.errors import InputError
+from hpctrain.tasks.comparison import Comparison
+from hpctrain.tasks.metrics import Errors, Mean, Metric, is_right
+from hpctrain.tasks.terms import Sums, Weighting, add_sums, require_same_names
+
+Metrics = Sequence[Metric[Any]]
+_USUAL: Metrics = (Mean("accuracy", is_right), Errors("errors"))
+
+
+@dataclass
+class Tally:
+    """What has been found so far. It travels between ranks, and so holds no metric's code."""
+
+    rows: int = 0
+    terms: dict[str, Sums] = field(default_factory=dict)
+    states: dict[int, dict[str, Any]] = field(default_factory=dict)  # by metric, then by target
+
+
+class Scorer:
+    """Gives the usual metrics where they apply, and those that were `asked` for."""
+
+    def __init__(self, weighting: Weighting, asked: Metrics = ()) -> None:
+        self._weighting, self._metrics = weighting, [*_USUAL, *asked]
+
+    def tally(self, rows: int, terms: dict[str, Sums], compared: Mapping[str, Comparison]) -> Tally:
+        """Of one micro-batch."""
+        found = Tally(rows, terms)
+        for number, metric in enumerate(self._metrics):
+            states = {name: metric.of(comparison) for name, comparison in compared.items()}
+            if states := {name: state for name, state in states.items() if state is not None}:
+                found.states[number] = states
+            elif metric not in _USUAL:
+                raise InputError(f"The metric {metric.name} does not apply: {_why(compared)}.")
+        return found
+
+    def add(self, total: Tally, more: Tally) -> None:
+        if total.terms and more.terms:
+            require_same_names(total.terms, more.terms)
+        total.rows += more.rows
+        add_sums(total.terms, more.terms)
+        for number, states in more.states.items():
+            ours, merged = total.states.setdefault(number, {}), self._metrics[number].merged
+            for name, state in states.items():
+                ours[name] = merged(ours[name], state) if name in ours else state
+
+    def scores(self, total: Tally) -> dict[str, float]:
+        """`loss`, `rows` and each metric, and then the same by term and target, as `rmse/NAME`."""
+        losses = self._weighting.values(total.terms)
+        overall = {"loss": losses.pop("loss"), "rows": total.rows}
+        names = {name for states in total.states.values() for name in states}
+        apart: dict[str, float] = {}
+        for number, states in sorted(total.states.items()):
+            metric = self._metrics[number]
+            overall |= metric.values(list(states.values()))
+            for name, state in states.items():
+                if len(names) > 1 or name in total.terms:
+                    apart |= {f"{key}/{name}": v for key, v in metric.values([state]).items()}
+        return overall | losses | apart
+
+
+def _why(compared: Mapping[str, Comparison]) -> str:
+    if not compared:
+        return "it needs one output for each target, or an objective with a Compare term"
+    if any(comparison.are_classes for comparison in compared.values()):
+        return "it is for values, and the loss is for classes. Use roc_auc or pr_auc"
+    if any(comparison.predicted is None for comparison in compared.values()):
+        return "the output has another shape than the target. Use a function of your own"
+    return "it is for labels of 0 and 1, or for the loss cross_entropy"

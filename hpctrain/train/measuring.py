@@ -1,0 +1,84 @@
+"""The numbers of an epoch. All of it is collective."""
+
+import math
+from time import perf_counter
+
+from hpctrain.cluster import signals
+from hpctrain.errors import InputError, RunError, near_choices
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.randomness import seed_place
+from hpctrain.scores import METRICS, is_score, metric_of
+from hpctrain.tasks.tally import Metrics
+from hpctrain.train.evaluation import evaluate
+from hpctrain.train.job import Job
+from hpctrain.train.progress import Record
+
+_REHEARSED_ROWS = 64
+
+
+def measure(job: Job) -> Record | None:
+    """The record of the epoch that has just ended, or None if a signal came first."""
+    progress, started = job.progress, perf_counter()
+    train, valid = job.task.weighting.values(progress.terms), {"loss": math.nan}
+    if job.max_n:
+        if (scores := _score(job, "train", job.train, (), job.max_n)) is None:
+            return None
+        train = {name: value for name, value in scores.items() if metric_of(name) == "loss"}
+    if job.valid:
+        if (scores := _score(job, "valid", job.valid, job.metrics, None)) is None:
+            return None
+        valid = scores
+    loss = train.pop("loss")
+    first = progress.history[0]["train_loss"] if progress.history else loss
+    record = {
+        "epoch": progress.epoch,
+        "step": progress.step,
+        "rows": progress.rows,
+        "train_loss": loss,
+        "rel_loss": loss / first if first else 0.0,
+        **{f"train_{name}": value for name, value in train.items()},
+        **{f"valid_{name}": value for name, value in valid.items()},
+        "lr": job.stepper.lr,
+        "skipped": progress.skipped,
+        "seconds": progress.seconds + perf_counter() - started,
+        "rows_per_second": progress.rows / progress.seconds,
+    }
+    record.setdefault(job.monitor.key, math.nan)  # as for a term, if every step was skipped
+    return record
+
+
+def rehearse_validation(job: Job) -> None:
+    """After a first step, so that a wrong metric or monitor costs no epoch."""
+    if not (job.metrics or job.monitor.is_chosen):
+        return
+    terms = (f"train_loss/{name}" for name in job.stepper.balance.names if name)
+    keys = ["train_loss", "rel_loss", *terms]
+    if job.valid:
+        scores = evaluate(
+            job.task, job.valid, job.group, job.progress.reached, job.metrics, _REHEARSED_ROWS
+        )
+        keys += filter(is_score, (f"valid_{name}" for name in scores or ()))
+    if (key := job.monitor.key) in keys:
+        return
+    if key.startswith("valid_") and not job.valid:
+        hint = "Set valid or valid_fraction."
+    elif metric_of(key) in METRICS and not any(metric_of(key) == metric_of(k) for k in keys):
+        hint = f"Add {metric_of(key)} to metrics, if it suits the loss."
+    else:
+        hint = near_choices(key, keys)
+    raise InputError(f"monitor names {key!r}, which this run does not measure. {hint}")
+
+
+def _score(
+    job: Job, name: str, loader: Loader, metrics: Metrics, most: int | None
+) -> dict[str, float] | None:
+    if job.seed is not None:
+        seed_place(job.seed, "validation", job.group.rank)
+    moment = job.progress.reached
+    scores = evaluate(job.task, loader, job.group, moment, metrics, most, lambda: signals.received)
+    if scores and not (math.isfinite(scores["loss"]) or job.skips_nonfinite):
+        raise RunError(
+            f"After epoch {job.progress.epoch}, the loss on the {name} data is {scores['loss']}. "
+            "Look for NaN in it, or set nan_as_missing if targets are missing."
+        )
+    return scores
