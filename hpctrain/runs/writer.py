@@ -214,7 +214,8 @@ def require_own_folder(folder: RunFolder, identity: State) -> None:
 
 
 def _differences(theirs: State, ours: State) -> list[str]:
-    """A setting that a later release added is absent from an older run, and not a difference."""
+    """What a later release added is absent from an older run, which had a setting's default."""
+    theirs = {name: field.default for name, field in Settings.model_fields.items()} | theirs
     return [
         f"{name} was {json.dumps(theirs[name])} and is now {json.dumps(value)}"
         for name, value in ours.items()

@@ -222,6 +222,26 @@ def test_a_run_of_format_1_opens_and_resumes(tmp_path):
     assert_close(flat(trainer.model), saved_weights(kept / "finished"))
 
 
+def test_a_run_of_format_2_opens_and_resumes(tmp_path):
+    """It has two terms and an average, and was interrupted after step 13."""
+    kept = shutil.copytree(ROOT / "tests" / "formats" / "2", tmp_path / "kept")
+    expected = json.loads((kept / "expected.json").read_text())
+    predicted = load_model(kept / "finished")(torch.ones(1, 3, dtype=torch.float64))
+    assert_close(predicted.detach(), expected["prediction"])
+    trainer = DistributedTrainer.restore(
+        kept / "interrupted", train=ROOT / "tests/formats/1/shards"
+    )
+    assert_close(trainer.fit()["train_loss/calm"], expected["train_loss/calm"])
+    assert_close(flat(trainer.model), saved_weights(kept / "finished"))
+
+
+def test_an_older_run_had_the_defaults_of_newer_settings(tmp_path):
+    kept = shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path / "kept")
+    trainer = DistributedTrainer.restore(kept / "interrupted", train=kept / "shards", ema=0.9)
+    with pytest.raises(InputError, match=r"ema was null and is now 0\.9"):
+        trainer.fit()
+
+
 def test_a_loaded_model_keeps_the_name_that_runs_have_stored(data, tmp_path):
     loaded = load_model(ROOT / "tests" / "formats" / "1" / "finished")
     DistributedTrainer(loaded, out=tmp_path, epochs=1, report=False).fit(data)
