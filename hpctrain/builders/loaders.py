@@ -25,9 +25,9 @@ from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.reader.selection import hold_out_rows
 from hpctrain.errors import InputError
 from hpctrain.loaders.deepchem import DeepChemLoader, DeepChemShards
-from hpctrain.loaders.indexed import ArrayLoader, DatasetLoader, whole_arrays
+from hpctrain.loaders.indexed import ArrayLoader, Arrays, DatasetLoader, whole_arrays
 from hpctrain.loaders.loader import Batching, Loader, ShardLoader
-from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, Unsplit
+from hpctrain.loaders.micro_batch import Conversion, FieldRoles, Unsplit
 from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
 from hpctrain.models.base import Shape
 from hpctrain.models.builtins import BUILTINS
@@ -186,7 +186,7 @@ class LoaderBuilder:
         if isinstance(source, ShardedDataset):
             rest, held_out = source.split(fraction, seed, self._comm)
             return rest, None, self._loader(held_out, self._batching)
-        rows = source.rows if isinstance(source, MicroBatch) else len(source)
+        rows = source.whole.rows if isinstance(source, Arrays) else len(source)
         selection = hold_out_rows(rows, fraction, seed)
         kept, held = (s.rows_at(np.arange(len(s))) for s in (selection.complement(rows), selection))
         return source, kept, self._loader(source, self._batching, held)
@@ -200,7 +200,7 @@ class LoaderBuilder:
             )
         if isinstance(source, TestDataBase):
             return OwnBatchLoader(source, batching)
-        if isinstance(source, MicroBatch):
+        if isinstance(source, Arrays):
             return ArrayLoader(source, batching, chosen)
         roles, is_deepchem = batching.roles, isinstance(source, DeepChemShards)
         if is_deepchem and roles.targets:
@@ -217,8 +217,9 @@ def _lists_as_arrays(data: object) -> object:
     """Nested lists of plain numbers are rows, and must not be taken for several members."""
     if isinstance(data, tuple):
         return tuple(map(_lists_as_arrays, data))
-    if hasattr(data, "to_numpy"):  # indexing a data frame would pick columns
-        return data.to_numpy()
+    if hasattr(data, "to_numpy"):
+        values = data.to_numpy()
+        return data if _is_frame(data) and values.dtype.kind in "fiubc" else values
     first = data
     while isinstance(first, list) and first:
         first = first[0]
@@ -230,11 +231,15 @@ def _lists_as_arrays(data: object) -> object:
         return data
 
 
+def _is_frame(data: object) -> bool:
+    return hasattr(data, "to_numpy") and hasattr(data, "columns")
+
+
 def _are_arrays(data: object) -> bool:
     """A list may also be a map-style dataset of (input, target) pairs."""
     if isinstance(data, list):
         return len(data) <= _MOST_ARRAYS and all(hasattr(member, "shape") for member in data)
-    return isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor)
+    return isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor) or _is_frame(data)
 
 
 def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int]) -> None:

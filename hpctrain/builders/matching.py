@@ -1,13 +1,16 @@
 """Keeps data in line with the training data: the same columns and units, and other rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from hpctrain._comm import Communicator, run_on_root
 from hpctrain.data.comparing import matched, meanings_of, misfits, shared_files
+from hpctrain.data.sources.meaning import Agreement, Meaning
 from hpctrain.data.sources.paths import Paths, files_without
-from hpctrain.errors import listing
+from hpctrain.errors import InputError, listing
+from hpctrain.loaders.indexed import ArrayLoader
 from hpctrain.loaders.loader import Loader, ShardLoader
-from hpctrain.loaders.micro_batch import FieldRoles
+from hpctrain.loaders.micro_batch import FieldRoles, place_of
 from hpctrain.log import logger
 from hpctrain.models.scaled import State
 
@@ -16,7 +19,9 @@ EARLIER = "the data that the model was trained on"
 
 
 def meanings_by_place(loader: Loader) -> dict[str, State]:
-    """What the files say of "input 1", "target 1" and so on, which other files may name anew."""
+    """What files or data frames say of each input and target."""
+    if isinstance(loader, ArrayLoader):
+        return {place: {"columns": list(names)} for place, names in loader.columns.items()}
     if not isinstance(loader, ShardLoader):
         return {}
     meanings = meanings_of(loader.data)
@@ -28,6 +33,8 @@ def matched_to(
     loader: Loader, known: Mapping[str, State], origin: str, comm: Communicator
 ) -> Loader:
     """The loader with its columns in the `known` order, unless its files disagree. Collective."""
+    if isinstance(loader, ArrayLoader):
+        return _with_frames_matched(loader, known, origin, comm.rank)
     if not (known and isinstance(loader, ShardLoader)):
         return loader
     roles, own = loader.batching.roles, meanings_of(loader.data)
@@ -41,14 +48,19 @@ def matched_to(
 
 def still_true(known: Mapping[str, State], loader: Loader, comm: Communicator) -> dict[str, State]:
     """What holds of `known` for a model that trains on. It may well learn another quantity."""
-    if not isinstance(loader, ShardLoader):
-        return dict(known)
-    roles = loader.batching.roles
-    others, places = misfits(loader.data, _by_name(known, roles), EARLIER), _places(roles)
-    if comm.rank == 0:
-        for contrast in others.values():
-            logger.warning(f"{contrast} The model's weights and scaling start from the latter.")
-    return {place: meaning for place, meaning in known.items() if places.get(place) not in others}
+    contrasts = {}
+    if isinstance(loader, ShardLoader):
+        roles = loader.batching.roles
+        by_name = misfits(loader.data, _by_name(known, roles), EARLIER)
+        contrasts = {place: by_name.get(name) for place, name in _places(roles).items()}
+    elif isinstance(loader, ArrayLoader):
+        for place, agreement, theirs in _agreements(loader, known, EARLIER):
+            with suppress(InputError):
+                agreement.match(theirs, f"The data frame of {place}")
+            contrasts[place] = agreement.contrast
+    for contrast in () if comm.rank else filter(None, contrasts.values()):
+        logger.warning(f"{contrast} The model's weights and scaling start from the latter.")
+    return {place: meaning for place, meaning in known.items() if not contrasts.get(place)}
 
 
 def without_validation_files(train: Paths, valid: Paths, comm: Communicator) -> Paths:
@@ -71,9 +83,29 @@ def warn_of_shared_rows(train: Loader, valid: Loader, comm: Communicator) -> Non
         )
 
 
+def _with_frames_matched(
+    loader: ArrayLoader, known: Mapping[str, State], origin: str, rank: int
+) -> ArrayLoader:
+    for place, agreement, theirs in _agreements(loader, known, origin):
+        if order := agreement.match(theirs, f"The data frame of {place}"):
+            loader = loader.reordered(place, order)
+        if agreement.doubt and rank == 0:
+            logger.warning(agreement.doubt)
+    return loader
+
+
+def _agreements(
+    loader: ArrayLoader, known: Mapping[str, State], origin: str
+) -> Iterator[tuple[str, Agreement, Meaning]]:
+    """For each data frame: its place, what is known of that, and what the frame says."""
+    for place, names in loader.columns.items():
+        ours = Meaning(columns=tuple(known.get(place, {}).get("columns", ())))
+        yield place, Agreement(ours, origin), Meaning(columns=names)
+
+
 def _places(roles: FieldRoles) -> dict[str, str]:
     kinds = {"input": roles.inputs, "target": roles.targets}
-    return {f"{k} {n}": name for k, names in kinds.items() for n, name in enumerate(names, 1)}
+    return {place_of(k, n): name for k, names in kinds.items() for n, name in enumerate(names)}
 
 
 def _by_name(known: Mapping[str, State], roles: FieldRoles) -> dict[str, State]:

@@ -1,10 +1,11 @@
 """Loaders for data that is indexed by row: arrays in memory, and map-style torch Datasets."""
 
+import copy
 import hashlib
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple, Self, TypeGuard
 
 import deflate
 import numpy as np
@@ -18,7 +19,7 @@ from hpctrain.data.order import Epoch
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.errors import InputError
 from hpctrain.loaders.loader import PROBED_ROWS, Batching, Loader, Place
-from hpctrain.loaders.micro_batch import MicroBatch, Steps, unmasked
+from hpctrain.loaders.micro_batch import MicroBatch, Steps, place_of, unmasked
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.scaled import Member
 
@@ -67,12 +68,36 @@ class IndexedLoader(Loader):
             yield from step
 
 
+class Arrays(NamedTuple):
+    """All rows in memory. `columns` has the names that data frames gave, by the member's place."""
+
+    whole: MicroBatch
+    columns: dict[str, tuple[str, ...]]
+
+
 class ArrayLoader(IndexedLoader):
     """Rows of arrays in memory."""
 
-    def __init__(self, arrays: MicroBatch, batching: Batching, chosen: np.ndarray | None) -> None:
-        super().__init__(arrays.rows, batching, chosen)
-        self._arrays = arrays
+    def __init__(self, arrays: Arrays, batching: Batching, chosen: np.ndarray | None) -> None:
+        super().__init__(arrays.whole.rows, batching, chosen)
+        self._arrays, self.columns = arrays
+
+    def reordered(self, place: str, order: Sequence[int]) -> Self:
+        """With these columns of one member. A weight stays with its target."""
+        picks, names, arrays = list(order), self.columns[place], self._arrays
+        inputs, targets, weights = map(list, (arrays.inputs, arrays.targets, arrays.weights))
+        for index, values in enumerate(inputs):
+            if place == place_of("input", index):
+                inputs[index] = values[:, picks]
+        for index, values in enumerate(targets):
+            if place == place_of("target", index):
+                targets[index] = values[:, picks]
+                if weights[index] is not None and weights[index].shape == values.shape:
+                    weights[index] = weights[index][:, picks]
+        other = copy.copy(self)
+        other._arrays = MicroBatch(tuple(inputs), tuple(targets), tuple(weights), arrays.rows)
+        other.columns = self.columns | {place: tuple(names[pick] for pick in picks)}
+        return other
 
     def fingerprint(self) -> dict[str, str | int]:
         digest = hashlib.blake2b(digest_size=8)
@@ -95,14 +120,21 @@ class ArrayLoader(IndexedLoader):
         return self._arrays.map(lambda values: values[numbers], len(numbers))
 
 
-def whole_arrays(given: MicroBatch) -> MicroBatch:
+def whole_arrays(given: MicroBatch) -> Arrays:
     """The members as arrays or tensors, which must have equally many rows."""
     arrays = given.map(_as_array)
     counts = [len(values) if values.ndim else "none" for values in arrays.members()]
     if len(set(counts)) > 1 or not isinstance(counts[0], int):
         found = ", ".join(map(str, counts))
         raise InputError(f"The arrays must have equally many rows, and they have {found}.")
-    return arrays._replace(rows=counts[0])
+    columns = {
+        place_of(role, index): tuple(names)
+        for role, members in (("input", given.inputs), ("target", given.targets))
+        for index, member in enumerate(members)
+        if (names := list(getattr(member, "columns", ())))
+        and all(isinstance(n, str) for n in names)
+    }
+    return Arrays(arrays._replace(rows=counts[0]), columns)
 
 
 def _as_array(values: Member) -> np.ndarray | Tensor:

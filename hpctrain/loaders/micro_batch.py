@@ -183,6 +183,11 @@ class Conversion:
         return torch.promote_types(own, self.dtype) if exact else self.dtype
 
 
+def place_of(role: str, index: int) -> str:
+    """Such as "input 1". A model knows a member by this, since other data may name it anew."""
+    return f"{role} {index + 1}"
+
+
 def unmasked(values: Member) -> Member:
     """With NaN for the masked values of a masked array, which numpy and torch would uncover."""
     if not isinstance(values, np.ma.MaskedArray):

@@ -203,3 +203,22 @@ def test_predict_keeps_to_the_budget(rows):
     with h5py.File("out.h5") as file:
         assert_close(file["prediction"][:], trainer.predict(x))
         assert (file["ids"][:] == ids).all()
+
+
+def test_data_frames_in_memory_are_matched_by_their_column_names():
+    import pandas as pd
+
+    values = np.random.default_rng(0).normal(size=(30, 7))
+    x, y = (
+        pd.DataFrame(values[:, :3], columns=[*"abc"]),
+        pd.DataFrame(values[:, 3:5], columns=[*"uv"]),
+    )
+    w = np.abs(values[:, 5:])
+    turned = x[["c", "a", "b"]], y[["v", "u"]], w[:, ::-1]
+    trainer = DistributedTrainer(weights="w", epochs=2, dtype="float64")
+    found = trainer.fit((x, y, w), turned)["valid_rmse"][-1]
+    predicted = trainer.predict(values[:, :3])
+    assert found == pytest.approx(np.sqrt(np.average((predicted - values[:, 3:5]) ** 2, weights=w)))
+    np.testing.assert_allclose(trainer.predict(turned[0]), predicted)
+    with pytest.raises(InputError, match="The data frame of input 1 has the columns d, a, b"):
+        trainer.predict(x.rename(columns={"c": "d"}))
