@@ -89,6 +89,10 @@ def gradient_hooks(parameter: Tensor) -> tuple[Hooks, Hooks]:
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
 
+def with_gradient_hooks(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [p for p in parameters if p._backward_hooks or p._post_accumulate_grad_hooks]
+
+
 def call_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:
     """The very tables of all hooks that a call of these modules would run, global ones too."""
     names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")

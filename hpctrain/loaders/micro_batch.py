@@ -198,7 +198,8 @@ def unmasked(values: Member) -> Member:
 
 
 def _from_array(array: np.ndarray) -> Tensor:
-    array = unmasked(array)
+    if type(array) is not np.ndarray:
+        array = unmasked(array)
     kind = array.dtype.kind
     if kind not in "fiubc":
         raise InputError(f"A model takes numbers, and the data holds {array.dtype}, such as text.")

@@ -43,7 +43,7 @@ class Balance:
     def __init__(self, group: Group, task: Task, is_split: bool) -> None:
         self._group, self._weighting, self._is_split = group, task.weighting, is_split
         self._form = _Form((WHOLE,)) if task.has_plain_loss else None
-        self._is_agreed = task.has_plain_loss
+        self._is_plain = self._is_agreed = task.has_plain_loss
         self.needs_meeting = not task.has_plain_loss
         self._has_met = False
         self._sums: dict[str, Sums] = {}
@@ -59,6 +59,8 @@ class Balance:
 
     def check(self, result: TaskResult) -> None:
         """Refuse terms that differ from those before."""
+        if self._is_plain:
+            return
         form = _Form(tuple(result.terms), result.proportions if self._is_split else ())
         if form != self._form:
             self._admit(form)
@@ -89,6 +91,8 @@ class Balance:
 
     def combined(self, terms: Mapping[str, Term]) -> Term:
         """A term whose total over its weight, both summed over all micro-batches, is the loss."""
+        if self._is_plain:
+            return terms[WHOLE]
         if len(terms) == 1:
             ((name, term),) = terms.items()
             factor = self._factor(name)
@@ -103,8 +107,9 @@ class Balance:
 
     def terms(self, loss: float, weight: float) -> dict[str, Sums]:
         """Those of the step's global batch, from the sums of its combined terms."""
-        names = self.names
-        if len(names) == 1:
+        if self._is_plain:
+            return {WHOLE: Sums(loss, weight)}
+        if len(names := self.names) == 1:
             return {names[0]: Sums(loss / self._factor(names[0]), weight)}
         return self._sums
 

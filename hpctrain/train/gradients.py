@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hpctrain._torch_compat import with_gradient_hooks
 from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.structures import map_nested
@@ -76,7 +77,7 @@ class Backpropagation:
         """The sums of the loss and of its weights. The gradients are `scale` times too large."""
         self._seed(moment)
         if self._is_exposed:
-            self._hooked = hooks.with_hooks(self._averaged)
+            self._hooked = with_gradient_hooks(self._averaged)
             if self._shortcut and not self._shortcut.is_current():
                 self._shortcut, self._may_have_shortcut = None, True
         if self._may_have_shortcut and not self._shortcut:

@@ -12,10 +12,6 @@ from torch import Tensor
 from hpctrain._torch_compat import gradient_hooks
 
 
-def with_hooks(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [parameter for parameter in parameters if any(gradient_hooks(parameter))]
-
-
 @contextmanager
 def held_back(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Inside, a backward pass calls none of their hooks."""
