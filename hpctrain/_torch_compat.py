@@ -100,6 +100,15 @@ def call_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:
     return tables + [getattr(module, f"_{name}") for module in modules for name in names]
 
 
+def backward_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:
+    return [hooks for one in modules for hooks in (one._backward_hooks, one._backward_pre_hooks)]
+
+
+def changes_of(tensor: Tensor) -> int:
+    """Rises with each change in place, unless that goes through `.data`."""
+    return tensor._version
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, _COMPILED_MODULE, module)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from hpctrain.builders import models
 from hpctrain.builders.deepchem import with_deepchem_model
-from hpctrain.builders.descriptions import describe_given
+from hpctrain.builders.descriptions import training
 from hpctrain.builders.fitness import require_fitting_rows
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import optimizer_choices
@@ -102,8 +102,10 @@ class DistributedTrainer:
             saved = model_file.read_on_root(group, os.fspath(path), quiet=True)
             changes = {"out": path, **({} if model is None else {"model": model}), **changes}
             trainer = cls(**overlaid(saved["settings"], changes))
-            describe_given(trainer._spec)  # before loading changes the model
-            trainer._scaled = models.restore_model(saved, trainer._spec)
+            with training(trainer._spec):
+                trainer._scaled = models.restore_model(saved, trainer._spec)
+            if trainer.rank == 0:
+                models.warn_of_other_parts(saved, trainer._scaled.model)
             trainer._take_rest(saved)
         return trainer
 
@@ -118,15 +120,14 @@ class DistributedTrainer:
         Data is paths, a ShardedDataset, a tuple or dict of arrays, a map-style Dataset, or a
         TrainDataBase or TestDataBase. Without any, the settings `train` and `valid` name it.
         """
-        spec = replace(
-            self._spec, started=time.monotonic(), descriptions=describe_given(self._spec)
-        )
-        spec = spec.with_paths(train=train, valid=valid)
+        spec = replace(self._spec, started=time.monotonic()).with_paths(train=train, valid=valid)
         ranks = spec.settings.ranks or 1
-        if ranks > 1 and self.size == 1 and not self._group.borrowed:
-            history = self._fit_on_local_ranks(ranks, spec, train, valid)
-        else:
-            history = self._fit_here(spec, train, valid)
+        with training(spec) as descriptions:
+            spec = replace(spec, descriptions=descriptions)
+            if ranks > 1 and self.size == 1 and not self._group.borrowed:
+                history = self._fit_on_local_ranks(ranks, spec, train, valid)
+            else:
+                history = self._fit_here(spec, train, valid)
         if isinstance(spec["objective"], DeepChemModel):
             spec["objective"].count_steps(self._reached.step, since_start=bool(spec.settings.out))
         return history
@@ -214,7 +215,9 @@ def load_model(run: str | os.PathLike[str], model: Model | None = None) -> nn.Mo
         with_deepchem_model(saved["settings"] | ({} if model is None else {"model": model}))
     )
     with borrowing_generators():
-        return models.restore_model(saved, spec).eval().plain
+        scaled = models.restore_model(saved, spec)
+    models.warn_of_other_parts(saved, scaled.model)
+    return scaled.eval().plain
 
 
 def _fit_as_a_local_rank(

@@ -5,25 +5,29 @@ no difference.
 """
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from types import FunctionType
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpctrain._torch_compat import uncompiled_name
+from hpctrain.errors import listing
 from hpctrain.optim.gathered import GatheredOptimizer
 from hpctrain.runs.folder import DOUBTFUL
 from hpctrain.settings.run_spec import RunSpec
 
 Description = dict[str, object]
 
-# Training changes these objects, by lazy layers, schedules and callbacks. When one is given again,
-# it is still what it was the first time.
-_AT_FIRST_SIGHT: WeakKeyDictionary[object, Description] = WeakKeyDictionary()
+# Training changes objects, by lazy layers, schedules and callbacks. For each one this has what the
+# user last made it, and what a run has left it as, so that only the user's changes count.
+_KNOWN: WeakKeyDictionary[object, tuple[Description, Description]] = WeakKeyDictionary()
+_OWN_ARGUMENT = "own "  # Starts the key of a value that was passed to the user's own code.
 _COUNTERS = ("last_epoch", "verbose")
 _MOST_VALUES = 64
 
@@ -31,25 +35,54 @@ _MOST_VALUES = 64
 def describe_given(spec: RunSpec) -> Description:
     """Of all the objects that the user has passed."""
     found: Description = {}
-    # Metrics may change on a resume.
-    for role, given in {**spec.objects, "transform": spec.transform, "metrics": None}.items():
-        several = isinstance(given, list | tuple)
-        for number, thing in enumerate(given if isinstance(given, list | tuple) else [given], 1):
-            found |= describe(f"{role} {number}" if several else role, thing)
+    for role, thing in _given(spec):
+        found |= describe(role, thing)
     return found
 
 
+@contextmanager
+def training(spec: RunSpec) -> Iterator[Description]:
+    """Gives `describe_given`. What happens to the objects inside is not the user's doing."""
+    try:
+        yield describe_given(spec)
+    finally:
+        for role, thing in _given(spec):
+            with suppress(KeyError, TypeError):
+                _KNOWN[thing] = _KNOWN[thing][0], _as_it_is(role, thing)
+
+
 def describe(role: str, thing: object) -> Description:
-    found = dict(_entries(thing))
+    found = now = _as_it_is(role, thing)
     with suppress(TypeError):  # it is not hashable, or takes no weak reference
-        found = _AT_FIRST_SIGHT.setdefault(thing, found)
+        given, left = _KNOWN.get(thing, (now, now))
+        found = given | {k: v for k, v in now.items() if k not in left or repr(left[k]) != repr(v)}
+        _KNOWN[thing] = found, now
     # What a user's own code holds may just as well be a device, or the number of epochs.
-    doubt = "" if role.startswith(("loss", "optimizer", "objective")) else DOUBTFUL
+    trusts_numbers = role.startswith(("loss", "optimizer"))
     described = {}
     for key, value in found.items():
-        prefix = doubt if key.startswith(DOUBTFUL) else ""
-        described[f"{prefix}the {role}'s {key.removeprefix(DOUBTFUL)}"] = value
+        is_number = key.startswith(_OWN_ARGUMENT) and isinstance(value, int | float)
+        is_doubtful = key.startswith((DOUBTFUL, _OWN_ARGUMENT)) and not (
+            trusts_numbers and is_number
+        )
+        name = key.removeprefix(DOUBTFUL).removeprefix(_OWN_ARGUMENT)
+        described[f"{DOUBTFUL * is_doubtful}the {role}'s {name}"] = value
     return described
+
+
+def _given(spec: RunSpec) -> Iterator[tuple[str, object]]:
+    """Without the metrics, which may change on a resume."""
+    for role, given in {**spec.objects, "transform": spec.transform, "metrics": None}.items():
+        if isinstance(given, list | tuple):
+            yield from ((f"{role} {number}", thing) for number, thing in enumerate(given, 1))
+        elif given is not None:
+            yield role, given
+
+
+def _as_it_is(role: str, thing: object) -> Description:
+    is_own = not type(thing).__module__.startswith(("torch.", "hpctrain.", "builtins"))
+    others = _other_attributes(thing) if is_own and role in ("loss", "objective") else ()
+    return dict(others) | dict(_entries(thing))
 
 
 def _entries(thing: object) -> Iterator[tuple[str, object]]:
@@ -76,12 +109,14 @@ def _of_module(module: nn.Module) -> Iterator[tuple[str, object]]:
     # The inner module of a compiled one comes later, and takes its place.
     parts = {uncompiled_name(f"{name}.").strip("."): part for name, part in module.named_modules()}
     yield "number of parts", len(parts)
+    frozen = (uncompiled_name(n) for n, p in module.named_parameters() if not p.requires_grad)
+    yield "frozen parameters", _short(list(frozen))
     for name, part in parts.items():
         yield f"part {name}" if name else "class", type(part).__name__
         yield from _arguments(part, f"{name}." if name else "")
     if type(module).__module__ == nn.MSELoss.__module__:  # whose buffers are weights of classes
         for name, weights in module.named_buffers():
-            yield name, [f"{weight:.4g}" for weight in weights.flatten()[:_MOST_VALUES].tolist()]
+            yield name, _first_values(weights)
         yield "number of buffers", len(list(module.buffers()))
 
 
@@ -94,7 +129,9 @@ def _of_function(function: FunctionType) -> Iterator[tuple[str, object]]:
     if function.__name__ == "<lambda>":
         bound["numbers"] = [c for c in function.__code__.co_consts if isinstance(c, int | float)]
     numbers = {name: value for name, value in bound.items() if not isinstance(value, str)}
-    yield from _plain_ones(numbers, DOUBTFUL + "{}")
+    yield from _plain_ones(numbers, _OWN_ARGUMENT + "{}")
+    if function.__name__ == "<lambda>":  # which has no name to be told apart by
+        yield f"{DOUBTFUL}calls", _short(function.__code__.co_names)
 
 
 def _arguments(thing: object, prefix: str) -> Iterator[tuple[str, object]]:
@@ -103,7 +140,28 @@ def _arguments(thing: object, prefix: str) -> Iterator[tuple[str, object]]:
     kind: type = type(thing)
     kept = {name: attributes[name] for name in _parameter_names(kind) if name in attributes}
     is_of_torch = type(thing).__module__.startswith("torch.")
-    yield from _plain_ones(kept, ("" if is_of_torch else DOUBTFUL) + prefix + "{}")
+    yield from _plain_ones(kept, ("" if is_of_torch else _OWN_ARGUMENT) + prefix + "{}")
+
+
+def _other_attributes(loss: object) -> Iterator[tuple[str, object]]:
+    """A user's loss may keep its weights under any name, and a checkpoint may replace them."""
+    buffers = dict(loss.named_buffers()) if isinstance(loss, nn.Module) else {}
+    kind: type = type(loss)
+    for name, value in {**getattr(loss, "__dict__", {}), **buffers}.items():
+        if isinstance(value, Tensor) and value.numel() > 1 and value.layout == torch.strided:
+            yield DOUBTFUL + name, _first_values(value)
+        elif name[0] != "_" and name not in ("training", *_parameter_names(kind)):
+            yield from _plain_ones({name: value}, DOUBTFUL + "{}")
+
+
+def _first_values(tensor: Tensor) -> list[str]:
+    return [f"{value:.4g}" for value in tensor.flatten()[:_MOST_VALUES].tolist()]
+
+
+def _short(names: Sequence[str]) -> str:
+    """The first few, and a checksum that stands for the rest."""
+    checksum = f" ({zlib.crc32(str(names).encode()):08x})" if len(names) > 4 else ""
+    return listing(names, 4) + checksum
 
 
 @cache

@@ -28,10 +28,10 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
-from hpctrain.models.state import leave_evaluation_mode, load_weights, weights_of
+from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Course, Schedule
 from hpctrain.runs import model_file
-from hpctrain.runs.weights_file import named_like, read_weights
+from hpctrain.runs.weights_file import read_weights
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.values import is_object
@@ -39,6 +39,7 @@ from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.task import Moment
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.best import InMemory, OnDisk
+from hpctrain.train.hooks import warn_of_module_hooks
 from hpctrain.train.job import CallbackTimes, Job
 from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 from hpctrain.train.replicas import Replicas, start_alike
@@ -67,7 +68,7 @@ class JobBuilder:
         # None for now, as it needs the data.
         self._model = start.model if start else group.run_on_all(lambda: models.own_model(spec))
         self.descriptions = dict(spec.descriptions)
-        if self._model is not None and not start:
+        if self._model is not None and not start and self._model is not spec["model"]:
             self.descriptions = describe("model", self._model) | self.descriptions
         dtype = models.dtype_for(spec.settings, self._model)
         spec = self.spec = spec.changed(dtype=models.setting_for(dtype))
@@ -97,10 +98,12 @@ class JobBuilder:
         scaled = self._new_model(labels, rows) if is_plain else None
         try:
             if scaled:
-                load_weights(scaled.model, named_like(saved, weights_of(scaled.model)), False)
+                models.load_foreign_weights(scaled.model, saved)
             else:
                 scaled = models.restore_model(saved, spec, self._model, resizes_buffers=False)
                 _require_same_roles(saved["settings"], spec.settings, group)
+                if group.rank == 0:
+                    models.warn_of_other_parts(saved, scaled.model)
             self._require_fit(scaled, self.train)
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
@@ -164,7 +167,7 @@ class JobBuilder:
         self.train, self.valid = self._loaders.for_model(scaled, self.train, self.valid)
         train = self._loaders.for_task(self.train, scaled)
         scaled.to(self.runtime.device)
-        leave_evaluation_mode(model)
+        enter_training_mode(model)
         checks = {"checks_scaling": is_new and self._model is not None, "warns": group.rank == 0}
         task = self._tasks.task(scaled, train, labels, **checks)
         modules = {"": model} | ({} if task.criterion is None else {"loss": task.criterion})
@@ -175,7 +178,12 @@ class JobBuilder:
         of_loss = learned_by(task.criterion, model) if trains_loss else {}
         assigned = build_optimizers(spec, self._choices, model, of_loss, group, updates[0])
         average = None if settings.ema is None else MovingAverage(model, settings.ema)
-        replicas = Replicas(group, modules, [one.optimizer for one in assigned], average)
+        monitor = self._tasks.monitor(self.valid is not None, warns=group.rank == 0)
+        schedule = self._schedule(assigned, max(filter(None, updates), default=1), monitor)
+        others = [*task.own_code(), self._after_update, *schedule.schedulers]
+        replicas = Replicas(group, modules, [one.optimizer for one in assigned], others, average)
+        if group.rank == 0:
+            warn_of_module_hooks(model)
         check_ownership(replicas.named_parameters(), assigned, group)
         callbacks = self._callback_times()
         stepper = build_stepper(
@@ -189,13 +197,12 @@ class JobBuilder:
                 self._after_update, model, replicas, average, settings.seed
             ),
         )
-        monitor = self._tasks.monitor(self.valid is not None, warns=group.rank == 0)
         return Job(
             group=group,
             task=task,
             train=train,
             valid=self.valid and self._loaders.for_task(self.valid, scaled),
-            schedule=self._schedule(assigned, max(filter(None, updates), default=1), monitor),
+            schedule=schedule,
             stepper=stepper,
             replicas=replicas,
             callbacks=callbacks,

@@ -10,14 +10,16 @@ from torch import Tensor, nn
 from hpctrain.builders import survey
 from hpctrain.builders.survey import Labels
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, near_choices
+from hpctrain.errors import InputError, listing, near_choices
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
+from hpctrain.log import logger
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State
-from hpctrain.models.state import load_weights
+from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
+from hpctrain.runs.weights_file import named_like
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
@@ -121,12 +123,38 @@ def restore_model(
         saved.get("fields"),
     )
     scaled = in_dtype(scaled, settings.dtype or saved["settings"]["dtype"])
-    load_weights(model, saved["weights"], resizes_buffers)
+    weights = saved["weights"]
+    if resizes_buffers:
+        add_buffers(model, {n: weights[n] for n in saved.get("buffers", ()) if n in weights})
+    load_weights(model, weights, resizes_buffers)
     if settings.model in BUILTINS and saved["settings"]["model"] == settings.model:
         for name in BUILTINS[settings.model].settings:
             if (theirs := saved["settings"][name]) != getattr(settings, name):
                 raise InputError(f"The saved weights were trained with {name} {theirs}. Set that.")
     return scaled
+
+
+def warn_of_other_parts(saved: State, model: nn.Module) -> None:
+    """The weights of a net with tanh fit one with ReLU."""
+    theirs = saved.get("parts", {})
+    if changes := [
+        f"{name} was {theirs[name]} and is now {kind}"
+        for name, kind in weightless_parts(model).items()
+        if theirs.get(name, kind) != kind
+    ]:
+        logger.warning(f"The weights were trained in another model: {listing(changes, 3)}.")
+
+
+def load_foreign_weights(model: nn.Module, weights: State) -> None:
+    """A module may know older names for its weights, and rename them as it loads."""
+    weights = named_like(weights, weights_of(model))
+    try:
+        load_weights(model, weights, resizes_buffers=False)
+    except InputError as misfit:
+        try:
+            model.load_state_dict(weights)
+        except RuntimeError:
+            raise misfit from None
 
 
 def in_dtype(scaled: ScaledModel, dtype_name: str) -> ScaledModel:

@@ -14,6 +14,7 @@ from hpctrain.loaders.loader import Batching
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.settings.schema import Settings
+from hpctrain.settings.user_code import require_call
 from hpctrain.tasks.task import Moment, Task
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.balance import Balance
@@ -73,6 +74,7 @@ def actions_after_update(
     """The user's function, which draws the same random numbers on all ranks, and the average."""
     actions: list[Action] = []
     if function is not None:
+        require_call("after_update", function, "model")
         actions.append(partial(_edit, function, model, replicas, seed))
     if average is not None:
         actions.append(lambda _: average.update())

@@ -24,7 +24,7 @@ T = TypeVar("T")
 Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities
 
 _VALUES_AT_ONCE = 1 << 18
-_MOST_GUESSED_CLASSES = 100
+_MOST_GUESSED_CLASSES = 20
 # A short pass is worth finishing after a signal, because then there is something to save.
 _SECONDS_AFTER_SIGNAL = 2.0
 
@@ -138,8 +138,8 @@ def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group)
 
 
 class _Extent(NamedTuple):
-    lowest: float = 0
-    highest: float = 0
+    lowest: float = math.inf
+    highest: float = -math.inf
     has_fractions: bool = False
 
     @classmethod
@@ -150,10 +150,10 @@ class _Extent(NamedTuple):
         return cls(known.min().item(), known.max().item(), bool((known % 1).any()))
 
     def are_labels(self) -> bool:
-        """Whether they look like probabilities, signs, or the numbers of classes."""
+        """Whether they look like probabilities, signs or classes, and so could do unscaled."""
         if self.has_fractions:
-            return self.lowest >= 0 and 0.5 < self.highest <= 1
-        return self.lowest >= -1 and self.highest <= _MOST_GUESSED_CLASSES
+            return self.lowest >= 0 and self.lowest + 0.5 < self.highest <= 1
+        return self.lowest in (-1, 0) and self.highest <= _MOST_GUESSED_CLASSES
 
     def joined(self, other: "_Extent") -> "_Extent":
         lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
@@ -166,7 +166,8 @@ def _labels(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> Labels
 
     extents = _pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
     ranges: list[LabelRange | None] = []
-    for target, (lowest, highest, has_fractions) in zip(row.targets, extents, strict=False):
+    for target, extent in zip(row.targets, extents, strict=False):
+        lowest, highest, has_fractions = extent if extent != _Extent() else _Extent(0, 0)
         if loss.kind == "classes" and lowest >= 0 and not has_fractions:
             ranges.append(LabelRange(int(lowest), int(highest)))
         elif lowest >= 0 and highest <= 1 and (loss.kind == "binary" or target.numel() > 1):

@@ -1,4 +1,4 @@
-"""Notices data whose variation lies in digits that float32 lacks."""
+"""Notices data that float32 cannot hold: its size, or the digits in which it varies."""
 
 import warnings
 
@@ -11,6 +11,7 @@ from hpctrain.models.scaled import Member
 
 # From this ratio of mean to deviation on, float32 rounds values by a hundredth of the deviation.
 _LOSSY_RATIO = 0.01 * 2**24
+_FLOAT32 = np.finfo(np.float32)
 _FEWEST_ROWS = 4  # to tell a column's deviation from
 
 
@@ -25,22 +26,27 @@ def warn_of_lost_digits(raw: MicroBatch, converted: MicroBatch, roles: FieldRole
                 torch.bfloat16,
                 torch.half,
             )
-            if is_rounded and _varies_in_its_last_digits(before):
+            if is_rounded and (loss := _what_is_lost(before)):
                 name = repr(names[index]) if len(names) == len(given) else index + 1
-                logger.warning(
-                    f"The {role} {name} varies so little around its mean that the model's type "
-                    "rounds much of that away. Set standardize to true, which subtracts the mean "
-                    "first, or use --dtype float64."
-                )
+                logger.warning(f"The {role} {name} {loss}, or use --dtype float64.")
 
 
-def _varies_in_its_last_digits(member: Member) -> bool:
+def _what_is_lost(member: Member) -> str | None:
+    """Words for it, with a first remedy."""
     values = member.numpy(force=True) if getattr(member, "dtype", None) is torch.float64 else member
     if not isinstance(values, np.ndarray) or values.dtype.char not in "dgilqILQ":
-        return False
+        return None
     is_table = values.ndim == 2 and len(values) >= _FEWEST_ROWS
     values = (values if is_table else values.reshape(-1, 1)).astype(np.float64)
+    sizes = np.nan_to_num(np.abs(values), posinf=0).max(0, initial=0)
+    if (((sizes > 0) & (sizes < _FLOAT32.tiny)) | (sizes > _FLOAT32.max)).any():
+        return "lies outside the range of the model's type. Store it in other units"
     with warnings.catch_warnings(action="ignore"):  # of columns that are all NaN
         mean, deviation = np.abs(np.nanmean(values, 0)), np.nanstd(values, 0)
     # A constant column has a deviation of a few roundings of float64.
-    return bool(((deviation > 1e-14 * mean) & (mean > _LOSSY_RATIO * deviation)).any())
+    if ((deviation > 1e-14 * mean) & (mean > _LOSSY_RATIO * deviation)).any():
+        return (
+            "varies so little around its mean that the model's type rounds much of that away. "
+            "Set standardize to true, which subtracts the mean first"
+        )
+    return None

@@ -18,21 +18,27 @@ _UNPRUNED, _MASK = "_orig", "_mask"
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Each part gets its mode back through its own `train`, which may do more than set a flag."""
+    """Afterwards, each part has its mode again."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         yield
     finally:
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
+        _set_modes(modes)
 
 
-def leave_evaluation_mode(model: nn.Module) -> None:
+def enter_training_mode(model: nn.Module) -> None:
     """Parts that the user put in evaluation mode stay so, unless the whole model is in it."""
-    if not model.training:
-        model.train()
+    was_training = {module: module.training or not model.training for module in model.modules()}
+    model.train()  # which may itself keep some parts in evaluation mode
+    _set_modes([(module, module.training and was) for module, was in was_training.items()])
+
+
+def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Through each part's own `train`, which may do more than set a flag. Parents come first."""
+    for module, training in modes:
+        if module.training != training:
+            module.train(training)
 
 
 def weights_of(model: nn.Module) -> State:
@@ -43,7 +49,8 @@ def weights_of(model: nn.Module) -> State:
 
 def load_weights(model: nn.Module, weights: State, resizes_buffers: bool = True) -> None:
     """Take what `weights_of` gave, also if training has pruned the model or resized its buffers."""
-    leave_evaluation_mode(model)  # as it was when the weights were taken
+    if not model.training:
+        model.train()  # as it was when the weights were taken
     weights = _with_pruning_matched(model, weights)
     for name, buffer in saved_buffers(model).items():
         saved = weights.get(uncompiled_name(name))
@@ -55,6 +62,24 @@ def load_weights(model: nn.Module, weights: State, resizes_buffers: bool = True)
     state = model.state_dict()  # this one has the descriptions, and the modules' versions
     state.update({name: weights.get(uncompiled_name(name), own) for name, own in state.items()})
     model.load_state_dict(state)
+
+
+def add_buffers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Those that the model registers only once it has seen data."""
+    parts = {uncompiled_name(f"{name}."): part for name, part in model.named_modules()}
+    for name, values in saved.items():
+        path, _, attribute = name.rpartition(".")
+        if (part := parts.get(f"{path}.")) is not None and not hasattr(part, attribute):
+            part.register_buffer(attribute, values.clone())
+
+
+def weightless_parts(model: nn.Module) -> dict[str, str]:
+    """The classes of those that a state dict cannot tell apart, such as activations."""
+    return {
+        uncompiled_name(name): type(part).__name__
+        for name, part in model.named_modules()
+        if not [*part.children(), *part.parameters(), *part.buffers()]
+    }
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor | None]:

@@ -72,16 +72,17 @@ class Schedule:
             self._watch(watched)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"advances": self._advances, "schedulers": [s.state_dict() for s in self._all()]}
+        return {"advances": self._advances, "schedulers": [s.state_dict() for s in self.schedulers]}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._advances = saved["advances"]
-        for scheduler, state in zip(self._all(), saved["schedulers"], strict=True):
+        for scheduler, state in zip(self.schedulers, saved["schedulers"], strict=True):
             scheduler.load_state_dict(state)
         for scheduler in self._blind if self._spans_run else ():
             _stretch(scheduler, max(self._course.rates_after_warmup, 1))
 
-    def _all(self) -> list[Scheduler]:
+    @property
+    def schedulers(self) -> list[Scheduler]:
         return [*self._blind, *self._watching, *self._ramps]
 
     def _advance(self, watched: float | None) -> None:

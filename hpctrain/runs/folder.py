@@ -87,17 +87,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Mapping[str, object]) -> None:
-    atomic.write_text(path, json.dumps(_strict({"format": FORMAT, **content}), indent=1) + "\n")
+    atomic.write_text(path, json.dumps(strict({"format": FORMAT, **content}), indent=1) + "\n")
 
 
 def _line(record: Mapping[str, object]) -> str:
-    return json.dumps(_strict(record)) + "\n"
+    return json.dumps(strict(record)) + "\n"
 
 
-def _strict(value: object) -> object:
+def strict(value: object) -> object:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    return [_strict(item) for item in value] if isinstance(value, list) else value
+        return {key: strict(item) for key, item in value.items()}
+    return [strict(item) for item in value] if isinstance(value, list) else value

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 
+from hpctrain._torch_compat import uncompiled_name
 from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, file_errors
 from hpctrain.log import logger
 from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import Scale, State
-from hpctrain.models.state import weights_of
+from hpctrain.models.state import saved_buffers, weightless_parts, weights_of
 from hpctrain.runs import checkpoints, saving
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
 from hpctrain.settings.schema import Settings
@@ -32,6 +33,8 @@ def describe(job: Job, settings: Settings) -> State:
         "fields": scaled.fields,
         "reached": tuple(job.progress.reached),
         "weights": _on_cpu(weights_of(model)),
+        "buffers": [uncompiled_name(name) for name in saved_buffers(model)],
+        "parts": weightless_parts(model),
         "loss": {} if loss is None else _on_cpu(weights_of(loss)),
         "input_scales": [_of_scale(scale) for scale in scaled.input_scales],
         "target_scales": [_of_scale(scale) for scale in scaled.target_scales],

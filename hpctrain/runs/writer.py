@@ -14,7 +14,15 @@ from hpctrain.log import logger
 from hpctrain.models.scaled import State
 from hpctrain.runs import model_file, saving
 from hpctrain.runs.checkpoints import Checkpoints
-from hpctrain.runs.folder import DOUBTFUL, KNOWN_BY, DamagedJson, RunFolder, read_json, write_json
+from hpctrain.runs.folder import (
+    DOUBTFUL,
+    KNOWN_BY,
+    DamagedJson,
+    RunFolder,
+    read_json,
+    strict,
+    write_json,
+)
 from hpctrain.runs.lease import Claim, Lease
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.yaml_file import read_settings, to_text
@@ -226,7 +234,7 @@ def _differences(theirs: State, ours: State) -> list[str]:
 def _are_same(theirs: object, ours: object) -> bool:
     if isinstance(theirs, dict) and isinstance(ours, dict) and KNOWN_BY in ours:
         return bool(set(theirs.get(KNOWN_BY, ())) & set(ours[KNOWN_BY]))
-    return json.dumps(theirs, sort_keys=True) == json.dumps(ours, sort_keys=True)
+    return json.dumps(theirs, sort_keys=True) == json.dumps(strict(ours), sort_keys=True)
 
 
 def require_storable(job: Job, settings: Settings) -> None:

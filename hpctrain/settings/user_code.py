@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -60,3 +61,13 @@ def _from_file(path: Path) -> ModuleType:
     sys.path.append(str(path.parent))  # for the files beside it
     spec.loader.exec_module(module)
     return module
+
+
+def require_call(setting: str, function: Any, *arguments: str) -> None:
+    """Refuse a function or module that cannot be called with these."""
+    try:
+        inspect.signature(getattr(function, "forward", function)).bind(*arguments)
+    except TypeError as misfit:
+        raise InputError(f"{setting} must take ({', '.join(arguments)}): {misfit}.") from None
+    except ValueError:  # it has no signature
+        return

@@ -23,6 +23,8 @@ from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple, name_
 _MISFITS = re.compile(
     r"shapes cannot be multiplied|must have the same dtype|to have \d+ channels"
     r"|input to conv\dd, but got|Input type .* should be the same"
+    r"|Given normalized_shape|running_mean should contain|must be equal to input_size"
+    r"|argument #1 'indices'|index out of range in self"
 )
 _SCALED_APART = """\
 The model returns a derivative beside other outputs. standardize would scale each by itself, so \
@@ -70,7 +72,7 @@ class Forward:
                 return model(*inputs, **keywords)
             with torch.autocast(self.device.type, getattr(torch, self.precision)):
                 return map_tensors(_widened, model(*inputs, **keywords))
-        except (RuntimeError, TypeError, ValueError) as error:
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
             if mistake := _ordinary_mistake(model, inputs, keywords, error):
                 raise InputError(mistake) from None
             raise
@@ -144,7 +146,7 @@ def _ordinary_mistake(
         )
     except ValueError:  # it has no signature
         return None
-    if isinstance(error, RuntimeError) and _MISFITS.search(str(error)):
+    if isinstance(error, IndexError | RuntimeError) and _MISFITS.search(str(error)):
         frames = traceback.extract_tb(error.__traceback__)[1:]
         own = [frame for frame in frames if not frame.filename.startswith(torch.__path__[0])]
         place = f" in {own[-1].filename}, line {own[-1].lineno}" if own else ""

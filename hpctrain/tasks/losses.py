@@ -13,7 +13,7 @@ from torch.nn import functional
 from hpctrain.errors import InputError
 from hpctrain.loaders.weights import Weights, per_row
 from hpctrain.models.scaled import Member, Members, as_tuple, rows_of
-from hpctrain.settings.user_code import find
+from hpctrain.settings.user_code import find, require_call
 from hpctrain.tasks.terms import Term, weighted
 
 Kind = Literal["regression", "classes", "binary", "own"]
@@ -44,6 +44,7 @@ class Loss:
     """`given` is a name, `module:name`, a function, a module, or a factory of either.
 
     Attributes:
+        function: Gives the losses, for each element where that can be had.
         is_mean: Whether the sum is divided by the weight.
         threshold: The output above which a binary prediction is 1.
         takes_probabilities: Whether the model must end in a sigmoid or a log-softmax.
@@ -63,16 +64,18 @@ class Loss:
         self.threshold = 0.5 if isinstance(given, nn.BCELoss) else 0.0
         self.ignored_label: int = getattr(given, "ignore_index", -100)
         self.kind: Kind
-        self.kind, self._function = _per_element(given)
-        self._arguments = _arguments(self._function) if self.kind == "own" else []
-        if isinstance(self._function, nn.Module):
-            self._function.to(device, dtype)
+        self.kind, self.function = _per_element(given)
+        self._arguments = _arguments(self.function) if self.kind == "own" else []
+        if self.kind == "own" and len(self._arguments) <= 2:
+            require_call("loss", self.function, "output", "target")
+        if isinstance(self.function, nn.Module):
+            self.function.to(device, dtype)
 
     @property
     def module(self) -> nn.Module | None:
         """The user's own, which may have parameters and a state."""
         return (
-            self._function if self.kind == "own" and isinstance(self._function, nn.Module) else None
+            self.function if self.kind == "own" and isinstance(self.function, nn.Module) else None
         )
 
     @property
@@ -98,22 +101,22 @@ class Loss:
         require_same_shape(output, target)
         if output.is_complex() or target.is_complex():
             distance = (output - target).abs()
-            return weighted(self._function(distance, torch.zeros_like(distance)), weight)
+            return weighted(self.function(distance, torch.zeros_like(distance)), weight)
         if output.dtype != target.dtype:
             wide = torch.promote_types(output.dtype, target.dtype)
             output, target = output.to(wide), target.to(wide)
         if weight is None and self.name == "mse":
             return Term(functional.mse_loss(output, target, reduction="sum"), target.numel())
-        return weighted(self._function(output, target), weight)
+        return weighted(self.function(output, target), weight)
 
     def _of_classes(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> Term:
         labels = labels_for(scores, target, self.ignored_label)
-        losses = self._function(scores, labels)
+        losses = self.function(scores, labels)
         if labels.is_floating_point():
             return weighted(losses, weight)
         # As in torch, a mean leaves out ignored labels and is over the class weights.
         counts = (labels != self.ignored_label).to(losses.dtype)
-        if (of_class := getattr(self._function, "weight", None)) is not None:
+        if (of_class := getattr(self.function, "weight", None)) is not None:
             counts = counts * of_class[labels.where(counts > 0, 0)]
         return Term(weighted(losses, weight).total, weighted(counts, weight).total.item())
 
@@ -123,9 +126,9 @@ class Loss:
             if isinstance(one, Tensor) and isinstance(target, Tensor):
                 require_same_shape(one, target, only_if_broadcast=True)
         if len(self._arguments) > 2:
-            losses = self._function(*self._spread_out(outputs, targets))
+            losses = self.function(*self._spread_out(outputs, targets))
         else:
-            losses = self._function(output, targets[0] if len(targets) == 1 else targets)
+            losses = self.function(output, targets[0] if len(targets) == 1 else targets)
         if isinstance(losses, Tensor) and losses.ndim == 0:
             if any(weight is not None for weight in weights):
                 raise InputError(

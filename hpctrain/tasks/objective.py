@@ -111,6 +111,9 @@ class Objective(Task):
             found[name] = compared(self.loss, output, target, weights, self._layout.frame_axes)
         return found
 
+    def own_code(self) -> list[object]:
+        return [*super().own_code(), self._function]
+
     def model_inputs(self, batch: MicroBatch) -> Members:
         return () if self._is_collated else inputs_taken(self.forward.scaled.model, batch.inputs)
 

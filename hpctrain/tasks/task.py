@@ -78,6 +78,10 @@ class Task(ABC):
     ) -> dict[str, Comparison]:
         """By name. `true` has the batch's targets as they were before any rounding."""
 
+    def own_code(self) -> list[object]:
+        """The user's functions and objects that it calls, whose state a callback may change."""
+        return [self.loss.function]
+
     def model_inputs(self, batch: MicroBatch) -> Members:
         """What `predict` would give the model, if that is known."""
         return batch.inputs

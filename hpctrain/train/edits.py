@@ -5,11 +5,15 @@ rate. So all of an object's attributes are compared before and after, and those 
 """
 
 import argparse
+import inspect
 import io
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import is_dataclass
-from types import SimpleNamespace
+from functools import partial
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -17,11 +21,10 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import Hooks, gradient_hooks
+from hpctrain._torch_compat import Hooks, changes_of, gradient_hooks
 from hpctrain.distributed.agreement import digest
 from hpctrain.models.state import assign
 
-Editable = nn.Module | Optimizer | Tensor
 _DEEPEST = 4
 
 
@@ -33,19 +36,26 @@ class Edits(NamedTuple):
 
 
 class Objects:
-    """The modules, parameters and optimizers of a job, which all ranks number alike."""
+    """The modules, parameters, optimizers and other code of a job, which all ranks number alike."""
 
-    def __init__(self, roots: Sequence[nn.Module], optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, roots: Sequence[nn.Module], optimizers: Sequence[Optimizer], others: Sequence[object]
+    ) -> None:
         together = nn.ModuleList(roots)
         modules = list(together.modules())[1:]
-        self._all: list[Editable] = [*modules, *together.parameters(), *optimizers]
+        holders = [holder for other in others for holder in _holders(other)]
+        things = [*modules, *together.parameters(), *optimizers, *holders]
+        self._all = list({id(thing): thing for thing in things}.values())
         self._numbers = {id(thing): number for number, thing in enumerate(self._all)}
         self._device = next(together.parameters()).device
 
     def marks(self) -> list[dict[str, object]]:
         """For each object and attribute, something that is equal as long as it stays the same."""
         return [
-            {name: self._mark(value, _DEEPEST) for name, value in _attributes(thing).items()}
+            {
+                name: self._mark(value, _DEEPEST, reads_tensors=not isinstance(thing, Optimizer))
+                for name, value in _attributes(thing).items()
+            }
             for thing in self._all
         ]
 
@@ -82,7 +92,7 @@ class Objects:
             if values:
                 _set_attribute(thing, name, *values)
             else:
-                vars(thing).pop(name, None)
+                (thing if isinstance(thing, dict) else vars(thing)).pop(name, None)
 
     def _pickled(self, edit: object, tensors: list[Tensor]) -> bytes:
         """The job's objects go by their numbers, and other tensors by their place in `tensors`."""
@@ -98,21 +108,27 @@ class Objects:
         Pickler(content).dump(edit)
         return content.getvalue()
 
-    def _mark(self, value: object, depth: int) -> object:
+    def _mark(self, value: object, depth: int, reads_tensors: bool) -> object:
+        """An optimizer's state is too large to read each time, and so its changes are counted."""
         if value is None or isinstance(value, int | float | str):
             return value
         if id(value) in self._numbers or not depth:
             return _Same(value)
         if isinstance(value, Tensor):
-            return value.shape, digest(value)
+            return (
+                (value.shape, digest(value)) if reads_tensors else (_Same(value), changes_of(value))
+            )
         if isinstance(value, np.ndarray):
             return value.shape, hash(value.tobytes())
-        if isinstance(value, SimpleNamespace | argparse.Namespace) or is_dataclass(value):
-            value = getattr(value, "__dict__", {})
+        mark = partial(self._mark, depth=depth - 1, reads_tensors=reads_tensors)
         if isinstance(value, dict):
-            return [(key, self._mark(item, depth - 1)) for key, item in value.items()]
+            return [
+                (id(key) if isinstance(key, Tensor) else key, mark(v)) for key, v in value.items()
+            ]
         if isinstance(value, list | tuple | set):
-            return [self._mark(item, depth - 1) for item in value]
+            return list(map(mark, value))
+        if _holds_settings(value):
+            return type(value), [(name, mark(item)) for name, item in vars(value).items()]
         return _Same(value)
 
 
@@ -126,7 +142,40 @@ class _Same:
         return isinstance(other, _Same) and other._value is self._value
 
 
-def _attributes(thing: Editable) -> Mapping[str, object]:
+def _holds_settings(value: object) -> bool:
+    """Whether it is a plain object, and not code, a data set, a logger or the like."""
+    if isinstance(value, SimpleNamespace | argparse.Namespace):
+        return True
+    if callable(value) or hasattr(value, "__len__") or not hasattr(value, "__dict__"):
+        return is_dataclass(value) and hasattr(value, "__dict__") and not isinstance(value, type)
+    package = type(value).__module__.partition(".")[0]
+    return package not in (*sys.stdlib_module_names, "torch", "hpctrain")
+
+
+def _holders(code: object) -> list[object]:
+    """The objects in which a function or a callable object keeps its state."""
+    if isinstance(code, partial):
+        return [code.keywords, *_holders(code.func)]
+    if isinstance(code, MethodType):
+        return _holders(code.__self__)
+    if isinstance(code, FunctionType) and str(code.__module__).startswith("torch."):
+        return []
+    return [code] if hasattr(code, "__dict__") else []
+
+
+def _variables(function: FunctionType) -> dict[str, object]:
+    """Those around it that it uses."""
+    with suppress(ValueError):  # one that it closes over is not set yet
+        found = inspect.getclosurevars(function)
+        return {**found.globals, **found.nonlocals}
+    return {}
+
+
+def _attributes(thing: object) -> Mapping[str, object]:
+    if isinstance(thing, dict):
+        return thing
+    if isinstance(thing, FunctionType):
+        return _variables(thing)
     if isinstance(thing, Tensor):
         return {
             "data": thing.data,
@@ -134,15 +183,23 @@ def _attributes(thing: Editable) -> Mapping[str, object]:
             "hooks": gradient_hooks(thing),
         }
     if isinstance(thing, Optimizer):
-        return {"param_groups": thing.param_groups}
+        return {"param_groups": thing.param_groups, "state": thing.state}
     return {"__class__": type(thing), **vars(thing)}
 
 
-def _set_attribute(thing: Editable, name: str, value: Any) -> None:
+def _set_attribute(thing: object, name: str, value: Any) -> None:
     if isinstance(thing, Tensor) and name == "data":
         assign(thing, value)
     elif isinstance(thing, Tensor) and name == "hooks":
         _replace_hooks(thing, *value)
+    elif isinstance(thing, dict):
+        thing[name] = value
+    elif isinstance(thing, FunctionType):
+        cells = dict(zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True))
+        if name in cells:
+            cells[name].cell_contents = value
+        else:
+            thing.__globals__[name] = value
     else:
         object.__setattr__(thing, name, value)  # past nn.Module's, which sorts values by their type
 

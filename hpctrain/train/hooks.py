@@ -7,9 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from hpctrain._torch_compat import gradient_hooks
+from hpctrain._torch_compat import backward_hooks, gradient_hooks
+from hpctrain.log import logger
 
 
 @contextmanager
@@ -35,3 +36,12 @@ def after_hooks(parameter: Tensor, gradient: Tensor) -> Tensor:
     for hook in list(after_accumulating.values()):
         hook(parameter)
     return torch.zeros_like(gradient) if parameter.grad is None else parameter.grad
+
+
+def warn_of_module_hooks(model: nn.Module) -> None:
+    """They run inside the backward pass, and so cannot wait for the exchange."""
+    if any(backward_hooks(model.modules())):
+        logger.warning(
+            "Backward hooks on modules see the gradients of one rank's summed loss, which are "
+            "larger than those of the mean. Hooks on parameters see the true ones."
+        )

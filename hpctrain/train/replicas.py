@@ -38,18 +38,24 @@ def start_alike(group: Group, module: nn.Module) -> None:
 
 
 class Replicas:
-    """`modules` has the model under the prefix "", and what else is trained."""
+    """The objects of a job that must be the same on all ranks.
+
+    Args:
+        modules: The model under the prefix "", and what else is trained.
+        others: The user's functions and objects that bear on a step, and the schedulers.
+    """
 
     def __init__(
         self,
         group: Group,
         modules: Mapping[str, nn.Module],
         optimizers: Sequence[Optimizer],
+        others: Sequence[object],
         average: MovingAverage | None,
     ) -> None:
-        self._average = average
+        self._others, self._average = others, average
         self._group, self._modules, self._optimizers = group, modules, optimizers
-        self._unsent: set[str] = set()
+        self._warned_of: set[str] = set()
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         named = (module.named_parameters(prefix) for prefix, module in self._modules.items())
@@ -93,9 +99,8 @@ class Replicas:
         """What rank 0 does to the modules and optimizers inside is done on all ranks."""
         group, parameters = self._group, self.named_parameters()
         forms = _forms(parameters)
-        objects = (
-            Objects(list(self._modules.values()), self._optimizers) if group.size > 1 else None
-        )
+        roots = list(self._modules.values())
+        objects = Objects(roots, self._optimizers, self._others) if group.size > 1 else None
         before = objects.marks() if objects and group.rank == 0 else []
         yield
 
@@ -116,20 +121,30 @@ class Replicas:
         held = {parameter for one in self._optimizers for parameter in parameters_of(one)}
         old_ones = set(known.values())
         for name, parameter in self.named_parameters().items():
-            shape, dtype, was_trainable = forms.get(name, (None, None, False))
-            is_alike = (parameter.shape, parameter.dtype) == (shape, dtype)
-            if is_alike and parameter not in old_ones:
+            if (
+                parameter not in old_ones
+                and name in forms
+                and _form(parameter)[:2] == forms[name][:2]
+            ):
                 known[name].data = parameter.data
                 known[name].requires_grad_(parameter.requires_grad)
                 self._put_in_place_of(parameter, known[name])
-                parameter = known[name]
-            is_new = parameter not in old_ones or (shape is not None and not is_alike)
-            is_left_out = parameter not in held and not was_trainable
-            if (parameter.requires_grad or parameter in held) and (is_new or is_left_out):
+        now = self.named_parameters()
+        remaining, before = set(now.values()), {known[name]: form for name, form in forms.items()}
+        has_lost_some = not (old_ones & held) <= remaining
+        for name, parameter in now.items():
+            shape, dtype, was_trainable = before.get(parameter, (None, None, False))
+            is_alike = (parameter.shape, parameter.dtype) == (shape, dtype)
+            if not is_alike and (parameter in held or (parameter.requires_grad and has_lost_some)):
                 raise RunError(
-                    f"A callback has added, reshaped or unfrozen the parameter {name}, which the "
-                    "optimizer cannot take in. Make that change before training, or train on in a "
-                    "new run with init_from."
+                    f"A callback has added or reshaped the parameter {name}, which the optimizer "
+                    "cannot take in. Make that change before training, or train on in a new run "
+                    "with init_from."
+                )
+            if parameter.requires_grad and not was_trainable and parameter not in held:
+                self._warn_once(
+                    "untrained",
+                    f"No optimizer holds {name}, which a callback has added or unfrozen.",
                 )
 
     def _put_in_place_of(self, new: nn.Parameter, old: nn.Parameter) -> None:
@@ -139,12 +154,16 @@ class Replicas:
                     setattr(module, name, old)
 
     def _warn_of_unsent(self, name: str, error: Exception) -> None:
-        if name not in self._unsent:
-            logger.warning(
-                f"A callback has changed {name} in a way that cannot be sent to the other ranks "
-                f"({error}), so only rank 0 has that change."
-            )
-        self._unsent.add(name)
+        self._warn_once(
+            name,
+            f"A callback has changed {name} in a way that cannot be sent to the other ranks "
+            f"({error}), so only rank 0 has that change.",
+        )
+
+    def _warn_once(self, subject: str, words: str) -> None:
+        if subject not in self._warned_of and self._group.rank == 0:
+            logger.warning(words)
+        self._warned_of.add(subject)
 
     def _realign(self) -> list[str]:
         """Give all ranks rank 0's parameters, and name those that differed beyond rounding."""
@@ -166,7 +185,11 @@ class Replicas:
 
 
 def _forms(parameters: Mapping[str, Tensor]) -> dict[str, _Form]:
-    return {name: (p.shape, p.dtype, p.requires_grad) for name, p in parameters.items()}
+    return {name: _form(parameter) for name, parameter in parameters.items()}
+
+
+def _form(parameter: Tensor) -> _Form:
+    return parameter.shape, parameter.dtype, parameter.requires_grad
 
 
 def _share_buffers(group: Group, module: nn.Module) -> None:

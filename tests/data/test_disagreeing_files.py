@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 
 from hpctrain import InputError
@@ -122,3 +123,46 @@ def test_paths_that_cannot_lead_to_a_file(pack):
     for path, cause in causes.items():
         assert cause in pack.refusal(path)
         assert path.partition("/")[0] in pack.refusal("t.csv", out=path)
+
+
+@pytest.mark.parametrize(
+    "units", [("m/s", "ms-1"), ("kg/m2 s", "kg m-2 s-1"), ("K", "none"), ("kg kg-1", "mol/mol")]
+)
+def test_units_that_may_or_may_not_be_the_same_are_warned_of(tmp_path, units):
+    with pytest.warns(UserWarning, match="Unless these are the same"):
+        ShardedDataset(in_units(tmp_path, *units), "v")
+
+
+def test_a_link_to_another_match_of_a_pattern_is_not_read_again(tmp_path):
+    with h5py.File(tmp_path / "runs.h5", "w") as file:
+        file.update({"run1/v": [1.0], "run2/v": [2.0], "kept/run3/v": [3.0]})
+        file.update(latest=h5py.SoftLink("/run2"), third=h5py.SoftLink("kept/run3"))
+    (batch,) = ShardedDataset(tmp_path, "*/v").batches(9, shuffle=False)
+    assert batch["*/v"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("layout", ["fixed", "table"])
+def test_pandas_times_have_a_unit_and_may_be_missing(tmp_path, layout):
+    import pandas as pd
+
+    for unit in ("s", "ns"):
+        frame = pd.DataFrame({"t": pd.to_datetime(["1970-01-02", None]).as_unit(unit)})
+        frame.to_hdf(tmp_path / f"{unit}.h5", key="df", format=layout)
+    (batch,) = ShardedDataset(tmp_path / "s.h5", "df:t").batches(9, shuffle=False)
+    np.testing.assert_equal(batch["df:t"], [86400, np.nan])
+    with pytest.raises(InputError, match=r"is in 's', but .* is in 'ns'"):
+        ShardedDataset(tmp_path, "df:t")
+
+
+def test_anndatas_raw_genes_are_matched_and_its_masks_are_heeded(tmp_path):
+    import anndata
+    import pandas as pd
+
+    for number, (genes, counts) in enumerate([("abc", [1.0, 2, 3]), ("cba", [3.0, 2, 1])]):
+        cells = anndata.AnnData(np.array([counts]), var=pd.DataFrame(index=[*genes]))
+        cells.raw, cells.obs["n"] = cells.copy(), pd.array([None], dtype="Int64")
+        cells.write_h5ad(tmp_path / f"{number}.h5ad")
+    (batch,) = ShardedDataset(tmp_path, "raw/X").batches(9)
+    assert batch["raw/X"].tolist() == [[1, 2, 3]] * 2
+    with pytest.raises(InputError, match="has missing values"):
+        ShardedDataset(tmp_path, "obs/n/values")

@@ -136,3 +136,15 @@ def test_a_users_loss_that_gets_scaled_values_is_told_so(capsys):
     x, y = regression()
     DistributedTrainer(loss=lambda a, b: (a - b).square(), epochs=1).fit((x, 300 + y))
     assert "your loss gets outputs and targets in scaled units" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("y", [60 + (9 * SIGNAL).round(), 0.9 + 1e-4 * SIGNAL])
+def test_values_that_only_resemble_labels_are_scaled_for_a_users_loss(y):
+    trainer = DistributedTrainer(loss=lambda output, target: (output - target) ** 2, **LINE)
+    assert trainer.fit((SIGNAL, y), (SIGNAL, y))["valid_r2"][-1] > 0.99
+
+
+@pytest.mark.parametrize("size", [1e-46, 1e43])
+def test_values_outside_float32s_range_get_a_warning(size, capsys):
+    DistributedTrainer(epochs=1, on_nonfinite="skip").fit((SIGNAL, size * SIGNAL))
+    assert "outside the range of the model's type" in capsys.readouterr().err

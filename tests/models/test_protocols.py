@@ -81,7 +81,23 @@ class Caching(nn.Linear):
         return super().forward(x * self.mask + self.shift)
 
 
+class KeepingItsStatistics(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        self[0].eval()
+        return self
+
+
+class Remembering(nn.Linear):
+    def forward(self, x):
+        if not hasattr(self, "shift"):
+            self.register_buffer("shift", self.bias.detach().clone())
+        return super().forward(x) + self.shift
+
+
 MODELS = {
+    "train keeps a part frozen": lambda: KeepingItsStatistics(nn.BatchNorm1d(3), nn.Linear(3, 2)),
+    "a buffer that the first call adds": lambda: Remembering(3, 2),
     "train overridden": Folding,
     "a description in the state": Described,
     "extra state": Counting,
@@ -109,6 +125,8 @@ def outputs_after_a_resume(name, folder):
 
 def plain_outputs(name):
     model = made(name)
+    if name != "a part in evaluation mode":
+        model.train()
     optimizer = torch.optim.Adam(model.parameters(), 0.05)
     plain_loop(model, optimizer, in_order(DATA, 6, epochs=4))
     return model.eval()(X).detach().numpy()
@@ -202,3 +220,25 @@ def test_a_network_inside_a_loss_is_left_alone_with_a_warning(capsys):
     DistributedTrainer(small_net(), loss=loss, epochs=1, **QUIET).fit(DATA)
     assert_close(flat(loss), flat(before))
     assert "no optimizer updates: loss.features.weight" in capsys.readouterr().err
+
+
+def test_init_from_names_that_the_module_itself_translates(tmp_path):
+    torch.save((old := made("weight norm by a hook")).state_dict(), tmp_path / "old.pt")
+    new = parametrizations.weight_norm(nn.Linear(3, 2)).double()
+    DistributedTrainer(new, init_from=tmp_path / "old.pt", epochs=0).fit(DATA)
+    assert_close(new(X).detach(), old(X).detach())
+
+
+def test_weights_in_a_module_with_another_activation_get_a_warning(tmp_path, capsys):
+    DistributedTrainer(small_net(), epochs=1, out=tmp_path, **QUIET).fit(DATA)
+    other = small_net()
+    other[1] = nn.ReLU()
+    load_model(tmp_path, other)
+    DistributedTrainer(other, init_from=tmp_path, epochs=0).fit(DATA)
+    assert capsys.readouterr().err.count("1 was Tanh and is now ReLU") == 2
+
+
+def test_backward_hooks_on_modules_get_a_warning(capsys):
+    (model := small_net())[3].register_full_backward_hook(lambda *_: None)
+    DistributedTrainer(model, epochs=1).fit(DATA)
+    assert "Backward hooks on modules" in capsys.readouterr().err

@@ -1,12 +1,14 @@
 """Whatever a callback does to a model, the run goes on as a plain PyTorch loop would."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from hpctrain import DistributedTrainer, RunError, load_model
+from hpctrain import Compare, DistributedTrainer, RunError, load_model
 from tests.ranks import caught, on_ranks
 from tests.train.interference import DATA, EDITS, plan_for, trained_by_hpctrain, trained_by_pytorch
 from tests.training import assert_close, flat, in_order, plain_loop, small_net
@@ -73,12 +75,59 @@ def test_a_pruned_run_resumes_and_loads(tmp_path):
     assert_close(load_model(tmp_path, small_net())(x).detach(), whole(x).detach())
 
 
-def test_a_parameter_that_no_optimizer_can_take_in_stops_the_run():
-    def widen(*arguments):
-        arguments[4].extra = nn.Parameter(torch.zeros(2))
+def test_parameters_that_take_the_place_of_trained_ones_stop_the_run():
+    def normalize(*arguments):
+        nn.utils.parametrizations.weight_norm(arguments[4][0])
 
-    with pytest.raises(RunError, match="added, reshaped or unfrozen the parameter extra"):
-        DistributedTrainer(small_net(), epochs=2, epoch_callbacks=widen, **QUIET).fit(DATA)
+    with pytest.raises(RunError, match=r"added or reshaped the parameter 0\.parametrizations"):
+        DistributedTrainer(small_net(), epochs=2, epoch_callbacks=normalize, **QUIET).fit(DATA)
+
+
+def test_a_copy_that_a_callback_attaches_only_gets_a_warning(capsys):
+    def keep_a_copy(*arguments):
+        arguments[4][0].teacher = copy.deepcopy(arguments[4][3])
+
+    DistributedTrainer(small_net(), epochs=2, epoch_callbacks=keep_a_copy, **QUIET).fit(DATA)
+    assert capsys.readouterr().err.count("No optimizer holds 0.teacher.weight") == 1
+
+
+class Knobs:
+    power = 2.0
+
+    def __call__(self, output, target):
+        return (output - target).abs() ** self.power
+
+
+class Config:
+    def __init__(self):
+        self.gain = 1.0
+
+
+class Configured(nn.Linear):
+    def forward(self, x):
+        return self.config.gain * super().forward(x)
+
+
+def with_state_outside_the_modules():
+    torch.manual_seed(0)
+    model, knobs, state = Configured(3, 2).double(), Knobs(), {"weight": 1.0}
+    model.config, optimizer = Config(), torch.optim.Adam(model.parameters(), 0.05)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    def objective(model, batch):
+        output = model(batch["x"])
+        return {"fit": Compare(output, batch["y"]), "size": state["weight"] * output.square()}
+
+    def turn(*_):
+        knobs.power += 0.5
+        state["weight"] *= 3
+        model.config.gain *= 1.2
+        scheduler.gamma *= 0.5
+        optimizer.state.clear()
+
+    objects = {"objective": objective, "loss": knobs, "optimizer": optimizer, "schedule": scheduler}
+    DistributedTrainer(model, epochs=4, epoch_callbacks=turn, **objects, **QUIET).fit(DATA)
+    return flat(model)
 
 
 class Annealed(nn.Linear):
@@ -139,6 +188,7 @@ def cases_on_ranks(folder):
 
     DistributedTrainer(model := Centred(), epochs=2, **QUIET).fit(DATA)
     found["centred"] = flat(model)
+    found["outside"] = with_state_outside_the_modules()
     return found
 
 
@@ -155,6 +205,11 @@ def test_attributes_rates_and_new_groups_reach_all_ranks(on_two_ranks):
         anneal(model, optimizer)
     for found in on_two_ranks[0]:
         assert_close(found["annealed"], flat(model))
+
+
+def test_so_does_the_state_of_losses_objectives_optimizers_and_schedulers(on_two_ranks):
+    for found in on_two_ranks[0]:
+        assert_close(found["outside"], with_state_outside_the_modules())
 
 
 def test_what_a_step_callback_does_reaches_all_ranks(on_two_ranks):

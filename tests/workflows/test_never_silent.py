@@ -1,5 +1,6 @@
 """Runs that would end with status 0 and a wrong model say so, or are refused."""
 
+import math
 import shutil
 from functools import partial
 
@@ -46,6 +47,57 @@ def test_a_resume_with_other_objects_is_refused(change, words, tmp_path):
     assert fit_objects(tmp_path, 2)["epoch"] == [1, 2]
     with pytest.raises(InputError, match=f"holds another run.*{words}"):
         fit_objects(tmp_path, 3, **change)
+
+
+class Weighted(nn.Module):
+    def __init__(self, weights, log="", cap=math.inf):
+        super().__init__()
+        self.register_buffer("by_column", torch.tensor(weights))
+        self.log, self.cap = log, cap
+
+    def forward(self, output, target):
+        return ((output - target).square() * self.by_column).clamp(max=self.cap)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        (Weighted([1.0, 2.0]), Weighted([1.0, 2.0]), ""),
+        (Weighted([1.0, 2.0], "a.log"), Weighted([1.0, 2.0], "b.log"), "log was"),
+        (Weighted([1.0, 2.0]), Weighted([1.0, 9.0]), "by_column was"),
+        (lambda a, b: (a - b).abs(), lambda a, b: (a - b).square(), "calls was"),
+    ],
+)
+def test_a_change_that_may_not_matter_is_a_warning(first, second, words, tmp_path, capsys):
+    for epochs, loss in enumerate((first, second), 1):
+        DistributedTrainer(small_net(), loss=loss, out=tmp_path, epochs=epochs, **QUIET).fit((X, Y))
+    said = capsys.readouterr().err
+    assert words in said and bool(said) == bool(words)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda model, optimizer: optimizer.param_groups[0].update(lr=7), "lr in group 1 was 0.1"),
+        (lambda model, optimizer: model[0].requires_grad_(False), "frozen parameters was"),
+    ],
+)
+def test_the_same_objects_resume_unless_the_user_has_changed_them(change, words, tmp_path):
+    optimizer = torch.optim.SGD((model := small_net()).parameters(), 0.1)
+    settings = QUIET | {"optimizer": optimizer, "schedule": "exponential", "out": tmp_path}
+    for epochs in (1, 2):
+        DistributedTrainer(model, epochs=epochs, **settings).fit((X, Y))
+    change(model, optimizer)
+    with pytest.raises(InputError, match=words):
+        DistributedTrainer(model, epochs=3, **settings).fit((X, Y))
+
+
+def test_the_second_stage_of_a_script_resumes_without_the_first(tmp_path):
+    DistributedTrainer(first := small_net(dropout=0.5), epochs=1).fit((X, Y))
+    for epochs, model in ((1, first), (2, small_net(dropout=0.5))):
+        model[2].p = 0.1
+        history = DistributedTrainer(model, epochs=epochs, out=tmp_path, **QUIET).fit((X, Y))
+    assert history["epoch"] == [1, 2]
 
 
 def with_one_value_changed(values):
@@ -190,6 +242,11 @@ def test_a_resume_needs_no_more_memory_than_the_first_run(data, tmp_path):
         (small_net, {}, (X[:, :2], Y), r"does not fit its inputs, float64 \[rows, 2\]"),
         (small_net, {}, (X.astype(int), Y), r"does not fit its inputs, int64"),
         ("mlp", {"hidden": [64, 10**13]}, (X, Y), "Make it narrower"),
+        (partial(nn.LayerNorm, 5), {}, (X, X), "does not fit its inputs"),
+        (partial(nn.BatchNorm1d, 5), {}, (X, X), "does not fit its inputs"),
+        (partial(nn.Embedding, 5, 2), {}, (np.arange(40), Y), "index out of range"),
+        (small_net, {"loss": lambda output: output}, (X, Y), r"loss must take \(output, target\)"),
+        (small_net, {"after_update": lambda: None}, (X, Y), r"must take \(model\)"),
         ("mlp", {"hidden": [10**30]}, (X, Y), "hidden"),
         ("mlp", {"loss": "cross_entropy"}, (X, np.r_[np.nan, np.arange(39) % 3]), "A label is NaN"),
     ],

@@ -21,7 +21,9 @@ _SPELLINGS = {
 }
 _SYMBOLS = {word: symbol for symbol, words in _SPELLINGS.items() for word in words.split()}
 # Units that consist of these are understood, so that a difference is no matter of spelling.
-_STANDARD = re.compile(r"[GMkhcmn]?(m|s|g|K|Pa|eV)|deg[CF]|%")
+# `ms` is not, since `ms-1` mostly stands for metres per second.
+_STANDARD = re.compile(r"(?!ms)[GMkhcmn]?(m|s|g|K|Pa|eV)|deg[CF]|%")
+_SEVERAL_DIVISORS = re.compile(r"/\s*[^\s;]+[\s.*]+[^\W\d]")  # as in kg/m2 s
 
 
 class Meaning(NamedTuple):
@@ -74,12 +76,14 @@ class Agreement:
 
     def _compare_units(self, units: str, origin: str) -> None:
         theirs, ours = _powers(units), _powers(self.meaning.units)
-        if theirs == ours:
+        are_ratios = theirs and ours and not any((theirs | ours).values())
+        if theirs == ours if are_ratios else _remaining(theirs) == _remaining(ours):
             return
         contrast = self.contrast = (
             f"{origin} is in {units!r}, but {self._origins['units']} is in {self.meaning.units!r}."
         )
-        if all(_STANDARD.fullmatch(symbol) for symbol in (*theirs, *ours)):
+        is_clear = theirs and ours and not _SEVERAL_DIVISORS.search(f"{units};{self.meaning.units}")
+        if is_clear and all(_STANDARD.fullmatch(symbol) for symbol in (*theirs, *ours)):
             raise InputError(f"{contrast} Convert one, or correct its attribute `units`.")
         self.doubt = f"{contrast} Unless these are the same, convert one: hpctrain does not."
 
@@ -121,4 +125,8 @@ def _powers(units: str) -> dict[str, int]:
     is_product = not _POWER.sub("", units)
     for divides, name, power in _POWER.findall(units) if is_product else [("", units, "")]:
         powers[_SYMBOLS.get(name.lower(), name)] += int(power or 1) * (-1 if divides else 1)
-    return {symbol: power for symbol, power in powers.items() if power and symbol != "1"}
+    return {symbol: power for symbol, power in powers.items() if symbol != "1"}
+
+
+def _remaining(powers: dict[str, int]) -> dict[str, int]:
+    return {symbol: power for symbol, power in powers.items() if power}

@@ -20,6 +20,7 @@ from hpctrain.errors import InputError, near_choices
 
 # Where `pack` names the columns of its fields. It gives a weight for each target.
 _PACKED_NAMES = {"x": b"x_columns", "y": b"y_columns", "w": b"y_columns"}
+_NOT_A_TIME = -(2**63)
 _UNITS = ("units", "unit", "Units")
 _NETCDF_MARKS = frozenset(["_Netcdf4Coordinates", "_Netcdf4Dimid"])
 _WANTED = {*ATTRIBUTES, *_UNITS, "MATLAB_class", "MATLAB_empty", "PSEUDOATOM"}
@@ -52,6 +53,8 @@ def _dataset(file: Source, identifier: h5d.DatasetID, path: str, member: str) ->
     names = set(dataset.attrs)
     attributes = {name: dataset.attrs[name] for name in names & _WANTED}
     _refuse_lookalikes(attributes)
+    if path.endswith("/values") and storage.dtype.kind in "iub":
+        _refuse_masked(dataset.parent)
     if {"transposed", "value_type", "shape"} <= names:  # pandas' stand-in for an empty array
         storage = storage._replace(shape=(0, *storage.shape[1:]))
     meaning = Meaning(
@@ -73,7 +76,9 @@ def _frame_column(file: Source, frame: h5py.Group, path: str, name: str) -> Foun
     block, place = columns[name]
     found = _dataset(file, frame[block.dataset].id, f"{path}/{block.dataset}", block.member)
     stands_alone = block.member and not found.storage.dtype[block.member].shape
-    meaning = Meaning(categories=block.categories)
+    meaning = Meaning(categories=block.categories, units=block.time_unit)
+    if block.is_time:
+        found = found._replace(attributes={"valid_min": _NOT_A_TIME + 1})
     return found._replace(meaning=meaning, pick=None if stands_alone else place)
 
 
@@ -101,13 +106,22 @@ def _with_notes_from_root(found: Found, file: h5f.FileID, path: str) -> Found:
             meaning = meaning._replace(parts=names)
         is_marked = path == "y" and h5a.exists(file, b"written_by") and file.links.exists(b"w")
         return found._replace(meaning=meaning, has_missing_marks=is_marked)
-    if (path == "X" or path.startswith("layers/")) and h5a.exists(file, b"encoding-type"):
-        variables = root_of(file).get("var")
+    is_matrix = path in ("X", "raw/X") or path.startswith("layers/")
+    if is_matrix and h5a.exists(file, b"encoding-type"):
+        variables = root_of(file).get("raw/var" if path == "raw/X" else "var")
         if isinstance(variables, h5py.Group):
             listed = variables.get(text_in(variables.attrs, "_index") or "_index")
+            if isinstance(listed, h5py.Group):  # of strings that may be missing
+                listed = listed.get("values")
             if isinstance(listed, h5py.Dataset):
                 return found._replace(meaning=meaning._replace(columns=labels_in(listed[()])))
     return found
+
+
+def _refuse_masked(group: h5py.Group) -> None:
+    """AnnData keeps the missing values of whole numbers and truths in a mask beside them."""
+    if text_in(group.attrs, "encoding-type").startswith("nullable") and group["mask"][()].any():
+        raise InputError("has missing values, for which it holds 0. Write that column as floats.")
 
 
 def _refuse_lookalikes(attributes: Mapping[str, object]) -> None:

@@ -1,6 +1,7 @@
 """Opening HDF5 files read-only and without locks, and finding a field's datasets in them."""
 
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import h5py
 import hdf5plugin  # noqa: F401  (importing it registers its filters)
-from h5py import h5d, h5f, h5p
+from h5py import h5d, h5f, h5l, h5p
 
 from hpctrain.data.sources.hdf5.frames import is_frame
 from hpctrain.data.sources.hdf5.sparse import sparse_axis
@@ -134,7 +135,18 @@ def _children(group: h5py.Group, wanted: str) -> list[tuple[str, Stars]]:
         return []
     pattern = re.compile("(.*)".join(map(re.escape, re.split(r"\*+", wanted))), re.DOTALL)
     names = sorted(group, key=natural_key)
-    return [(name, match.groups()) for name in names if (match := pattern.fullmatch(name))]
+    found = {name: match.groups() for name in names if (match := pattern.fullmatch(name))}
+    return [(name, stars) for name, stars in found.items() if _alias_of(group, name) not in found]
+
+
+def _alias_of(group: h5py.Group, name: str) -> str | None:
+    """The neighbour that a link such as `latest` stands for, which must not be read twice."""
+    links, encoded = group.id.links, name.encode(errors="surrogateescape")
+    if links.get_info(encoded).type != h5l.TYPE_SOFT:
+        return None
+    target = posixpath.normpath(posixpath.join(group.name, os.fsdecode(links.get_val(encoded))))
+    parent, other = posixpath.split(target)
+    return other if parent == group.name and other != name else None
 
 
 def _follow(group: h5py.Group, name: str) -> h5py.HLObject:

@@ -1,6 +1,7 @@
 """pandas' tables. They keep columns of one type together in blocks, and the names elsewhere."""
 
 import pickletools
+import re
 from typing import NamedTuple
 
 import h5py
@@ -19,8 +20,12 @@ class FrameBlock(NamedTuple):
     member: str
     names: tuple[str, ...]
     categories: tuple[str, ...] = ()
-    is_time: bool = False
+    time_unit: str = ""
     is_pickled: bool = False
+
+    @property
+    def is_time(self) -> bool:
+        return bool(self.time_unit)
 
     def path_in(self, frame: str) -> str:
         """The field that reads the whole block."""
@@ -54,9 +59,9 @@ def blocks_of(frame: h5py.Group) -> list[FrameBlock]:
     for number in range(frame.attrs["nblocks"]):
         dataset, names = f"block{number}_values", _index(frame, f"block{number}_items")
         attributes = frame[dataset].attrs
-        is_time = "time" in text_in(attributes, "value_type")
+        unit = _time_unit(text_in(attributes, "value_type"))
         is_pickled = "PSEUDOATOM" in attributes
-        blocks.append(FrameBlock(dataset, "", names, is_time=is_time, is_pickled=is_pickled))
+        blocks.append(FrameBlock(dataset, "", names, time_unit=unit, is_pickled=is_pickled))
     return blocks
 
 
@@ -70,8 +75,15 @@ def _table_block(frame: h5py.Group, member: str) -> FrameBlock:
     names = tuple(map(_name, _literal(attributes[f"{member}_kind"])))
     listed = frame.get(f"meta/{member}/meta/table")
     categories = () if listed is None else labels_in(listed["values"])
-    is_time = "time" in text_in(attributes, f"{member}_dtype")
-    return FrameBlock("table", member, names, categories, is_time)
+    unit = _time_unit(text_in(attributes, f"{member}_dtype"))
+    return FrameBlock("table", member, names, categories, unit)
+
+
+def _time_unit(dtype: str) -> str:
+    """Of a type such as `datetime64[s]`. Before pandas 2, all times were in nanoseconds."""
+    if "time" not in dtype:
+        return ""
+    return unit[1] if (unit := re.search(r"\[(\w+)", dtype)) else "ns"
 
 
 def _index(frame: h5py.Group, key: str) -> tuple[str, ...]:
