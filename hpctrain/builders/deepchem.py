@@ -17,6 +17,7 @@ def with_deepchem_model(given: Mapping[str, object]) -> Mapping[str, object]:
         return given
     model = DeepChemModel(given["model"])
     # A saved run names the objects that it was given, and these take their places.
+    is_saved = any(map(is_object, given.values()))
     given = {name: value for name, value in given.items() if not is_object(value)}
 
     def is_changed(name: str) -> bool:
@@ -29,7 +30,8 @@ def with_deepchem_model(given: Mapping[str, object]) -> Mapping[str, object]:
         )
     own: dict[str, object] = {"batch_size": model.batch_size}
     if not (given.get("optimizer") or given.get("optimizer_file")):
-        if is_changed("lr"):
+        has_rate = is_changed("lr") if is_saved else given.get("lr") is not None
+        if has_rate and given["lr"] != model.optimizer.defaults.get("lr"):
             raise InputError(
                 "A DeepChem model's optimizer has its own rate. Give the model learning_rate, or "
                 "set optimizer as well as lr."

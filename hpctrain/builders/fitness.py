@@ -15,7 +15,8 @@ def require_fitting_inputs(scaled: ScaledModel, inputs: Members) -> None:
     if scaled.columns and traits_of(scaled.model).has_fixed_shapes:
         _require_shapes("takes", [column.shape for column in scaled.columns], inputs)
     elif scaled.scales:
-        _require_shapes("takes", [s.mean.shape if s else None for s in scaled.input_scales], inputs)
+        taken = scaled.input_scales[: len(scaled.columns) or None]  # an objective may pass fewer
+        _require_shapes("takes", [s.mean.shape if s else None for s in taken], inputs)
 
 
 def require_fitting_rows(scaled: ScaledModel, loss: Loss, loader: Loader, group: Group) -> None:

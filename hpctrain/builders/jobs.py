@@ -98,7 +98,7 @@ class JobBuilder:
         scaled = self._new_model(labels, rows) if is_plain else None
         try:
             if scaled:
-                models.load_foreign_weights(scaled.model, saved)
+                models.load_foreign_weights(scaled.model, saved, warns=group.rank == 0)
             else:
                 scaled = models.restore_model(saved, spec, self._model, resizes_buffers=False)
                 _require_same_roles(saved["settings"], spec.settings, group)
@@ -140,11 +140,12 @@ class JobBuilder:
         row = first_row(self._loaders.for_task(rows, unscaled), self._group)
         seed_all(self.spec.settings.seed)
         task = self._tasks.task(unscaled, rows)
-        with task.forward.evaluating():
+        with task.evaluating():
             if self._tasks.objective is None:
                 Forward(unscaled, torch.device("cpu"))(row.inputs)
             else:
                 task.run(row, Moment(1, 1))
+        models.empty_unused_layers(unscaled.model)
 
     def _require_fit(self, scaled: ScaledModel, loader: Loader) -> None:
         """An objective's own calls of a user's model are checked as they come."""

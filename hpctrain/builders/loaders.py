@@ -137,6 +137,12 @@ class LoaderBuilder:
     def for_task(self, loader: Loader, scaled: ScaledModel) -> Loader:
         """With the digits that the model's scaling needs. An objective masks its own terms."""
         conversion = loader.batching.conversion.for_model(scaled)
+        is_wide = conversion.exact_inputs or conversion.exact_targets
+        if is_wide and isinstance(loader.batching.roles, Unsplit):
+            raise InputError(
+                "Some of the data varies too little around its mean for the model's type, and in "
+                "a batch from collate_fn there is no telling which. Use --dtype float64."
+            )
         return loader.converting(replace(conversion, masks=not self._is_for_objective))
 
     def by_roles(self, loader: Loader) -> Loader:

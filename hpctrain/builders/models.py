@@ -80,6 +80,13 @@ def is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
 
 
+def empty_unused_layers(model: nn.Module) -> None:
+    """Lazy ones that a call has passed by, whose tensors nothing can be done with."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
+            tensor.materialize((0,))
+
+
 def new_model(
     spec: RunSpec, model: nn.Module | None, loss: Loss, labels: Labels, train: Loader, group: Group
 ) -> ScaledModel:
@@ -88,19 +95,26 @@ def new_model(
     if model is not None and not settings.standardize:
         return ScaledModel(model)
     row = survey.first_row(train, group)
-    if model is None:
+    if is_builtin := model is None:
         seed_all(settings.seed)
         outputs = _output_shapes(settings.model, row, loss, labels)
         model = _builtin(settings, [values.shape[1:] for values in row.inputs], outputs)
+    assert model is not None
     taken = inputs_taken(model, row.inputs) if settings.objective else row.inputs
     scaled = ScaledModel(model)
     if settings.standardize:
         inputs = survey.scaled_inputs(taken, integers_too=not traits_of(model).takes_indices)
         targets = survey.scaled_targets(row, loss)
-        if not settings.objective:  # whose loss gets original units anyway
+        if settings.objective or loss.kind == "own":
             targets = survey.without_labels(targets, train, group, row, loss)
+        if loss.kind == "own" and not settings.objective and any(targets) and group.rank == 0:
+            logger.warning(
+                "With standardize, your loss gets outputs and targets in scaled units, around 0. "
+                "If it needs them as stored, such as positive, set standardize to false."
+            )
         scaled = ScaledModel(model, *survey.measure_scales(train, group, row, inputs, targets))
-    scaled.note_inputs(taken)
+    if is_builtin or not settings.objective:  # whose first call shows what it gives the model
+        scaled.note_inputs(taken)
     return scaled
 
 
@@ -145,9 +159,13 @@ def warn_of_other_parts(saved: State, model: nn.Module) -> None:
         logger.warning(f"The weights were trained in another model: {listing(changes, 3)}.")
 
 
-def load_foreign_weights(model: nn.Module, weights: State) -> None:
+def load_foreign_weights(model: nn.Module, weights: State, warns: bool) -> None:
     """A module may know older names for its weights, and rename them as it loads."""
-    weights = named_like(weights, weights_of(model))
+    weights, left_out = named_like(weights, weights_of(model))
+    if "scales.0.deviation" in left_out:
+        raise InputError("Its weights need the scaling of their run. Give that run's folder.")
+    if left_out and warns:
+        logger.warning(f"init_from also holds {listing(left_out, 3)}, which the model does not.")
     try:
         load_weights(model, weights, resizes_buffers=False)
     except InputError as misfit:

@@ -59,7 +59,7 @@ def build_stepper(
         is_mean=task.loss.is_mean,
         clip_grad=settings.clip_grad,
         scale=LossScale(2.0**10, adapts=True) if settings.precision == "float16" else LossScale(),
-        guarded=task.forward.scaled.model if settings.on_nonfinite == "skip" else None,
+        guarded=task.modules if settings.on_nonfinite == "skip" else None,
         after_update=after_update,
     )
 

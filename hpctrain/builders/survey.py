@@ -15,7 +15,6 @@ from hpctrain.errors import InputError, Interrupted
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.loaders.weights import spread
-from hpctrain.log import logger
 from hpctrain.models.scaled import Member, Members, Scale, dwarfs
 from hpctrain.tasks.losses import LabelRange, Loss
 from hpctrain.tasks.moments import Moments
@@ -105,8 +104,8 @@ def scaled_targets(row: MicroBatch, loss: Loss) -> list[bool]:
 def without_labels(
     wanted: list[bool], loader: Loader, group: Group, row: MicroBatch, loss: Loss
 ) -> list[bool]:
-    """A user's loss does not say whether it takes labels, so the targets' values must."""
-    if loss.kind != "own" or not any(wanted):
+    """A user's code does not say whether it takes labels, so the targets' values must."""
+    if not any(wanted):
         return wanted
 
     def of_batch(batch: MicroBatch) -> list[_Extent]:
@@ -116,13 +115,7 @@ def without_labels(
         ]
 
     extents = _pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
-    wanted = [w and not extent.are_labels() for w, extent in zip(wanted, extents, strict=True)]
-    if any(wanted) and group.rank == 0:
-        logger.warning(
-            "With standardize, your loss gets outputs and targets in scaled units, around 0. If it "
-            "needs them as stored, such as positive, set standardize to false."
-        )
-    return wanted
+    return [w and not extent.are_labels() for w, extent in zip(wanted, extents, strict=True)]
 
 
 def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group) -> Labels:

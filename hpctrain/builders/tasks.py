@@ -86,7 +86,11 @@ class TaskBuilder:
             return Monitor("valid_loss" if validates else "train_loss")
         if mode:
             return Monitor(key, mode == "max", is_chosen=True)
-        own = self._given_metrics.get(metric_of(key))
+        # One with several results has a key for each, which starts with its name.
+        names = [
+            name for name in self._given_metrics if f"{metric_of(key)}_".startswith(f"{name}_")
+        ]
+        own = self._given_metrics.get(max(names, key=len, default=""))
         higher = getattr(own, "higher_is_better", None)
         if callable(own) and higher is None and metric_of(key) not in METRICS and warns:
             logger.warning(f"A lower {key} counts as better. Set monitor_mode to say which it is.")
@@ -120,6 +124,8 @@ def _named_metrics(given: Any) -> dict[str, object]:
     for number, (name, one) in enumerate(entries, 1):
         if isinstance(one, str):
             (one,) = make_settings({"metrics": [one]}).metrics
+            if one in METRICS and name not in ("", one):
+                raise InputError(f"The built-in metric {one} keeps its name, and is not {name!r}.")
             if one in USUAL_METRICS:
                 continue
             name = one if one in METRICS else name or metric_name(one)

@@ -111,6 +111,13 @@ class Unsplit(FieldRoles):
         return MicroBatch((batch,), (), (), rows)
 
 
+class WholeMappings(FieldRoles):
+    """For a model that takes the dict that `collate_fn` made."""
+
+    def _by_name(self, batch: Mapping[str, Member], rows: int) -> MicroBatch:
+        return MicroBatch((batch,), (), (), rows)
+
+
 @dataclass(frozen=True)
 class Conversion:
     """Floats take the model's dtype. Integers stay, unless they are targets of a regression.

@@ -34,12 +34,20 @@ def read_weights(path: Path) -> State:
     return dict(next(holders, content))
 
 
-def named_like(weights: State, ours: State) -> State:
-    """Without a prefix that a wrapper has put before all names, such as DDP's `module.`."""
+def named_like(weights: State, ours: State) -> tuple[State, list[str]]:
+    """Without a prefix that a wrapper has put before our names, such as DDP's `module.`.
+
+    Also gives the names of the wrapper's other tensors, which are left out.
+    """
     weights = {uncompiled_name(str(name)): values for name, values in weights.items()}
     names = [name for name, values in weights.items() if isinstance(values, Tensor)]
     wanted = next((name for name, values in ours.items() if isinstance(values, Tensor)), "")
-    for prefix in sorted(n.removesuffix(wanted) for n in names if f".{n}".endswith(f".{wanted}")):
-        if all(name.startswith(prefix) for name in names):
-            return {name.removeprefix(prefix): values for name, values in weights.items()}
-    return weights
+    prefixes = [name.removesuffix(wanted) for name in names if f".{name}".endswith(f".{wanted}")]
+    whole = [prefix for prefix in prefixes if all(name.startswith(prefix) for name in names)]
+    if not whole and len(prefixes) != 1:  # as for a teacher and a student
+        return weights, []
+    prefix = min(whole or prefixes)
+    inside = {
+        n.removeprefix(prefix): values for n, values in weights.items() if n.startswith(prefix)
+    }
+    return inside, [name for name in names if not name.startswith(prefix)]

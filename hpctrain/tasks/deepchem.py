@@ -39,7 +39,8 @@ class DeepChemTask(Task):
         if not isinstance(prediction, Tensor) or rows.y is None or rows.y.dtype.kind not in "fiub":
             return {}
         prediction, labels = prediction.detach().cpu(), torch.tensor(rows.y)
-        weights = None if rows.w is None else torch.tensor(rows.w)
+        # As in its own `evaluate`, weights that balance the classes bear on no metric.
+        weights = None if rows.w is None else torch.tensor(rows.w != 0).double()
         if prediction.numel() == labels.numel():
             return {"y": of_values(prediction.reshape(labels.shape), labels, weights, 1)}
         if prediction.shape[:-1].numel() != labels.numel():

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpctrain.errors import InputError
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.moments import Moments
 
@@ -122,11 +121,9 @@ def error_over_size(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
 
 def error_over_deviation(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
     """For `vrmse`: each frame's RMSE, over its target's deviation, with n - 1."""
-    if (frames := _Frames.of(comparison)) is None:
+    if (frames := _Frames.of(comparison)) is None or frames.true.shape[1] < 2:
         return None
     true, weights = frames.true, frames.weights
-    if true.shape[1] < 2:
-        raise InputError("vrmse needs several values in each row of a target. Use nrmse or r2.")
     squares = frames.mean((true - frames.mean(true)[:, None]).abs() ** 2)
     variance = squares / (1 - weights.square().sum(1) / weights.sum(1).square())
     return frames.relative_to(variance), frame_weights(weights) * ((weights > 0).sum(1) > 1)

@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from numbers import Real
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from hpctrain.errors import InputError, blaming, listing, near_choices
 from hpctrain.loaders.micro_batch import FieldRoles, MicroBatch, Unsplit
@@ -17,7 +19,7 @@ from hpctrain.models.scaled import Member, Members
 from hpctrain.tasks.comparison import Comparison, compared
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.original_units import InOriginalUnits, inputs_taken
+from hpctrain.tasks.original_units import InOriginalUnits, inputs_taken, noting_calls
 from hpctrain.tasks.task import Moment, Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, Term, pooled, weighted
 
@@ -73,13 +75,15 @@ class Objective(Task):
         self._is_collated = isinstance(layout.roles, Unsplit)
         is_plain = not (forward.scaled.scales or forward.precision)
         self._model = forward.scaled.model if is_plain else InOriginalUnits(forward)
+        self._first_calls: list[Members] | None = None
         if isinstance(function, nn.Module):
             both = loss.module and nn.ModuleDict({"objective": function, "loss": loss.module})
             self.criterion = both or function
 
     def run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
         numbers = {name: getattr(moment, name) for name in self._numbers}
-        given = self._function(self._model, self._as_given(batch), **numbers)
+        call = self._first_call if self._first_calls is None else self._function
+        given = call(self._model, self._as_given(batch), **numbers)
         named = given if isinstance(given, Mapping) else {WHOLE: given}
         if named is given and not (named and all(isinstance(n, str) and n for n in named)):
             raise InputError(f"The objective's terms need names, and have {list(named)}. {_FORMS}")
@@ -104,8 +108,8 @@ class Objective(Task):
         found = {}
         members = zip(result.names, result.output, result.targets, result.weights, strict=True)
         for name, output, target, weights in members:
-            for rounded, exact in zip(batch.targets, true, strict=True):
-                if _is_rounded_form(target, rounded, weights):
+            for exact in true:
+                if _is_rounded_form(target, exact, weights):
                     target, _ = without_missing(exact, weights, False)
                     break
             found[name] = compared(self.loss, output, target, weights, self._layout.frame_axes)
@@ -115,7 +119,26 @@ class Objective(Task):
         return [*super().own_code(), self._function]
 
     def model_inputs(self, batch: MicroBatch) -> Members:
-        return () if self._is_collated else inputs_taken(self.forward.scaled.model, batch.inputs)
+        """As many as the objective has given it."""
+        passed = max(self._first_calls or (), key=len, default=None)
+        if self._is_collated:
+            return passed or ()
+        if passed is None:
+            return inputs_taken(self.forward.scaled.model, batch.inputs)
+        return batch.inputs[: len(list(takewhile(lambda one: not _is_option(one), passed)))]
+
+    def _first_call(self, model: object, batch: Member, **numbers: int) -> object:
+        module = self.forward.scaled.model
+        with noting_calls(module) as calls:
+            given = self._function(model, batch, **numbers)
+        if not (calls or model is module or isinstance(module, ScriptModule)):
+            raise InputError(
+                "The objective uses parts of the model and never calls it, so standardize and "
+                "precision would not apply. Call model(...), or leave those two out."
+            )
+        # Only their form is needed, and not their memory.
+        self._first_calls = [tuple(map(_without_rows, inputs)) for inputs in calls]
+        return given
 
     def _as_given(self, batch: MicroBatch) -> Member:
         if self._is_collated:
@@ -207,12 +230,23 @@ def _weights(given: object, like: Tensor) -> Tensor:
     return weights
 
 
-def _is_rounded_form(target: Tensor, rounded: Member, weights: Tensor | None) -> bool:
-    """Whether a term's target is this one of the batch, wherever it has weight."""
-    if target is rounded:
-        return True
-    if weights is None or not isinstance(rounded, Tensor) or rounded.shape != target.shape:
+def _is_option(argument: object) -> bool:
+    return isinstance(argument, Real | str | None)
+
+
+def _without_rows(argument: Member) -> Member:
+    if isinstance(argument, Tensor):
+        return torch.empty(argument.shape, dtype=argument.dtype, device="meta")
+    return argument if _is_option(argument) else type(argument)
+
+
+def _is_rounded_form(target: Tensor, exact: Member, weights: Tensor | None) -> bool:
+    """Whether a term's target is this one of the data, wherever it has weight."""
+    if not isinstance(exact, Tensor) or exact.shape != target.shape:
         return False
-    return rounded.dtype == target.dtype and without_missing(rounded, weights, False)[0].equal(
-        target
-    )
+    if (exact.is_floating_point(), exact.is_complex()) != (
+        target.is_floating_point(),
+        target.is_complex(),
+    ):
+        return False
+    return without_missing(exact.to(target), weights, False)[0].equal(target)

@@ -1,10 +1,13 @@
 """The model as an objective sees it: in original units, and in the run's precision."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from hpctrain._torch_compat import uncompiled
 from hpctrain.errors import InputError
@@ -21,9 +24,7 @@ class InOriginalUnits:
 
     def __call__(self, *inputs: Member, **keywords: object) -> Member:
         scaled: ScaledModel = self._forward.scaled
-        if keywords:  # An input gets its scale by its position.
-            call = inspect.signature(uncompiled(scaled.model).forward).bind(*inputs, **keywords)
-            inputs, keywords = call.args, call.kwargs
+        inputs, keywords = _by_position(scaled.model, inputs, keywords)  # as the scales are
         _require_scalable("input", scaled.input_scales, inputs)
         output = self._forward(inputs, **keywords)
         if not any(scaled.target_scales):
@@ -37,10 +38,56 @@ class InOriginalUnits:
     def __getattr__(self, name: str) -> Any:
         if name == "_forward":  # as while it is being copied
             raise AttributeError(name)
-        return getattr(self._forward.scaled.model, name)
+        model = self._forward.scaled.model
+        found = getattr(model, name)
+        is_own_method = isinstance(found, MethodType) and not hasattr(nn.Module, name)
+        if is_own_method and found.__self__ is uncompiled(model):
+            return MethodType(found.__func__, self)  # so that its `self(x)` is scaled too
+        return found
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._forward.scaled.model, name, value)
+
+    def __getitem__(self, key: object) -> Any:
+        return self._container[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._container)
+
+    def __len__(self) -> int:
+        return len(self._container)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _container(self) -> Any:
+        return uncompiled(self._forward.scaled.model)
+
+
+@contextmanager
+def noting_calls(model: nn.Module) -> Iterator[list[Members]]:
+    """Gives the arguments of the model's calls inside, in the order of its parameters."""
+    calls: list[Members] = []
+
+    def note(_: nn.Module, inputs: Members, keywords: dict[str, object]) -> None:
+        with suppress(TypeError, ValueError):  # the call itself will say what is wrong
+            calls.append(_by_position(model, inputs, keywords)[0])
+
+    if isinstance(model, ScriptModule):  # which takes no hooks
+        yield calls
+        return
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        yield calls
+
+
+def _by_position(
+    model: nn.Module, inputs: Members, keywords: dict[str, object]
+) -> tuple[Members, dict[str, object]]:
+    if not keywords:
+        return inputs, keywords
+    call = inspect.signature(uncompiled(model).forward).bind(*inputs, **keywords)
+    return call.args, call.kwargs
 
 
 def inputs_taken(model: nn.Module, inputs: Members) -> Members:

@@ -15,7 +15,10 @@ _USUAL: Metrics = (Mean("accuracy", is_right), Errors("errors"))
 
 @dataclass
 class Tally:
-    """What has been found so far. It travels between ranks, and so holds no metric's code."""
+    """What has been found so far. It travels between ranks, and so holds no metric's code.
+
+    A state is None once its metric has not applied to some rows, since the others are no sample.
+    """
 
     rows: int = 0
     terms: dict[str, Sums] = field(default_factory=dict)
@@ -33,10 +36,11 @@ class Scorer:
         found = Tally(rows, terms)
         for number, metric in enumerate(self._metrics):
             states = {name: metric.of(comparison) for name, comparison in compared.items()}
-            if states := {name: state for name, state in states.items() if state is not None}:
-                found.states[number] = states
-            elif metric not in _USUAL:
-                raise InputError(f"The metric {metric.name} does not apply: {_why(compared)}.")
+            found.states[number] = states
+            if metric not in _USUAL and all(state is None for state in states.values()):
+                raise InputError(
+                    f"The metric {metric.name} does not apply: {_why(metric, compared)}."
+                )
         return found
 
     def add(self, total: Tally, more: Tally) -> None:
@@ -47,15 +51,23 @@ class Scorer:
         for number, states in more.states.items():
             ours, merged = total.states.setdefault(number, {}), self._metrics[number].merged
             for name, state in states.items():
-                ours[name] = merged(ours[name], state) if name in ours else state
+                if name not in ours or state is None:
+                    ours[name] = state
+                elif ours[name] is not None:
+                    ours[name] = merged(ours[name], state)
 
     def scores(self, total: Tally) -> dict[str, float]:
         """`loss`, `rows` and each metric, and then the same by term and target, as `rmse/NAME`."""
         losses = self._weighting.values(total.terms)
         overall = {"loss": losses.pop("loss"), "rows": total.rows}
-        names = {name for states in total.states.values() for name in states}
+        applying = {
+            number: kept
+            for number, states in total.states.items()
+            if (kept := {name: state for name, state in states.items() if state is not None})
+        }
+        names = {name for states in applying.values() for name in states}
         apart: dict[str, float] = {}
-        for number, states in sorted(total.states.items()):
+        for number, states in sorted(applying.items()):
             metric = self._metrics[number]
             overall |= metric.values(list(states.values()))
             for name, state in states.items():
@@ -64,11 +76,13 @@ class Scorer:
         return overall | losses | apart
 
 
-def _why(compared: Mapping[str, Comparison]) -> str:
+def _why(metric: Metric[Any], compared: Mapping[str, Comparison]) -> str:
     if not compared:
         return "it needs one output for each target, or an objective with a Compare term"
     if any(comparison.are_classes for comparison in compared.values()):
         return "it is for values, and the loss is for classes. Use roc_auc or pr_auc"
     if any(comparison.predicted is None for comparison in compared.values()):
         return "the output has another shape than the target. Use a function of your own"
+    if metric.name == "vrmse":
+        return "it needs several values in each row of a target. Use nrmse or r2"
     return "it is for labels of 0 and 1, or for the loss cross_entropy"

@@ -1,7 +1,8 @@
 """What training and validation both ask of a micro-batch. A task calls no collective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import Weights
 from hpctrain.models.scaled import Member, Members
+from hpctrain.models.state import evaluating
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
@@ -78,12 +80,24 @@ class Task(ABC):
     ) -> dict[str, Comparison]:
         """By name. `true` has the batch's targets as they were before any rounding."""
 
+    @property
+    def modules(self) -> nn.Module:
+        """The model and the criterion, as one."""
+        criterion = [] if self.criterion is None else [self.criterion]
+        return nn.ModuleList([self.forward.scaled.model, *criterion])
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        criterion = nullcontext() if self.criterion is None else evaluating(self.criterion)
+        with self.forward.evaluating(), criterion:
+            yield
+
     def own_code(self) -> list[object]:
         """The user's functions and objects that it calls, whose state a callback may change."""
         return [self.loss.function]
 
     def model_inputs(self, batch: MicroBatch) -> Members:
-        """What `predict` would give the model, if that is known."""
+        """After a `run`, what `predict` would give the model, if that is known."""
         return batch.inputs
 
     def shortcut(self, gradients: Mapping[Tensor, Tensor]) -> Shortcut | None:

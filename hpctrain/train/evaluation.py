@@ -35,7 +35,7 @@ def evaluate(
 
     def tally_my_rows() -> Tally | None:
         tally = Tally()
-        with task.forward.evaluating():
+        with task.evaluating():
             for rows, terms, comparisons in _results(task, loader, moment, most):
                 scorer.add(tally, scorer.tally(rows, terms, comparisons))
                 if gives_up():
@@ -61,7 +61,7 @@ def sample_predictions(
     sample = _Sample(_MOST_POINTS / max(1, min(loader.rows, _MOST_SAMPLED_ROWS)), group.rank)
 
     def sample_my_rows() -> None:
-        with task.forward.evaluating():
+        with task.evaluating():
             for rows, _, comparisons in _results(task, loader, moment, _MOST_SAMPLED_ROWS):
                 for name, comparison in islice(comparisons.items(), _MOST_COLUMNS):
                     sample.add(name, comparison, rows)

@@ -130,8 +130,8 @@ class Backpropagation:
 
     def _counted_first(self, batches: list[MicroBatch], moment: Moment) -> Iterator[TaskResult]:
         """All graphs at once may not fit in memory, so each is made twice. One term needs none."""
-        model = self._task.forward.scaled.model
-        buffers = copy_buffers(model)
+        modules = self._task.modules
+        buffers = copy_buffers(modules)
         copies = (batch.map(partial(map_nested, Tensor.clone)) for batch in batches)
         first = self._run(next(copies), moment)
         counted = [sums_of(first.terms)]
@@ -143,7 +143,7 @@ class Backpropagation:
         del first
         counted += [sums_of(self._run(batch, moment).terms) for batch in copies]
         self._balance.meet(counted)
-        set_buffers(model, buffers)
+        set_buffers(modules, buffers)
         self._seed(moment)
         for batch, sums in zip(batches, counted, strict=True):
             result = self._run(batch, moment)
@@ -152,10 +152,9 @@ class Backpropagation:
             del result
 
     def _run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
-        scaled = self._task.forward.scaled
+        result, scaled = self._task.run(batch, moment), self._task.forward.scaled
         if not scaled.columns:
             scaled.note_inputs(self._task.model_inputs(batch))
-        result = self._task.run(batch, moment)
         self._balance.check(result)
         return result
 

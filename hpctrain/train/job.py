@@ -7,6 +7,7 @@ from hpctrain._torch_compat import uncompiled_name
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
+from hpctrain.models.state import load_weights, weights_of
 from hpctrain.optim.schedule import Schedule
 from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
@@ -16,6 +17,8 @@ from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 from hpctrain.train.progress import Progress, Record
 from hpctrain.train.replicas import Replicas
 from hpctrain.train.step import Stepper
+
+_CRITERION = ".loss"  # No name in a module starts with a dot.
 
 
 class Observer:
@@ -74,6 +77,18 @@ class Job:
     @property
     def scaled(self) -> ScaledModel:
         return self.task.forward.scaled
+
+    def weights(self) -> State:
+        """Those of the model, and under one more key those of the criterion."""
+        criterion = self.task.criterion
+        of_criterion = {} if criterion is None else {_CRITERION: weights_of(criterion)}
+        return weights_of(self.scaled.model) | of_criterion
+
+    def load_weights(self, weights: State) -> None:
+        weights = dict(weights)
+        if (of_criterion := weights.pop(_CRITERION, None)) and self.task.criterion is not None:
+            load_weights(self.task.criterion, of_criterion)
+        load_weights(self.scaled.model, weights)
 
     def state_dict(self) -> State:
         """All but the model's weights and scaling, which are saved as in a model file."""

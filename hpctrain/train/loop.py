@@ -8,7 +8,6 @@ from time import perf_counter
 
 from hpctrain.errors import InputError, RunError
 from hpctrain.log import logger
-from hpctrain.models.state import weights_of
 from hpctrain.tasks.task import Moment
 from hpctrain.tasks.terms import add_sums
 from hpctrain.train.job import Job, Observer
@@ -119,9 +118,7 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
         watched = record[job.monitor.key] if record else math.nan
         is_best = job.monitor.is_best(watched, progress)
         if is_best and job.best and rank == 0:
-            job.best.keep(
-                weights_of(job.scaled.model)
-            )  # before a callback changes what was measured
+            job.best.keep(job.weights())  # before a callback changes what was measured
     if record is None:  # a resumed run measures again
         job.stepper.set_mode(training=True)
         everyone = job.group.allgather(job.interrupts.requests())

@@ -7,7 +7,7 @@ from hpctrain.cluster import signals
 from hpctrain.errors import InputError, RunError, near_choices
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_place
-from hpctrain.scores import METRICS, is_score, metric_of
+from hpctrain.scores import METRICS, USUAL_METRICS, is_score, metric_of
 from hpctrain.tasks.tally import Metrics
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.job import Job
@@ -62,7 +62,9 @@ def rehearse_validation(job: Job) -> None:
         return
     if key.startswith("valid_") and not job.valid:
         hint = "Set valid or valid_fraction."
-    elif metric_of(key) in METRICS and not any(metric_of(key) == metric_of(k) for k in keys):
+    elif metric_of(key) in set(METRICS) - set(USUAL_METRICS) and not any(
+        metric_of(key) == metric_of(k) for k in keys
+    ):
         hint = f"Add {metric_of(key)} to metrics, if it suits the loss."
     else:
         hint = near_choices(key, keys)

@@ -14,7 +14,6 @@ from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted, RunError
 from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
-from hpctrain.models.state import load_weights
 from hpctrain.report import console
 from hpctrain.runs import checkpoints
 from hpctrain.runs.folder import RunFolder
@@ -190,4 +189,4 @@ def _take_final_weights(job: Job) -> None:
     if job.average:
         job.average.put_in()
     if job.best and (weights := broadcast(job.group, job.group.run_on_all(job.best.weights))):
-        load_weights(job.scaled.model, weights)
+        job.load_weights(weights)

@@ -12,7 +12,7 @@ from hpctrain.builders.models import dtype_of
 from hpctrain.builders.runtime import Runtime
 from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import FieldRoles
+from hpctrain.loaders.micro_batch import FieldRoles, WholeMappings
 from hpctrain.loaders.own_batches import OwnBatchLoader
 from hpctrain.models.scaled import ScaledModel, as_tuple
 from hpctrain.settings.run_spec import RunSpec, are_paths
@@ -41,7 +41,9 @@ def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) 
 def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Loader:
     """Collective."""
     roles = FieldRoles(tuple(spec.settings.inputs))
-    if are_paths(data) or (spec.settings.objective and len(scaled.columns) < len(roles.inputs)):
+    if spec.settings.objective and spec.collate_fn and not scaled.columns:
+        roles = WholeMappings(roles.inputs)
+    elif are_paths(data) or (spec.settings.objective and len(scaled.columns) < len(roles.inputs)):
         roles = inputs_of(spec.settings, scaled)
     elif len(scaled.columns) > len(roles.inputs):  # trained on a tuple of unnamed inputs
         roles = FieldRoles(tuple(f"input {number}" for number in range(len(scaled.columns))))
