@@ -1,5 +1,6 @@
 """What a file format must offer the reader. `formats.SOURCES` lists those that do."""
 
+import io
 import os
 import re
 from abc import ABC, abstractmethod
@@ -69,6 +70,10 @@ class Source(ABC):
     @abstractmethod
     def open(self) -> object:
         """Open the file now, or raise an InputError that names it and says why not."""
+
+    def open_through(self, stream: io.RawIOBase) -> bool:
+        """Open the file so that `find` reads only from `stream`, if the format allows that."""
+        return False
 
     @abstractmethod
     def has(self, path: str) -> bool:

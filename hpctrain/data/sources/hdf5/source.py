@@ -1,5 +1,6 @@
 """HDF5 as a source: finding arrays, and reading boxes by the fastest route that storage allows."""
 
+import io
 import itertools
 import math
 import os
@@ -8,7 +9,7 @@ from pathlib import Path
 import deflate
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5p, h5s, h5z
+from h5py import h5d, h5f, h5fd, h5p, h5s, h5z
 
 from hpctrain.data.sources.hdf5.arrays import describe
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, find, open_dataset, open_file, root_of
@@ -47,6 +48,12 @@ class HDF5(Source):
         if self._file is None:
             self._file = open_file(self.path)
         return self._file
+
+    def open_through(self, stream: io.RawIOBase) -> bool:
+        access = h5p.create(h5p.FILE_ACCESS)
+        access.set_fileobj_driver(h5fd.fileobj_driver, stream)
+        self._file = h5f.open(os.fsencode(self.path), h5f.ACC_RDONLY, access)
+        return True
 
     def close(self) -> None:
         super().close()
