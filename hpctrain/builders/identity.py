@@ -5,11 +5,11 @@ from pathlib import Path
 
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.optimizers import optimizer_choices
-from hpctrain.data.order import ORDER_VERSION
 from hpctrain.models.scaled import State
 from hpctrain.optim.lines import OptimizerLine
 from hpctrain.runs import saving
 from hpctrain.runs.folder import KNOWN_BY, RunFolder
+from hpctrain.runs.writer import ORDER_KEY
 from hpctrain.settings.checking import NAMING_CODE
 from hpctrain.settings.schema import is_free
 from hpctrain.units import parse_size
@@ -32,7 +32,7 @@ def identity_of(builder: JobBuilder) -> State:
         found["the source of init_from"] = {KNOWN_BY: [source, checksum] if checksum else [source]}
     found |= builder.descriptions
     found["a transform"] = spec.transform is not None
-    found["the version of the row order"] = ORDER_VERSION
+    found[ORDER_KEY] = builder.order_version
 
     def of_data() -> State:
         facts: State = {"validation data": builder.valid is not None}

@@ -32,6 +32,7 @@ from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Course, Schedule
 from hpctrain.runs import model_file
 from hpctrain.runs.weights_file import read_weights
+from hpctrain.runs.writer import order_version_of
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.values import is_object
@@ -52,6 +53,7 @@ class JobBuilder:
     Attributes:
         spec: With what the model decides filled in.
         descriptions: What the user's objects and model were built with.
+        order_version: Of the rows: an earlier one for a run that began in it.
     """
 
     def __init__(
@@ -77,7 +79,10 @@ class JobBuilder:
         self._after_update = group.run_on_all(lambda: own_function(spec, "after_update"))
         if is_object(spec["schedule"]):
             raise InputError(f"This run was given the schedule {spec['schedule']}. Pass it again.")
-        self._loaders = LoaderBuilder(spec, runtime, dtype, self._tasks.loss)
+        self.order_version = group.run_on_root(lambda: order_version_of(spec.settings.out))
+        self._loaders = LoaderBuilder(
+            spec, runtime, dtype, self._tasks.loss, order_version=self.order_version
+        )
         self.train, self.valid = self._loaders.for_training(train, valid)
         self.backend = runtime.backend()
 

@@ -22,6 +22,8 @@ from hpctrain.builders.fields import (
 )
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset, compute_batch_size
+from hpctrain.data.comparing import in_order
+from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.reader.selection import hold_out_rows
 from hpctrain.errors import InputError
 from hpctrain.loaders.deepchem import DeepChemLoader, DeepChemShards
@@ -55,9 +57,11 @@ class LoaderBuilder:
         dtype: torch.dtype,
         loss: Loss | None = None,
         roles: FieldRoles | None = None,
+        order_version: int = ORDER_VERSION,
     ) -> None:
         settings = self._settings = spec.settings
         self._group, self._transform = runtime.group, spec.transform
+        self._order_version = order_version
         self._comm = Alone() if settings.per_rank else runtime.group
         self._is_for_objective = bool(settings.objective) and roles is None
         self._is_for_deepchem = self._is_for_objective and isinstance(
@@ -159,10 +163,11 @@ class LoaderBuilder:
     def _opened(self, data: object, pad_to: Mapping[str, Shape] | None = None) -> Source:
         if are_paths(data):
             roles = self._batching.roles
-            return open_shards(data, self._settings, roles, self._comm, pad_to=pad_to)
+            shards = open_shards(data, self._settings, roles, self._comm, pad_to=pad_to)
+            return in_order(shards, self._order_version, self._comm)
         if isinstance(data, ShardedDataset):
             require_weighted_gaps(data, self._batching.roles, self._comm)
-            return data
+            return in_order(data, self._order_version, self._comm)
         if is_of_deepchem(data, "Dataset"):
             budget, lanes = parse_size(self._settings.memory_budget), self._settings.lanes
             return self._group.run_on_all(lambda: DeepChemShards(data, budget, lanes))

@@ -1,4 +1,4 @@
-"""What the trainer must know to use one data set beside another, or beside a trained model.
+"""What the trainer must know to use one data set beside another, a trained model or a run.
 
 This is the reader's inner door: it is not public, and it looks inside a ShardedDataset.
 """
@@ -74,9 +74,20 @@ def matched(
     outputs = {name: catalog.outputs[name] for name in table.outputs}
     is_alike = all(kept[name].columns in ((), outputs[name].meaning.columns) for name in outputs)
     other = data._with(
-        Table(catalog, table.selection, outputs, table.budget, table.room),
+        Table(catalog, table.selection, outputs, table.budget, table.room, table.blocks.version),
         data._memory if is_alike else None,
     )
+    other._share_if_small(comm)
+    return other
+
+
+def in_order(data: ShardedDataset, version: int, comm: Communicator) -> ShardedDataset:
+    """The same rows in that version of the order. Collective."""
+    old = data._table
+    if old.blocks.version == version:
+        return data
+    table = Table(old.catalog, old.selection, old.outputs, old.budget, old.room, version)
+    other = data._with(table, data._memory)
     other._share_if_small(comm)
     return other
 

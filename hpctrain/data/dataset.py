@@ -19,6 +19,7 @@ from hpctrain.data.reader.fingerprint import fingerprint
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection, hold_out_rows, hold_out_trajectories
 from hpctrain.data.reader.serving import InMemory, from_memory, gathered, serve, slots_of, stream
+from hpctrain.data.reader.sharing import read_together
 from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
 from hpctrain.data.sources.source import require_unchanged
 from hpctrain.errors import InputError, near_choices, require_at_least
@@ -34,8 +35,10 @@ class ShardedDataset:
         paths: Files, folders or patterns.
         fields: Dataset paths or `Field`s; a dict gives them other names.
         comm: Any mpi4py communicator. None means one rank.
-        memory_budget: The buffers of one rank. Data that fits is read once and kept.
-        lanes: How many distant places each batch mixes when the data streams.
+        memory_budget: The buffers of one rank. Data that fits is read once and kept, in one copy
+            for the ranks of each node.
+        lanes: How many distant places each batch mixes when the data streams. By default
+            about 64, and one for each 64 rows of a batch of over 4,096.
 
     Attributes:
         rank: This rank in `comm`.
@@ -62,7 +65,7 @@ class ShardedDataset:
         if self.rank == 0:
             blocks = table.blocks
             gap = missing_shards(paths, (file.path for file in catalog.files))
-            crowding = blocks.crowding(self.size, lanes)
+            crowding = blocks.crowding(self.size, lanes) if lanes else None
             for warning in filter(None, [gap, *catalog.doubts, blocks.warning, crowding]):
                 warnings.warn(warning, stacklevel=2)
 
@@ -134,10 +137,14 @@ class ShardedDataset:
         require_at_least(1, batch_size=batch_size)
         require_at_least(0, epoch=epoch, seed=seed, start=start, readers=readers)
         plan = Epoch(len(self), batch_size, epoch, seed, shuffle)
-        place = (*self._view(rank, size), worker, workers)
-        return serve(
-            partial(self._supply, readers), plan, place, start, drop_last, allow_duplicates
-        )
+        rank, size = self._view(rank, size)
+        blocks, width = self._table.blocks, min(batch_size, len(self))
+        lanes = self._lanes or blocks.default_lanes(width)
+        warns = shuffle and rank == worker == 0 and not self._lanes  # Given ones are judged once.
+        if warns and (crowding := blocks.crowding(min(size, width), lanes)):
+            warnings.warn(crowding, stacklevel=2)
+        supply, place = partial(self._supply, lanes, readers), (rank, size, worker, workers)
+        return serve(supply, plan, place, start, drop_last, allow_duplicates)
 
     def shards(
         self, *, rank: int | None = None, size: int | None = None, worker: int = 0, workers: int = 1
@@ -208,13 +215,15 @@ class ShardedDataset:
     def _view(self, rank: int | None, size: int | None) -> tuple[int, int]:
         return self.rank if rank is None else rank, self.size if size is None else size
 
-    def _supply(self, readers: int, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
+    def _supply(
+        self, lanes: int, readers: int, epoch: Epoch, slots: range, steps: range
+    ) -> Iterator[Batch]:
         if not slots:
             return (self._table.allocate(0) for _ in steps)
         if self.streams and epoch.shuffle and self._table.blocks.fits_in_memory:
             return gathered(self._table, epoch, slots, steps)
         if self.streams:
-            return stream(self._table, epoch, slots, steps, self._lanes, readers)
+            return stream(self._table, epoch, slots, steps, lanes, readers)
         for file in self._table.catalog.files[self.rank :: self.size]:
             require_unchanged(file.stamps)
         memory = self._in_memory()
@@ -222,7 +231,7 @@ class ShardedDataset:
 
     def _share_if_small(self, comm: Communicator | None) -> None:
         if comm is not None and comm.size > 1 and not self.streams and self._memory is None:
-            self._memory = InMemory(self._table.read_together(comm))
+            self._memory = InMemory(read_together(self._table, comm))
 
     def _in_memory(self) -> InMemory:
         if self._memory is None:
@@ -246,7 +255,8 @@ class ShardedDataset:
                 raise InputError(f"There is no field {name!r}. {near_choices(name, table.outputs)}")
         outputs = {name: table.outputs[name] for name in names}
         selection = table.selection.within(positions)
-        narrowed = Table(table.catalog, selection, outputs, table.budget, room or table.room)
+        room, version = room or table.room, table.blocks.version
+        narrowed = Table(table.catalog, selection, outputs, table.budget, room, version)
         return self._with(
             narrowed, self._memory.narrowed(positions, names) if self._memory else None
         )

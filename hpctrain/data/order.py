@@ -19,7 +19,8 @@ import numpy as np
 from hpctrain.data.sizing import ceil_div, edges_of, share
 
 # Checkpoints record this. It rises with any change to the rows that a batch holds.
-ORDER_VERSION = 1
+# Version 2 differs from 1 only in how `reader/blocks.py` sizes blocks and lanes.
+ORDER_VERSION = 2
 
 
 class Purpose(IntEnum):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 from hpctrain import atomic
 from hpctrain.cluster import slurm
+from hpctrain.data.order import ORDER_VERSION
 from hpctrain.errors import InputError, RunError, listing
 from hpctrain.log import logger
 from hpctrain.models.scaled import State
@@ -28,6 +30,8 @@ from hpctrain.settings.schema import Settings
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
+
+ORDER_KEY = "the version of the row order"
 
 _WITHOUT_IDENTITY = (
     "Without it the run cannot resume. Restore it, or set another out, with init_from to start "
@@ -219,6 +223,16 @@ def require_own_folder(folder: RunFolder, identity: State) -> None:
         if changes:
             words = "; ".join(change.removeprefix(DOUBTFUL) for change in changes[:8])
             logger.warning(f"{folder.path} resumes, although {words}.")
+
+
+def order_version_of(out: str | None) -> int:
+    """A run keeps the order that it began with. Claiming the folder reports what is wrong there."""
+    with suppress(InputError, OSError):
+        if out and (folder := RunFolder(out)).has_results():
+            version = (read_json(folder.identity).get("identity") or {}).get(ORDER_KEY)
+            if isinstance(version, int) and 1 <= version < ORDER_VERSION:
+                return version
+    return ORDER_VERSION
 
 
 def _differences(theirs: State, ours: State) -> list[str]:

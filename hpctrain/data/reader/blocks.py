@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import ceil_div, edges_of
@@ -16,7 +17,10 @@ _MOST_BLOCKS = 2**23  # Blocks grow beyond this count, so that an epoch's plan s
 _BLOCKS_PER_ROUND = 128
 _FEWEST_BLOCKS_PER_ROUND = 8
 _MOST_CUTS_OF_A_CHUNK = 4
-_RANKS_THAT_CROWD_A_LANE = 4
+_MOST_SLOTS_PER_LANE = 64
+_LARGE_BATCH = 4096
+_BLOCKS_IN_PASSING = 4  # As stored, decoded and converted.
+_WASTEFUL_REPEATS = 4
 _BOOKKEEPING_PER_ROW = 24  # Its number, and its place in the shuffle.
 _BYTES_PER_PLANNED_BLOCK = 64
 _FEW_BLOCKS = 2**14  # Their plan is too small to matter.
@@ -33,9 +37,11 @@ class Blocks:
         round_rows: The rows that are read at a time, if the data streams.
         fits_in_memory: Whether the rows alone fit the budget.
         is_kept: Whether they also fit the room that other data leaves, and so are read once.
-        is_chunked: Whether reading part of a block costs as much as reading whole chunks.
+        chunk_rows: The most rows that must be decoded to read one.
+        cuts_chunks: Whether chunks are too large for the budget, so that a block is part of one.
         counts_text: Whether text is counted as long as it is, and not as short.
         joins_trajectories: Whether a block may hold several, because they are so many.
+        version: Of the order.
         warning: Why reading will be slow, if it will.
     """
 
@@ -44,25 +50,33 @@ class Blocks:
     round_rows: int
     fits_in_memory: bool
     is_kept: bool
-    is_chunked: bool
+    chunk_rows: int
+    cuts_chunks: bool
     counts_text: bool
     joins_trajectories: bool
+    version: int
     warning: str | None
 
     @classmethod
     def plan(
-        cls, catalog: Catalog, selection: Selection, budget: int, room: int | None = None
+        cls,
+        catalog: Catalog,
+        selection: Selection,
+        budget: int,
+        room: int | None = None,
+        version: int = ORDER_VERSION,
     ) -> "Blocks":
         """A third of the budget is served, a third is read ahead, and a third holds leftovers.
 
         The budget shapes the blocks. The buffers take only `room`, if that is given.
+        Version 1 of the order may exceed the budget, but runs that began in it must go on.
         """
         outputs = catalog.outputs.values()
         assumed = _BOOKKEEPING_PER_ROW + sum(output.row_bytes for output in outputs)
         measured = _BOOKKEEPING_PER_ROW + sum(output.measured_row_bytes for output in outputs)
-        # Stored runs rely on the order that `assumed` gives, so it stands unless it is far out.
+        # The order that `assumed` gives is that of version 1, so it stands unless it is far out.
         held = min(len(selection) * assumed, budget) * measured / assumed
-        counts_text = held > _TOLERATED_EXCESS * budget
+        counts_text = version > 1 and held > _TOLERATED_EXCESS * budget
         row_bytes = measured if counts_text else assumed
         round_rows = max(1, budget // 3 // row_bytes)
         wanted = min(_BLOCK_BYTES // row_bytes, round_rows // _BLOCKS_PER_ROUND)
@@ -75,7 +89,8 @@ class Blocks:
         block_rows = -(-chunk_rows // cuts) * np.maximum(wanted // chunk_rows, 1)
         most_trajectories = max(_FEW_BLOCKS, budget // _BYTES_PER_PLANNED_BLOCK)
         trajectories = int(catalog.trajectories.sum())
-        joins_trajectories = trajectories > max(most_trajectories, len(catalog.groups))
+        are_many = trajectories > max(most_trajectories, len(catalog.groups))
+        joins_trajectories = version > 1 and are_many
         edges = selection.positions_of(_block_edges(catalog, block_rows, joins_trajectories))
         edges = edges[np.append(True, edges[1:] > edges[:-1])]
 
@@ -98,9 +113,11 @@ class Blocks:
             round_rows=max(1, room // 3 // row_bytes),
             fits_in_memory=fits_in_memory,
             is_kept=len(selection) * row_bytes <= room,
-            is_chunked=bool(chunk_rows.max() > 1),
+            chunk_rows=int(chunk_rows.max()),
+            cuts_chunks=bool(cuts.max() > 1),
             counts_text=counts_text,
             joins_trajectories=joins_trajectories,
+            version=version,
             warning=warning,
         )
 
@@ -109,19 +126,52 @@ class Blocks:
         return max(1, ceil_div(int(self.edges[-1]), max(1, len(self.edges) - 1)))
 
     @property
-    def default_lanes(self) -> int:
+    def is_chunked(self) -> bool:
+        """Whether reading part of a block costs as much as reading whole chunks."""
+        return self.chunk_rows > 1
+
+    @property
+    def fewest_lanes(self) -> int:
         """About two blocks a lane, and a power of two, which most batches and jobs divide."""
         lanes = min(self.round_rows // (2 * self.typical_rows), 8 * _BLOCKS_PER_ROUND)
         return 1 << max(0, lanes.bit_length() - 1)
 
-    def crowding(self, ranks: int, lanes: int | None) -> str | None:
+    def default_lanes(self, batch_size: int) -> int:
+        """A large batch may be that of many ranks, which should each have a lane of their own."""
+        lanes = self.fewest_lanes
+        # A rank holds a whole step of each lane that it has a slot in.
+        breaks_budget = batch_size // lanes >= 3 * (self.round_rows + 1)
+        # Ranks would decode chunks that are cut more than once in any case.
+        is_large = batch_size > _LARGE_BATCH and not self.cuts_chunks
+        if self.version == 1 or not (is_large or breaks_budget):
+            return lanes
+        # Where a step takes a whole block, lanes may be narrower at no cost to few ranks.
+        slots = min(_MOST_SLOTS_PER_LANE, 1 << (self.typical_rows - 1).bit_length())
+        return max(lanes, ceil_div(batch_size, slots))
+
+    def spare_rows(self, held: int) -> int:
+        """What the budget leaves for leftovers beside so many rows: at least its third."""
+        in_passing = _BLOCKS_IN_PASSING * self.typical_rows
+        return max(self.round_rows, 3 * self.round_rows - held - in_passing)
+
+    def crowding(self, ranks: int, lanes: int) -> str | None:
         """A warning, if so many ranks share each lane that they read the data many times over."""
-        lanes = lanes or self.default_lanes
-        if self.fits_in_memory or ranks < _RANKS_THAT_CROWD_A_LANE * lanes:
+        if self.fits_in_memory or ranks < _WASTEFUL_REPEATS * lanes:
             return None
         return (
             f"{ranks:,} ranks share {lanes:,} lanes, so a shuffled epoch reads the data about "
             f"{ranks / lanes:.0f} times. Set lanes to {ranks} or a multiple of it."
+        )
+
+    def thrashing(self, lanes: int, rows_at_once: int) -> str | None:
+        """A warning, if one rank has so many lanes that it decodes chunks many times over."""
+        repeats = ceil_div(min(self.chunk_rows, self.typical_rows), rows_at_once)
+        if repeats < _WASTEFUL_REPEATS or lanes <= self.fewest_lanes:
+            return None
+        return (
+            f"One rank reads {lanes:,} lanes and cannot hold a chunk for each, so it decodes the "
+            f"data about {repeats} times. Set lanes to {self.fewest_lanes} for each rank, or "
+            "raise memory_budget."
         )
 
 

@@ -4,7 +4,6 @@ import math
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, groupby, pairwise
 from types import EllipsisType
 from typing import NamedTuple
@@ -12,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hpctrain._comm import Communicator, run_on_all
-from hpctrain.data.batch import Batch, aligned, copy_into, view
-from hpctrain.data.order import cut
+from hpctrain.data.batch import Batch, aligned
+from hpctrain.data.order import ORDER_VERSION, cut
 from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.reader.catalog import Catalog, Output, Place
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.sizing import ceil_div, in_lists, share
+from hpctrain.data.sizing import ceil_div, in_lists
+from hpctrain.data.sources.columns import Column
+from hpctrain.data.sources.scan import RowGroup
 from hpctrain.data.sources.source import Source, require_unchanged
 from hpctrain.errors import InputError
 
@@ -27,7 +27,6 @@ SMALLEST_SCATTERED_ROW = 4096
 
 _PAGE_BYTES = 2**23
 _FEWEST_PAGES_PER_ROUND = 8
-_SHARED_AT_ONCE = 2**25
 _BYTES_PER_REQUEST = 1024  # In Python's objects, which for short runs outweigh the rows.
 _FEWEST_REQUESTS_AT_ONCE = 256
 _SMALLEST_SCRATCH = 2**16
@@ -120,12 +119,13 @@ class Table:
         outputs: Mapping[str, Output],
         budget: int,
         room: int | None = None,
+        version: int = ORDER_VERSION,
     ) -> None:
         self.catalog, self.selection, self.outputs = catalog, selection, outputs
         self.budget, self.room = budget, room or budget
-        self.blocks = Blocks.plan(catalog, selection, budget, room)
+        self.blocks = Blocks.plan(catalog, selection, budget, room, version)
         self.requests_at_once = max(_FEWEST_REQUESTS_AT_ONCE, budget // 8 // _BYTES_PER_REQUEST)
-        self._scratch_bytes = max(_SMALLEST_SCRATCH, budget // 8)
+        self.scratch_bytes = max(_SMALLEST_SCRATCH, budget // 8)
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -142,25 +142,13 @@ class Table:
     def read(self, start: int, stop: int) -> Batch:
         """The rows at these positions, whatever the budget."""
         rows = self.allocate(stop - start)
-        pieces = cut(self.blocks.edges.data, start, stop)
-        self.fill(Request(low, high, rows, low - start) for _, low, high in pieces)
+        self.read_into(rows, start)
         return rows
 
-    def read_together(self, comm: Communicator) -> Batch:
-        """Every row on every rank, with each block read by one of them."""
-        edges, rows = self.blocks.edges, self.allocate(len(self))
-        # A turn is in memory three times over: as read, as sent, and as received.
-        turn_bytes = min(_SHARED_AT_ONCE, self._scratch_bytes // 2)
-        blocks_at_once = max(1, turn_bytes // (self.blocks.row_bytes * self.blocks.typical_rows))
-        for first in range(0, len(edges) - 1, blocks_at_once):
-            turn = edges[first : first + blocks_at_once + 1]
-            blocks = share(len(turn) - 1, comm.rank, comm.size)
-            mine = int(turn[blocks.start]), int(turn[blocks.stop])
-            start = int(turn[0])
-            for part in comm.allgather(run_on_all(comm, partial(self.read, *mine))):
-                copy_into(view(rows, start, start + len(part.index)), part)
-                start += len(part.index)
-        return rows
+    def read_into(self, rows: Batch, start: int) -> None:
+        """Fill `rows` from this position on."""
+        pieces = cut(self.blocks.edges.data, start, start + len(rows.index))
+        self.fill(Request(low, high, rows, low - start) for _, low, high in pieces)
 
     def fill(self, requests: Iterable[Request]) -> None:
         """Serve requests in rising order, with one file open at a time."""
@@ -184,15 +172,26 @@ class Table:
         for scanned, in_one_file in groupby(placed, lambda item: item[0].file):
             file = scanned.source(scanned.path)
             try:
+                group, readers = None, {}
                 for place, request, first in in_one_file:
-                    self._read_fields(file, place, request, first)
+                    if place.group is not group:
+                        group, readers = place.group, self._field_readers(file, place.group)
+                    self._read_fields(readers, place, request, first)
             finally:
                 file.close()
                 # Afterwards, so that no row of a changed file is served, and so that a failed
                 # read is blamed on the change.
                 require_unchanged(scanned.stamps)
 
-    def _read_fields(self, file: Source, place: Place, request: Request, first: int) -> None:
+    def _field_readers(self, file: Source, group: RowGroup) -> dict[str, "_FieldReader"]:
+        return {
+            name: _FieldReader(file, group.columns[output.column], output, self.scratch_bytes)
+            for name, output in self.outputs.items()
+        }
+
+    def _read_fields(
+        self, readers: dict[str, "_FieldReader"], place: Place, request: Request, first: int
+    ) -> None:
         into, rows, count = request.into, place.rows, request.stop - request.start
         part = slice(request.at, request.at + count)
         if len(rows) == count:
@@ -201,41 +200,44 @@ class Table:
         else:
             into.index[part] = self.selection.rows_at(np.arange(request.start, request.stop))
             kept = into.index[part] - first
-        for name, output in self.outputs.items():
-            try:
-                _FieldReader(file, place, output, self._scratch_bytes).read(kept, into[name][part])
-            except InputError:
-                raise
-            except file.errors as error:
-                path = place.group.columns[output.column].storage.path
-                raise InputError(
-                    f"In {file.path}, rows {rows[0]} to {rows[-1]} of {path!r} cannot be read "
-                    f"({error}). Copy or write the file again."
-                ) from error
+        for name, reader in readers.items():
+            reader.read(place, kept, into[name][part])
 
 
 class _FieldReader:
-    """Reads one field of one place. What must pass through other arrays passes in pieces."""
+    """Reads one field of one group. What must pass through other arrays passes in pieces."""
 
-    def __init__(self, file: Source, place: Place, output: Output, scratch_bytes: int) -> None:
-        self._file, self._place, self._output = file, place, output
-        self._column = place.group.columns[output.column]
-        if output.gives_lengths:
-            self._column = self._column._replace(gives_lengths=True)
-        self._scratch_bytes = scratch_bytes
+    def __init__(self, file: Source, column: Column, output: Output, scratch_bytes: int) -> None:
+        self._file, self._output, self._scratch_bytes = file, output, scratch_bytes
+        self._column = column._replace(gives_lengths=True) if output.gives_lengths else column
+        is_stored_so = self._column.is_stored_as(output.step_shape, output.dtype)
+        self._is_as_stored = is_stored_so and not output.field.steps
+        self._offset = column.storage.offset if self._is_as_stored else None
+        self._trajectory = 0
 
-    def read(self, kept: np.ndarray | None, out: np.ndarray | Scattered) -> None:
+    def read(self, place: Place, kept: np.ndarray | None, out: np.ndarray | Scattered) -> None:
         """Where the selection has gaps, `kept` says which of the place's rows it holds."""
-        column, output, rows = self._column, self._output, self._place.rows
-        if not output.field.steps and column.is_stored_as(output.step_shape, output.dtype):
-            offset = column.storage.offset
-            if isinstance(out, Scattered) and offset is not None:
-                buffers = out.rows if kept is None else out.spread(kept)
-                self._file.read_bytes(offset + rows.start * len(out.nowhere), buffers)
-                return
-            if isinstance(out, np.ndarray) and kept is None:
-                column.read_as_stored(self._file, rows, out)
-                return
+        self._trajectory, rows = place.trajectory, place.rows
+        try:
+            if self._offset is not None and (buffers := _buffers(out, kept)):
+                start = self._offset + rows.start * self._column.stored_row_bytes
+                self._file.read_bytes(start, buffers)
+            elif self._is_as_stored and isinstance(out, np.ndarray) and kept is None:
+                self._column.read_as_stored(self._file, rows, out)
+            else:
+                self._read_in_pieces(rows, kept, out)
+        except InputError:
+            raise
+        except self._file.errors as error:
+            raise InputError(
+                f"In {self._file.path}, rows {rows[0]} to {rows[-1]} of "
+                f"{self._column.storage.path!r} cannot be read ({error}). "
+                "Copy or write the file again."
+            ) from error
+
+    def _read_in_pieces(
+        self, rows: range, kept: np.ndarray | None, out: np.ndarray | Scattered
+    ) -> None:
         rows_each = self._rows_at_once()
         for first in range(0, len(rows), rows_each):
             if kept is None:
@@ -268,7 +270,7 @@ class _FieldReader:
     def _read_rows(self, rows: range, out: np.ndarray) -> None:
         steps = self._output.field.steps
         if steps is None:
-            self._column.read(self._file, self._place.trajectory, rows, out)
+            self._column.read(self._file, self._trajectory, rows, out)
             return
         span = range(rows.start + steps[0], rows.stop + steps[-1])
         step_bytes = max(out[0, :1].nbytes, self._column.stored_row_bytes)
@@ -282,5 +284,12 @@ class _FieldReader:
 
     def _series(self, steps: range) -> np.ndarray:
         series = np.empty((len(steps), *self._output.step_shape), self._output.dtype)
-        self._column.read(self._file, self._place.trajectory, steps, series)
+        self._column.read(self._file, self._trajectory, steps, series)
         return series
+
+
+def _buffers(out: np.ndarray | Scattered, kept: np.ndarray | None) -> list[memoryview]:
+    """Where the bytes of a run of rows go, if they can go there directly."""
+    if isinstance(out, Scattered):
+        return out.rows if kept is None else out.spread(kept)
+    return [out.reshape(-1).view(np.uint8).data] if kept is None else []

@@ -1,5 +1,6 @@
 """From an epoch and a rank to that rank's batches: out of memory, or streamed round by round."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hpctrain.data.batch import Batch, copy_into, join, take, take_each, view
-from hpctrain.data.order import Epoch, InLanes, InOrder, Read
+from hpctrain.data.order import Epoch, InLanes, InOrder
+from hpctrain.data.reader.leftovers import Leftovers, Piece
 from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, Request, Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import in_lists, share
@@ -113,18 +115,21 @@ def _filled(batch: Batch, supply: Supply, epoch: Epoch, slots: range) -> Batch:
 
 
 def stream(
-    table: Table, epoch: Epoch, slots: range, steps: range, lanes: int | None, readers: int
+    table: Table, epoch: Epoch, slots: range, steps: range, lanes: int, readers: int
 ) -> Iterator[Batch]:
     """The rows in `slots` for each of `steps`. With `readers`, threads read a round ahead."""
     blocks = table.blocks
     order: InLanes | InOrder
     if epoch.shuffle:
-        lanes = lanes or blocks.default_lanes
         order = InLanes(epoch, slots, blocks.round_rows, blocks.edges, lanes)
     else:
         order = InOrder(epoch, slots, blocks.round_rows, blocks.edges)
     numbers = range(steps[0] // order.steps_each, steps[-1] // order.steps_each + 1)
-    rounds = _RoundReader(table, order, steps)
+    leftovers = Leftovers(blocks, order, pools=2 if readers else 1)
+    rows_at_once = max(leftovers.most_rows, order.pool_rows // len(order.lanes))
+    if slots.start == 0 and (warning := blocks.thrashing(len(order.lanes), rows_at_once)):
+        warnings.warn(warning, stacklevel=2)
+    rounds = _RoundReader(table, order, leftovers, steps)
     for batches in rounds.ahead(numbers, readers) if readers else rounds.on_demand(numbers):
         yield from batches
 
@@ -132,19 +137,16 @@ def stream(
 class _RoundReader:
     """Loads a round's rows into a pool, and gives those of its batches that are among `steps`."""
 
-    def __init__(self, table: Table, order: InLanes | InOrder, steps: range) -> None:
-        self._table, self._order, self._steps = table, order, steps
+    def __init__(
+        self, table: Table, order: InLanes | InOrder, leftovers: Leftovers, steps: range
+    ) -> None:
+        self._table, self._order, self._leftovers, self._steps = table, order, leftovers, steps
+        self._kept: dict[int, Batch] = {}  # The rows of each lane's leftover.
         self._pages = {
             name: Pages(output.shape, output.dtype, order.steps_each, len(order.slots))
             for name, output in table.outputs.items()
             if output.row_bytes >= SMALLEST_SCATTERED_ROW and not output.dtype.hasobject
         }
-        blocks, lanes = table.blocks, len(order.lanes)
-        # A round may end inside a block. Where coming back for the rest would decode chunks
-        # again or make reads tiny, the lane keeps it, if the budget allows.
-        is_costly = blocks.is_chunked or order.pool_rows < lanes * blocks.typical_rows
-        self._keeps_leftovers = is_costly and lanes * blocks.typical_rows <= blocks.round_rows
-        self._leftovers: dict[int, tuple[int, Batch]] = {}
 
     def on_demand(self, numbers: range) -> Iterator[Iterator[Batch]]:
         pool = self._table.allocate(self._order.pool_rows, without=self._pages)
@@ -176,12 +178,12 @@ class _RoundReader:
             wanted = picks.ravel()[: picks.size - short]
             targets[name], placed[name] = pages.lend(wanted, len(pool.index), len(picks))
         whole_pool, pooled = Batch(targets, pool.index), 0
-        for reads in in_lists(plan.reads, self._table.requests_at_once):
-            requests, copies = self._requests(reads, whole_pool, pooled)
+        for pieces in in_lists(self._leftovers.pieces(plan.reads), self._table.requests_at_once):
+            requests, copies = self._requests(pieces, whole_pool, pooled)
             self._fill(sorted(requests, key=attrgetter("start")), threads, readers)
             for target, source in copies:
                 copy_into(target, source)
-            pooled += sum(read.stop - read.start for read in reads)
+            pooled += sum(piece.stop - piece.start for piece in pieces)
         batches = _picked(pool, picks, short)
         return self._with_placed(batches, placed) if placed else batches
 
@@ -203,29 +205,26 @@ class _RoundReader:
             yield Batch({name: batch[name] for name in self._table.outputs}, batch.index)
 
     def _requests(
-        self, reads: list[Read], pool: Batch, pooled: int
+        self, pieces: list[Piece], pool: Batch, pooled: int
     ) -> tuple[list[Request], list[_Copy]]:
         """What to read from files, and what to copy into the pool once that is read."""
         requests: list[Request] = []
         copies: list[_Copy] = []
         unread: set[int] = set()  # The lanes whose leftovers are only requested so far.
-        for start, stop, lane, until in reads:
+        for start, stop, lane, run, is_new in pieces:
             at, pooled = pooled, pooled + stop - start
-            first, kept = self._leftovers.get(lane, (0, None))
-            if kept is not None and first <= start and stop <= first + len(kept.index):
-                copy = view(pool, at, pooled), view(kept, start - first, stop - first)
-                if lane in unread:
-                    copies.append(copy)
-                else:
-                    copy_into(*copy)  # At once, so that the lane need not hold two leftovers.
-            elif self._keeps_leftovers and stop < until:
-                kept = self._table.allocate(until - start)
-                self._leftovers[lane] = start, kept
-                unread.add(lane)
-                requests.append(Request(start, until, kept, 0))
-                copies.append((view(pool, at, pooled), view(kept, 0, stop - start)))
-            else:
+            if is_new and run.stop == stop:
                 requests.append(Request(start, stop, pool, at))
+                continue
+            if is_new:
+                self._kept[lane] = self._table.allocate(len(run))
+                unread.add(lane)
+                requests.append(Request(run.start, run.stop, self._kept[lane], 0))
+            part = start - run.start, stop - run.start
+            if lane in unread:
+                copies.append((view(pool, at, pooled), view(self._kept[lane], *part)))
+            else:  # At once, so that the lane need not hold two leftovers.
+                copy_into(view(pool, at, pooled), view(self._kept[lane], *part))
         return requests, copies
 
 
