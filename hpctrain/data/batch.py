@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 
 # Small batches are gathered this much at a time, which a core's cache still holds.
-_GATHERED_BYTES = 2**17
+_GATHERED_BYTES = 2**18
+_LARGE_POOL = 2**24  # From a smaller one half as much is gathered, as the budget may be tight.
 _ALIGNMENT = 128
 
 
@@ -22,12 +23,12 @@ class Batch(dict[str, np.ndarray]):
         self.index = index
 
 
-def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: np.dtype, alignment: int = _ALIGNMENT) -> np.ndarray:
     """An empty array whose rows straddle as few cache lines as they can."""
     if dtype.hasobject:
         return np.empty(shape, dtype)
-    padded = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, padded, -padded.ctypes.data % _ALIGNMENT)
+    padded = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
+    return np.ndarray(shape, dtype, padded, -padded.ctypes.data % alignment)
 
 
 def take(batch: Batch, picks: np.ndarray) -> Batch:
@@ -39,7 +40,8 @@ def take(batch: Batch, picks: np.ndarray) -> Batch:
 def take_each(batch: Batch, picks: np.ndarray) -> Iterator[Batch]:
     """One batch for each row of `picks`. They share no row with `batch` or with each other."""
     row_bytes = sum(array[:1].nbytes for array in (*batch.values(), batch.index))
-    at_once = max(1, _GATHERED_BYTES // max(1, row_bytes * picks.shape[1]))
+    most_bytes = _GATHERED_BYTES // (1 if row_bytes * len(batch.index) > _LARGE_POOL else 2)
+    at_once = max(1, most_bytes // max(1, row_bytes * picks.shape[1]))
     names = tuple(batch)
     for first in range(0, len(picks), at_once):
         gathered = take(batch, picks[first : first + at_once])

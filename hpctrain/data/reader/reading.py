@@ -26,6 +26,7 @@ from hpctrain.errors import InputError
 SMALLEST_SCATTERED_ROW = 4096
 
 _PAGE_BYTES = 2**23
+_HUGE_PAGE = 2**21
 _FEWEST_PAGES_PER_ROUND = 8
 _BYTES_PER_REQUEST = 1024  # In Python's objects, which for short runs outweigh the rows.
 _FEWEST_REQUESTS_AT_ONCE = 256
@@ -96,7 +97,9 @@ class Pages:
 class _Page:
     def __init__(self, rows: int, row_bytes: int) -> None:
         size = rows * row_bytes
-        self.memory = aligned((size,), np.dtype(np.uint8)).data
+        # numpy asks for huge pages from this size on. Aligned, it gets them at the ends too.
+        alignment = _HUGE_PAGE if size >= 2 * _HUGE_PAGE else 128
+        self.memory = aligned((size,), np.dtype(np.uint8), alignment).data
         self.rows = [self.memory[start : start + row_bytes] for start in range(0, size, row_bytes)]
 
 
