@@ -4,9 +4,10 @@ import json
 import os
 import shutil
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
+import deflate
 import h5py
 import numpy as np
 import psutil
@@ -45,11 +46,11 @@ class OneReadPerRow(Dataset):
         return self.shards[row // self.rows][row % self.rows]
 
 
-def copies(original, folder, count, copy=shutil.copyfile):
+def copies(original, folder, count):
     folder.mkdir()
     files = [folder / f"{number}.h5" for number in range(count)]
     for path in files:
-        copy(original, path)
+        shutil.copyfile(original, path)
     return files
 
 
@@ -63,10 +64,10 @@ def write_shards(folder, shape, chunk_rows=None):
     return files
 
 
-def our_rate(files, readers=0):
-    data = ShardedDataset(files, "x")
+def our_rate(files, readers=0, batch=BATCH, lanes=None):
+    data = ShardedDataset(files, "x", lanes=lanes)
     assert data.streams
-    batches = data.batches(BATCH, readers=readers)
+    batches = data.batches(batch, readers=readers)
     return len(data) / seconds(lambda: sum(len(batch["x"]) for batch in batches))
 
 
@@ -84,6 +85,30 @@ def sequential_rate(files, rows_at_once):
     return len(shards) / seconds(lambda: sum(map(len, reads)))
 
 
+def copying_rate(files):
+    """A limit: only the copy from the page cache, in order, into a third of the budget."""
+    pool = np.ones((85, 2**20), np.uint8)
+
+    def copy_all():
+        places = cycle(pool)
+        for path in files:
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(next(places)):
+                    pass
+
+    return len(OneReadPerRow(files)) / seconds(copy_all)
+
+
+def inflating_rate(files):
+    """A limit: only fetching and inflating each chunk, in order."""
+    shards = OneReadPerRow(files)
+    rows, size = shards.shards[0].chunks[0], 4 * np.prod(shards.shards[0].chunks)
+    zeros = (0,) * (shards.shards[0].ndim - 1)
+    corners = [(start, *zeros) for start in range(0, shards.rows, rows)]
+    chunks = (x.id.read_direct_chunk(corner)[1] for x in shards.shards for corner in corners)
+    return len(shards) / seconds(lambda: sum(len(deflate.zlib_decompress(c, size)) for c in chunks))
+
+
 def plain(folder, layout):
     shape, chunk_rows, target = LAYOUTS[layout]
     files = write_shards(folder / "plain", shape)
@@ -92,23 +117,28 @@ def plain(folder, layout):
         "threads": partial(our_rate, files, readers=2),
         "loader": partial(loader_rate, files),
         "unshuffled": partial(sequential_rate, files, 4 * chunk_rows),
+        "copying": partial(copying_rate, files),
     }
-    ours, threads, loader, unshuffled = interleave(contenders, 7, warm_up=True).values()
+    ours, threads, loader, unshuffled, copying = interleave(contenders, 7, warm_up=True).values()
     return [
         Ratio(f"Plain {layout} against a DataLoader", ours, loader, "rows/s", at_least=target),
         Ratio(f"Plain {layout}, 2 readers, against a DataLoader", threads, loader, "rows/s"),
         Ratio(
             f"Plain {layout}: unshuffled h5py against a DataLoader", unshuffled, loader, "rows/s"
         ),
+        Ratio(f"Plain {layout}: copying alone against a DataLoader", copying, loader, "rows/s"),
     ]
 
 
 def gzip(folder, layout):
     shape, chunk_rows, _ = LAYOUTS[layout]
     files = write_shards(folder / "gzip", shape, chunk_rows)
-    peer = partial(sequential_rate, files, 4 * chunk_rows)
-    rates = interleave({"ours": partial(our_rate, files), "peer": peer}).values()
-    rate = Ratio(f"Gzip {layout} against unshuffled h5py", *rates, "rows/s", at_least=1.2)
+    contenders = {
+        "ours": partial(our_rate, files),
+        "peer": partial(sequential_rate, files, 4 * chunk_rows),
+        "inflating": partial(inflating_rate, files),
+    }
+    ours, peer, inflating = interleave(contenders).values()
 
     data, process = ShardedDataset(files, "x"), psutil.Process()
     before = process.io_counters().read_chars
@@ -117,16 +147,26 @@ def gzip(folder, layout):
     assert rows == len(data)
     sizes = [read / 2**20], [sum(path.stat().st_size for path in files) / 2**20]
     return [
-        rate,
+        Ratio(f"Gzip {layout} against unshuffled h5py", ours, peer, "rows/s", at_least=1.2),
+        Ratio(f"Gzip {layout}: inflating alone against unshuffled h5py", inflating, peer, "rows/s"),
         Ratio(f"Gzip {layout}: read by 8 ranks against stored", *sizes, "MiB", at_most=1.2),
     ]
 
 
+def large_batches(folder, chunk_rows):
+    """What the lanes that many ranks need cost a single one."""
+    files, ratios = write_shards(folder / "table", LAYOUTS["table"][0], chunk_rows), []
+    for batch in (16_384, 32_768) if chunk_rows else (32_768, 262_144):
+        rates = {str(n): partial(our_rate, files, batch=batch, lanes=n) for n in (None, 64)}
+        name = f"{'Gzip' if chunk_rows else 'Plain'} table, batches of {batch:,}, against 64 lanes"
+        ratios.append(Ratio(name, *interleave(rates).values(), "rows/s"))
+    return ratios
+
+
 def growth(folder):
     files = write_shards(folder / "small", LAYOUTS["table"][0])
-    (folder / "large").mkdir()
-    for number, path in enumerate(files * 10):  # Links keep 10 GiB of rows in the cache.
-        os.link(path, folder / "large" / f"{number}.h5")
+    copies(files[0], folder / "large", 10 * SHARDS)  # The page cache must have room for 11 GiB.
+    os.sync()
 
     def epoch(name):
         return json.loads(python("-c", EPOCH_IN_A_NEW_PROCESS, folder / name).stdout)
@@ -171,6 +211,7 @@ def first_batch(folder, layout):
 
 PARTS = [
     *(partial(part, layout=layout) for part in (plain, gzip) for layout in LAYOUTS),
+    *(partial(large_batches, chunk_rows=rows) for rows in (None, LAYOUTS["table"][1])),
     growth,
     *(partial(first_batch, layout=layout) for layout in ("plain", "chunked")),
 ]
