@@ -3,7 +3,9 @@
 Where the name is only a faster way, a release that lacks it gets the public way.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import partial
 from inspect import unwrap
@@ -90,7 +92,28 @@ def gradient_hooks(parameter: Tensor) -> tuple[Hooks, Hooks]:
 
 
 def with_gradient_hooks(parameters: Iterable[Tensor]) -> list[Tensor]:
-    return [p for p in parameters if p._backward_hooks or p._post_accumulate_grad_hooks]
+    with past_subclasses():
+        return [p for p in parameters if p._backward_hooks or p._post_accumulate_grad_hooks]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def past_subclasses() -> AbstractContextManager[object]:
+    """Inside, no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    """Inside, tensors may be changed in place even under torch.func's grad or vmap."""
+    return torch._C._DisableFuncTorch()
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has been run on anything in this process."""
+    compiler = sys.modules.get("torch._dynamo.convert_frame")
+    return compiler is not None and bool(getattr(compiler, "FRAME_COUNTER", True))
 
 
 def call_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:

@@ -199,6 +199,7 @@ class JobBuilder:
             self.backend,
             train.batching,
             is_exposed=self._is_exposed(any(callbacks)),
+            is_watched=any(callbacks) or self._after_update is not None,
             after_update=actions_after_update(
                 self._after_update, model, replicas, average, settings.seed
             ),

@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
+from hpctrain.builders.exchanges import build_exchange
 from hpctrain.builders.optimizers import Assigned
 from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
-from hpctrain.distributed.exchange import FlatExchange
 from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Batching
 from hpctrain.loaders.randomness import seed_place
@@ -20,7 +20,7 @@ from hpctrain.train.average import MovingAverage
 from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation, Followers
 from hpctrain.train.replicas import Replicas
-from hpctrain.train.step import LossScale, Stepper, StepStats
+from hpctrain.train.step import LossScale, Stepper
 
 Action = Callable[[Moment], None]
 
@@ -33,9 +33,12 @@ def build_stepper(
     batching: Batching,
     *,
     is_exposed: bool,
+    is_watched: bool,
     after_update: Sequence[Action],
 ) -> Stepper:
-    """`is_exposed` says whether any code of the user's can reach the model. Collective."""
+    """`is_exposed` says whether any code of the user's can reach the model, and `is_watched`
+    whether any is called between steps. Collective.
+    """
     group, optimizers = backend.group, [one.optimizer for one in assigned]
     gathered = [optimizer for optimizer in optimizers if isinstance(optimizer, GatheredAdapter)]
     filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
@@ -43,8 +46,8 @@ def build_stepper(
         _require_filterable(settings, task, only_filters=len(filters) == len(optimizers))
     followers = _followers(settings, task, [a for a in assigned if a.optimizer not in filters])
     parameters = [parameter for some in followers for parameter in some.parameters]
-    exchange = FlatExchange(parameters, backend, len(StepStats._fields))
-    balance = Balance(group, task, is_split=batching.working > 1 or batching.step_freq > 1)
+    exchange = build_exchange(settings, parameters, optimizers, backend, is_watched)
+    balance = Balance(backend, task, is_split=batching.working > 1 or batching.step_freq > 1)
 
     def seed(moment: Moment) -> None:
         if task.draws_random_numbers:

@@ -15,7 +15,7 @@ from hpctrain.settings.checking import make_settings, overlaid
 from hpctrain.settings.idle import warn_of_idle_settings
 from hpctrain.settings.schema import Settings, sections
 
-_IN_WORDS = ("optimizer", "schedule", "memory_budget")
+_IN_WORDS = ("optimizer", "schedule", "memory_budget", "bucket_size")
 
 
 def add_settings(parser: argparse.ArgumentParser, only: Iterable[str] | None = None) -> None:
@@ -80,7 +80,7 @@ def _options(name: str, with_default: bool) -> dict[str, Any]:
         return options | {"nargs": "+", "action": _ExtendMapping, "metavar": "KEY=VALUE"}
     if _origin(name) is list or name in _IN_WORDS:
         return options | {"nargs": "*" if name == "hidden" else "+"}
-    if field.annotation in (bool, bool | None):
+    if bool in (field.annotation, *typing.get_args(field.annotation)):
         return options | {"nargs": "?", "const": "true", "metavar": "true|false"}
     return options
 

@@ -1,55 +1,105 @@
-"""Ways to sum a flat tensor over the ranks: the base, MPI's and torch's."""
+"""What every backend offers: sums that block, and channels whose transfers run beside the model."""
 
-import atexit
-import socket
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from hpctrain._torch_compat import nccl_options
 from hpctrain.distributed.group import Group
 
 # MPI sums a large buffer over twice as fast in pieces, whose scratch space stays in the cache.
 # They grow with the ranks, as does the latency that each one pays.
-_PIECE_BYTES_PER_RANK = 2 << 20
+PIECE_BYTES_PER_RANK = 2 << 20
 
 # Sums one tensor, always the same, in place.
 AllReduce = Callable[[], object]
 
 
+class Transfer(NamedTuple):
+    """A collective under way. Its result is in place once `wait` has returned."""
+
+    is_done: Callable[[], bool]
+    wait: Callable[[], object]
+
+    def then(self, action: Callable[[], object]) -> "Transfer":
+        return Transfer(self.is_done, lambda: (self.wait(), action()))
+
+
+# Starts one collective, always on the same tensors.
+Start = Callable[[], Transfer]
+
+
+class Channel(ABC):
+    """Collectives that all ranks start in one order, whatever they do on other channels.
+
+    The tensors are flat. Where one has a share for each rank, those are equal and in rank order.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    @abstractmethod
+    def all_reduce(self, flat: Tensor) -> Start:
+        """Sums in place."""
+
+    @abstractmethod
+    def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Start:
+        """Sends each rank its share."""
+
+    @abstractmethod
+    def all_gather(self, flat: Tensor) -> Start:
+        """Fills in the shares of the other ranks."""
+
+    def reduce_scatter(self, flat: Tensor) -> Start:
+        """Puts the sum in this rank's share alone."""
+        incoming = torch.empty_like(flat)
+        swap = self.all_to_all(flat, incoming)
+        add = partial(torch.sum, incoming.view(self._group.size, -1), 0, out=self.share(flat))
+        return lambda: swap().then(add)
+
+    def share(self, flat: Tensor) -> Tensor:
+        return flat.view(self._group.size, -1)[self._group.rank]
+
+
 class Backend:
-    """One rank has nothing to exchange. Subclasses supply `_all_reduce`."""
+    """One rank has nothing to exchange. Subclasses supply `_all_reduce` and `_channel`."""
 
     reaches_gpus = False
 
     def __init__(self, name: str, group: Group) -> None:
         self.name, self.group = name, group
 
-    def all_reduce(self, flat: torch.Tensor) -> AllReduce:
-        """A function that sums `flat` over the ranks. Making and calling it are collective."""
+    def all_reduce(self, flat: Tensor) -> AllReduce:
+        """A function that sums `flat` over the ranks. Making and calling it are collective.
+
+        On a GPU it may only queue the sum.
+        """
         if self.group.size == 1:
             return lambda: None
         if flat.is_cpu:
             return partial(self.group.wait, "the gradient exchange", self._in_pieces(flat))
         if self.reaches_gpus:
-            queue = self._all_reduce(flat)
-
-            def sum_on_device() -> None:
-                queue()  # NCCL only queues the sum, and the watchdog must see the wait for it
-                torch.cuda.current_stream(flat.device).synchronize()
-
-            return partial(self.group.wait, "the gradient exchange", sum_on_device)
-        on_host = torch.empty_like(flat, device="cpu", pin_memory=True)
+            return partial(self.group.wait, "the gradient exchange", self._all_reduce(flat))
+        on_host = _on_host(flat)
         sum_on_host = self.all_reduce(on_host)
+        return lambda: (on_host.copy_(flat), sum_on_host(), flat.copy_(on_host, non_blocking=True))
 
-        def sum_through_host() -> None:
-            on_host.copy_(flat)
-            sum_on_host()
-            flat.copy_(on_host)
+    def small_all_reduce(self, flat: Tensor) -> AllReduce:
+        """The same for a few numbers in float64, which the group's own messages sum sooner."""
+        if self.group.size == 1 or not flat.is_cpu:
+            return self.all_reduce(flat)
+        numbers = flat.numpy()
+        return lambda: numbers.put(range(len(numbers)), self.group.sum(numbers.tolist()))
 
-        return sum_through_host
+    def channel(self, name: str, device: torch.device) -> Channel:
+        """For tensors on that device. One name is one order of collectives. Collective."""
+        if device.type == "cpu" or self.reaches_gpus:
+            return self._channel(name, device)
+        return _ThroughHost(self.group, self._channel(name, torch.device("cpu")))
 
     def keep(self) -> None:
         """Stay usable after `close`, until the program ends."""
@@ -57,49 +107,51 @@ class Backend:
     def close(self) -> None:
         """Stop whatever would go on running beside the caller's code. Collective."""
 
-    def _in_pieces(self, flat: torch.Tensor) -> AllReduce:
-        pieces = flat.split(_PIECE_BYTES_PER_RANK * self.group.size // flat.element_size())
+    def _in_pieces(self, flat: Tensor) -> AllReduce:
+        pieces = flat.split(PIECE_BYTES_PER_RANK * self.group.size // flat.element_size())
         sums = [self._all_reduce(piece) for piece in pieces]
         return sums[0] if len(sums) == 1 else lambda: [sum_piece() for sum_piece in sums]
 
-    def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
+    def _all_reduce(self, flat: Tensor) -> AllReduce:
+        raise NotImplementedError
+
+    def _channel(self, name: str, device: torch.device) -> Channel:
         raise NotImplementedError
 
 
-class MpiBackend(Backend):
-    def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
-        from mpi4py import MPI
-
-        assert self.group.comm is not None
-        return partial(self.group.comm.Allreduce, MPI.IN_PLACE, flat.numpy())
+def poll(is_done: Callable[[], bool]) -> None:
+    """A wait that leaves the core, and the interpreter lock, to the threads that have work."""
+    while not is_done():
+        os.sched_yield()
 
 
-class TorchBackend(Backend):
-    """Gloo on CPUs and NCCL on GPUs, in process groups that the host program never sees."""
+class _ThroughHost(Channel):
+    """For a backend that does not reach GPUs."""
 
-    reaches_gpus = True
+    def __init__(self, group: Group, on_host: Channel) -> None:
+        super().__init__(group)
+        self._on_host = on_host
 
-    def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
-        ranks = partial(_process_group, self.group, flat.is_cuda)
-        ranks()
-        return lambda: ranks().allreduce([flat]).wait()
+    def all_reduce(self, flat: Tensor) -> Start:
+        return self._staged(self._on_host.all_reduce, flat)
+
+    def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Start:
+        return self._staged(self._on_host.all_to_all, outgoing, incoming)
+
+    def all_gather(self, flat: Tensor) -> Start:
+        return self._staged(self._on_host.all_gather, flat)
+
+    def _staged(self, collective: Callable[..., Start], *tensors: Tensor) -> Start:
+        """It reads the first tensor, and writes the last."""
+        copies = [_on_host(tensor) for tensor in tensors]
+        start = collective(*copies)
+
+        def staged() -> Transfer:
+            copies[0].copy_(tensors[0])
+            return start().then(partial(tensors[-1].copy_, copies[-1]))
+
+        return staged
 
 
-@cache
-def _process_group(group: Group, on_gpus: bool) -> Any:
-    import torch.distributed as dist
-
-    from hpctrain.distributed.torch_group import NO_TIMEOUT
-
-    atexit.register(_process_group.cache_clear)  # its threads must end before Python does
-    one_node = group.local_size == group.size
-    address = None
-    if group.rank == 0:
-        server = socket.create_server(("127.0.0.1" if one_node else "", 0))
-        address = ("127.0.0.1" if one_node else socket.gethostname(), server.getsockname()[1])
-    host, port = group.bcast(address)
-    descriptor = server.detach() if group.rank == 0 else None
-    store = dist.TCPStore(host, port, group.size, group.rank == 0, master_listen_fd=descriptor)
-    if on_gpus:
-        return dist.ProcessGroupNCCL(store, group.rank, group.size, nccl_options(NO_TIMEOUT))
-    return dist.ProcessGroupGloo(store, group.rank, group.size, NO_TIMEOUT)
+def _on_host(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device="cpu", pin_memory=True)

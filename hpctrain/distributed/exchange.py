@@ -1,81 +1,50 @@
-"""How the gradients of a step become their sums over the ranks."""
+"""How the gradients of a step become their sums over the ranks, in the simplest way."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import reduce
-from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from hpctrain._torch_compat import copy_each
-from hpctrain.distributed.backends import AllReduce, Backend
-from hpctrain.errors import InputError
+from hpctrain.distributed.backends import Backend
+from hpctrain.distributed.buffer import GradientBuffer
 
-_ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
+Number = float | Tensor  # A tensor without axes stays on its device until the step's one read.
 
 
-class GradientExchange(ABC):
-    """A step is `start`, the backward passes, `collect`, `finish` and, to update, `deliver`.
+class GradientExchange:
+    """All gradients lie in one buffer, with room for `stats` numbers, and take one all-reduce.
 
-    Making one and `finish` are collective. Nothing else is, so a rank that fails on its way can
-    `abandon` its gradients and still meet the others.
+    A step is `admit_unfrozen`, `start`, the backward passes, `collect`, `finish` and `update`.
+    The first and the last two are collective. A rank that fails between them can `abandon` its
+    gradients and still meet the others.
+
+    Attributes:
+        description: For the header, if there is more to it than that.
+        is_sharded: Whether each rank updates only its share of the parameters.
+        runs_ahead: Whether the model starts before all of its new weights are there.
+        seconds_alone: What one exchange takes with nothing beside it, if some of it is hidden.
+        seconds_waited: For transfers outside `finish`, so far.
     """
 
-    @abstractmethod
-    def start(self) -> None:
-        """Let the next backward pass begin from no gradients."""
-
-    @abstractmethod
-    def collect(self) -> None:
-        """Take each parameter's `.grad` as this rank's part."""
-
-    @abstractmethod
-    def abandon(self) -> None:
-        """Let this rank's part be zeros."""
-
-    @abstractmethod
-    def has_gradients(self) -> bool:
-        """Whether this rank has used any parameter."""
-
-    @abstractmethod
-    def finish(self, stats: Sequence[float]) -> list[float]:
-        """Sum the gradients over the ranks, and return the sums of the numbers that ride along."""
-
-    @abstractmethod
-    def norm(self) -> float:
-        """Of the summed gradients. It is finite exactly if every one of them is."""
-
-    @abstractmethod
-    def deliver(self, factor: float) -> None:
-        """Set each `.grad` to its sum times `factor`, or to None if no rank used the parameter."""
-
-    @abstractmethod
-    def admit(self, parameters: Iterable[Tensor]) -> None:
-        """Let these take part from the next step on, if they do not yet. All ranks must alike."""
-
-    @abstractmethod
-    def sums(self) -> dict[Tensor, Tensor]:
-        """After `finish`, each used parameter's summed gradient, which may be changed in place."""
-
-    def destinations(self) -> dict[Tensor, Tensor]:
-        """Where a pass without autograd may write each parameter's gradient, if anywhere."""
-        return {}
-
-    def count_as_written(self) -> None:
-        """Stands for `start` and `collect`, when all `destinations` have been written."""
-        raise NotImplementedError
-
-
-class FlatExchange(GradientExchange):
-    """All gradients lie in one buffer, with room for `stats` numbers, and take one all-reduce."""
+    description: str | None = None
+    is_sharded = runs_ahead = False
+    seconds_alone: float | None = None
+    seconds_waited = 0.0
 
     def __init__(self, parameters: Sequence[Tensor], backend: Backend, stats: int) -> None:
         self._all, self._backend, self._stats = list(parameters), backend, stats
+        self._group = backend.group
+        self._squares: float | None = None
         self._lay_out([parameter for parameter in self._all if parameter.requires_grad])
 
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self._buffer.parameters
+
     def admit(self, parameters: Iterable[Tensor]) -> None:
+        """Let these take part from the next step on, if they do not yet. All ranks must alike."""
         known = set(self._all)
         new = [parameter for parameter in parameters if parameter not in known]
         self._all += new
@@ -88,97 +57,110 @@ class FlatExchange(GradientExchange):
             self._lay_out([parameter for parameter in self._all if parameter not in still_frozen])
 
     def start(self) -> None:
-        self.admit_unfrozen()
+        """Let the next backward pass begin from no gradients."""
         for parameter in self.parameters:
             parameter.grad = None
 
-    def collect(self) -> None:
-        self._used = []
-        views, gradients = [], []
-        for parameter, view in zip(self.parameters, self._views, strict=True):
-            gradient = parameter.grad
-            self._used.append(gradient is not None)
-            if gradient is None:
-                view.zero_()
-            elif gradient.is_sparse:
-                raise InputError(
-                    "Sparse gradients cannot be exchanged. Make layers with sparse=False."
-                )
-            else:
-                views.append(view)
-                gradients.append(gradient)
-        copy_each(views, gradients)
+    def before_backward(self, is_last: bool) -> None:
+        """The gradients of a step's last pass are final, and may leave as they come."""
+
+    def collect(self, factor: float = 1.0) -> None:
+        """Take each parameter's `.grad`, times `factor`, as this rank's part."""
+        self._buffer.take(range(len(self.parameters)), factor)
 
     def abandon(self) -> None:
-        self._used = [False] * len(self.parameters)
-        self.values.zero_()
+        """Let this rank's part be zeros."""
+        self.collect(0.0)
 
     def destinations(self) -> dict[Tensor, Tensor]:
-        return dict(zip(self.parameters, self._views, strict=True))
+        """Where a pass without autograd may write each parameter's gradient, if anywhere."""
+        return dict(zip(self.parameters, self._buffer.views, strict=True))
 
     def count_as_written(self) -> None:
-        self._used = [True] * len(self.parameters)
+        """Stands for `start` and `collect`, when all `destinations` have been written."""
+        self._buffer.used = [True] * len(self.parameters)
 
     def has_gradients(self) -> bool:
-        return any(self._used)
+        """Whether this rank has used any parameter."""
+        return any(self._buffer.used)
 
-    def finish(self, stats: Sequence[float]) -> list[float]:
-        if self._tail_array is not None:  # numpy is several times faster at this
-            self._tail_array[:] = [*stats, *self._used]
-            self._all_reduce()
-            sums = self._tail_array.tolist()
-        else:
-            self._tail.copy_(torch.tensor([*stats, *self._used], dtype=self._tail.dtype))
-            self._all_reduce()
-            sums = self._tail.tolist()
-        self._users = sums[self._stats :]
-        return sums[: self._stats]
+    def finish(self, stats: Sequence[Number], also: Tensor | None = None) -> list[float]:
+        """Sum the gradients, and give the sums of the `stats`, followed by the values of `also`.
+
+        This is where a step waits for its device, to read all of its numbers at once.
+        """
+        self._buffer.write_tail(stats)
+        self._all_reduce()
+        self._measure()
+        return self._read(also)
 
     def norm(self) -> float:
-        squares = self.values.dot(self.values).item()
-        if squares == math.inf and (largest := self.values.abs().max().item()) < math.inf:
-            return largest * (self.values / largest).norm().item()
-        return math.sqrt(squares)
+        """Of the summed gradients. It is finite exactly if every one of them is."""
+        if self._squares is None or self._squares == math.inf:
+            values = self._whole()
+            largest = values.abs().max().item() if len(values) else 0.0
+            return largest * (values / largest).norm().item() if 0 < largest < math.inf else largest
+        return math.sqrt(self._squares)
+
+    def sums(self) -> dict[Tensor, Tensor]:
+        """Each used parameter's summed gradient, which may be changed in place. Collective."""
+        self._whole()
+        self._squares = None
+        members = zip(self.parameters, self._buffer.views, self._users, strict=True)
+        return {parameter: view for parameter, view, users in members if users}
 
     def deliver(self, factor: float) -> None:
+        """Set each `.grad` to its sum times `factor`, or to None if no rank used the parameter."""
+        buffer = self._buffer
         if factor != 1:
-            self.values.mul_(factor)
-        for parameter, view, users in zip(self.parameters, self._views, self._users, strict=True):
+            buffer.values.mul_(factor)
+        for parameter, view, users in zip(self.parameters, buffer.views, self._users, strict=True):
             if not users:
                 parameter.grad = None
             elif parameter.grad is not view:
-                parameter.grad = view if self._views_fit else view.to(parameter)
+                parameter.grad = view if buffer.views_fit else view.to(parameter)
 
-    def sums(self) -> dict[Tensor, Tensor]:
-        pairs = zip(self.destinations().items(), self._users, strict=True)
-        return {parameter: view for (parameter, view), users in pairs if users}
+    def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
+        """Step with the sums times `factor`."""
+        keywords = {"factor": factor} if take_factor(optimizers) else {}
+        self.deliver(1 if keywords else factor)
+        for optimizer in optimizers:
+            optimizer.step(**keywords)  # type: ignore[call-overload]
+
+    def settle(self) -> None:
+        """Wait for any weights that are still on their way."""
+
+    def gather_state(self, everywhere: bool) -> None:
+        """Make the optimizers' state whole until the next update, at least on rank 0."""
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
         chosen = set(parameters)
-        self.parameters, self._frozen = parameters, [p for p in self._all if p not in chosen]
-        # No backend has bfloat16 or complex sums, and counts need float32's digits.
-        dtype = reduce(torch.promote_types, (p.dtype.to_real() for p in parameters), torch.float32)
-        dtype = dtype if parameters else torch.float64  # for the stats of a Kalman run
-        device = parameters[0].device if parameters else torch.device("cpu")
-        sizes = [p.numel() * (2 if p.is_complex() else 1) for p in parameters]
-        *starts, end = accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
-        # Behind the gradients lie the stats, and for each parameter how many ranks have used it.
-        buffer = torch.zeros(end + self._stats + len(parameters), dtype=dtype, device=device)
-        self.values, self._tail = buffer[:end], buffer[end:]
-        self._tail_array = self._tail.numpy() if buffer.is_cpu else None
-        self._views = [
-            _shaped_like(parameter, buffer[start : start + size])
-            for parameter, start, size in zip(parameters, starts, sizes, strict=True)
-        ]
-        pairs = self.destinations().items()
-        self._views_fit = all((p.dtype, p.device) == (view.dtype, view.device) for p, view in pairs)
-        self._used, self._users = [False] * len(parameters), [0.0] * len(parameters)
-        self._all_reduce: AllReduce = self._backend.all_reduce(buffer)
+        self._frozen = [parameter for parameter in self._all if parameter not in chosen]
+        self._users = [0.0] * len(parameters)
+        self._squares = None
+        self._connect(parameters)
+
+    def _connect(self, parameters: list[Tensor]) -> None:
+        self._buffer = GradientBuffer(parameters, self._stats)
+        self._all_reduce = self._backend.all_reduce(self._buffer.whole)
+
+    def _measure(self) -> None:
+        values = self._buffer.values
+        torch.dot(values, values, out=self._buffer.squares)
+
+    def _read(self, also: Tensor | None) -> list[float]:
+        tail = self._buffer.tail
+        both = tail if also is None else torch.cat([tail, also.to(tail.device)])
+        # A GPU may only have queued the sums, and the watchdog must see the wait for them.
+        numbers = both.tolist() if tail.is_cpu else self._group.wait("the exchange", both.tolist)
+        *self._users, self._squares = numbers[self._stats : len(tail)]
+        return numbers[: self._stats] + numbers[len(tail) :]
+
+    def _whole(self) -> Tensor:
+        """All sums, in one flat tensor."""
+        return self._buffer.values
 
 
-def _shaped_like(parameter: Tensor, values: Tensor) -> Tensor:
-    if parameter.is_complex():
-        values = torch.view_as_complex(values.view(-1, 2))
-    if parameter.is_contiguous():
-        return values.view(parameter.shape)
-    return values.as_strided(parameter.shape, torch.empty_like(parameter).stride())
+def take_factor(optimizers: Sequence[Optimizer]) -> bool:
+    """Whether all of them scale the gradients in their own pass over those."""
+    return all(getattr(optimizer, "takes_factor", False) for optimizer in optimizers)

@@ -40,6 +40,10 @@ class Group:
         self.stall_folder = Path()
         self.last_words: Callable[[str], None] | None = None
 
+    @property
+    def spans_nodes(self) -> bool:
+        return self.local_size < self.size
+
     def wait(self, name: str, collective: Callable[..., T], *arguments: object) -> T:
         """Run a collective where the watchdog can see it."""
         self.waiting_in = name

@@ -6,15 +6,22 @@ known. So it wraps a carrier whose one gradient is the flat buffer, and never th
 
 import itertools
 import os
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hpctrain._torch_compat import LeanOptimizer, start_horovod_sum
-from hpctrain.distributed.backends import AllReduce, Backend
+from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer, poll
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.mpi_backend import mpi_channel
 from hpctrain.errors import InputError
+
+_CYCLE, _FUSION = "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD"
 
 
 def import_horovod() -> ModuleType:
@@ -71,9 +78,13 @@ class HorovodBackend(Backend):
         if not hvd.is_initialized():
             # Horovod's thread polls. With no pause it answers at once, but it would starve the
             # computing thread unless MPI gives up the core while it waits.
-            if group.yields:
-                os.environ.setdefault("HOROVOD_CYCLE_TIME", "0")
+            if group.yields and _FUSION not in os.environ:
+                os.environ.setdefault(_CYCLE, "0")
             os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")  # the watchdog says more
+            # Joined buckets would be summed in an order that depends on timing.
+            os.environ.setdefault("HOROVOD_DISABLE_GROUP_FUSION", "1")
+            # With both of these set, Horovod 0.28.1 crashes when it is started a second time.
+            HorovodBackend._stays = {_CYCLE, _FUSION} <= os.environ.keys()
             hvd.init(group.comm)
         if (hvd.rank(), hvd.size()) != (group.rank, group.size):
             raise InputError(
@@ -84,22 +95,79 @@ class HorovodBackend(Backend):
         before_finalize(hvd.shutdown)
         before_finalize(group.leave)
 
-    def _all_reduce(self, flat: torch.Tensor) -> AllReduce:
-        hvd = self._hvd
-        carried = torch.nn.Parameter(flat)
+    def _all_reduce(self, flat: Tensor) -> AllReduce:
+        hvd, carried = self._hvd, torch.nn.Parameter(flat)
         carried.grad = flat
-        name = f"hpctrain.{next(HorovodBackend._numbers)}"
-        carrier = hvd.DistributedOptimizer(_Carrier([carried]), [(name, carried)], op=hvd.Sum)
+        carrier = hvd.DistributedOptimizer(_Carrier([carried]), [(_name(), carried)], op=hvd.Sum)
 
         def sum_over_ranks() -> None:
-            # Horovod's own wait would hold the interpreter lock, and with it the watchdog and
-            # the threads that read ahead.
-            handle = start_horovod_sum(carrier, carried)
-            while handle is not None and not hvd.poll(handle):
-                os.sched_yield()
+            if (handle := start_horovod_sum(carrier, carried)) is not None:
+                poll(partial(hvd.poll, handle))
             carrier.synchronize()
 
         return sum_over_ranks
+
+    def _channel(self, name: str, device: torch.device) -> Channel:
+        channel = HorovodChannel(self.group, self._hvd)
+        if device.type != "cpu":
+            return channel
+        return _BesideMpi(self.group, channel, mpi_channel(self.group, name))
+
+
+class HorovodChannel(Channel):
+    """Horovod matches collectives by their names, in any order."""
+
+    def __init__(self, group: Group, hvd: ModuleType) -> None:
+        super().__init__(group)
+        self._hvd = hvd
+
+    def all_reduce(self, flat: Tensor) -> Start:
+        """As a group of one, which Horovod then joins with no other."""
+        return self._started(partial(self._hvd.grouped_allreduce_async_, [flat], op=self._hvd.Sum))
+
+    def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Start:
+        swap = partial(self._hvd.alltoall_async, outgoing)
+        return self._started(swap, lambda received: incoming.copy_(received[0]))
+
+    def all_gather(self, flat: Tensor) -> Start:
+        return self._started(partial(self._hvd.allgather_async, self.share(flat)), flat.copy_)
+
+    def _started(self, collective: Callable[..., int], take: Callable[[Any], object] = id) -> Start:
+        hvd, name = self._hvd, _name()
+
+        def start() -> Transfer:
+            handle = collective(name=name)
+            is_done = partial(hvd.poll, handle)
+            # Horovod's own wait would hold the interpreter lock, and with it the watchdog and the
+            # threads that read ahead.
+            polled = Transfer(is_done, partial(poll, is_done))
+            return polled.then(lambda: take(hvd.synchronize(handle)))
+
+        return start
+
+
+class _BesideMpi(Channel):
+    """On CPUs, Horovod does the all-reduces, and MPI moves shares between the ranks by itself.
+
+    Horovod runs one collective at a time and negotiates each, which leaves a link idle in between.
+    """
+
+    def __init__(self, group: Group, horovod: Channel, mpi: Channel) -> None:
+        super().__init__(group)
+        self._horovod, self._mpi = horovod, mpi
+
+    def all_reduce(self, flat: Tensor) -> Start:
+        return self._horovod.all_reduce(flat)
+
+    def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Start:
+        return self._mpi.all_to_all(outgoing, incoming)
+
+    def all_gather(self, flat: Tensor) -> Start:
+        return self._mpi.all_gather(flat)
+
+
+def _name() -> str:
+    return f"hpctrain.{next(HorovodBackend._numbers)}"
 
 
 class _Carrier(LeanOptimizer):

@@ -11,6 +11,11 @@ from hpctrain.distributed import cores, failure, watchdog
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
 
+# Over TCP, the handshake for a message above the eager limit queues behind the data that flows the
+# other way, which halves the speed of buckets. Open MPI reads these as it starts.
+_TCP_LIMITS = ("eager_limit", "rndv_eager_limit", "max_send_size")
+_TUNING = {YIELD: "1"} | {f"OMPI_MCA_btl_tcp_{name}": str(5 << 20) for name in _TCP_LIMITS}
+
 
 def join(comm: object = None) -> Group:
     """The ranks of an mpi4py communicator, or else all that the launcher started. Collective."""
@@ -47,7 +52,8 @@ def _launched() -> Group:
             return Group()
         if launcher.name == "srun" and not offers_pmi():
             _refuse(launcher, mismatch(launcher, 1))  # Open MPI would crash on starting
-        os.environ.setdefault(YIELD, "1")
+        for name, value in _TUNING.items():
+            os.environ.setdefault(name, value)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hpctrain.errors import InputError
+from hpctrain.loaders.checks import refuse_if
 
 Weights = tuple[Tensor | None, ...]  # one for each target, where None weighs all alike
 
@@ -51,8 +52,10 @@ def without_missing(
 
 
 def require_not_negative(weights: Tensor) -> None:
-    if (weights < 0).any():
+    def refuse() -> None:
         raise InputError("A weight is negative. Weights must be 0 or more.")
+
+    refuse_if((weights < 0).any(), refuse)
 
 
 def per_row(shape: Sequence[int]) -> str:

@@ -17,7 +17,7 @@ class FastBackward(NamedTuple):
         is_current: Whether the model is still as it was when this was made.
     """
 
-    run: Callable[[Sequence[Tensor], Tensor], float]
+    run: Callable[[Sequence[Tensor], Tensor], Tensor]
     is_current: Callable[[], bool]
 
 

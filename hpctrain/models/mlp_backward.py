@@ -33,7 +33,7 @@ class DenseBackward:
         self._activate = ACTIVATIONS_IN_PLACE[activation]
         self._slope_before = activation_slopes().get(activation, lambda slope, _: slope)
 
-    def __call__(self, inputs: Tensor, target: Tensor) -> float:
+    def __call__(self, inputs: Tensor, target: Tensor) -> Tensor:
         *hidden, last = self._layers
         rows = inputs.shape[0]
         layer_inputs = [inputs]
@@ -41,7 +41,7 @@ class DenseBackward:
             layer_inputs.append(self._activate(layer.forward(layer_inputs[-1], rows)))
         errors = last.forward(layer_inputs[-1], rows).sub_(target.reshape(rows, -1))
         flat_errors = errors.view(-1)
-        loss = flat_errors.dot(flat_errors).item()
+        loss = flat_errors.dot(flat_errors)
 
         slope = errors.add_(errors)
         for layer in reversed(self._layers):

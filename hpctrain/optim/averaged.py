@@ -48,38 +48,44 @@ class _Operands(NamedTuple):
     steps: list[Tensor]
     all_steps: Tensor  # of which `steps` are views, so that one addition counts for all
     ones: Tensor
+    divisor: Tensor
+    state: object  # the optimizer's, which loading or sharding replaces
 
-    def serve(self, used: list[int]) -> bool:
+    def serve(self, used: list[int], state: object) -> bool:
         """Not if someone has pointed a parameter to other memory, and never with copies."""
-        return used == self.used and all(map(Tensor.is_set_to, self.parameters, self.values))
+        is_same = used == self.used and state is self.state
+        return is_same and all(map(Tensor.is_set_to, self.parameters, self.values))
 
 
 class FusedAdam(LeanOptimizer):
-    """torch's fused Adam or AdamW kernel, without the Python that torch runs around it."""
+    """torch's fused Adam or AdamW kernel, without the Python that torch runs around it.
+
+    Attributes:
+        takes_factor: Whether `step` can scale the gradients on its way, which saves a pass over
+            them. The kernel takes that number in float32.
+    """
 
     def __init__(
         self, parameters: Sequence[Tensor], kernel: Callable[..., None], options: dict[str, Any]
     ) -> None:
         super().__init__(parameters, options)
         self._kernel = kernel
-        self._operands: dict[int, _Operands] = {}  # by group
+        self._operands: dict[Tensor, _Operands] = {}  # by a group's first parameter
+        self.takes_factor = parameters[0].dtype == torch.float32
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._operands = {}
+    def step(self, closure: None = None, factor: float = 1.0) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            self._step(group, factor)
 
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for number, group in enumerate(self.param_groups):
-            self._step(number, group)
-
-    def _step(self, number: int, group: dict[str, Any]) -> None:
+    def _step(self, group: dict[str, Any], factor: float) -> None:
         gradients = [parameter.grad for parameter in group["params"]]
         used = [index for index, gradient in enumerate(gradients) if gradient is not None]
         if not used:
             return
-        operands = self._operands.get(number)
-        if operands is None or not operands.serve(used):
-            operands = self._operands[number] = self._gather(group["params"], used)
+        first = group["params"][0]
+        operands = self._operands.get(first)
+        if operands is None or not operands.serve(used, self.state):
+            operands = self._operands[first] = self._gather(group["params"], used)
         beta1, beta2 = group["betas"]
         operands.all_steps.add_(operands.ones)
         self._kernel(
@@ -96,6 +102,7 @@ class FusedAdam(LeanOptimizer):
             eps=group["eps"],
             amsgrad=False,
             maximize=False,
+            grad_scale=None if factor == 1 else operands.divisor.fill_(1 / factor),
         )
         for parameter, copy in operands.copies:
             parameter.detach().copy_(copy)
@@ -120,7 +127,17 @@ class FusedAdam(LeanOptimizer):
         squares = [state["exp_avg_sq"] for state in states]
         steps, ones = list(all_steps), torch.ones_like(all_steps)
         return _Operands(
-            used, parameters, values, copies, averages, squares, steps, all_steps, ones
+            used,
+            parameters,
+            values,
+            copies,
+            averages,
+            squares,
+            steps,
+            all_steps,
+            ones,
+            all_steps.new_ones(()),
+            self.state,
         )
 
 

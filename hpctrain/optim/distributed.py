@@ -9,11 +9,14 @@ from torch.optim import Optimizer
 
 from hpctrain._torch_compat import OFFER_TO_UNSCALE
 from hpctrain.distributed.agreement import broadcast_parameters, require_same_layout
+from hpctrain.distributed.buckets import Bucketing
 from hpctrain.distributed.choosing import start_backend
-from hpctrain.distributed.exchange import FlatExchange
+from hpctrain.distributed.exchange import GradientExchange
+from hpctrain.distributed.guessing import GuessingExchange
 from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError, require_at_least
 from hpctrain.optim.averaged import parameters_of
+from hpctrain.units import parse_size
 
 
 def require_plain_steps(optimizer: Optimizer) -> None:
@@ -36,6 +39,8 @@ class DistributedOptimizer(Optimizer):
         comm: An mpi4py communicator. None means all ranks that the launcher started.
         backend: `auto`, `horovod`, `mpi` or `torch`.
         parallel_processes: Ranks from this number on add nothing, whatever their count.
+        bucket_size: Send gradients during the backward pass, so much at a time. None does that
+            where it pays.
 
     Attributes:
         rank: This rank.
@@ -52,6 +57,7 @@ class DistributedOptimizer(Optimizer):
         comm: object = None,
         backend: str = "auto",
         parallel_processes: int | None = None,
+        bucket_size: int | str | None = None,
     ) -> None:
         pairs = list(
             named_parameters.items()
@@ -73,7 +79,9 @@ class DistributedOptimizer(Optimizer):
         self.working = min(parallel_processes or self.size, self.size)
         self._total: float | None = None
         self.broadcast()
-        self._exchange = FlatExchange(self._parameters(), self._backend, stats=1)
+        self._exchange = self._new_exchange(
+            None if bucket_size is None else parse_size(bucket_size)
+        )
         self._groups_seen = len(self.param_groups)
 
     def __getattr__(self, name: str) -> Any:
@@ -101,26 +109,19 @@ class DistributedOptimizer(Optimizer):
         `count` is how many rows this rank's mean loss covers. Without it, every rank that has
         gradients counts once. Call this before clipping or unscaling; `step` then only steps.
         """
-        if self._groups_seen != len(self.param_groups):
-            self._exchange = FlatExchange(self._parameters(), self._backend, stats=1)
-            self._groups_seen = len(self.param_groups)
         exchange = self._exchange
+        if self._groups_seen != len(self.param_groups):
+            exchange.admit(self._parameters())
+            self._groups_seen = len(self.param_groups)
         exchange.admit_unfrozen()
         if count is None:
             count = any(parameter.grad is not None for parameter in exchange.parameters)
         if not (count := float(count)) >= 0:
             raise InputError(f"count must be zero or more, not {count}.")
-        if count and self.rank < self.working:
-            exchange.collect()
-        else:
-            count = 0
-            exchange.abandon()
-        if self.size > 1:
-            exchange.values.mul_(count)
+        count = count if self.rank < self.working else 0.0
+        exchange.collect(count if self.size > 1 else float(count > 0))
         (self._total,) = exchange.finish([count])
-        if self.size > 1 and self._total:
-            exchange.values.div_(self._total)
-        exchange.deliver(factor=1)
+        exchange.deliver(1 / self._total if self.size > 1 and self._total else 1)
         return self._total
 
     def step(self, closure: None = None, *, count: float | None = None) -> None:  # type: ignore[override]
@@ -146,6 +147,14 @@ class DistributedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict)
+
+    def _new_exchange(self, bucket_size: int | None) -> GradientExchange:
+        parameters = self._parameters()
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        bucketing = Bucketing.choose(trainable, self._backend, bucket_size)
+        if bucketing.overlaps:
+            return GuessingExchange(parameters, self._backend, 1, bucketing)
+        return GradientExchange(parameters, self._backend, stats=1)
 
     def _parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizer)

@@ -39,6 +39,8 @@ def print_header(facts: State, step: int) -> None:
     )
     for optimizer in facts["optimizers"]:
         say(f"Optimizer: {optimizer}")
+    if facts["exchange"]:
+        say(f"Exchange: {facts['exchange']}")
     if step:
         say(f"Resuming after step {step:,}")
 
@@ -51,7 +53,11 @@ def print_close(summary: State, monitor: Monitor) -> None:
         say(f"Keeping the weights of epoch {summary['kept_epoch']}, which had the {best}")
     say(f"Neural net training time: {summary['train_seconds']:.2f} s")
     mine = summary["rank_seconds"][0]
-    say(*(f"{n.capitalize()}: {mine[n]:.2f} s" for n in PHASES))
+    hidden = summary["hidden_exchange"]
+    say(
+        *(f"{n.capitalize()}: {mine[n]:.2f} s" for n in PHASES),
+        hidden is not None and f"Hidden: {hidden:.0%} of the exchange",
+    )
     lines: dict[str, list[str]] = {}
     for key in filter(is_score, summary):
         if metric_of(key) != "loss":

@@ -56,6 +56,7 @@ def write_run_page(folder: Path) -> Path:
         headline=_headline(latest, epochs),
         parts=_by_part(latest),
         limit=speed.limit_sentence(summary),
+        hidden=speed.hidden_sentence(summary),
         compared=comparison.get("data"),
         confusion=_confusion(comparison),
         clocks=clocks,

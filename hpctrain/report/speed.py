@@ -12,7 +12,7 @@ _LIMITS = {
         "set workers, or run `hpctrain inspect` to look for a slow layout",
     ),
     "computing": ("Computing", "more ranks, threads or a GPU should help"),
-    "exchanging": ("Exchanging gradients", "raise batch_size, or use fewer ranks"),
+    "exchanging": ("Exchanging gradients", "raise batch_size, use fewer ranks, or set compression"),
 }
 PHASES = tuple(_LIMITS)
 # A straggler works this much longer than the typical rank, and costs this share of the time.
@@ -55,6 +55,15 @@ def limit_sentence(summary: Record) -> str | None:
     phase = max(PHASES if summary.get("ranks", 1) > 1 else PHASES[:2], key=means.__getitem__)
     doing, advice = _LIMITS[phase]
     return f"{doing} limits the speed, with {means[phase] / in_steps:.0%} of each step: {advice}."
+
+
+def hidden_sentence(summary: Record) -> str | None:
+    """How much of the exchange ran beside the model. None for one rank, or if that is not known."""
+    if summary.get("ranks", 1) == 1 or "hidden_exchange" not in summary:
+        return None
+    if (hidden := summary["hidden_exchange"]) is None:
+        return "None of the exchange is hidden: it starts after the backward pass."
+    return f"{hidden:.0%} of the exchange is hidden behind the model ({summary['exchange']})."
 
 
 def _working(summary: Record) -> list[Record]:

@@ -8,6 +8,7 @@ from hpctrain._options import LOSSES
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.scores import full_key
 from hpctrain.settings.values import (
+    AutoOrBool,
     Axis,
     Code,
     Count,
@@ -176,6 +177,15 @@ class Settings(BaseModel):
         None, "Start this many local ranks when there is no launcher."
     )
     parallel_processes: Count | None = _free(None, "A cap on the ranks that take rows.")
+    shard_optimizer: AutoOrBool = _free(
+        "auto", "auto, true or false: each rank updates, and keeps the state of, its share."
+    )
+    compression: Annotated[str, one_of("float16", "bfloat16")] | None = _free(
+        None, "Send gradients as float16 or bfloat16. The result then depends on the ranks."
+    )
+    bucket_size: Size | None = _free(
+        None, "Send gradients during the backward pass, so much at a time. Unset, where it pays."
+    )
     threads: Annotated[Count, Field(le=4096)] | None = _free(
         None, "Threads on each rank. Unset, its share of the cores."
     )

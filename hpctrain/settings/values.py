@@ -4,9 +4,9 @@ import math
 import re
 from collections.abc import Callable
 from os import PathLike, fspath
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
 from hpctrain._options import as_float, as_list
 from hpctrain.errors import InputError, near_choices
@@ -95,6 +95,15 @@ def _steps_or_time(value: object) -> int | str:
     return int(text)
 
 
+def _auto_or_bool(value: object) -> object:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise InputError(f"must be auto, true or false, not {value!r}.") from None
+
+
 def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
     """One of `names` in any letter case. With `or_code`, a reference to the user's code too."""
 
@@ -117,6 +126,7 @@ def is_object(value: object) -> bool:
     return isinstance(value, str) and value.startswith("<")
 
 
+AutoOrBool = Annotated[bool | Literal["auto"], BeforeValidator(_auto_or_bool)]
 Integer = Annotated[int, BeforeValidator(_number)]
 Count = Annotated[Integer, Field(ge=1)]
 Axis = Annotated[Integer, Field(gt=-(2**31), lt=2**31)]

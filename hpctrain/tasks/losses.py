@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hpctrain.errors import InputError
+from hpctrain.loaders.checks import refuse_if
 from hpctrain.loaders.weights import Weights, per_row
 from hpctrain.models.scaled import Member, Members, as_tuple, rows_of
 from hpctrain.settings.user_code import find, require_call
@@ -118,7 +119,7 @@ class Loss:
         counts = (labels != self.ignored_label).to(losses.dtype)
         if (of_class := getattr(self.function, "weight", None)) is not None:
             counts = counts * of_class[labels.where(counts > 0, 0)]
-        return Term(weighted(losses, weight).total, weighted(counts, weight).total.item())
+        return Term(weighted(losses, weight).total, weighted(counts, weight).total.detach())
 
     def _own(self, output: Member, targets: Members, weights: Weights) -> list[Term]:
         outputs = as_tuple(output)
@@ -232,13 +233,21 @@ def labels_for(scores: Tensor, target: Tensor, ignored: int) -> Tensor:
             f"The model's output has shape {per_row(scores.shape)} but the labels have "
             f"{per_row(target.shape)}. Return one score per class along the second axis."
         )
-    if target.is_floating_point() and not target.isfinite().all():
-        raise InputError("A label is NaN or infinite. To leave such rows out, set nan_as_missing.")
-    labels = target.long()
-    known = labels[labels != ignored]
-    if len(known):
-        require_classes(LabelRange(int(known.min()), int(known.max())), scores.shape[1])
-    return labels
+    labels, classes = target.long(), scores.shape[1]
+    is_wrong = ((labels < 0) | (labels >= classes)) & (labels != ignored)
+    if target.is_floating_point():
+        is_wrong |= ~target.isfinite()
+
+    def refuse() -> None:
+        if not target.isfinite().all():
+            raise InputError(
+                "A label is NaN or infinite. To leave such rows out, set nan_as_missing."
+            )
+        known = labels[labels != ignored]
+        require_classes(LabelRange(int(known.min()), int(known.max())), classes)
+
+    refuse_if(is_wrong.any(), refuse)
+    return labels.masked_fill(is_wrong, 0)
 
 
 def require_classes(labels: LabelRange, classes: int) -> None:

@@ -79,7 +79,7 @@ class Supervised(Task):
         if not (backward := scaled.model.fast_backward(gradients)):
             return None
 
-        def differentiate(batch: MicroBatch) -> tuple[float, float] | None:
+        def differentiate(batch: MicroBatch) -> tuple[Tensor, float] | None:
             if batch.weights[0] is not None:
                 return None
             (target,) = scaled.scale_targets(batch.targets)

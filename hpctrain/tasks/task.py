@@ -33,7 +33,7 @@ class Shortcut(NamedTuple):
         is_current: Whether the model is still as it was when this was made.
     """
 
-    run: Callable[[MicroBatch], tuple[float, float] | None]
+    run: Callable[[MicroBatch], tuple[Tensor, float] | None]
     is_current: Callable[[], bool]
 
 

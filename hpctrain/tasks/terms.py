@@ -17,7 +17,7 @@ class Term(NamedTuple):
     """sum(w * loss) and sum(w) over some elements. One `from_mean` takes its rows for those."""
 
     total: Tensor
-    weight: float
+    weight: float | Tensor
     from_mean: bool = False
 
 
@@ -34,7 +34,7 @@ def weighted(losses: Tensor, weight: Tensor | None) -> Term:
     if weight is None:
         return Term(losses.sum(), losses.numel())
     weight = spread(weight, losses.shape)
-    return Term((losses * weight).sum(), weight.sum().item())
+    return Term((losses * weight).sum(), weight.sum().detach())
 
 
 def pooled(terms: Iterable[Term]) -> Term:
@@ -46,7 +46,7 @@ def pooled(terms: Iterable[Term]) -> Term:
 
 
 def sums_of(terms: Mapping[str, Term]) -> dict[str, Sums]:
-    return {name: Sums(term.total.item(), term.weight) for name, term in terms.items()}
+    return {name: Sums(term.total.item(), float(term.weight)) for name, term in terms.items()}
 
 
 def add_sums(into: dict[str, Sums], more: Mapping[str, Sums]) -> None:

@@ -8,14 +8,17 @@ terms' weights.
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from hpctrain.distributed.group import Group
+from hpctrain.distributed.backends import Backend
 from hpctrain.errors import InputError, near_choices
+from hpctrain.loaders.checks import refuse_if
 from hpctrain.tasks.task import Task, TaskResult
-from hpctrain.tasks.terms import WHOLE, Sums, Term, add_sums, require_same_names
+from hpctrain.tasks.terms import WHOLE, Sums, Term, Weighting, pooled, require_same_names
 
 _MEAN_OF_MEANS = """\
 The loss returns one number for targets of different lengths, such as energies and forces. Each \
@@ -40,14 +43,14 @@ class Balance:
     `is_split` says whether a global batch goes through the model in several parts.
     """
 
-    def __init__(self, group: Group, task: Task, is_split: bool) -> None:
-        self._group, self._weighting, self._is_split = group, task.weighting, is_split
+    def __init__(self, backend: Backend, task: Task, is_split: bool) -> None:
+        self._backend, self._group, self._device = backend, backend.group, task.forward.device
+        self._weighting, self._is_split = task.weighting, is_split
         self._form = _Form((WHOLE,)) if task.has_plain_loss else None
         self._is_plain = self._is_agreed = task.has_plain_loss
         self.needs_meeting = not task.has_plain_loss
         self._has_met = False
-        self._sums: dict[str, Sums] = {}
-        self._shares: dict[str, float] = {}
+        self._several: _SeveralTerms | None = None
 
     @property
     def names(self) -> Sequence[str]:
@@ -65,23 +68,18 @@ class Balance:
         if form != self._form:
             self._admit(form)
 
-    def meet(self, mine: Sequence[Mapping[str, Sums]]) -> None:
+    @property
+    def unread(self) -> Tensor | None:
+        """What `terms` needs the values of."""
+        return self._several.sums.view(-1) if self._several else None
+
+    def meet(self, mine: Sequence[Mapping[str, Term]]) -> None:
         """Add up the terms of all ranks' micro-batches. Collective."""
         self._has_met = True
         if not self._is_agreed:
             self._agree()
-        if len(names := self.names) < 2:
-            return
-        local = dict.fromkeys(names, Sums())
-        for sums in mine:
-            add_sums(local, sums)
-        numbers = self._group.sum([number for sums in local.values() for number in sums])
-        self._sums = dict(zip(names, map(Sums, numbers[::2], numbers[1::2]), strict=True))
-        counted = {n: s.weight for n, s in self._sums.items() if s.weight and self._factor(n)}
-        # Scaled to the smallest count, float16's gradients are as large as with that term alone.
-        smallest = min(counted.values(), default=0.0)
-        is_mean = self._weighting.is_mean
-        self._shares = {name: smallest / count if is_mean else 1 for name, count in counted.items()}
+        if self._several:
+            self._several.add_up(mine)
 
     def abandon(self) -> None:
         """For a rank that has failed, which the others may still be waiting for."""
@@ -97,25 +95,21 @@ class Balance:
             ((name, term),) = terms.items()
             factor = self._factor(name)
             return term if factor == 1 else Term(factor * term.total, term.weight)
-        total, weight = None, 0.0
-        for name, share in self._shares.items():
-            factor, term = self._factor(name) * share, terms[name]
-            part = term.total if factor == 1 else factor * term.total
-            total = part if total is None else total + part
-            weight += share * term.weight / len(self._shares)
-        return Term(torch.zeros(()) if total is None else total, weight)
+        assert self._several
+        return self._several.combined(terms)
 
-    def terms(self, loss: float, weight: float) -> dict[str, Sums]:
+    def terms(self, loss: float, weight: float, read: Sequence[float]) -> dict[str, Sums]:
         """Those of the step's global batch, from the sums of its combined terms."""
         if self._is_plain:
             return {WHOLE: Sums(loss, weight)}
         if len(names := self.names) == 1:
             return {names[0]: Sums(loss / self._factor(names[0]), weight)}
-        return self._sums
+        return dict(zip(names, map(Sums, read[::2], read[1::2]), strict=True))
 
-    def not_finite(self) -> list[str]:
-        """The terms that have spoiled the step's loss, if there are several."""
-        return [name for name in self._shares if not math.isfinite(self._sums[name].total)]
+    def not_finite(self, terms: Mapping[str, Sums]) -> list[str]:
+        """Those that have spoiled the step's loss, if there are several."""
+        counted = [name for name in terms if self._several and self._factor(name)]
+        return [name for name in counted if not math.isfinite(terms[name].total)]
 
     def _factor(self, name: str) -> float:
         return self._weighting.factor(name)
@@ -127,6 +121,8 @@ class Balance:
             self._admit(form)
         self._is_agreed = bool(forms)
         self.needs_meeting = len(self.names) != 1
+        if len(self.names) > 1:
+            self._several = _SeveralTerms(self.names, self._weighting, self._backend, self._device)
 
     def _admit(self, form: _Form) -> None:
         if self._form is None:
@@ -145,12 +141,57 @@ class Balance:
             raise InputError("loss_weights gives every term 0, which leaves nothing to train for.")
 
 
-def require_as_counted(terms: Mapping[str, Term], counted: Mapping[str, Sums]) -> None:
+class _SeveralTerms:
+    """Their global sums and weights, and the shares that follow. All of it stays on the device."""
+
+    def __init__(
+        self, names: Sequence[str], weighting: Weighting, backend: Backend, device: torch.device
+    ) -> None:
+        self._names, self._is_mean = names, weighting.is_mean
+        self._trained = [name for name in names if weighting.factor(name)]
+        self._factors = torch.tensor(
+            list(map(weighting.factor, self._trained)), dtype=torch.float64, device=device
+        )
+        self._rows = torch.tensor(list(map(names.index, self._trained)), device=device)
+        self.sums = torch.zeros(len(names), 2, dtype=torch.float64, device=device)
+        self._places = [tuple(row) for row in self.sums]
+        self._all_reduce = backend.small_all_reduce(self.sums.view(-1))
+
+    def add_up(self, mine: Sequence[Mapping[str, Term]]) -> None:
+        self.sums.zero_()
+        for terms in mine:
+            for name, (total, weight) in zip(self._names, self._places, strict=True):
+                total.add_(terms[name].total.detach())
+                weight.add_(terms[name].weight)
+        self._all_reduce()
+        counts = self.sums[:, 1].index_select(0, self._rows)
+        is_counted = counts > 0
+        shares = is_counted.double()
+        if self._is_mean:
+            # Scaled to the smallest count, float16's gradients are as large as with that alone.
+            shares = (counts.where(is_counted, math.inf).min() / counts).where(is_counted, 0)
+        self._of_totals = (shares * self._factors).unbind()
+        self._of_weights = (shares / is_counted.sum().clamp(min=1)).unbind()
+
+    def combined(self, terms: Mapping[str, Term]) -> Term:
+        shares = zip(self._trained, self._of_totals, self._of_weights, strict=True)
+        return pooled(
+            Term(terms[name].total * of_total, of_weight * terms[name].weight)
+            for name, of_total, of_weight in shares
+        )
+
+
+def require_as_counted(terms: Mapping[str, Term], counted: Mapping[str, Term]) -> None:
     for name, term in terms.items():
-        if not math.isclose(term.weight, counted[name].weight, rel_tol=1e-6):
-            raise InputError(
-                f"With step_freq, the objective runs twice on each micro-batch, first to count. "
-                f"Its term {name} had a weight of {counted[name].weight:g} and then "
-                f"{term.weight:g}. Draw random numbers from the global generators of torch, "
-                "numpy or random."
-            )
+        first, then = counted[name].weight, term.weight
+        refuse_if(
+            (then - first) ** 2 > (1e-6 * first) ** 2, partial(_refuse_recount, name, first, then)
+        )
+
+
+def _refuse_recount(name: str, first: float | Tensor, then: float | Tensor) -> None:
+    raise InputError(
+        f"With step_freq, the objective runs twice on each micro-batch, first to count. Its term "
+        f"{name} had a weight of {first:g} and then {then:g}. Draw random numbers from the global "
+        "generators of torch, numpy or random."
+    )

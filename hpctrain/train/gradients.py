@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain._torch_compat import with_gradient_hooks
-from hpctrain.distributed.exchange import GradientExchange
+from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.structures import map_nested
 from hpctrain.loaders.weights import spread
@@ -19,7 +19,7 @@ from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import parameters_of
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.task import Moment, Shortcut, Task, TaskResult
-from hpctrain.tasks.terms import pooled, sums_of
+from hpctrain.tasks.terms import Term, pooled
 from hpctrain.train import hooks
 from hpctrain.train.balance import Balance, require_as_counted
 
@@ -73,7 +73,7 @@ class Backpropagation:
 
     def __call__(
         self, batches: list[MicroBatch], moment: Moment, scale: float
-    ) -> tuple[float, float]:
+    ) -> tuple[Number, Number]:
         """The sums of the loss and of its weights. The gradients are `scale` times too large."""
         self._seed(moment)
         if self._is_exposed:
@@ -101,18 +101,20 @@ class Backpropagation:
 
     def _through_autograd(
         self, batches: list[MicroBatch], moment: Moment, scale: float
-    ) -> tuple[float, float]:
+    ) -> tuple[Number, Number]:
         self._exchange.start()
-        loss = weight = 0.0
+        parts: list[Term] = []
         with torch.enable_grad():
             for result in self._results(batches, moment):
                 term = self._balance.combined(result.terms)
+                parts.append(_detached(term))
+                is_last = self._has_one_backward and len(parts) == len(batches)
+                self._exchange.before_backward(is_last)
                 self._backward(result, term.total, scale)
-                loss += term.total.item()
-                weight += term.weight
                 del result, term  # or their graph would last through the next forward pass
+        loss, weight = pooled(parts)[:2] if parts else (0.0, 0.0)
         for adapter in self._first_order:
-            adapter.offer_gradient(loss, weight)
+            adapter.offer_gradient(float(loss), float(weight))
         self._exchange.collect()
         return loss, weight
 
@@ -123,7 +125,7 @@ class Backpropagation:
             yield from map(run, batches)
         elif len(batches) < 2:
             results = list(map(run, batches))
-            balance.meet([sums_of(result.terms) for result in results])
+            balance.meet([result.terms for result in results])
             yield from results
         else:
             yield from self._counted_first(batches, moment)
@@ -134,14 +136,14 @@ class Backpropagation:
         buffers = copy_buffers(modules)
         copies = (batch.map(partial(map_nested, Tensor.clone)) for batch in batches)
         first = self._run(next(copies), moment)
-        counted = [sums_of(first.terms)]
+        counted = [_without_graph(first)]
         if len(first.terms) == 1:
             self._balance.meet(counted)
             yield first
             yield from (self._run(batch, moment) for batch in batches[1:])
             return
         del first
-        counted += [sums_of(self._run(batch, moment).terms) for batch in copies]
+        counted += [_without_graph(self._run(batch, moment)) for batch in copies]
         self._balance.meet(counted)
         set_buffers(modules, buffers)
         self._seed(moment)
@@ -177,3 +179,11 @@ class Backpropagation:
             trainable = [parameter for parameter in parameters if parameter.requires_grad]
             if own.requires_grad and trainable:
                 (own * scale).backward(inputs=trainable, retain_graph=True)
+
+
+def _detached(term: Term) -> Term:
+    return Term(term.total.detach(), term.weight)
+
+
+def _without_graph(result: TaskResult) -> dict[str, Term]:
+    return {name: _detached(term) for name, term in result.terms.items()}

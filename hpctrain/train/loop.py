@@ -27,7 +27,11 @@ def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -
     job.stepper.set_mode(training=True)
     first_step = job.progress.step + 1
     while not job.stopping.reached(job.progress):
-        if stop := _train_epoch(job, observers, save, first_step) or _close_epoch(job, observers):
+        try:
+            stop = _train_epoch(job, observers, save, first_step)
+        finally:
+            job.stepper.exchange.settle()
+        if stop := stop or _close_epoch(job, observers):
             return stop
     if job.progress.step and not job.progress.updates and job.group.rank == 0:
         logger.warning("The run has made no update, so the model is as it began.")
@@ -47,12 +51,13 @@ def _train_epoch(
     for _ in steps_left if loader.in_lockstep else count():
         lr = stepper.lr if step_observers else math.nan
         moment = Moment(progress.epoch, progress.step + 1)
-        outcome = stepper.step(steps, moment, job.interrupts.requests)
+        outcome = stepper.step(steps, moment, job.interrupts.requests, _check_due(job, first_step))
         if outcome is None:
             break
         sums = outcome.sums
         _count(job, outcome)
         if progress.step == first_step:
+            stepper.exchange.settle()
             job.replicas.settle_first_step()
             rehearse_validation(job)
         progress.seconds = perf_counter() - started
@@ -73,12 +78,23 @@ def _train_epoch(
     return None
 
 
+def _check_due(job: Job, first_step: int) -> Callable[[], None] | None:
+    """A sharded update makes all ranks alike again, so any drift must be seen before it."""
+    if not job.stepper.exchange.is_sharded:
+        return None
+    if job.progress.step < first_step:
+        return job.replicas.settle_first_step
+    is_due = job.progress.step == first_step or not job.progress.epoch_step
+    return job.replicas.require_same if is_due else None
+
+
 @contextmanager
 def _relaying(job: Job, calls_back: object) -> Iterator[None]:
     """If callbacks run inside, on rank 0, what they change reaches all ranks."""
     if not calls_back:
         yield
         return
+    job.stepper.exchange.gather_state(everywhere=True)
     with job.replicas.relaying():
         yield
     job.stepper.refresh()

@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
 
 from hpctrain._comm import raise_together
-from hpctrain.distributed.exchange import GradientExchange
+from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.distributed.group import Group
 from hpctrain.errors import listing
-from hpctrain.loaders.micro_batch import Steps
+from hpctrain.loaders.checks import PutOff
+from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.tasks.task import Moment
@@ -22,9 +23,12 @@ from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation
 from hpctrain.train.policies import Requests
 
+T = TypeVar("T")
+_LATE_WEIGHTS = " (if the model reads its weights outside torch, set shard_optimizer to false)"
+
 
 class StepStats(NamedTuple):
-    """The numbers that ride along with the gradients: one rank's, and then their sums."""
+    """The sums of the numbers that ride along with the gradients."""
 
     loss: float
     weight: float
@@ -99,7 +103,8 @@ class Stepper:
     ) -> None:
         self.balance, self._after_update = balance, after_update
         self.optimizers, self.scale, self.clock = optimizers, scale, Clock()
-        self._group, self._differentiate, self._exchange = group, differentiate, exchange
+        self._group, self._differentiate, self.exchange = group, differentiate, exchange
+        self._checks, self._steps_taken = PutOff(), 0
         self._is_mean, self._clip_grad, self._guarded = is_mean, clip_grad, guarded
         self._gathered = [o for o in optimizers if isinstance(o, GatheredAdapter)]
         self._rated = [o for o in optimizers if o.param_groups[0].get("lr") is not None]
@@ -108,6 +113,13 @@ class Stepper:
     def lr(self) -> float:
         """The rate of the first optimizer that has one."""
         return float(self._rated[0].param_groups[0]["lr"]) if self._rated else math.nan
+
+    def hidden_share(self) -> float | None:
+        """How much of the exchange's time the model has hidden, if they overlap. Collective."""
+        if not (self.exchange.seconds_alone and self._steps_taken):
+            return None
+        waited = min(self._group.allgather(self.clock.exchanging))  # others also wait for that rank
+        return max(0.0, 1 - waited / self._steps_taken / self.exchange.seconds_alone)
 
     def refresh(self) -> None:
         """After a callback, which may have changed the model or the optimizers."""
@@ -121,77 +133,101 @@ class Stepper:
                 switch()
 
     def step(
-        self, steps: Steps, moment: Moment, requests: Callable[[], Requests]
+        self,
+        steps: Steps,
+        moment: Moment,
+        requests: Callable[[], Requests],
+        before_update: Callable[[], None] | None = None,
     ) -> Outcome | None:
         """None when the data of every rank has ended. An error on one rank is raised on all."""
-        started = read = perf_counter()
-        error, batches = None, None
-        loss = weight = 0.0
+        exchange, started, waited = self.exchange, perf_counter(), self.exchange.seconds_waited
         kept = {} if self._guarded is None else copy_buffers(self._guarded)
-        self.balance.start()
-        try:
-            batches = next(steps, None)
-            read = perf_counter()
-            loss, weight = self._differentiate(batches or [], moment, self.scale.value)
-        except (Exception, SystemExit) as caught:
-            error = caught
-            self.balance.abandon()
-            self._exchange.abandon()
-        rows = sum([batch.rows for batch in batches or ()])
-        has_data, has_failed = batches is not None, error is not None
-        has_gradients = self._exchange.has_gradients() or any(a.has_rows() for a in self._gathered)
-        has_bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))
-        mine = StepStats(
-            loss, weight, rows, has_data, has_gradients, has_failed, has_bad_rows, *requests()
-        )
+        batches, error = _attempt(next, steps, None)
+        read = perf_counter()
+        exchange.admit_unfrozen()
+        mine, error = self._compute(batches, moment, error)
         computed = perf_counter()
-
-        sums = StepStats._make(self._exchange.finish(mine))
+        numbers = exchange.finish([*mine, *requests()], self.balance.unread)
         exchanged = perf_counter()
+
+        sums = StepStats._make(numbers[: len(StepStats._fields)])
         if sums.has_failed:
-            raise_together(self._group, error)
+            raise_together(self._group, self._checks.first_error() or error)
         if not sums.has_data:
             return None
-
+        terms = self.balance.terms(sums.loss, sums.weight, numbers[len(sums) :])
+        if before_update:
+            before_update()
         divisor = sums.weight if self._is_mean else 1.0
         if sums.weight:
             self._differentiate.run_hooks(divisor * self.scale.value)
-        norm_of_sum = self._exchange.norm() / self.scale.value
+        norm_of_sum = exchange.norm() / self.scale.value
         fault, gradient_norm = None, None
         if sums.has_bad_rows or not math.isfinite(norm_of_sum + sums.loss):
             is_overflow = math.isfinite(sums.loss) and self.scale.can_shrink()
-            fault = None if is_overflow else self._fault(mine.loss)
+            fault = None if is_overflow else self._fault(float(mine[0]), terms)
             if self._guarded is not None:
                 set_buffers(self._guarded, kept)
         elif sums.weight:
             gradient_norm = self._update(norm_of_sum, divisor, sums.weight)
             for action in self._after_update:
+                exchange.settle()
                 action(moment)
         for adapter in self._gathered:
             adapter.discard()
 
+        exchanging = exchanged - computed + exchange.seconds_waited - waited
+        self._steps_taken += 1
         self.clock.reading += read - started
-        self.clock.exchanging += exchanged - computed
-        self.clock.computing += computed - read + perf_counter() - exchanged
-        return Outcome(sums, self.balance.terms(sums.loss, sums.weight), gradient_norm, fault)
+        self.clock.exchanging += exchanging
+        self.clock.computing += perf_counter() - read - exchanging
+        return Outcome(sums, terms, gradient_norm, fault)
+
+    def _compute(
+        self, batches: list[MicroBatch] | None, moment: Moment, error: BaseException | None
+    ) -> tuple[tuple[Number, ...], BaseException | None]:
+        """This rank's StepStats but for its requests, and the error that it has met, if any."""
+        self.balance.start()
+        sums = None
+        with self._checks:
+            if error is None:
+                sums, error = _attempt(self._differentiate, batches or [], moment, self.scale.value)
+        if error is not None:
+            self.balance.abandon()
+            self.exchange.abandon()
+        loss, weight = sums or (0.0, 0.0)
+        rows = sum([batch.rows for batch in batches or ()])
+        has_gradients = self.exchange.has_gradients() or any(a.has_rows() for a in self._gathered)
+        has_failed = error is not None or self._checks.any_failed()
+        has_bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))
+        has_data = batches is not None
+        return (loss, weight, rows, has_data, has_gradients, has_failed, has_bad_rows), error
 
     def _update(self, norm_of_sum: float, divisor: float, weight: float) -> float:
         norm = norm_of_sum / divisor
         clipping = min(1.0, self._clip_grad / (norm + 1e-6)) if self._clip_grad else 1.0
         factor = clipping / (divisor * self.scale.value)
-        self._exchange.deliver(factor)
         for adapter in self._gathered:
             adapter.scale_gradient(factor * weight)  # they take the mean themselves
-        for optimizer in self.optimizers:
-            optimizer.step()
+        self.exchange.update(self.optimizers, factor)
         if self.scale.adapts:
             self.scale.count_good_step()
         return norm
 
-    def _fault(self, my_loss: float) -> str:
-        losses = self._group.allgather(my_loss)
-        if ranks := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]:
-            terms = self.balance.not_finite()
-            which = f", in {listing(terms)}" if terms else ""
-            return f"the loss is {losses[ranks[0]]} on rank {listing(ranks)}{which}"
-        return "the gradient is not finite"
+    def _fault(self, my_loss: float, terms: dict[str, Sums]) -> str:
+        losses, have_run_ahead = zip(
+            *self._group.allgather((my_loss, self.exchange.runs_ahead)), strict=True
+        )
+        if not (ranks := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]):
+            return "the gradient is not finite"
+        spoiled = self.balance.not_finite(terms)
+        which = f", in {listing(spoiled)}" if spoiled else ""
+        hint = _LATE_WEIGHTS if any(have_run_ahead) else ""
+        return f"the loss is {losses[ranks[0]]} on rank {listing(ranks)}{which}{hint}"
+
+
+def _attempt(work: Callable[..., T], *arguments: object) -> tuple[T | None, BaseException | None]:
+    try:
+        return work(*arguments), None
+    except (Exception, SystemExit) as error:
+        return None, error

@@ -5,6 +5,7 @@ import resource
 import socket
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
 from itertools import count
 from statistics import median
@@ -18,11 +19,13 @@ from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import Runtime, running
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed import cores, failure
+from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import import_horovod
 from hpctrain.errors import InputError
 from hpctrain.loaders.loader import ShardLoader
+from hpctrain.report.speed import hidden_sentence
 from hpctrain.runs import lease
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
@@ -69,6 +72,8 @@ def check(spec: RunSpec, group: Group) -> Iterator[Finding]:
         if rehearsal.builder:
             yield (steps := _attempt("Steps", group, rehearsal.steps))
             if steps.verdict != "FAIL":
+                if group.size > 1:
+                    yield _attempt("Overlap", group, rehearsal.overlap)
                 yield _attempt("Memory", group, rehearsal.memory)
                 yield _attempt("Time", group, rehearsal.time)
 
@@ -104,6 +109,7 @@ class _Rehearsal:
         self._spec, self._runtime, self._group = spec, runtime, runtime.group
         self.builder: JobBuilder | None = None
         self._step_seconds = self._start_up_seconds = 0.0
+        self._exchange_facts: dict[str, object] = {}
 
     def cores(self) -> str:
         runtime, group = self._runtime, self._group
@@ -123,11 +129,8 @@ class _Rehearsal:
         if self._group.size == 1:
             return "one rank exchanges nothing"
         backend = self._runtime.backend()
-        all_reduces = [
-            backend.all_reduce(torch.zeros(n, device=self._runtime.device))
-            for n in (1 << 10, 1 << 20)
-        ]
-        small, large = self._group.bcast([median(_timed(s) for _ in range(9)) for s in all_reduces])
+        samples = [torch.zeros(n, device=self._runtime.device) for n in (1 << 10, 1 << 20)]
+        small, large = self._group.bcast([_seconds_of_sum(backend, values) for values in samples])
         words = f"{small * 1e3:.2f} ms for 4 KiB, {large * 1e3:.2f} ms for 4 MiB"
         if small > _SLOW_EXCHANGE_SECONDS:
             raise Doubt(f"{words}, which is slow. Give each rank a core, and check MPI's fabric")
@@ -184,10 +187,20 @@ class _Rehearsal:
                 )
             if outcome.sums.end or len(seconds) == _MOST_STEPS:
                 break
+        job.stepper.exchange.settle()
         rehearse_validation(job)
+        self._exchange_facts = {
+            "ranks": self._group.size,
+            "exchange": job.stepper.exchange.description,
+            "hidden_exchange": job.stepper.hidden_share(),
+        }
         warm = seconds[len(seconds) // 4 :]
         self._step_seconds = self._group.bcast(sum(warm) / len(warm))
         return f"{len(seconds)} ran, in {self._step_seconds * 1e3:.3g} ms each"
+
+    def overlap(self) -> str:
+        sentence = hidden_sentence(self._exchange_facts) or ""
+        return sentence[:1].lower() + sentence[1:-1]
 
     def memory(self) -> str:
         mine = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
@@ -216,7 +229,7 @@ class _Rehearsal:
         return isinstance(loader, ShardLoader) and loader.data.streams
 
 
-def _timed(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+def _seconds_of_sum(backend: Backend, values: torch.Tensor) -> float:
+    all_reduce = backend.all_reduce(values)
+    # A GPU only queues the sum, until a value is read.
+    return median(timeit.repeat(lambda: (all_reduce(), values[0].item()), number=1, repeat=9))

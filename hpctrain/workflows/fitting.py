@@ -123,7 +123,10 @@ class _Run:
 
     def _save(self, job: Job, wait: bool = False) -> State:
         phase, job.group.phase = job.group.phase, "a save"
+        job.stepper.exchange.settle()
         job.replicas.require_same()
+        if self._settings.out:
+            job.stepper.exchange.gather_state(everywhere=False)
         summary = standing(job)
         job.group.run_on_all(lambda: self.writer.save(job, summary, wait) if self.writer else None)
         job.group.phase = phase
@@ -153,6 +156,8 @@ class _Run:
     def _finish(self, job: Job) -> None:
         # The checkpoint has the last weights and not the best, so that the run can be extended.
         summary = self._save(job, wait=True)
+        if self._builder.spec.objects.get("optimizer"):  # which the user may go on with
+            job.stepper.exchange.gather_state(everywhere=True)
         _take_final_weights(job)
         comparison = None
         if self._settings.out and self._settings.report:

@@ -20,6 +20,7 @@ def facts_of(job: Job, builder: JobBuilder) -> State:
         "ranks": job.group.size,
         "working": builder.runtime.working,
         "backend": builder.backend.name,
+        "exchange": job.stepper.exchange.description,
         "threads": builder.runtime.threads,
         "device": builder.runtime.device.type,
         "train_rows": sum(train for train, _ in rows),
@@ -54,6 +55,7 @@ def standing(job: Job) -> State:
         "best_loss": progress.best_loss,
         "train_seconds": seconds,
         "rows_per_second": rows / seconds if seconds else None,
+        "hidden_exchange": job.stepper.hidden_share(),
         "rank_seconds": job.group.gather(
             {"host": socket.gethostname(), **asdict(job.stepper.clock)}
         ),

@@ -1,0 +1,137 @@
+"""Lets a model start on its first layers while the weights of later ones are on their way.
+
+A parameter that is not there yet has another class, so that any function of torch that is given it
+waits first. That holds wherever the model keeps it, where a hook on its module would miss some.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from hpctrain._torch_compat import copy_each, has_compiled, outside_transforms, past_subclasses
+
+_ABOUT_NO_VALUE = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")}
+_waits: dict[int, Callable[[], None]] = {}  # by the id of each parameter that is late
+
+
+class _Late(nn.Parameter):
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _: object, arguments: Sequence[object] = (), keywords: Any = None
+    ) -> Any:
+        if function in _ABOUT_NO_VALUE:
+            with past_subclasses():
+                return function(*arguments)
+        for tensor in _tensors_among(arguments, keywords):
+            if wait := _waits.get(id(tensor)):
+                wait()
+        return function(*arguments, **(keywords or {}))
+
+
+class _FirstUses(TorchFunctionMode):
+    """Notes for each stretch of memory the first tensor through which a function has used it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._first: dict[int, int] = {}
+
+    def __torch_function__(
+        self, function: Any, _: object, arguments: Sequence[object] = (), keywords: Any = None
+    ) -> Any:
+        for tensor in () if function in _ABOUT_NO_VALUE else _tensors_among(arguments, keywords):
+            with suppress(RuntimeError):  # sparse ones and those of torch.func have no storage
+                self._first.setdefault(tensor.untyped_storage().data_ptr(), id(tensor))
+        return function(*arguments, **(keywords or {}))
+
+    def is_first(self, tensor: Tensor) -> bool:
+        return self._first.get(tensor.untyped_storage().data_ptr()) == id(tensor)
+
+
+def _tensors_among(arguments: Iterable[object], keywords: Any = None) -> Iterator[Tensor]:
+    for argument in chain(arguments, keywords.values()) if keywords else arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, tuple | list):
+            yield from _tensors_among(argument)
+
+
+class Arrivals:
+    """The parameters of one model, whose new values come in parts.
+
+    Compiled code and old views read a parameter without a wait. So one forward pass is watched
+    with all values in place, and only the parameters that it first uses by themselves may be late.
+
+    Args:
+        receive: Waits for the next part, and gives the numbers of the parameters that it completes.
+        sources: Where each parameter's new values then lie.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        sources: Sequence[Tensor],
+        receive: Callable[[], Sequence[int]],
+    ) -> None:
+        self._parameters, self._sources, self._receive = parameters, sources, receive
+        self._may_be_late: set[int] | None = None
+        self._watch: _FirstUses | None = None
+        self._wants_to_watch = False
+        self._missing: set[int] = set()
+        self._lock = threading.RLock()  # a loader's thread may call the model too
+
+    @property
+    def runs_ahead(self) -> bool:
+        return bool(self._may_be_late) and not has_compiled()
+
+    def expect(self, numbers: Iterable[int], may_run_ahead: bool) -> None:
+        """New values are on their way for these parameters."""
+        self._missing = set(numbers)
+        self._wants_to_watch = may_run_ahead and self._may_be_late is None and not has_compiled()
+        late = self._may_be_late if self._may_be_late and self.runs_ahead else set()
+        self._wait_until(self._missing - late)
+        # Should anything read one all the same, the loss will be NaN and not slightly wrong.
+        firsts = [self._parameters[n].detach().as_strided((), ()) for n in self._missing]
+        copy_each(firsts, [torch.tensor(math.nan)] * len(firsts))
+        self._mark(self._missing)
+
+    def begin_forward_pass(self) -> None:
+        if self._wants_to_watch:
+            self._watch, self._wants_to_watch = _FirstUses().__enter__(), False
+
+    def end_forward_pass(self) -> None:
+        watch = self._watch
+        self.settle()
+        if watch:
+            plain = (pair for pair in enumerate(self._parameters) if type(pair[1]) is nn.Parameter)
+            self._may_be_late = {number for number, one in plain if watch.is_first(one)}
+
+    def settle(self) -> None:
+        """Every parameter is plain and has its values."""
+        if self._watch:
+            self._watch.__exit__(None, None, None)
+            self._watch = None
+        self._wait_until(set(self._missing))
+
+    def _mark(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            _waits[id(self._parameters[number])] = partial(self._wait_until, {number})
+            self._parameters[number].__class__ = _Late
+
+    def _wait_until(self, wanted: set[int]) -> None:
+        with self._lock, outside_transforms(), past_subclasses(), torch.no_grad():
+            while not wanted.isdisjoint(self._missing):
+                numbers = self._receive()
+                arrived = [self._parameters[number] for number in numbers]
+                copy_each(arrived, [self._sources[number] for number in numbers])
+                self._missing.difference_update(numbers)
+                for parameter in arrived:
+                    if _waits.pop(id(parameter), None):
+                        parameter.__class__ = nn.Parameter

@@ -1,0 +1,97 @@
+"""One flat tensor with a place for each parameter's gradient, and for what rides along."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from hpctrain._torch_compat import copy_each
+from hpctrain.errors import InputError
+
+ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
+
+
+class GradientBuffer:
+    """The gradients take up a multiple of `multiple` values.
+
+    Attributes:
+        values: The gradients, with zeros between them.
+        views: Of `values`, each in the shape of its parameter.
+        spans: Where those lie in `values`.
+        tail: The stats, whether each parameter was used, and at the end `squares`.
+        squares: The place for the sum of the squared values.
+        whole: `values` and `tail`.
+        used: Whether this rank has taken a gradient of each parameter.
+    """
+
+    def __init__(self, parameters: list[Tensor], stats: int, multiple: int = 1) -> None:
+        self.parameters = parameters
+        dtype = type_for(parameters)
+        device = parameters[0].device if parameters else torch.device("cpu")
+        sizes = list(map(real_size, parameters))
+        *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+        end += -end % multiple
+        self.spans = [range(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+        self.whole = torch.zeros(end + stats + len(parameters) + 1, dtype=dtype, device=device)
+        self.values, self.tail, self.squares = self.whole[:end], self.whole[end:], self.whole[-1]
+        self.views = [
+            shaped_like(parameter, self.values[span.start : span.stop])
+            for parameter, span in zip(parameters, self.spans, strict=True)
+        ]
+        pairs = zip(parameters, self.views, strict=True)
+        self.views_fit = all((p.dtype, p.device) == (view.dtype, view.device) for p, view in pairs)
+        self.used = [False] * len(parameters)
+        self._stat_places = list(self.tail[:stats])
+        self._host_tail = self.tail if self.tail.is_cpu else self.tail.cpu().pin_memory()
+        self._tail_array = self._host_tail.numpy()  # numpy is several times faster to fill
+
+    def take(self, numbers: Iterable[int], factor: float) -> None:
+        """Copy in the `.grad` of these parameters, times `factor`."""
+        views, gradients = [], []
+        for number in numbers:
+            gradient = self.parameters[number].grad if factor else None
+            self.used[number] = gradient is not None
+            if gradient is None:
+                self.views[number].zero_()
+            elif gradient.is_sparse:
+                raise InputError(
+                    "Sparse gradients cannot be exchanged. Make layers with sparse=False."
+                )
+            else:
+                views.append(self.views[number])
+                gradients.append(gradient)
+        copy_each(views, gradients)
+        for view in views if factor != 1 else ():
+            view.mul_(factor)
+
+    def write_tail(self, stats: Sequence[float | Tensor]) -> None:
+        """Without waiting for the device."""
+        on_host = [0.0 if isinstance(stat, Tensor) else stat for stat in stats]
+        self._tail_array[:] = [*on_host, *self.used, 0.0]
+        if self._host_tail is not self.tail:
+            self.tail.copy_(self._host_tail, non_blocking=True)
+        for place, stat in zip(self._stat_places, stats, strict=True):
+            if isinstance(stat, Tensor):
+                place.copy_(stat)
+
+
+def type_for(parameters: Sequence[Tensor]) -> torch.dtype:
+    """No backend has bfloat16 or complex sums, and counts need float32's digits."""
+    if not parameters:
+        return torch.float64  # for the stats of a Kalman run
+    return reduce(torch.promote_types, (p.dtype.to_real() for p in parameters), torch.float32)
+
+
+def real_size(parameter: Tensor) -> int:
+    return parameter.numel() * (2 if parameter.is_complex() else 1)
+
+
+def shaped_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """A view of flat real values that lies in memory as the parameter does."""
+    if parameter.is_complex():
+        values = torch.view_as_complex(values.view(-1, 2))
+    if parameter.is_contiguous():
+        return values.view(parameter.shape)
+    return values.as_strided(parameter.shape, torch.empty_like(parameter).stride())

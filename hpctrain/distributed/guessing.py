@@ -1,0 +1,74 @@
+"""Overlap in a loop of the user's, which tells nothing of its backward passes beforehand."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from hpctrain.distributed.backends import Backend
+from hpctrain.distributed.buckets import BucketExchange, Bucketing
+from hpctrain.distributed.exchange import Number
+from hpctrain.distributed.group import Group
+
+
+class GuessingExchange(BucketExchange):
+    """Takes each step to be like the last: in its backward passes, and in its count.
+
+    A wrong guess costs a second exchange, and never changes the result.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Tensor], backend: Backend, stats: int, bucketing: Bucketing
+    ) -> None:
+        name = f"optimizer {next(_numbers(backend.group))}"
+        super().__init__(parameters, backend, stats, bucketing, name)
+        self.before_backward(is_last=True)
+
+    def admit_unfrozen(self) -> None:
+        """Buckets of the old layout may have left some ranks, so all see them through."""
+        if any(parameter.requires_grad for parameter in self._frozen):
+            for number in range(len(self.parameters)):
+                self._own_gradient(number)
+            self.abandon()
+            self._group.wait("the gradient exchange", self._traffic.advance, True)
+            super().admit_unfrozen()
+
+    def finish(self, stats: Sequence[Number], also: Tensor | None = None) -> list[float]:
+        numbers = super().finish(stats, also)
+        self.before_backward(is_last=True)
+        return numbers
+
+    def _send_next(self, is_early: bool = False) -> None:
+        for number in self._members[self._order[self._sent]]:
+            self._own_gradient(number)
+        super()._send_next(is_early)
+
+    def _own_gradient(self, number: int) -> Tensor | None:
+        """A loop that zeroes gradients in place adds to the buffer itself, which sums overwrite."""
+        parameter, view = self.parameters[number], self._buffer.views[number]
+        if parameter.grad is not None and parameter.grad.data_ptr() == view.data_ptr():
+            parameter.grad = view.clone()
+        return parameter.grad
+
+    def _mark(self, number: int) -> object:
+        """A copy, since a change through `.data` leaves no other trace."""
+        gradient = self.parameters[number].grad
+        return [] if gradient is None or gradient.is_sparse else [gradient.clone()]
+
+    def _has_changed(self) -> bool:
+        differences = []
+        for number, copies in self._taken.items():
+            if not isinstance(copies, list):
+                continue
+            gradient = self.parameters[number].grad
+            if bool(copies) != (gradient is not None):
+                return True
+            differences += [(copy != gradient).any() for copy in copies]
+        return bool(differences) and bool(torch.stack(differences).any())
+
+
+@cache
+def _numbers(group: Group) -> Iterator[int]:
+    return itertools.count()

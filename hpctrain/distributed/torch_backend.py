@@ -1,0 +1,72 @@
+"""The exchange through Gloo on CPUs and NCCL on GPUs, unseen by the host program."""
+
+import atexit
+import socket
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpctrain._torch_compat import nccl_options
+from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer
+from hpctrain.distributed.group import Group
+
+
+class TorchBackend(Backend):
+    reaches_gpus = True
+
+    def _all_reduce(self, flat: Tensor) -> AllReduce:
+        start = self._channel("sums", flat.device).all_reduce(flat)
+        return lambda: start().wait()
+
+    def _channel(self, name: str, device: torch.device) -> Channel:
+        return _TorchChannel(self.group, name, device.type == "cuda")
+
+
+class _TorchChannel(Channel):
+    def __init__(self, group: Group, name: str, on_gpus: bool) -> None:
+        super().__init__(group)
+        # The threads of a process group must end before Python does, so only the cache holds it.
+        self._ranks = partial(_process_group, group, "all" if on_gpus else name, on_gpus)
+        self._ranks()
+        self._on_gpus = on_gpus
+
+    def all_reduce(self, flat: Tensor) -> Start:
+        return self._started(lambda: self._ranks().allreduce([flat]))
+
+    def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Start:
+        return self._started(lambda: self._ranks().alltoall_base(incoming, outgoing, [], []))
+
+    def all_gather(self, flat: Tensor) -> Start:
+        shares = list(flat.view(self._group.size, -1))
+        return self._started(lambda: self._ranks().allgather([shares], [self.share(flat)]))
+
+    def _started(self, collective: Callable[[], Any]) -> Start:
+        def start() -> Transfer:
+            work = collective()
+            # NCCL needs one order over all channels, so its timing must steer nothing.
+            return Transfer(bool if self._on_gpus else work.is_completed, work.wait)
+
+        return start
+
+
+@cache
+def _process_group(group: Group, name: str, on_gpus: bool) -> Any:
+    import torch.distributed as dist
+
+    from hpctrain.distributed.torch_group import NO_TIMEOUT
+
+    atexit.register(_process_group.cache_clear)
+    one_node = not group.spans_nodes
+    address = None
+    if group.rank == 0:
+        server = socket.create_server(("127.0.0.1" if one_node else "", 0))
+        address = ("127.0.0.1" if one_node else socket.gethostname(), server.getsockname()[1])
+    host, port = group.bcast(address)
+    descriptor = server.detach() if group.rank == 0 else None
+    store = dist.TCPStore(host, port, group.size, group.rank == 0, master_listen_fd=descriptor)
+    if on_gpus:
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, nccl_options(NO_TIMEOUT))
+    return dist.ProcessGroupGloo(store, group.rank, group.size, NO_TIMEOUT)

@@ -1,0 +1,131 @@
+"""The exchange in which each rank gets the sums of its share, updates that, and spreads it.
+
+Those are the bytes of an all-reduce. But a rank does only its share of the optimizer's work, and
+the second half of the bytes can travel during the next forward pass.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from time import perf_counter
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hpctrain.distributed.arrival import Arrivals
+from hpctrain.distributed.backends import Backend, Transfer
+from hpctrain.distributed.buckets import BucketExchange, Bucketing
+from hpctrain.distributed.routes import Route
+from hpctrain.optim.shares import Shares
+
+_UPDATED_FIRST = 6  # one in so many buckets
+
+
+class ShardedExchange(BucketExchange):
+    """The parameters have no `.grad`, and the optimizers no state outside `gather_state`."""
+
+    is_sharded = True
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        backend: Backend,
+        stats: int,
+        bucketing: Bucketing,
+        optimizers: Sequence[Optimizer],
+    ) -> None:
+        self._optimizers = optimizers
+        self._shares: Shares | None = None
+        self._coming: deque[tuple[int, Transfer]] = deque()
+        self._has_gradients = True
+        self._stages: list[list[int]] = []
+        super().__init__(parameters, backend, stats, bucketing)
+
+    @property
+    def runs_ahead(self) -> bool:  # type: ignore[override]
+        return self._arrivals.runs_ahead
+
+    def start(self) -> None:
+        if self._has_gradients:  # otherwise there are none, and a late parameter would wait
+            super().start()
+        self._has_gradients = True
+        self._arrivals.begin_forward_pass()
+
+    def before_backward(self, is_last: bool) -> None:
+        self._arrivals.end_forward_pass()
+        super().before_backward(is_last)
+
+    def collect(self, factor: float = 1.0) -> None:
+        self.settle()
+        super().collect(factor)
+
+    def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
+        assert self._shares
+        if not self._stages:
+            # The first layers' weights keep the link busy while the others are updated.
+            order = self._order[::-1]
+            first = -(-len(order) // _UPDATED_FIRST) if self._bucketing.overlaps else len(order)
+            self._stages = [stage for stage in (order[:first], order[first:]) if stage]
+        self._shares.prepare()
+        for stage in self._stages:
+            self._shares.step(set(stage), self._users, factor)
+            self._coming.extend((bucket, self._spreads[bucket]()) for bucket in stage)
+        super().start()
+        self._has_gradients = False
+        self._lacking = [len(buckets) for buckets in self._buckets_of]
+        numbers = [number for number, buckets in enumerate(self._buckets_of) if buckets]
+        self._arrivals.expect(numbers, self._bucketing.overlaps)
+
+    def settle(self) -> None:
+        self._arrivals.settle()
+        while self._coming:  # such as a bucket that holds only padding
+            self._receive()
+        self._has_gradients = True  # as far as is known, since others may now use the model
+
+    def gather_state(self, everywhere: bool) -> None:
+        self.settle()
+        if self._shares:
+            self._shares.gather_state(everywhere)
+
+    def _connect(self, parameters: list[Tensor]) -> None:
+        if self._shares:
+            self.gather_state(everywhere=True)
+        self._squares_of_shares: list[Tensor] = []
+        super()._connect(parameters)
+        outward, buffer = self._network.outward, self._buffer
+        self._spreads = list(map(outward.all_gather, self._buckets))
+        shares = map(outward.share, self._buckets)
+        runs = [range(one.storage_offset(), one.storage_offset() + len(one)) for one in shares]
+        self._shares = Shares(self._group, self._optimizers, buffer, runs)
+        self._stages = []
+        self._arrivals = Arrivals(parameters, buffer.views, self._receive)
+
+    def _route(self, values: Tensor) -> Route:
+        to_shares, share = self._network.to_shares(values), self._network.inward.share(values)
+        self._squares_of_shares.append(squares := values.new_zeros(()))
+
+        def route() -> Iterator[Transfer]:
+            yield from to_shares()
+            torch.dot(share, share, out=squares)
+
+        return route
+
+    def _sum_tail(self) -> None:
+        if self._squares_of_shares:
+            self._buffer.squares.copy_(torch.stack(self._squares_of_shares).sum())
+        self._all_reduce()
+
+    def _whole(self) -> Tensor:
+        for transfer in [spread() for spread in self._spreads]:
+            self._group.wait("the gradient exchange", transfer.wait)
+        return self._buffer.values
+
+    def _receive(self) -> list[int]:
+        """Wait for the next bucket of weights, and give the parameters that it completes."""
+        bucket, transfer = self._coming.popleft()
+        started = perf_counter()
+        self._group.wait("the exchange of weights", transfer.wait)
+        self.seconds_waited += perf_counter() - started
+        for number in self._members[bucket]:
+            self._lacking[number] -= 1
+        return [number for number in self._members[bucket] if not self._lacking[number]]

@@ -1,0 +1,196 @@
+"""Optimizers that step, and keep the state of, only this rank's pieces of the parameters."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from hpctrain._torch_compat import copy_each
+from hpctrain.data.sizing import in_lists
+from hpctrain.distributed.buffer import GradientBuffer
+from hpctrain.distributed.exchange import take_factor
+from hpctrain.distributed.group import Group
+from hpctrain.optim.averaged import FusedAdam, parameters_of
+
+State = dict[str, Any]
+
+# Each value's update needs only its own gradient and state.
+ELEMENTWISE = (
+    FusedAdam, optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop, optim.Adagrad, optim.Adadelta,
+    optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD,
+)  # fmt: skip
+_GATHERED_AT_ONCE = 16  # parameters
+
+
+class _Piece(NamedTuple):
+    """A run of one parameter's values, in the order of their memory."""
+
+    number: int
+    run: int
+    part: slice
+    values: Tensor  # what the optimizer takes for a parameter
+    gradient: Tensor
+
+
+class Shares:
+    """`runs` are the stretches of the buffer that this rank updates.
+
+    The optimizers stay the user's objects, with their groups and schedules. Only inside `step` do
+    they hold pieces in place of parameters.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        optimizers: Sequence[Optimizer],
+        buffer: GradientBuffer,
+        runs: Sequence[range],
+    ) -> None:
+        self._group, self._optimizers, self._buffer = group, optimizers, buffer
+        self._numbers = {p: n for n, p in enumerate(buffer.parameters) if p.numel()}
+        self._pieces: dict[Tensor, list[_Piece]] = {p: [] for p in self._numbers}
+        for parameter, number in self._numbers.items():
+            span, each = buffer.spans[number], 2 if parameter.is_complex() else 1
+            for index, run in enumerate(runs):
+                start, stop = max(run.start, span.start), min(run.stop, span.stop)
+                if start < stop:
+                    part = slice((start - span.start) // each, (stop - span.start) // each)
+                    gradient = _in_memory_order(buffer.views[number])[part]
+                    values = parameter.new_empty(0).detach()
+                    self._pieces[parameter].append(_Piece(number, index, part, values, gradient))
+        self._all = [piece for pieces in self._pieces.values() for piece in pieces]
+        self._aliases = {parameter: parameter.new_empty(0) for parameter in self._numbers}
+        self._states: list[dict[Tensor, State]] = []
+        self._is_lent = False
+
+    def prepare(self) -> None:
+        """Before each update, take in what has been done to the optimizers and parameters."""
+        self._take_back()
+        self._follow_parameters()
+
+    def step(self, runs: Container[int], users: Sequence[float], factor: float) -> None:
+        """Update the pieces of the used parameters in these runs, and put them in the buffer."""
+        keywords = {"factor": factor} if take_factor(self._optimizers) else {}
+        pieces = [piece for piece in self._all if piece.run in runs]
+        for piece in pieces:
+            gradient = piece.gradient if keywords else piece.gradient.mul_(factor)
+            piece.values.grad = gradient.to(piece.values) if users[piece.number] else None
+        for optimizer, state in zip(self._optimizers, self._states, strict=True):
+            with self._holding_pieces(optimizer, state, runs):
+                optimizer.step(**keywords)  # type: ignore[call-overload]
+        copy_each([piece.gradient for piece in pieces], [piece.values for piece in pieces])
+
+    def gather_state(self, everywhere: bool) -> None:
+        """Give the optimizers their whole state, on all ranks or only on rank 0. Collective."""
+        if not self._states:
+            return
+        for optimizer, state in zip(self._optimizers, self._states, strict=True):
+            held = [p for p in parameters_of(optimizer) if p in self._numbers]
+            for some in in_lists(held, _GATHERED_AT_ONCE):
+                mine = [
+                    (piece.number, piece.part.start, _on_host(state[piece.values]))
+                    for parameter in some
+                    for piece in self._pieces[parameter]
+                    if state.get(piece.values)
+                ]
+                parts = defaultdict(list)
+                gather = self._group.allgather if everywhere else self._group.gather
+                for theirs in gather(mine) or ():
+                    for number, start, its_state in theirs:
+                        parts[number].append((start, its_state))
+                for number, its_parts in parts.items():
+                    in_order = [part for _, part in sorted(its_parts, key=lambda pair: pair[0])]
+                    whole = _joined(in_order, self._buffer.views[number], to_device=everywhere)
+                    optimizer.state[self._buffer.parameters[number]] = whole
+        self._is_lent = not everywhere
+        if everywhere:  # and so may be changed
+            self._states = []
+
+    def _take_back(self) -> None:
+        """Cut up the state that the optimizers hold, or drop what was only lent to them."""
+        if self._states and not self._is_lent:
+            return
+        states = []
+        for optimizer in self._optimizers:
+            states.append(state := defaultdict[Tensor, State](dict))
+            for parameter in self._numbers.keys() & optimizer.state.keys():
+                whole, view = optimizer.state.pop(parameter), self._view_of(parameter)
+                for piece in () if self._is_lent else self._pieces[parameter]:
+                    state[piece.values] = _cut(whole, view, piece.part)
+        self._states, self._is_lent = self._states or states, False  # type: ignore[assignment]
+
+    def _follow_parameters(self) -> None:
+        """Someone may have pointed a parameter to other memory."""
+        for parameter, alias in self._aliases.items():
+            view = self._view_of(parameter)
+            is_alike = alias.stride() == view.stride() or (
+                alias.is_contiguous() and view.is_contiguous()
+            )
+            if is_alike and parameter.is_set_to(alias):
+                continue
+            self._aliases[parameter] = parameter.detach()
+            # A copy will do, as all of the parameter is filled from the buffer afterwards.
+            copy = torch.empty_like(view, dtype=parameter.dtype).copy_(parameter.detach())
+            values = parameter.detach() if parameter.stride() == view.stride() else copy
+            for piece in self._pieces[parameter]:
+                piece.values.data = _in_memory_order(values)[piece.part]
+
+    @contextmanager
+    def _holding_pieces(
+        self, optimizer: Optimizer, state: dict[Tensor, State], runs: Container[int]
+    ) -> Iterator[None]:
+        groups, whole_state = optimizer.param_groups, optimizer.state
+        parameters = [group["params"] for group in groups]
+        try:
+            optimizer.state = state  # type: ignore[assignment]
+            for group in groups:
+                pieces = (self._pieces.get(parameter, ()) for parameter in group["params"])
+                group["params"] = [
+                    piece.values for some in pieces for piece in some if piece.run in runs
+                ]
+            yield
+        finally:
+            optimizer.state = whole_state
+            for group, its_parameters in zip(groups, parameters, strict=True):
+                group["params"] = its_parameters
+
+    def _view_of(self, parameter: Tensor) -> Tensor:
+        return self._buffer.views[self._numbers[parameter]]
+
+
+def _in_memory_order(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def _is_count(key: str, value: object) -> bool:
+    """Whether an entry of a state is one number for the whole parameter."""
+    return not isinstance(value, Tensor) or key in ("step", "mu_product", "eta", "mu")
+
+
+def _on_host(state: State) -> State:
+    return {k: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for k, v in state.items()}
+
+
+def _cut(whole: State, like: Tensor, part: slice) -> State:
+    def cut(key: str, value: Any) -> Any:
+        if _is_count(key, value):
+            return value.clone() if isinstance(value, Tensor) else value
+        return _in_memory_order(torch.empty_like(like, dtype=value.dtype).copy_(value))[
+            part
+        ].clone()
+
+    return {key: cut(key, value) for key, value in whole.items()}
+
+
+def _joined(parts: Sequence[State], like: Tensor, to_device: bool) -> State:
+    def joined(key: str, value: Any) -> Any:
+        if _is_count(key, value):
+            return value
+        values = torch.cat([part[key] for part in parts]).as_strided(like.shape, like.stride())
+        return values.to(like.device) if to_device else values
+
+    return {key: joined(key, value) for key, value in parts[0].items()}
