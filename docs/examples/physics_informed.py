@@ -67,8 +67,8 @@ def main() -> None:
         batch_size=100,
         lr=0.02,
         schedule="cosine cooldown=all",
-        epochs=100,
-        print_epoch_loss=25,
+        epochs=300,
+        print_epoch_loss=50,
     )
     trainer.fit(samples(1000, seed=0), valid=samples(500, seed=1))
 

@@ -17,8 +17,8 @@ from hpctrain.settings.schema import Settings
 from hpctrain.train.step import StepStats
 from hpctrain.units import parse_size
 
-# Below these bytes for each rank, the second collective costs more than sharding saves.
-_SMALLEST_SHARE, _SMALLEST_OVERLAPPED_SHARE = 2 << 20, 256 << 10
+# Below these bytes for each rank, a second collective costs more than it hides.
+_SMALLEST_SHARE = 256 << 10
 
 
 def build_exchange(
@@ -45,9 +45,9 @@ def build_exchange(
     shards = settings.shard_optimizer
     if shards == "auto":
         has_hooks = with_gradient_hooks(parameters) or any(map(has_step_hooks, optimizers))
-        smallest = _SMALLEST_OVERLAPPED_SHARE if bucketing.overlaps else _SMALLEST_SHARE
+        is_large = bytes_of(trainable) >= _SMALLEST_SHARE * group.size
         # Weights travel in full precision, so with compression they would be most of the bytes.
-        pays = bytes_of(trainable) >= smallest * group.size and not settings.compression
+        pays = is_large and bucketing.overlaps and not settings.compression
         shards = all(group.allgather(pays and not (unfit or has_hooks or is_watched)))
     if shards:
         return ShardedExchange(parameters, backend, stats, bucketing, optimizers)

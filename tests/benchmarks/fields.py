@@ -49,7 +49,7 @@ class Race:
         trial = [("ddp", {"megabytes": size, **options}) for size in BUCKET_MEGABYTES]
         self.run(dict.fromkeys(MODELS, trial), 1)
         best = {name: self.fastest(name, trial)[1] for name in MODELS}
-        self._speeds.clear()
+        self._speeds.clear()  # or the winner would keep its luck
         return {n: [("ddp", best[n]), ("zero", best[n]), ("horovod", options)] for n in MODELS}
 
     def show(self) -> None:

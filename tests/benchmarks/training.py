@@ -20,7 +20,7 @@ TURNS = (
 WORKER_COUNTS = (0, 1, 2)
 REPEATS = 3
 AGAINST_HDF5 = {"small": 7, "medium": 1.8, "wide": 1, "convolutional": 2}
-AGAINST_MEMORY = {"small": 3.5, "wide": 1}
+AGAINST_MEMORY = {"small": 3.5, "wide": 1, "convolutional, 10 epochs": 1}
 AGAINST_LIMIT = {"small": 0.75, "medium": 0.75}
 VARIANTS = {"your own module": {"own_module": True}, "mpi backend": {"backend": "mpi"}}
 
@@ -50,13 +50,14 @@ def run(folder: Path) -> list[Ratio]:
     write_data(folder)
     trial, results = defaultdict(list), defaultdict(list)
     pairs = [(peer, name) for name in WORKLOADS for peer in PEERS]
-    _race(folder, [(*pair, workers) for pair in pairs for workers in WORKER_COUNTS], trial)
+    short = [pair for pair in pairs if WORKLOADS[pair[1]].epochs == 2]  # the others take minutes
+    _race(folder, [(*pair, workers) for pair in short for workers in WORKER_COUNTS], trial)
 
     def figures(entry: tuple, kind: str = "speed", among: dict = results) -> list[float]:
         return [result[kind] for result in among[json.dumps(entry)]]
 
     reading = [
-        max(((*p, n) for n in WORKER_COUNTS), key=lambda e: figures(e, among=trial)) for p in pairs
+        max(((*p, n) for n in WORKER_COUNTS), key=lambda e: figures(e, among=trial)) for p in short
     ]
     holding = [(*pair, None) for pair in pairs]
     others = [(trainer, name, None) for name in WORKLOADS for trainer in ("hpctrain", "limit")]
@@ -69,27 +70,28 @@ def run(folder: Path) -> list[Ratio]:
             "" if entry in others else "in memory" if entry[2] is None else f"{entry[2]} workers"
         )
         speed, loss = median(figures(entry)), median(figures(entry, "loss"))
-        print(f"  {entry[1]:14}{entry[0]:11}{where:10}{speed:9,.0f} rows/s, loss {loss:.3f}")
+        print(f"  {entry[1]:26}{entry[0]:11}{where:10}{speed:9,.0f} rows/s, loss {loss:.3f}")
 
     ratios = []
     for name in WORKLOADS:
         ours = ("hpctrain", name, None)
         from_file, from_memory = (
-            max((e for e in entries if e[1] == name), key=lambda e: median(figures(e)))
-            for entries in (reading, holding)
+            max((e for e in some if e[1] == name), key=lambda e: median(figures(e)), default=None)
+            for some in (reading, holding)
         )
         for what, peer, targets in (
-            (f"{from_file[0]} reading HDF5", from_file, AGAINST_HDF5),
-            (f"{from_memory[0]} in memory", from_memory, AGAINST_MEMORY),
+            ("{} reading HDF5", from_file, AGAINST_HDF5),
+            ("{} in memory", from_memory, AGAINST_MEMORY),
             ("the limit", ("limit", name, None), AGAINST_LIMIT),
         ):
-            speeds = figures(ours), figures(peer)
-            ratios.append(
-                Ratio(f"{name}: against {what}", *speeds, "rows/s", at_least=targets.get(name))
-            )
-        losses = figures(ours, "loss"), figures(from_file, "loss")
+            if peer:
+                title, speeds = f"{name}: against {what.format(*peer)}", map(figures, (ours, peer))
+                ratios.append(Ratio(title, *speeds, "rows/s", at_least=targets.get(name)))
+        losses = figures(ours, "loss"), figures(from_file or from_memory, "loss")
         ratios.append(Ratio(f"{name}: final loss", *losses, "mse", at_most=1.25))
         for label, entry in zip(VARIANTS, variants, strict=True) if name == "small" else ():
             what = f"small, {label}: against {from_file[0]} reading HDF5"
             ratios.append(Ratio(what, figures(entry), figures(from_file), "rows/s"))
+            what = f"small, {label}: against {from_memory[0]} in memory"
+            ratios.append(Ratio(what, figures(entry), figures(from_memory), "rows/s"))
     return ratios

@@ -48,6 +48,7 @@ WORKLOADS = {
     "medium": Workload((64, 512, 512, 512, 8), 256, 12288),
     "wide": Workload((256, 2048, 2048, 2048, 8), 256, 2048),
     "convolutional": Workload((), 128, 2048),
+    "convolutional, 10 epochs": Workload((), 128, 2048, epochs=10),
 }
 
 

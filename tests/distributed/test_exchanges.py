@@ -48,7 +48,7 @@ def trained(model, data=(X, Y), **settings):
     settings = QUIET | ({} if "optimizer" in settings else {"lr": 0.01}) | settings
     DistributedTrainer(model, **settings).fit(data)
     assert {type(parameter) for parameter in model.parameters()} <= {nn.Parameter}
-    return flat(model)
+    return flat(model.cpu())
 
 
 def plain(model, batches=None, kind=torch.optim.Adam, **options):
@@ -279,3 +279,14 @@ def test_an_optimizer_that_cannot_be_sharded_is_refused():
     model = made(Layers)
     with pytest.raises(InputError, match="Adafactor is none"):
         trained(model, optimizer=torch.optim.Adafactor(model.parameters()), shard_optimizer=True)
+
+
+def on_gpus():
+    settings = {"device": "cuda", "backend": "mpi", "clip_grad": 0.3}  # MPI lets ranks share one
+    return [trained(made(Layers), **settings, **way) for way in WAYS.values()]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_every_way_on_gpus():
+    for weights in on_ranks(2, on_gpus)[0]:
+        assert_close(weights, plain(made(Layers), clip=0.3), 1e-9)

@@ -1,0 +1,24 @@
+"""The field models on two hosts with a link of 1 Gbit/s, beside the other trainers."""
+
+from pathlib import Path
+
+from tests.benchmarks.fields import MODELS, OURS, OURS_ON_MPI, Race
+from tests.benchmarks.measure import Ratio
+from tests.hosts import two_hosts
+
+REPEATS = 3
+COMPRESSED = ("hpctrain", {"compression": "float16"})
+OTHERS = [OURS_ON_MPI, ("hpctrain", {"shard_optimizer": False}), ("own_loop", {})]
+
+
+def run(folder: Path) -> list[Ratio]:
+    with two_hosts() as hosts:
+        hosts.control("rate", "1gbit")
+        race = Race(folder, hosts.python())
+        peers, halving = race.peers(), race.peers(half=True)
+        race.run({n: [OURS, COMPRESSED, *OTHERS, *peers[n], *halving[n]] for n in MODELS}, REPEATS)
+    race.show()
+    return [
+        *race.ratios("Two hosts", OURS, peers, each=1, mean=1.1),
+        *race.ratios("Two hosts, half precision", COMPRESSED, halving, each=1, mean=None),
+    ]
