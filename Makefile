@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 DEMO := runs/demo
 
-.PHONY: demo quick test bench lint horovod
+.PHONY: demo quick test test-oldest-torch test-mpich bench lint horovod
 
 demo: horovod
 	rm -rf $(DEMO)
@@ -22,6 +22,12 @@ test: horovod
 	.ci/system-packages slurm
 	.ci/system-packages browser
 	$(BIN)/python -m pytest
+
+test-oldest-torch:
+	.ci/supported oldest-torch
+
+test-mpich:
+	.ci/supported mpich $(TORCH)
 
 bench: horovod
 	$(BIN)/pip install --quiet $(TORCH) -e '.[bench]'

@@ -100,6 +100,14 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def has_own_step(optimizer: Optimizer) -> bool:
+    """Whether anyone but one of torch's schedulers has replaced this object's `step`."""
+    if (step := vars(optimizer).get("step")) is None:
+        return False
+    is_of_a_scheduler = getattr(step, "_wrapped_by_lr_sched", False)
+    return not (is_of_a_scheduler and step.__wrapped__ is type(optimizer).step)
+
+
 def past_subclasses() -> AbstractContextManager[object]:
     """Inside, no tensor's `__torch_function__` is called."""
     return torch._C.DisableTorchFunctionSubclass()

@@ -6,10 +6,10 @@
 #SBATCH --ntasks=2
 #SBATCH --cpus-per-task=1
 #SBATCH --time=01:00:00
-# Two minutes before the limit, the trial saves and requeues its own task.
-#SBATCH --signal=USR1@120
+# Before the time limit, the trial saves and requeues its own task.
 #SBATCH --requeue
 #SBATCH --open-mode=append
+export SLURM_EXPORT_ENV=ALL  # or after --export=NONE, srun would drop what is loaded below
 
 # Load your MPI module and activate the environment here, unless the submitting shell has.
 

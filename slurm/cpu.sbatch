@@ -10,12 +10,12 @@
 #SBATCH --cpus-per-task=1
 #SBATCH --time=04:00:00
 #
-# Two minutes before the time limit the ranks are warned. They save, the job requeues itself, and
-# the same command resumes. Without append, each restart would empty the log.
-#SBATCH --signal=USR1@120
+# Before the time limit, and after preemption or a stall, the job requeues itself, and the same
+# command resumes. Without append, each restart would empty the log.
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
+export SLURM_EXPORT_ENV=ALL  # or after --export=NONE, srun would drop what is loaded below
 
 # Load the MPI that Horovod was built with, and the Python environment, for example:
 #   module load openmpi

@@ -1,4 +1,4 @@
-"""A private SLURM of two hosts on this machine, whose ranks talk over TCP."""
+"""A private SLURM of several hosts on this machine, whose ranks talk over TCP."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.slurm import Slurm
 from tests.support import ROOT, unavailable
 
 _SCRIPT = ROOT / "tests" / "slurm-cluster"
@@ -18,9 +19,20 @@ _BETWEEN_HOSTS = {
 }
 
 
-class Hosts:
+class Hosts(Slurm):
+    """SLURM's commands run on the login host."""
+
     def __init__(self, folder):
+        super().__init__(folder)
         self.folder = folder
+
+    def run(self, *command, env=None, cwd=None):
+        return super().run(*self.on("login"), *command, env=env, cwd=cwd)
+
+    def on(self, host):
+        """The words that start a command there."""
+        settings = [f"{name}={value}" for name, value in _BETWEEN_HOSTS.items()]
+        return [_SCRIPT, "on", self.folder, host, "env", *settings]
 
     def control(self, verb, *words):
         command = [_SCRIPT, verb, self.folder, *words]
@@ -29,24 +41,35 @@ class Hosts:
 
     def python(self, ranks=2):
         """The words that start Python on that many ranks, spread over both hosts."""
-        settings = [f"{name}={value}" for name, value in _BETWEEN_HOSTS.items()]
-        srun = ["timeout", 900, "srun", "-N", 2, "-n", ranks]
-        return [_SCRIPT, "on", self.folder, "login", "env", *settings, *srun, sys.executable]
+        return [
+            *self.on("login"),
+            "timeout",
+            900,
+            "srun",
+            "-N",
+            2,
+            f"--ntasks-per-node={ranks // 2}",
+            sys.executable,
+        ]
+
+    def pids(self, host):
+        return [int(word) for word in self.control("pids", host).split()]
 
     def bytes_sent(self, host="n1"):
         return int(self.control("sent", host))
 
 
 @contextmanager
-def two_hosts():
+def cluster(nodes=2, configuration=""):
     if os.geteuid() or not all(map(shutil.which, ("slurmctld", "munged", "ip", "tc"))):
-        unavailable("two hosts need root, and the packages slurm-wlm, munge and iproute2")
+        unavailable("several hosts need root, and the packages slurm-wlm, munge and iproute2")
     if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
-        unavailable("two hosts need network namespaces, which cannot be made here")
+        unavailable("several hosts need network namespaces, which cannot be made here")
     with tempfile.TemporaryDirectory(prefix="hosts-") as folder:  # a socket's path must be short
         hosts = Hosts(Path(folder))
         try:
-            hosts.control("up")
+            (hosts.folder / "more.conf").write_text(configuration)
+            hosts.control("up", str(nodes))
             yield hosts
         finally:
             hosts.control("down")

@@ -46,7 +46,7 @@ class Slurm:
         pytest.fail(f"job {job_id} has not ended after {timeout} s: {states}")
 
     def _states(self, job_id):
-        table = self.run("squeue", "-h", "--array", "--states=all", "-o", "%i %T", "-j", job_id)
+        table = self.run("squeue", "-ah", "--array", "--states=all", "-o", "%i %T", "-j", job_id)
         return dict(line.split() for line in table.splitlines())
 
 

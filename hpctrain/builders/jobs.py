@@ -250,10 +250,14 @@ class JobBuilder:
                 raise InputError("max_time stops a run so that it can resume. Set out too.")
             deadline = (self.spec.started or time.monotonic()) + parse_duration(settings.max_time)
         if isinstance(settings.checkpoint_every, int):
-            return InterruptPolicy(deadline, save_steps=settings.checkpoint_every)
+            return InterruptPolicy(
+                self.runtime.pace, deadline, save_steps=settings.checkpoint_every
+            )
         if settings.out and self._group.rank == 0:
-            return InterruptPolicy(deadline, save_seconds=parse_duration(settings.checkpoint_every))
-        return InterruptPolicy(deadline)
+            return InterruptPolicy(
+                self.runtime.pace, deadline, save_seconds=parse_duration(settings.checkpoint_every)
+            )
+        return InterruptPolicy(self.runtime.pace, deadline)
 
 
 def _weights_on_root(source: str, group: Group) -> State | None:

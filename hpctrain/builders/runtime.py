@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from hpctrain.cluster.devices import choose_device
+from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.cores import count_threads
@@ -26,6 +27,7 @@ class Runtime:
     device: torch.device
     threads: int
     working: int
+    pace: Pace
     _backend_name: str
     _at_the_end: ExitStack
 
@@ -44,14 +46,12 @@ def running(settings: Settings, group: Group) -> Iterator[Runtime]:
     group.stall_folder = Path(settings.out or "")
     try:
         with ExitStack() as at_the_end, failing_together(group), borrowing_generators():
-            threads = count_threads(group, settings.threads)
-            if group.size == 1 and not settings.threads:
-                threads = threads_before  # torch's own choice, or the user's
+            threads = count_threads(group, settings.threads, threads_before)
             torch.set_num_threads(threads)
             device = group.run_on_all(lambda: choose_device(settings.device, group.local_rank))
             working = min(settings.parallel_processes or group.size, group.size)
-            yield Runtime(group, device, threads, working, settings.backend, at_the_end)
+            yield Runtime(group, device, threads, working, Pace(), settings.backend, at_the_end)
     finally:
         group.phase, group.stall_timeout = "the caller's own code", None
-        group.last_words = None
+        group.last_words = group.come_back = None
         torch.set_num_threads(threads_before)

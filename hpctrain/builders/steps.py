@@ -46,7 +46,7 @@ def build_stepper(
         _require_filterable(settings, task, only_filters=len(filters) == len(optimizers))
     followers = _followers(settings, task, [a for a in assigned if a.optimizer not in filters])
     parameters = [parameter for some in followers for parameter in some.parameters]
-    exchange = build_exchange(settings, parameters, optimizers, backend, is_watched)
+    exchange = build_exchange(settings, task.modules, parameters, optimizers, backend, is_watched)
     balance = Balance(backend, task, is_split=batching.working > 1 or batching.step_freq > 1)
 
     def seed(moment: Moment) -> None:

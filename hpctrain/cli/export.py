@@ -10,7 +10,7 @@ from hpctrain.settings.checking import overlaid
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--run", required=True, metavar="DIR", help="The run folder.")
-    add("--format", required=True, type=str.lower, choices=["torchscript", "onnx"])
+    add("--format", required=True, type=str.lower, choices=["torchscript", "onnx", "pt2"])
     add("--out", required=True, dest="file", type=Path, metavar="FILE", help="Where to write.")
     add(
         "--dtype",

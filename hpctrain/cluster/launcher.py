@@ -1,11 +1,19 @@
 """What the program that started this process says about the job. Nothing here starts MPI."""
 
 import os
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 # With these hidden, mpirun ignores the allocation around it and starts its ranks right here.
-JOB_VARIABLES = ("SLURM_", "PMI_", "PMIX_")
+# SLURM itself sets those of Hydra, which would have MPICH and Intel MPI call srun for a new job.
+JOB_VARIABLES = (
+    "SLURM_", "PMI_", "PMIX_", "PALS_", "ALPS_", "HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER",
+    "I_MPI_HYDRA_BOOTSTRAP",
+)  # fmt: skip
 
 # Makes Open MPI give up its core while it waits.
 YIELD = "OMPI_MCA_mpi_yield_when_idle"
@@ -33,6 +41,9 @@ _LAUNCHERS = (
     ("PMI_SIZE", "mpirun", "PMI_SIZE", "PMI_RANK"),
     ("MASTER_ADDR", "torchrun", "WORLD_SIZE", "RANK"),
 )
+# These tell a task its number, and leave the count to MPI.
+UNCOUNTED = {"PALS": "PALS_RANKID", "aprun": "ALPS_APP_PE", "mpiexec": "PMI_ID"}
+_SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
 
 
 class Launcher(NamedTuple):
@@ -42,10 +53,37 @@ class Launcher(NamedTuple):
 
 
 def find_launcher(env: Mapping[str, str] = os.environ) -> Launcher:
+    """For one of the `UNCOUNTED`, `tasks` is only as many as there must be."""
     for telltale, name, tasks, task in _LAUNCHERS:
+        if name == "torchrun" and task not in env:  # a script for DDP has left the others
+            continue
         if telltale in env and env.get(tasks, "").isdigit():
+            if name == "srun" and _is_typed_into_a_shell(env):
+                return Launcher("a shell", 1, 0)
             return Launcher(name, int(env[tasks]), int(env.get(task, 0)))
+    for name, task in UNCOUNTED.items():
+        if env.get(task, "").isdigit():
+            here = env.get("PALS_LOCAL_SIZE", "")
+            least = max(int(env[task]) + 1, int(here) if here.isdigit() else 1)
+            return Launcher(name, least, int(env[task]))
     return Launcher("none", 1, 0)
+
+
+def _is_typed_into_a_shell(env: Mapping[str, str]) -> bool:
+    """The shell of `srun --pty` keeps its step's variables, though the other tasks have ended.
+
+    An srun in that shell passes them on, but its task is this command, or a script that runs it.
+    """
+    pid = env.get("SLURM_TASK_PID", "")
+    if "SLURM_PTY_PORT" not in env or not pid.isdigit() or int(pid) == os.getpid():
+        return False
+    try:
+        (program, *words), ours = psutil.Process(int(pid)).cmdline(), sys.orig_argv
+    except (psutil.Error, ValueError):  # from within a container
+        return False
+    if Path(program).name.lstrip("-") in _SHELLS:
+        return all(word.startswith("-") for word in words)
+    return words[-1:] != ours[-1:]
 
 
 def offers_pmi() -> bool:
@@ -54,13 +92,14 @@ def offers_pmi() -> bool:
 
 
 def mismatch(launcher: Launcher, ranks: int) -> str:
+    count = f"at least {launcher.tasks}" if launcher.name in UNCOUNTED else launcher.tasks
     remedy = (
         "Pick a plugin that this MPI supports from `srun --mpi=list`, as in `srun --mpi=pmix`"
         if launcher.name == "srun"
-        else "This mpirun probably belongs to another MPI than mpi4py loads: load one MPI module"
+        else f"This {launcher.name} may belong to another MPI than mpi4py loads: load only one"
     )
     return (
-        f"{launcher.name} started {launcher.tasks} tasks, but MPI sees a world of size {ranks}, "
+        f"{launcher.name} started {count} tasks, but MPI sees a world of size {ranks}, "
         f"so the tasks would not train together. {remedy}."
     )
 
@@ -68,4 +107,5 @@ def mismatch(launcher: Launcher, ranks: int) -> str:
 def local_environment() -> dict[str, str]:
     """The environment for an mpirun whose ranks stay on this node. The user's values win."""
     outside_job = {k: v for k, v in os.environ.items() if not k.startswith(JOB_VARIABLES)}
-    return {**_ON_THIS_NODE, **outside_job}
+    cpus = {k: v for k, v in os.environ.items() if k == "SLURM_CPUS_ON_NODE"}  # for binding
+    return {**_ON_THIS_NODE, **outside_job, **cpus}

@@ -23,6 +23,9 @@ _waits: dict[int, Callable[[], None]] = {}  # by the id of each parameter that i
 
 
 class _Late(nn.Parameter):
+    def __new__(cls, *arguments: Any) -> Any:
+        return nn.Parameter(*arguments)  # a copy of a late one is not late
+
     @classmethod
     def __torch_function__(
         cls, function: Any, _: object, arguments: Sequence[object] = (), keywords: Any = None
@@ -97,10 +100,12 @@ class Arrivals:
         self._wants_to_watch = may_run_ahead and self._may_be_late is None and not has_compiled()
         late = self._may_be_late if self._may_be_late and self.runs_ahead else set()
         self._wait_until(self._missing - late)
-        # Should anything read one all the same, the loss will be NaN and not slightly wrong.
-        firsts = [self._parameters[n].detach().as_strided((), ()) for n in self._missing]
-        copy_each(firsts, [torch.tensor(math.nan)] * len(firsts))
-        self._mark(self._missing)
+        for number in self._missing:
+            parameter = self._parameters[number]
+            # Should anything read it all the same, the loss will be NaN and not slightly wrong.
+            parameter.detach().fill_(math.nan)
+            _waits[id(parameter)] = partial(self._wait_until, {number})
+            parameter.__class__ = _Late
 
     def begin_forward_pass(self) -> None:
         if self._wants_to_watch:
@@ -119,11 +124,6 @@ class Arrivals:
             self._watch.__exit__(None, None, None)
             self._watch = None
         self._wait_until(set(self._missing))
-
-    def _mark(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            _waits[id(self._parameters[number])] = partial(self._wait_until, {number})
-            self._parameters[number].__class__ = _Late
 
     def _wait_until(self, wanted: set[int]) -> None:
         with self._lock, outside_transforms(), past_subclasses(), torch.no_grad():

@@ -79,7 +79,7 @@ class BucketExchange(GradientExchange):
         name: str = "training",
     ) -> None:
         self._bucketing, self._name = bucketing, name
-        self._factor = 1.0
+        self._factor, self._traffic = 1.0, Traffic()
         self._pause = self._next_pause = 0
         super().__init__(parameters, backend, stats + 1)
         if bucketing.overlaps:
@@ -148,7 +148,7 @@ class BucketExchange(GradientExchange):
             self._readiness = Readiness(
                 parameters, self._buckets_of, len(self._buckets), self._on_gradient
             )
-        self._all_reduce, self._traffic = self._backend.all_reduce(buffer.tail), Traffic()
+        self._all_reduce = self._backend.all_reduce(buffer.tail)
         self.description = self._described()
         self._begin_round()
 

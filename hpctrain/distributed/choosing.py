@@ -2,6 +2,8 @@
 
 import importlib.util
 
+import torch
+
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import HorovodBackend
@@ -18,7 +20,9 @@ def start_backend(name: str, group: Group) -> Backend:
         raise InputError(f"There is no backend {name!r}. {near_choices(name, ['auto', *BACKENDS])}")
     has_mpi = group.size == 1 or group.comm is not None
     installed = importlib.util.find_spec("horovod") is not None
-    if name == "auto" and has_mpi:
+    # Horovod is built for NVIDIA's GPUs or for none, and torch reaches AMD's through RCCL.
+    on_amd_gpus = bool(torch.version.hip) and torch.cuda.is_available()
+    if name == "auto" and has_mpi and not on_amd_gpus:
         name = "horovod" if installed and not group.borrowed else "mpi"
     elif name == "auto":
         name = "torch"

@@ -2,9 +2,12 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 
 import psutil
 
+from hpctrain.cluster import slurm
+from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed.group import Group
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
@@ -14,18 +17,40 @@ def bind(group: Group) -> None:
     """Give ranks that the launcher left on the same cores their own, if those divide evenly."""
     cores = _allowed()
     unbound = all(theirs == cores for theirs in group.allgather_on_node(cores))
-    if unbound and len(cores) % group.local_size == 0 and hasattr(os, "sched_setaffinity"):
+    # Where nothing confines the job to its CPUs, it cannot know which ones other jobs use.
+    is_confined = len(cores) <= (slurm.cpus_on_node() or len(cores))
+    if (
+        unbound
+        and is_confined
+        and len(cores) % group.local_size == 0
+        and hasattr(os, "sched_setaffinity")
+    ):
         each = len(cores) // group.local_size
         os.sched_setaffinity(0, cores[group.local_rank * each :][:each])
 
 
-def count_threads(group: Group, asked: int | None = None) -> int:
-    """How many threads this rank computes with. A user's own number wins. Collective."""
+def count_threads(group: Group, asked: int | None, present: int) -> int:
+    """How many threads this rank computes with. A user's own number wins. Collective.
+
+    One rank alone keeps the `present` number, which is torch's choice or the user's.
+    """
     fair = fair_share(group.allgather_on_node(_allowed()), group.local_rank)
     physical = psutil.cpu_count(logical=False) or fair
     given = (os.environ.get(name, "").split(",")[0] for name in _THREAD_VARIABLES)
     from_variable = next((int(value) for value in given if value.isdigit()), None)
-    return asked or from_variable or max(1, min(fair, physical // group.local_size))
+    if asked or from_variable:
+        return asked or (present if group.size == 1 else from_variable or present)
+    usual = present if group.size == 1 else min(fair, physical // group.local_size)
+    return max(1, min([usual, *_allocated(group)]))
+
+
+def _allocated(group: Group) -> Iterator[int]:
+    """SLURM's bounds on this rank's CPUs."""
+    if on_node := slurm.cpus_on_node():
+        yield on_node // group.local_size
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    if per_task.isdecimal() and find_launcher().name == "srun":
+        yield int(per_task)
 
 
 def fair_share(cores_of_ranks: list[list[int]], rank: int) -> int:

@@ -3,7 +3,7 @@
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import NamedTuple, NoReturn
@@ -72,11 +72,24 @@ def reason_for(error: BaseException) -> str:
 
 
 def abort(group: Group, verdict: Verdict) -> NoReturn:
+    _last_words(group, verdict)
+    group.abort(verdict.status)
+
+
+def abort_for_silence(group: Group, reason: str, hosts: Sequence[str] | None) -> NoReturn:
+    """The fault is the machine's, so the job may come back. None means that no file is touched."""
+    _last_words(group, Verdict(1, reason, ""))
+    if group.come_back:
+        with suppress(Exception):
+            group.come_back(hosts)
+    group.abort(1)
+
+
+def _last_words(group: Group, verdict: Verdict) -> None:
     _print(verdict)
     if group.last_words:
         with suppress(Exception):
             group.last_words(verdict.reason)
-    group.abort(verdict.status)
 
 
 def guard_uncaught_errors(group: Group) -> None:

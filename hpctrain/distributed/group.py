@@ -26,6 +26,7 @@ class Group:
         stall_timeout: Seconds after which the watchdog gives up on a collective, or None.
         stall_folder: A folder that all ranks see, for the watchdog's markers.
         last_words: Called with the reason before this rank aborts the job.
+        come_back: Called after that if a rank went silent, with the hosts of those that did.
     """
 
     rank = local_rank = 0
@@ -39,6 +40,7 @@ class Group:
         self.stall_timeout: float | None = None
         self.stall_folder = Path()
         self.last_words: Callable[[str], None] | None = None
+        self.come_back: Callable[[Sequence[str] | None], None] | None = None
 
     @property
     def spans_nodes(self) -> bool:

@@ -1,7 +1,8 @@
 """Overlap in a loop of the user's, which tells nothing of its backward passes beforehand."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -11,10 +12,11 @@ from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.buckets import BucketExchange, Bucketing
 from hpctrain.distributed.exchange import Number
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.routes import Traffic
 
 
 class GuessingExchange(BucketExchange):
-    """Takes each step to be like the last: in its backward passes, and in its count.
+    """Takes each step to be like those before: in its backward passes, and in its count.
 
     A wrong guess costs a second exchange, and never changes the result.
     """
@@ -22,8 +24,13 @@ class GuessingExchange(BucketExchange):
     def __init__(
         self, parameters: Sequence[Tensor], backend: Backend, stats: int, bucketing: Bucketing
     ) -> None:
-        name = f"optimizer {next(_numbers(backend.group))}"
-        super().__init__(parameters, backend, stats, bucketing, name)
+        # Channels hold sockets and threads, so those of an exchange that is gone are used again.
+        self._siblings = siblings = _exchanges(backend.group)
+        busy = {n for n, (owner, traffic) in siblings.items() if owner() or not traffic.is_idle()}
+        taken = set().union(*backend.group.allgather(busy))
+        number = next(number for number in itertools.count() if number not in taken)
+        super().__init__(parameters, backend, stats, bucketing, f"optimizer {number}")
+        siblings[number] = weakref.ref(self), self._traffic
         self.before_backward(is_last=True)
 
     def admit_unfrozen(self) -> None:
@@ -39,6 +46,11 @@ class GuessingExchange(BucketExchange):
         numbers = super().finish(stats, also)
         self.before_backward(is_last=True)
         return numbers
+
+    def _on_gradient(self) -> None:
+        """NCCL needs one order over all exchanges, which a rank without rows would not keep."""
+        if self._buffer.values.is_cpu or sum(bool(o()) for o, _ in self._siblings.values()) == 1:
+            super()._on_gradient()
 
     def _send_next(self, is_early: bool = False) -> None:
         for number in self._members[self._order[self._sent]]:
@@ -70,5 +82,6 @@ class GuessingExchange(BucketExchange):
 
 
 @cache
-def _numbers(group: Group) -> Iterator[int]:
-    return itertools.count()
+def _exchanges(group: Group) -> dict[int, tuple["weakref.ref[GuessingExchange]", Traffic]]:
+    """By the number of their channels."""
+    return {}

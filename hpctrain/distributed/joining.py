@@ -6,7 +6,14 @@ import time
 from functools import cache
 from typing import Any, NoReturn
 
-from hpctrain.cluster.launcher import YIELD, Launcher, find_launcher, mismatch, offers_pmi
+from hpctrain.cluster.launcher import (
+    UNCOUNTED,
+    YIELD,
+    Launcher,
+    find_launcher,
+    mismatch,
+    offers_pmi,
+)
 from hpctrain.distributed import cores, failure, watchdog
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
@@ -48,7 +55,10 @@ def _launched() -> Group:
 
         return _guarded(TorchGroup())
     if not host_has_mpi:
-        if launcher.tasks == 1 and (launcher.name != "none" or "PMIX_RANK" not in os.environ):
+        may_be_more = launcher.name in UNCOUNTED or (
+            launcher.name == "none" and "PMIX_RANK" in os.environ
+        )
+        if launcher.tasks == 1 and not may_be_more:
             return Group()
         if launcher.name == "srun" and not offers_pmi():
             _refuse(launcher, mismatch(launcher, 1))  # Open MPI would crash on starting
@@ -87,8 +97,11 @@ def _guarded(group: Group) -> Group:
 
 
 def _refuse(launcher: Launcher, message: str) -> NoReturn:
-    """The tasks cannot talk, so the first one speaks and the others give it time to."""
-    if launcher.task == 0:
+    """The tasks cannot talk, so the first one speaks and the others give it time to.
+
+    Without a count, task 0 may not know that there are others, so task 1 speaks too.
+    """
+    if launcher.task == (1 if launcher.name in UNCOUNTED and launcher.task else 0):
         raise InputError(message)
     time.sleep(2)
     raise SystemExit(2)

@@ -2,11 +2,14 @@
 
 import math
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+
+_STEPS_REMEMBERED = 32
 
 
 class Readiness:
@@ -33,6 +36,7 @@ class Readiness:
         self._parameters, self._buckets_of = parameters, buckets_of
         self._on_gradient = weakref.WeakMethod(on_gradient)
         self._counts, self._most = [0] * buckets, [0] * buckets
+        self._recent: deque[list[int]] = deque(maxlen=_STEPS_REMEMBERED)
         self._latest: dict[int, None] = {}  # the buckets, by their last gradient
         self._nodes: list[object] = [None] * len(parameters)
         self.attach()
@@ -54,7 +58,9 @@ class Readiness:
         return [*self._latest, *unused] if self._latest else None
 
     def end_step(self) -> None:
-        self._most = list(map(max, self._most, self._counts))
+        if any(self._counts):
+            self._recent.append(self._counts)
+            self._most = list(map(max, zip(*self._recent, strict=True)))
         self._counts, self._latest = [0] * len(self._counts), {}
 
     def count(self, parameter: int) -> None:

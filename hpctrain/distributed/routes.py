@@ -80,6 +80,9 @@ class Traffic:
     def __init__(self) -> None:
         self._legs: list[deque[tuple[Transfer, Iterator[Transfer]]]] = [deque(), deque(), deque()]
 
+    def is_idle(self) -> bool:
+        return not any(self._legs)
+
     def start(self, route: Route) -> None:
         transfers = route()
         self._legs[0].append((next(transfers), transfers))

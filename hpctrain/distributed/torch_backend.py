@@ -66,7 +66,9 @@ def _process_group(group: Group, name: str, on_gpus: bool) -> Any:
         address = ("127.0.0.1" if one_node else socket.gethostname(), server.getsockname()[1])
     host, port = group.bcast(address)
     descriptor = server.detach() if group.rank == 0 else None
-    store = dist.TCPStore(host, port, group.size, group.rank == 0, master_listen_fd=descriptor)
+    # Before torch 2.8, a store with libuv takes no socket of ours.
+    options: dict[str, Any] = {"master_listen_fd": descriptor, "use_libuv": False}
+    store = dist.TCPStore(host, port, group.size, group.rank == 0, **options)
     if on_gpus:
         return dist.ProcessGroupNCCL(store, group.rank, group.size, nccl_options(NO_TIMEOUT))
     return dist.ProcessGroupGloo(store, group.rank, group.size, NO_TIMEOUT)

@@ -13,12 +13,13 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from hpctrain.distributed.failure import Verdict, abort
+from hpctrain.cluster import slurm
+from hpctrain.distributed.failure import Verdict, abort, abort_for_silence
 from hpctrain.distributed.group import Group
 from hpctrain.errors import listing
 
 _TICK_SECONDS = 0.25
-_TIME_TO_REPORT = 10.0
+_TIME_TO_REPORT, _TIME_TO_REQUEUE = 10.0, 90.0
 
 
 def start(group: Group) -> None:
@@ -48,10 +49,17 @@ def _watch(group: Group, folder_name: str, hosts: list[str]) -> None:
             # The file system may be what hangs, so this thread does not touch it.
             arguments = (group, group.stall_folder / folder_name, hosts, wait_ended)
             threading.Thread(target=_mark_then_name, args=arguments, daemon=True).start()
-        if ticks * _TICK_SECONDS >= group.stall_timeout + _TIME_TO_REPORT:
+        if ticks * _TICK_SECONDS >= group.stall_timeout + _patience(group):
             group.last_words = None
             reason = f"rank {group.rank} has waited past stall_timeout {_where(group)}."
-            abort(group, Verdict(1, reason, ""))
+            abort_for_silence(group, reason, None)
+
+
+def _patience(group: Group) -> float:
+    """How long a rank waits for another to report. SLURM may be slow, and is not asked by all."""
+    if not (group.come_back and slurm.own_id()):
+        return _TIME_TO_REPORT
+    return _TIME_TO_REQUEUE * (1 if group.rank in (0, group.size - 1) else 2)
 
 
 def _mark_then_name(group: Group, folder: Path, hosts: list[str], ended: threading.Event) -> None:
@@ -66,14 +74,18 @@ def _mark_then_name(group: Group, folder: Path, hosts: list[str], ended: threadi
         places = {int(path.name): path.read_text() for path in folder.iterdir()}
         if min(places, default=None) == group.rank:
             shutil.rmtree(folder, ignore_errors=True)
-            abort(group, Verdict(1, _explanation(places, hosts, timeout), ""))
+            silent = sorted({host for rank, host in enumerate(hosts) if rank not in places})
+            abort_for_silence(group, _explanation(places, hosts, timeout), silent)
 
 
 def _explanation(places: dict[int, str], hosts: list[str], timeout: float) -> str:
     silent = [f"rank {rank} on {host}" for rank, host in enumerate(hosts) if rank not in places]
-    waiting = "; ".join(f"{n} {place}" for place, n in Counter(places.values()).most_common(3))
+    waiting = "; ".join(
+        f"{count} {'rank waits' if count == 1 else 'ranks wait'} {place}"
+        for place, count in Counter(places.values()).most_common(3)
+    )
     cause = f"{listing(silent)} stopped answering" if silent else "the ranks wait for each other"
-    return f"{cause} for {timeout:g} s (stall_timeout). Ranks that wait: {waiting}."
+    return f"{cause} for {timeout:g} s (stall_timeout). {waiting}."
 
 
 def _where(group: Group) -> str:

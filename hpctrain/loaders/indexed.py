@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -173,6 +174,8 @@ class DatasetLoader(IndexedLoader):
             num_workers=self.batching.workers,
             collate_fn=list,
             worker_init_fn=signals.ignore,
+            # Python 3.14's default would pickle the data set, and run the user's script again.
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
         )
         return iter(workers)
 

@@ -141,10 +141,11 @@ class FusedAdam(LeanOptimizer):
         )
 
 
+def lie_alike(first: Tensor, second: Tensor) -> bool:
+    """Whether the memory of both holds their elements in one order."""
+    return first.stride() == second.stride() or (first.is_contiguous() and second.is_contiguous())
+
+
 def _laid_out_like(gradient: Tensor, values: Tensor) -> Tensor:
     """The kernel walks through all its operands' memory in one order, whatever their strides."""
-    if values.stride() == gradient.stride() or (
-        values.is_contiguous() and gradient.is_contiguous()
-    ):
-        return values
-    return torch.empty_like(gradient).copy_(values)
+    return values if lie_alike(values, gradient) else torch.empty_like(gradient).copy_(values)

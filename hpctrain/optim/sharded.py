@@ -33,8 +33,9 @@ class ShardedExchange(BucketExchange):
         stats: int,
         bucketing: Bucketing,
         optimizers: Sequence[Optimizer],
+        may_run_ahead: bool,
     ) -> None:
-        self._optimizers = optimizers
+        self._optimizers, self._may_run_ahead = optimizers, may_run_ahead and bucketing.overlaps
         self._shares: Shares | None = None
         self._coming: deque[tuple[int, Transfer]] = deque()
         self._has_gradients = True
@@ -74,7 +75,7 @@ class ShardedExchange(BucketExchange):
         self._has_gradients = False
         self._lacking = [len(buckets) for buckets in self._buckets_of]
         numbers = [number for number, buckets in enumerate(self._buckets_of) if buckets]
-        self._arrivals.expect(numbers, self._bucketing.overlaps)
+        self._arrivals.expect(numbers, self._may_run_ahead)
 
     def settle(self) -> None:
         self._arrivals.settle()

@@ -1,8 +1,9 @@
 """Optimizers that step, and keep the state of, only this rank's pieces of the parameters."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from hpctrain.data.sizing import in_lists
 from hpctrain.distributed.buffer import GradientBuffer
 from hpctrain.distributed.exchange import take_factor
 from hpctrain.distributed.group import Group
-from hpctrain.optim.averaged import FusedAdam, parameters_of
+from hpctrain.errors import InputError
+from hpctrain.optim.averaged import FusedAdam, lie_alike, parameters_of
 
 State = dict[str, Any]
 
@@ -23,6 +25,10 @@ ELEMENTWISE = (
     FusedAdam, optim.Adam, optim.AdamW, optim.SGD, optim.RMSprop, optim.Adagrad, optim.Adadelta,
     optim.Adamax, optim.NAdam, optim.RAdam, optim.Rprop, optim.ASGD,
 )  # fmt: skip
+SHARED_MEMORY = (
+    "shard_optimizer cannot update two parameters that share their memory. Tie weights by using "
+    "one parameter twice, or set shard_optimizer to false."
+)
 _GATHERED_AT_ONCE = 16  # parameters
 
 
@@ -34,6 +40,13 @@ class _Piece(NamedTuple):
     part: slice
     values: Tensor  # what the optimizer takes for a parameter
     gradient: Tensor
+
+
+class _Part(NamedTuple):
+    """The state of a piece as it travels, and which of its entries belong on the device."""
+
+    state: State
+    on_device: set[str]
 
 
 class Shares:
@@ -125,17 +138,15 @@ class Shares:
 
     def _follow_parameters(self) -> None:
         """Someone may have pointed a parameter to other memory."""
-        for parameter, alias in self._aliases.items():
-            view = self._view_of(parameter)
-            is_alike = alias.stride() == view.stride() or (
-                alias.is_contiguous() and view.is_contiguous()
-            )
-            if is_alike and parameter.is_set_to(alias):
-                continue
-            self._aliases[parameter] = parameter.detach()
-            # A copy will do, as all of the parameter is filled from the buffer afterwards.
-            copy = torch.empty_like(view, dtype=parameter.dtype).copy_(parameter.detach())
-            values = parameter.detach() if parameter.stride() == view.stride() else copy
+        moved = [p for p, alias in self._aliases.items() if not p.is_set_to(alias)]
+        if moved and share_memory(self._numbers):
+            raise InputError(SHARED_MEMORY)
+        for parameter in moved:
+            values, view = parameter.detach(), self._view_of(parameter)
+            if lie_alike(values, view):
+                self._aliases[parameter] = values
+            else:  # A copy for each step will do, as the parameter is filled from the buffer.
+                values = torch.empty_like(view, dtype=parameter.dtype).copy_(values)
             for piece in self._pieces[parameter]:
                 piece.values.data = _in_memory_order(values)[piece.part]
 
@@ -162,6 +173,14 @@ class Shares:
         return self._buffer.views[self._numbers[parameter]]
 
 
+def share_memory(parameters: Iterable[Tensor]) -> bool:
+    """Whether two of them overlap, so that each one's update would also change the other."""
+    spans = sorted(
+        (p.data_ptr(), p.data_ptr() + p.nbytes) for p in parameters if p.numel() and not p.is_sparse
+    )
+    return any(start < stop for (_, stop), (start, _) in pairwise(spans))
+
+
 def _in_memory_order(dense: Tensor) -> Tensor:
     return dense.as_strided((dense.numel(),), (1,))
 
@@ -171,8 +190,10 @@ def _is_count(key: str, value: object) -> bool:
     return not isinstance(value, Tensor) or key in ("step", "mu_product", "eta", "mu")
 
 
-def _on_host(state: State) -> State:
-    return {k: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for k, v in state.items()}
+def _on_host(state: State) -> _Part:
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    copies = {key: value.to("cpu", copy=True) for key, value in tensors.items()}
+    return _Part(state | copies, {key for key, value in tensors.items() if not value.is_cpu})
 
 
 def _cut(whole: State, like: Tensor, part: slice) -> State:
@@ -186,11 +207,11 @@ def _cut(whole: State, like: Tensor, part: slice) -> State:
     return {key: cut(key, value) for key, value in whole.items()}
 
 
-def _joined(parts: Sequence[State], like: Tensor, to_device: bool) -> State:
+def _joined(parts: Sequence[_Part], like: Tensor, to_device: bool) -> State:
     def joined(key: str, value: Any) -> Any:
-        if _is_count(key, value):
-            return value
-        values = torch.cat([part[key] for part in parts]).as_strided(like.shape, like.stride())
-        return values.to(like.device) if to_device else values
+        if not _is_count(key, value):
+            value = torch.cat([part.state[key] for part in parts])
+            value = value.as_strided(like.shape, like.stride())
+        return value.to(like.device) if to_device and key in parts[0].on_device else value
 
-    return {key: joined(key, value) for key, value in parts[0].items()}
+    return {key: joined(key, value) for key, value in parts[0].state.items()}

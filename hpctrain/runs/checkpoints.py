@@ -1,8 +1,9 @@
 """A folder of checkpoints, of which any that has its name is whole."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from time import monotonic
 
 from hpctrain import atomic
 from hpctrain.data.sources.paths import natural_key
@@ -11,17 +12,24 @@ from hpctrain.distributed.group import Group
 from hpctrain.log import logger
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving
+from hpctrain.runs.snapshots import Snapshots
 
 FORMAT = 2
 
 
 class Checkpoints:
-    """The newest `keep` stay."""
+    """The newest `keep` stay.
+
+    Attributes:
+        seconds: From the start of the latest save until it was safe on the disk.
+    """
 
     def __init__(self, folder: Path, keep: int = 1) -> None:
         self._folder, self._keep = folder, keep
         self._publisher = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
+        self._snapshots = Snapshots()
+        self.seconds: float | None = None
 
     def paths(self) -> list[Path]:
         """The newest first."""
@@ -39,20 +47,20 @@ class Checkpoints:
                     path.replace(path.with_suffix(".damaged"))
         return None
 
-    def save(self, step: int, state: Mapping[str, object], check: Callable[[], None]) -> None:
-        """Write now, and sync in the background. `check` may still forbid publishing."""
+    def save(self, step: int, state: State, check: Callable[[], None], wait: bool) -> None:
+        """Without `wait`, a copy is written in the background, or if none fits only synced there.
+
+        `check` may still forbid publishing.
+        """
         self.wait()
-        self._folder.mkdir(exist_ok=True)
-        for leftover in self._folder.glob(".*.partial"):
-            leftover.unlink()
-        target = self._folder / f"step-{step:09}.pt"
-        partial = atomic.partial_name(target)
-        try:
-            saving.write({"format": FORMAT, **state}, partial)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            raise
-        self._pending = self._publisher.submit(self._publish, partial, target, check)
+        target, started = self._folder / f"step-{step:09}.pt", monotonic()
+        state = {"format": FORMAT, **state}
+        copy = None if wait else self._snapshots.take(state)
+        if copy is None:
+            self._write(state, target)
+        self._pending = self._publisher.submit(self._publish, copy, target, check, started)
+        if wait:
+            self.wait()
 
     def wait(self) -> None:
         """Until the latest checkpoint is safe on the disk. Raises what kept it from that."""
@@ -60,12 +68,28 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _publish(self, partial: Path, target: Path, check: Callable[[], None]) -> None:
+    def _write(self, state: object, target: Path) -> None:
+        self._folder.mkdir(exist_ok=True)
+        for leftover in self._folder.glob(".*.partial"):
+            leftover.unlink()
+        self._partial = atomic.partial_name(target)
+        try:
+            saving.write(state, self._partial)
+        except BaseException:
+            self._partial.unlink(missing_ok=True)
+            raise
+
+    def _publish(
+        self, unwritten: object, target: Path, check: Callable[[], None], started: float
+    ) -> None:
+        if unwritten is not None:
+            self._write(unwritten, target)
         try:
             check()
-            atomic.publish(partial, target)
+            atomic.publish(self._partial, target)
         finally:
-            partial.unlink(missing_ok=True)
+            self._partial.unlink(missing_ok=True)
+        self.seconds = monotonic() - started
         for old in [path for path in self.paths() if path != target][self._keep - 1 :]:
             old.unlink()
 

@@ -81,11 +81,8 @@ class Lease:
 
     def _require_free(self, path: Path) -> None:
         owner = _read(path)
-        job = owner.get("job")
-        if job and job == slurm.this_job():
-            return
-        alive = _is_alive(owner)
-        if alive is False or (alive is None and job and slurm.has_ended(job)):
+        job, alive = owner.get("job"), _is_alive(owner)
+        if alive is False or (_is_of_this_cluster(owner) and _has_given_way(owner)):
             return
         # The file server's clock stamps both files, so the nodes' clocks need not agree.
         probe = self._folder / f".clock-{uuid.uuid4().hex}"
@@ -108,11 +105,27 @@ def is_in_use(folder: Path, live_jobs: dict[str, str] | None = None) -> bool:
     owner = _read(leases[-1])
     if (alive := _is_alive(owner)) is not None:
         return alive
-    if owner.get("job") and live_jobs is not None:
+    if live_jobs is not None and _is_mine(owner) and _is_of_this_cluster(owner):
         return live_jobs.get(owner["job"], "PENDING") != "PENDING"
     with suppress(FileNotFoundError):
         return time.time() - leases[-1].stat().st_mtime < EXPIRY_SECONDS
     return False
+
+
+def _is_of_this_cluster(owner: dict[str, Any]) -> bool:
+    cluster = owner.get("cluster")
+    return bool(owner.get("job")) and (not cluster or cluster == slurm.cluster_name())
+
+
+def _is_mine(owner: dict[str, Any]) -> bool:
+    return owner.get("user") in (None, os.getuid())
+
+
+def _has_given_way(owner: dict[str, Any]) -> bool:
+    """Another step of the same job may be alive, so that takes a restart as proof."""
+    if owner["job"] == slurm.this_job():
+        return slurm.restarts() > owner.get("restarts", 0)
+    return slurm.has_ended(owner["job"], _is_mine(owner))
 
 
 def _leases(folder: Path) -> list[Path]:
@@ -136,7 +149,10 @@ def _this_process() -> dict[str, object]:
         "namespace": _pid_namespace(),
         "pid": os.getpid(),
         "started": psutil.Process().create_time(),
+        "user": os.getuid(),
         "job": slurm.this_job(),
+        "restarts": slurm.restarts(),
+        "cluster": os.environ.get("SLURM_CLUSTER_NAME"),
     }
 
 

@@ -5,7 +5,7 @@ import pickle
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -76,20 +76,22 @@ def read(path: Path, newest_format: int, mapped: bool = False) -> dict[str, Any]
     return _restored(state)
 
 
-def storable(value: object) -> object:
-    """The same value in the types that `weights_only` loads."""
+def storable(
+    value: object, keep: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
+) -> object:
+    """The same value in the types that `weights_only` loads, with what `keep` makes of tensors."""
     if isinstance(value, np.ndarray):
-        return {_ARRAY: torch.from_numpy(value)}
+        return {_ARRAY: keep(torch.from_numpy(value))}
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, torch.Tensor):
-        return value.detach()
+        return keep(value)
     if isinstance(value, Counter | bool | int | float | complex | str | bytes | torch.dtype | None):
         return value
     if isinstance(value, Mapping):
-        return {storable(key): storable(item) for key, item in value.items()}
+        return {storable(key): storable(item, keep) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [storable(item) for item in value]
+        items = [storable(item, keep) for item in value]
         return items if isinstance(value, list) else tuple(items)
     raise InputError(
         f"The state of the model, optimizer or scheduler holds a {type(value).__name__}, which "

@@ -3,18 +3,16 @@
 import json
 import os
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
 
 from hpctrain import atomic
-from hpctrain.cluster import slurm
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.errors import InputError, RunError, listing
 from hpctrain.log import logger
 from hpctrain.models.scaled import State
-from hpctrain.runs import model_file, saving
+from hpctrain.runs import attempts, model_file, saving
 from hpctrain.runs.checkpoints import Checkpoints
 from hpctrain.runs.folder import (
     DOUBTFUL,
@@ -25,7 +23,7 @@ from hpctrain.runs.folder import (
     strict,
     write_json,
 )
-from hpctrain.runs.lease import Claim, Lease
+from hpctrain.runs.lease import Lease
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.train.job import Job, Observer
@@ -89,15 +87,8 @@ class RunWriter(Observer):
         return found
 
     def begin(self, facts: State, history: list[Record], step: int) -> None:
-        attempt = {
-            "started": datetime.now(UTC).isoformat(timespec="seconds"),
-            "job": slurm.this_job(),
-            "ranks": facts.get("ranks"),
-            "from_step": step,
-            "ended": None,
-        }
-        attempts = [*self.summary.get("attempts", []), attempt]
-        self.summary = {"status": "running", **facts, "attempts": attempts}
+        earlier_and_this = attempts.with_new_attempt(self.summary, facts.get("ranks"), step)
+        self.summary = {"status": "running", **facts, "attempts": earlier_and_this}
         try:
             self.folder.remove_leftovers()
             write_json(self.folder.identity, {"identity": self._identity})
@@ -128,12 +119,10 @@ class RunWriter(Observer):
                 f"The weights are not finite after step {job.progress.step}, and are not saved. "
                 "Lower lr, or set clip_grad."
             )
+        self._finish_last_save()
         self.summary |= summary
         try:
-            self._finish_last_save()
-            self._checkpoints.save(job.progress.step, state, self._before_publishing)
-            if wait:
-                self._checkpoints.wait()
+            self._checkpoints.save(job.progress.step, state, self._before_publishing, wait)
             if self._metrics_failed:
                 self.folder.write_metrics(job.progress.history)
                 self._metrics_failed = False
@@ -157,28 +146,34 @@ class RunWriter(Observer):
                 "command again."
             ) from None
 
-    def may_requeue(self) -> bool:
-        job = slurm.this_job()
-        done = sum(a["ended"] == "requeued" and a["job"] == job for a in self.summary["attempts"])
-        if job and done >= self._settings.max_requeues:
-            logger.warning(
-                f"The job has used its {done} requeues (max_requeues). Submit it again to go on."
-            )
-        return bool(job) and done < self._settings.max_requeues
-
-    def end(self, status: str, summary: State, ended: str | None = None) -> None:
+    def end(self, status: str, summary: State, requeues: bool = False) -> None:
         """Write the last summary, if the folder is still this job's, and let the folder go."""
         try:
             self._finish_last_save()
             if self._has_begun and self._lease.is_held():
                 self.summary |= {"status": status, **summary}
-                self.summary["attempts"][-1]["ended"] = ended or status
-                write_json(self.folder.summary, self.summary)
+                cause = {"error": summary["error"]} if "error" in summary else {}
+                self.summary["attempts"][-1] |= {"ended": status, **cause}
+                self._write_last_summary()
+                if requeues:
+                    most = self._settings.max_requeues
+                    attempts.requeue(self.summary, self._write_last_summary, most)
         except (OSError, RunError) as error:
             logger.warning(f"Cannot write {self.folder.summary}: {error}")
         finally:
             self._has_begun = False
             self._lease.release()
+
+    @property
+    def save_seconds(self) -> float | None:
+        """What the latest whole checkpoint has taken."""
+        return self._checkpoints.seconds
+
+    def _write_last_summary(self) -> None:
+        try:
+            write_json(self.folder.summary, self.summary)
+        except OSError as error:
+            logger.warning(f"Cannot write {self.folder.summary}: {error}")
 
     def _before_publishing(self) -> None:
         self._lease.require_held()
@@ -269,10 +264,3 @@ def _is_finite(weights: State) -> bool:
     """Buffers such as attention masks may hold infinity on purpose, but never NaN."""
     tensors = (w for w in weights.values() if isinstance(w, torch.Tensor) and w.is_floating_point())
     return all(w.sum().isfinite() or not (w.isnan() | w.isposinf()).any() for w in tensors)
-
-
-def note_failure(folder: RunFolder, claim: Claim, reason: str) -> None:
-    """For a rank that is about to abort the job, whichever it is."""
-    if claim.is_held() and (summary := read_json(folder.summary)).get("status") == "running":
-        summary["attempts"][-1]["ended"] = "failed"
-        write_json(folder.summary, summary | {"status": "failed", "error": reason})

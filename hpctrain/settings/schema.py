@@ -162,7 +162,9 @@ class Settings(BaseModel):
     keep_checkpoints: Count = _free(3, "How many of the newest checkpoints stay.")
     max_time: Duration | None = _free(None, "Save and stop after this time, and requeue the job.")
     max_requeues: Natural = _free(10, "How often a job may requeue itself.")
-    stall_timeout: Duration = _free("30m", "End the job when a rank is silent for this long.")
+    stall_timeout: Duration = _free(
+        "30m", "Requeue or end the job when a rank is silent this long."
+    )
     print_loss: bool = _free(True, "Print epoch lines.")
     print_epoch_loss: Natural = _free(1, "Print epoch 1 and every k-th.")
     show_progress: bool = _free(False, "A bar on a terminal, and the time left in a log file.")

@@ -14,7 +14,7 @@ from hpctrain.errors import InputError, Interrupted, file_errors
 from hpctrain.log import logger
 from hpctrain.report.page import as_text
 from hpctrain.runs.folder import read_json
-from hpctrain.runs.lease import Lease, is_in_use
+from hpctrain.runs.lease import Lease
 from hpctrain.settings.idle import warn_of_other_ranks
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
@@ -31,7 +31,8 @@ def trials_left(sweep: Sweep) -> list[int]:
 def array_task() -> int | None:
     """The number of this task in its SLURM array, if it is one."""
     task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
-    return int(task) if task.isdecimal() else None
+    is_inherited = "SLURM_ARRAY_JOB_ID" in os.environ and "_" not in (slurm.this_job() or "_")
+    return int(task) if task.isdecimal() and not is_inherited else None
 
 
 def run_trials(sweep: Sweep, numbers: Sequence[int], started: float) -> int:
@@ -95,8 +96,7 @@ class _Turn:
         with file_errors(f"Cannot write in {trial.path}"):
             trial.turn.mkdir(parents=True, exist_ok=True)
             with suppress(InputError):
-                # A lease passes to another process of the same job, so that case is asked first.
-                self._lease = None if is_in_use(trial.turn, {}) else Lease(trial.turn)
+                self._lease = Lease(trial.turn)
         if not self._lease:
             return self._say("is in the hands of another process.")
         if (status := self._outcome()) is not None:

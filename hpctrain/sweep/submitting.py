@@ -43,7 +43,8 @@ trap 'warned=yes; scancel --signal=USR1 "$task"' USR1
 worst=0
 for trial in ${{trials_of_task[$SLURM_ARRAY_TASK_ID]}}; do
   if [ "$warned" ]; then
-    if [ "${{SLURM_RESTART_COUNT:-0}}" -lt {most_requeues} ]; then scontrol requeue "$task"; fi
+    [ "${{SLURM_RESTART_COUNT:-0}}" -lt {most_requeues} ] && scontrol requeue "$task" ||
+      echo "hpctrain: error: the task is not requeued. Run hpctrain sweep submit again." >&2
     exit 75
   fi
   # One srun for each trial, so that a crash ends only that one.
@@ -165,6 +166,7 @@ def _script(sweep: Sweep, resources: Resources, tasks: Tasks) -> str:
         "# Written by `hpctrain sweep submit`. The trials' settings are in sweep.json.",
         *(_directive(name, value) for name, value in options.items()),
         "",
+        "export SLURM_EXPORT_ENV=ALL  # or after --export=NONE, srun would drop what is set here",
         f"cd {shlex.quote(sweep.directory)} || exit",
         *(["set -e", *resources.setup, "set +e"] if resources.setup else []),
         "",

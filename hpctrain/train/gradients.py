@@ -91,9 +91,12 @@ class Backpropagation:
         with hooks.held_back(self._hooked):
             return self._through_autograd(batches, moment, scale)
 
+    def has_hooks(self) -> bool:
+        return bool(self._hooked)
+
     def run_hooks(self, divisor: float) -> None:
-        """After the exchange. The global gradients are `divisor` times too large."""
-        sums = self._exchange.sums() if self._hooked else {}
+        """After the exchange. The global gradients are `divisor` times too large. Collective."""
+        sums = self._exchange.sums()
         for parameter in self._hooked:
             if parameter in sums:
                 gradient = (sums[parameter] / divisor).to(parameter)

@@ -3,7 +3,6 @@
 import math
 from time import perf_counter
 
-from hpctrain.cluster import signals
 from hpctrain.errors import InputError, RunError, near_choices
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_place
@@ -77,7 +76,9 @@ def _score(
     if job.seed is not None:
         seed_place(job.seed, "validation", job.group.rank)
     moment = job.progress.reached
-    scores = evaluate(job.task, loader, job.group, moment, metrics, most, lambda: signals.received)
+    scores = evaluate(
+        job.task, loader, job.group, moment, metrics, most, job.interrupts.is_signalled
+    )
     if scores and not (math.isfinite(scores["loss"]) or job.skips_nonfinite):
         raise RunError(
             f"After epoch {job.progress.epoch}, the loss on the {name} data is {scores['loss']}. "

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from hpctrain.cluster import signals
+from hpctrain.cluster.time_limit import Pace
 from hpctrain.train.progress import Progress
 
 
@@ -54,10 +55,19 @@ class InterruptPolicy:
     """Turns this rank's signals and clock into requests. `deadline` is by `time.monotonic`."""
 
     def __init__(
-        self, deadline: float = math.inf, save_seconds: float = math.inf, save_steps: int = 0
+        self,
+        pace: Pace,
+        deadline: float = math.inf,
+        save_seconds: float = math.inf,
+        save_steps: int = 0,
     ) -> None:
         self._deadline, self._save_seconds, self._save_steps = deadline, save_seconds, save_steps
+        self._pace = pace
         self.note_save()
+
+    def is_signalled(self) -> bool:
+        self._pace.look(monotonic())
+        return bool(signals.received)
 
     def note_save(self) -> None:
         self._next_save = monotonic() + self._save_seconds
@@ -68,7 +78,7 @@ class InterruptPolicy:
         return self._save_steps > 0 and step % self._save_steps == 0
 
     def requests(self) -> Requests:
-        now = monotonic()
+        self._pace.look(now := monotonic())
         if now < self._quiet_until and not signals.received:
             return _NOTHING
         return Requests(

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from hpctrain._comm import raise_together
 from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.distributed.group import Group
-from hpctrain.errors import listing
+from hpctrain.errors import RunError, listing
 from hpctrain.loaders.checks import PutOff
 from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.models.state import copy_buffers, set_buffers
@@ -37,6 +37,7 @@ class StepStats(NamedTuple):
     has_gradients: float
     has_failed: float
     has_bad_rows: float  # for a gathered optimizer, which are not among the gradients
+    has_hooks: float  # on gradients
     end: float  # this and the rest are the ranks' Requests
     requeue: float
     save: float
@@ -159,8 +160,8 @@ class Stepper:
         if before_update:
             before_update()
         divisor = sums.weight if self._is_mean else 1.0
-        if sums.weight:
-            self._differentiate.run_hooks(divisor * self.scale.value)
+        if sums.weight and sums.has_hooks:
+            self._run_hooks(divisor * self.scale.value, sums.has_hooks < self._group.size)
         norm_of_sum = exchange.norm() / self.scale.value
         fault, gradient_norm = None, None
         if sums.has_bad_rows or not math.isfinite(norm_of_sum + sums.loss):
@@ -200,8 +201,17 @@ class Stepper:
         has_gradients = self.exchange.has_gradients() or any(a.has_rows() for a in self._gathered)
         has_failed = error is not None or self._checks.any_failed()
         has_bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))
-        has_data = batches is not None
-        return (loss, weight, rows, has_data, has_gradients, has_failed, has_bad_rows), error
+        has_data, has_hooks = batches is not None, self._differentiate.has_hooks()
+        flags = has_data, has_gradients, has_failed, has_bad_rows, has_hooks
+        return (loss, weight, rows, *flags), error
+
+    def _run_hooks(self, divisor: float, some_lack_them: bool) -> None:
+        self._differentiate.run_hooks(divisor)
+        if some_lack_them and len(set(self._group.allgather(repr(self.exchange.norm())))) > 1:
+            raise RunError(
+                "A hook changes a gradient on some ranks only, since others have not run the code "
+                "that registers it. Register it when the model is built."
+            )
 
     def _update(self, norm_of_sum: float, divisor: float, weight: float) -> float:
         norm = norm_of_sum / divisor

@@ -1,4 +1,4 @@
-"""A model as a TorchScript or ONNX file, which is kept only if it gives the same numbers."""
+"""A model as a TorchScript, ONNX or pt2 file, which is kept only if it gives the same numbers."""
 
 import importlib
 import io
@@ -132,7 +132,7 @@ def _refusal(kind: str, failures: list[str], dtype: str, trained: str) -> str:
     cause = failures[-1]
     if len(failures) > 1:
         cause = f"compiling it fails ({failures[0]}), and so does tracing it ({cause})"
-    options = ["--format torchscript"] * (kind == "onnx")
+    options = ["--format torchscript"] * (kind != "torchscript")
     if dtype != trained:
         options.append(f"--dtype {trained}, in which it was trained")
     elif dtype == "float64" and "NOT_IMPLEMENTED" in cause:
@@ -172,6 +172,8 @@ def _ways(kind: str, scaled: ScaledModel) -> list[tuple[Writer, Loader]]:
     if kind == "onnx":
         _require_onnx()
         return [(_write_onnx, _load_onnx)]
+    if kind == "pt2":
+        return [(_write_program, _load_program)]
     # Compiling keeps branches and torch.autograd.grad, but takes only part of Python.
     writers = [_write_compiled] if traits_of(scaled.model).has_branches else []
     return [(write, _load_torchscript) for write in (*writers, _write_traced)]
@@ -195,15 +197,33 @@ def _load_torchscript(path: Path) -> Runner:
     return lambda inputs: as_tuple(module(*inputs))
 
 
+def _with_any_rows(source: _Source) -> tuple[object]:
+    return (({0: torch.export.Dim("rows")},) * len(source.inputs),)
+
+
+def _write_program(source: _Source, path: Path) -> None:
+    inputs = _cut(source.inputs, _TRACED)
+    program = torch.export.export(
+        source.module(), inputs, dynamic_shapes=_with_any_rows(source), strict=False
+    )
+    with path.open("wb") as file:  # torch insists on the ending of a name
+        torch.export.save(program, file)
+
+
+def _load_program(path: Path) -> Runner:
+    with path.open("rb") as file:
+        module = torch.export.load(file).module()
+    return lambda inputs: as_tuple(module(*inputs))
+
+
 def _write_onnx(source: _Source, path: Path) -> None:
-    rows = {0: torch.export.Dim("rows")}
     torch.onnx.export(
         source.module(),
         _cut(source.inputs, _TRACED),
         path,
         input_names=source.input_names,
         output_names=source.output_names,
-        dynamic_shapes=((rows,) * len(source.inputs),),
+        dynamic_shapes=_with_any_rows(source),
         dynamo=True,
         external_data=False,
         verbose=False,

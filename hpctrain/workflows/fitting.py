@@ -7,17 +7,18 @@ from typing import NamedTuple, NoReturn
 from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import running
-from hpctrain.cluster import signals, slurm
+from hpctrain.cluster import requeueing, signals, slurm
+from hpctrain.cluster.time_limit import warning_before
 from hpctrain.distributed import failure
 from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, Interrupted, RunError
+from hpctrain.errors import InputError, Interrupted
 from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.report import console
-from hpctrain.runs import checkpoints
+from hpctrain.runs import attempts, checkpoints
 from hpctrain.runs.folder import RunFolder
-from hpctrain.runs.writer import RunWriter, note_failure, require_storable
+from hpctrain.runs.writer import RunWriter, require_storable
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.train.evaluation import sample_predictions
 from hpctrain.train.job import Job
@@ -25,6 +26,8 @@ from hpctrain.train.loop import train
 from hpctrain.train.policies import Requests
 from hpctrain.workflows.observers import observing
 from hpctrain.workflows.summary import facts_of, standing
+
+_COPIES_IN_A_CHECKPOINT = 4  # of the weights, with an optimizer's state and an average
 
 
 class Trained(NamedTuple):
@@ -42,16 +45,24 @@ def fit(
     """`start` is where training begins if there is no checkpoint. Collective."""
     deferring = signals.deferring() if spec.settings.out else nullcontext()
     with deferring, running(spec.settings, group) as runtime:
-        builder = JobBuilder(spec, runtime, data, valid, start)
-        run = _Run(builder)
-        try:
-            return Trained(builder.spec, run.carry_out())
-        except Interrupted:
-            raise
-        except BaseException as error:
+        seconds_left = group.run_on_root(slurm.seconds_left) if spec.settings.out else None
+        with warning_before(seconds_left, runtime.pace):
+            return _fit(JobBuilder(spec, runtime, data, valid, start))
+
+
+def _fit(builder: JobBuilder) -> Trained:
+    run = _Run(builder)
+    try:
+        job = run.carry_out()
+    except BaseException as error:
+        if not isinstance(error, Interrupted):
             if run.writer:
                 run.writer.end("failed", {"error": failure.reason_for(error)})
-            raise
+            failure.settle(builder.runtime.group, error)  # which returns only if all ranks are here
+        run.give_back_state()
+        raise
+    run.give_back_state()
+    return Trained(builder.spec, job)
 
 
 class _Run:
@@ -61,15 +72,24 @@ class _Run:
         self._builder = builder
         settings, group = self._settings, self._group = builder.spec.settings, builder.runtime.group
         self.writer: RunWriter | None = None
+        self._job: Job | None = None
         if settings.out:
             identity = identity_of(builder)
             claim_folder = partial(RunWriter, settings, identity)
             self.writer = group.run_on_all(lambda: None if group.rank else claim_folder())
             claim = group.bcast(self.writer.claim if self.writer else None)
-            group.last_words = partial(note_failure, RunFolder(settings.out), claim)
+            folder = RunFolder(settings.out)
+            group.last_words = partial(attempts.note_failure, folder, claim)
+            group.come_back = partial(attempts.come_back, folder, claim, settings.max_requeues)
+
+    def give_back_state(self) -> None:
+        """The user may go on with their own optimizer, however the run has ended. Collective."""
+        if self._job and self._builder.spec.objects.get("optimizer"):
+            self._job.stepper.exchange.gather_state(everywhere=True)
 
     def carry_out(self) -> Job:
-        job, group, writer = self._resumed_or_new_job(), self._group, self.writer
+        job = self._job = self._resumed_or_new_job()
+        group, writer = self._group, self.writer
         progress = job.progress
         if (begun := progress.epochs_begun) > self._settings.epochs:
             raise InputError(f"The run has reached epoch {begun}, so epochs must be at least that.")
@@ -79,6 +99,8 @@ class _Run:
             group.run_on_all(lambda: self._leave_as_it_is(limit))
             return job
         facts = facts_of(job, self._builder)
+        weights = sum(parameter.nbytes for parameter in job.scaled.parameters())
+        self._builder.runtime.pace.expect_save(_COPIES_IN_A_CHECKPOINT * weights)
         if progress.step:  # so that the summary tells how far the run is, however this attempt ends
             facts |= standing(job)
         group.run_on_all(lambda: self._begin(job, facts))
@@ -129,6 +151,8 @@ class _Run:
             job.stepper.exchange.gather_state(everywhere=False)
         summary = standing(job)
         job.group.run_on_all(lambda: self.writer.save(job, summary, wait) if self.writer else None)
+        if seconds := job.group.bcast(self.writer and self.writer.save_seconds):
+            self._builder.runtime.pace.note_save(seconds)
         job.group.phase = phase
         job.interrupts.note_save()
         return summary
@@ -137,18 +161,10 @@ class _Run:
         def hand_over() -> None:
             if not self.writer:
                 return
-            is_ending = stop.end or signals.any_of(signals.ENDINGS)
-            requeues = not is_ending and self.writer.may_requeue()
-            self.writer.end("interrupted", summary, "requeued" if requeues else None)
             console.say(f"Interrupted after step {summary['step']:,}. The same command resumes.")
-            if requeues and (name := slurm.this_job()):
-                console.say(f"Requeueing job {name}")
-                try:
-                    slurm.command("scontrol", "requeue", name)
-                except RunError as error:
-                    logger.warning(
-                        f"{error} Submit the job again to go on, with `#SBATCH --requeue`."
-                    )
+            is_ending = stop.end or signals.any_of(signals.ENDINGS)
+            requeues = not is_ending or requeueing.is_preempted_to_requeue(slurm.facts_now())
+            self.writer.end("interrupted", summary, requeues)
 
         self._group.run_on_all(hand_over)
         raise Interrupted
@@ -156,8 +172,6 @@ class _Run:
     def _finish(self, job: Job) -> None:
         # The checkpoint has the last weights and not the best, so that the run can be extended.
         summary = self._save(job, wait=True)
-        if self._builder.spec.objects.get("optimizer"):  # which the user may go on with
-            job.stepper.exchange.gather_state(everywhere=True)
         _take_final_weights(job)
         comparison = None
         if self._settings.out and self._settings.report:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tests.benchmarks.fields import MODELS, OURS, OURS_ON_MPI, Race
 from tests.benchmarks.measure import Ratio
-from tests.hosts import two_hosts
+from tests.hosts import cluster
 
 REPEATS = 3
 COMPRESSED = ("hpctrain", {"compression": "float16"})
@@ -12,7 +12,7 @@ OTHERS = [OURS_ON_MPI, ("hpctrain", {"shard_optimizer": False}), ("own_loop", {}
 
 
 def run(folder: Path) -> list[Ratio]:
-    with two_hosts() as hosts:
+    with cluster() as hosts:
         hosts.control("rate", "1gbit")
         race = Race(folder, hosts.python())
         peers, halving = race.peers(), race.peers(half=True)

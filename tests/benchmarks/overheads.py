@@ -123,7 +123,7 @@ def _saving(folder: Path) -> Ratio:
     found = interleave({n: partial(after_a_pause, save) for n, save in saves.items()}, 5, True)
     writer.end("finished", {})
     return Ratio(
-        "a save against torch.save and a sync", found["ours"], found["plain"], "s", at_most=1
+        "a save against torch.save and a sync", found["ours"], found["plain"], "s", at_most=0.25
     )
 
 

@@ -9,7 +9,7 @@ from hpctrain import DistributedTrainer
 from tests.benchmarks.field_trainers import BATCH, RANKS, field_models
 from tests.benchmarks.fields import LIMIT, OURS, Race
 from tests.benchmarks.measure import Ratio
-from tests.hosts import two_hosts
+from tests.hosts import cluster
 from tests.ranks import on_ranks
 
 MODEL = "transformer"
@@ -39,7 +39,7 @@ def held_and_whole() -> tuple[int, int]:
 def run(folder: Path) -> list[Ratio]:
     size = sum(parameter.nbytes for parameter in field_models()["MODELS"][MODEL]().parameters())
     ratios = []
-    with two_hosts() as hosts:
+    with cluster() as hosts:
         for megabits in MEGABITS:
             hosts.control("rate", f"{megabits}mbit")
             race = Race(folder, hosts.python())

@@ -1,5 +1,7 @@
 """Models that use their parameters in every way that could trip an exchange that runs ahead."""
 
+import copy
+
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -58,6 +60,31 @@ class Scripted(Layers):
         super().__init__()
         self.middle = torch.jit.script(self.middle)
 
+    def inner(self, h):
+        return self.middle(h) + self.middle.weight.sum()
+
+
+class Copying(Layers):
+    def inner(self, h):
+        return copy.deepcopy(self.middle)(h).detach() + self.middle(h)
+
+
+class Clamping(Layers):
+    """Its convolution is contiguous, with the strides of channels_last."""
+
+    def __init__(self):
+        super().__init__()
+        self.middle = nn.Conv2d(24, 24, 1).to(memory_format=torch.channels_last)
+
+    def inner(self, h):
+        self.middle.weight.data.clamp_(-0.1, 0.1)
+        return self.middle(h[..., None, None]).flatten(1)
+
+
+class SharingMemory(Layers):
+    def inner(self, h):
+        return self.middle(h) @ self.twin
+
 
 class Transformed(Layers):
     def inner(self, h):
@@ -87,7 +114,7 @@ class OutsideTorch(Layers):
 
     def inner(self, h):
         if not hasattr(self, "array"):
-            self.array = self.last.weight.detach().numpy()
+            self.array = self.last.weight.detach().numpy()[1]
         return self.middle(h * float(self.array.sum()))
 
 
@@ -97,6 +124,8 @@ def made(kind):
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.double()
+    if kind is SharingMemory:
+        model.twin = nn.Parameter(model.middle.weight.t())
     if kind is Recomputed:
         model.start = model.first.bias.detach().sum()
     return model

@@ -34,6 +34,7 @@ MODELS = (
     awkward.Transformed,
     awkward.Recurrent,
     awkward.Viewing,
+    awkward.Copying,
 )
 TORCH_OPTIMIZERS = {kind.__name__: kind for kind in ELEMENTWISE[1:]} | {
     "momentum": partial(torch.optim.SGD, momentum=0.9, weight_decay=0.1),
@@ -68,6 +69,22 @@ def in_two_fits(kind, **settings):
     for _ in range(2):
         trained(model, optimizer=optimizer, epochs=1, **settings)
     return flat(model), state_of(optimizer)
+
+
+def after_an_error(way):
+    """The optimizer's state, when a fit has failed in its fourth step."""
+    model = made(Layers)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    spoiled = np.where(np.arange(27)[:, None] == 25, np.nan, Y)
+    caught(partial(trained, model, (X, spoiled), optimizer=optimizer, **way))
+    return state_of(optimizer)
+
+
+def with_a_late_hook(way):
+    """Only ranks with rows get it."""
+    model = made(Layers)
+    model.register_forward_pre_hook(lambda m, _: m.last.bias.register_hook(torch.clone) and None)
+    return trained(model, parallel_processes=1, **way)
 
 
 def with_unfreezing(way):
@@ -143,6 +160,8 @@ def all_cases(folder):
         found[name, "skip"] = trained(made(Layers), (X, spoiled), on_nonfinite="skip", **way)
         found[name, "unfreezing"] = with_unfreezing(way)
         found[name, "hook"] = trained(hooked(), clip_grad=0.3, **way)
+        found[name, "late hook"], found[name, "state"] = with_a_late_hook(way), after_an_error(way)
+        found[name, "clamping"] = trained(made(awkward.Clamping), batch_size=9, **way)
         found[name, "ema"] = trained(made(Layers), ema=0.5, **way)
         mlp = DistributedTrainer(dtype="float64", **QUIET | way)
         mlp.fit((X, Y))
@@ -205,6 +224,9 @@ def test_accumulation_idle_ranks_skips_and_hooks(run):
         "idle": plain(made(Awkward)),
         "skip": plain(made(Layers), [b for number, b in enumerate(batches) if number % 4 != 1]),
         "hook": plain(hooked(), clip=0.3),
+        "late hook": plain(made(Layers)),
+        "clamping": plain(made(awkward.Clamping), in_order((X, Y), 9, 2)),
+        "state": run[0][0]["plain", "state"],
         "ema": run[0][0]["plain", "ema"],
         "mlp": run[0][0]["plain", "mlp"],
     }
@@ -279,6 +301,13 @@ def test_an_optimizer_that_cannot_be_sharded_is_refused():
     model = made(Layers)
     with pytest.raises(InputError, match="Adafactor is none"):
         trained(model, optimizer=torch.optim.Adafactor(model.parameters()), shard_optimizer=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    trained(model, optimizer=optimizer, schedule="cosine", shard_optimizer=True)
+    optimizer.step = partial(optimizer.step)
+    with pytest.raises(InputError, match="This Adam is none"):
+        trained(model, optimizer=optimizer, shard_optimizer=True)
+    with pytest.raises(InputError, match="share their memory"):
+        trained(made(awkward.SharingMemory), shard_optimizer=True)
 
 
 def on_gpus():

@@ -41,7 +41,7 @@ def test_a_frozen_rank_ends_the_job_and_is_named(words, tmp_path, frozen, backen
     done = hpctrain("fit", *words, ranks=3, env=env, status=None, timeout=90)
     (reason,) = re.findall("hpctrain: error: (.*)", done.stderr)
     assert re.match(rf"rank {frozen} on \S+ stopped answering for 8 s", reason)
-    assert reason.endswith("2 in the gradient exchange during training in epoch 3.")
+    assert reason.endswith("2 ranks wait in the gradient exchange during training in epoch 3.")
     assert (summary(tmp_path / "run")["status"], summary(tmp_path / "run")["error"]) == (
         "failed",
         reason,

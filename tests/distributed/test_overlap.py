@@ -1,6 +1,7 @@
 """That transfers really run beside the model, in the trainer and in a user's loop."""
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from hpctrain.distributed.joining import join
 from hpctrain.distributed.routes import Traffic
 from hpctrain.optim import DistributedOptimizer
 from tests.distributed.awkward import Awkward, Layers, made
-from tests.hosts import two_hosts
+from tests.hosts import cluster
 from tests.ranks import on_ranks
 from tests.support import finish, start, write_h5
 from tests.training import assert_close, flags, flat, regression, saved_weights, summary
@@ -95,7 +96,10 @@ def cases():
         )
         for habit in HABITS:
             found[backend, habit] = own_loop(model_for(habit), habit, rank, backend=backend)
-    return found
+    files = psutil.Process().num_fds()
+    for _ in range(3):
+        own_loop(made(Layers), None, rank, backend="torch")
+    return found | {"new files": psutil.Process().num_fds() - files}
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +119,10 @@ def test_the_model_starts_before_its_last_weights_are_there(everyone, backend):
     for found in everyone:
         assert found[backend, True][1] == [False, False, True, True, False, True, True, True]
         assert not any(found[backend, False][1])
+
+
+def test_one_optimizer_after_another_opens_no_more_sockets(everyone):
+    assert [found["new files"] for found in everyone] == [0] * 3
 
 
 def test_a_rank_holds_its_share_of_the_state(everyone):
@@ -140,7 +148,7 @@ def test_between_hosts_it_needs_no_setting_and_compression_halves_the_bytes(tmp_
         return finish(start(*python, "-m", "hpctrain", command, *words), timeout=180).stdout
 
     sent = {}
-    with two_hosts() as hosts:
+    with cluster() as hosts:
         for name, settings in {"usual": {}, "half": {"compression": "bfloat16"}}.items():
             before = hosts.bytes_sent("n2")
             run(hosts.python(), "fit", out=tmp_path / name, **settings)

@@ -44,6 +44,8 @@ def _do(deed):
         sys.exit(1)
     if deed == "steal":
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    elif deed == "linger":  # until the job has been requeued
+        time.sleep(0 if "SLURM_RESTART_COUNT" in os.environ else 0.25)
     elif deed == "dawdle":
         time.sleep(0.02)
     else:

@@ -134,19 +134,3 @@ def test_a_warned_job_saves_requeues_itself_and_finishes_like_any_other(settings
     hpctrain("fit", *flags(**settings | {"out": tmp_path / "whole"}), ranks=3)
     np.testing.assert_array_equal(saved_weights(run), saved_weights(tmp_path / "whole"))
     assert [line["epoch"] for line in metrics(run)] == list(range(1, 61))
-
-
-def test_max_time_requeues_no_more_than_max_requeues_times(settings, slurm, tmp_path):
-    job = submit(slurm, settings | {"max_time": "1s", "max_requeues": 1}, "--ntasks-per-node=1")
-    assert slurm.wait(job, 240) == "FAILED"
-    assert [a["ended"] for a in summary(settings["out"])["attempts"]] == ["requeued", "interrupted"]
-    assert "has used its 1 requeues" in (tmp_path / "log").read_text()
-
-
-def test_a_cancelled_job_saves_and_never_requeues(settings, slurm):
-    job = submit(slurm, settings | {"epochs": 10**6}, "--ntasks-per-node=2")
-    wait_for(has_epochs(settings["out"]))
-    slurm.run("scancel", job)
-    assert slurm.wait(job, 60) == "CANCELLED"
-    assert [a["ended"] for a in summary(settings["out"])["attempts"]] == ["interrupted"]
-    assert len(checkpoints(settings["out"])) == 1

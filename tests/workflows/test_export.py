@@ -12,7 +12,7 @@ from tests.support import PROGRAMS, ROOT, hpctrain, python, write_h5
 from tests.training import fit_here, flags, regression
 
 MODELS = PROGRAMS / "exportable.py"
-SUFFIXES = {"torchscript": ".pt", "onnx": ".onnx"}
+SUFFIXES = {"torchscript": ".pt", "onnx": ".onnx", "pt2": ".pt2"}
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
 

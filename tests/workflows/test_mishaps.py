@@ -190,12 +190,12 @@ def test_an_exit_in_rank_0s_data_is_named_in_a_script_too():
     assert done.stderr.count("hpctrain: error: on rank 0: exit(0) was called") == 1
 
 
-def test_ranks_that_have_lost_the_folder_leave_the_new_owners_summary(settings, monkeypatch):
+def test_ranks_that_have_lost_the_folder_leave_the_new_owners_summary(settings):
     run = settings["out"]
     words = flags(**settings | {"epochs": 10**6}, print_loss=False, backend="mpi")
-    monkeypatch.setenv("SLURM_JOB_ID", "41")
     job = start(sys.executable, "-m", "hpctrain", "fit", *words, "--ranks", 2)
     wait_for((run / "summary.json").exists)
+    next(run.glob(".lease-*")).unlink()
     lease = Lease(run)
     assert "Another job has taken over" in finish(job, status=1).stderr
     lease.release()

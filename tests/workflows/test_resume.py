@@ -263,14 +263,19 @@ def test_two_live_jobs_cannot_share_a_folder(data, tmp_path, capsys):
     fit_here(train=data, out=run, epochs=1)
 
 
-def test_a_lease_passes_on_when_it_expires_or_to_the_same_job(tmp_path, monkeypatch):
+def test_a_lease_passes_on_when_it_expires_or_its_job_has_restarted(tmp_path, monkeypatch):
     Lease(tmp_path)
     as_if_from_elsewhere(tmp_path, EXPIRY_SECONDS - 20)
     with pytest.raises(InputError, match=r"on node7.*ends in [12]. s"):
         Lease(tmp_path)
     as_if_from_elsewhere(tmp_path, EXPIRY_SECONDS + 1)
     monkeypatch.setenv("SLURM_JOB_ID", "41")
+    monkeypatch.setenv("PATH", "")  # no SLURM is asked
     second = Lease(tmp_path)
+    as_if_from_elsewhere(tmp_path)
+    with pytest.raises(InputError, match="in use by SLURM job 41"):  # another step of it
+        Lease(tmp_path)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert Lease(tmp_path).is_held() and not second.is_held()
 
 
@@ -282,6 +287,10 @@ def test_a_lease_passes_on_when_slurm_says_that_its_job_has_ended(tmp_path, monk
     with pytest.raises(InputError, match=f"in use by SLURM job {job}"):
         Lease(tmp_path)
     slurm.run("scancel", job)
+    as_if_from_elsewhere(tmp_path, cluster="another")
+    with pytest.raises(InputError, match=f"in use by SLURM job {job}"):
+        Lease(tmp_path)
+    as_if_from_elsewhere(tmp_path, cluster="sandbox")
     assert Lease(tmp_path).is_held()
 
 

@@ -1,0 +1,95 @@
+"""A run's attempts as its summary lists them, and whether its job comes back for another."""
+
+from collections.abc import Callable, Collection
+from datetime import UTC, datetime
+from typing import Any
+
+from hpctrain.cluster import requeueing, signals, slurm
+from hpctrain.errors import RunError, listing
+from hpctrain.log import logger
+from hpctrain.runs.folder import RunFolder, read_json, write_json
+from hpctrain.runs.lease import Claim
+
+Summary = dict[str, Any]
+Attempt = dict[str, Any]
+
+
+def with_new_attempt(summary: Summary, ranks: object, step: int) -> list[Attempt]:
+    """One that never said how it ended was killed, or lost its node."""
+    earlier = [one | {"ended": one["ended"] or "lost"} for one in summary.get("attempts", ())]
+    started = datetime.now(UTC).isoformat(timespec="seconds")
+    new = {"started": started, "job": slurm.this_job(), "ranks": ranks, "from_step": step}
+    return [*earlier, new | {"ended": None}]
+
+
+def requeue(
+    summary: Summary, write: Callable[[], object], most: int, silent_hosts: Collection[str] = ()
+) -> None:
+    """Requeue the job if it may be, and have `write` record what came of that.
+
+    The record comes first, since SLURM may end this process as soon as it has been asked.
+    """
+    if not (job := slurm.this_job()):
+        return
+    facts, attempt = slurm.facts_now(), summary["attempts"][-1]
+    ours = [one for one in summary["attempts"] if one["job"] == job]
+    if reason := requeueing.obstacle(facts) or _reason_to_give_up(ours, summary, most):
+        _decline(attempt, write, reason)
+        return
+    before, nodes = (summary["status"], attempt["ended"]), requeueing.avoidable(facts, silent_hosts)
+    summary["status"], attempt["ended"] = "interrupted", "requeued"
+    attempt |= {"avoids": nodes} if nodes else {}
+    write()
+    without = f", without {listing(nodes)}" if nodes else ""
+    signals.write_out(f"Requeueing job {job}{without}\n")
+    try:
+        requeueing.requeue()
+    except RunError as error:
+        summary["status"], attempt["ended"] = before
+        attempt.pop("avoids", None)
+        _decline(attempt, write, str(error).rstrip("."))
+        return
+    try:  # A node is avoided for one attempt, so that the choice never shrinks for good.
+        requeueing.exclude(facts, nodes, {n for one in ours[:-1] for n in one.get("avoids", ())})
+    except RunError as error:
+        logger.warning(f"The job's nodes stay as they were: {error}")
+        attempt.pop("avoids", None)
+        write()
+
+
+def note_failure(folder: RunFolder, claim: Claim, reason: str) -> None:
+    """For a rank that is about to abort the job, whichever it is."""
+    if claim.is_held() and (summary := read_json(folder.summary)).get("status") == "running":
+        summary["attempts"][-1] |= {"ended": "failed", "error": reason}
+        write_json(folder.summary, summary | {"status": "failed", "error": reason})
+
+
+def come_back(
+    folder: RunFolder, claim: Claim, most: int, silent_hosts: Collection[str] | None
+) -> None:
+    """After `note_failure` of a stall. Without hosts, the file system may be what hangs."""
+    if silent_hosts is None:
+        facts = slurm.facts_now()
+        if facts and not requeueing.obstacle(facts) and int(facts.RestartCnt) < most:
+            requeueing.requeue()
+    elif claim.is_held():
+        summary = read_json(folder.summary)
+        if (attempts := summary.get("attempts")) and attempts[-1]["ended"] == "failed":
+            requeue(summary, lambda: write_json(folder.summary, summary), most, silent_hosts)
+
+
+def _reason_to_give_up(ours: list[Attempt], summary: Summary, most: int) -> str | None:
+    if (used := sum(one["ended"] == "requeued" for one in ours)) >= most:
+        return f"it has used its {used} requeues (max_requeues)"
+    *earlier, now = ours
+    if earlier and summary.get("step", 0) <= now["from_step"]:
+        last = earlier[-1]
+        if last.get("error") or last["ended"] == "lost" or last["from_step"] == now["from_step"]:
+            return f"it has stopped again with no step saved since step {now['from_step']:,}"
+    return None
+
+
+def _decline(attempt: Attempt, write: Callable[[], object], reason: str) -> None:
+    attempt["not_requeued"] = reason
+    write()
+    logger.warning(f"The job is not requeued: {reason}. Submit it again to go on.")
