@@ -38,7 +38,7 @@ def avoidable(facts: JobFacts | None, hosts: Collection[str]) -> list[str]:
         return []
     with suppress(RunError, ValueError):
         shape = "--format=%N|%n|%T|%c %m %f %G"
-        table = slurm.command("sinfo", "-ahN", f"--partition={facts.Partition}", shape)
+        table = slurm.command("sinfo", "-hN", f"--partition={facts.Partition}", shape)
         nodes = [line.split("|") for line in table.splitlines()]
         names = {host.partition(".")[0] for host in hosts}
         silent = {n: kind for n, host, _, kind in nodes if names & {n, host.partition(".")[0]}}

@@ -52,6 +52,7 @@ def commands(job, folder):
 
 @pytest.mark.usefixtures("project")
 def test_every_backend_gives_the_result_of_one_node(hosts, job, tmp_path):
+    job["valid_fraction"] = 0.2
     for backend in BACKENDS:
         sweep = job | {"train": str(job["train"]), "out": str(tmp_path / f"sweep-{backend}")}
         sweep |= {"backend": backend, "sweep": {"seed": [0, 1]}}
