@@ -42,7 +42,7 @@ def avoidable(facts: JobFacts | None, hosts: Collection[str]) -> list[str]:
         nodes = [line.split("|") for line in table.splitlines()]
         names = {host.partition(".")[0] for host in hosts}
         silent = {n: kind for n, host, _, kind in nodes if names & {n, host.partition(".")[0]}}
-        kinds, unwanted = set(silent.values()), {*silent, *_expanded(facts.ExcNodes)}
+        kinds, unwanted = set(silent.values()), {*silent, *_expanded(slurm.excluded_nodes())}
         others = {n for n, _, state, kind in nodes if state in _WORKING and kinds == {kind}}
         is_required = silent.keys() & _expanded(facts.ReqNodes)
         if len(others - unwanted) >= int(facts.NumNodes) and not is_required:
@@ -60,7 +60,9 @@ def exclude(facts: JobFacts | None, nodes: Collection[str], in_place_of: Collect
         return
     for tries_left in (2, 1, 0):  # the TERM that ends the job may hit one of these commands
         try:
-            excluded = ",".join(sorted(_expanded(facts.ExcNodes) - {*in_place_of} | {*nodes}))
+            excluded = ",".join(
+                sorted(_expanded(slurm.excluded_nodes()) - {*in_place_of} | {*nodes})
+            )
             slurm.command(
                 "scontrol", "update", f"JobId={slurm.own_id()}", f"ExcNodeList={excluded}"
             )

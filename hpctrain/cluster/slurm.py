@@ -36,7 +36,6 @@ class JobFacts(NamedTuple):
     QOS: str
     NumNodes: str
     ReqNodes: str
-    ExcNodes: str
     Reservation: str
 
 
@@ -83,6 +82,11 @@ def this_job() -> str | None:
 def facts_now() -> JobFacts | None:
     """Of this job. None if there is none, or if SLURM does not say."""
     return _facts(job) if (job := own_id()) else None
+
+
+def excluded_nodes() -> str:
+    """Those that this job does without. Not every squeue has a long name for this column."""
+    return _squeue("--states=all", f"--jobs={own_id()}", "--format=%x").strip()
 
 
 def restarts() -> int:

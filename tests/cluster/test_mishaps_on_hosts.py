@@ -79,7 +79,7 @@ def losing(verb, rank):
 FATES = {
     "limit": (reach_the_limit, {}, ["--time=2"]),
     "preempted": (preempt, {}, []),
-    "frozen": (freeze, STALL, []),
+    "frozen": (freeze, STALL, ["--exclude=n1"]),
     "cable": (losing("cut", 1), STALL, []),
     "crash": (losing("crash", 1), STALL, []),
     "crash0": (losing("crash", 0), {}, []),
@@ -102,7 +102,7 @@ def outcomes(tmp_path_factory):
         with suppress(AssertionError):  # the tests say what has become of it
             wait_for(lambda: summary(job.run)["status"] == "finished", 300)
         job.state = hosts.wait(job.id, 60)
-        job.excluded = job.field("ExcNodes")
+        job.excluded = hosts.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%x").strip()
         return job
 
     with cluster(16, CONFIGURATION) as hosts, ThreadPoolExecutor(len(FATES)) as threads:
@@ -126,4 +126,5 @@ def test_the_job_finishes_by_itself_with_the_weights_of_an_undisturbed_one(outco
         assert re.match(
             f"rank 1 on {job.lost} stopped answering.* 1 rank waits in", attempts[0]["error"]
         )
-        assert attempts[0]["avoids"] == [job.excluded] == [job.lost]
+        assert attempts[0]["avoids"] == [job.lost]
+        assert job.excluded == (f"n[1,{job.lost[1:]}]" if name == "frozen" else job.lost)
