@@ -17,6 +17,7 @@ from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.meaning import Agreement, Meaning
 from hpctrain.data.sources.paths import identity
 from hpctrain.data.sources.scan import scan_files
@@ -67,15 +68,21 @@ def matched(
     kept = {name: output.meaning for name, output in table.catalog.outputs.items()}
     for name, meaning in expected.items():  # Columns that `meanings` leaves open stay as they are.
         expected[name] = meaning._replace(columns=meaning.columns or kept[name].columns)
-    catalog = Catalog(table.catalog.files, table.catalog.fields, kept | expected, origin)
+    old = table.catalog
+    catalog: Catalog | Windows = Catalog(old.files, old.fields, kept | expected, origin)
     if comm.rank == 0:
         for doubt in catalog.doubts:
             warnings.warn(doubt, stacklevel=2)
+    if isinstance(old, Windows) and isinstance(catalog, Catalog):
+        catalog = Windows(catalog, old.fields, old.series, old.stride)
     outputs = {name: catalog.outputs[name] for name in table.outputs}
-    is_alike = all(kept[name].columns in ((), outputs[name].meaning.columns) for name in outputs)
+    is_alike = isinstance(old, Catalog) and all(
+        kept[name].columns in ((), output.meaning.columns)
+        and kept[name].directions in ((), output.meaning.directions)
+        for name, output in outputs.items()
+    )
     other = data._with(
-        Table(catalog, table.selection, outputs, table.budget, table.room, table.blocks.version),
-        data._memory if is_alike else None,
+        table.changed(catalog=catalog, outputs=outputs), data._memory if is_alike else None
     )
     other._share_if_small(comm)
     return other
@@ -86,8 +93,7 @@ def in_order(data: ShardedDataset, version: int, comm: Communicator) -> ShardedD
     old = data._table
     if old.blocks.version == version:
         return data
-    table = Table(old.catalog, old.selection, old.outputs, old.budget, old.room, version)
-    other = data._with(table, data._memory)
+    other = data._with(old.changed(version=version), data._memory)
     other._share_if_small(comm)
     return other
 
@@ -137,4 +143,6 @@ def _meaning(stored: Mapping[str, str | list[str]]) -> Meaning:
         parts=tuple(stored.get("parts", ())),
         categories=tuple(stored.get("categories", ())),
         units=str(stored.get("units", "")),
+        axes=tuple(stored.get("axes", ())),
+        directions=tuple(stored.get("directions", ())),
     )

@@ -12,22 +12,32 @@ import numpy as np
 from hpctrain._comm import Alone, Communicator
 from hpctrain.data.batch import Batch
 from hpctrain.data.fields import Field, Fields, named_fields
+from hpctrain.data.grids import Crop
 from hpctrain.data.order import Epoch
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET
-from hpctrain.data.reader.catalog import Catalog
+from hpctrain.data.reader.catalog import Catalog, scan_together
 from hpctrain.data.reader.fingerprint import fingerprint
+from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.reader.reading import Table
-from hpctrain.data.reader.selection import Selection, hold_out_rows, hold_out_trajectories
+from hpctrain.data.reader.selection import Selection, hold_out_rows
 from hpctrain.data.reader.serving import InMemory, from_memory, gathered, serve, slots_of, stream
+from hpctrain.data.reader.serving_windows import WindowServer
 from hpctrain.data.reader.sharing import read_together
+from hpctrain.data.reader.splitting import held_out_steps, is_far_off, positions_inside
+from hpctrain.data.reader.timeline import in_time_order
+from hpctrain.data.reader.window_table import Held, WindowTable
+from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
 from hpctrain.data.sources.source import require_unchanged
 from hpctrain.errors import InputError, near_choices, require_at_least
 from hpctrain.units import parse_size
 
+AnyTable = Table | WindowTable
+Memory = InMemory | Held
+
 
 class ShardedDataset:
-    """The rows of many HDF5 files as one data set, shared among the ranks of `comm`.
+    """The rows of many files as one data set, shared among the ranks of `comm`.
 
     Making one with `comm` is collective. Nothing else is, unless it takes a `comm` too.
 
@@ -39,6 +49,8 @@ class ShardedDataset:
             for the ranks of each node.
         lanes: How many distant places each batch mixes when the data streams. By default
             about 64, and one for each 64 rows of a batch of over 4,096.
+        series: The files are consecutive pieces of one trajectory, and windows cross them.
+        stride: The steps between the starts of windows.
 
     Attributes:
         rank: This rank in `comm`.
@@ -53,27 +65,42 @@ class ShardedDataset:
         *,
         memory_budget: int | str = DEFAULT_BUDGET,
         lanes: int | None = None,
+        series: bool = False,
+        stride: int = 1,
     ) -> None:
         comm = Alone() if comm is None else comm
-        require_at_least(1, lanes=lanes)
-        budget = parse_size(memory_budget)
-        paths = as_paths(paths)
-        catalog = Catalog.scan(paths, named_fields(fields), comm)
-        table = Table(catalog, Selection.first(len(catalog)), catalog.outputs, budget)
+        require_at_least(1, lanes=lanes, stride=stride)
+        budget, paths, fields = parse_size(memory_budget), as_paths(paths), named_fields(fields)
+        if not (has_windows := any(f.steps for f in fields.values())) and (series or stride > 1):
+            raise InputError("series and stride apply to windows. Give a Field its steps.")
+        files = scan_together(paths, fields, comm)
+        stored = Catalog(in_time_order(files) if series else files, fields)
+        if series and stored.other_grid:
+            raise InputError(f"{stored.other_grid} The files of a series must share one grid.")
+        table: AnyTable
+        if has_windows:
+            windows = Windows(stored, fields, series, stride)
+            table = WindowTable(windows, Selection.first(len(windows)), windows.outputs, budget)
+        else:
+            table = Table(stored, Selection.first(len(stored)), stored.outputs, budget)
         self._hold(table, None, lanes, comm.rank, comm.size)
         self._share_if_small(comm)
         if self.rank == 0:
             blocks = table.blocks
-            gap = missing_shards(paths, (file.path for file in catalog.files))
+            gap = missing_shards(paths, (file.path for file in stored.files))
             crowding = blocks.crowding(self.size, lanes) if lanes else None
-            for warning in filter(None, [gap, *catalog.doubts, blocks.warning, crowding]):
+            for warning in filter(None, [gap, *table.catalog.doubts, blocks.warning, crowding]):
                 warnings.warn(warning, stacklevel=2)
+            if stored.other_grid:
+                words = f"{stored.other_grid} Their values are taken as they lie."
+                warnings.warn(words, OtherGrid, stacklevel=2)
 
     def _hold(
-        self, table: Table, memory: InMemory | None, lanes: int | None, rank: int, size: int
+        self, table: AnyTable, memory: Memory | None, lanes: int | None, rank: int, size: int
     ) -> None:
         self._table, self._memory, self._lanes = table, memory, lanes
         self.rank, self.size = rank, size
+        self._crop: Crop | None = None
 
     def __len__(self) -> int:
         return len(self._table)
@@ -171,26 +198,11 @@ class ShardedDataset:
     def split(
         self, fraction: float, seed: int = 0, comm: Communicator | None = None
     ) -> tuple["ShardedDataset", "ShardedDataset"]:
-        """The rest, and a held-out share: of rows, or of trajectories when rows are windows.
+        """The rest, and a held-out share: of rows, of trajectories, or the end of a series.
 
         With `comm` the call is collective, and the ranks share the reading of small parts.
         """
-        require_at_least(0, seed=seed)
-        catalog = self._table.catalog
-        if any(output.field.steps for output in catalog.outputs.values()):
-            edges = np.unique(self._table.selection.positions_of(catalog.trajectory_edges))
-            held_out = hold_out_trajectories(edges, fraction, seed)
-        else:
-            held_out = hold_out_rows(len(self), fraction, seed)
-        if not self.streams:
-            self._share_if_small(comm)
-            self._in_memory()
-        others = held_out.complement(len(self))
-        rooms = self._rooms(len(others), len(held_out))
-        rest, valid = self._narrowed(others, room=rooms[0]), self._narrowed(held_out, room=rooms[1])
-        rest._share_if_small(comm)
-        valid._share_if_small(comm)
-        return rest, valid
+        return self._split(fraction, seed, comm, self)
 
     def subset(self, start: int, stop: int, fields: Iterable[str] = ()) -> "ShardedDataset":
         """Rows `start` to `stop - 1`, with only `fields` if given. Rows keep their numbers."""
@@ -210,7 +222,45 @@ class ShardedDataset:
 
         It reads a sample of the values, from at most 16 places.
         """
-        return fingerprint(self._table, self._memory.read if self._memory else self._table.read)
+        memory = self._memory
+        return fingerprint(
+            self._table, (memory if isinstance(memory, InMemory) else self._table).read
+        )
+
+    def _split(
+        self, fraction: float, seed: int, comm: Communicator | None, longer: "ShardedDataset"
+    ) -> tuple["ShardedDataset", "ShardedDataset"]:
+        """The held-out part comes from `longer`: the same steps, in windows of any length."""
+        require_at_least(0, seed=seed)
+        table = self._table
+        if isinstance(table, WindowTable) and any(f.steps for f in table.catalog.fields.values()):
+            assert isinstance(longer._table, WindowTable)
+            steps = held_out_steps(table, fraction, seed)
+            others = positions_inside(
+                table, steps.complement(len(table.catalog.stored)), "training"
+            )
+            held_out = positions_inside(longer._table, steps, "validation")
+            share = 1 - len(others) / len(self)
+            if is_far_off(share, fraction) and self.rank == 0 and not table.catalog.series:
+                warnings.warn(
+                    f"valid_fraction is {fraction:g}, but {share:.0%} of the windows are held out, "
+                    "since trajectories are kept whole. If they are pieces of one, set series.",
+                    stacklevel=3,
+                )
+        else:
+            held_out = hold_out_rows(len(self), fraction, seed)
+            others = held_out.complement(len(self))
+        if not self.streams:
+            self._share_if_small(comm)
+            self._in_memory()
+        rooms = self._rooms(len(others), len(held_out))
+        rest, valid = (
+            self._narrowed(others, room=rooms[0]),
+            longer._narrowed(held_out, room=rooms[1]),
+        )
+        rest._share_if_small(comm)
+        valid._share_if_small(comm)
+        return rest, valid
 
     def _view(self, rank: int | None, size: int | None) -> tuple[int, int]:
         return self.rank if rank is None else rank, self.size if size is None else size
@@ -218,23 +268,34 @@ class ShardedDataset:
     def _supply(
         self, lanes: int, readers: int, epoch: Epoch, slots: range, steps: range
     ) -> Iterator[Batch]:
+        table = self._table
         if not slots:
-            return (self._table.allocate(0) for _ in steps)
-        if self.streams and epoch.shuffle and self._table.blocks.fits_in_memory:
-            return gathered(self._table, epoch, slots, steps)
-        if self.streams:
-            return stream(self._table, epoch, slots, steps, lanes, readers)
-        for file in self._table.catalog.files[self.rank :: self.size]:
-            require_unchanged(file.stamps)
-        memory = self._in_memory()
-        return from_memory(memory.rows, epoch, slots, steps, memory.places)
+            return (table.allocate(0) for _ in steps)
+        if not self.streams:
+            for file in table.catalog.files[self.rank :: self.size]:
+                require_unchanged(file.stamps)
+        memory = None if self.streams else self._in_memory()
+        if isinstance(memory, InMemory):
+            return from_memory(memory.rows, epoch, slots, steps, memory.places)
+        if isinstance(table, WindowTable):
+            server = WindowServer(table, self._crop, epoch, slots, steps)
+            return server.streamed(lanes, readers) if memory is None else server.from_memory(memory)
+        if epoch.shuffle and table.blocks.fits_in_memory:
+            return gathered(table, epoch, slots, steps)
+        return stream(table, epoch, slots, steps, lanes, readers)
 
     def _share_if_small(self, comm: Communicator | None) -> None:
-        if comm is not None and comm.size > 1 and not self.streams and self._memory is None:
-            self._memory = InMemory(read_together(self._table, comm))
+        if comm is None or comm.size == 1 or self.streams or self._memory is not None:
+            return
+        if isinstance(table := self._table, WindowTable):
+            self._memory = table.load_together(comm)
+        else:
+            self._memory = InMemory(read_together(table, comm))
 
-    def _in_memory(self) -> InMemory:
-        if self._memory is None:
+    def _in_memory(self) -> Memory:
+        if self._memory is None and isinstance(table := self._table, WindowTable):
+            self._memory = table.load(table.needs(table.selection.rows()))
+        elif self._memory is None:
             self._memory = InMemory(self._table.read(0, len(self)))
         return self._memory
 
@@ -254,14 +315,14 @@ class ShardedDataset:
             if name not in table.outputs:
                 raise InputError(f"There is no field {name!r}. {near_choices(name, table.outputs)}")
         outputs = {name: table.outputs[name] for name in names}
-        selection = table.selection.within(positions)
-        room, version = room or table.room, table.blocks.version
-        narrowed = Table(table.catalog, selection, outputs, table.budget, room, version)
+        selection, memory = table.selection.within(positions), self._memory
+        if isinstance(memory, InMemory):  # Windows find their steps by number.
+            memory = memory.narrowed(positions, names)
         return self._with(
-            narrowed, self._memory.narrowed(positions, names) if self._memory else None
+            table.changed(selection=selection, outputs=outputs, room=room or table.room), memory
         )
 
-    def _with(self, table: Table, memory: InMemory | None) -> "ShardedDataset":
+    def _with(self, table: AnyTable, memory: Memory | None) -> "ShardedDataset":
         other = object.__new__(type(self))  # The files are scanned already.
         other._hold(table, memory, self._lanes, self.rank, self.size)
         return other
@@ -273,7 +334,7 @@ class Shard:
 
     path: Path
     rows: range
-    _table: Table = field(repr=False, compare=False)
+    _table: AnyTable = field(repr=False, compare=False)
 
     def read(self) -> Batch:
         """All of the file's rows at once, whatever the memory budget."""

@@ -13,7 +13,8 @@ class Field:
     """A field with options. A plain string is a Field with the defaults.
 
     Attributes:
-        path: A dataset, or `path:member` of a compound type. `*` matches within one name.
+        path: A dataset, or `path:member` of a compound type. `*` matches within one name. It may
+            end in a slice, as in `z[:, 2]`, and a constant's may start with `FILE::`.
         row_axis: The axis that counts rows, not counting `trajectory_axis`.
         trajectory_axis: An axis that counts trajectories, when one dataset holds several.
         steps: Make each row a window over time, and give these of its steps: `range(k)` for
@@ -22,7 +23,7 @@ class Field:
             trajectory.
         pad: Pad rows to the longest, or to this length, even where files disagree.
         lengths: Rows lie end to end in the dataset, and this other dataset holds their lengths.
-        decode: Apply netCDF's packing attributes, and give its fill values as NaN.
+        decode: Apply netCDF's packing, give its fill values as NaN, and heed coordinates.
     """
 
     path: str

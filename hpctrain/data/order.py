@@ -31,6 +31,7 @@ class Purpose(IntEnum):
     BLOCKS = 3
     WINDOW = 4
     ROTATION = 5
+    CROP = 6
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.RandomState:

@@ -1,7 +1,9 @@
-"""HDF5 files as sources, through the same reader that training uses."""
+"""Files that training could read as sources, through the same reader."""
 
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +14,17 @@ from hpctrain.data.batch import Batch
 from hpctrain.data.comparing import meanings_of
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.fields import Field
+from hpctrain.data.reader.catalog import Catalog
+from hpctrain.data.reader.windows import Windows
+from hpctrain.data.sources.formats import source_of
+from hpctrain.data.sources.hdf5.dimensions import TRAJECTORY_MARKS
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, open_file, root_of
 from hpctrain.data.sources.hdf5.frames import FrameBlock, columns_of, is_frame
+from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.hdf5.sparse import sparse_axis
-from hpctrain.data.sources.paths import find_files, natural_key
+from hpctrain.data.sources.paths import find_files, natural_key, size_of
+from hpctrain.data.sources.scan import scan_files
+from hpctrain.data.sources.source import Source
 from hpctrain.errors import InputError, listing
 from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSource
 
@@ -36,15 +45,11 @@ class ReaderSource(PackSource):
     noun = "field"
 
     def __init__(self, name: str, files: list[str], row_axis: int) -> None:
-        super().__init__(name, sum(Path(file).stat().st_size for file in files))
+        super().__init__(name, sum(map(size_of, files)))
         self._files, self._row_axis = files, row_axis
         self._scanned: set[str] = set()
-        root = root_of(open_file(files[0]))
-        for key in sorted(root, key=natural_key):  # Only `find` knows what is read.
-            if isinstance(node := root.get(key), h5py.Dataset) and node.shape:
-                self.columns[key] = ColumnType(node.dtype)
-            elif sparse_axis(node) is not None:
-                self.columns[key] = ColumnType(np.dtype(float))
+        with closing(source_of(files[0])) as file:  # Only `find` knows what is read.
+            self.columns |= {name: ColumnType(dtype) for name, dtype in _top_arrays(file)}
 
     def find(self, word: str) -> list[str]:
         """Any field that the reader knows, in whose paths * stands for groups."""
@@ -61,8 +66,17 @@ class ReaderSource(PackSource):
     def blocks(self, choice: Choice) -> Iterator[Block]:
         fields = (name for names in choice.values() for name in names)
         data = _open(self._files, fields, self._row_axis)
+        self.trajectory_starts = self._starts(data)
         for batch in data.batches(self._block_rows(choice), shuffle=False):
             yield Block(self._join(choice, batch.__getitem__), (batch.index[-1] + 1) / len(data))
+
+    def _starts(self, data: ShardedDataset) -> np.ndarray:
+        """Those of files and groups, and the rows after a jump in time."""
+        stored = data._table.catalog
+        fields = {name: replace(field, steps=range(1)) for name, field in stored.fields.items()}
+        with suppress(InputError):  # Then rows are no steps in time.
+            stored = Windows(Catalog(scan_files(self._files, fields.values()), fields), fields)
+        return np.unique(stored.trajectory_edges)[:-1]
 
 
 class FrameSource(PackSource):
@@ -110,7 +124,24 @@ class FrameSource(PackSource):
         return "pickled" if block.is_pickled else _open([self.name], [path]).dtypes[path]
 
 
+def _top_arrays(file: Source) -> Iterator[tuple[str, np.dtype]]:
+    if not isinstance(file, HDF5):
+        for name in sorted(file.paths(), key=natural_key):
+            with suppress(InputError):
+                if (storage := file.find(name)[()].storage).shape:
+                    yield name, storage.dtype
+        return
+    root = root_of(file.open())
+    for name in sorted(root.keys() - {TRAJECTORY_MARKS}, key=natural_key):
+        if isinstance(node := root.get(name), h5py.Dataset) and node.shape:
+            yield name, node.dtype
+        elif sparse_axis(node) is not None:
+            yield name, np.dtype(float)
+
+
 def _only_frame(file: str) -> str | None:
+    if not isinstance(source_of(file), HDF5):
+        return None
     root = root_of(open_file(file))
     names = list(root)
     return names[0] if len(names) == 1 and is_frame(root.get(names[0])) else None

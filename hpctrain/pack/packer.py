@@ -9,12 +9,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpctrain.data.sources.hdf5.dimensions import TRAJECTORY_MARKS
 from hpctrain.data.writer import ShardWriter
 from hpctrain.errors import InputError, listing
 from hpctrain.pack.folder import SIGNATURE, OutputFolder
 from hpctrain.pack.source import Block, Choice, PackSource, choose, unchosen
 
 _Fields = dict[str, np.ndarray]
+_MOST_ATTRIBUTE_BYTES = 60_000  # HDF5 takes 64 KiB
 
 
 @dataclass
@@ -45,14 +47,19 @@ def pack(
     types = common_types(sources, choices, dtype)
     summary = Summary(choices[0], _notes(sources, choices))
 
+    starts: list[np.ndarray] = []
+
     def blocks() -> Iterator[_Fields]:
         bytes_before = 0
         for source, choice in zip(sources, choices, strict=True):
+            first_row = summary.rows
             for block in (rows := Rows(source, choice, types)):
                 _tally(summary, source, block.fields)
                 yield block.fields
                 on_progress(bytes_before + block.share_read * source.size)
             bytes_before += source.size
+            if source.trajectory_starts is not None:
+                starts.append(np.append(first_row + source.trajectory_starts, summary.rows))
             summary.missing_targets += rows.missing_targets
 
     attrs = {**SIGNATURE, **_column_names(sources[0], choices[0])}
@@ -60,6 +67,8 @@ def pack(
         staged = _write(blocks(), partial(new_writer, staging, attrs=attrs))
         if not staged:
             raise InputError(f"There are no rows in {listing(s.name for s in sources)}.")
+        if starts:
+            _mark_trajectories(staged, np.unique(np.concatenate(starts)))
         summary.replaced = out.replace_shards(staged)
     summary.shards = [out.path / shard.name for shard in staged]
     return summary
@@ -90,6 +99,20 @@ def _add_unit_weights(shard: Path, dtype: np.dtype) -> None:
         weights = file.create_dataset_like("w", file["y"], dtype=dtype, fillvalue=None)
         for chunk in weights.iter_chunks():
             weights[chunk] = 1
+
+
+def _mark_trajectories(shards: list[Path], starts: np.ndarray) -> None:
+    """So that windows stop where a trajectory ends, and go on where only a shard does."""
+    first = 0
+    for shard in shards:
+        with h5py.File(shard, "r+", locking=False) as file:
+            stop = first + len(file["x"])
+            rows = np.union1d(first, starts[slice(*starts.searchsorted([first, stop]))])
+            marks = np.stack([rows - first, rows + starts.searchsorted(rows, "right")], axis=1)
+            (file.attrs if marks.nbytes <= _MOST_ATTRIBUTE_BYTES else file)[TRAJECTORY_MARKS] = (
+                marks
+            )
+        first = stop
 
 
 def _tally(summary: Summary, source: PackSource, fields: _Fields) -> None:

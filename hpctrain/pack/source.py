@@ -59,6 +59,7 @@ class PackSource(ABC):
         self.unusable: dict[str, str] = {}  # Name, and the reason.
         self.labels: dict[str, list[str]] = {}  # Names of the numbers in one row of an array.
         self.notes: list[str] = []
+        self.trajectory_starts: np.ndarray | None = None  # Rows, known once they are being read.
 
     @abstractmethod
     def blocks(self, choice: Choice) -> Iterator[Block]:

@@ -7,6 +7,7 @@ import numpy as np
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import ceil_div, edges_of
 from hpctrain.units import format_size
 
@@ -17,6 +18,7 @@ _MOST_BLOCKS = 2**23  # Blocks grow beyond this count, so that an epoch's plan s
 _BLOCKS_PER_ROUND = 128
 _FEWEST_BLOCKS_PER_ROUND = 8
 _MOST_CUTS_OF_A_CHUNK = 4
+_OVERLAPS_PER_BLOCK = 8
 _MOST_SLOTS_PER_LANE = 64
 _LARGE_BATCH = 4096
 _BLOCKS_IN_PASSING = 4  # As stored, decoded and converted.
@@ -60,7 +62,7 @@ class Blocks:
     @classmethod
     def plan(
         cls,
-        catalog: Catalog,
+        catalog: Catalog | Windows,
         selection: Selection,
         budget: int,
         room: int | None = None,
@@ -78,13 +80,22 @@ class Blocks:
         held = min(len(selection) * assumed, budget) * measured / assumed
         counts_text = version > 1 and held > _TOLERATED_EXCESS * budget
         row_bytes = measured if counts_text else assumed
+        chunk_rows, heaviest = _chunk_rows(catalog)
+        overlap = 0  # The rows' worth of steps that a block of windows shares with the next.
+        if isinstance(catalog, Windows) and version > 1:
+            row_bytes = _BOOKKEEPING_PER_ROW + catalog.row_bytes()
+            chunk_rows = -(-chunk_rows // catalog.stride)
+            overlap = (catalog.span - 1) // catalog.stride
         round_rows = max(1, budget // 3 // row_bytes)
         wanted = min(_BLOCK_BYTES // row_bytes, round_rows // _BLOCKS_PER_ROUND)
         wanted = max(wanted, ceil_div(len(catalog), _MOST_BLOCKS), 1)
 
-        chunk_rows, heaviest = _chunk_rows(catalog)
+        if overlap:  # It is read twice, in whole chunks, so it must be a small part of a block.
+            shared = ceil_div(overlap, most := int(chunk_rows.max())) * most
+            wanted = max(wanted, min(_OVERLAPS_PER_BLOCK * shared, round_rows // 2))
+
         # Very large chunks would leave too few blocks to mix, so they are decoded a few times.
-        largest = max(1, round_rows // _FEWEST_BLOCKS_PER_ROUND)
+        largest = max(1, round_rows // _FEWEST_BLOCKS_PER_ROUND, wanted if overlap else 0)
         cuts = np.minimum(-(-chunk_rows // largest), _MOST_CUTS_OF_A_CHUNK)
         block_rows = -(-chunk_rows // cuts) * np.maximum(wanted // chunk_rows, 1)
         most_trajectories = max(_FEW_BLOCKS, budget // _BYTES_PER_PLANNED_BLOCK)
@@ -175,7 +186,7 @@ class Blocks:
         )
 
 
-def _chunk_rows(catalog: Catalog) -> tuple[np.ndarray, np.ndarray]:
+def _chunk_rows(catalog: Catalog | Windows) -> tuple[np.ndarray, np.ndarray]:
     """For each group, the rows per chunk of the field that costs most to decode, and its place."""
     row_bytes = {o.column: o.row_bytes for o in reversed(catalog.outputs.values())}
     rows = np.array([c.rows_per_chunk for _, group in catalog.groups for c in group.columns])
@@ -184,7 +195,9 @@ def _chunk_rows(catalog: Catalog) -> tuple[np.ndarray, np.ndarray]:
     return rows[np.arange(len(rows)), heaviest], heaviest
 
 
-def _block_edges(catalog: Catalog, block_rows: np.ndarray, joins_trajectories: bool) -> np.ndarray:
+def _block_edges(
+    catalog: Catalog | Windows, block_rows: np.ndarray, joins_trajectories: bool
+) -> np.ndarray:
     if joins_trajectories:
         starts = catalog.group_edges
     else:

@@ -4,14 +4,17 @@ import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from hpctrain._comm import Communicator, run_on_all, run_on_root
 from hpctrain.data.fields import Field, lengths_name
+from hpctrain.data.reader.orienting import Orientation, described
 from hpctrain.data.sizing import edges_of, share
 from hpctrain.data.sources.columns import TEXT, Column
+from hpctrain.data.sources.locating import home_of
 from hpctrain.data.sources.meaning import UNKNOWN, Agreement, Meaning
 from hpctrain.data.sources.paths import Paths, find_files, identity
 from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
@@ -59,7 +62,12 @@ class Place(NamedTuple):
 
 
 class Catalog:
-    """Rows are numbered through files, then groups, then trajectories."""
+    """The stored rows, numbered through files, then groups, then trajectories.
+
+    Attributes:
+        doubts: Warnings of differences that may lie only in the naming.
+        other_grid: Words for files that hold a field at different coordinates.
+    """
 
     def __init__(
         self,
@@ -70,31 +78,18 @@ class Catalog:
     ) -> None:
         """All files are matched to each other, and to what `origin` says that fields mean."""
         self.files, self.fields = files, fields
-        self.window = max(field.steps[-1] + 1 if field.steps else 1 for field in fields.values())
-        agreements = [Agreement((expected or {}).get(name, UNKNOWN), origin) for name in fields]
-        self.groups = list(_matched(files, list(fields.values()), agreements))
+        known = [(expected or {}).get(name, UNKNOWN) for name in fields]
+        agreements, orientation = (
+            [Agreement(one, origin) for one in known],
+            Orientation(known, origin),
+        )
+        self.groups = list(_matched(files, list(fields.values()), agreements, orientation))
         self.doubts = [agreement.doubt for agreement in agreements if agreement.doubt]
-        stored_rows = np.array([group.rows for _, group in self.groups], np.int64)
+        self.other_grid = orientation.contrast
         self.trajectories = np.array([group.trajectories for _, group in self.groups], np.int64)
-        self.trajectory_rows = np.maximum(stored_rows - (self.window - 1), 0)
+        self.trajectory_rows = np.array([group.rows for _, group in self.groups], np.int64)
         self.group_edges = edges_of(self.trajectories * self.trajectory_rows)
-        if stored_rows.any() and not self.trajectory_rows.any():
-            raise InputError(
-                f"A window of {self.window} steps is longer than the longest trajectory, which "
-                f"has {stored_rows.max()}. Shorten it, or check row_axis and trajectory_axis."
-            )
         self.outputs = dict(self._outputs([a.meaning for a in agreements]))
-
-    @classmethod
-    def scan(cls, paths: Paths, fields: Mapping[str, Field], comm: Communicator) -> "Catalog":
-        """Each file is opened by one rank only."""
-        found = run_on_root(comm, lambda: find_files(paths))
-        mine = share(len(found), comm.rank, comm.size)
-        files = run_on_all(comm, lambda: scan_files(found[mine.start : mine.stop], fields.values()))
-        files = [file for theirs in comm.allgather(files) for file in theirs]
-        if any(len(file.stamps) > 1 for file in files):
-            run_on_root(comm, lambda: _refuse_borrowed_rows(files))
-        return cls(files, fields)
 
     def __len__(self) -> int:
         return int(self.group_edges[-1])
@@ -103,7 +98,7 @@ class Catalog:
     def file_edges(self) -> np.ndarray:
         return self.group_edges[edges_of(np.array([len(file.groups) for file in self.files]))]
 
-    @property
+    @cached_property
     def trajectory_edges(self) -> np.ndarray:
         return edges_of(np.repeat(self.trajectory_rows, self.trajectories))
 
@@ -141,10 +136,8 @@ class Catalog:
             shape, is_padded = _common_shape(field, examples)
             dtype = _common_type(examples)
             text_bytes = _typical_text(groups, place) if dtype == TEXT and not field.constant else 0
-            yield (
-                name,
-                Output(field, place, shape, dtype, meaning=meanings[place], text_bytes=text_bytes),
-            )
+            meaning = described(meanings[place], groups[0][1].columns[place])
+            yield name, Output(field, place, shape, dtype, meaning=meaning, text_bytes=text_bytes)
             if is_padded and lengths_name(name) not in fields:
                 measure = replace(field, path=lengths_name(field.path))
                 lengths[lengths_name(name)] = Output(
@@ -153,25 +146,57 @@ class Catalog:
         yield from lengths.items()
 
 
+def scan_together(
+    paths: Paths, fields: Mapping[str, Field], comm: Communicator
+) -> list[ScannedFile]:
+    """Each file is opened by one rank only."""
+    found = run_on_root(comm, lambda: _shards(find_files(paths), fields))
+    mine = share(len(found), comm.rank, comm.size)
+    files = run_on_all(comm, lambda: scan_files(found[mine.start : mine.stop], fields.values()))
+    files = [file for theirs in comm.allgather(files) for file in theirs]
+    if any(len(file.stamps) > 1 for file in files):
+        run_on_root(comm, lambda: _refuse_borrowed_rows(files))
+    return files
+
+
+def _shards(files: list[str], fields: Mapping[str, Field]) -> list[str]:
+    """A file of constants may lie in the folder of the others."""
+    homes = {identity(home) for f in fields.values() if (home := home_of(f.path, files[0]))}
+    return [file for file in files if identity(file) not in homes] or files if homes else files
+
+
 def _matched(
-    files: list[ScannedFile], fields: list[Field], agreements: list[Agreement]
+    files: list[ScannedFile],
+    fields: list[Field],
+    agreements: list[Agreement],
+    orientation: Orientation,
 ) -> Iterator[tuple[ScannedFile, RowGroup]]:
-    """Each group, with every field's columns in the agreed order."""
+    """Each group, with every field's columns in the agreed order and its grid the agreed way."""
     orders: dict[tuple[int, int], tuple[int, ...] | None] = {}
+
+    def origin(place: int) -> str:
+        column = columns[place]
+        path = column.storage.path if "*" in fields[place].path else fields[place].path
+        return f"{path!r} in {column.home[1] if column.home else file.path}"
+
     for file in files:
         for group in file.groups:
             columns = list(group.columns)
-            for place, column in enumerate(columns):
-                if not (any(column.meaning) and group.rows):
-                    continue
+            speaking = [n for n, c in enumerate(columns) if any(c.meaning) or c.axes]
+            # Constants come last, so that they are turned to suit the others.
+            for place in sorted(speaking, key=lambda n: fields[n].constant) if group.rows else ():
+                column = columns[place]
                 key = place, id(column.meaning)  # Scans give one object for equal meanings.
                 if key not in orders:
-                    path = column.storage.path if "*" in fields[place].path else fields[place].path
-                    orders[key] = agreements[place].match(
-                        column.meaning, f"{path!r} in {file.path}"
-                    )
+                    orders[key] = agreements[place].match(column.meaning, origin(place))
                 if orders[key]:
-                    columns[place] = column._replace(picks=orders[key])
+                    column = column._replace(picks=orders[key])
+                if column.axes:
+                    column = orientation.turned(column, place, origin(place))
+                if column.axes and column.home:
+                    orientation.compare_constant(column, origin(place))
+                if column is not columns[place]:
+                    columns[place] = column
                     group = group._replace(columns=tuple(columns))
             yield file, group
 

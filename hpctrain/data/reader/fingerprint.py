@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from hpctrain.data.batch import Batch
-from hpctrain.data.reader.reading import Table
+from hpctrain.data.reader.rows import Rows
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.paths import natural_key
 
@@ -14,7 +15,7 @@ _SAMPLED_RUNS = 16
 _BYTES_PER_RUN = 2**14
 
 
-def fingerprint(table: Table, read: Callable[[int, int], Batch]) -> dict[str, str | int]:
+def fingerprint(table: Rows[Any], read: Callable[[int, int], Batch]) -> dict[str, str | int]:
     """`read` gives the table's rows between two positions."""
     catalog, selection = table.catalog, table.selection
     paths = [natural_key(file.path) for file in catalog.files]
@@ -37,7 +38,7 @@ def fingerprint(table: Table, read: Callable[[int, int], Batch]) -> dict[str, st
     }
 
 
-def _sampled_runs(table: Table) -> list[tuple[int, int]]:
+def _sampled_runs(table: Rows[Any]) -> list[tuple[int, int]]:
     """Evenly spread, from the first row to the last. They cover a small table entirely."""
     rows = len(table)
     outputs, counts_text = table.outputs.values(), table.blocks.counts_text

@@ -1,24 +1,25 @@
 """Reading runs of rows into memory: into arrays, or straight to their places in batches."""
 
+import copy
 import math
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from hpctrain.data.batch import Batch, aligned
-from hpctrain.data.order import ORDER_VERSION, cut
-from hpctrain.data.reader.blocks import Blocks
+from hpctrain.data.order import cut
 from hpctrain.data.reader.catalog import Catalog, Output, Place
+from hpctrain.data.reader.rows import Rows
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import ceil_div, in_lists
 from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.scan import RowGroup
+from hpctrain.data.sources.scan import RowGroup, ScannedFile
 from hpctrain.data.sources.source import Source, require_unchanged
 from hpctrain.errors import InputError
 
@@ -31,6 +32,7 @@ _FEWEST_PAGES_PER_ROUND = 8
 _BYTES_PER_REQUEST = 1024  # In Python's objects, which for short runs outweigh the rows.
 _FEWEST_REQUESTS_AT_ONCE = 256
 _SMALLEST_SCRATCH = 2**16
+_BRIDGED_BYTES = 2**14
 
 
 @dataclass(slots=True)
@@ -112,41 +114,38 @@ class Request(NamedTuple):
     at: int
 
 
-class Table:
-    """Some rows and fields of a catalog. It holds no handles, so it forks and pickles."""
+class Table(Rows[Catalog]):
+    """Stored rows."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        selection: Selection,
-        outputs: Mapping[str, Output],
-        budget: int,
-        room: int | None = None,
-        version: int = ORDER_VERSION,
-    ) -> None:
-        self.catalog, self.selection, self.outputs = catalog, selection, outputs
-        self.budget, self.room = budget, room or budget
-        self.blocks = Blocks.plan(catalog, selection, budget, room, version)
-        self.requests_at_once = max(_FEWEST_REQUESTS_AT_ONCE, budget // 8 // _BYTES_PER_REQUEST)
-        self.scratch_bytes = max(_SMALLEST_SCRATCH, budget // 8)
+    @property
+    def requests_at_once(self) -> int:
+        return max(_FEWEST_REQUESTS_AT_ONCE, self.budget // 8 // _BYTES_PER_REQUEST)
 
-    def __len__(self) -> int:
-        return len(self.selection)
-
-    def allocate(self, rows: int, without: Container[str] = ()) -> Batch:
-        """Room for so many rows."""
-        arrays = {
-            name: aligned((rows, *output.shape), output.dtype)
-            for name, output in self.outputs.items()
-            if name not in without
-        }
-        return Batch(arrays, np.empty(rows, np.int64))
+    @property
+    def scratch_bytes(self) -> int:
+        return max(_SMALLEST_SCRATCH, self.budget // 8)
 
     def read(self, start: int, stop: int) -> Batch:
-        """The rows at these positions, whatever the budget."""
         rows = self.allocate(stop - start)
         self.read_into(rows, start)
         return rows
+
+    def read_rows(self, rows: Selection, into: Batch) -> None:
+        """Any rows of the catalog, in as few reads as touch no chunk without need."""
+        part = copy.copy(self)
+        part.selection, part.outputs = rows, {name: self.outputs[name] for name in into}
+        far = rows.starts[1:][rows.starts[1:] - rows.stops[:-1] >= self._bridged_rows]
+        edges = self.catalog.trajectory_edges
+        edges = edges[slice(*edges.searchsorted([rows.starts[0], rows.stops[-1]]))]
+        cuts = np.union1d(rows.positions_of(np.append(far, edges)), [0, len(rows)]).tolist()
+        requests = (Request(start, stop, into, start) for start, stop in pairwise(cuts))
+        for some in in_lists(requests, self.requests_at_once):
+            part._serve(some)
+
+    @property
+    def _bridged_rows(self) -> int:
+        """A shorter gap costs less to read than to skip."""
+        return max(self.blocks.chunk_rows, _BRIDGED_BYTES // self.blocks.row_bytes)
 
     def read_into(self, rows: Batch, start: int) -> None:
         """Fill `rows` from this position on."""
@@ -173,18 +172,12 @@ class Table:
         places = self.catalog.locate(firsts, lasts - firsts + 1)
         placed = zip(places, requests, firsts.tolist(), strict=True)
         for scanned, in_one_file in groupby(placed, lambda item: item[0].file):
-            file = scanned.source(scanned.path)
-            try:
+            with opened(scanned) as file:
                 group, readers = None, {}
                 for place, request, first in in_one_file:
                     if place.group is not group:
                         group, readers = place.group, self._field_readers(file, place.group)
                     self._read_fields(readers, place, request, first)
-            finally:
-                file.close()
-                # Afterwards, so that no row of a changed file is served, and so that a failed
-                # read is blamed on the change.
-                require_unchanged(scanned.stamps)
 
     def _field_readers(self, file: Source, group: RowGroup) -> dict[str, "_FieldReader"]:
         return {
@@ -207,14 +200,32 @@ class Table:
             reader.read(place, kept, into[name][part])
 
 
+@contextmanager
+def opened(scanned: ScannedFile) -> Iterator[Source]:
+    file = scanned.source(scanned.path)
+    try:
+        yield file
+    finally:
+        file.close()
+        # Afterwards, so that no row of a changed file is served, and so that a failed read is
+        # blamed on the change.
+        require_unchanged(scanned.stamps)
+
+
+def unreadable(file: Source, column: Column, rows: range, error: Exception) -> InputError:
+    return InputError(
+        f"In {file.path}, rows {rows[0]} to {rows[-1]} of {column.storage.path!r} cannot be read "
+        f"({error}). Copy or write the file again."
+    )
+
+
 class _FieldReader:
     """Reads one field of one group. What must pass through other arrays passes in pieces."""
 
     def __init__(self, file: Source, column: Column, output: Output, scratch_bytes: int) -> None:
         self._file, self._output, self._scratch_bytes = file, output, scratch_bytes
         self._column = column._replace(gives_lengths=True) if output.gives_lengths else column
-        is_stored_so = self._column.is_stored_as(output.step_shape, output.dtype)
-        self._is_as_stored = is_stored_so and not output.field.steps
+        self._is_as_stored = self._column.is_stored_as(output.step_shape, output.dtype)
         self._offset = column.storage.offset if self._is_as_stored else None
         self._trajectory = 0
 
@@ -232,11 +243,7 @@ class _FieldReader:
         except InputError:
             raise
         except self._file.errors as error:
-            raise InputError(
-                f"In {self._file.path}, rows {rows[0]} to {rows[-1]} of "
-                f"{self._column.storage.path!r} cannot be read ({error}). "
-                "Copy or write the file again."
-            ) from error
+            raise unreadable(self._file, self._column, rows, error) from error
 
     def _read_in_pieces(
         self, rows: range, kept: np.ndarray | None, out: np.ndarray | Scattered
@@ -254,8 +261,8 @@ class _FieldReader:
                 self._read_piece(piece, kept[low:high] - kept[low], out[low:high])
 
     def _rows_at_once(self) -> int:
-        storage, steps = self._column.storage, len(self._output.field.steps or range(1))
-        row_bytes = max(1, self._output.measured_row_bytes, steps * self._column.stored_row_bytes)
+        storage = self._column.storage
+        row_bytes = max(1, self._output.measured_row_bytes, self._column.stored_row_bytes)
         # A chunk is decoded whole, so smaller pieces would cost time and save nothing.
         chunk_bytes = math.prod(storage.chunks or ()) * storage.dtype.itemsize
         return max(1, max(self._scratch_bytes, chunk_bytes) // row_bytes)
@@ -264,31 +271,11 @@ class _FieldReader:
         self, rows: range, kept: np.ndarray | None, out: np.ndarray | Scattered
     ) -> None:
         if kept is None and isinstance(out, np.ndarray):
-            self._read_rows(rows, out)
-            return
-        whole = np.empty((len(rows), *self._output.shape), self._output.dtype)
-        self._read_rows(rows, whole)
-        out[...] = whole if kept is None else whole.take(kept, axis=0)
-
-    def _read_rows(self, rows: range, out: np.ndarray) -> None:
-        steps = self._output.field.steps
-        if steps is None:
             self._column.read(self._file, self._trajectory, rows, out)
             return
-        span = range(rows.start + steps[0], rows.stop + steps[-1])
-        step_bytes = max(out[0, :1].nbytes, self._column.stored_row_bytes)
-        if steps.step > len(rows) and len(span) * step_bytes > self._scratch_bytes:
-            # Most of the span lies between the steps.
-            for number, step in enumerate(steps):
-                out[:, number] = self._series(range(rows.start + step, rows.stop + step))
-            return
-        windows = sliding_window_view(self._series(span), steps[-1] - steps[0] + 1, axis=0)
-        out[...] = np.moveaxis(windows[..., :: steps.step], -1, 1)
-
-    def _series(self, steps: range) -> np.ndarray:
-        series = np.empty((len(steps), *self._output.step_shape), self._output.dtype)
-        self._column.read(self._file, self._trajectory, steps, series)
-        return series
+        whole = np.empty((len(rows), *self._output.shape), self._output.dtype)
+        self._column.read(self._file, self._trajectory, rows, whole)
+        out[...] = whole if kept is None else whole.take(kept, axis=0)
 
 
 def _buffers(out: np.ndarray | Scattered, kept: np.ndarray | None) -> list[memoryview]:

@@ -27,6 +27,14 @@ class Selection:
     def first(cls, rows: int) -> "Selection":
         return cls(np.array([0]), np.array([rows]))
 
+    @classmethod
+    def covering(cls, starts: np.ndarray, stops: np.ndarray) -> "Selection":
+        """The rows of ranges that may overlap, and come in any order."""
+        order = np.argsort(starts, axis=None, kind="stable")
+        starts, reach = starts.ravel()[order], np.maximum.accumulate(stops.ravel()[order])
+        is_first = np.append(True, starts[1:] > reach[:-1])[: len(starts)]
+        return cls(starts[is_first], reach[np.roll(is_first, -1)])
+
     def __len__(self) -> int:
         return int(self._edges[-1])
 
@@ -83,13 +91,30 @@ def hold_out_trajectories(edges: np.ndarray, fraction: float, seed: int) -> Sele
     return Selection(edges[chosen], edges[chosen + 1])
 
 
-def _held_out_count(total: int, fraction: float, unit: str) -> int:
+def hold_out_by_length(edges: np.ndarray, fraction: float, seed: int) -> Selection:
+    """Whole trajectories with about that share of the rows, or else the shortest one."""
+    lengths, room = np.diff(edges), 1.25 * fraction * edges[-1]
+    order = generator(seed, Purpose.SPLIT).permutation(len(lengths))
+    order = order[lengths[order] <= room]
+    chosen = (
+        np.sort(order[np.cumsum(lengths[order]) <= room]) if len(order) else lengths.argsort()[:1]
+    )
+    return Selection(edges[chosen], edges[chosen + 1])
+
+
+def require_share(fraction: float) -> None:
     if not 0 < fraction < 1:
         raise InputError(f"The share to hold out must be between 0 and 1, not {fraction}.")
+
+
+def _held_out_count(total: int, fraction: float, unit: str) -> int:
+    require_share(fraction)
     if total < 2:
         raise InputError(
             f"The data has {total} {unit}, so none can be held out. "
             "Give validation data of its own, or set valid_fraction to 0."
+            + " With series, the end of the trajectory is held out."
+            * (unit == "trajectory")
         )
     return min(max(round(total * fraction), 1), total - 1)
 

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.conventions import Packing
 from hpctrain.data.sources.meaning import UNKNOWN, Meaning
-from hpctrain.data.sources.source import Source, Storage
+from hpctrain.data.sources.source import Source
+from hpctrain.data.sources.storage import Box, Storage
 
 TEXT = np.dtype(object)
 MARK_EVERY = 4096
@@ -38,6 +40,26 @@ class Column(NamedTuple):
     meaning: Meaning = UNKNOWN
     has_missing_marks: bool = False  # `pack` stored weights beside these targets.
     text_bytes: int = 0  # The size of a typical string, from a sample.
+    axes: tuple[Axis, ...] = ()  # One for each of the array's, if the file says anything of them.
+    picked: tuple[Axis, ...] = ()  # Those of which a slice has taken one place.
+    home: tuple[type[Source], str] | None = None  # The file of a constant that lives elsewhere.
+
+    @property
+    def inner_axes(self) -> list[int]:
+        """Those of the array that a row keeps."""
+        outer = (self.row_axis, self.trajectory_axis)
+        return [axis for axis in range(len(self.storage.shape)) if axis not in outer]
+
+    @property
+    def is_box(self) -> bool:
+        """Whether a row is a box of the array, so that a part of it can be read alone."""
+        sides = tuple(self.storage.shape[axis] for axis in self.inner_axes)
+        return sides == self.row_shape and self.picks is None and not self.gives_lengths
+
+    @property
+    def time(self) -> Axis | None:
+        """What the file says of the axis that counts rows."""
+        return self.axes[self.row_axis] if self.axes and self.row_axis is not None else None
 
     @property
     def trajectories(self) -> int | None:
@@ -79,9 +101,13 @@ class Column(NamedTuple):
         """Fill `out`, for which `is_stored_as` holds, with no array in between."""
         file.read(self.storage, (rows, *map(range, self.storage.shape[1:])), out)
 
-    def values(self, file: Source, trajectory: int, rows: range) -> np.ndarray:
-        """Decoded values with the row axis first. A constant gives one row."""
+    def values(self, file: Source, trajectory: int, rows: range, part: Box = ()) -> np.ndarray:
+        """Decoded values with the row axis first, or a part of each row. A constant gives one."""
+        if self.home:
+            file = file.companion(*self.home)
         box = [range(length) for length in self.storage.shape]
+        for axis, side in zip(self.inner_axes if part else (), part, strict=True):
+            box[axis] = side
         if self.row_axis is not None:
             box[self.row_axis] = rows
         if self.trajectory_axis is not None:

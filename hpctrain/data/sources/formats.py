@@ -4,11 +4,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from hpctrain.data.sources.hdf5.source import HDF5
+from hpctrain.data.sources.netcdf3 import NetCDF3
 from hpctrain.data.sources.source import Source
+from hpctrain.data.sources.zarr import Zarr
 from hpctrain.errors import InputError
 
 # The first to recognise a file reads it. The last also gets all others, and says what is wrong.
-SOURCES: tuple[type[Source], ...] = (HDF5,)
+SOURCES: tuple[type[Source], ...] = (Zarr, NetCDF3, HDF5)
 
 
 def source_of(path: str) -> Source:

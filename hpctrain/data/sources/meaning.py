@@ -34,12 +34,16 @@ class Meaning(NamedTuple):
         parts: The names of arrays of unknown widths that were joined to make a row.
         categories: What the codes 0, 1, 2, ... stand for.
         units: As the file spells them.
+        axes: The name of each axis of a step.
+        directions: For each of those, + if its coordinates rise and - if they fall.
     """
 
     columns: tuple[str, ...] = ()
     parts: tuple[str, ...] = ()
     categories: tuple[str, ...] = ()
     units: str = ""
+    axes: tuple[str, ...] = ()
+    directions: tuple[str, ...] = ()
 
 
 UNKNOWN = Meaning()

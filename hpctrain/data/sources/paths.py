@@ -53,6 +53,12 @@ def identity(path: str | Path) -> Hashable:
     return (status.st_dev, status.st_ino) if status.st_ino else Path(path).resolve()
 
 
+def size_of(path: str) -> int:
+    """Of a file, or of all files in a store."""
+    files = Path(path).rglob("*") if Path(path).is_dir() else [Path(path)]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
 def refuse_repeats(files: Iterable[str | Path]) -> None:
     """No file may be given twice, under any name."""
     names = defaultdict(list)
@@ -136,7 +142,9 @@ def _files_in(folder: Path) -> list[str]:
         if any(entry.is_dir() for entry in entries)
         else "`hpctrain pack` makes them from tables and arrays."
     )
-    raise InputError(f"The folder {folder} holds no HDF5 files. {remedy}")
+    raise InputError(
+        f"The folder {folder} holds no HDF5 files, netCDF files or Zarr stores. {remedy}"
+    )
 
 
 def _nothing_at(path: Path) -> str:

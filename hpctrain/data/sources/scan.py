@@ -5,6 +5,7 @@ import operator
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
 from hpctrain.data.sources.conventions import packing_of
 from hpctrain.data.sources.footprint import Footprint, has_bytes
 from hpctrain.data.sources.formats import source_of
+from hpctrain.data.sources.locating import Located, Locator
 from hpctrain.data.sources.meaning import UNKNOWN, Meaning
+from hpctrain.data.sources.roles import is_shared, require_steps_in_time
 from hpctrain.data.sources.source import Found, Source, Stamp, Stars
 from hpctrain.errors import InputError, listing, near_choices
 
@@ -62,7 +65,8 @@ class _Scanner:
     """
 
     def __init__(self, fields: list[Field]) -> None:
-        self._fields = fields
+        self._fields, self._has_windows = fields, any(field.steps for field in fields)
+        self._locator = Locator(self._has_windows)
         self._last_group = RowGroup((), 0, 0)
         self._last_columns: dict[tuple[Field, str], tuple[Found, Column]] = {}
         self._meanings: dict[Meaning, Meaning] = {}
@@ -120,12 +124,12 @@ class _Scanner:
         for columns in _aligned(self._fields, matches):
             last = self._last_group.columns
             if not (last and all(map(operator.is_, columns, last))):
-                self._last_group = _group(columns)
+                self._last_group = _group([_placed(column, columns) for column in columns])
             yield self._last_group
 
     def _columns(self, file: Source, field: Field) -> dict[Stars, Column]:
-        arrays = file.find(field.path)
-        columns = {stars: self._column(file, field, found) for stars, found in arrays.items()}
+        arrays = self._locator.locate(file, field)
+        columns = {stars: self._column(file, field, located) for stars, located in arrays.items()}
         if field.lengths is None:
             return columns
         lengths = self._columns(file, Field(field.lengths, decode=False))
@@ -133,16 +137,20 @@ class _Scanner:
             raise InputError(f"{field.path!r} and {field.lengths!r} match different groups.")
         return {stars: _end_to_end(file, columns[stars], lengths[stars]) for stars in columns}
 
-    def _column(self, file: Source, field: Field, found: Found) -> Column:
+    def _column(self, file: Source, field: Field, located: Located) -> Column:
+        found, axes, picked, home = located
         key = field, found.member
         # Attributes may differ between equal layouts, and so may the values that are looked at.
-        is_plain = found.attributes is None and found.storage.is_raw
+        is_plain = found.attributes is None and found.storage.is_raw and not (axes or home)
         if is_plain and (last := self._last_columns.get(key)) and last[0] == found:
             return last[1]
         # Thousands of shards may each name the same thousands of columns.
         found = found._replace(meaning=self._meanings.setdefault(found.meaning, found.meaning))
         try:
-            column = _measured(file, _new_column(field, found))
+            column = _new_column(field, found)._replace(axes=axes, picked=picked, home=home)
+            if self._has_windows:
+                require_steps_in_time(field, column)
+            column = _measured(file, column)
         except InputError as error:
             raise InputError(f"the field {found.storage.path!r} {error}") from None
         if is_plain and column.dtype != TEXT:
@@ -157,8 +165,18 @@ def _share_a_description(first: ScannedFile, second: ScannedFile) -> bool:
     return first.groups[0] is second.groups[0] and first.stamps[0].size == second.stamps[0].size
 
 
+def _placed(column: Column, group: list[Column]) -> Column:
+    axis = column.trajectory_axis
+    if axis is None or column.row_axis is not None or not is_shared(column, group):
+        return column
+    shape = (*column.row_shape[:axis], column.storage.shape[axis], *column.row_shape[axis:])
+    return column._replace(trajectory_axis=None, row_shape=shape)
+
+
 def _new_column(field: Field, found: Found) -> Column:
     storage = found.storage
+    if field.constant and not storage.shape:
+        field = replace(field, trajectory_axis=None)
     member, element, gives_lengths = _select(storage.dtype, found.member)
     row_axis, trajectory_axis, row_shape = _axes(field, storage.shape)
     stored_row_bytes = math.prod(row_shape) * storage.dtype.itemsize

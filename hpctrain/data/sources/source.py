@@ -6,32 +6,19 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from hpctrain.data.sources.meaning import UNKNOWN, Meaning
+from hpctrain.data.sources.slices import View
+from hpctrain.data.sources.storage import Box, Storage
 from hpctrain.errors import InputError
 
-Box = tuple[range, ...]  # A part of an array: one range for each axis.
+Kind = Literal["trajectory", "time", "space", ""]  # What an axis counts.
 Stars = tuple[str, ...]  # What the stars in a field's path matched.
 
 _MOST_BUFFERS = 1024  # IOV_MAX
-
-
-class Storage(NamedTuple):
-    """An array's layout, kept so that reading need not ask the file again."""
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: np.dtype  # An object type says what it holds in `metadata["vlen"]`, as in h5py.
-    is_raw: bool  # Its bytes, once unfiltered, are numpy's bytes for `dtype`.
-    offset: int | None = None  # Where those bytes start in the file, if they are in one piece.
-    chunks: tuple[int, ...] | None = None
-    filters: tuple[int, ...] = ()
-    value: np.generic | None = None  # Every element, when nothing else is stored.
-    is_borrowed: bool = False  # Its values lie in other files.
-    layout: object = None  # Whatever more its source needs in order to read it.
 
 
 class Found(NamedTuple):
@@ -45,6 +32,15 @@ class Found(NamedTuple):
     meaning: Meaning = UNKNOWN
     pick: int | None = None  # The field is only this place along the last axis.
     has_missing_marks: bool = False  # These are the targets of `pack`, and it stored weights too.
+
+
+class Dimension(NamedTuple):
+    """What a file says of one axis of an array, before any coordinate is read."""
+
+    name: str = ""
+    kind: Kind | None = None  # None leaves it to the name and the coordinate's attributes.
+    coordinate: Found | None = None
+    packed_times: np.ndarray | None = None  # By which `pack` keeps trajectories apart.
 
 
 class Source(ABC):
@@ -61,6 +57,7 @@ class Source(ABC):
         self.path = path
         self.other_files: set[str] = set()
         self._descriptor: int | None = None
+        self._companions: dict[str, Source] = {}
 
     @staticmethod
     @abstractmethod
@@ -84,10 +81,26 @@ class Source(ABC):
         """The field's arrays in natural order. An InputError continues "In FILE, "."""
 
     @abstractmethod
+    def paths(self) -> Iterable[str]:
+        """Those of all its arrays."""
+
+    @abstractmethod
+    def dimensions(self, found: Found) -> tuple[Dimension, ...]:
+        """One for each of the array's axes, or none if the file says nothing of them."""
+
+    @abstractmethod
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
         """Fill `out`, which is contiguous, not empty, and of the box's shape and stored type."""
 
+    def companion(self, source: type["Source"], path: str) -> "Source":
+        """Another file, which is closed with this one."""
+        if path not in self._companions:
+            self._companions[path] = source(path)
+        return self._companions[path]
+
     def close(self) -> None:
+        while self._companions:
+            self._companions.popitem()[1].close()
         if self._descriptor is not None:
             os.close(self._descriptor)
 
@@ -99,6 +112,8 @@ class Source(ABC):
             return out
         if storage.value is not None:
             out[...] = storage.value
+        elif isinstance(storage.layout, View):
+            storage.layout.read(self.read, box, out)
         elif storage.offset is not None and (first := run_start(storage.shape, box)) is not None:
             buffer = out.reshape(-1).view(np.uint8).data
             self.read_bytes(storage.offset + first * storage.dtype.itemsize, [buffer])

@@ -9,13 +9,15 @@ from contextlib import suppress
 import h5py
 from h5py import h5a, h5d, h5f
 
+from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
 from hpctrain.data.sources.hdf5.frames import blocks_of, columns_of, is_frame, labels_in
 from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_storage
 from hpctrain.data.sources.hdf5.storage import constant_record, describe_storage
 from hpctrain.data.sources.meaning import Meaning
-from hpctrain.data.sources.source import Found, Source, Storage
+from hpctrain.data.sources.source import Found, Source
+from hpctrain.data.sources.storage import Storage
 from hpctrain.errors import InputError, near_choices
 
 # Where `pack` names the columns of its fields. It gives a weight for each target.
@@ -23,7 +25,14 @@ _PACKED_NAMES = {"x": b"x_columns", "y": b"y_columns", "w": b"y_columns"}
 _NOT_A_TIME = -(2**63)
 _UNITS = ("units", "unit", "Units")
 _NETCDF_MARKS = frozenset(["_Netcdf4Coordinates", "_Netcdf4Dimid"])
-_WANTED = {*ATTRIBUTES, *_UNITS, "MATLAB_class", "MATLAB_empty", "PSEUDOATOM"}
+_WANTED = {
+    *ATTRIBUTES,
+    *COORDINATE_ATTRIBUTES,
+    *_UNITS,
+    "MATLAB_class",
+    "MATLAB_empty",
+    "PSEUDOATOM",
+}
 
 
 def describe(file: Source, root: h5f.FileID, match: Match) -> Found:

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import deflate
@@ -12,10 +13,20 @@ import numpy as np
 from h5py import h5d, h5f, h5fd, h5p, h5s, h5z
 
 from hpctrain.data.sources.hdf5.arrays import describe
-from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, find, open_dataset, open_file, root_of
+from hpctrain.data.sources.hdf5.dimensions import dimensions_of
+from hpctrain.data.sources.hdf5.files import (
+    HDF5_ERRORS,
+    Match,
+    datasets_in,
+    find,
+    open_dataset,
+    open_file,
+    root_of,
+)
 from hpctrain.data.sources.hdf5.sparse import Sparse
 from hpctrain.data.sources.hdf5.virtual import VirtualMap, most_open_files, require_spare_descriptor
-from hpctrain.data.sources.source import Box, Found, Source, Stars, Storage, run_start
+from hpctrain.data.sources.source import Dimension, Found, Source, Stars, run_start
+from hpctrain.data.sources.storage import Box, Storage
 from hpctrain.errors import InputError
 
 # In a folder these are shards, so a damaged one is an error. Other files count if they are HDF5.
@@ -71,6 +82,15 @@ class HDF5(Source):
             except InputError as error:
                 raise InputError(f"the field {match.path!r} {error}") from None
         return arrays
+
+    def paths(self) -> Iterable[str]:
+        return datasets_in(root_of(self.open()))
+
+    def dimensions(self, found: Found) -> tuple[Dimension, ...]:
+        def described(dataset: h5py.Dataset) -> Found:
+            return describe(self, self.open(), Match(dataset.name, "", dataset.id))
+
+        return dimensions_of(root_of(self.open()), found.storage.path, described)
 
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
         if isinstance(storage.layout, Sparse):

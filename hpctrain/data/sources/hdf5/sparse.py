@@ -7,7 +7,8 @@ import h5py
 import numpy as np
 
 from hpctrain.data.sources.conventions import numbers_in, text_in
-from hpctrain.data.sources.source import Box, Source, Storage
+from hpctrain.data.sources.source import Source
+from hpctrain.data.sources.storage import Box, Storage
 from hpctrain.errors import InputError
 
 _ENTRIES_AT_ONCE = 2**13

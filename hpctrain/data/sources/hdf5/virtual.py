@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from h5py import h5s
 
-from hpctrain.data.sources.source import Box
+from hpctrain.data.sources.storage import Box
 
 _FAR = 2**40  # Stands for HDF5's "unlimited", and leaves room for arithmetic.
 

@@ -1,0 +1,165 @@
+"""What the trainer needs of fields on a grid and over time, beyond their batches.
+
+Like `comparing`, this is an inner door of the reader.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain._comm import Communicator
+from hpctrain.data.dataset import Memory, ShardedDataset
+from hpctrain.data.grids import Crop, Step
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.serving import InMemory
+from hpctrain.data.reader.timeline import clock_of, time_axis, times_of
+from hpctrain.data.reader.window_table import WindowTable
+from hpctrain.data.reader.windows import Windows, with_steps
+from hpctrain.data.sources.axes import Axis
+
+
+def step_of(data: ShardedDataset, name: str) -> Step:
+    output = data._table.outputs[name]
+    return Step(output.step_shape, output.meaning.axes, output.field.constant)
+
+
+def other_grid(data: ShardedDataset) -> str | None:
+    """Words for files that hold a field at different coordinates."""
+    catalog = data._table.catalog
+    return (catalog.stored if isinstance(catalog, Windows) else catalog).other_grid
+
+
+def narrowed_in_time(data: ShardedDataset, steps: Mapping[str, range | None]) -> ShardedDataset:
+    """The same windows with only these fields, and those with some of their steps."""
+    table = data._table
+    outputs = {name: with_steps(table.outputs[name], some) for name, some in steps.items()}
+    return data._with(table.changed(outputs=outputs), _memory(data))
+
+
+def split_with_longer(
+    data: ShardedDataset,
+    steps: Mapping[str, range | None],
+    fraction: float,
+    seed: int,
+    comm: Communicator,
+) -> tuple[ShardedDataset, ShardedDataset]:
+    """As `split`, with these steps for the windows that are held out."""
+    table = _windows(data)
+    old = table.catalog
+    fields = {
+        name: replace(field, steps=steps.get(name, field.steps))
+        for name, field in old.fields.items()
+    }
+    windows = Windows(old.stored, fields, old.series, old.stride)
+    longer = table.changed(
+        catalog=windows, selection=Selection.first(len(windows)), outputs=windows.outputs
+    )
+    return data._split(
+        fraction, seed, comm, data if fields == old.fields else data._with(longer, None)
+    )
+
+
+def croppable(data: ShardedDataset, comm: Communicator) -> ShardedDataset:
+    """Plain rows become windows of one step, since only windows can be cropped. Collective."""
+    table = data._table
+    if isinstance(table, WindowTable):
+        return data
+    windows = Windows(table.catalog, table.catalog.fields)
+    other = data._with(
+        WindowTable(windows, table.selection, table.outputs, table.budget, table.room), None
+    )
+    other._share_if_small(comm)
+    return other
+
+
+def cropped(data: ShardedDataset, crop: Crop) -> ShardedDataset:
+    """Its batches hold a patch of each row, placed by their seed and epoch."""
+    other = data._with(data._table, _memory(data))
+    other._crop = crop
+    return other
+
+
+def each_step(data: ShardedDataset) -> ShardedDataset:
+    """The steps that the windows use as plain rows, each once, for one pass."""
+    table = _windows(data)
+    windows, selection = table.catalog, table.selection
+    cuts = np.union1d(
+        selection.positions_of(windows.trajectory_edges), selection.positions_of(selection.starts)
+    )
+    firsts, lasts = (windows.starts(selection.rows_at(ends)) for ends in (cuts[:-1], cuts[1:] - 1))
+    steps = Selection.covering(firsts, lasts + windows.span)
+    fields = {name: replace(field, steps=None) for name, field in windows.fields.items()}
+    single = Windows(windows.stored, fields)
+    outputs = {name: single.outputs[name] for name in table.outputs}
+    return data._with(
+        table.changed(catalog=single, selection=steps, outputs=outputs, room=table.room // 4 + 1),
+        None,
+    )
+
+
+def read_windows(
+    data: ShardedDataset, rows: range, steps: Mapping[str, range | None]
+) -> dict[str, np.ndarray]:
+    """These steps of some fields, for a few rows. They come from memory if the data is there."""
+    table = _windows(data).only(steps)
+    numbers, memory = table.selection.rows_at(np.array(rows)), _memory(data)
+    assert not isinstance(memory, InMemory)
+    return table.cut(memory or table.load(table.needs(numbers)), numbers)
+
+
+class Times(NamedTuple):
+    """Of some windows, in the units of `axis`.
+
+    Attributes:
+        values: The time of one step of each.
+        trajectories: Which trajectory each belongs to.
+        interval: The time between steps, if that is always the same.
+    """
+
+    axis: Axis
+    values: np.ndarray
+    trajectories: np.ndarray
+    interval: float | None
+
+
+def times_at(data: ShardedDataset, step: int) -> Times | None:
+    """Those of that step of every window, if all files give theirs on one scale."""
+    windows = _windows(data).catalog
+    groups = [group for _, group in windows.groups if group.rows]
+    axes = [axis for group in groups if (axis := time_axis(group)) and not axis.joins_files]
+    if len(axes) < len(groups) or len({clock_of(axis).scale for axis in axes}) > 1:
+        return None
+    common = np.concatenate(
+        [np.tile(t, g.trajectories) for g in groups if (t := times_of(g)) is not None]
+    )
+    times, starts = clock_of(axes[0]).own(common), windows.starts(data._table.selection.rows())
+    steps = np.delete(np.diff(times), np.unique(windows.stretch_edges)[1:-1] - 1)
+    is_even = len(steps) and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
+    trajectories = windows.stored.trajectory_edges.searchsorted(starts, "right") - 1
+    return Times(
+        axes[0],
+        times[starts + step],
+        trajectories * (not windows.series),
+        float(steps.mean()) if is_even else None,
+    )
+
+
+def axes_of(data: ShardedDataset, name: str) -> list[Axis]:
+    """Those of one step of a field in the first file, turned as the batches are."""
+    output = data._table.outputs[name]
+    column = next(g for _, g in data._table.catalog.groups if g.rows).columns[output.column]
+    if not (column.axes and column.is_box):
+        return [Axis()] * len(output.step_shape)
+    return [column.axes[number] for number in column.inner_axes]
+
+
+def _memory(data: ShardedDataset) -> Memory | None:
+    """Read now if it is to be kept, so that all views of the data share it."""
+    return None if data.streams else data._in_memory()
+
+
+def _windows(data: ShardedDataset) -> WindowTable:
+    assert isinstance(data._table, WindowTable)
+    return data._table

@@ -1,0 +1,70 @@
+"""Patches that are read straight from the files, so that only their chunks are decoded."""
+
+import math
+from itertools import groupby
+
+import numpy as np
+
+from hpctrain.data.batch import Batch, aligned
+from hpctrain.data.grids import Crop
+from hpctrain.data.reader.catalog import Output
+from hpctrain.data.reader.reading import opened, unreadable
+from hpctrain.data.reader.window_table import WindowTable
+from hpctrain.data.sources.columns import Column
+
+
+def pays(table: WindowTable, crop: Crop) -> bool:
+    """Whether that reads less than whole steps do, which neighbouring windows share."""
+    groups = [group for _, group in table.catalog.groups if group.rows]
+    outputs = table.outputs.items()
+    if not all(
+        (column := group.columns[o.column]).is_box
+        and column.row_shape == o.step_shape
+        and not o.gives_lengths
+        for group in groups
+        for _, o in outputs
+    ):
+        return False
+    apart = sum(_bytes_read(groups[0].columns[o.column], name, o, crop) for name, o in outputs)
+    return apart < table.catalog.row_bytes()
+
+
+def read_patches(table: WindowTable, rows: np.ndarray, crop: Crop, corners: np.ndarray) -> Batch:
+    batch, wanted, places = Batch({}, rows), [], corners.tolist()
+    for name, output, steps in table.steps(rows):
+        shape = crop.shape_of(name, output.step_shape)
+        batch[name] = aligned((*steps.shape, *shape), output.dtype)
+        patches = batch[name].reshape(len(rows), -1, 1, *shape)
+        for row, its_steps in enumerate(steps.reshape(len(rows), -1).tolist()):
+            box = crop.box(name, output.step_shape, places[row])
+            wanted += [
+                (step, output.column, box, out)
+                for step, out in zip(its_steps, patches[row], strict=True)
+            ]
+    wanted.sort(key=lambda one: one[0])
+    steps = np.array([step for step, *_ in wanted])
+    located = zip(table.catalog.stored.locate(steps, np.ones_like(steps)), wanted, strict=True)
+    for _, in_one_file in groupby(located, lambda pair: pair[0].file.path):
+        pairs = list(in_one_file)
+        with opened(pairs[0][0].file) as file:
+            for place, (_, number, box, out) in pairs:
+                column = place.group.columns[number]
+                try:
+                    out[...] = column.values(file, place.trajectory, place.rows, box)
+                except file.errors as error:
+                    raise unreadable(file, column, place.rows, error) from error
+    return batch
+
+
+def _bytes_read(column: Column, name: str, output: Output, crop: Crop) -> float:
+    """For one window, on average. Without chunks, lines along the last axis are read whole."""
+    shape, patch = output.step_shape, crop.shape_of(name, output.step_shape)
+    chunks = column.storage.chunks
+    tile = (
+        [chunks[axis] for axis in column.inner_axes]
+        if chunks
+        else [*[1] * (len(shape) - 1), *shape[-1:]]
+    )
+    covered = math.prod(min(n, p + t - 1) for n, p, t in zip(shape, patch, tile, strict=True))
+    steps = len(output.field.steps or range(1)) * column.rows_per_chunk
+    return covered * steps * output.dtype.itemsize

@@ -1,0 +1,60 @@
+"""Some rows and fields of a data set, with the plan for reading them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from hpctrain.data.batch import Batch, aligned
+from hpctrain.data.order import ORDER_VERSION
+from hpctrain.data.reader.blocks import Blocks
+from hpctrain.data.reader.catalog import Catalog, Output
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.windows import Windows
+
+C = TypeVar("C", Catalog, Windows)
+
+
+class Rows(ABC, Generic[C]):
+    """It holds no handles, so it forks and pickles."""
+
+    def __init__(
+        self,
+        catalog: C,
+        selection: Selection,
+        outputs: Mapping[str, Output],
+        budget: int,
+        room: int | None = None,
+        version: int = ORDER_VERSION,
+    ) -> None:
+        self.catalog: C = catalog
+        self.selection = selection
+        self.outputs: Mapping[str, Output] = outputs
+        self.budget, self.room = budget, room or budget
+        self.blocks = Blocks.plan(catalog, selection, budget, room, version)
+
+    def __len__(self) -> int:
+        return len(self.selection)
+
+    def changed(self, **changes: Any) -> Self:
+        """With other values for some arguments of the constructor."""
+        names = ("catalog", "selection", "outputs", "budget", "room")
+        same: dict[str, Any] = {name: getattr(self, name) for name in names}
+        same["version"] = self.blocks.version
+        return type(self)(**same | changes)
+
+    def allocate(self, rows: int, without: Container[str] = ()) -> Batch:
+        """Room for so many rows."""
+        arrays = _arrays(self.outputs, rows, without)
+        return Batch(arrays, np.empty(rows, np.int64))
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Batch:
+        """The rows at these positions, whatever the budget."""
+
+
+def _arrays(
+    outputs: Mapping[str, Output], rows: int, without: Container[str]
+) -> dict[str, np.ndarray]:
+    return {n: aligned((rows, *o.shape), o.dtype) for n, o in outputs.items() if n not in without}

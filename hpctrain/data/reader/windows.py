@@ -1,0 +1,184 @@
+"""Rows that are windows over the stored steps: where each starts, and which steps it needs."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from hpctrain.data.fields import Field
+from hpctrain.data.reader.catalog import Catalog, Output
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.timeline import Timeline, is_packed
+from hpctrain.data.sizing import edges_of
+from hpctrain.errors import InputError, listing
+
+
+class Windows:
+    """Numbers the windows as a catalog numbers its rows, and has its attributes for that.
+
+    Windows stay inside a *stretch*: steps that follow each other without a jump in time. For the
+    order and for splits, a stretch is a trajectory.
+
+    Attributes:
+        stored: The catalog of the steps.
+        span: The steps from a window's first to its last.
+        stretch_edges: The step at which each stretch starts, and at which the last ends.
+    """
+
+    def __init__(
+        self, stored: Catalog, fields: Mapping[str, Field], series: bool = False, stride: int = 1
+    ) -> None:
+        """`fields` are those of `stored`, but may have other steps."""
+        self.stored, self.fields, self.series, self.stride = stored, fields, series, stride
+        self.files, self.groups = stored.files, stored.groups
+        self.outputs = {
+            name: with_steps(output, list(fields.values())[output.column].steps)
+            for name, output in stored.outputs.items()
+        }
+        self.span = max(field.steps[-1] + 1 if field.steps else 1 for field in fields.values())
+        is_in_time = series or any(field.steps for field in fields.values())
+        self.timeline = Timeline(stored.groups if is_in_time else [], series)
+        self.stretch_edges = self._stretch_edges() if is_in_time else stored.trajectory_edges
+        lengths = np.diff(self.stretch_edges)
+        self.trajectory_edges = edges_of(np.maximum(lengths - self.span + stride, 0) // stride)
+        if len(stored) and not len(self):
+            raise InputError(
+                f"A window of {self.span} steps is longer than the longest trajectory, which "
+                f"has {lengths.max()}. Shorten it, or check row_axis, trajectory_axis and series. "
+                f"{self._jumps() or ''}".rstrip()
+            )
+        self.group_edges = self.before(stored.group_edges)
+        # A stretch over several groups counts for the first.
+        is_as_stored = self.stretch_edges is stored.trajectory_edges
+        firsts = self.stretch_edges[:-1].searchsorted(stored.group_edges[:-1])
+        self.trajectories = (
+            stored.trajectories if is_as_stored else np.diff(firsts, append=len(lengths))
+        )
+
+    def __len__(self) -> int:
+        return int(self.trajectory_edges[-1])
+
+    @property
+    def file_edges(self) -> np.ndarray:
+        """A window belongs to the file in which it starts."""
+        return self.before(self.stored.file_edges)
+
+    @property
+    def doubts(self) -> list[str]:
+        return [*self.stored.doubts, *filter(None, (self._jumps(), self._unused()))]
+
+    def starts(self, rows: np.ndarray) -> np.ndarray:
+        """The first step of each of these windows."""
+        stretches = self.trajectory_edges.searchsorted(rows, "right") - 1
+        return (
+            self.stretch_edges[stretches] + (rows - self.trajectory_edges[stretches]) * self.stride
+        )
+
+    def before(self, steps: np.ndarray) -> np.ndarray:
+        """How many windows start before each of these steps."""
+        edges = self.trajectory_edges
+        stretches = np.minimum(self.stretch_edges.searchsorted(steps, "right"), len(edges) - 1) - 1
+        within = -((self.stretch_edges[stretches] - steps) // self.stride)
+        return np.minimum(edges[stretches] + within, edges[stretches + 1])
+
+    def inside(self, steps: Selection) -> Selection:
+        """The windows that lie wholly in these steps."""
+        return Selection(
+            self.before(steps.starts), self.before(np.maximum(steps.stops - self.span + 1, 0))
+        )
+
+    def steps_of(self, rows: np.ndarray, outputs: Iterable[Output]) -> Selection:
+        """Those that these windows need of these fields. A constant has its trajectory's first."""
+        starts, offsets = self.starts(rows), _offsets(outputs := list(outputs))
+        if outputs[0].field.constant:
+            starts = self.trajectory_starts(starts)
+        runs, reach = (
+            Selection.covering(starts, starts + 1),
+            Selection.covering(offsets, offsets + 1),
+        )
+        return Selection.covering(
+            runs.starts[:, None] + reach.starts, runs.stops[:, None] + reach.stops - 1
+        )
+
+    def trajectory_starts(self, steps: np.ndarray) -> np.ndarray:
+        edges = self.stored.trajectory_edges
+        return edges[edges.searchsorted(steps, "right") - 1]
+
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """For each field, the first that reads the same values. Those are held once."""
+        firsts: dict[object, str] = {}
+        return {
+            name: firsts.setdefault(
+                (with_steps(output, None)._replace(column=0), output.gives_lengths), name
+            )
+            for name, output in self.outputs.items()
+        }
+
+    def row_bytes(self) -> int:
+        """What a window takes on average, when each step and constant is held once."""
+        held = [with_steps(self.outputs[name], None) for name in set(self.sources.values())]
+        offsets, counts = _offsets(self.outputs.values()), np.diff(self.trajectory_edges)
+        counts = counts[counts > 0]
+        # Once under way, a window adds a step for each place that its steps have within a stride.
+        added = len(np.unique(offsets % self.stride))
+        steps = np.minimum((counts - 1) * added + self.span, counts * len(offsets)).sum()
+        trajectories = min(len(self), int(self.stored.trajectories.sum()))
+        total = sum(
+            o.measured_row_bytes * int(trajectories if o.field.constant else steps) for o in held
+        )
+        return math.ceil(total / max(1, len(self)))
+
+    def _stretch_edges(self) -> np.ndarray:
+        stored, timeline = self.stored, self.timeline
+        if not (timeline.jumps or timeline.goes_on.any()):
+            return stored.trajectory_edges
+        joins = np.setdiff1d(stored.group_edges[:-1], stored.group_edges[:-1][~timeline.goes_on])
+        edges = [np.setdiff1d(stored.trajectory_edges, joins[joins < len(stored)])]
+        for number, places in timeline.jumps.items():
+            starts = np.arange(stored.trajectories[number]) * stored.trajectory_rows[number]
+            edges.append((stored.group_edges[number] + starts[:, None] + places).ravel())
+        return np.unique(np.concatenate(edges))
+
+    def _jumps(self) -> str | None:
+        places = [(n, int(steps[0]), len(steps)) for n, steps in self.timeline.jumps.items()]
+        if self.series:
+            filled = np.flatnonzero(self.stored.trajectory_rows)[1:].tolist()
+            places += [(number, 0, 1) for number in filled if not self.timeline.goes_on[number]]
+        else:  # Where `pack` has joined trajectories, no more is lost than before.
+            places = [p for p in places if not is_packed(self.groups[p[0]][1])]
+        if not places:
+            return None
+        (number, step, _), count = min(places), sum(count for *_, count in places)
+        others = f", and in {count - 1:,} more place(s)" * (count > 1)
+        return (
+            f"In {self.groups[number][0].path}, time jumps before step {step:,}{others}. No window "
+            "spans a jump. To take the steps as they are stored, set decode to false."
+        )
+
+    def _unused(self) -> str | None:
+        """Of files whose steps all lie in stretches that are shorter than a window."""
+        is_used = np.diff(self.trajectory_edges) > 0
+        used = Selection(self.stretch_edges[:-1][is_used], self.stretch_edges[1:][is_used])
+        edges = self.stored.file_edges
+        unused = np.flatnonzero((np.diff(used.positions_of(edges)) == 0) & (np.diff(edges) > 0))
+        if len(unused):
+            names = listing((self.files[number].path for number in unused), 3)
+            return (
+                f"Nothing is used of {names}, whose steps are too few for a window of {self.span}."
+            )
+        if short := int((~is_used & (np.diff(self.stretch_edges) > 0)).sum()):
+            return f"{short:,} trajectories are shorter than a window of {self.span}, and not used."
+        return None
+
+
+def with_steps(output: Output, steps: range | None) -> Output:
+    return output._replace(field=replace(output.field, steps=steps))
+
+
+def _offsets(outputs: Iterable[Output]) -> np.ndarray:
+    """The steps that any of the fields takes, from a window's first."""
+    taken = (range(1) if o.field.constant else o.field.steps or range(1) for o in outputs)
+    return np.unique(np.concatenate([np.array(steps) for steps in taken]))

@@ -1,0 +1,62 @@
+"""What a file says of an array's axes: their names, what they count, and their coordinates."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain.data.sources.conventions import text_in
+from hpctrain.data.sources.source import Kind
+
+# The attributes of a coordinate that a source must pass on.
+COORDINATE_ATTRIBUTES = ("units", "calendar", "axis", "standard_name", "long_name", "positive")
+
+_SPELLINGS = {"lat": "latitude", "lon": "longitude", "long": "longitude"}
+_TIME = re.compile(r"t|(valid_)?times?(_counter)?")
+_SPACE = re.compile(
+    r"n?[xyzij](_\w+)?|(grid_|r|n)?(lat|lon)(g?itude)?|(south_north|west_east)(_stag)?"
+)
+_TRAJECTORY = re.compile(r"(ensemble_?)?members?(_id)?|ensemble|number|realization|trajectory|run")
+
+
+class Axis(NamedTuple):
+    """One axis of an array.
+
+    Attributes:
+        name: Empty, if the file gives none.
+        values: Its coordinates, if they are known.
+        attributes: What the file says of those.
+        joins_files: Whether these are times by which `pack` says where a trajectory goes on.
+    """
+
+    name: str = ""
+    kind: Kind = ""
+    values: np.ndarray | None = None
+    attributes: Mapping[str, str] = {}
+    joins_files: bool = False
+
+    @property
+    def key(self) -> str:
+        """The same for the usual spellings of a name."""
+        return key_of(self.name)
+
+    def part(self, places: slice) -> "Axis":
+        return self if self.values is None else self._replace(values=self.values[places])
+
+
+def key_of(name: str) -> str:
+    return _SPELLINGS.get(name.lower(), name.lower())
+
+
+def kind_of(name: str, attributes: Mapping[str, object]) -> Kind:
+    """By netCDF's conventions, or else by the usual names. Levels are no space: they differ."""
+    units, letter = text_in(attributes, "units").lower(), text_in(attributes, "axis").upper()
+    name = name.lower()
+    if " since " in units or letter == "T" or _TIME.fullmatch(name):
+        return "time"
+    if letter == "Z" or "positive" in attributes:
+        return ""
+    if letter in ("X", "Y") or re.fullmatch(r"degrees?_?[ne]\w*", units) or _SPACE.fullmatch(name):
+        return "space"
+    return "trajectory" if _TRAJECTORY.fullmatch(name) else ""

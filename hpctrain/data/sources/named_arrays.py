@@ -1,0 +1,49 @@
+"""The base of formats that are no more than arrays with names, attributes and named axes."""
+
+import posixpath
+import re
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+
+from hpctrain.data.sources.conventions import text_in
+from hpctrain.data.sources.meaning import Meaning
+from hpctrain.data.sources.source import Dimension, Found, Source, Stars, natural_key
+from hpctrain.data.sources.storage import Storage
+from hpctrain.errors import InputError, near_choices
+
+
+class NamedArrays(Source):
+    """As in netCDF, an array beside another is the coordinate of the axis that has its name."""
+
+    is_netcdf = False
+
+    @abstractmethod
+    def _describe(self, path: str) -> tuple[Storage, Mapping[str, object], Sequence[str]]:
+        """The array, its attributes, and the names of its axes if it has any."""
+
+    def find(self, field: str) -> dict[Stars, Found]:
+        name = field.strip("/")
+        if self.has(name):
+            return {(): self._found(name)}
+        pattern = re.compile("([^/]*)".join(map(re.escape, re.split(r"\*+", name))))
+        paths = sorted(self.paths(), key=natural_key)
+        if matches := list(filter(None, map(pattern.fullmatch, paths))):
+            return {match.groups(): self._found(match[0]) for match in matches}
+        choices = near_choices(name, paths) or "It holds no arrays."
+        raise InputError(f"there is no field {field!r}. {choices}")
+
+    def dimensions(self, found: Found) -> tuple[Dimension, ...]:
+        folder, names = posixpath.dirname(found.storage.path), self._describe(found.storage.path)[2]
+        paths = [posixpath.join(folder, name) for name in names]
+        return tuple(
+            Dimension(name, coordinate=self._found(path) if name and self.has(path) else None)
+            for name, path in zip(names, paths, strict=True)
+        )
+
+    def _found(self, path: str) -> Found:
+        try:
+            storage, attributes, _ = self._describe(path)
+        except InputError as error:
+            raise InputError(f"the field {path!r} {error}") from None
+        meaning = Meaning(units=text_in(attributes, "units").strip())
+        return Found(storage, "", attributes, is_netcdf=self.is_netcdf, meaning=meaning)

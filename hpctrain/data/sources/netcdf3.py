@@ -1,0 +1,79 @@
+"""netCDF-3, which is not HDF5, as a source. SciPy reads it."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
+from hpctrain.data.sources.conventions import ATTRIBUTES
+from hpctrain.data.sources.named_arrays import NamedArrays
+from hpctrain.data.sources.storage import Box, Storage
+from hpctrain.errors import InputError
+
+_CLASSIC, _LARGE_DATA = (b"CDF\x01", b"CDF\x02"), b"CDF\x05"
+
+
+class NetCDF3(NamedArrays):
+    """A file of the classic format, or of the one with 64-bit offsets."""
+
+    errors = (OSError, ValueError, TypeError, KeyError, IndexError, OverflowError, MemoryError)
+    is_netcdf = True
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._file: Any = None
+
+    @staticmethod
+    def recognises(entry: Path | os.DirEntry[str]) -> bool:
+        is_hdf5 = entry.name.lower().endswith((".h5", ".hdf5"))  # which spares opening it twice
+        return not is_hdf5 and entry.is_file() and _signature(entry) in (*_CLASSIC, _LARGE_DATA)
+
+    def open(self) -> Any:
+        if self._file is None:
+            from scipy.io import netcdf_file
+
+            if _signature(self.path) == _LARGE_DATA:
+                raise InputError(
+                    f"{self.path} is netCDF of the kind CDF-5, which SciPy cannot read. Convert "
+                    "it with `nccopy -k nc4`."
+                )
+            try:
+                self._file = netcdf_file(self.path, mmap=True)
+            except self.errors as error:
+                raise InputError(
+                    f"{self.path} is a netCDF-3 file that is truncated or damaged ({error}). Copy "
+                    "or write it again."
+                ) from None
+        return self._file
+
+    def close(self) -> None:
+        super().close()
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def has(self, path: str) -> bool:
+        return path in self.open().variables
+
+    def paths(self) -> Iterable[str]:
+        return list(self.open().variables)
+
+    def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
+        where = tuple(slice(side.start, side.stop) for side in box)
+        out[...] = self.open().variables[storage.path].data[where]
+
+    def _describe(self, path: str) -> tuple[Storage, Mapping[str, object], Sequence[str]]:
+        variable = self.open().variables[path]
+        wanted = {*ATTRIBUTES, *COORDINATE_ATTRIBUTES} & vars(variable).keys()
+        storage = Storage(path, variable.data.shape, variable.data.dtype, is_raw=True)
+        return storage, {name: getattr(variable, name) for name in wanted}, variable.dimensions
+
+
+def _signature(path: str | os.PathLike[str]) -> bytes:
+    with suppress(OSError), Path(path).open("rb") as file:
+        return file.read(4)
+    return b""

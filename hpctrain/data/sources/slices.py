@@ -1,0 +1,103 @@
+"""A part of a stored array as an array of its own: `u[:, ::2]`, or a grid that is turned round."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from types import EllipsisType
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain.data.sources.storage import Box, Storage
+from hpctrain.errors import InputError
+
+Index = tuple[int | slice | EllipsisType, ...]
+
+_NUMBER = r"\s*([-+]?\d+)?\s*"
+_SLICE = re.compile(f"{_NUMBER}:{_NUMBER}(?::{_NUMBER})?")
+
+
+class View(NamedTuple):
+    """The layout of such a part. A number among `places` takes away its axis."""
+
+    whole: Storage
+    places: tuple[range | int, ...]
+
+    def read(
+        self, read_whole: Callable[[Storage, Box], np.ndarray], box: Box, out: np.ndarray
+    ) -> None:
+        sides, chunks = iter(box), self.whole.chunks or self._plain_chunks()
+        wanted = [
+            range(p, p + 1) if isinstance(p, int) else p[(side := next(sides)).start : side.stop]
+            for p in self.places
+        ]
+        out = out.reshape([len(side) for side in wanted] + list(out.shape[len(box) :]))
+        for parts in itertools.product(*map(_parts, wanted, chunks)):
+            around, in_around, in_out = zip(*parts, strict=True)
+            out[in_out] = read_whole(self.whole, around)[in_around]
+
+    def _plain_chunks(self) -> list[int]:
+        """Without chunks, a gap is worth skipping only if it is long."""
+        shape, size = self.whole.shape, self.whole.dtype.itemsize
+        return [2**16 // (size * int(np.prod(shape[n + 1 :])) or 1) for n in range(len(shape))]
+
+
+def split_index(path: str) -> tuple[str, Index] | None:
+    """The path before the brackets and what they hold, if it ends in an index."""
+    if not (match := re.fullmatch(r"(.+?)\s*\[([^\[\]]+)\]", path)):
+        return None
+    index: list[int | slice | EllipsisType] = []
+    for word in map(str.strip, match[2].rstrip(", ").split(",")):
+        if word == "...":
+            index.append(...)
+        elif re.fullmatch(r"[-+]?\d+", word):
+            index.append(int(word))
+        elif parts := _SLICE.fullmatch(word):
+            index.append(slice(*(part and int(part) for part in parts.groups())))
+        else:
+            return None
+    return match[1], tuple(index)
+
+
+def one_for_each_axis(index: Index, shape: tuple[int, ...]) -> list[int | slice]:
+    """An InputError continues "the field PATH "."""
+    given = [item for item in index if item is not ...]
+    if len(given) > len(shape) or len(index) - len(given) > 1:
+        raise InputError(f"has the shape {shape}, with too few axes for that slice.")
+    at = index.index(...) if ... in index else len(index)
+    items = [*given[:at], *[slice(None)] * (len(shape) - len(given)), *given[at:]]
+    for axis, (item, length) in enumerate(zip(items, shape, strict=True)):
+        if isinstance(item, slice) and item.step == 0:
+            raise InputError("cannot be sliced in steps of 0.")
+        is_outside = (
+            not -length <= item < length if isinstance(item, int) else not range(length)[item]
+        )
+        if is_outside and length:
+            raise InputError(f"has the shape {shape}, so the slice takes nothing of axis {axis}.")
+    return items
+
+
+def sliced(storage: Storage, items: Sequence[int | slice]) -> Storage:
+    """With one item for each axis."""
+    places = tuple(
+        range(n or 1)[i] if isinstance(i, int) else range(n)[i]
+        for n, i in zip(storage.shape, items, strict=True)
+    )
+    kept = [(axis, side) for axis, side in enumerate(places) if isinstance(side, range)]
+    chunks = storage.chunks and tuple(
+        -(-storage.chunks[axis] // abs(side.step)) for axis, side in kept
+    )
+    return storage._replace(
+        shape=tuple(len(side) for _, side in kept),
+        offset=None,
+        chunks=chunks or None,
+        layout=View(storage, places),
+    )
+
+
+def _parts(side: range, chunk: int) -> list[tuple[range, slice, slice]]:
+    """What to read along one axis, what to keep of that, and where it goes."""
+    if abs(side.step) > max(chunk, 1):  # whole chunks lie between
+        return [(range(p, p + 1), slice(None), slice(n, n + 1)) for n, p in enumerate(side)]
+    first, last = sorted((side[0], side[-1]))
+    return [(range(first, last + 1), slice(None, None, side.step), slice(None))]

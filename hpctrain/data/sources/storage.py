@@ -1,0 +1,22 @@
+"""How an array lies in its file."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+Box = tuple[range, ...]  # A part of an array: one range for each axis.
+
+
+class Storage(NamedTuple):
+    """An array's layout, kept so that reading need not ask the file again."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: np.dtype  # An object type says what it holds in `metadata["vlen"]`, as in h5py.
+    is_raw: bool  # Its bytes, once unfiltered, are numpy's bytes for `dtype`.
+    offset: int | None = None  # Where those bytes start in the file, if they are in one piece.
+    chunks: tuple[int, ...] | None = None
+    filters: tuple[int, ...] = ()
+    value: np.generic | None = None  # Every element, when nothing else is stored.
+    is_borrowed: bool = False  # Its values lie in other files.
+    layout: object = None  # Whatever more its source needs in order to read it.
