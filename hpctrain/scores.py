@@ -3,6 +3,9 @@
 A key is the data, a metric, and after a slash the term or target that it is about.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 _LABELS = {
     "rmse": "RMSE",
     "mae": "MAE",
@@ -18,6 +21,7 @@ _MORE_IS_BETTER = ("r2", "accuracy", "roc_auc", "pr_auc", "rows_per_second")
 
 USUAL_METRICS = ("rmse", "mae", "r2", "accuracy")  # Validation gives those that apply, unasked.
 METRICS = (*USUAL_METRICS, "nrmse", "vrmse", "max_error", "roc_auc", "pr_auc")
+BY_LEAD = ("rmse_by_lead", "persistence_by_lead")  # Lists, with an RMSE for each step ahead.
 # Those that a run may have whatever its settings, in the order in which they are shown.
 USUAL_KEYS = (
     *(f"valid_{name}" for name in (*USUAL_METRICS, "loss")),
@@ -51,8 +55,12 @@ def part_of(key: str) -> str:
 
 
 def is_score(key: str) -> bool:
-    """Whether the key says how good the model is, and not how large or long the run."""
-    return key.startswith(("train_", "valid_")) and metric_of(key) not in ("rows", "seconds")
+    """Whether it is one number that says how good the model is, and not how long the run."""
+    return key.startswith(("train_", "valid_")) and metric_of(key) not in (
+        "rows",
+        "seconds",
+        *BY_LEAD,
+    )
 
 
 def more_is_better(key: str) -> bool:
@@ -75,3 +83,13 @@ def place_of(key: str) -> tuple[int, str]:
     """Sorts the usual keys into their order, behind any that were asked for."""
     head = key.partition("/")[0]
     return USUAL_KEYS.index(head) if head in USUAL_KEYS else -1, key
+
+
+def by_lead(numbers: Mapping[str, Any]) -> dict[str, dict[str, list[float]]]:
+    """For each field, the lists of the model's and persistence's errors under their labels."""
+    labels = dict(zip(BY_LEAD, ("RMSE", "Persistence"), strict=True))
+    found: dict[str, dict[str, list[float]]] = {}
+    for key, errors in numbers.items():
+        if metric_of(key) in labels:
+            found.setdefault(part_of(key), {})[labels[metric_of(key)]] = errors
+    return found

@@ -23,7 +23,7 @@ from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
 from hpctrain.loaders.randomness import borrowing_generators, seed_place
 from hpctrain.models.deepchem import DeepChemModel
-from hpctrain.models.scaled import ScaledModel, State
+from hpctrain.models.scaled import ScaledModel, State, dtype_of
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
@@ -34,7 +34,7 @@ from hpctrain.tasks.task import Moment
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.progress import History
 from hpctrain.workflows.fitting import fit
-from hpctrain.workflows.predicting import predict
+from hpctrain.workflows.predicting import for_predicting, predict
 
 Model = nn.Module | Callable[..., nn.Module] | str
 
@@ -136,7 +136,7 @@ class DistributedTrainer:
         """`loss`, `rows` and the metrics, as validation gives them but without `valid_`."""
         with running(self._spec.settings, self._group) as runtime:
             scaled, device = self._current_model().to(runtime.device), runtime.device
-            dtype = models.dtype_of(scaled.model)
+            dtype = dtype_of(scaled.model)
             spec = self._spec.changed(dtype=models.setting_for(dtype))
             settings = spec.settings
             choices = {} if is_object(settings.optimizer) else optimizer_choices(spec)
@@ -144,7 +144,7 @@ class DistributedTrainer:
             loaders = LoaderBuilder(spec, runtime, dtype, tasks.loss)
             loader = loaders.for_task(loaders.for_one_pass(data, scaled), scaled)
             if tasks.objective is None:
-                require_fitting_rows(scaled, tasks.loss, loader, self._group)
+                require_fitting_rows(scaled, tasks.loss, loaders.by_roles(loader), self._group)
             task = tasks.task(scaled, loader)
             if self._loss_state and task.criterion is not None:
                 load_weights(task.criterion, self._loss_state)
@@ -152,12 +152,19 @@ class DistributedTrainer:
                 seed_place(settings.seed, "validation", self.rank)
             return evaluate(task, loader, self._group, self._reached, tasks.metrics) or {}
 
-    def predict(self, data: object) -> np.ndarray | tuple[np.ndarray, ...]:
-        """One row for each of the data's, in order and in original units, on every rank."""
+    def predict(
+        self, data: object, rollout: int = 1, stride: int = 1
+    ) -> np.ndarray | tuple[np.ndarray, ...]:
+        """One row for each of the data's, in order and in original units, on every rank.
+
+        With windows, the model is applied `rollout` times, from starts that are `stride` apart.
+        """
         if isinstance(self._spec["objective"], DeepChemModel):
             return self._spec["objective"].predict(data)
         with running(self._spec.settings, self._group) as runtime:
-            outputs = predict(self._spec, runtime, self._current_model(), data)
+            outputs = predict(
+                for_predicting(self._spec, rollout, stride), runtime, self._current_model(), data
+            )
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _take_rest(self, saved: State) -> None:

@@ -1,5 +1,6 @@
 """From the data settings to the reader's fields."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -7,6 +8,8 @@ from hpctrain._comm import Communicator
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.comparing import MARKS, has_packed_gaps
 from hpctrain.data.fields import lengths_name
+from hpctrain.data.forecasting import other_grid
+from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.sources.paths import Paths
 from hpctrain.errors import InputError, blaming, listing, near_choices
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
@@ -25,7 +28,7 @@ _ROW_OPTIONS = {
     "pad": "pad",
     "lengths": "lengths",
 }
-_READING = ("decode", "memory_budget", "lanes")
+_READING = ("decode", "memory_budget", "lanes", "series", "stride")
 # Weights that nobody asked for, and that are read because they mark missing targets.
 _IMPLIED_WEIGHTS = f"{MARKS} (implied)"
 
@@ -52,7 +55,7 @@ def inputs_of(settings: Settings, scaled: ScaledModel) -> FieldRoles:
 def trained_shapes(roles: FieldRoles, scaled: ScaledModel) -> dict[str, Shape]:
     """A built-in model and the scaling take padded rows only at the length they know."""
     fixed = fixed_output_shapes(scaled.model)
-    if not (fixed or scaled.scales):
+    if scaled.has_grid or not (fixed or scaled.scales):
         return {}
     inputs = [column.shape for column in scaled.columns]
     known = [scale.mean.shape if scale else () for scale in scaled.target_scales]
@@ -70,24 +73,28 @@ def open_shards(
     pad_to: Mapping[str, Shape] | None = None,
 ) -> ShardedDataset:
     """Fields that are padded anyway get their shape in `pad_to`, and otherwise their longest."""
-    steps_in, steps_out = settings.window or (0, 0)
-    now, following = range(steps_in), range(steps_in, steps_in + steps_out)
-    wanted = [
-        *((name, name, now) for name in (*roles.inputs, *extra)),
-        *((n, path, following) for n, path in zip(roles.targets, settings.targets, strict=False)),
-        *((name, name, following) for name in roles.weights),
-    ]
+    steps = steps_by_name(settings, roles, *extra)
+    paths_of = dict(zip(roles.targets, settings.targets, strict=False))
+    wanted = [(name, paths_of.get(name, name), its_steps) for name, its_steps in steps.items()]
     lengths = {lengths_name(name) for name, _, _ in wanted}  # they come with their field
     fields = {}
-    for name, path, steps in wanted:
+    for name, path, its_steps in wanted:
         # Rows that happen to be equally long must have their lengths too, if the model takes them.
         padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in roles.inputs
         if name not in lengths:
-            fields[name] = _field(path, steps, settings, padded, (pad_to or {}).get(name, ()))
+            fields[name] = _field(path, its_steps, settings, padded, (pad_to or {}).get(name, ()))
 
     def opened() -> ShardedDataset:
-        budget, lanes = settings.memory_budget, settings.lanes
-        return ShardedDataset(paths, fields, comm, memory_budget=budget, lanes=lanes)
+        options = {
+            name: getattr(settings, name) for name in ("memory_budget", "lanes", "series", "stride")
+        }
+        if not (settings.grid_axes and settings.window):
+            return ShardedDataset(paths, fields, comm, **options)
+        with warnings.catch_warnings(action="ignore", category=OtherGrid):
+            data = ShardedDataset(paths, fields, comm, **options)
+        if contrast := other_grid(data):
+            raise InputError(f"{contrast} With grid_axes, the files must share one grid.")
+        return data
 
     data = opened()
     if not (gaps := _unweighted_gaps(data, roles, comm)):
@@ -101,6 +108,21 @@ def open_shards(
     if comm.rank == 0:
         logger.warning(f"{gaps}, so {MARKS!r} is taken as the weights, as with --weights {MARKS}.")
     return data
+
+
+def steps_by_name(settings: Settings, roles: FieldRoles, *extra: str) -> dict[str, range | None]:
+    """The steps of a window that each field gives, for `rollout` applications."""
+    steps_in, steps_out = settings.window or (0, 0)
+    steps = range(
+        0, (steps_in + settings.rollout * steps_out) * settings.dilation, settings.dilation
+    )
+    now, following = steps[:steps_in], steps[steps_in:]
+    forced = steps[: len(steps) - steps_out]
+    found = {name: now if name in settings.targets else forced for name in roles.inputs}
+    found |= dict.fromkeys(set(extra) - found.keys(), now)
+    found |= dict.fromkeys((*roles.targets, *roles.weights), following)
+    constants = {name + end for name in settings.constants for end in ("", NEXT)}
+    return {name: None if name in constants else some or None for name, some in found.items()}
 
 
 def require_weighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator) -> None:
@@ -124,6 +146,12 @@ def check_file_settings(settings: Settings, data: object, rank: int) -> None:
             raise InputError(
                 f"{name} applies to files that are given as paths, and not to this "
                 f"{type(data).__name__}. {remedy}. Or give paths: ShardWriter writes such files."
+            )
+    for name in ("rollout", "valid_rollout", "dilation", *(() if fields else ("series", "stride"))):
+        if is_set(settings, name):
+            raise InputError(
+                f"{name} applies to files that are given as paths, and not to this "
+                f"{type(data).__name__}."
             )
     reading = ("decode",) if is_of_deepchem(data, "DiskDataset") else _READING
     if rank == 0 and (unused := [name for name in reading if is_set(settings, name)]):
@@ -156,14 +184,16 @@ def _unweighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator
     return None
 
 
-def _field(path: str, steps: range, settings: Settings, padded: bool, row_shape: Shape) -> Field:
+def _field(
+    path: str, steps: range | None, settings: Settings, padded: bool, row_shape: Shape
+) -> Field:
     constant = path in settings.constants
-    of_step = row_shape[1:] if steps and not constant else row_shape
+    of_step = row_shape[1:] if steps else row_shape
     return Field(
         path,
         row_axis=settings.row_axis,
         trajectory_axis=settings.trajectory_axis,
-        steps=None if constant else steps or None,
+        steps=steps,
         constant=constant,
         pad=padded and (of_step[0] if of_step else True),
         lengths=settings.lengths.get(path),

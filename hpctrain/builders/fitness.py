@@ -7,12 +7,15 @@ from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.base import Shape, fixed_output_shapes, traits_of
+from hpctrain.models.layout import require_placeable
 from hpctrain.models.scaled import Members, ScaledModel
 from hpctrain.tasks.losses import Loss
 
 
 def require_fitting_inputs(scaled: ScaledModel, inputs: Members) -> None:
-    if scaled.columns and traits_of(scaled.model).has_fixed_shapes:
+    if scaled.has_grid and scaled.layout:
+        require_placeable("takes", scaled.layout.inputs, inputs)
+    elif scaled.columns and traits_of(scaled.model).has_fixed_shapes:
         _require_shapes("takes", [column.shape for column in scaled.columns], inputs)
     elif scaled.scales:
         taken = scaled.input_scales[: len(scaled.columns) or None]  # an objective may pass fewer
@@ -27,12 +30,14 @@ def require_fitting_rows(scaled: ScaledModel, loss: Loss, loader: Loader, group:
         if not (row := next(loader.sample(1), None)):
             return
         require_fitting_inputs(scaled, row.inputs)
-        if any(scales := scaled.target_scales):
+        if scaled.has_grid and scaled.layout:
+            require_placeable("gives", scaled.layout.targets, row.targets)
+        elif any(scales := scaled.target_scales):
             _require_shapes("gives", [s.mean.shape if s else None for s in scales], row.targets)
         elif outputs and loss.kind == "regression":
             _require_shapes("gives", outputs, row.targets)
 
-    if outputs or scaled.scales:
+    if outputs or not scaled.is_plain:
         group.run_on_all(check)
 
 

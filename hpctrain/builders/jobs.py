@@ -9,6 +9,7 @@ import torch
 from hpctrain.builders import models
 from hpctrain.builders.descriptions import describe
 from hpctrain.builders.fitness import require_fitting_rows
+from hpctrain.builders.grids import layout_for, one_application
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -134,11 +135,12 @@ class JobBuilder:
         )
 
     def _new_model(self, labels: Labels, rows: Loader) -> ScaledModel:
-        spec, group, model = self.spec, self._group, self._model
-        if model is not None and models.is_lazy(model):
-            self._call_once(ScaledModel(model), rows)
+        spec, group, model, loss = self.spec, self._group, self._model, self._tasks.loss
         split = self._loaders.by_roles(rows)
-        return models.new_model(spec, model, self._tasks.loss, labels, split, group)
+        layout = layout_for(spec.settings, loss, split, group)
+        if model is not None and models.is_lazy(model):
+            self._call_once(ScaledModel(model, layout=layout), one_application(rows, spec.settings))
+        return models.new_model(spec, model, layout, loss, labels, split, group)
 
     def _call_once(self, unscaled: ScaledModel, rows: Loader) -> None:
         """On the same row on all ranks, and on the CPU, where a seed gives the same weights."""
@@ -270,6 +272,11 @@ def _require_same_roles(saved: State, settings: Settings, group: Group) -> None:
         theirs, ours = saved[name], getattr(settings, name)
         if theirs != ours and sorted(theirs) == sorted(ours):
             raise InputError(f"It was trained with the {name} {listing(theirs)}, in that order.")
+    for name, default in (("grid_axes", []), ("residual", False)):
+        if bool(theirs := saved.get(name, default)) != bool(getattr(settings, name)):
+            raise InputError(
+                f"It was trained {'with' if theirs else 'without'} {name}. Do the same."
+            )
     if group.rank:
         return
     if saved["model_args"] != settings.model_args:

@@ -18,11 +18,14 @@ from hpctrain.builders.fields import (
     open_shards,
     require_weighted_gaps,
     roles_of,
+    steps_by_name,
     trained_shapes,
 )
+from hpctrain.builders.grids import crop_of, one_application, weight_axes
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.comparing import in_order
+from hpctrain.data.forecasting import croppable, split_with_longer
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.reader.selection import hold_out_rows
 from hpctrain.errors import InputError
@@ -37,6 +40,7 @@ from hpctrain.models.deepchem import DeepChemModel, is_of_deepchem
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
 from hpctrain.settings.run_spec import RunSpec, are_paths
+from hpctrain.settings.schema import Settings
 from hpctrain.tasks.losses import Loss
 from hpctrain.units import parse_size
 
@@ -60,6 +64,7 @@ class LoaderBuilder:
         order_version: int = ORDER_VERSION,
     ) -> None:
         settings = self._settings = spec.settings
+        self._validating = spec.changed(rollout=settings.valid_rollout or settings.rollout).settings
         self._group, self._transform = runtime.group, spec.transform
         self._order_version = order_version
         self._comm = Alone() if settings.per_rank else runtime.group
@@ -90,16 +95,23 @@ class LoaderBuilder:
             raise InputError("There is no training data. Set train to files, folders or patterns.")
         if valid is not None and settings.valid_fraction:
             raise InputError("Give validation data or valid_fraction, not both.")
+        if settings.crop and not (are_paths(train) or isinstance(train, ShardedDataset)):
+            raise InputError("crop applies to files. For other data, crop in a transform.")
         if are_paths(train) and are_paths(valid):
             train = matching.without_validation_files(train, valid, self._comm)
         elif not (are_paths(train) or are_paths(valid)):
             check_file_settings(settings, train, self._group.rank)
         builtin = BUILTINS.get(settings.model)
         fixed_shapes = settings.standardize or (builtin and builtin.load().traits.has_fixed_shapes)
-        source, chosen, valid_loader = self._opened(train), None, None
+        fixed_shapes = fixed_shapes and not settings.grid_axes
+        source, chosen, valid_loader = self._opened(train, settings), None, None
+        if settings.crop and isinstance(source, ShardedDataset):
+            source = croppable(source, self._comm)
         if valid is not None:
             shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
-            valid_loader = self._loader(self._opened(valid, shapes), self._batching)
+            valid_loader = self._loader(
+                self._opened(valid, self._validating, shapes), self._batching
+            )
         elif settings.valid_fraction:
             source, chosen, valid_loader = self._held_out(source)
         rows = self._loader(source, self._batching, chosen).rows
@@ -111,11 +123,16 @@ class LoaderBuilder:
             drop_last=settings.drop_last,
             allow_duplicates=settings.allow_duplicates,
             transform=self._transform,
+            crop=crop_of(source, fitted_roles(self._batching.roles, source), settings)
+            if settings.crop
+            else None,
         )
         loader = self._loader(source, batching, chosen)
         _require_usable(loader, valid_loader, self._group.allgather(loader.rows))
-        if isinstance(loader, ShardLoader) and isinstance(valid_loader, ShardLoader):
-            _require_same_widths(loader, valid_loader, fixed_shapes)
+        if fixed_shapes and valid_loader:
+            _require_same_widths(
+                *(one_application(one, settings) for one in (loader, valid_loader))
+            )
         if valid is not None and valid_loader:
             matching.warn_of_shared_rows(loader, valid_loader, self._comm)
         known = matching.meanings_by_place(loader)
@@ -135,7 +152,7 @@ class LoaderBuilder:
     def for_one_pass(self, data: object, scaled: ScaledModel) -> Loader:
         """Data for a model that is trained."""
         shapes = trained_shapes(self._batching.roles, scaled)
-        loader = self._loader(self._opened(data, shapes), self._batching)
+        loader = self._loader(self._opened(data, self._validating, shapes), self._batching)
         return matching.matched_to(loader, scaled.fields, matching.EARLIER, self._comm)
 
     def for_task(self, loader: Loader, scaled: ScaledModel) -> Loader:
@@ -150,8 +167,8 @@ class LoaderBuilder:
         return loader.converting(replace(conversion, masks=not self._is_for_objective))
 
     def by_roles(self, loader: Loader) -> Loader:
-        """With inputs and targets told apart, also where an objective takes a batch whole."""
-        roles = loader.batching.roles
+        """What one call of the model takes and gives, even if an objective takes a batch whole."""
+        loader, roles = one_application(loader, self._settings), loader.batching.roles
         return loader.changed(roles=FieldRoles(roles.inputs, roles.targets, roles.weights))
 
     def _matched(
@@ -160,10 +177,12 @@ class LoaderBuilder:
         match = partial(matching.matched_to, known=known, origin=origin, comm=self._comm)
         return match(train), match(valid) if valid else None
 
-    def _opened(self, data: object, pad_to: Mapping[str, Shape] | None = None) -> Source:
+    def _opened(
+        self, data: object, settings: Settings, pad_to: Mapping[str, Shape] | None = None
+    ) -> Source:
         if are_paths(data):
             roles = self._batching.roles
-            shards = open_shards(data, self._settings, roles, self._comm, pad_to=pad_to)
+            shards = open_shards(data, settings, roles, self._comm, pad_to=pad_to)
             return in_order(shards, self._order_version, self._comm)
         if isinstance(data, ShardedDataset):
             require_weighted_gaps(data, self._batching.roles, self._comm)
@@ -195,7 +214,11 @@ class LoaderBuilder:
                 "valid_fraction cannot split a TrainDataBase. Give a TestDataBase too."
             )
         if isinstance(source, ShardedDataset):
-            rest, held_out = source.split(fraction, seed, self._comm)
+            if self._validating.rollout == self._settings.rollout:
+                rest, held_out = source.split(fraction, seed, self._comm)
+            else:
+                steps = steps_by_name(self._validating, fitted_roles(self._batching.roles, source))
+                rest, held_out = split_with_longer(source, steps, fraction, seed, self._comm)
             return rest, None, self._loader(held_out, self._batching)
         rows = source.whole.rows if isinstance(source, Arrays) else len(source)
         selection = hold_out_rows(rows, fraction, seed)
@@ -206,9 +229,9 @@ class LoaderBuilder:
         self, source: Source, batching: Batching, chosen: np.ndarray | None = None
     ) -> Loader:
         if isinstance(source, ShardedDataset):
-            return ShardLoader(
-                source, replace(batching, roles=fitted_roles(batching.roles, source))
-            )
+            roles = fitted_roles(batching.roles, source)
+            axes = weight_axes(source, roles, self._settings)
+            return ShardLoader(source, replace(batching, roles=roles, weight_axes=axes))
         if isinstance(source, TestDataBase):
             return OwnBatchLoader(source, batching)
         if isinstance(source, Arrays):
@@ -271,9 +294,11 @@ def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int
         )
 
 
-def _require_same_widths(train: ShardLoader, valid: ShardLoader, fixed_shapes: object) -> None:
+def _require_same_widths(train: Loader, valid: Loader) -> None:
+    if not (isinstance(train, ShardLoader) and isinstance(valid, ShardLoader)):
+        return
     for name, shape in train.data.shapes.items():
-        if fixed_shapes and valid.data.shapes.get(name, shape) != shape:
+        if valid.data.shapes.get(name, shape) != shape:
             raise InputError(
                 f"A row of {name!r} has shape {list(shape)} in the training data and "
                 f"{list(valid.data.shapes[name])} in the validation data. They must agree."

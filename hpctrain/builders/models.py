@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hpctrain.builders import survey
+from hpctrain.builders.scaling import Scaling, with_means
 from hpctrain.builders.survey import Labels
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, listing, near_choices
@@ -17,7 +18,8 @@ from hpctrain.loaders.randomness import seed_all
 from hpctrain.log import logger
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State
+from hpctrain.models.layout import Layout
+from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_of
 from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
 from hpctrain.runs.weights_file import named_like
 from hpctrain.settings.run_spec import RunSpec
@@ -62,14 +64,6 @@ def dtype_for(settings: Settings, model: nn.Module | None) -> torch.dtype:
     return getattr(torch, settings.dtype or "float32") if model is None else dtype_of(model)
 
 
-def dtype_of(model: nn.Module) -> torch.dtype:
-    """What the model's inputs are converted to: the widest type among its parameters."""
-    real = [
-        p.dtype.to_real() for p in model.parameters() if p.is_floating_point() or p.is_complex()
-    ]
-    return max(real, key=lambda dtype: dtype.itemsize, default=torch.float32)
-
-
 def setting_for(dtype: torch.dtype) -> str:
     """The value of the setting `dtype` for such a model."""
     return "float64" if dtype == torch.float64 else "float32"
@@ -88,34 +82,63 @@ def empty_unused_layers(model: nn.Module) -> None:
 
 
 def new_model(
-    spec: RunSpec, model: nn.Module | None, loss: Loss, labels: Labels, train: Loader, group: Group
+    spec: RunSpec,
+    model: nn.Module | None,
+    layout: Layout | None,
+    loss: Loss,
+    labels: Labels,
+    train: Loader,
+    group: Group,
 ) -> ScaledModel:
     """The user's `model` or else the built-in one, with its scaling for this data. Collective."""
     settings = spec.settings
-    if model is not None and not settings.standardize:
+    if model is not None and not (settings.standardize or layout):
         return ScaledModel(model)
-    row = survey.first_row(train, group)
+    row, grid = survey.first_row(train, group), layout if settings.grid_axes else None
     if is_builtin := model is None:
         seed_all(settings.seed)
+        shapes: list[Shape] = [values.shape[1:] for values in row.inputs]
         outputs = _output_shapes(settings.model, row, loss, labels)
-        model = _builtin(settings, [values.shape[1:] for values in row.inputs], outputs)
+        model = _builtin(settings, *(_per_point(grid) if grid else (shapes, outputs)))
     assert model is not None
-    taken = inputs_taken(model, row.inputs) if settings.objective else row.inputs
-    scaled = ScaledModel(model)
-    if settings.standardize:
-        inputs = survey.scaled_inputs(taken, integers_too=not traits_of(model).takes_indices)
-        targets = survey.scaled_targets(row, loss)
-        if settings.objective or loss.kind == "own":
-            targets = survey.without_labels(targets, train, group, row, loss)
-        if loss.kind == "own" and not settings.objective and any(targets) and group.rank == 0:
+    taken = inputs_taken(model, row.inputs) if settings.objective and not grid else row.inputs
+    scaled = ScaledModel(model, layout=layout)
+    if settings.standardize or grid:
+        inputs = survey.scaled_inputs(taken, bool(grid) or not traits_of(model).takes_indices)
+        untaken = [False] * (len(row.inputs) - len(taken))
+        scaling = Scaling(settings, layout, train, group, row)
+        found = scaling.statistics(
+            [*inputs, *untaken, *_scaled_targets(settings, loss, train, group, row)]
+        )
+        of_inputs, of_targets = scaling.scales(found) if settings.standardize else ([], [])
+        layout = with_means(grid, found) if grid else layout
+        scaled = ScaledModel(model, of_inputs[: len(taken)], of_targets, layout=layout)
+    if (
+        is_builtin or grid or not settings.objective
+    ):  # whose first call shows what it gives the model
+        scaled.note_inputs(taken)
+    return scaled
+
+
+def _scaled_targets(
+    settings: Settings, loss: Loss, train: Loader, group: Group, row: MicroBatch
+) -> list[bool]:
+    targets = survey.scaled_targets(row, loss)
+    if settings.standardize and (settings.objective or loss.kind == "own"):
+        targets = survey.without_labels(targets, train, group, row, loss)
+        if not settings.objective and any(targets) and group.rank == 0:
             logger.warning(
                 "With standardize, your loss gets outputs and targets in scaled units, around 0. "
                 "If it needs them as stored, such as positive, set standardize to false."
             )
-        scaled = ScaledModel(model, *survey.measure_scales(train, group, row, inputs, targets))
-    if is_builtin or not settings.objective:  # whose first call shows what it gives the model
-        scaled.note_inputs(taken)
-    return scaled
+    return targets
+
+
+def _per_point(grid: Layout) -> tuple[list[Shape], list[Shape]]:
+    """The rows that a built-in model takes and gives on a grid."""
+    return [[sum(one.channels for one in grid.inputs)]], [
+        [sum(one.channels for one in grid.targets)]
+    ]
 
 
 def restore_model(
@@ -123,18 +146,21 @@ def restore_model(
 ) -> ScaledModel:
     """The spec's model, unless one is given, with the saved weights and scaling."""
     settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
+    layout = Layout(**saved["layout"]) if saved.get("layout") else None
     if model is None and (model := own_model(spec)) is None:
         if saved["output_shapes"] is None:
             raise InputError(
                 f"The saved model is {saved['settings']['model']}, and not the {settings.model}."
             )
-        model = _builtin(settings, [column.shape for column in columns], saved["output_shapes"])
+        shapes = _per_point(layout)[0] if layout and layout.inputs else [c.shape for c in columns]
+        model = _builtin(settings, shapes, saved["output_shapes"])
     scaled = ScaledModel(
         model,
         [Scale(**scale) if scale else None for scale in saved["input_scales"]],
         [Scale(**scale) if scale else None for scale in saved["target_scales"]],
         columns,
         saved.get("fields"),
+        layout,
     )
     scaled = in_dtype(scaled, settings.dtype or saved["settings"]["dtype"])
     weights = saved["weights"]
@@ -181,7 +207,7 @@ def in_dtype(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
     dtype = getattr(torch, dtype_name)
     inputs = [scale.to_dtype(dtype) if scale else None for scale in scaled.input_scales]
     targets = [scale.to_dtype(dtype) if scale else None for scale in scaled.target_scales]
-    return ScaledModel(scaled.model, inputs, targets, scaled.columns, scaled.fields)
+    return ScaledModel(scaled.model, inputs, targets, scaled.columns, scaled.fields, scaled.layout)
 
 
 def _builtin(settings: Settings, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> nn.Module:

@@ -1,23 +1,19 @@
-"""Passes over the data before training: for its shapes, its scaling and its labels."""
+"""Passes over the data before training: for its shapes and its labels."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from hpctrain.cluster import signals
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import EVERY, MicroBatch
-from hpctrain.loaders.weights import spread
-from hpctrain.models.scaled import Member, Members, Scale, dwarfs
+from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.models.scaled import Member, Members
 from hpctrain.tasks.losses import LabelRange, Loss
-from hpctrain.tasks.moments import Moments
 
 T = TypeVar("T")
 Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities
@@ -48,51 +44,6 @@ def scaled_inputs(inputs: Members, integers_too: bool) -> list[bool]:
     return [_is_real(values) and (values.is_floating_point() or integers_too) for values in inputs]
 
 
-def measure_scales(
-    loader: Loader, group: Group, row: MicroBatch, inputs: list[bool], targets: list[bool]
-) -> tuple[list[Scale | None], list[Scale | None]]:
-    """The scales of those `inputs` and `targets` that are true, and None for the others."""
-    conversion = loader.batching.conversion
-    loader = loader.converting(replace(conversion, exact_inputs=EVERY, exact_targets=EVERY))
-    members = (*row.inputs, *row.targets)
-    wanted = [*inputs, *[False] * (len(row.inputs) - len(inputs)), *targets]
-    scaled = [index for index, is_wanted in enumerate(wanted) if is_wanted]
-
-    def of_batch(batch: MicroBatch) -> list[_Statistics]:
-        values = (*batch.inputs, *batch.targets)
-        weights = (None,) * len(batch.inputs) + batch.weights
-        for index in scaled:
-            if values[index].shape[1:] != members[index].shape[1:]:
-                raise InputError("standardize needs rows of one shape. Set it to false.")
-        return [_Statistics.of(values[index], weights[index]) for index in scaled]
-
-    scales: list[Scale | None] = [None] * len(members)
-    total = _pass(loader, group, row, of_batch, _Statistics.joined)
-    for index, statistics in zip(scaled, total, strict=False):
-        scales[index] = statistics.scale(conversion.dtype)
-    return scales[: len(inputs)], scales[len(row.inputs) :]
-
-
-class _Statistics(NamedTuple):
-    moments: Moments
-    has_more_digits: bool  # than float32
-
-    @classmethod
-    def of(cls, values: Tensor, weights: Tensor | None) -> "_Statistics":
-        counted = None if weights is None else (spread(weights, values.shape) > 0).cpu().numpy()
-        has_more_digits = values.dtype in (torch.float64, torch.int32, torch.int64)
-        return cls(Moments.of(values.cpu().double().numpy(), counted), has_more_digits)
-
-    def joined(self, other: "_Statistics") -> "_Statistics":
-        return _Statistics(self.moments + other.moments, self.has_more_digits)
-
-    def scale(self, dtype: torch.dtype) -> Scale:
-        mean, deviation = torch.tensor(self.moments.mean), torch.tensor(self.moments.deviation())
-        varies = torch.tensor(self.moments.squares > 0)
-        is_wide = self.has_more_digits and dwarfs(mean[varies], deviation[varies])
-        return Scale.of(mean, deviation, dtype, is_wide)
-
-
 def _is_real(values: Member) -> bool:
     return isinstance(values, Tensor) and not values.is_complex()
 
@@ -114,7 +65,7 @@ def without_labels(
             _Extent.of(v, loss.ignored_label) if is_wanted else _Extent() for v, is_wanted in pairs
         ]
 
-    extents = _pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
+    extents = one_pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
     return [w and not extent.are_labels() for w, extent in zip(wanted, extents, strict=True)]
 
 
@@ -157,7 +108,7 @@ def _labels(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> Labels
     def of_batch(batch: MicroBatch) -> list[_Extent]:
         return [_Extent.of(target, loss.ignored_label) for target in batch.targets]
 
-    extents = _pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
+    extents = one_pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
     ranges: list[LabelRange | None] = []
     for target, extent in zip(row.targets, extents, strict=False):
         lowest, highest, has_fractions = extent if extent != _Extent() else _Extent(0, 0)
@@ -174,7 +125,7 @@ def _labels(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> Labels
     return ranges
 
 
-def _pass(
+def one_pass(
     loader: Loader,
     group: Group,
     row: MicroBatch,

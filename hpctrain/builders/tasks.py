@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hpctrain._options import as_list
+from hpctrain.builders.grids import stepping_of
 from hpctrain.builders.optimizers import main_loss
 from hpctrain.builders.survey import Labels
 from hpctrain.errors import InputError, listing
@@ -26,6 +27,7 @@ from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.objective import BatchLayout, Objective
 from hpctrain.tasks.other_metrics import Area, OfTorchmetrics, measure_by
+from hpctrain.tasks.rollout import Rollout
 from hpctrain.tasks.supervised import Supervised
 from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
@@ -76,7 +78,12 @@ class TaskBuilder:
             layout = BatchLayout(roles, gaps, settings.nan_as_missing, frame_axes)
             return Objective(forward, self.loss, factors, self.objective, layout)
         names = [name.removesuffix(NEXT) for name in roles.targets]
-        return Supervised(forward, self.loss, factors, names, labels, frame_axes)
+        arguments = forward, self.loss, factors, names, labels, frame_axes
+        forecasts = settings.grid_axes or settings.residual or settings.valid_rollout
+        if settings.window and (forecasts or settings.rollout > 1):
+            longer_by = (settings.valid_rollout or settings.rollout) / settings.rollout
+            return Rollout(stepping_of(settings), longer_by, *arguments)
+        return Supervised(*arguments)
 
     def monitor(self, validates: bool, warns: bool) -> Monitor:
         key, mode = self._settings.monitor, self._settings.monitor_mode

@@ -1,4 +1,4 @@
-"""List the fields of HDF5 files, suggest flags for `fit`, and warn of slow layouts."""
+"""List the fields of data files, suggest flags for `fit`, and warn of slow layouts."""
 
 import argparse
 import os
@@ -54,7 +54,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_fields(family: "Family", most: int | None) -> None:
-    size = format_size(sum(Path(file).stat().st_size for file in family.files))
+    from hpctrain.data.sources.paths import size_of
+
+    size = format_size(sum(map(size_of, family.files)))
     names = listing((Path(file).name for file in family.files), _MOST_FILES_NAMED)
     print(f"{names} ({size})")
     entries = list(family.entries.values())
@@ -76,6 +78,8 @@ def _cells(entry: "Entry") -> list[str]:
         is_packed = (packing.scale, packing.offset) != (1, 0) or packing.unsigned
         change = f"unpacked to {packing.dtype.name}" if is_packed else "fill values become NaN"
         notes.append(f"{change} (unless --decode false)")
+    if entry.column and not datasets[0].is_auxiliary and any(a.name for a in entry.column.axes):
+        notes.insert(0, f"axes {listing(axis.name or '-' for axis in entry.column.axes)}")
     if entry.column and entry.column.meaning.columns:
         notes.append(f"columns {listing(entry.column.meaning.columns, _MOST_COLUMNS_NAMED)}")
     return [

@@ -13,7 +13,7 @@ from hpctrain.settings.checking import make_settings, overlaid
 _OF_THE_MACHINE = ("ranks", "parallel_processes", "threads", "device", "workers", "stall_timeout")
 _OF_THE_RUN = (
     "model", "model_args", "inputs", "row_axis", "trajectory_axis", "constants", "pad", "lengths",
-    "decode", "memory_budget", "batch_size", "precision",
+    "decode", "memory_budget", "batch_size", "precision", "series", "rollout", "stride",
 )  # fmt: skip
 
 
@@ -22,8 +22,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--run", required=True, metavar="DIR", help="The run folder. Its settings are the defaults."
     )
-    add("--data", required=True, nargs="+", metavar="PATH", help="HDF5 files, folders or patterns.")
-    add("--out", required=True, dest="file", type=Path, metavar="FILE.h5", help="Where to write.")
+    add("--data", required=True, nargs="+", metavar="PATH", help="Files, folders or patterns.")
+    add(
+        "--out",
+        required=True,
+        dest="file",
+        type=Path,
+        metavar="FILE",
+        help="HDF5, or netCDF if it ends in .nc.",
+    )
     add("--ids", metavar="FIELD", help="A field to copy along, or none. [ids, if the data has it]")
     add_settings(parser, (*_OF_THE_MACHINE, *_OF_THE_RUN))
 
@@ -45,7 +52,9 @@ def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
     group = join()
     group.run_on_root(lambda: require_target(arguments.file, arguments.run, arguments.data))
     saved = model_file.read_on_root(group, arguments.run)
-    fresh = dict.fromkeys((*_OF_THE_MACHINE, "out", "per_rank"))
+    fresh = dict.fromkeys(
+        (*_OF_THE_MACHINE, "out", "per_rank", "rollout", "valid_rollout", "stride")
+    )
     spec = RunSpec.of(overlaid(saved["settings"] | fresh, given))
     with running(spec.settings, group) as runtime:
         scaled = group.run_on_all(lambda: restore_model(saved, spec))

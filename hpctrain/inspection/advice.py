@@ -7,9 +7,11 @@ from hpctrain.data.fields import Field
 from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.scan import scan_files
-from hpctrain.errors import InputError
+from hpctrain.errors import InputError, listing
+from hpctrain.inspection.forecasts import described, forecast
 from hpctrain.inspection.survey import Entry, Family
 from hpctrain.units import format_size
 
@@ -37,21 +39,45 @@ def advise(family: Family, budget: int) -> Advice:
     if not usable:
         advice.notes.append("No field holds rows of numbers that can be read.")
         return advice
+    arrays = described(family)
+    try:
+        if found := forecast(family, arrays, budget):
+            advice.flags, advice.notes = found.flags, found.notes
+            return _with_size(advice, found.data._table.catalog, budget) if found.data else advice
+    except InputError as error:
+        return Advice({}, [f"The fields cannot be read together. {error}"], advice.warnings)
+    maps = [array for array in arrays if array.places("space")]
+    if maps and not (_named(usable, _INPUT_NAMES) and _named(usable, _TARGET_NAMES)):
+        names = listing(axis.name for axis in maps[0].axes)
+        advice.notes.append(
+            f"The files do not say what to learn: {maps[0].path} has the axes {names}, and none is "
+            "time. Give fit --inputs and --targets, and --grid_axes for a model on the grid."
+        )
+        return advice
     fields = _choose(usable, family.files[0], advice)
     try:
-        catalog = Catalog(scan_files(family.files, fields.values()), fields)
+        stored = Catalog(scan_files(family.files, fields.values()), fields)
+        catalog = Windows(stored, fields) if "window" in advice.flags else stored
     except InputError as error:
         return Advice(
             {}, [f"{', '.join(fields)} cannot be read together. {error}"], advice.warnings
         )
+    return _with_size(advice, catalog, budget)
+
+
+def _with_size(advice: Advice, catalog: Catalog | Windows, budget: int) -> Advice:
     blocks = Blocks.plan(catalog, Selection.first(len(catalog)), budget)
-    size = len(catalog) * sum(output.row_bytes for output in catalog.outputs.values())
+    outputs = catalog.outputs.values()
+    row_bytes = (
+        catalog.row_bytes() if isinstance(catalog, Windows) else sum(o.row_bytes for o in outputs)
+    )
+    size = len(catalog) * row_bytes
     how = "stay in memory" if blocks.fits_in_memory else "are streamed"
     advice.notes.append(
         f"These {len(catalog):,} rows take {format_size(size)}, and {how} with a "
         f"memory_budget of {format_size(budget)}."
     )
-    advice.warnings += [blocks.warning] if blocks.warning else []
+    advice.warnings += filter(None, [*catalog.doubts, blocks.warning])
     return advice
 
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,24 +12,30 @@ import numpy as np
 
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.columns import Column
+from hpctrain.data.sources.formats import source_of
+from hpctrain.data.sources.hdf5.dimensions import TRAJECTORY_MARKS
 from hpctrain.data.sources.hdf5.files import (
     HDF5_ERRORS,
     MAX_DEPTH,
     holds_values,
-    open_file,
     root_of,
 )
 from hpctrain.data.sources.hdf5.frames import columns_of, is_frame
+from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_shape
 from hpctrain.data.sources.hdf5.storage import constant_record
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.data.sources.scan import scan_files
+from hpctrain.data.sources.source import Source
 from hpctrain.errors import InputError
 
 # Fewer groups than this with unrelated names are more likely topics than samples.
 _MANY_GROUPS = 8
 _MOST_COLUMNS = 40
-_AUXILIARY = re.compile(r"(^|/)_i_|_(bnds|bounds)$")  # PyTables' indexes and netCDF's cell edges
+# PyTables' indexes, netCDF's cell edges, and the coordinates of PDEBench and The Well.
+_AUXILIARY = re.compile(
+    r"(^|/)(_i_|grid/[txyz]$|[txyz]-coordinate$)|_(bnds|bounds)$|^(dimensions|boundary_conditions)/"
+)
 _FILTER_NAMES = {1: "gzip", 2: "shuffle", 3: "fletcher32", 4: "szip", 5: "nbit", 6: "scaleoffset"}
 _FILTER_NAMES |= {307: "bzip2", 32001: "blosc", 32004: "lz4", 32015: "zstd"}
 
@@ -70,7 +77,7 @@ def survey(files: list[str]) -> tuple[list[Family], list[str]]:
     failures = []
     for path in files:
         try:
-            found = list(_datasets(root_of(open_file(path)), "", ()))
+            found = _arrays(path)
         except InputError as error:
             failures.append(str(error))
             continue
@@ -86,6 +93,28 @@ def survey(files: list[str]) -> tuple[list[Family], list[str]]:
         for entry in family.entries.values():
             _try_reading(entry, family.files[0])
     return list(families.values()), failures
+
+
+def _arrays(path: str) -> list[tuple[str, DatasetInfo | None]]:
+    with closing(source_of(path)) as file:
+        if isinstance(file, HDF5):
+            return [
+                one for one in _datasets(root_of(file.open()), "", ()) if one[0] != TRAJECTORY_MARKS
+            ]
+        return [(name, _named_array(file, name)) for name in sorted(file.paths(), key=natural_key)]
+
+
+def _named_array(file: Source, name: str) -> DatasetInfo | None:
+    try:
+        found = file.find(name)[()]
+    except InputError:
+        return None
+    storage, names = found.storage, [dimension.name for dimension in file.dimensions(found)]
+    is_auxiliary = names == [name.rpartition("/")[2]] or bool(_AUXILIARY.search(name))
+    dtype = storage.dtype
+    return DatasetInfo(
+        storage.shape, _type_name(dtype), dtype.itemsize, storage.chunks, is_auxiliary=is_auxiliary
+    )
 
 
 def _try_reading(entry: Entry, path: str) -> None:
@@ -157,7 +186,8 @@ def _frame_fields(frame: h5py.Group, path: str) -> Iterator[tuple[str, DatasetIn
 
 def _patterns(groups: dict[str, list[str]]) -> dict[str, str]:
     """Each group's name, or a pattern if it is one of a series. `groups` gives their contents."""
-    numbered = {name: re.sub(r"[0-9]+", "*", name) for name in groups}
+    # The Well's t0_fields and t1_fields are no series.
+    numbered = {name: re.sub(r"[0-9]+(?!_fields$)", "*", name) for name in groups}
     series = Counter(numbered.values())
     sharing = Counter(child for children in groups.values() for child in children)
     if len(series) > 1 and max(sharing.values(), default=0) >= max(_MANY_GROUPS, len(groups) / 2):

@@ -1,18 +1,20 @@
-"""What the loop needs of any data, and the loader for HDF5 shards."""
+"""What the loop needs of any data, and the loader for files."""
 
 import copy
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from hpctrain.data import ShardedDataset
-from hpctrain.data.batch import view
+from hpctrain.data.batch import Batch, view
 from hpctrain.data.fields import lengths_name
+from hpctrain.data.forecasting import cropped
+from hpctrain.data.grids import Crop
 from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
@@ -27,6 +29,7 @@ from hpctrain.loaders.micro_batch import (
 )
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.loaders.structures import tensors_in
+from hpctrain.loaders.weights import laid_over
 from hpctrain.models.scaled import Member, as_tuple
 
 
@@ -43,7 +46,12 @@ PROBED_ROWS = 16
 
 @dataclass(frozen=True)
 class Batching:
-    """How rows become this rank's micro-batches. `working` ranks share each batch."""
+    """How rows become this rank's micro-batches. `working` ranks share each batch.
+
+    Attributes:
+        crop: For the steps of training. Samples are whole.
+        weight_axes: For `laid_over`, by the targets whose weights follow other axes than the first.
+    """
 
     roles: FieldRoles
     conversion: Conversion
@@ -60,6 +68,8 @@ class Batching:
     per_rank: bool = False
     transform: Callable[..., object] | None = None
     collate_fn: Callable[..., object] | None = None
+    crop: Crop | None = None
+    weight_axes: Mapping[int, Sequence[int | None]] = field(default_factory=dict)
 
     @property
     def place(self) -> Place:
@@ -108,6 +118,11 @@ class Loader(ABC):
         ready = ([conversion.masked(conversion.tensors(one))] for one in raw if one.rows)
         for step in on_device(ready, batching.device):
             yield from step
+
+    @property
+    def first_sampled(self) -> int:
+        """The row at which this rank's stretch of all rows starts."""
+        return self._stretch(None, self.batching.place).start
 
     def without_inputs(self) -> "Loader":
         """The same rows, for a pass that needs only the targets."""
@@ -216,10 +231,11 @@ class ShardLoader(Loader):
         return self.data.fingerprint()
 
     def _steps(self, epoch: int, start: int) -> Steps:
-        batching, split = self.batching, self.batching.roles.split
+        batching, split = self.batching, self._split
         if self.data.streams:  # It needs the memory in which an earlier pass left its stretch.
             self._stretches.clear()
-        batches = self.data.batches(
+        data = cropped(self.data, batching.crop) if batching.crop else self.data
+        batches = data.batches(
             batching.rows_per_step,
             epoch - 1,
             batching.shuffle,
@@ -247,4 +263,11 @@ class ShardLoader(Loader):
             self._stretches[rows] = self.data.subset(rows.start, rows.stop)
         stretch, readers = self._stretches[rows], self.batching.workers
         for batch in stretch.batches(at_once, shuffle=False, rank=0, size=1, readers=readers):
-            yield self.batching.roles.split(batch, len(batch.index))
+            yield self._split(batch, len(batch.index))
+
+    def _split(self, batch: Batch, rows: int) -> MicroBatch:
+        split = self.batching.roles.split(batch, rows)
+        if not (axes := self.batching.weight_axes):
+            return split
+        weights = (laid_over(w, axes[n]) if n in axes else w for n, w in enumerate(split.weights))
+        return split._replace(weights=tuple(weights))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -61,3 +62,10 @@ def require_not_negative(weights: Tensor) -> None:
 def per_row(shape: Sequence[int]) -> str:
     """A batch's shape for a message, as in `[rows, 3]`."""
     return f"[{', '.join(['rows', *map(str, shape[1:])])}]" if shape else "[]"
+
+
+def laid_over(weights: np.ndarray, axes: Sequence[int | None]) -> np.ndarray:
+    """With a target's axes. For each, `axes` has the weights' own, or None for length 1."""
+    kept = [axis for axis in axes if axis is not None]
+    moved = np.moveaxis(weights, kept, range(len(kept)))
+    return moved.reshape([1 if axis is None else weights.shape[axis] for axis in axes])

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from hpctrain._torch_compat import own_buffers
+from hpctrain.errors import InputError
+from hpctrain.models.layout import Layout, require_placeable
 
 # An input, a target or an output. Mostly an array or a tensor, but a user's data and model may
 # pass each other anything.
@@ -70,6 +72,7 @@ class ScaledModel(nn.Module):
         model: A built-in model or the user's module.
         columns: The inputs that it was trained on, once known.
         fields: What the training files said of each field, such as its columns' names.
+        layout: How fields become channels, and which outputs are changes, if any do or are.
     """
 
     def __init__(
@@ -79,14 +82,17 @@ class ScaledModel(nn.Module):
         target_scales: Sequence[Scale | None] = (),
         columns: Sequence[InputSpec] = (),
         fields: Mapping[str, State] | None = None,
+        layout: Layout | None = None,
     ) -> None:
         super().__init__()
+        self.layout, self.has_grid = layout, bool(layout and layout.inputs)
+        self.is_plain = not (layout or any(input_scales) or any(target_scales))
         self.model, self.columns, self.fields = model, list(columns), dict(fields or {})
         self.input_scales, self.target_scales = list(input_scales), list(target_scales)
         self.scales = nn.ModuleList(filter(None, [*input_scales, *target_scales]))
 
     def forward(self, *inputs: Member) -> Member:
-        output = self.model(*self.scale_inputs(inputs))
+        output = self.as_targets(self.model(*self.scale_inputs(inputs)), inputs)
         if not any(self.target_scales):
             return output
         outputs = self.unscale(as_tuple(output))
@@ -94,17 +100,46 @@ class ScaledModel(nn.Module):
 
     @property
     def plain(self) -> nn.Module:
-        """The model itself if nothing is scaled."""
-        return self if self.scales else self.model
+        """The model itself if nothing lies around it."""
+        return self.model if self.is_plain else self
 
     def around(self, model: nn.Module) -> "ScaledModel":
         """The same scaling, for another form of the model."""
         return ScaledModel(
-            model, self.input_scales, self.target_scales, self.columns, self.fields
+            model, self.input_scales, self.target_scales, self.columns, self.fields, self.layout
         ).eval()
 
     def scale_inputs(self, inputs: Members) -> Members:
-        return _scale_each(Scale.forward, self.input_scales, inputs)
+        """What the model is called with."""
+        if not (self.has_grid and (layout := self.layout)):
+            return _scale_each(Scale.forward, self.input_scales, inputs)
+        if not torch.jit.is_tracing():
+            require_placeable("takes", layout.inputs, inputs)
+        filled = tuple(layout.filled(values, index) for index, values in enumerate(inputs))
+        scaled = _scale_each(Scale.forward, self.input_scales, filled)
+        return (layout.joined(scaled, dtype_of(self.model)),)
+
+    def as_targets(self, output: Member, inputs: Members) -> Member:
+        """The model's output for these inputs, as the targets are once they are scaled."""
+        if self.is_plain or not (layout := self.layout):
+            return output
+        outputs = list(layout.parted(output, inputs) if self.has_grid else as_tuple(output))
+        for index, base in enumerate(layout.bases):
+            if base is None:
+                continue
+            last = layout.filled(inputs[base][:, -1:], base)
+            change = outputs[index] if index < len(outputs) else None
+            if not isinstance(change, Tensor) or (change.ndim, change.shape[2:]) != (
+                last.ndim,
+                last.shape[2:],
+            ):
+                raise InputError(
+                    f"With residual, the model's output {index + 1} must be a tensor of the shape "
+                    f"[rows, steps{''.join(f', {side}' for side in last.shape[2:])}]."
+                )
+            scale = self.target_scales[index] if self.target_scales else None
+            outputs[index] = change + (scale(last) if scale else last).to(change.dtype)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def scale_targets(self, targets: Members) -> Members:
         return _scale_each(Scale.forward, self.target_scales, targets)
@@ -116,6 +151,14 @@ class ScaledModel(nn.Module):
         """Remember the first that it sees, so that predicting and exporting know their form."""
         if not self.columns and all(isinstance(values, Tensor) for values in inputs):
             self.columns = [InputSpec(tuple(v.shape[1:]), name_of(v.dtype)) for v in inputs]
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    """What the model's inputs are converted to: the widest type among its parameters."""
+    real = [
+        p.dtype.to_real() for p in model.parameters() if p.is_floating_point() or p.is_complex()
+    ]
+    return max(real, key=lambda dtype: dtype.itemsize, default=torch.float32)
 
 
 def dwarfs(mean: Tensor, deviation: Tensor) -> bool:

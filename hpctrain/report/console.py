@@ -5,10 +5,11 @@ import sys
 import time
 
 from hpctrain.cluster import signals
+from hpctrain.errors import listing
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import State
 from hpctrain.report.speed import PHASES
-from hpctrain.scores import USUAL_KEYS, is_score, metric_label, metric_of, part_of
+from hpctrain.scores import USUAL_KEYS, by_lead, is_score, metric_label, metric_of, part_of
 from hpctrain.train.job import Observer
 from hpctrain.train.policies import Monitor
 from hpctrain.train.progress import Progress, Record
@@ -37,6 +38,8 @@ def print_header(facts: State, step: int) -> None:
         f"Batch: {facts['batch_size']:,}",
         f"Parameters: {facts['parameters']:,}",
     )
+    for line in facts["layout"]:
+        say(line)
     for optimizer in facts["optimizers"]:
         say(f"Optimizer: {optimizer}")
     if facts["exchange"]:
@@ -66,6 +69,14 @@ def print_close(summary: State, monitor: Monitor) -> None:
             lines.setdefault(part, [part] if part else []).append(f"Validation {field}")
     for fields in lines.values():
         say(*fields)
+    for name, curves in by_lead(summary).items():
+        say(
+            name,
+            *(
+                f"{label} by lead: {listing(map('{:.4g}'.format, errors), 8)}"
+                for label, errors in curves.items()
+            ),
+        )
 
 
 def _plain_label(key: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from markupsafe import Markup
 
 from hpctrain.errors import InputError
-from hpctrain.report import drawing, speed
+from hpctrain.report import drawing, fields, speed
 from hpctrain.report.page import Record, duration, number, write_page
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.lease import is_in_use
@@ -44,6 +44,8 @@ def write_run_page(folder: Path) -> Path:
             "losses": _losses(epochs, summary),
             "curves": _other_curves(epochs),
             "learning_rate": _learning_rate(epochs),
+            "by_lead": fields.errors_by_lead(latest),
+            "maps": fields.maps(comparison),
             "predictions": _predictions(comparison),
             "time_by_rank": _time_by_rank(clocks, stragglers),
         }

@@ -31,6 +31,7 @@ def describe(job: Job, settings: Settings) -> State:
         "columns": [tuple(column) for column in scaled.columns],
         "output_shapes": fixed_output_shapes(model),
         "fields": scaled.fields,
+        "layout": scaled.layout and scaled.layout.describe(),
         "reached": tuple(job.progress.reached),
         "weights": _on_cpu(weights_of(model)),
         "buffers": [uncompiled_name(name) for name in saved_buffers(model)],

@@ -24,6 +24,8 @@ ALTERNATIVES = (
     ("optimizer", "optimizer_file"),
 )
 NAMING_CODE = ("model", "loss", "objective", "after_update")
+OF_WINDOWS = ("series", "stride", "dilation", "residual", "rollout", "valid_rollout")
+_MOST_STEPS = 10**8
 _UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")
 
 
@@ -91,6 +93,7 @@ def _check_together(settings: Settings) -> None:
             raise InputError(f"{name} has no effect on the model {settings.model}. Use {instead}.")
     if len(settings.window) not in (0, 2):
         raise InputError("window takes two numbers: the steps in and the steps out, such as 4 1.")
+    _check_time_and_grid(settings)
     if not settings.targets and (not settings.objective or settings.model in BUILTINS):
         raise InputError(
             "targets must not be empty, unless an objective trains a model of your own."
@@ -113,6 +116,40 @@ def _check_together(settings: Settings) -> None:
                 )
 
 
+def _check_time_and_grid(settings: Settings) -> None:
+    for name in OF_WINDOWS:
+        if is_set(settings, name) and not settings.window:
+            raise InputError(f"{name} needs window: the steps in and the steps out, such as 4 1.")
+    if settings.crop and not settings.grid_axes:
+        raise InputError("crop needs grid_axes, which says which axes of one step are space.")
+    if len(settings.crop) not in (0, 1, len(settings.grid_axes)):
+        raise InputError("crop takes one size, or one for each of grid_axes.")
+    if settings.grid_axes and not settings.targets:
+        raise InputError("grid_axes needs targets, which say what the model's channels are.")
+    if settings.grid_axes and (settings.pad or settings.lengths):
+        raise InputError(
+            "grid_axes needs rows of one shape, and so goes with neither pad nor lengths."
+        )
+    if (
+        span := sum(settings.window) * settings.dilation * most_applications(settings)
+    ) > _MOST_STEPS:
+        raise InputError(
+            f"window, dilation and rollout make {span:,} steps, and the limit is {_MOST_STEPS:,}."
+        )
+    repeats = most_applications(settings) > 1
+    for name, is_used in (("residual", settings.residual), ("A rollout", repeats)):
+        if is_used and not set(settings.targets) & set(settings.inputs) - set(settings.constants):
+            raise InputError(f"{name} needs a target that is among the inputs too, written alike.")
+    if repeats and settings.objective:
+        raise InputError(
+            "An objective calls the model itself, so it takes no rollout or valid_rollout."
+        )
+
+
+def most_applications(settings: Settings) -> int:
+    return max(settings.rollout, settings.valid_rollout or 1)
+
+
 def _resolved(settings: Settings) -> dict[str, object]:
     update: dict[str, object] = {
         "train": [_absolute_pattern("train", path) for path in settings.train],
@@ -126,7 +163,10 @@ def _resolved(settings: Settings) -> dict[str, object]:
         _absolute_code("metrics", name) for name in dict.fromkeys(settings.metrics)
     ]
     builtin = BUILTINS.get(settings.model)
-    for name, value in {"standardize": False, **(builtin.defaults if builtin else {})}.items():
+    for name, value in {
+        "standardize": bool(settings.grid_axes),
+        **(builtin.defaults if builtin else {}),
+    }.items():
         if getattr(settings, name) is None:
             update[name] = value
     if settings.batch_size is None and settings.num_batches is None:

@@ -9,6 +9,7 @@ from hpctrain.models.builtins import BUILTINS
 from hpctrain.scores import full_key
 from hpctrain.settings.values import (
     AutoOrBool,
+    Axes,
     Axis,
     Code,
     Count,
@@ -49,7 +50,7 @@ class Settings(BaseModel):
         extra="forbid", frozen=True, protected_namespaces=(), coerce_numbers_to_str=True
     )
 
-    train: Texts = _free([], "HDF5 files, folders or patterns to train on.", "Data")
+    train: Texts = _free([], "Files, folders or patterns to train on.", "Data")
     valid: Texts = _free([], "Files, folders or patterns to validate on.")
     valid_fraction: Number = _setting(0.0, "Hold out this share of train for validation.", lt=1)
     split_seed: Natural = _setting(0, "Picks the held-out rows, which seed never changes.")
@@ -59,17 +60,30 @@ class Settings(BaseModel):
     nan_as_missing: bool = _setting(False, "Give targets that are NaN a weight of 0.")
     row_axis: Axis = _setting(0, "The axis that counts rows; -1 is the last.")
     trajectory_axis: Axis | None = _setting(None, "An axis that counts trajectories.")
-    window: Counts = _setting([], "K M: rows are windows of K steps in and the next M out.")
     constants: Texts = _setting([], "Fields without rows, repeated for their file or trajectory.")
     pad: Texts = _setting([], "Fields whose rows differ in length between files, to be padded.")
     lengths: dict[Text, Text] = _setting(
         {}, "FIELD=LENGTHS: the field's rows lie end to end, and that dataset holds their lengths."
     )
-    decode: bool = _setting(True, "Apply netCDF's packing, and read its fill values as NaN.")
+    decode: bool = _setting(True, "Apply netCDF's packing and fill values, and heed coordinates.")
     memory_budget: Size = _setting("256MiB", "The reader's buffers on each rank.")
     lanes: Count | None = _setting(None, "How many distant places a streamed batch mixes.")
     workers: Natural = _free(0, "Readers on each rank that work ahead of the model.")
     per_rank: bool = _setting(False, "In Python, each rank brings its own data.")
+
+    window: Counts = _setting(
+        [], "K M: rows are windows of K steps in and the next M out.", "Time and grids"
+    )
+    series: bool = _setting(False, "The files are consecutive pieces of one trajectory.")
+    stride: Count = _setting(1, "The time steps between the starts of windows.")
+    dilation: Count = _setting(1, "The time steps between a window's steps.")
+    grid_axes: Axes = _setting(
+        [], "Which axes of one step are space. The model then maps channels on that grid."
+    )
+    residual: bool = _setting(False, "The model gives the change from a target's last input step.")
+    rollout: Count = _setting(1, "Apply the model this many times, feeding its outputs back.")
+    valid_rollout: Count | None = _setting(None, "The same for validation. Unset, rollout.")
+    crop: Counts = _setting([], "Train on a patch of this size. Validation takes whole fields.")
 
     model: Annotated[str, one_of(*BUILTINS, or_code=True)] = _setting(
         "mlp", "mlp, or a factory named as file.py:name or package.module:name.", "Model"
@@ -83,7 +97,7 @@ class Settings(BaseModel):
         None, "Start from a run folder's weights and scaling, or from a .pt or .safetensors file."
     )
     standardize: bool | None = _setting(
-        None, "Scale inputs and regression targets by mean and deviation. Unset, true for the mlp."
+        None, "Scale inputs and regression targets. Unset, true for the mlp and with grid_axes."
     )
     dtype: Annotated[str, one_of("float32", "float64")] | None = _setting(
         None, "float32 or float64. Unset, float32, or what your own model already has."

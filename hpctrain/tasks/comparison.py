@@ -20,6 +20,8 @@ class Comparison(NamedTuple):
         weights: One for each of those, which is 0 where a target is missing.
         are_classes: Whether the output holds scores.
         frame_axes: The leading axes that count frames: rows, and a window's steps.
+        grid_axes: Those that are space, where that is known.
+        last_input: The step before the target's first, if the target is an input too.
     """
 
     output: Tensor
@@ -29,6 +31,8 @@ class Comparison(NamedTuple):
     weights: Tensor
     are_classes: bool
     frame_axes: int = 1
+    grid_axes: tuple[int, ...] = ()
+    last_input: Tensor | None = None
 
 
 def compared(

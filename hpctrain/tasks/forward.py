@@ -66,16 +66,19 @@ class Forward:
     def __call__(self, inputs: Members, **keywords: object) -> Member:
         if self._is_unchecked:
             return self._checked(inputs, keywords)
-        model, inputs = self.scaled.model, self.scaled.scale_inputs(inputs)
+        scaled = self.scaled
+        model, taken = scaled.model, scaled.scale_inputs(inputs)
         try:
             if not self.precision:
-                return model(*inputs, **keywords)
-            with torch.autocast(self.device.type, getattr(torch, self.precision)):
-                return map_tensors(_widened, model(*inputs, **keywords))
+                output = model(*taken, **keywords)
+            else:
+                with torch.autocast(self.device.type, getattr(torch, self.precision)):
+                    output = map_tensors(_widened, model(*taken, **keywords))
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
-            if mistake := _ordinary_mistake(model, inputs, keywords, error):
+            if mistake := _ordinary_mistake(model, taken, keywords, error):
                 raise InputError(mistake) from None
             raise
+        return scaled.as_targets(output, inputs)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -86,7 +89,7 @@ class Forward:
     def rows_at_once(self) -> int:
         """More than in training where the memory that takes is known, and otherwise 0."""
         model = self.scaled.model
-        if self._differentiates or not isinstance(model, BuiltinModel):
+        if self._differentiates or self.scaled.has_grid or not isinstance(model, BuiltinModel):
             return 0
         return model.rows_at_once()
 
@@ -94,7 +97,7 @@ class Forward:
         self._is_unchecked = False
         with _Derivatives() as derivatives:
             output = self(inputs, **keywords)
-        if derivatives.were_taken and len(as_tuple(output)) > 1:
+        if derivatives.were_taken and len(as_tuple(output)) > 1 and not self.scaled.has_grid:
             raise InputError(_SCALED_APART)
         if derivatives.were_taken and self._warns:
             logger.warning(

@@ -36,6 +36,9 @@ class Metric(ABC, Generic[S]):
     def values(self, states: Sequence[S]) -> dict[str, float]:
         """Its numbers by name, over the targets that these states belong to."""
 
+    def values_of_one(self, state: S) -> dict[str, Any]:
+        return self.values([state])
+
 
 class Mean(Metric[np.ndarray]):
     """A weighted mean. `measure` gives the values and their weights."""
@@ -104,6 +107,32 @@ class LargestError(Metric[float]):
     def values(self, states: Sequence[float]) -> dict[str, float]:
         largest = reduce(self.merged, states)
         return {self.name: math.nan if largest < 0 else largest}
+
+
+class ErrorByLead(Metric[np.ndarray]):
+    """For each target alone, the RMSE at each step ahead: the model's, or persistence's."""
+
+    def __init__(self, name: str, of_persistence: bool) -> None:
+        super().__init__(name)
+        self._of_persistence = of_persistence
+
+    def of(self, comparison: Comparison) -> np.ndarray | None:
+        weights = comparison.weights
+        if self._of_persistence:
+            if (last := comparison.last_input) is None:
+                return None
+            comparison, weights = comparison._replace(predicted=last), weights * ~last.isnan()
+        if (errors := _errors(comparison)) is None:
+            return None
+        others = [0, *range(2, errors.ndim)]
+        squares = weights * errors.where(weights > 0, 0) ** 2
+        return torch.stack([squares.sum(others), weights.sum(others)], 1).numpy()
+
+    def values(self, states: Sequence[np.ndarray]) -> dict[str, float]:
+        return {}
+
+    def values_of_one(self, state: np.ndarray) -> dict[str, Any]:
+        return {self.name: [math.sqrt(_ratio(*sums)) for sums in state.tolist()]}
 
 
 def is_right(comparison: Comparison) -> tuple[Tensor, Tensor] | None:

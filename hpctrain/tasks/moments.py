@@ -37,6 +37,16 @@ class Moments:
         squares = self.squares + other.squares + gap * gap * self.weight * share
         return Moments(weight, self.mean + gap * share, squares)
 
+    def pooled(self, axes: tuple[int, ...]) -> "Moments":
+        """Over the elements along these axes, which keep a length of 1."""
+        weight = self.weight.sum(axes, keepdims=True)
+        origin = self.mean.max(axes, keepdims=True)  # so that equal means leave no deviation
+        shift = ((self.mean - origin) * self.weight).sum(axes, keepdims=True) / np.maximum(
+            weight, 1e-300
+        )
+        between = self.weight * np.square(self.mean - origin - shift)
+        return Moments(weight, origin + shift, (self.squares + between).sum(axes, keepdims=True))
+
     def deviation(self) -> np.ndarray:
         """With n - 1 in the denominator, and 1 where that is zero or undefined."""
         defined = (self.weight > 1) & (self.squares > 0)

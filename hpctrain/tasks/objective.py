@@ -73,7 +73,7 @@ class Objective(Task):
         self._function, self._layout = function, layout
         self._numbers = _numbers_taken(function)
         self._is_collated = isinstance(layout.roles, Unsplit)
-        is_plain = not (forward.scaled.scales or forward.precision)
+        is_plain = forward.scaled.is_plain and not forward.precision
         self._model = forward.scaled.model if is_plain else InOriginalUnits(forward)
         self._first_calls: list[Members] | None = None
         if isinstance(function, nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor
 from hpctrain.errors import InputError
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.models.base import BuiltinModel, traits_of
-from hpctrain.models.scaled import Members, as_tuple, rows_of
+from hpctrain.models.scaled import Member, Members, as_tuple, rows_of
 from hpctrain.tasks.comparison import Comparison, compared
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import LabelRange, Loss, require_classes
@@ -35,8 +35,7 @@ class Supervised(Task):
         self.has_plain_loss = not (factors or is_own)
 
     def run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
-        output = self.forward(batch.inputs)
-        targets = self.forward.scaled.scale_targets(batch.targets)
+        output, targets = self._output_and_targets(batch)
         terms = self.loss.terms(output, targets, batch.weights)
         for scores, labels in zip(as_tuple(output), self._labels, strict=False):
             if labels:
@@ -64,17 +63,21 @@ class Supervised(Task):
         scaled = zip(self.forward.scaled.target_scales, outputs, true, strict=False)
         if any(scale and output.shape != target.shape for scale, output, target in scaled):
             return {}
-        unscaled = self.forward.scaled.unscale(tuple(output.detach() for output in outputs))
+        unscaled = self._unscaled(tuple(output.detach() for output in outputs))
         members = zip(result.names, unscaled, true, batch.weights, strict=True)
-        return {
+        found = {
             name: compared(self.loss, output, target, weights, self._frame_axes)
             for name, output, target, weights in members
         }
+        layout = self.forward.scaled.layout
+        for name, placement in zip(result.names, layout.targets if layout else (), strict=False):
+            found[name] = found[name]._replace(grid_axes=tuple(placement.grid_axes))
+        return found
 
     def shortcut(self, gradients: Mapping[Tensor, Tensor]) -> Shortcut | None:
         scaled = self.forward.scaled
         is_plain = self.has_plain_loss and self.loss.name == "mse" and not self.forward.precision
-        if not (is_plain and isinstance(scaled.model, BuiltinModel)):
+        if scaled.layout or not (is_plain and isinstance(scaled.model, BuiltinModel)):
             return None
         if not (backward := scaled.model.fast_backward(gradients)):
             return None
@@ -86,6 +89,13 @@ class Supervised(Task):
             return backward.run(scaled.scale_inputs(batch.inputs), target), target.numel()
 
         return Shortcut(differentiate, backward.is_current)
+
+    def _output_and_targets(self, batch: MicroBatch) -> tuple[Member, Members]:
+        """In scaled units."""
+        return self.forward(batch.inputs), self.forward.scaled.scale_targets(batch.targets)
+
+    def _unscaled(self, outputs: Members) -> Members:
+        return self.forward.scaled.unscale(outputs)
 
     def _names(self, targets: int) -> Sequence[str]:
         """Arrays in a tuple need no names."""

@@ -7,7 +7,8 @@ from typing import Any
 from hpctrain.errors import InputError
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.metrics import Errors, Mean, Metric, is_right
-from hpctrain.tasks.terms import Sums, Weighting, add_sums, require_same_names
+from hpctrain.tasks.task import Task
+from hpctrain.tasks.terms import Sums, add_sums, require_same_names
 
 Metrics = Sequence[Metric[Any]]
 _USUAL: Metrics = (Mean("accuracy", is_right), Errors("errors"))
@@ -26,10 +27,12 @@ class Tally:
 
 
 class Scorer:
-    """Gives the usual metrics where they apply, and those that were `asked` for."""
+    """Gives the usual metrics and the task's where they apply, and those that were `asked` for."""
 
-    def __init__(self, weighting: Weighting, asked: Metrics = ()) -> None:
-        self._weighting, self._metrics = weighting, [*_USUAL, *asked]
+    def __init__(self, task: Task, asked: Metrics = ()) -> None:
+        self._weighting, self._asked = task.weighting, asked
+        self._metrics = [*_USUAL, *task.metrics, *asked]
+        self._names_each_target = bool(task.metrics) or task.forward.scaled.has_grid
 
     def tally(self, rows: int, terms: dict[str, Sums], compared: Mapping[str, Comparison]) -> Tally:
         """Of one micro-batch."""
@@ -37,7 +40,7 @@ class Scorer:
         for number, metric in enumerate(self._metrics):
             states = {name: metric.of(comparison) for name, comparison in compared.items()}
             found.states[number] = states
-            if metric not in _USUAL and all(state is None for state in states.values()):
+            if metric in self._asked and all(state is None for state in states.values()):
                 raise InputError(
                     f"The metric {metric.name} does not apply: {_why(metric, compared)}."
                 )
@@ -71,8 +74,8 @@ class Scorer:
             metric = self._metrics[number]
             overall |= metric.values(list(states.values()))
             for name, state in states.items():
-                if len(names) > 1 or name in total.terms:
-                    apart |= {f"{key}/{name}": v for key, v in metric.values([state]).items()}
+                if len(names) > 1 or name in total.terms or self._names_each_target:
+                    apart |= {f"{k}/{name}": v for k, v in metric.values_of_one(state).items()}
         return overall | losses | apart
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -14,6 +14,7 @@ from hpctrain.models.state import evaluating
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.metrics import Metric
 from hpctrain.tasks.terms import Term, Weighting
 
 
@@ -59,11 +60,13 @@ class Task(ABC):
     Attributes:
         draws_random_numbers: Whether it may, so that the global generators must be seeded.
         has_plain_loss: Whether it surely gives one term without a name, over counted elements.
+        metrics: Those that it has besides the usual ones, wherever they apply.
         criterion: What may have parameters and a state besides the model.
     """
 
     draws_random_numbers = True
     has_plain_loss = False
+    metrics: Sequence[Metric[Any]] = ()
 
     def __init__(self, forward: Forward, loss: Loss, factors: Mapping[str, float]) -> None:
         self.forward, self.loss = forward, loss
@@ -91,6 +94,10 @@ class Task(ABC):
         criterion = nullcontext() if self.criterion is None else evaluating(self.criterion)
         with self.forward.evaluating(), criterion:
             yield
+
+    def rows_at_once(self, in_training: int) -> int:
+        """How many go through the model together outside training."""
+        return self.forward.rows_at_once() or in_training
 
     def own_code(self) -> list[object]:
         """The user's functions and objects that it calls, whose state a callback may change."""

@@ -1,12 +1,8 @@
 """Passes of a task over a whole data set, whose results are the same on any number of ranks."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
-
-import torch
-from torch import Tensor
 
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
@@ -15,10 +11,10 @@ from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.tally import Metrics, Scorer, Tally
 from hpctrain.tasks.task import Moment, Task
 from hpctrain.tasks.terms import Sums, sums_of
+from hpctrain.train.sample import MOST_COLUMNS, Sample
 
 _MOST_SAMPLED_ROWS = 100_000
 _MOST_POINTS = 1500
-_MOST_COLUMNS = 6
 
 
 def evaluate(
@@ -31,7 +27,7 @@ def evaluate(
     gives_up: Callable[[], object] = bool,
 ) -> dict[str, float] | None:
     """The loss and the metrics over the first `most` rows. None if a rank gave up. Collective."""
-    scorer = Scorer(task.weighting, metrics)
+    scorer = Scorer(task, metrics)
 
     def tally_my_rows() -> Tally | None:
         tally = Tally()
@@ -57,13 +53,13 @@ def evaluate(
 def sample_predictions(
     task: Task, loader: Loader, group: Group, moment: Moment
 ) -> dict[str, object]:
-    """For the report: `series` of points, or `confusion` counts. Collective, for rank 0."""
-    sample = _Sample(_MOST_POINTS / max(1, min(loader.rows, _MOST_SAMPLED_ROWS)), group.rank)
+    """For the report: `series` of points, `confusion` counts and `maps`. Collective, for rank 0."""
+    sample = Sample(_MOST_POINTS / max(1, min(loader.rows, _MOST_SAMPLED_ROWS)), group.rank)
 
     def sample_my_rows() -> None:
         with task.evaluating():
             for rows, _, comparisons in _results(task, loader, moment, _MOST_SAMPLED_ROWS):
-                for name, comparison in islice(comparisons.items(), _MOST_COLUMNS):
+                for name, comparison in islice(comparisons.items(), MOST_COLUMNS):
                     sample.add(name, comparison, rows)
 
     group.run_on_all(sample_my_rows)
@@ -76,7 +72,8 @@ def sample_predictions(
         {"name": name, "true": [p[0] for p in pairs], "predicted": [p[1] for p in pairs]}
         for name, pairs in points.items()
     ]
-    return {"series": series, "confusion": [[*pair, n] for pair, n in sorted(confusion.items())]}
+    counts = [[*pair, count] for pair, count in sorted(confusion.items())]
+    return {"series": series, "confusion": counts, "maps": sample.maps}
 
 
 def _results(
@@ -85,38 +82,7 @@ def _results(
     """The loss is that of training. The comparisons are with the true values, never rounded."""
     conversion = loader.batching.conversion.for_model(task.forward.scaled)
     exact = loader.converting(replace(conversion, exact_targets=EVERY))
-    for true in exact.sample(most, task.forward.rows_at_once()):
+    for true in exact.sample(most, task.rows_at_once(loader.batching.rows_per_micro_batch)):
         batch = conversion.with_rounded_targets(true)
         result = task.run(batch, moment)
         yield batch.rows, sums_of(result.terms), task.compare(result, batch, true.targets)
-
-
-class _Sample:
-    """Pairs of a true and a predicted value: a random share of them, or all classes counted."""
-
-    def __init__(self, kept_share: float, seed: int) -> None:
-        self.points: dict[str, list[list[float]]] = defaultdict(list)
-        self.confusion: Counter[tuple[int, int]] = Counter()
-        self._kept_share, self._generator = kept_share, torch.Generator().manual_seed(seed)
-
-    def add(self, name: str, comparison: Comparison, rows: int) -> None:
-        predicted, true, weights = comparison.predicted, comparison.true, comparison.weights
-        if predicted is None or not true.numel():
-            return
-        if comparison.are_classes:
-            known_pairs = torch.stack([true, predicted], -1)[weights > 0]
-            pairs, counts = known_pairs.unique(dim=0, return_counts=True)
-            for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
-                self.confusion[tuple(pair)] += count
-        elif true.ndim == 2 and 1 < true.shape[1] <= _MOST_COLUMNS:
-            for i in range(true.shape[1]):
-                self._add_points(f"{name}[{i}]", true[:, i], predicted[:, i], weights[:, i], rows)
-        else:
-            self._add_points(name, true, predicted, weights, rows)
-
-    def _add_points(
-        self, name: str, true: Tensor, predicted: Tensor, weights: Tensor, rows: int
-    ) -> None:
-        draws = torch.rand(true.shape, generator=self._generator)
-        kept = (weights > 0) & (draws < self._kept_share * rows / true.numel())
-        self.points[name] += torch.stack([true[kept].real, predicted[kept].real], 1).tolist()

@@ -19,12 +19,12 @@ from hpctrain._comm import Alone
 from hpctrain._torch_compat import map_tensors, uncompiled
 from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_shapes
 from hpctrain.builders.fitness import require_fitting_inputs
-from hpctrain.builders.models import dtype_of, in_dtype, setting_for
+from hpctrain.builders.models import in_dtype, setting_for
 from hpctrain.errors import InputError
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
 from hpctrain.log import logger
 from hpctrain.models.base import traits_of
-from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, name_of
+from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, dtype_of, name_of
 from hpctrain.models.state import copy_of
 from hpctrain.settings.schema import Settings
 from hpctrain.workflows.output_file import naming
@@ -181,7 +181,7 @@ def _ways(kind: str, scaled: ScaledModel) -> list[tuple[Writer, Loader]]:
 
 def _write_compiled(source: _Source, path: Path) -> None:
     compiled = source.scaled.around(torch.jit.script(source.scaled.model))
-    if compiled.scales:
+    if not compiled.is_plain:
         _write_traced(source._replace(scaled=compiled), path)
     else:
         torch.jit.save(compiled.model, path)
@@ -347,6 +347,7 @@ def example_rows(scaled: ScaledModel, settings: Settings, paths: list[str] | Non
 
 def _read(scaled: ScaledModel, settings: Settings, paths: list[str]) -> tuple[Tensor, ...]:
     roles = inputs_of(settings, scaled)
+    settings = settings.model_copy(update={"rollout": 1})
     data = open_shards(paths, settings, roles, Alone(), pad_to=trained_shapes(roles, scaled))
     if not len(data):
         raise InputError("The data has no rows to take examples from.")

@@ -16,7 +16,8 @@ from hpctrain.data.reader.serving import slots_of
 from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
-from hpctrain.data.sources.source import Stamp, Storage
+from hpctrain.data.sources.source import Stamp
+from hpctrain.data.sources.storage import Storage
 from hpctrain.units import parse_size
 from tests.benchmarks.measure import Ratio, interleave, seconds
 

@@ -11,7 +11,7 @@ import pytest
 import hpctrain.data
 from hpctrain.cli.flags import default_text
 from hpctrain.settings.schema import Settings, is_free, sections
-from tests.support import ROOT, finish, numbered_shards, python, start
+from tests.support import ROOT, finish, numbered_shards, python, shared, start
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ROOT / "docs" / "settings.md"
@@ -77,11 +77,29 @@ def test_python_examples_run(name, tmp_path, monkeypatch):
         runpy.run_path(str(script))
 
 
-def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
-    (tmp_path / "docs").symlink_to(ROOT / "docs")
-    commands = "".join(blocks(ROOT / "docs" / "tutorial.md", "sh"))
+def run_page(name, folder):
+    """What the page's shell commands print."""
+    (folder / "docs").symlink_to(ROOT / "docs")
+    commands = "".join(blocks(ROOT / "docs" / name, "sh"))
     env = {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
-    output = finish(start("bash", "-ec", commands, cwd=tmp_path, env=env), timeout=300).stdout
+    return finish(start("bash", "-ec", commands, cwd=folder, env=env), timeout=300).stdout
+
+
+def test_the_page_on_fields_makes_a_forecast_from_the_line_of_inspect(tmp_path):
+    (tmp_path / "era5").symlink_to(shared("data/fields/era5"))
+    advice = python("-m", "hpctrain", "inspect", "era5", cwd=tmp_path).stdout.splitlines()
+    shown = blocks(ROOT / "docs" / "fields.md", "console")[0].splitlines()
+    assert set(shown[2:]) <= set(advice)
+    output = run_page("fields.md", tmp_path)
+    ours, persistence = re.search(
+        r"RMSE by lead: (\S+),.*Persistence by lead: (\S+),", output
+    ).groups()
+    assert float(ours) < 0.85 * float(persistence)
+    assert "{'time': 31, 'lead': 24, 'latitude': 33, 'longitude': 49}" in output
+
+
+def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
+    output = run_page("tutorial.md", tmp_path)
     errors = [float(error) for error in re.findall(r"Validation RMSE: (\S+)", output)]
     assert len(errors) == 2 and max(errors) < 4.5
     assert (tmp_path / "runs" / "tutorial" / "plant.pt").exists()

@@ -50,3 +50,11 @@ def _do(deed):
         time.sleep(0.02)
     else:
         os.kill(os.getpid(), signal.Signals[f"SIG{deed}"])
+
+
+class Zeros(nn.Conv2d):
+    def __init__(self):
+        super().__init__(2, 1, 1)
+
+    def forward(self, x):
+        return 0 * super().forward(x)

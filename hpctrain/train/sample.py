@@ -1,0 +1,82 @@
+"""What the report shows of a model's predictions."""
+
+import math
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpctrain.tasks.comparison import Comparison
+
+MOST_COLUMNS = 6
+_MOST_MAPS = 8
+_MOST_PIXELS = 96  # along a side
+
+
+class Sample:
+    """Pairs of a true and a predicted value: a random share of them, or all classes counted.
+
+    Attributes:
+        maps: The first row of each field on a grid, at its last step.
+    """
+
+    def __init__(self, kept_share: float, seed: int) -> None:
+        self.points: dict[str, list[list[float]]] = defaultdict(list)
+        self.confusion: Counter[tuple[int, int]] = Counter()
+        self.maps: dict[str, dict[str, Any]] = {}
+        self._kept_share, self._generator = kept_share, torch.Generator().manual_seed(seed)
+
+    def add(self, name: str, comparison: Comparison, rows: int) -> None:
+        predicted, true, weights = comparison.predicted, comparison.true, comparison.weights
+        if predicted is None or not true.numel():
+            return
+        if comparison.grid_axes and not comparison.are_classes and name not in self.points:
+            self._add_maps(name, comparison._replace(true=true.where(weights > 0, math.nan)))
+        if comparison.are_classes:
+            known_pairs = torch.stack([true, predicted], -1)[weights > 0]
+            pairs, counts = known_pairs.unique(dim=0, return_counts=True)
+            for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
+                self.confusion[tuple(pair)] += count
+        elif true.ndim == 2 and not comparison.grid_axes and 1 < true.shape[1] <= MOST_COLUMNS:
+            for i in range(true.shape[1]):
+                self._add_points(f"{name}[{i}]", true[:, i], predicted[:, i], weights[:, i], rows)
+        else:
+            self._add_points(name, true, predicted, weights, rows)
+
+    def _add_points(
+        self, name: str, true: Tensor, predicted: Tensor, weights: Tensor, rows: int
+    ) -> None:
+        draws = torch.rand(true.shape, generator=self._generator)
+        kept = (weights > 0) & (draws < self._kept_share * rows / true.numel())
+        self.points[name] += torch.stack([true[kept].real, predicted[kept].real], 1).tolist()
+
+    def _add_maps(self, name: str, comparison: Comparison) -> None:
+        lead = comparison.true.shape[1] if comparison.frame_axes > 1 else None
+        true, predicted = (
+            _pictures(side, comparison) for side in (comparison.true, comparison.predicted)
+        )
+        for number in range(min(len(true), _MOST_MAPS - len(self.maps))):
+            label = f"{name}[{number}]" if len(true) > 1 else name
+            self.maps[label] = {
+                "lead": lead,
+                "true": _digits(true[number]),
+                "predicted": _digits(predicted[number]),
+            }
+
+
+def _pictures(values: Tensor | None, comparison: Comparison) -> Tensor:
+    """[components, height, width]. A volume is cut through its middle, and a line is one high."""
+    assert values is not None
+    grid = comparison.grid_axes
+    values = values.movedim(grid, tuple(range(-len(grid), 0)))[0]
+    values = values[-1] if comparison.frame_axes > 1 else values
+    for count in range(len(grid), 2, -1):
+        values = values.select(-count, values.shape[-count] // 2)
+    values = values.reshape(-1, *((1, values.shape[-1]) if len(grid) == 1 else values.shape[-2:]))
+    down, across = (math.ceil(side / _MOST_PIXELS) for side in values.shape[1:])
+    return values[:, ::down, ::across]
+
+
+def _digits(picture: Tensor) -> list[list[float]]:
+    return [[float(f"{value:.7g}") for value in line] for line in picture.tolist()]

@@ -1,0 +1,130 @@
+"""Predictions as netCDF-4, with the dimensions, coordinates and units of their source."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5netcdf
+import numpy as np
+
+from hpctrain.data import ShardedDataset
+from hpctrain.data.forecasting import axes_of, times_at
+from hpctrain.data.sources.axes import Axis, key_of
+from hpctrain.loaders.micro_batch import place_of
+from hpctrain.models.scaled import ScaledModel
+from hpctrain.settings.schema import Settings
+from hpctrain.workflows.prediction_draft import Draft
+
+
+class NetCDFDraft(Draft):
+    """A forecast's first dimension is the time of its last input step, and its second the lead."""
+
+    _keeps_order = True
+
+    def __init__(
+        self, out: Path, ranks: int, data: ShardedDataset, settings: Settings, scaled: ScaledModel
+    ) -> None:
+        super().__init__(out, len(data), ranks, settings.targets, settings.rollout)
+        self._data, self._settings, self._meanings = data, settings, scaled.fields
+        self._known = {
+            axis.key: axis for name in reversed(data.shapes) for axis in axes_of(data, name)
+        }
+        self._leading: list[str] = []  # the dimensions before those of a step
+        self._attached: list[str] = []  # the coordinates that are not named like a dimension
+
+    def _name_for(self, target: str) -> str:
+        """netCDF takes no slash in a name, and no star at its start."""
+        return re.sub(
+            r"^\W+",
+            "",
+            target.rpartition("/")[2] if self._has_short_names else target.replace("/", "_"),
+        )
+
+    @property
+    def _has_short_names(self) -> bool:
+        return len({target.rpartition("/")[2] for target in self._targets}) == len(self._targets)
+
+    def _add(self, name: str, shape: tuple[int, ...], dtype: np.dtype, target: int | None) -> None:
+        meaning = {} if target is None else self._meanings.get(place_of("target", target), {})
+        with h5netcdf.File(self._file, "a") as file:
+            self._leading = self._leading or self._add_leading(file)
+            steps = self._settings.rollout * sum(self._settings.window[1:])
+            leading = self._leading[: 2 if shape[1:2] == (steps,) and target is not None else 1]
+            sides = shape[len(leading) :]
+            names = meaning.get("axes", ())
+            names = names if len(names) == len(sides) else [""] * len(sides)
+            dimensions = [
+                _dimension(file, self._axis(word or f"{name}_axis_{number}", side), side)
+                for number, (word, side) in enumerate(zip(names, sides, strict=True))
+            ]
+            variable = file.create_variable(name, (*leading, *dimensions), dtype)
+            if "units" in meaning:
+                variable.attrs["units"] = meaning["units"]
+            if self._attached and leading == self._leading:
+                variable.attrs["coordinates"] = " ".join(self._attached)
+
+    def _axis(self, name: str, side: int) -> Axis:
+        """As the inputs have it, since the targets need not be in the data."""
+        axis = self._known.get(key_of(name), Axis(name))
+        return axis if axis.values is not None and len(axis.values) == side else Axis(axis.name)
+
+    def _add_leading(self, file: Any) -> list[str]:
+        settings, rows = self._settings, self._rows
+        if not settings.window:
+            return [_dimension(file, Axis("row"), rows)]
+        steps_in, steps_out = settings.window
+        leads = settings.dilation * np.arange(1, settings.rollout * steps_out + 1)
+        lead = _dimension(
+            file, Axis("lead", "", leads, {"long_name": "time steps ahead"}), len(leads)
+        )
+        if not (times := times_at(self._data, (steps_in - 1) * settings.dilation)):
+            return [_dimension(file, Axis("start"), rows), lead]
+        time = times.axis._replace(values=_tidied(times.values, times.axis))
+        if not times.trajectories.any() or (np.diff(times.values) > 0).all():
+            start = _dimension(file, time, rows)
+        else:
+            start = _dimension(file, Axis("start"), rows)
+            self._attach(file, time.name, [start], time.values, time.attributes)
+            self._attach(file, "trajectory", [start], times.trajectories, {})
+        if times.interval:
+            name = "forecast_time" if time.name == "valid_time" else "valid_time"
+            ahead = _tidied(times.values[:, None] + leads * times.interval, times.axis)
+            units = {
+                key: time.attributes[key] for key in ("units", "calendar") if key in time.attributes
+            }
+            self._attach(file, name, [start, lead], ahead, units)
+        return [start, lead]
+
+    def _attach(
+        self,
+        file: Any,
+        name: str,
+        dimensions: Sequence[str],
+        values: Any,
+        attributes: Mapping[str, str],
+    ) -> None:
+        file.create_variable(name, tuple(dimensions), data=values).attrs.update(attributes)
+        self._attached.append(name)
+
+
+def _dimension(file: Any, axis: Axis, length: int) -> str:
+    """Its name, once it is in the file. Slices may have given one name several lengths."""
+    name = axis.name
+    if name in file.dimensions and file.dimensions[name].size != length:
+        name = f"{name}_{length}"
+    if name not in file.dimensions:
+        file.dimensions[name] = length
+        if axis.values is not None:
+            file.create_variable(name, (name,), data=axis.values).attrs.update(axis.attributes)
+    return name
+
+
+def _tidied(times: np.ndarray, source: Axis) -> np.ndarray:
+    """Whole numbers stay whole, although they have been through seconds."""
+    is_whole = source.values is not None and source.values.dtype.kind in "iu"
+    return (
+        times.round().astype(np.int64)
+        if is_whole and np.allclose(times, times.round(), 0, 1e-4)
+        else times
+    )
