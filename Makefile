@@ -44,7 +44,7 @@ horovod: $(INSTALLED)
 	$(BIN)/hpctrain install-horovod $(if $(HOROVOD_SOURCE),--source '$(HOROVOD_SOURCE)')
 
 $(INSTALLED): setup.cfg | $(BIN)/pip
-	$(BIN)/pip install $(TORCH) -e '.[dev,horovod,onnx,tensorboard,zarr]'
+	$(BIN)/pip install $(TORCH) -e '.[dev,atoms,horovod,onnx,parquet,tensorboard,zarr]'
 	touch $@
 
 $(BIN)/pip:

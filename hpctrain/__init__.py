@@ -8,6 +8,7 @@ from hpctrain.errors import InputError, Interrupted, RunError
 if TYPE_CHECKING:
     from hpctrain.loaders.own_batches import TestDataBase, TrainDataBase
     from hpctrain.tasks.objective import Compare
+    from hpctrain.tasks.potential import energy_and_forces
     from hpctrain.trainer import DistributedTrainer, load_model
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "RunError",
     "TestDataBase",
     "TrainDataBase",
+    "energy_and_forces",
     "load_model",
 ]
 
@@ -36,4 +38,8 @@ def __getattr__(name: str) -> object:
         from hpctrain.tasks.objective import Compare
 
         return Compare
+    if name == "energy_and_forces":
+        from hpctrain.tasks.potential import energy_and_forces
+
+        return energy_and_forces
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -30,6 +30,12 @@ class Communicator(Protocol):
     def allgather(self, obj: T, /) -> list[T]: ...
 
 
+class Team(Communicator, Protocol):
+    """Ranks that can also sum an array in place."""
+
+    def add_up(self, values: Any, /) -> None: ...
+
+
 class Alone:
     """A communicator of one rank, without MPI."""
 

@@ -28,12 +28,14 @@ from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.idle import warn_of_idle_settings, warn_of_other_ranks
+from hpctrain.settings.potential import warn_of_unused_keys
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.settings.values import is_object
 from hpctrain.tasks.task import Moment
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.progress import History
 from hpctrain.workflows.fitting import fit
+from hpctrain.workflows.loading import Runs, as_one, load_runs
 from hpctrain.workflows.predicting import for_predicting, predict
 
 Model = nn.Module | Callable[..., nn.Module] | str
@@ -88,6 +90,7 @@ class DistributedTrainer:
         warn_of_other_ranks(self._spec.settings.ranks, self._group)
         if self.rank == 0:
             warn_of_idle_settings([self._spec.settings])
+            warn_of_unused_keys({"model": model, **settings})
 
     @classmethod
     def restore(
@@ -212,19 +215,14 @@ class DistributedTrainer:
         return history
 
 
-def load_model(run: str | os.PathLike[str], model: Model | None = None) -> nn.Module:
+def load_model(run: Runs, model: Model | None = None) -> nn.Module:
     """A run's model on the CPU, in evaluation mode, taking and giving original units.
 
-    A run that was given a model object needs `model`: that module, or its factory or name.
+    For a list of runs it gives their mean. A run that was given a model object needs `model`: that
+    module, or its factory or name.
     """
-    saved = model_file.read_model(os.fspath(run))
-    spec = RunSpec.of(
-        with_deepchem_model(saved["settings"] | ({} if model is None else {"model": model}))
-    )
-    with borrowing_generators():
-        scaled = models.restore_model(saved, spec)
-    models.warn_of_other_parts(saved, scaled.model)
-    return scaled.eval().plain
+    given = {} if model is None else {"model": model}
+    return as_one(load_runs(run, lambda saved: with_deepchem_model(saved | given))).plain
 
 
 def _fit_as_a_local_rank(

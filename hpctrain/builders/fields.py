@@ -7,7 +7,7 @@ from dataclasses import replace
 from hpctrain._comm import Communicator
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.comparing import MARKS, has_packed_gaps
-from hpctrain.data.fields import lengths_name
+from hpctrain.data.fields import companions, lengths_name
 from hpctrain.data.forecasting import other_grid
 from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.sources.paths import Paths
@@ -76,13 +76,17 @@ def open_shards(
     steps = steps_by_name(settings, roles, *extra)
     paths_of = dict(zip(roles.targets, settings.targets, strict=False))
     wanted = [(name, paths_of.get(name, name), its_steps) for name, its_steps in steps.items()]
-    lengths = {lengths_name(name) for name, _, _ in wanted}  # they come with their field
+    owners = companions(settings.concatenate)
+    wanted += [(owners[name], owners[name], None) for name in steps if name in owners]
+    lengths = {*owners, *(lengths_name(name) for name, _, _ in wanted)}  # come with their field
     fields = {}
     for name, path, its_steps in wanted:
         # Rows that happen to be equally long must have their lengths too, if the model takes them.
         padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in roles.inputs
         if name not in lengths:
-            fields[name] = _field(path, its_steps, settings, padded, (pad_to or {}).get(name, ()))
+            fields[name] = field_for(
+                path, its_steps, settings, padded, (pad_to or {}).get(name, ())
+            )
 
     def opened() -> ShardedDataset:
         options = {
@@ -147,6 +151,10 @@ def check_file_settings(settings: Settings, data: object, rank: int) -> None:
                 f"{name} applies to files that are given as paths, and not to this "
                 f"{type(data).__name__}. {remedy}. Or give paths: ShardWriter writes such files."
             )
+    if isinstance(data, ShardedDataset) and set(settings.concatenate) - {
+        n for n, f in data.fields.items() if f.concatenate
+    }:
+        raise InputError("To concatenate fields of a ShardedDataset, give them that option.")
     for name in ("rollout", "valid_rollout", "dilation", *(() if fields else ("series", "stride"))):
         if is_set(settings, name):
             raise InputError(
@@ -184,10 +192,11 @@ def _unweighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator
     return None
 
 
-def _field(
-    path: str, steps: range | None, settings: Settings, padded: bool, row_shape: Shape
+def field_for(
+    path: str, steps: range | None, settings: Settings, padded: bool = False, row_shape: Shape = ()
 ) -> Field:
-    constant = path in settings.constants
+    constant, concatenate = path in settings.constants, path in settings.concatenate
+    padded = path in settings.pad or (padded and not concatenate)
     of_step = row_shape[1:] if steps else row_shape
     return Field(
         path,
@@ -197,5 +206,6 @@ def _field(
         constant=constant,
         pad=padded and (of_step[0] if of_step else True),
         lengths=settings.lengths.get(path),
+        concatenate=concatenate,
         decode=settings.decode,
     )

@@ -10,8 +10,9 @@ from hpctrain.data.forecasting import narrowed_in_time, step_of
 from hpctrain.data.grids import Crop, Grid, GridAxes, Step
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Loader, ShardLoader
+from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.layout import Layout, Placement
 from hpctrain.settings.schema import Settings

@@ -16,6 +16,7 @@ from hpctrain.builders.optimizers import (
     build_optimizers,
     check_ownership,
     learned_by,
+    needs_jacobian,
     optimizer_choices,
 )
 from hpctrain.builders.runtime import Runtime
@@ -84,7 +85,9 @@ class JobBuilder:
         self._loaders = LoaderBuilder(
             spec, runtime, dtype, self._tasks.loss, order_version=self.order_version
         )
-        self.train, self.valid = self._loaders.for_training(train, valid)
+        self.train, self.valid = self._loaders.for_training(
+            train, valid, needs_jacobian(self._choices)
+        )
         self.backend = runtime.backend()
 
     def new_job(self, scaling_rows: Loader | None = None) -> Job:

@@ -23,17 +23,21 @@ from hpctrain.builders.fields import (
 )
 from hpctrain.builders.grids import crop_of, one_application, weight_axes
 from hpctrain.builders.runtime import Runtime
+from hpctrain.builders.splits import hold_out
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.comparing import in_order
-from hpctrain.data.forecasting import croppable, split_with_longer
+from hpctrain.data.forecasting import croppable, with_longer_windows
 from hpctrain.data.order import ORDER_VERSION
-from hpctrain.data.reader.selection import hold_out_rows
+from hpctrain.data.splits import split_off
 from hpctrain.errors import InputError
+from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.deepchem import DeepChemLoader, DeepChemShards
 from hpctrain.loaders.indexed import ArrayLoader, Arrays, DatasetLoader, whole_arrays
-from hpctrain.loaders.loader import Batching, Loader, ShardLoader
+from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, Unsplit
 from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
+from hpctrain.loaders.ragged import RaggedRows
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.base import Shape
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.deepchem import DeepChemModel, is_of_deepchem
@@ -85,16 +89,23 @@ class LoaderBuilder:
             workers=settings.workers,
             per_rank=settings.per_rank,
             collate_fn=spec.collate_fn,
+            concatenate=tuple(settings.concatenate),
         )
+        if spec.collate_fn and settings.concatenate:
+            raise InputError("Give collate_fn or concatenate, not both.")
 
-    def for_training(self, train: object, valid: object) -> tuple[Loader, Loader | None]:
+    def for_training(
+        self, train: object, valid: object, needs_jacobian: bool = False
+    ) -> tuple[Loader, Loader | None]:
+        """`needs_jacobian` says whether each predicted value is differentiated by itself."""
         settings = self._settings
         train = settings.train or None if train is None else train
         valid = settings.valid or None if valid is None else valid
         if train is None:
             raise InputError("There is no training data. Set train to files, folders or patterns.")
-        if valid is not None and settings.valid_fraction:
-            raise InputError("Give validation data or valid_fraction, not both.")
+        for name in ("valid_fraction", "folds") if valid is not None else ():
+            if getattr(settings, name):
+                raise InputError(f"Give validation data or {name}, not both.")
         if settings.crop and not (are_paths(train) or isinstance(train, ShardedDataset)):
             raise InputError("crop applies to files. For other data, crop in a transform.")
         if are_paths(train) and are_paths(valid):
@@ -112,9 +123,13 @@ class LoaderBuilder:
             valid_loader = self._loader(
                 self._opened(valid, self._validating, shapes), self._batching
             )
-        elif settings.valid_fraction:
-            source, chosen, valid_loader = self._held_out(source)
-        rows = self._loader(source, self._batching, chosen).rows
+        elif settings.valid_fraction or settings.folds:
+            source, chosen, valid_loader = self._held_out(source, train)
+        plain = self._loader(source, self._batching, chosen)
+        rows = plain.rows
+        # Only then is it known which row an element belongs to. A Jacobian is also smaller so.
+        is_collated = self._is_for_objective and self._batching.collate_fn is not None
+        has_elements = plain.is_ragged or is_collated or bool(settings.loss_shares)
         batching = replace(
             self._batching,
             step_freq=settings.step_freq,
@@ -123,6 +138,7 @@ class LoaderBuilder:
             drop_last=settings.drop_last,
             allow_duplicates=settings.allow_duplicates,
             transform=self._transform,
+            rows_alone=needs_jacobian and has_elements,
             crop=crop_of(source, fitted_roles(self._batching.roles, source), settings)
             if settings.crop
             else None,
@@ -187,7 +203,15 @@ class LoaderBuilder:
         if isinstance(data, ShardedDataset):
             require_weighted_gaps(data, self._batching.roles, self._comm)
             return in_order(data, self._order_version, self._comm)
+        if settings.concatenate and isinstance(data, tuple | Mapping):
+            return RaggedRows(data, self._batching.roles, settings.concatenate)
+        if settings.concatenate and isinstance(data, list):
+            return data
         if is_of_deepchem(data, "Dataset"):
+            if settings.concatenate:
+                raise InputError(
+                    "concatenate does not take a DeepChem data set. Give a collate_fn."
+                )
             budget, lanes = parse_size(self._settings.memory_budget), self._settings.lanes
             return self._group.run_on_all(lambda: DeepChemShards(data, budget, lanes))
         if type(data) is TensorDataset and not self._batching.collate_fn:
@@ -207,21 +231,20 @@ class LoaderBuilder:
             )
         return data
 
-    def _held_out(self, source: Source) -> tuple[Source, np.ndarray | None, Loader]:
-        fraction, seed = self._settings.valid_fraction, self._settings.split_seed
+    def _held_out(self, source: Source, given: object) -> tuple[Source, np.ndarray | None, Loader]:
         if isinstance(source, TestDataBase):
             raise InputError(
-                "valid_fraction cannot split a TrainDataBase. Give a TestDataBase too."
+                "valid_fraction and folds cannot split a TrainDataBase. Give a TestDataBase too."
             )
         if isinstance(source, ShardedDataset):
-            if self._validating.rollout == self._settings.rollout:
-                rest, held_out = source.split(fraction, seed, self._comm)
-            else:
+            rule, longer = hold_out(self._settings, source, self._comm), None
+            if self._validating.rollout != self._settings.rollout:
                 steps = steps_by_name(self._validating, fitted_roles(self._batching.roles, source))
-                rest, held_out = split_with_longer(source, steps, fraction, seed, self._comm)
+                longer = with_longer_windows(source, steps)
+            rest, held_out = split_off(source, rule, self._comm, longer)
             return rest, None, self._loader(held_out, self._batching)
         rows = source.whole.rows if isinstance(source, Arrays) else len(source)
-        selection = hold_out_rows(rows, fraction, seed)
+        selection = hold_out(self._settings, given, self._comm).positions(rows)
         kept, held = (s.rows_at(np.arange(len(s))) for s in (selection.complement(rows), selection))
         return source, kept, self._loader(source, self._batching, held)
 

@@ -9,8 +9,9 @@ from hpctrain.data.sources.meaning import Agreement, Meaning
 from hpctrain.data.sources.paths import Paths, files_without
 from hpctrain.errors import InputError, listing
 from hpctrain.loaders.indexed import ArrayLoader
-from hpctrain.loaders.loader import Loader, ShardLoader
+from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import FieldRoles, place_of
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.log import logger
 from hpctrain.models.scaled import State
 

@@ -17,7 +17,8 @@ from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.log import logger
 from hpctrain.models.base import Shape, traits_of
-from hpctrain.models.builtins import BUILTINS
+from hpctrain.models.builtins import BUILTINS, FACTORIES
+from hpctrain.models.ensemble import Ensemble
 from hpctrain.models.layout import Layout
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_of
 from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
@@ -38,7 +39,9 @@ def own_model(spec: RunSpec) -> nn.Module | None:
     if settings.model in BUILTINS:
         return None
     if not isinstance(given, nn.Module):
-        factory = find("model", given) if isinstance(given, str) else given
+        factory = given
+        if isinstance(given, str):
+            factory = FACTORIES[given]() if given in FACTORIES else find("model", given)
         _require_arguments(factory, settings.model, settings.model_args)
         seed_all(settings.seed)
         given = factory(**settings.model_args)
@@ -92,12 +95,15 @@ def new_model(
 ) -> ScaledModel:
     """The user's `model` or else the built-in one, with its scaling for this data. Collective."""
     settings = spec.settings
+    if model is not None and hasattr(model, "measure_data"):
+        survey.show_data_to(model, train, group)
     if model is not None and not (settings.standardize or layout):
         return ScaledModel(model)
     row, grid = survey.first_row(train, group), layout if settings.grid_axes else None
     if is_builtin := model is None:
         seed_all(settings.seed)
         shapes: list[Shape] = [values.shape[1:] for values in row.inputs]
+        _require_one_kind_of_row(settings)
         outputs = _output_shapes(settings.model, row, loss, labels)
         model = _builtin(settings, *(_per_point(grid) if grid else (shapes, outputs)))
     assert model is not None
@@ -203,6 +209,8 @@ def load_foreign_weights(model: nn.Module, weights: State, warns: bool) -> None:
 
 def in_dtype(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
     """Its model is converted in place, and gets scales that suit it."""
+    if isinstance(scaled.model, Ensemble):
+        return scaled.around(Ensemble([in_dtype(one, dtype_name) for one in scaled.model.each()]))
     convert(scaled.model, dtype_name)
     dtype = getattr(torch, dtype_name)
     inputs = [scale.to_dtype(dtype) if scale else None for scale in scaled.input_scales]
@@ -216,6 +224,17 @@ def _builtin(settings: Settings, inputs: Sequence[Shape], outputs: Sequence[Shap
     model = entry.load()(inputs, outputs, **options)
     convert(model, settings.dtype or "float32")
     return model
+
+
+def _require_one_kind_of_row(settings: Settings) -> None:
+    whole = [
+        name for name in (*settings.inputs, *settings.targets) if name not in settings.concatenate
+    ]
+    if settings.concatenate and whole:
+        raise InputError(
+            f"The {settings.model} maps each element by itself, so with concatenate it cannot take "
+            f"{listing(whole)}. Concatenate all its fields, or give a model of your own."
+        )
 
 
 def _output_shapes(name: str, row: MicroBatch, loss: Loss, labels: Labels) -> list[Shape]:

@@ -20,6 +20,7 @@ from hpctrain.optim.averaged import make_averaged, parameters_of
 from hpctrain.optim.distributed import DistributedOptimizer, require_plain_steps
 from hpctrain.optim.gathered import GatheredOptimizer, Kalman
 from hpctrain.optim.gathered.coupled import CoupledFilters
+from hpctrain.optim.gathered.registry import AVERAGED
 from hpctrain.optim.lines import OptimizerLine, gathered_class, keys_of, parse_optimizers
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
@@ -28,6 +29,9 @@ from hpctrain.settings.values import is_object
 # A module says which optimizer updates it through this attribute.
 INDEX_ATTRIBUTE = "optimizer_index"
 _FOREIGN = "The optimizer holds parameters that are not the model's. Make it anew."
+
+# The weights from which a filter's products cost more than adding them up over the ranks.
+_SHARED_ON_A_NODE, _SHARED_ACROSS_NODES = 512, 4096
 
 # An optimizer line, an optimizer object, or a factory of one.
 Choice = Any
@@ -58,6 +62,15 @@ def optimizer_choices(spec: RunSpec) -> dict[int, Choice]:
     return {line.index: line for line in parse_optimizers(given)}
 
 
+def needs_jacobian(choices: Mapping[int, Choice]) -> bool:
+    """Whether any is a filter."""
+    kinds = (
+        gathered_class(c.kind) if isinstance(c, OptimizerLine) else getattr(c, "func", c)
+        for c in choices.values()
+    )
+    return any(getattr(kind, "uses_jacobian", False) for kind in kinds)
+
+
 def main_loss(spec: RunSpec, choices: Mapping[int, Choice]) -> object:
     """The loss that is reported: the setting, or else the one that all optimizers name."""
     named = {getattr(choice, "loss_function", None) for choice in choices.values()}
@@ -78,9 +91,11 @@ def build_optimizers(
         raise InputError("The model has no trainable parameters.")
     made_here = (number for number, one in choices.items() if not isinstance(one, Optimizer))
     offered = owned | {number: {**owned[number], **of_loss} for number in islice(made_here, 1)}
-    built = []
+    built, team = [], _team_for(choices, offered, group)
     for number, choice in choices.items():
-        if not (optimizer := _build(choice, offered[number], spec.settings.lr, group, updates)):
+        if not (
+            optimizer := _build(choice, offered[number], spec.settings.lr, group, team, updates)
+        ):
             if not offered[number] and group.rank == 0:
                 logger.warning(f"Optimizer {number} has no parameters, and so no effect.")
             continue
@@ -125,6 +140,23 @@ def check_ownership(named: Mapping[str, Tensor], assigned: list[Assigned], group
         )
 
 
+def _team_for(
+    choices: Mapping[int, Choice], offered: Mapping[int, Mapping[str, Tensor]], group: Group
+) -> Group | None:
+    """The ranks, if sharing the filters' update pays. A filter of the user's own stays whole."""
+    if group.size == 1 or not all(
+        getattr(c, "kind", None) in ("kalman", *AVERAGED) for c in choices.values()
+    ):
+        return None
+    sizes = [
+        sum(parameter.numel() for parameter in offered[number].values())
+        for number, choice in choices.items()
+        if choice.kind == "kalman"
+    ]
+    least = _SHARED_ACROSS_NODES if group.spans_nodes else _SHARED_ON_A_NODE
+    return group if max(sizes, default=0) >= least else None
+
+
 def _with_filters_coupled(built: list[Assigned], updates: int | None) -> list[Assigned]:
     named: dict[str, Tensor] = {}
     filters, sizes, descriptions, others = [], [], [], []
@@ -144,7 +176,12 @@ def _with_filters_coupled(built: list[Assigned], updates: int | None) -> list[As
 
 
 def _build(
-    choice: Choice, named: dict[str, Tensor], lr: float, group: Group, updates: int | None
+    choice: Choice,
+    named: dict[str, Tensor],
+    lr: float,
+    group: Group,
+    team: Group | None,
+    updates: int | None,
 ) -> Optimizer | None:
     """None if there is nothing for it to update."""
     if not (parameters := list(named.values())):
@@ -156,6 +193,7 @@ def _build(
         if not (gathered := gathered_class(choice.kind)):
             return make_averaged(choice.kind, parameters, options)
         choice = gathered(**options)
+        choice._team = team if gathered is Kalman else None
     elif isinstance(kind, type) and issubclass(kind, GatheredOptimizer):
         keywords = choice.keywords if isinstance(choice, partial) else {}
         choice = choice(**({"lr": lr} if "lr" in kind._keys().rules else {}) | keywords)

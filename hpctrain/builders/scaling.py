@@ -13,8 +13,9 @@ from hpctrain.builders.survey import one_pass
 from hpctrain.data.forecasting import each_step
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Loader, ShardLoader
+from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.layout import Layout

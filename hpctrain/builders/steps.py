@@ -10,7 +10,7 @@ from hpctrain.builders.optimizers import Assigned
 from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import Batching
+from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.settings.schema import Settings
@@ -19,6 +19,7 @@ from hpctrain.tasks.task import Moment, Task
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation, Followers
+from hpctrain.train.measurements import Measurements
 from hpctrain.train.replicas import Replicas
 from hpctrain.train.step import LossScale, Stepper
 
@@ -48,6 +49,7 @@ def build_stepper(
     parameters = [parameter for some in followers for parameter in some.parameters]
     exchange = build_exchange(settings, task.modules, parameters, optimizers, backend, is_watched)
     balance = Balance(backend, task, is_split=batching.working > 1 or batching.step_freq > 1)
+    measurements = Measurements(task.weighting, settings.loss_shares, settings.seed)
 
     def seed(moment: Moment) -> None:
         if task.draws_random_numbers:
@@ -55,7 +57,9 @@ def build_stepper(
 
     return Stepper(
         group,
-        Backpropagation(task, followers, gathered, exchange, balance, is_exposed, seed),
+        Backpropagation(
+            task, followers, gathered, exchange, balance, measurements, is_exposed, seed
+        ),
         exchange,
         balance,
         optimizers,
@@ -99,11 +103,6 @@ def _edit(
 def _require_filterable(settings: Settings, task: Task, only_filters: bool) -> None:
     if task.loss.kind != "regression":
         raise InputError("The Kalman filter fits squared errors of a regression. Set loss to mse.")
-    if settings.objective or settings.loss_weights:
-        raise InputError(
-            "The Kalman filter fits the targets themselves, and takes no objective or "
-            "loss_weights. Weigh targets with weights, or use another optimizer."
-        )
     if settings.clip_grad and only_filters:
         raise InputError("The Kalman filter takes no clip_grad. Give it the key clip_norm.")
 

@@ -1,10 +1,13 @@
 """Passes over the data before training: for its shapes and its labels."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from hpctrain.cluster import signals
@@ -29,7 +32,10 @@ def first_row(loader: Loader, group: Group) -> MicroBatch:
 
     def read() -> MicroBatch | None:
         batch = next(loader.sample(1), None)
-        return batch and batch.map(lambda v: v[:1].cpu().clone() if isinstance(v, Tensor) else v, 1)
+        kept = slice(None if loader.is_ragged else 1)
+        return batch and batch.map(
+            lambda v: v[kept].cpu().clone() if isinstance(v, Tensor) else v, 1
+        )
 
     if not loader.batching.per_rank:
         found = group.run_on_root(read)
@@ -79,6 +85,21 @@ def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group)
         max(filter(None, ranges), key=lambda labels: labels.highest) if all(ranges) else None
         for ranges in zip(*filter(None, found), strict=True)
     ]
+
+
+def show_data_to(model: Any, train: Loader, group: Group) -> None:
+    """A new model may measure each batch, and adapt to the sum of what it has measured."""
+    roles, conversion = train.batching.roles, replace(train.batching.conversion, masks=False)
+
+    def of_batch(batch: MicroBatch) -> list[Any]:
+        names, members = (*roles.inputs, *roles.targets), (*batch.inputs, *batch.targets)
+        return [model.measure_data(dict(zip(names, members, strict=False)))]
+
+    on_cpu = train.changed(conversion=conversion, device=torch.device("cpu"))
+    with torch.no_grad():
+        row, rows = first_row(train, group), train.batching.rows_per_micro_batch
+        (measured,) = one_pass(on_cpu, group, row, of_batch, operator.add, rows)
+        group.run_on_all(lambda: model.adapt_to_data(measured))
 
 
 class _Extent(NamedTuple):
@@ -131,6 +152,7 @@ def one_pass(
     row: MicroBatch,
     of_batch: Callable[[MicroBatch], list[T]],
     merged: Callable[[T, T], T],
+    most_rows: int = _VALUES_AT_ONCE,
 ) -> list[T]:
     """Each of the results of a micro-batch, merged over all rows. Without rows there are none."""
     width = sum(math.prod(getattr(v, "shape", ())) for v in (*row.inputs, *row.targets))
@@ -138,7 +160,9 @@ def one_pass(
 
     def results() -> Iterator[list[T]]:
         nonlocal cut_short
-        for batch in loader.sample(at_once=max(1, _VALUES_AT_ONCE // max(width, 1))):
+        for batch in loader.sample(
+            at_once=min(most_rows, max(1, _VALUES_AT_ONCE // max(width, 1)))
+        ):
             if cut_short := signals.pending_for(_SECONDS_AFTER_SIGNAL):
                 return
             yield of_batch(batch)

@@ -75,7 +75,7 @@ class TaskBuilder:
             # Weights that no setting names mark the missing targets of `pack` or of DeepChem.
             has_marks = roles.weights and not settings.weights
             gaps = range(len(roles.targets)) if has_marks else loader.padded_targets()
-            layout = BatchLayout(roles, gaps, settings.nan_as_missing, frame_axes)
+            layout = BatchLayout(roles, gaps, settings.nan_as_missing, frame_axes, loader.is_ragged)
             return Objective(forward, self.loss, factors, self.objective, layout)
         names = [name.removesuffix(NEXT) for name in roles.targets]
         arguments = forward, self.loss, factors, names, labels, frame_axes

@@ -4,12 +4,19 @@ import argparse
 from pathlib import Path
 
 from hpctrain.cli.flags import add_settings, given_settings
+from hpctrain.errors import InputError
 from hpctrain.settings.checking import overlaid
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--run", required=True, metavar="DIR", help="The run folder.")
+    add(
+        "--run",
+        required=True,
+        nargs="+",
+        metavar="DIR",
+        help="The run folder, or several for their mean.",
+    )
     add("--format", required=True, type=str.lower, choices=["torchscript", "onnx", "pt2"])
     add("--out", required=True, dest="file", type=Path, metavar="FILE", help="Where to write.")
     add(
@@ -28,19 +35,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hpctrain.builders.models import restore_model
-    from hpctrain.runs import model_file
-    from hpctrain.settings.run_spec import RunSpec
     from hpctrain.workflows import exporting
+    from hpctrain.workflows.loading import as_one, load_runs
     from hpctrain.workflows.output_file import require_target
 
-    require_target(arguments.file, arguments.run, arguments.data)
-    saved = model_file.read_model(arguments.run)
-    spec = RunSpec.of(overlaid(saved["settings"], given_settings(arguments)))
-    scaled = restore_model(saved, spec).eval()
+    for run in arguments.run:
+        require_target(arguments.file, run, arguments.data)
+    given = given_settings(arguments)
+    predictors = load_runs(arguments.run, lambda saved: overlaid(saved, given), warns=False)
+    spec, scaled = predictors[0]
+    if spec.settings.concatenate:
+        raise InputError(
+            "A model of rows of different lengths cannot be exported, since a trace would fix "
+            "their lengths. Use predict, load_model or hpctrain.ase.Calculator."
+        )
     examples = exporting.example_rows(scaled, spec.settings, arguments.data)
     ports = exporting.export(
-        scaled,
+        as_one(predictors),
         examples,
         spec.settings.inputs,
         arguments.format,

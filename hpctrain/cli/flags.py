@@ -13,6 +13,7 @@ from hpctrain._options import as_list
 from hpctrain.errors import InputError
 from hpctrain.settings.checking import make_settings, overlaid
 from hpctrain.settings.idle import warn_of_idle_settings
+from hpctrain.settings.potential import warn_of_unused_keys
 from hpctrain.settings.schema import Settings, sections
 
 _IN_WORDS = ("optimizer", "schedule", "memory_budget", "bucket_size")
@@ -48,6 +49,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, object]:
         flags = overlaid(read_settings(arguments.config), flags)
     settings = make_settings(flags)
     warn_of_idle_settings([settings])
+    warn_of_unused_keys(flags)
     return settings.model_dump(exclude_unset=True)
 
 

@@ -1,4 +1,4 @@
-"""Turn tables and arrays into HDF5 shards with the fields x, y and, where known, w and ids."""
+"""Turn tables, arrays and files of atoms into HDF5 shards."""
 
 import argparse
 import os
@@ -10,7 +10,14 @@ from hpctrain.errors import InputError, listing
 from hpctrain.units import format_size
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from hpctrain.data import ShardWriter
+    from hpctrain.pack.folder import OutputFolder
     from hpctrain.pack.packer import Summary
+    from hpctrain.pack.structures.files import StructureFile
+
+    NewWriter = Callable[..., ShardWriter]
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -21,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="SOURCE",
-        help="a text table, an .npy, .npz or HDF5 file, or a DeepChem or HDF5 folder",
+        help="a table in text or Parquet, an .npy, .npz or HDF5 file, a DeepChem or HDF5 "
+        "folder, input.data, or extended XYZ",
     )
     parser.add_argument(
         "--out",
@@ -58,19 +66,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hdf5 = parser.add_argument_group("HDF5").add_argument
     hdf5("--row_axis", type=int, default=0, metavar="N", help="the axis that counts rows (0)")
 
+    atoms = parser.add_argument_group(
+        "structures, whose energy and forces --targets may name"
+    ).add_argument
+    atoms(
+        "--units",
+        type=str.lower,
+        choices=["atomic"],
+        help="from eV and angstrom to hartree and bohr",
+    )
+    atoms(
+        "--format", type=str.lower, metavar="NAME", help="one of ASE's, or runner (default: found)"
+    )
+
 
 def run(args: argparse.Namespace) -> None:
-    from tqdm import tqdm
-
     from hpctrain.data import ShardWriter
     from hpctrain.pack.folder import OutputFolder
-    from hpctrain.pack.opening import open_sources
-    from hpctrain.pack.packer import pack
-    from hpctrain.pack.text import TableFormat
+    from hpctrain.pack.structures.files import as_structures
 
-    ids = [args.ids] if args.ids else []
-    asked = {"x": args.inputs, "y": args.targets, "w": args.weights, "ids": ids}
-    table = TableFormat(args.separator, args.decimal, args.header, args.comment, args.encoding)
     new_writer = partial(
         ShardWriter,
         shard_size=args.shard_size,
@@ -79,22 +93,79 @@ def run(args: argparse.Namespace) -> None:
     )
     try:
         out = OutputFolder(args.out, args.sources)
-        sources = list(open_sources(args.sources, asked, table, args.row_axis))
-        total = sum(source.size for source in sources)
-        with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-            summary = pack(
-                sources, asked, out, args.dtype, lambda done: bar.update(done - bar.n), new_writer
-            )
+        files = [as_structures(path, args.format, args.encoding) for path in args.sources]
+        if any(files):
+            _pack_structures(args, files, out, new_writer)
+        else:
+            _pack_rows(args, out, new_writer)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else error  # HDF5's own text is long.
         raise InputError(f"Cannot pack: {error.filename or args.out}: {cause}.") from None
+
+
+def _pack_rows(args: argparse.Namespace, out: "OutputFolder", new_writer: "NewWriter") -> None:
+    from tqdm import tqdm
+
+    from hpctrain.pack.opening import open_sources
+    from hpctrain.pack.packer import pack
+    from hpctrain.pack.text import TableFormat
+
+    ids = [args.ids] if args.ids else []
+    asked = {"x": args.inputs, "y": args.targets, "w": args.weights, "ids": ids}
+    table = TableFormat(args.separator, args.decimal, args.header, args.comment, args.encoding)
+    sources = list(open_sources(args.sources, asked, table, args.row_axis))
+    if args.units:
+        raise InputError(f"--units is for structures, and {args.sources[0]} holds none.")
+    total = sum(source.size for source in sources)
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        summary = pack(
+            sources, asked, out, args.dtype, lambda done: bar.update(done - bar.n), new_writer
+        )
     _report(summary, args)
 
 
+def _pack_structures(
+    args: argparse.Namespace,
+    files: "list[StructureFile | None]",
+    out: "OutputFolder",
+    new_writer: "NewWriter",
+) -> None:
+    from tqdm import tqdm
+
+    from hpctrain.data.sources.paths import refuse_repeats
+    from hpctrain.pack.structures.packer import pack_structures
+
+    for path in (path for path, file in zip(args.sources, files, strict=True) if not file):
+        raise InputError(f"{path} is not a file of structures, as the other sources are.")
+    for flag in ("inputs", "weights", "ids", "row_axis", "separator", "decimal", "header"):
+        if getattr(args, flag):
+            raise InputError(f"--{flag} is not for structures, whose fields keep their names.")
+    if args.dtype == "float32":
+        raise InputError("Structures stay in float64, which their energies need. Remove --dtype.")
+    refuse_repeats(path.absolute() for path in args.sources)
+    with tqdm(unit=" structures", leave=False, disable=None) as bar:
+        packed = pack_structures(
+            list(filter(None, files)), args.targets, bool(args.units), out, bar.update, new_writer
+        )
+    _print_size(_count(packed.structures, "structure"), packed.shards, args.out)
+    print(*(f"  {field}" for field in packed.fields), *packed.notes, sep="\n")
+    _print_replaced(packed.replaced)
+
+
+def _print_size(what: str, shards: list[Path], out: Path) -> None:
+    size = format_size(sum(shard.stat().st_size for shard in shards))
+    print(f"Packed {what} into {_count(len(shards), 'shard')} ({size}) in {out}")
+
+
+def _print_replaced(shards: int) -> None:
+    if shards:
+        print(f"Replaced {_count(shards, 'shard')} of an earlier pack.")
+
+
 def _report(summary: "Summary", args: argparse.Namespace) -> None:
-    size = format_size(sum(shard.stat().st_size for shard in summary.shards))
-    shards = _count(len(summary.shards), "shard")
-    print(f"Packed {_count(summary.rows, 'row')} into {shards} ({size}) in {args.out}")
+    _print_size(_count(summary.rows, "row"), summary.shards, args.out)
     for name, row in summary.row_types.items():
         kind = "text" if row.hasobject else row.base.name
         origin = listing(summary.choice.get(name, ["1 for each target that is there"]), most=20)
@@ -106,10 +177,9 @@ def _report(summary: "Summary", args: argparse.Namespace) -> None:
         notes.append("Train with --weights w.")
     if not args.inputs and not args.targets:
         notes.append("These are the default choices. To change them, give --inputs and --targets.")
-    if summary.replaced:
-        notes.append(f"Replaced {_count(summary.replaced, 'shard')} of an earlier pack.")
     for note in notes:
         print(note)
+    _print_replaced(summary.replaced)
 
 
 def _count(number: int, noun: str) -> str:

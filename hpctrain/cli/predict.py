@@ -14,13 +14,18 @@ _OF_THE_MACHINE = ("ranks", "parallel_processes", "threads", "device", "workers"
 _OF_THE_RUN = (
     "model", "model_args", "inputs", "row_axis", "trajectory_axis", "constants", "pad", "lengths",
     "decode", "memory_budget", "batch_size", "precision", "series", "rollout", "stride",
+    "concatenate",
 )  # fmt: skip
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "--run", required=True, metavar="DIR", help="The run folder. Its settings are the defaults."
+        "--run",
+        required=True,
+        nargs="+",
+        metavar="DIR",
+        help="The run folder, whose settings are the defaults, or several for an ensemble.",
     )
     add("--data", required=True, nargs="+", metavar="PATH", help="Files, folders or patterns.")
     add(
@@ -42,22 +47,25 @@ def run(arguments: argparse.Namespace) -> int | None:
 
 
 def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
-    from hpctrain.builders.models import restore_model
     from hpctrain.builders.runtime import running
     from hpctrain.runs import model_file
-    from hpctrain.settings.run_spec import RunSpec
+    from hpctrain.workflows.loading import load_runs, paths_of
     from hpctrain.workflows.output_file import require_target
     from hpctrain.workflows.prediction_file import predict_to_file
 
-    group = join()
-    group.run_on_root(lambda: require_target(arguments.file, arguments.run, arguments.data))
-    saved = model_file.read_on_root(group, arguments.run)
+    group, paths = join(), paths_of(arguments.run)
+    for path in paths:
+        group.run_on_root(partial(require_target, arguments.file, path, arguments.data))
+    saved = {path: model_file.read_on_root(group, path) for path in paths}
     fresh = dict.fromkeys(
         (*_OF_THE_MACHINE, "out", "per_rank", "rollout", "valid_rollout", "stride")
     )
-    spec = RunSpec.of(overlaid(saved["settings"] | fresh, given))
-    with running(spec.settings, group) as runtime:
-        scaled = group.run_on_all(lambda: restore_model(saved, spec))
-        rows = predict_to_file(spec, runtime, scaled, arguments.data, arguments.file, arguments.ids)
+
+    def changed(settings: dict[str, object]) -> dict[str, object]:
+        return overlaid(settings | fresh, given)
+
+    with running(make_settings(changed(saved[paths[0]]["settings"])), group) as runtime:
+        predictors = group.run_on_all(lambda: load_runs(paths, changed, saved.pop, warns=False))
+        rows = predict_to_file(predictors, runtime, arguments.data, arguments.file, arguments.ids)
     if group.rank == 0:
         print(f"Wrote {rows:,} rows to {arguments.file}")

@@ -134,7 +134,7 @@ def _parts_of_files(data: ShardedDataset) -> dict[str, Fraction]:
 
 
 def _expected(data: ShardedDataset, meanings: Meanings) -> dict[str, Meaning]:
-    return {name: _meaning(meanings[name]) for name in data.shapes if name in meanings}
+    return {name: _meaning(meanings[name]) for name in data._table.outputs if name in meanings}
 
 
 def _meaning(stored: Mapping[str, str | list[str]]) -> Meaning:

@@ -10,23 +10,38 @@ from pathlib import Path
 import numpy as np
 
 from hpctrain._comm import Alone, Communicator
-from hpctrain.data.batch import Batch
-from hpctrain.data.fields import Field, Fields, named_fields
+from hpctrain.data.batch import Batch, view
+from hpctrain.data.fields import Field, Fields, companions, lengths_name, named_fields, rows_name
 from hpctrain.data.grids import Crop
 from hpctrain.data.order import Epoch
+from hpctrain.data.parts import Parts
+from hpctrain.data.ragged import COUNT, concatenated, sizes_of
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET
 from hpctrain.data.reader.catalog import Catalog, scan_together
 from hpctrain.data.reader.fingerprint import fingerprint
+from hpctrain.data.reader.groups import HoldOut
 from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.reader.reading import Table
-from hpctrain.data.reader.selection import Selection, hold_out_rows
-from hpctrain.data.reader.serving import InMemory, from_memory, gathered, serve, slots_of, stream
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.serving import (
+    InMemory,
+    Supply,
+    from_memory,
+    gathered,
+    serve,
+    slots_of,
+    stream,
+)
 from hpctrain.data.reader.serving_windows import WindowServer
 from hpctrain.data.reader.sharing import read_together
-from hpctrain.data.reader.splitting import held_out_steps, is_far_off, positions_inside
+from hpctrain.data.reader.splitting import (
+    split_positions,
+    surprise,
+)
 from hpctrain.data.reader.timeline import in_time_order
 from hpctrain.data.reader.window_table import Held, WindowTable
 from hpctrain.data.reader.windows import Windows
+from hpctrain.data.sizing import share
 from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
 from hpctrain.data.sources.source import require_unchanged
 from hpctrain.errors import InputError, near_choices, require_at_least
@@ -111,18 +126,23 @@ class ShardedDataset:
 
     @property
     def fields(self) -> dict[str, Field]:
-        """Each array of a batch by its name, including the lengths of padded fields."""
-        return {name: output.field for name, output in self._table.outputs.items()}
+        """Each array of a batch by its name, including those that come with ragged fields."""
+        fields = {name: output.field for name, output in self._table.outputs.items()}
+        return fields | {name: Field(name) for name in companions(self._table.concatenated)}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of one row of each field, in the fields' order."""
-        return {name: output.shape for name, output in self._table.outputs.items()}
+        """The shape of one row of each field, in the fields' order. A length that varies is -1."""
+        shapes = {name: output.shape for name, output in self._table.outputs.items()}
+        for name, elements in self._table.concatenated.items():
+            shapes |= {name: (-1, *elements.shape), lengths_name(name): (), rows_name(name): (-1,)}
+        return shapes
 
     @property
     def dtypes(self) -> dict[str, np.dtype]:
         """The type of each field in a batch."""
-        return {name: output.dtype for name, output in self._table.outputs.items()}
+        dtypes = {name: (o.elements or o).dtype for name, o in self._table.outputs.items()}
+        return dtypes | dict.fromkeys(companions(self._table.concatenated), COUNT)
 
     @property
     def streams(self) -> bool:
@@ -147,6 +167,8 @@ class ShardedDataset:
     ) -> Iterator[Batch]:
         """This rank's slice, possibly empty, of each global batch of one epoch.
 
+        With concatenated fields that stay in memory, the slices have about equally many elements.
+
         Args:
             batch_size: The rows of all ranks together.
             epoch: With `seed`, picks the shuffle.
@@ -165,13 +187,24 @@ class ShardedDataset:
         require_at_least(0, epoch=epoch, seed=seed, start=start, readers=readers)
         plan = Epoch(len(self), batch_size, epoch, seed, shuffle)
         rank, size = self._view(rank, size)
-        blocks, width = self._table.blocks, min(batch_size, len(self))
-        lanes = self._lanes or blocks.default_lanes(width)
-        warns = shuffle and rank == worker == 0 and not self._lanes  # Given ones are judged once.
-        if warns and (crowding := blocks.crowding(min(size, width), lanes)):
-            warnings.warn(crowding, stacklevel=2)
-        supply, place = partial(self._supply, lanes, readers), (rank, size, worker, workers)
-        return serve(supply, plan, place, start, drop_last, allow_duplicates)
+        slots_of(0, rank, size, worker, workers)
+        ragged, is_even = self._table.concatenated, self._is_cut_by_size and size > 1
+        slots_for = partial(slots_of, rank=rank, size=size, worker=worker, workers=workers)
+        supply = self._supplier(plan, readers, size, warns=rank == worker == 0)
+        held = serve(
+            supply, plan, range if is_even else slots_for, start, drop_last, allow_duplicates
+        )
+
+        def even_share(batch: Batch) -> Batch:
+            first, stop = Parts(range(rank, rank + 1), size).edges_by_size(sizes_of(batch, ragged))
+            mine = share(stop - first, worker, workers)
+            return view(batch, first + mine.start, first + mine.stop)
+
+        if not ragged:
+            return held
+        return (
+            concatenated(batch, ragged) for batch in (map(even_share, held) if is_even else held)
+        )
 
     def shards(
         self, *, rank: int | None = None, size: int | None = None, worker: int = 0, workers: int = 1
@@ -202,7 +235,8 @@ class ShardedDataset:
 
         With `comm` the call is collective, and the ranks share the reading of small parts.
         """
-        return self._split(fraction, seed, comm, self)
+        require_at_least(0, seed=seed)
+        return self._split(HoldOut(fraction, seed), comm, self)
 
     def subset(self, start: int, stop: int, fields: Iterable[str] = ()) -> "ShardedDataset":
         """Rows `start` to `stop - 1`, with only `fields` if given. Rows keep their numbers."""
@@ -228,28 +262,12 @@ class ShardedDataset:
         )
 
     def _split(
-        self, fraction: float, seed: int, comm: Communicator | None, longer: "ShardedDataset"
+        self, rule: HoldOut, comm: Communicator | None, longer: "ShardedDataset"
     ) -> tuple["ShardedDataset", "ShardedDataset"]:
         """The held-out part comes from `longer`: the same steps, in windows of any length."""
-        require_at_least(0, seed=seed)
-        table = self._table
-        if isinstance(table, WindowTable) and any(f.steps for f in table.catalog.fields.values()):
-            assert isinstance(longer._table, WindowTable)
-            steps = held_out_steps(table, fraction, seed)
-            others = positions_inside(
-                table, steps.complement(len(table.catalog.stored)), "training"
-            )
-            held_out = positions_inside(longer._table, steps, "validation")
-            share = 1 - len(others) / len(self)
-            if is_far_off(share, fraction) and self.rank == 0 and not table.catalog.series:
-                warnings.warn(
-                    f"valid_fraction is {fraction:g}, but {share:.0%} of the windows are held out, "
-                    "since trajectories are kept whole. If they are pieces of one, set series.",
-                    stacklevel=3,
-                )
-        else:
-            held_out = hold_out_rows(len(self), fraction, seed)
-            others = held_out.complement(len(self))
+        others, held_out = split_positions(self._table, longer._table, rule)
+        if self.rank == 0 and (warning := surprise(self._table, len(others), rule)):
+            warnings.warn(warning, stacklevel=3)
         if not self.streams:
             self._share_if_small(comm)
             self._in_memory()
@@ -264,6 +282,20 @@ class ShardedDataset:
 
     def _view(self, rank: int | None, size: int | None) -> tuple[int, int]:
         return self.rank if rank is None else rank, self.size if size is None else size
+
+    @property
+    def _is_cut_by_size(self) -> bool:
+        """Rows that stream are read only by the rank whose slots they are in."""
+        return bool(self._table.concatenated) and not self.streams
+
+    def _supplier(self, plan: Epoch, readers: int, ranks: int, warns: bool) -> Supply:
+        """Its batches hold the rows of concatenated fields apart."""
+        blocks, width = self._table.blocks, min(plan.batch_size, len(self))
+        lanes = self._lanes or blocks.default_lanes(width)
+        warns = warns and plan.shuffle and not self._lanes  # Given ones are judged once.
+        if warns and (crowding := blocks.crowding(min(ranks, width), lanes)):
+            warnings.warn(crowding, stacklevel=3)
+        return partial(self._supply, lanes, readers)
 
     def _supply(
         self, lanes: int, readers: int, epoch: Epoch, slots: range, steps: range
@@ -310,7 +342,8 @@ class ShardedDataset:
     def _narrowed(
         self, positions: Selection, fields: Iterable[str] = (), room: int | None = None
     ) -> "ShardedDataset":
-        table, names = self._table, list(fields) or list(self._table.outputs)
+        table, owners = self._table, companions(self._table.concatenated)
+        names = [owners.get(name, name) for name in fields] or list(table.outputs)
         for name in names:
             if name not in table.outputs:
                 raise InputError(f"There is no field {name!r}. {near_choices(name, table.outputs)}")
@@ -338,4 +371,5 @@ class Shard:
 
     def read(self) -> Batch:
         """All of the file's rows at once, whatever the memory budget."""
-        return self._table.read(self.rows.start, self.rows.stop)
+        rows = self._table.read(self.rows.start, self.rows.stop)
+        return concatenated(rows, self._table.concatenated)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from hpctrain.errors import InputError
 
-LENGTHS = "lengths"
+LENGTHS, ROWS = "lengths", "rows"
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Field:
             trajectory.
         pad: Pad rows to the longest, or to this length, even where files disagree.
         lengths: Rows lie end to end in the dataset, and this other dataset holds their lengths.
+        concatenate: In a batch, rows lie end to end, unpadded. `NAME:lengths` then holds their
+            lengths, and `NAME:rows` each element's row in the batch.
         decode: Apply netCDF's packing, give its fill values as NaN, and heed coordinates.
     """
 
@@ -34,12 +36,15 @@ class Field:
     constant: bool = False
     pad: bool | int = False
     lengths: str | None = None
+    concatenate: bool = False
     decode: bool = True
 
     def __post_init__(self) -> None:
         if not self.path.strip("/"):
             raise InputError(f"{self.path!r} is not a field. Give a dataset's path, such as 'x'.")
         steps = self.steps
+        if self.concatenate and self.pad:
+            raise InputError(f"The field {self.path!r} can be padded or concatenated, not both.")
         if steps is not None and not (
             isinstance(steps, range) and steps and steps.start >= 0 and steps.step > 0
         ):
@@ -68,12 +73,26 @@ def named_fields(fields: Fields) -> dict[str, Field]:
                 )
     if all(field.constant for field in named.values()):
         raise InputError("Give at least one field that has rows.")
+    if any(f.concatenate for f in named.values()) and any(f.steps for f in named.values()):
+        raise InputError(
+            "Windows need steps of one shape. Pad the fields, in place of concatenate."
+        )
     return named
 
 
 def lengths_name(name: str) -> str:
     """The name under which a padded field's true lengths appear."""
     return f"{name}:{LENGTHS}"
+
+
+def rows_name(name: str) -> str:
+    """The name under which the row of each element of a concatenated field appears."""
+    return f"{name}:{ROWS}"
+
+
+def companions(names: Iterable[str]) -> dict[str, str]:
+    """The arrays that come with these concatenated fields, each with its field."""
+    return {named(name): name for name in names for named in (lengths_name, rows_name)}
 
 
 def _as_field(field: str | Field) -> Field:

@@ -14,6 +14,7 @@ from hpctrain.data.dataset import Memory, ShardedDataset
 from hpctrain.data.grids import Crop, Step
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.serving import InMemory
+from hpctrain.data.reader.splitting import steps_under
 from hpctrain.data.reader.timeline import clock_of, time_axis, times_of
 from hpctrain.data.reader.window_table import WindowTable
 from hpctrain.data.reader.windows import Windows, with_steps
@@ -38,14 +39,8 @@ def narrowed_in_time(data: ShardedDataset, steps: Mapping[str, range | None]) ->
     return data._with(table.changed(outputs=outputs), _memory(data))
 
 
-def split_with_longer(
-    data: ShardedDataset,
-    steps: Mapping[str, range | None],
-    fraction: float,
-    seed: int,
-    comm: Communicator,
-) -> tuple[ShardedDataset, ShardedDataset]:
-    """As `split`, with these steps for the windows that are held out."""
+def with_longer_windows(data: ShardedDataset, steps: Mapping[str, range | None]) -> ShardedDataset:
+    """The same stored steps, in windows that have these."""
     table = _windows(data)
     old = table.catalog
     fields = {
@@ -56,9 +51,7 @@ def split_with_longer(
     longer = table.changed(
         catalog=windows, selection=Selection.first(len(windows)), outputs=windows.outputs
     )
-    return data._split(
-        fraction, seed, comm, data if fields == old.fields else data._with(longer, None)
-    )
+    return data if fields == old.fields else data._with(longer, None)
 
 
 def croppable(data: ShardedDataset, comm: Communicator) -> ShardedDataset:
@@ -84,12 +77,7 @@ def cropped(data: ShardedDataset, crop: Crop) -> ShardedDataset:
 def each_step(data: ShardedDataset) -> ShardedDataset:
     """The steps that the windows use as plain rows, each once, for one pass."""
     table = _windows(data)
-    windows, selection = table.catalog, table.selection
-    cuts = np.union1d(
-        selection.positions_of(windows.trajectory_edges), selection.positions_of(selection.starts)
-    )
-    firsts, lasts = (windows.starts(selection.rows_at(ends)) for ends in (cuts[:-1], cuts[1:] - 1))
-    steps = Selection.covering(firsts, lasts + windows.span)
+    windows, steps = table.catalog, steps_under(table, Selection.first(len(table)))
     fields = {name: replace(field, steps=None) for name, field in windows.fields.items()}
     single = Windows(windows.stored, fields)
     outputs = {name: single.outputs[name] for name in table.outputs}

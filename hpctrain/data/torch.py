@@ -12,7 +12,7 @@ from hpctrain.data.batch import Batch, view
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.reader.serving import count_steps, slots_of
 from hpctrain.data.sizing import ceil_div, share
-from hpctrain.errors import require_at_least
+from hpctrain.errors import InputError, require_at_least
 
 __all__ = ["TorchDataset"]
 
@@ -46,6 +46,8 @@ class TorchDataset(IterableDataset[_Values]):
         seed: int = 0,
     ) -> None:
         require_at_least(1, batch_size=batch_size, epochs=epochs)
+        if not batch_size and any(field.concatenate for field in data.fields.values()):
+            raise InputError("Concatenated fields come in batches. Give TorchDataset batch_size.")
         self.data, self.batch_size, self.epochs = data, batch_size, epochs
         self.deterministic, self.seed = deterministic, seed
         self._ranks = data.rank, data.size

@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import h5py
 import numpy as np
@@ -13,11 +13,13 @@ from numpy.typing import ArrayLike
 
 from hpctrain import atomic
 from hpctrain._comm import Communicator
+from hpctrain.data.sizing import edges_of
+from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
 from hpctrain.data.sources.paths import SHARD_NAME
 from hpctrain.errors import InputError, listing
 from hpctrain.units import parse_size
 
-FORMAT_VERSION = 1
+FORMAT_VERSION, RAGGED_FORMAT_VERSION = 1, 2
 _CHUNK_BYTES = 256 * 1024
 _TEXT_BYTES = 32  # HDF5's reference to a string, and a short string
 _FILTERS: dict[str | None, dict[str, object]] = {
@@ -31,6 +33,7 @@ class ShardWriter:
 
     Every rank has its own writer and never communicates: `comm` only gives the `rank`.
     A shard ends at about `shard_size` bytes before compression, or else at `shard_rows` rows.
+    The rows of the fields in `ragged` differ in length, and are given as one array each.
     `attrs` are stored in every shard. `paths` lists the shards that this writer has finished.
     """
 
@@ -44,6 +47,7 @@ class ShardWriter:
         shard_rows: int | None = None,
         compression: str | None = None,
         attrs: Mapping[str, object] | None = None,
+        ragged: Iterable[str] = (),
     ) -> None:
         if comm is not None and rank is not None:
             raise InputError("Give ShardWriter either comm or rank, not both.")
@@ -59,7 +63,9 @@ class ShardWriter:
         self._shard_bytes = parse_size(shard_size)
         self._shard_rows = shard_rows or 0
         self._filters = _FILTERS[compression]
-        self._attrs = {**(attrs or {}), "hpctrain_format": FORMAT_VERSION}
+        self._ragged = {name: f"{name}_lengths" for name in ragged}
+        version = RAGGED_FORMAT_VERSION if self._ragged else FORMAT_VERSION
+        self._attrs = {**(attrs or {}), "hpctrain_format": version}
         self._chunk: dict[str, np.ndarray] = {}
         self._shard: _PartialShard | None = None
         self._closed = False
@@ -74,10 +80,11 @@ class ShardWriter:
         """Copy rows, counted by each field's first axis. The first rows fix shapes and types."""
         if self._closed:
             raise InputError(f"The ShardWriter for {self._folder} is closed.")
-        arrays = {name: _as_rows(name, values) for name, values in fields.items()}
-        counts = {len(values) for values in arrays.values()}
+        arrays = self._as_arrays(fields)
+        rows = {name: len(arrays[self._ragged.get(name, name)]) for name in fields}
+        counts = set(rows.values())
         if len(counts) != 1:
-            found = listing(f"{name} has {len(values)}" for name, values in arrays.items())
+            found = listing(f"{name} has {count}" for name, count in rows.items())
             raise InputError(f"append needs fields with equally many rows: {found or 'got none'}.")
         if not (count := counts.pop()):
             return
@@ -116,14 +123,32 @@ class ShardWriter:
         else:
             self._abandon()
 
+    def _as_arrays(self, fields: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """A ragged field becomes its elements, end to end, and a field of their counts."""
+        arrays = {n: _as_rows(n, values) for n, values in fields.items() if n not in self._ragged}
+        for name, lengths in self._ragged.items():
+            if name not in fields or lengths in fields:
+                raise InputError(
+                    f"{name} is ragged, so append needs it, and makes {lengths} itself."
+                )
+            rows = [_as_rows(name, row) for row in fields[name]]
+            filled = [row for row in rows if len(row)] or rows or [np.empty(0)]
+            if len({row.shape[1:] for row in filled}) > 1:
+                raise InputError(f"The rows of {name} may differ only along their first axis.")
+            arrays[name] = np.concatenate(filled)
+            arrays[lengths] = np.array(list(map(len, rows)), np.int64)
+        return arrays
+
     def _plan(self, arrays: dict[str, np.ndarray]) -> None:
-        widths = [
-            math.prod(a.shape[1:]) * (_TEXT_BYTES if a.dtype.hasobject else a.itemsize)
-            for a in arrays.values()
-        ]
-        most_rows = self._shard_rows or max(1, self._shard_bytes // sum(widths))
-        chunk_rows = min(most_rows, max(1, _CHUNK_BYTES // max(widths)))
-        self._shard_rows = self._shard_rows or most_rows - most_rows % chunk_rows
+        self._widths = widths = {
+            name: math.prod(a.shape[1:]) * (_TEXT_BYTES if a.dtype.hasobject else a.itemsize)
+            for name, a in arrays.items()
+        }
+        most_rows = self._shard_rows or max(1, self._shard_bytes // sum(widths.values()))
+        chunk_rows = max(1, _CHUNK_BYTES // max(widths.values()))
+        if not self._ragged:
+            chunk_rows = min(most_rows, chunk_rows)
+            self._shard_rows = self._shard_rows or most_rows - most_rows % chunk_rows
         self._chunk = {n: np.empty((chunk_rows, *a.shape[1:]), a.dtype) for n, a in arrays.items()}
 
     def _check(self, arrays: dict[str, np.ndarray]) -> None:
@@ -142,15 +167,27 @@ class ShardWriter:
                 )
 
     def _write(self, arrays: dict[str, np.ndarray], count: int) -> None:
+        edges = {name: edges_of(arrays[lengths]) for name, lengths in self._ragged.items()}
+        # How full a shard is counts in rows, or in bytes if only those say when it ends.
+        room = self._shard_rows or self._shard_bytes
+        weights = self._widths if not self._shard_rows else {"": 1}
+        filling = sum(
+            edges.get(name, np.arange(count + 1)) * weight for name, weight in weights.items()
+        )
+        assert isinstance(filling, np.ndarray)
         start = 0
         while start < count:
             if self._shard is None:
                 path = atomic.partial_name(self._next_path())
-                self._shard = _PartialShard(path, self._chunk, self._filters)
+                self._shard = _PartialShard(path, self._chunk, self._filters, self._ragged)
                 self._shard.file.attrs.update(self._attrs)
-            stop = min(count, start + self._shard_rows - self._shard.rows)
-            start += self._shard.take(arrays, start, stop)
-            if self._shard.rows == self._shard_rows:
+            stop = min(count, int(filling.searchsorted(filling[start] + room - self._shard.filled)))
+            for name, values in arrays.items():
+                first, last = edges[name][[start, stop]] if name in edges else (start, stop)
+                self._shard.columns[name].add(values[first:last])
+            self._shard.filled += filling[stop] - filling[start]
+            start = stop
+            if self._shard.filled >= room:
                 self.flush()
 
     def _next_path(self) -> Path:
@@ -183,53 +220,62 @@ class ShardWriter:
 
 
 class _PartialShard:
-    """An open file, and the rows that wait in `chunk` so that HDF5 sees only whole chunks."""
+    """An open file. `ragged` names the dataset with the lengths of each such field."""
 
     def __init__(
-        self, path: Path, chunk: dict[str, np.ndarray], filters: Mapping[str, object]
+        self,
+        path: Path,
+        chunks: Mapping[str, np.ndarray],
+        filters: Mapping[str, object],
+        ragged: Mapping[str, str],
     ) -> None:
         # The 1.8 format allows attributes above 64 KiB. Parallel file systems often lack locks.
         self.file = h5py.File(path, "x", libver=("v108", "v110"), locking=False, rdcc_nbytes=0)
-        self.path = path
-        self.rows = 0
-        self._chunk = chunk
-        self._chunk_rows = len(next(iter(chunk.values())))
-        self._filters = filters
-        self._waiting = 0
-
-    def take(self, arrays: dict[str, np.ndarray], start: int, stop: int) -> int:
-        """Take as many of these rows as fit the current chunk, and say how many."""
-        count = min(stop - start, self._chunk_rows - self._waiting)
-        for name, values in arrays.items():
-            self._chunk[name][self._waiting : self._waiting + count] = values[start : start + count]
-        self._waiting += count
-        self.rows += count
-        if self._waiting == self._chunk_rows:
-            self._store()
-        return count
+        self.path, self.filled, self._ragged = path, 0, ragged
+        self.columns = {
+            name: _Column(self.file, name, one, filters) for name, one in chunks.items()
+        }
 
     def finish(self) -> None:
-        if self._waiting:
-            self._store()
+        for column in self.columns.values():
+            column.store()
+        for name, lengths in self._ragged.items():
+            self.file[name].attrs[LENGTHS_ATTRIBUTE] = lengths
         self.file.close()
 
-    def _store(self) -> None:
-        for name, chunk in self._chunk.items():
-            values = chunk[: self._waiting]
-            if self.rows == self._waiting:
-                self.file.create_dataset(
-                    name,
-                    data=values,
-                    dtype=h5py.string_dtype() if values.dtype.hasobject else values.dtype,
-                    chunks=values.shape,
-                    maxshape=(None, *values.shape[1:]),
-                    **self._filters,
-                )
-            else:
-                dataset = self.file[name]
-                dataset.resize(self.rows, axis=0)
-                dataset[self.rows - self._waiting :] = values
-        self._waiting = 0
+
+class _Column:
+    """A dataset, and the values that wait in `chunk` so that HDF5 sees only whole chunks."""
+
+    def __init__(
+        self, file: h5py.File, name: str, chunk: np.ndarray, filters: Mapping[str, object]
+    ) -> None:
+        self._file, self._name, self._chunk, self._filters = file, name, chunk, filters
+        self._stored = self._waiting = 0
+
+    def add(self, values: np.ndarray) -> None:
+        while count := min(len(values), len(self._chunk) - self._waiting):
+            self._chunk[self._waiting : self._waiting + count] = values[:count]
+            self._waiting, values = self._waiting + count, values[count:]
+            if self._waiting == len(self._chunk):
+                self.store()
+
+    def store(self) -> None:
+        values = self._chunk[: self._waiting]
+        if not self._stored:
+            self._file.create_dataset(
+                self._name,
+                data=values,
+                dtype=h5py.string_dtype() if values.dtype.hasobject else values.dtype,
+                chunks=(len(values) or 1, *values.shape[1:]),
+                maxshape=(None, *values.shape[1:]),
+                **self._filters,
+            )
+        elif self._waiting:
+            dataset = self._file[self._name]
+            dataset.resize(self._stored + self._waiting, axis=0)
+            dataset[self._stored :] = values
+        self._stored, self._waiting = self._stored + self._waiting, 0
 
 
 def _as_rows(name: str, values: ArrayLike) -> np.ndarray:

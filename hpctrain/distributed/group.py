@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 from hpctrain import _comm
 
 if TYPE_CHECKING:
+    import numpy as np
     from mpi4py import MPI
 
 T = TypeVar("T")
@@ -72,6 +73,10 @@ class Group:
         """Each number's sum over the ranks, in float64."""
         return self.wait("a sum", self._sum, numbers)
 
+    def add_up(self, values: "np.ndarray") -> None:
+        """Replace a contiguous float64 array by its sum over the ranks."""
+        self.wait("a sum", self._add_up, values)
+
     def run_on_all(self, work: Callable[[], T]) -> T:
         """This rank's result. If any rank's work raises an error, every rank raises one."""
         return _comm.run_on_all(self, work)
@@ -106,3 +111,6 @@ class Group:
 
     def _sum(self, numbers: Sequence[float]) -> list[float]:
         return list(numbers)
+
+    def _add_up(self, values: "np.ndarray") -> None:
+        pass

@@ -12,12 +12,15 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from mpi4py import MPI
 
 from hpctrain.cluster.launcher import YIELD
 from hpctrain.distributed.group import Group
+
+if TYPE_CHECKING:
+    import numpy as np
 
 T = TypeVar("T")
 _MOST_BYTES = 1 << 30  # MPI counts in 32 bits
@@ -82,6 +85,9 @@ class MpiGroup(Group):
         sums = array("d", numbers)
         _complete(self.comm.Iallreduce(MPI.IN_PLACE, sums))
         return sums.tolist()
+
+    def _add_up(self, values: "np.ndarray") -> None:
+        _complete(self.comm.Iallreduce(MPI.IN_PLACE, values))
 
 
 def before_finalize(action: Callable[[], None]) -> None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -89,3 +90,6 @@ class TorchGroup(Group):
         sums = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(sums, group=self._objects)
         return sums.tolist()
+
+    def _add_up(self, values: np.ndarray) -> None:
+        dist.all_reduce(torch.from_numpy(values), group=self._objects)

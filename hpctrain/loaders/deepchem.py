@@ -13,9 +13,9 @@ from hpctrain.data.order import Epoch, InLanes, InOrder, cut
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.data.sizing import edges_of
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import PROBED_ROWS, Batching, Loader, Place
+from hpctrain.loaders.batching import Batching, Place
+from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Steps, Unsplit
-from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.deepchem import Rows, is_of_deepchem
 
 _MOST_LANES = 64
@@ -81,19 +81,20 @@ class DeepChemLoader(Loader):
 
     def _steps(self, epoch: int, start: int) -> Steps:
         batching = self.batching
-        order = Epoch(self.rows, batching.rows_per_step, epoch - 1, batching.seed, batching.shuffle)
         batches = serve(
             self._supply,
-            order,
-            batching.place,
+            batching.order(self.rows, epoch),
+            batching.parts().slots,
             start,
             batching.drop_last,
             batching.allow_duplicates,
         )
         for step, batch in enumerate(batches, start):
-            seed_place(batching.seed, "items", epoch, step, batching.rank)
-            parts = (take(batch, np.array(rows)) for rows in self._cuts(len(batch.index)))
-            yield list(map(self._micro_batch, parts))
+            cuts = batching.seeded("items", epoch, step, batching.cuts(self.rows, len(batch.index)))
+            slots = np.arange(len(batch.index))
+            yield [
+                self._micro_batch(take(batch, slots[rows]))._replace(place=n) for n, rows in cuts
+            ]
 
     def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         return map(self._micro_batch, self._in_order(self._stretch(most, place), at_once))

@@ -16,27 +16,30 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hpctrain.cluster import signals
 from hpctrain.data.batch import Batch
-from hpctrain.data.order import Epoch
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import PROBED_ROWS, Batching, Loader, Place
+from hpctrain.loaders.batching import Batching, Cut, Place
+from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Steps, place_of, unmasked
-from hpctrain.loaders.randomness import seed_place
+from hpctrain.loaders.ragged import RaggedRows, collated
 from hpctrain.models.scaled import Member
 
 _MOST_BYTES_CHECKED = 1 << 30  # a larger array may well be a file's map
 
 
 class Request(NamedTuple):
-    """The row numbers of each micro-batch of a step, and that step's place in the run."""
+    """The row numbers of a step, their micro-batches, and that step's place in the run."""
 
-    rows: list[np.ndarray]
+    rows: np.ndarray
+    cuts: list[Cut]
     epoch: int
     step: int
 
 
 class IndexedLoader(Loader):
     """Takes rows in the order that a ShardedDataset in memory gives."""
+
+    _sizes: np.ndarray | None = None  # the elements of each row, if they differ and are known
 
     def __init__(self, rows: int, batching: Batching, chosen: np.ndarray | None) -> None:
         self._numbers = np.arange(rows) if chosen is None else chosen
@@ -49,23 +52,27 @@ class IndexedLoader(Loader):
         if not self.rows:
             return iter(())
         batching, source = self.batching, partial(from_memory, Batch({}, self._numbers))
-        order = Epoch(self.rows, batching.rows_per_step, epoch - 1, batching.seed, batching.shuffle)
+        order, sizes = batching.order(self.rows, epoch), self._sizes
+        slots_for = batching.parts().slots if sizes is None else range
         batches = serve(
-            source, order, batching.place, start, batching.drop_last, batching.allow_duplicates
+            source, order, slots_for, start, batching.drop_last, batching.allow_duplicates
         )
 
         def requests() -> Iterator[Request]:
             for step, batch in enumerate(batches, start):
-                cuts = self._cuts(len(batch.index))
-                yield Request([batch.index[cut.start : cut.stop] for cut in cuts], epoch, step)
+                if sizes is None:
+                    cuts = batching.cuts(self.rows, len(batch.index))
+                else:
+                    cuts = batching.cuts_by_size(sizes[batch.index])
+                yield Request(batch.index, cuts, epoch, step)
 
         return self._fetch(requests())
 
     def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         rows = self._stretch(most, place)
         numbers = self._numbers[rows.start : rows.stop]
-        starts = range(0, len(numbers), at_once)
-        for step in self._fetch(Request([numbers[i : i + at_once]], 0, i) for i in starts):
+        starts, whole = range(0, len(numbers), at_once), [Cut(0, slice(None))]
+        for step in self._fetch(Request(numbers[i : i + at_once], whole, 0, i) for i in starts):
             yield from step
 
 
@@ -115,10 +122,11 @@ class ArrayLoader(IndexedLoader):
         return found
 
     def _fetch(self, requests: Iterable[Request]) -> Steps:
-        return ([self._rows(numbers) for numbers in request.rows] for request in requests)
+        return ([self._rows(one.rows[rows], place) for place, rows in one.cuts] for one in requests)
 
-    def _rows(self, numbers: np.ndarray) -> MicroBatch:
-        return self._arrays.map(lambda values: values[numbers], len(numbers))
+    def _rows(self, numbers: np.ndarray, place: int = 0) -> MicroBatch:
+        arrays = self._arrays._replace(place=place) if place else self._arrays
+        return arrays.map(lambda values: values[numbers], len(numbers))
 
 
 def whole_arrays(given: MicroBatch) -> Arrays:
@@ -162,6 +170,7 @@ class DatasetLoader(IndexedLoader):
     def __init__(self, dataset: Member, batching: Batching, chosen: np.ndarray | None) -> None:
         super().__init__(len(dataset), batching, chosen)
         self._dataset = dataset
+        self._sizes = dataset.sizes if isinstance(dataset, RaggedRows) else None
 
     def _fetch(self, requests: Iterable[Request]) -> Steps:
         whole_steps = _WholeSteps(self._dataset, self.batching)
@@ -181,7 +190,8 @@ class DatasetLoader(IndexedLoader):
 
     def _probe(self) -> Iterable[MicroBatch]:
         numbers = self._numbers[:: max(1, self.rows // PROBED_ROWS)][:PROBED_ROWS]
-        (batches,) = self._fetch([Request([numbers[i : i + 1] for i in range(len(numbers))], 0, 0)])
+        cuts = [Cut(i, slice(i, i + 1)) for i in range(len(numbers))]
+        (batches,) = self._fetch([Request(numbers, cuts, 0, 0)])
         return batches
 
 
@@ -189,17 +199,18 @@ class _WholeSteps(Dataset[list[MicroBatch]]):
     """A dataset whose items are whole steps, seeded by their place and not by who loads them."""
 
     def __init__(self, dataset: Member, batching: Batching) -> None:
-        self._dataset, self._roles = dataset, batching.roles
+        self._dataset, self._batching = dataset, batching
         self._collate = batching.collate_fn or _stack
-        self._seed, self._rank = batching.seed, batching.rank
+        if batching.concatenate:
+            self._collate = partial(collated, batching.roles, batching.concatenate, _stack)
 
     def __getitem__(self, request: Request) -> list[MicroBatch]:
-        seed_place(self._seed, "items", request.epoch, request.step, self._rank)
-        return [self._micro_batch(rows) for rows in request.rows]
+        cuts = self._batching.seeded("items", request.epoch, request.step, request.cuts)
+        return [self._micro_batch(request.rows[rows])._replace(place=place) for place, rows in cuts]
 
     def _micro_batch(self, rows: np.ndarray) -> MicroBatch:
         items = [self._dataset[row] for row in rows.tolist()]
-        return self._roles.split(self._collate(items), len(items))
+        return self._batching.roles.split(self._collate(items), len(items))
 
 
 def _stack(items: list[Member]) -> Member:
@@ -207,7 +218,7 @@ def _stack(items: list[Member]) -> Member:
         return default_collate(list(map(_unmasked_item, items)))
     except (RuntimeError, TypeError) as error:
         raise InputError(
-            f"The dataset's items do not stack ({error}). Give a collate_fn."
+            f"The dataset's items do not stack ({error}). Set concatenate, or give a collate_fn."
         ) from None
 
 

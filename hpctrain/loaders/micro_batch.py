@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpctrain.data.fields import lengths_name
+from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.errors import InputError, near_choices
 from hpctrain.loaders.structures import map_nested
 from hpctrain.loaders.weights import without_missing, without_padding
+from hpctrain.models.ensemble import members_of
 from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple
 
 NEXT = " (next)"  # Ends the name of a target that, with a window, is an input too.
@@ -21,12 +22,17 @@ _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
 class MicroBatch(NamedTuple):
-    """Rows that go through the model at once. There is one weight, or None, for each target."""
+    """Rows that go through the model at once. There is one weight, or None, for each target.
+
+    Attributes:
+        place: Its number in its step or pass, where that does not depend on the ranks.
+    """
 
     inputs: Members
     targets: Members
     weights: Members
     rows: int
+    place: int = 0
 
     def members(self) -> list[Member]:
         return [m for m in (*self.inputs, *self.targets, *self.weights) if m is not None]
@@ -38,7 +44,8 @@ class MicroBatch(NamedTuple):
             return tuple([None if member is None else change(member) for member in members])
 
         rows = self.rows if rows is None else rows
-        return MicroBatch(changed(self.inputs), changed(self.targets), changed(self.weights), rows)
+        members = changed(self.inputs), changed(self.targets), changed(self.weights)
+        return MicroBatch(*members, rows, self.place)
 
     def as_batch(self) -> tuple[Members, Member]:
         """The form that users see: the inputs, and the target or a tuple of several."""
@@ -98,9 +105,18 @@ class FieldRoles:
                 f"The data has no field {name!r}. {near_choices(name, batch)}"
             ) from None
         for index, name in enumerate(self.targets):
-            if (lengths := batch.get(lengths_name(name))) is not None:
-                masked = without_padding(targets[index].shape, lengths, weights[index])
-                weights = (*weights[:index], masked, *weights[index + 1 :])
+            if (lengths := batch.get(lengths_name(name))) is None:
+                continue
+            if (owners := batch.get(rows_name(name))) is None:
+                fitted = without_padding(targets[index].shape, lengths, weights[index])
+            elif (
+                self.weights
+                and rows_name(_one_each(self.weights, len(targets))[index]) not in batch
+            ):
+                fitted = weights[index][owners]
+            else:
+                continue
+            weights = (*weights[:index], fitted, *weights[index + 1 :])
         return MicroBatch(inputs, targets, weights, rows)
 
 
@@ -135,9 +151,15 @@ class Conversion:
 
     def for_model(self, scaled: ScaledModel) -> "Conversion":
         """Its wide scales subtract their mean first, and only then round."""
+        members = members_of(scaled)
         inputs, targets = (
-            [index for index, scale in enumerate(scales) if scale and scale.is_wide]
-            for scales in (scaled.input_scales, scaled.target_scales)
+            [
+                index
+                for scales in each
+                for index, scale in enumerate(scales)
+                if scale and scale.is_wide
+            ]
+            for each in ([m.input_scales for m in members], [m.target_scales for m in members])
         )
         return replace(self, exact_inputs=inputs, exact_targets=targets)
 
@@ -148,7 +170,7 @@ class Conversion:
         for index, values in enumerate(raw.targets):
             targets.append(self._tensor(values, self.float_targets, index in self.exact_targets))
         weights = [w if w is None else self._tensor(w, True, False) for w in raw.weights]
-        return MicroBatch(tuple(inputs), tuple(targets), tuple(weights), raw.rows)
+        return MicroBatch(tuple(inputs), tuple(targets), tuple(weights), raw.rows, raw.place)
 
     def with_rounded_targets(self, exact: MicroBatch) -> MicroBatch:
         """A batch whose targets were all kept exact, as `tensors` would have given it."""
@@ -166,7 +188,7 @@ class Conversion:
         targets, weights = list(batch.targets), list(batch.weights)
         for i, target in enumerate(targets):
             targets[i], weights[i] = without_missing(target, weights[i], self.nan_as_missing)
-        return MicroBatch(batch.inputs, tuple(targets), tuple(weights), batch.rows)
+        return MicroBatch(batch.inputs, tuple(targets), tuple(weights), batch.rows, batch.place)
 
     def _tensor(self, values: Member, to_float: bool, exact: bool) -> Member:
         if isinstance(values, np.ndarray):

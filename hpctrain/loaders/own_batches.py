@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import PROBED_ROWS, Batching, Loader, Place
+from hpctrain.loaders.batching import Batching, Place
+from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.scaled import Member, Members, rows_of
@@ -61,6 +62,11 @@ class OwnBatchLoader(Loader):
             raise InputError(
                 f"{type(source).__name__} makes its own batches, so drop_last and "
                 "allow_duplicates have no effect. Remove them."
+            )
+        if batching.concatenate or batching.rows_alone:
+            raise InputError(
+                f"{type(source).__name__} makes its own batches, which concatenate and loss_shares "
+                "cannot take apart. Give a Dataset."
             )
         if not isinstance(rows := getattr(source, "n", None), Integral):
             raise InputError(

@@ -1,9 +1,11 @@
-"""The table of models that the setting `model` can name. Importing loads no torch."""
+"""The tables of models that the setting `model` can name. Importing loads no torch."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from hpctrain.models.base import BuiltinModel
 
 
@@ -30,3 +32,13 @@ def _mlp() -> type["BuiltinModel"]:
 BUILTINS = {
     "mlp": Builtin(_mlp, ("hidden", "activation"), {"standardize": True, "dtype": "float32"}),
 }
+
+
+def _hdnnp() -> Callable[..., "nn.Module"]:
+    from hpctrain.models.hdnnp.potential import HDNNP
+
+    return HDNNP
+
+
+# These need no shapes from the data, and are made from `model_args` as a user's model is.
+FACTORIES = {"hdnnp": _hdnnp}

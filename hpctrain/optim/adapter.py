@@ -92,6 +92,10 @@ class GatheredAdapter(LeanOptimizer):
                 parameter.detach().copy_(values.view(parameter.shape))
         self.discard()
 
+    def gather_state(self) -> None:
+        """Before `state_dict`. Collective."""
+        self.gathered._gather_state()
+
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "gathered": self.gathered.state_dict()}
 
@@ -100,30 +104,30 @@ class GatheredAdapter(LeanOptimizer):
         self.gathered.load_state_dict(state_dict["gathered"])
 
     def _jacobian(self, output: Tensor, trainable: list[Tensor], selector: Tensor) -> Tensor:
-        def rows(selected: Tensor) -> Tensor:
-            found = torch.autograd.grad(
-                output,
-                trainable,
-                selected,
-                retain_graph=True,
-                allow_unused=True,
-                is_grads_batched=selected.ndim == 2,
+        def row(selected: Tensor) -> tuple[Tensor, ...]:
+            return torch.autograd.grad(
+                output, trainable, selected, retain_graph=True, materialize_grads=True
             )
+
+        def joined(found: Sequence[Tensor], rows: int) -> Tensor:
             by_parameter = dict(zip(trainable, found, strict=True))
-            parts = [by_parameter.get(parameter) for parameter in self.parameters]
-            return _joined(parts, self.parameters, selected.numel() // len(output))
+            return _joined([by_parameter.get(p) for p in self.parameters], self.parameters, rows)
 
         if self._batches_rows:
             try:
-                return rows(selector)
+                return joined(torch.func.vmap(row)(selector), len(selector))
             except RuntimeError:  # not every backward pass can be batched, such as one in numpy
                 self._batches_rows = False
-        return torch.cat([rows(one) for one in selector])
+        return torch.cat([joined(row(one), 1) for one in selector])
 
 
 def _by_sample(tensors: Sequence[Tensor]) -> Tensor:
     """All elements, in an order that does not depend on how the ranks divide the samples."""
-    return torch.cat([tensor.reshape(len(tensor), -1) for tensor in tensors], 1).reshape(-1)
+    if len(set(map(len, tensors))) > 1:  # of rows that lie end to end
+        return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    return torch.cat(
+        [tensor.flatten(1) if tensor.ndim > 1 else tensor[:, None] for tensor in tensors], 1
+    ).reshape(-1)
 
 
 def _joined(parts: Sequence[Tensor | None], parameters: Sequence[Tensor], rows: int) -> Tensor:

@@ -12,13 +12,14 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from hpctrain._options import LOSSES, Keys, Value, checked_path, read_options_file
+from hpctrain._options import LOSSES, Keys, Value
 from hpctrain.errors import InputError, blaming, listing
+from hpctrain.keyword_file import KeywordFile, split_lines
 from hpctrain.optim.gathered import GatheredOptimizer
 from hpctrain.optim.gathered.registry import AVERAGED, REGISTERED, check_nesterov
+from hpctrain.optim.n2p2_keys import translated
 
 _NUMBERED, _DEFAULT = "optimizer", "default_optimizer"
 _EXAMPLE = "'optimizer 1 kalman lambda=0.98'"
@@ -61,17 +62,22 @@ def parse_optimizers(lines: Sequence[str]) -> list[OptimizerLine]:
 
 
 def read_optimizer_lines(path: str | os.PathLike[str]) -> list[str]:
-    """The checked optimizer lines of a file of up to 16 MiB, whose other lines are ignored."""
-    content = read_options_file(Path(checked_path(os.fspath(path))), "optimizer lines from")
-    texts = enumerate(_bare_lines(content.decode("utf-8-sig", errors="replace")), start=1)
-    found = {number: text for number, text in texts if _has_keyword(text)}
+    """The checked optimizer lines of a file of up to 16 MiB, or else what its n2p2 keys mean."""
+    return optimizer_lines_in(KeywordFile.read(path, "optimizer lines from"))
+
+
+def optimizer_lines_in(file: KeywordFile) -> list[str]:
+    own = file.every(*(line.key for line in file.lines if _has_keyword(line.text)))
+    found = [(line.text, f"{line.place} ({_quoted(line.text)})") for line in own]
+    found = found or [(text, f"The optimizer's keys in {file.name}") for text in translated(file)]
     if not found:
         raise InputError(
-            f"{path} has no line that starts with {_NUMBERED} or {_DEFAULT}. "
-            f"Add one such as {_EXAMPLE}, and save the file as plain text (UTF-8, not UTF-16)."
+            f"{file.name} has no line that starts with {_NUMBERED} or {_DEFAULT}, and no "
+            f"updater_type or kalman keys. Add one such as {_EXAMPLE}, and save the file as plain "
+            "text (UTF-8, not UTF-16)."
         )
-    _resolved([_split(text, f"{path}, line {n} ({_quoted(text)})") for n, text in found.items()])
-    return list(found.values())
+    _resolved([_split(text, place) for text, place in found])
+    return [text for text, _ in found]
 
 
 def with_option(
@@ -126,12 +132,6 @@ class _Fields:
     pairs: list[tuple[str, str]]
 
 
-def _bare_lines(text: str) -> list[str]:
-    """The lines without comments and with single spaces."""
-    lines = re.split(r"\r\n|\r|\n", text)
-    return [" ".join(line.partition("#")[0].partition("!")[0].split()) for line in lines]
-
-
 def _has_keyword(text: str) -> bool:
     # A slip such as `optimizer1` or `optimizer=adam` must be refused rather than passed over.
     return bool(re.match(rf"({_NUMBERED}|{_DEFAULT})(?![a-z_])", text.lower()))
@@ -143,7 +143,7 @@ def _whole_lines(items: Sequence[str]) -> list[str]:
     for item in items:
         if not isinstance(item, str):
             raise InputError(f"An optimizer line must be text such as {_EXAMPLE}, not {item!r}.")
-        lines = [text for text in _bare_lines(item) if text]
+        lines = [text for text in split_lines(item) if text]
         if texts and lines and not _has_keyword(lines[0]):
             texts[-1] += " " + lines.pop(0)
         texts += lines

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from hpctrain.data.sources.paths import is_data, refuse_repeats
+from hpctrain.data.sources.paths import is_data, natural_key, refuse_repeats
 from hpctrain.errors import InputError, near_choices
 from hpctrain.pack.arrays import (
     DEEPCHEM_INDEX,
@@ -15,6 +15,7 @@ from hpctrain.pack.arrays import (
     npz_members,
 )
 from hpctrain.pack.hdf5 import hdf5_sources
+from hpctrain.pack.parquet import SUFFIXES, ParquetSource
 from hpctrain.pack.source import Choice, PackSource
 from hpctrain.pack.table import TableSource
 from hpctrain.pack.text import TableFormat
@@ -38,13 +39,19 @@ def open_sources(
                 yield from (NamedArrays(str(path), npz_members(path)) for path in run)
             case "deepchem":
                 yield from (shard for path in run for shard in deepchem_shards(path))
+            case "parquet":
+                yield from (ParquetSource(file) for path in run for file in _parquet_files(path))
             case "text":
                 yield from (TableSource(path, table_format) for path in run)
 
 
 def _kind(path: Path) -> str:
     if path.is_dir():
-        return "deepchem" if (path / DEEPCHEM_INDEX).exists() else "hdf5"
+        if (path / DEEPCHEM_INDEX).exists():
+            return "deepchem"
+        return (
+            "parquet" if _parquet_files(path) and not any(map(is_data, path.iterdir())) else "hdf5"
+        )
     if not path.exists():
         if path.is_symlink():
             raise InputError(f"{path} is a link that leads to no file. Point it at one.")
@@ -55,7 +62,17 @@ def _kind(path: Path) -> str:
     suffix = path.suffix.lower()
     if suffix in (".npy", ".npz"):
         return suffix[1:]
+    if suffix in SUFFIXES:
+        return "parquet"
     return "hdf5" if is_data(path) else "text"
+
+
+def _parquet_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's parts."""
+    if not path.is_dir():
+        return [path]
+    parts = (one for one in path.glob("[!._]*") if one.suffix.lower() in SUFFIXES and one.is_file())
+    return sorted(parts, key=lambda part: natural_key(part.name))
 
 
 def _npy_sources(paths: list[Path], asked: Choice) -> list[PackSource]:

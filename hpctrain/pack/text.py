@@ -8,7 +8,7 @@ import lzma
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -78,7 +78,7 @@ class TextFile:
     def is_comment(self, line: str) -> bool:
         return bool(self._mark) and line.lstrip(" ").startswith(self._mark)
 
-    def lines(self) -> Iterator[str]:
+    def lines(self) -> Generator[str, None, None]:
         self.line = self.characters_read = 0
         encoding = self.given.encoding
         decompress = _DECOMPRESSORS.get(self.path.suffix.lower(), lambda raw: raw)

@@ -10,9 +10,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from hpctrain._options import as_float, checked_path, merged_value
+from hpctrain.data.fields import companions
 from hpctrain.errors import InputError, blaming, near_choices
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.optim.lines import read_optimizer_lines
+from hpctrain.settings.potential import brought_by_hdnnp
 from hpctrain.settings.schema import Settings, is_set
 from hpctrain.settings.values import is_object
 
@@ -20,11 +22,14 @@ DEFAULT_BATCH_SIZE = 64
 ALTERNATIVES = (
     ("batch_size", "num_batches"),
     ("valid", "valid_fraction"),
+    ("valid", "folds"),
+    ("valid_fraction", "folds"),
     ("drop_last", "allow_duplicates"),
     ("optimizer", "optimizer_file"),
 )
 NAMING_CODE = ("model", "loss", "objective", "after_update")
 OF_WINDOWS = ("series", "stride", "dilation", "residual", "rollout", "valid_rollout")
+_PRESETS = {"hdnnp": brought_by_hdnnp}  # the settings that a model brings along
 _MOST_STEPS = 10**8
 _UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")
 
@@ -40,6 +45,8 @@ def make_settings(given: Mapping[str, object]) -> Settings:
             values[name] = value
     try:
         settings = Settings.model_validate(values)
+        if settings.model in _PRESETS:
+            settings = Settings.model_validate(values | _PRESETS[settings.model](settings))
     except ValidationError as invalid:
         raise InputError(_explanation(invalid.errors()[0])) from None
     _check_together(settings)
@@ -107,9 +114,14 @@ def _check_together(settings: Settings) -> None:
     if settings.per_rank and (settings.parallel_processes or settings.num_batches):
         raise InputError("per_rank goes with neither parallel_processes nor num_batches.")
     used = [*settings.inputs, *settings.targets, *settings.weights]
-    for name in ("constants", "pad", "lengths"):
+    used += [owner for name, owner in companions(settings.concatenate).items() if name in used]
+    if settings.fold >= (settings.folds or 1):
+        raise InputError(f"fold counts from 0, so fold {settings.fold} needs folds above that.")
+    if settings.concatenate and (settings.window or settings.grid_axes):
+        raise InputError("window and grid_axes need rows of one shape, and go without concatenate.")
+    for name in ("constants", "pad", "concatenate", "lengths"):
         for field in getattr(settings, name):
-            if field not in used:
+            if field not in (*used, settings.split_by):
                 raise InputError(
                     f"{name} names {field!r}, which is not among the inputs, targets or weights. "
                     f"{near_choices(field, used)}"

@@ -15,7 +15,6 @@ from hpctrain.settings.values import is_object
 
 # Each setting that only tunes another, and that other one.
 _NEEDS = {
-    "split_seed": "valid_fraction",
     "activation": "hidden",
     "batch_step": "schedule",
     "keep_best": "patience",
@@ -54,9 +53,13 @@ def _reasons(settings: Settings) -> dict[str, str]:
     found = {
         name: f"without {need}" for name, need in _NEEDS.items() if not getattr(settings, need)
     }
+    if not (settings.valid_fraction or settings.folds):
+        found |= dict.fromkeys(["split_seed", "split_by"], "without valid_fraction or folds")
     if lines := _known_lines(*map(str, as_list(settings.optimizer))):
         if not any(line.takes_lr for line in lines):
             found["lr"] = "here, since each optimizer has its own or takes none"
+        if not any(uses_jacobian(line.kind) for line in lines):
+            found["loss_shares"] = "without a Kalman filter"
         own = ["mse" if uses_jacobian(line.kind) else line.loss_function for line in lines]
         if all(own) and settings.loss not in own:
             found["loss"] = "on the updates, since each optimizer has its own. It is only reported"

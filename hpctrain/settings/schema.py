@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from hpctrain._options import LOSSES
-from hpctrain.models.builtins import BUILTINS
+from hpctrain.models.builtins import BUILTINS, FACTORIES
 from hpctrain.scores import full_key
 from hpctrain.settings.values import (
     AutoOrBool,
@@ -53,6 +53,13 @@ class Settings(BaseModel):
     train: Texts = _free([], "Files, folders or patterns to train on.", "Data")
     valid: Texts = _free([], "Files, folders or patterns to validate on.")
     valid_fraction: Number = _setting(0.0, "Hold out this share of train for validation.", lt=1)
+    folds: Annotated[Count, Field(ge=2)] | None = _setting(
+        None, "Instead, cut train into this many parts, and validate on one."
+    )
+    fold: Natural = _setting(0, "Which of the folds, from 0.")
+    split_by: Text | None = _setting(
+        None, "file, group or a field. Rows that share it stay on one side of the split."
+    )
     split_seed: Natural = _setting(0, "Picks the held-out rows, which seed never changes.")
     inputs: Texts = _setting(["x"], "The fields that the model gets.", min_length=1)
     targets: Texts = _setting(["y"], "The fields that it should give. An objective may need none.")
@@ -62,6 +69,9 @@ class Settings(BaseModel):
     trajectory_axis: Axis | None = _setting(None, "An axis that counts trajectories.")
     constants: Texts = _setting([], "Fields without rows, repeated for their file or trajectory.")
     pad: Texts = _setting([], "Fields whose rows differ in length between files, to be padded.")
+    concatenate: Texts = _setting(
+        [], "Fields whose rows lie end to end in a batch, beside FIELD:lengths and FIELD:rows."
+    )
     lengths: dict[Text, Text] = _setting(
         {}, "FIELD=LENGTHS: the field's rows lie end to end, and that dataset holds their lengths."
     )
@@ -85,8 +95,8 @@ class Settings(BaseModel):
     valid_rollout: Count | None = _setting(None, "The same for validation. Unset, rollout.")
     crop: Counts = _setting([], "Train on a patch of this size. Validation takes whole fields.")
 
-    model: Annotated[str, one_of(*BUILTINS, or_code=True)] = _setting(
-        "mlp", "mlp, or a factory named as file.py:name or package.module:name.", "Model"
+    model: Annotated[str, one_of(*BUILTINS, *FACTORIES, or_code=True)] = _setting(
+        "mlp", "mlp, hdnnp, or a factory named as file.py:name or package.module:name.", "Model"
     )
     model_args: Keywords = _setting({}, "KEY=VALUE keywords for the factory.")
     hidden: Counts = _setting([64, 64], "The widths of the mlp's hidden layers.")
@@ -112,13 +122,18 @@ class Settings(BaseModel):
     loss_weights: dict[Text, Number] = _setting(
         {}, "NAME=NUMBER: a term's weight, or else 1. Without objective, each target is a term."
     )
+    loss_shares: dict[Text, Annotated[Number, Field(gt=0, le=1)]] = _setting(
+        {}, "NAME=NUMBER: the share of a term's elements that a Kalman filter draws for an update."
+    )
     reduction: Annotated[str, one_of("mean", "sum")] = _setting(
         "mean", "mean or sum of the loss over the global batch."
     )
     optimizer: OptimizerLines = _setting(
         "adam", "A name with KEY=VALUE words, or several optimizer lines."
     )
-    optimizer_file: Text | None = _setting(None, "Read the optimizer lines from this file.")
+    optimizer_file: Text | None = _setting(
+        None, "Read the optimizer from this file, such as an input.nn."
+    )
     optimizer_of: dict[Text, Natural] = _setting(
         {}, "PART=N: optimizer N updates the model's parts of that name or pattern."
     )

@@ -15,7 +15,6 @@ from hpctrain._options import (
     working_directory,
 )
 from hpctrain.errors import InputError, blaming, near_choices
-from hpctrain.models.builtins import BUILTINS
 from hpctrain.optim.lines import (
     OptimizerLine,
     parse_optimizers,
@@ -25,6 +24,7 @@ from hpctrain.optim.lines import (
 from hpctrain.scores import METRICS, USUAL_KEYS, USUAL_METRICS, full_key, metric_name, metric_of
 from hpctrain.settings.checking import NAMING_CODE, make_settings, overlaid, require_setting
 from hpctrain.settings.idle import warn_of_idle_settings
+from hpctrain.settings.potential import warn_of_unused_keys
 from hpctrain.settings.schema import Settings, is_free
 from hpctrain.settings.user_code import find
 from hpctrain.settings.yaml_file import setting_name
@@ -59,6 +59,11 @@ def make_sweep(source: dict[str, object], out: Path) -> Sweep:
     identity = {n: v for n, v in settings.items() if not is_free(n) or n in _FREE_BUT_DECISIVE}
     paths = [str(path) for name in _PATHS for path in all_of(name)]
     paths += [str(code) for name in NAMING_CODE for code in all_of(name) if ":" in str(code)]
+    paths += [
+        str(one["input_nn"])
+        for one in all_of("model_args")
+        if settings.get("model") == "hdnnp" and isinstance(one, dict) and "input_nn" in one
+    ]
     if not all(path.startswith(("/", "~")) for path in paths):
         # Counted from out, so that a project may move as a whole.
         identity["the working directory, seen from out,"] = os.path.relpath(
@@ -81,6 +86,7 @@ def make_sweep(source: dict[str, object], out: Path) -> Sweep:
     Resources.of(sweep.slurm)
     warn_of_repeated_options(sweep.slurm)
     warn_of_idle_settings(_checked_trials(sweep))
+    warn_of_unused_keys(settings)
     if json.loads(json.dumps(source)) != source:
         raise InputError("A value is NaN, which cannot be stored. Quote it.")
     return sweep
@@ -150,11 +156,11 @@ def _require_key(key: str) -> None:
     if name == "out":
         raise InputError("out cannot be swept, since trial N lives in OUT/trial-NNNN.")
     if dot and not re.fullmatch(
-        r"(model_args|loss_weights)\..+|optimizer\.([0-9]{1,9}\.)?[a-z_]\w*", key
+        r"(model_args|loss_weights|loss_shares)\..+|optimizer\.([0-9]{1,9}\.)?[a-z_]\w*", key
     ):
         raise InputError(
             f"{key} cannot be swept. A key with a dot is model_args.KEY, optimizer.KEY, "
-            "optimizer.N.KEY or loss_weights.NAME."
+            "optimizer.N.KEY, loss_weights.NAME or loss_shares.NAME."
         )
 
 
@@ -170,7 +176,7 @@ def settings_of(sweep: Sweep, number: int) -> Settings:
     lines = sweep.optimizer_files.get(str(given.get("optimizer_file")))
     if lines and "optimizer" not in given:
         given |= {"optimizer": lines, "optimizer_file": None}
-    for name in ("model_args", "loss_weights"):
+    for name in ("model_args", "loss_weights", "loss_shares"):
         if entries := dict(_under(f"{name}.", values)):
             given = overlaid(given, {name: entries})
     settings = make_settings(given)
@@ -213,7 +219,7 @@ def _optimizers(settings: Settings) -> list[OptimizerLine]:
     try:
         return parse_optimizers(settings.optimizer)
     except InputError as unknown:
-        if settings.model in BUILTINS:
+        if ":" not in settings.model:
             raise
         try:
             find("model", settings.model)
@@ -239,7 +245,7 @@ def _require_score(settings: Settings, optimizers: list[OptimizerLine], metric: 
     if not settings.train:
         raise InputError("Set train to HDF5 files, folders or patterns.")
     if (metric or "valid_").startswith("valid_") and not (
-        settings.valid or settings.valid_fraction
+        settings.valid or settings.valid_fraction or settings.folds
     ):
         raise InputError("There is no validation data to rank by. Set valid or valid_fraction.")
     if any(line.loss_function for line in optimizers):

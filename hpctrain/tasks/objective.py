@@ -56,6 +56,7 @@ class BatchLayout(NamedTuple):
     with_gaps: Sequence[int]
     nan_as_missing: bool
     frame_axes: int
+    is_ragged: bool = False
 
 
 class Objective(Task):
@@ -188,9 +189,10 @@ class Objective(Task):
             return weighted(losses.where(weights != 0, 0), weights)
         if losses.ndim:
             return weighted(losses, None)
-        if self._is_collated:
+        if self._is_collated or self._layout.is_ragged:
+            cause = "collate_fn" if self._is_collated else "concatenate"
             raise InputError(
-                "It has no axes. With collate_fn, rows may differ in size, and a mean over one "
+                f"It has no axes. With {cause}, rows may differ in size, and a mean over one "
                 "rank's part of them would depend on the ranks. Return the losses of its elements, "
                 'as in {"forces": (predicted - true).square()}, or a pair of a mean and its count.'
             )

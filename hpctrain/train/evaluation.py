@@ -54,7 +54,8 @@ def sample_predictions(
     task: Task, loader: Loader, group: Group, moment: Moment
 ) -> dict[str, object]:
     """For the report: `series` of points, `confusion` counts and `maps`. Collective, for rank 0."""
-    sample = Sample(_MOST_POINTS / max(1, min(loader.rows, _MOST_SAMPLED_ROWS)), group.rank)
+    kept_share = _MOST_POINTS / max(1, min(loader.rows, _MOST_SAMPLED_ROWS))
+    sample = Sample(kept_share, group.rank, by_columns=not loader.is_ragged)
 
     def sample_my_rows() -> None:
         with task.evaluating():

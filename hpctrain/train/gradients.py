@@ -12,7 +12,6 @@ from hpctrain._torch_compat import with_gradient_hooks
 from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.structures import map_nested
-from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import as_tuple
 from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.optim.adapter import GatheredAdapter
@@ -22,6 +21,7 @@ from hpctrain.tasks.task import Moment, Shortcut, Task, TaskResult
 from hpctrain.tasks.terms import Term, pooled
 from hpctrain.train import hooks
 from hpctrain.train.balance import Balance, require_as_counted
+from hpctrain.train.measurements import Measurements
 
 
 class Followers(NamedTuple):
@@ -50,10 +50,11 @@ class Backpropagation:
         gathered: Sequence[GatheredAdapter],
         exchange: GradientExchange,
         balance: Balance,
+        measurements: Measurements,
         is_exposed: bool,
         seed: Callable[[Moment], None],
     ) -> None:
-        self._balance, self._seed = balance, seed
+        self._balance, self._measurements, self._seed = balance, measurements, seed
         self._task, self._followers, self._exchange = task, followers, exchange
         self._filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
         self._first_order = [adapter for adapter in gathered if adapter not in self._filters]
@@ -106,20 +107,43 @@ class Backpropagation:
         self, batches: list[MicroBatch], moment: Moment, scale: float
     ) -> tuple[Number, Number]:
         self._exchange.start()
-        parts: list[Term] = []
         with torch.enable_grad():
-            for result in self._results(batches, moment):
-                term = self._balance.combined(result.terms)
-                parts.append(_detached(term))
-                is_last = self._has_one_backward and len(parts) == len(batches)
-                self._exchange.before_backward(is_last)
-                self._backward(result, term.total, scale)
-                del result, term  # or their graph would last through the next forward pass
+            differentiate = self._for_gradients if self._followers else self._for_filters_alone
+            parts = differentiate(batches, moment, scale)
         loss, weight = pooled(parts)[:2] if parts else (0.0, 0.0)
         for adapter in self._first_order:
             adapter.offer_gradient(float(loss), float(weight))
         self._exchange.collect()
         return loss, weight
+
+    def _for_gradients(self, batches: list[MicroBatch], moment: Moment, scale: float) -> list[Term]:
+        parts: list[Term] = []
+        for result in self._results(batches, moment):
+            self._offer_to_filters(result, moment, batches[len(parts)].place)
+            term = self._balance.combined(result.terms)
+            parts.append(_detached(term))
+            is_last = self._has_one_backward and len(parts) == len(batches)
+            self._exchange.before_backward(is_last)
+            self._backward(result, term.total, scale)
+            del result, term  # or their graph would last through the next forward pass
+        return parts
+
+    def _for_filters_alone(self, batches: list[MicroBatch], moment: Moment, _: float) -> list[Term]:
+        """Measurements need no counts, so the ranks meet afterwards, only to report the loss."""
+        counted = []
+        for batch in batches:
+            result = self._run(batch, moment)
+            self._offer_to_filters(result, moment, batch.place)
+            counted.append(_without_graph(result))
+            del result
+        if self._balance.needs_meeting:
+            self._balance.meet(counted)
+        return list(map(self._balance.combined, counted))
+
+    def _offer_to_filters(self, result: TaskResult, moment: Moment, place: int) -> None:
+        for adapter in self._filters:
+            weights = self._measurements.weights(result, moment.step, place)
+            adapter.offer_jacobian(as_tuple(result.output), result.targets, weights)
 
     def _results(self, batches: list[MicroBatch], moment: Moment) -> Iterator[TaskResult]:
         """One at a time. Where the ranks must meet, they have before the first is given."""
@@ -169,12 +193,6 @@ class Backpropagation:
                 (total if scale == 1 else total * scale).backward()
             return
         output, targets, weights = result.output, result.targets, result.weights
-        for adapter in self._filters:
-            shares = [
-                torch.ones_like(target) if weight is None else spread(weight, target.shape)
-                for target, weight in zip(targets, weights, strict=True)
-            ]
-            adapter.offer_jacobian(as_tuple(output), targets, shares)
         for followers in self._followers:
             loss, parameters = followers.loss, followers.parameters
             is_main = loss is self._task.loss

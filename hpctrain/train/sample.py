@@ -17,11 +17,15 @@ _MOST_PIXELS = 96  # along a side
 class Sample:
     """Pairs of a true and a predicted value: a random share of them, or all classes counted.
 
+    Args:
+        by_columns: Whether a few columns get a series each. The forces on atoms share one.
+
     Attributes:
         maps: The first row of each field on a grid, at its last step.
     """
 
-    def __init__(self, kept_share: float, seed: int) -> None:
+    def __init__(self, kept_share: float, seed: int, by_columns: bool = True) -> None:
+        self._most_columns = MOST_COLUMNS if by_columns else 0
         self.points: dict[str, list[list[float]]] = defaultdict(list)
         self.confusion: Counter[tuple[int, int]] = Counter()
         self.maps: dict[str, dict[str, Any]] = {}
@@ -38,7 +42,9 @@ class Sample:
             pairs, counts = known_pairs.unique(dim=0, return_counts=True)
             for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
                 self.confusion[tuple(pair)] += count
-        elif true.ndim == 2 and not comparison.grid_axes and 1 < true.shape[1] <= MOST_COLUMNS:
+        elif (
+            true.ndim == 2 and not comparison.grid_axes and 1 < true.shape[1] <= self._most_columns
+        ):
             for i in range(true.shape[1]):
                 self._add_points(f"{name}[{i}]", true[:, i], predicted[:, i], weights[:, i], rows)
         else:

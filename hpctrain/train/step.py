@@ -126,6 +126,12 @@ class Stepper:
         """After a callback, which may have changed the model or the optimizers."""
         self._differentiate.refresh()
 
+    def gather_state(self) -> None:
+        """Make the optimizers' state whole on rank 0, until the next update. Collective."""
+        self.exchange.gather_state(everywhere=False)
+        for adapter in self._gathered:
+            adapter.gather_state()
+
     def set_mode(self, training: bool) -> None:
         """Schedule-free optimizers put in other weights for evaluation, in their `eval`."""
         for optimizer in self.optimizers:

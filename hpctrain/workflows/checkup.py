@@ -24,7 +24,7 @@ from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import import_horovod
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import ShardLoader
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.report.speed import hidden_sentence
 from hpctrain.runs import lease
 from hpctrain.runs.folder import RunFolder

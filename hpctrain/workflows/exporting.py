@@ -1,6 +1,5 @@
 """A model as a TorchScript, ONNX or pt2 file, which is kept only if it gives the same numbers."""
 
-import importlib
 import io
 import logging
 import re
@@ -21,9 +20,11 @@ from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, train
 from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.models import in_dtype, setting_for
 from hpctrain.errors import InputError
+from hpctrain.extras import require_extra
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
 from hpctrain.log import logger
 from hpctrain.models.base import traits_of
+from hpctrain.models.ensemble import Ensemble, members_of
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, dtype_of, name_of
 from hpctrain.models.state import copy_of
 from hpctrain.settings.schema import Settings
@@ -170,18 +171,21 @@ def _tried(write: Writer, load: Loader, source: _Source, path: Path) -> list[Ten
 def _ways(kind: str, scaled: ScaledModel) -> list[tuple[Writer, Loader]]:
     """Writers to try in turn, each with the loader of its files."""
     if kind == "onnx":
-        _require_onnx()
+        for package in ("onnx", "onnxscript", "onnxruntime"):
+            require_extra(package, "onnx", "Exporting to ONNX")
         return [(_write_onnx, _load_onnx)]
     if kind == "pt2":
         return [(_write_program, _load_program)]
     # Compiling keeps branches and torch.autograd.grad, but takes only part of Python.
-    writers = [_write_compiled] if traits_of(scaled.model).has_branches else []
+    has_branches = any(traits_of(one.model).has_branches for one in members_of(scaled))
+    writers = [_write_compiled] if has_branches else []
     return [(write, _load_torchscript) for write in (*writers, _write_traced)]
 
 
 def _write_compiled(source: _Source, path: Path) -> None:
-    compiled = source.scaled.around(torch.jit.script(source.scaled.model))
-    if not compiled.is_plain:
+    members = [one.around(torch.jit.script(one.model)) for one in members_of(source.scaled)]
+    compiled = members[0] if len(members) == 1 else source.scaled.around(Ensemble(members))
+    if len(members) > 1 or not compiled.is_plain:
         _write_traced(source._replace(scaled=compiled), path)
     else:
         torch.jit.save(compiled.model, path)
@@ -246,16 +250,6 @@ def _load_onnx(path: Path) -> Runner:
     return run
 
 
-def _require_onnx() -> None:
-    for package in ("onnx", "onnxscript", "onnxruntime"):
-        try:
-            importlib.import_module(package)
-        except ImportError:
-            raise InputError(
-                f"Exporting to ONNX needs {package}. Install it with: pip install 'hpctrain[onnx]'"
-            ) from None
-
-
 def _compare(scaled: ScaledModel, found: Tensors, expected: Tensors, dtype: str) -> None:
     batch = f"with a batch of {len(expected[0])}" if expected[0].ndim else "with another batch"
     shapes = [[list(output.shape) for output in outputs] for outputs in (found, expected)]
@@ -310,7 +304,7 @@ def _gist(error: BaseException) -> str:
 
 
 def _has_wide_scales(scaled: ScaledModel) -> bool:
-    return any(scale.is_wide for scale in filter(None, scaled.input_scales + scaled.target_scales))
+    return any(isinstance(part, Scale) and part.is_wide for part in scaled.modules())
 
 
 def _warn_of_lost_digits(exported: ScaledModel) -> None:

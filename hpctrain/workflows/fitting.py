@@ -148,7 +148,7 @@ class _Run:
         job.stepper.exchange.settle()
         job.replicas.require_same()
         if self._settings.out:
-            job.stepper.exchange.gather_state(everywhere=False)
+            job.stepper.gather_state()
         summary = standing(job)
         job.group.run_on_all(lambda: self.writer.save(job, summary, wait) if self.writer else None)
         if seconds := job.group.bcast(self.writer and self.writer.save_seconds):

@@ -14,7 +14,7 @@ from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.loaders.micro_batch import place_of
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.schema import Settings
-from hpctrain.workflows.prediction_draft import Draft
+from hpctrain.workflows.prediction_draft import Draft, Plan
 
 
 class NetCDFDraft(Draft):
@@ -23,9 +23,9 @@ class NetCDFDraft(Draft):
     _keeps_order = True
 
     def __init__(
-        self, out: Path, ranks: int, data: ShardedDataset, settings: Settings, scaled: ScaledModel
+        self, out: Path, plan: Plan, data: ShardedDataset, settings: Settings, scaled: ScaledModel
     ) -> None:
-        super().__init__(out, len(data), ranks, settings.targets, settings.rollout)
+        super().__init__(out, plan)
         self._data, self._settings, self._meanings = data, settings, scaled.fields
         self._known = {
             axis.key: axis for name in reversed(data.shapes) for axis in axes_of(data, name)
@@ -43,7 +43,9 @@ class NetCDFDraft(Draft):
 
     @property
     def _has_short_names(self) -> bool:
-        return len({target.rpartition("/")[2] for target in self._targets}) == len(self._targets)
+        return len({target.rpartition("/")[2] for target in self._plan.targets}) == len(
+            self._plan.targets
+        )
 
     def _add(self, name: str, shape: tuple[int, ...], dtype: np.dtype, target: int | None) -> None:
         meaning = {} if target is None else self._meanings.get(place_of("target", target), {})
@@ -70,7 +72,7 @@ class NetCDFDraft(Draft):
         return axis if axis.values is not None and len(axis.values) == side else Axis(axis.name)
 
     def _add_leading(self, file: Any) -> list[str]:
-        settings, rows = self._settings, self._rows
+        settings, rows = self._settings, self._plan.rows
         if not settings.window:
             return [_dimension(file, Axis("row"), rows)]
         steps_in, steps_out = settings.window

@@ -1,6 +1,7 @@
 """Predictions of a trained model, with the rows shared among the ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,25 +14,39 @@ from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data.forecasting import read_windows
 from hpctrain.errors import InputError, listing
-from hpctrain.loaders.loader import Loader, ShardLoader
-from hpctrain.loaders.micro_batch import FieldRoles, MicroBatch, WholeMappings
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
 from hpctrain.loaders.own_batches import OwnBatchLoader
-from hpctrain.models.scaled import Members, ScaledModel, as_tuple, dtype_of
+from hpctrain.loaders.shards import ShardLoader
+from hpctrain.log import logger
+from hpctrain.models.ensemble import stacked
+from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple, dtype_of
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.rollout import Forcings, Stepping
 from hpctrain.units import parse_size
+from hpctrain.workflows.loading import Predictor
 
 Arrays = tuple[np.ndarray, ...]
+NAMED_ROWS = 10
 _AMPLE_BUDGET = 64 << 20
 
 
 class Piece(NamedTuple):
-    """The outputs for a rank's next rows. A rollout gives them one application at a time."""
+    """The outputs for a rank's next rows. A rollout gives them one application at a time.
+
+    Attributes:
+        arrays: Of an ensemble, each output's mean, and then each one's deviation.
+        names: Of the outputs, if the model gives a named tuple.
+        outside: The rows that the model says lie outside what it was trained on.
+    """
 
     arrays: Arrays
     application: int = 0
+    rows: int = 0
+    names: tuple[str, ...] = ()
+    outside: Sequence[int] = ()
 
 
 def for_predicting(spec: RunSpec, rollout: int = 1, stride: int = 1) -> RunSpec:
@@ -48,13 +63,18 @@ def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) 
     loader, group = loader_of(spec, runtime, scaled, data), runtime.group
     # Ranks would interleave the rows of an object's own batches, so each takes them all.
     alone = isinstance(loader, OwnBatchLoader) or spec.settings.per_rank
-    pieces = group.run_on_all(lambda: list(predictions(spec, runtime, scaled, loader, alone)))
+    pieces = group.run_on_all(
+        lambda: list(predictions([Predictor(spec, scaled)], runtime, loader, alone))
+    )
     if not alone:
         pieces = [piece for theirs in group.allgather(pieces) for piece in theirs]
     if not pieces:
         raise InputError("The data has no rows to predict.")
     for piece in pieces:
         require_row_shapes(piece.arrays, pieces[0].arrays)
+    if group.rank == 0:
+        outside = [row for piece in pieces for row in piece.outside]
+        warn_of_outside(len(outside), outside, loader.rows)
     count = spec.settings.rollout
     each = [
         _joined([piece.arrays for piece in pieces[number::count]], 0) for number in range(count)
@@ -80,33 +100,91 @@ def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object
 
 
 def predictions(
-    spec: RunSpec, runtime: Runtime, scaled: ScaledModel, loader: Loader, whole: bool = False
+    predictors: Sequence[Predictor], runtime: Runtime, loader: Loader, whole: bool = False
 ) -> Iterator[Piece]:
-    """For this rank's stretch of the rows, in order, or with `whole` for all of them."""
-    forward = Forward(scaled.to(runtime.device), runtime.device, spec.settings.precision)
-    loader = loader.converting(loader.batching.conversion.for_model(scaled))
-    stepping, count = stepping_of(spec.settings), spec.settings.rollout
+    """For this rank's stretch of the rows, in order, or with `whole` for all of them.
+
+    The members of an ensemble share one pass over the data, and each is rolled out by itself.
+    """
+    device, spec, conversion = runtime.device, predictors[0].spec, loader.batching.conversion
+    forwards = [
+        Forward(scaled.to(device), device, own.settings.precision) for own, scaled in predictors
+    ]
+    loaders = [loader.converting(conversion.for_model(scaled)) for _, scaled in predictors]
+    shared = (
+        loaders[0]
+        if len(loaders) == 1
+        else loader.converting(replace(conversion, exact_inputs=EVERY))
+    )
+    at_once = min(_rows_at_once(forward, loader, spec) for forward in forwards)
     first = 0 if whole else loader.first_sampled
-    for batch in one_application(loader, spec.settings).sample(
-        None, _rows_at_once(forward, loader, spec), whole
-    ):
-        if count == 1:
-            require_fitting_inputs(scaled, batch.inputs)
-            each: Iterator[Members] = (as_tuple(forward(inputs)) for inputs in [batch.inputs])
-        else:
-            forcings = _forcings(
-                stepping, count, loader, batch, range(first, first := first + batch.rows)
+    for batch in one_application(shared, spec.settings).sample(None, at_once, whole):
+        rows = range(first, first := first + batch.rows)
+        each = [
+            _applications(
+                spec,
+                forward,
+                own,
+                batch if own is shared else own.batching.conversion.tensors(batch),
+                rows,
             )
-            require_fitting_inputs(scaled, stepping.first_inputs(batch.inputs))
-            each = stepping.roll(forward, batch.inputs, forcings, count)
-        for application in range(count):
-            with forward.evaluating():
-                outputs = next(each)
-            if not all(torch.is_tensor(o) and o.shape[:1] == (batch.rows,) for o in outputs):
-                raise InputError(
-                    "To predict, the model must return tensors with a row for each input row."
-                )
-            yield Piece(tuple(map(_as_array, scaled.unscale(outputs))), application)
+            for forward, own in zip(forwards, loaders, strict=True)
+        ]
+        for application, outputs in enumerate(zip(*each, strict=True)):
+            names = getattr(outputs[0], "_fields", ())
+            unscaled = [
+                one.scaled.unscale(as_tuple(output))
+                for one, output in zip(forwards, outputs, strict=True)
+            ]
+            arrays = tuple(map(_as_array, _with_deviations(unscaled)))
+            yield Piece(arrays, application, batch.rows, names, _outside(predictors, rows))
+
+
+def _applications(
+    spec: RunSpec, forward: Forward, loader: Loader, batch: MicroBatch, rows: range
+) -> Iterator[Member]:
+    """One model's output each time that it is applied, in scaled units."""
+    stepping, count = stepping_of(spec.settings), spec.settings.rollout
+    if count == 1:
+        require_fitting_inputs(forward.scaled, batch.inputs)
+        each: Iterator[Member] = map(forward, [batch.inputs])
+    else:
+        forcings = _forcings(stepping, count, loader, batch, rows)
+        require_fitting_inputs(forward.scaled, stepping.first_inputs(batch.inputs))
+        each = stepping.roll(forward, batch.inputs, forcings, count)
+    lengths = {(batch.rows,), *(values.shape[:1] for values in batch.inputs if loader.is_ragged)}
+    for _ in range(count):
+        with forward.evaluating():
+            output = next(each)
+        if not all(torch.is_tensor(one) and one.shape[:1] in lengths for one in as_tuple(output)):
+            raise InputError(
+                "To predict, the model must return tensors with a row for each input row"
+                f"{', or for each element of a concatenated input' * loader.is_ragged}."
+            )
+        yield output
+
+
+def _with_deviations(of_members: Sequence[Members]) -> Members:
+    if len(of_members) == 1:
+        return of_members[0]
+    stacks = [stack.detach() for stack in stacked(of_members)]
+    return *(stack.mean(0) for stack in stacks), *(stack.std(0) for stack in stacks)
+
+
+def _outside(predictors: Sequence[Predictor], rows: range) -> list[int]:
+    said = (getattr(one.scaled.model, "outside_training_range", None) for one in predictors)
+    return sorted(
+        {rows[n] for flags in said if flags is not None for n in flags.nonzero()[:, 0].tolist()}
+    )
+
+
+def warn_of_outside(count: int, first: Sequence[int], rows: int) -> None:
+    if count:
+        logger.warning(
+            f"{count:,} of the {rows:,} rows lie outside the range of the training data, so their "
+            f"predictions are extrapolated. The first, counted from 0: "
+            f"{listing(first[:NAMED_ROWS])}."
+        )
 
 
 def _forcings(
@@ -160,5 +238,5 @@ def require_row_shapes(piece: Arrays, first: Arrays) -> None:
         )
 
 
-def output_name(index: int) -> str:
-    return f"prediction_{index + 1}" if index else "prediction"
+def output_name(index: int, kind: str = "prediction") -> str:
+    return f"{kind}_{index + 1}" if index else kind

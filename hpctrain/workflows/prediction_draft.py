@@ -3,7 +3,9 @@
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -12,24 +14,54 @@ from hpctrain import atomic
 from hpctrain.data.sizing import share
 from hpctrain.errors import InputError, RunError
 from hpctrain.workflows.output_file import naming
-from hpctrain.workflows.predicting import Arrays, Piece, output_name, require_row_shapes
+from hpctrain.workflows.predicting import (
+    NAMED_ROWS,
+    Arrays,
+    Piece,
+    output_name,
+    require_row_shapes,
+    warn_of_outside,
+)
 
 IDS = "ids"
 
 
+class Plan(NamedTuple):
+    """What is known of the predictions before the first.
+
+    Attributes:
+        ranks: Those that take a stretch of the rows.
+        targets: Their names go to the outputs, if there is one for each.
+        applications: Of a rollout.
+    """
+
+    rows: int
+    ranks: int
+    targets: Sequence[str]
+    applications: int
+    is_ensemble: bool
+
+
+class Output(NamedTuple):
+    """`aliases` are further names of the dataset, and `target` the one that it stands for."""
+
+    name: str
+    aliases: list[str]
+    target: int | None
+
+
 class Draft:
-    """An HDF5 file. Each output also gets the name of its target, if there is one for each."""
+    """An HDF5 file."""
 
     _keeps_order = False  # of its datasets, as netCDF asks
 
-    def __init__(
-        self, out: Path, rows: int, ranks: int, targets: Sequence[str], applications: int
-    ) -> None:
-        self._out, self._rows, self._path = out, rows, atomic.partial_name(out)
-        self._targets, self._applications = targets, applications
-        self._places = [share(rows, rank, ranks).start for rank in range(ranks)]
-        self._ids_written = 0
+    def __init__(self, out: Path, plan: Plan) -> None:
+        self._out, self._plan, self._path = out, plan, atomic.partial_name(out)
+        self._places = [share(plan.rows, rank, plan.ranks).start for rank in range(plan.ranks)]
+        self._ids_written = self._rows_outside = 0
+        self._first_outside: list[int] = []
         self._first: Arrays = ()
+        self._outputs: list[Output] = []
 
     def create(self, stack: ExitStack) -> None:
         with naming(self._out, InputError):
@@ -42,13 +74,23 @@ class Draft:
         """Whether any rank had more."""
         for rank, pieces in enumerate(of_ranks):
             for piece in pieces:
-                self._first = self._first or self._prepared(piece.arrays)
+                self._first = self._first or self._prepared(piece)
                 require_row_shapes(piece.arrays, self._first)
-            if pieces and self._applications == 1:
+                if piece.outside and not piece.application:
+                    self._rows_outside += len(piece.outside)
+                    self._first_outside = sorted([*self._first_outside, *piece.outside])[
+                        :NAMED_ROWS
+                    ]
+            if pieces and self._plan.applications == 1:
                 joined = zip(*(piece.arrays for piece in pieces), strict=True)
-                pieces = [Piece(tuple(map(np.concatenate, joined)))]
+                pieces = [Piece(tuple(map(np.concatenate, joined)), 0, sum(p.rows for p in pieces))]
             for piece in pieces:
-                self._put(rank, piece)
+                rows = slice(self._places[rank], self._places[rank] + piece.rows)
+                with naming(self._out, RunError):
+                    for output, values in zip(self._outputs, piece.arrays, strict=True):
+                        self._put(output.name, rows, values, piece.application)
+                if piece.application + 1 == self._plan.applications:
+                    self._places[rank] = rows.stop
         return any(of_ranks)
 
     def write_ids(self, pieces: list[Piece]) -> bool:
@@ -58,19 +100,21 @@ class Draft:
             with naming(self._out, RunError):
                 if not self._ids_written:
                     dtype = h5py.string_dtype() if values.dtype.hasobject else values.dtype
-                    self._add(IDS, (self._rows, *values.shape[1:]), dtype, None)
+                    self._add(IDS, (self._plan.rows, *values.shape[1:]), dtype, None)
                 self._file[IDS][self._ids_written : self._ids_written + len(values)] = values
             self._ids_written += len(values)
         return bool(pieces)
 
     def publish(self) -> None:
         with naming(self._out, RunError):
-            for index, target in enumerate(self._targets if self._has_targets else ()):
-                with suppress(ValueError, OSError):  # the name is taken
-                    self._file[self._name_for(target)] = self._file[output_name(index)]
+            for output in self._outputs:
+                for alias in output.aliases:
+                    with suppress(ValueError, OSError):  # the name is taken
+                        self._file[alias] = self._file[output.name]
             self._file.flush()
             self._file.close()
             atomic.publish(self._path, self._out)
+        warn_of_outside(self._rows_outside, self._first_outside, self._plan.rows)
 
     def _name_for(self, target: str) -> str:
         return target
@@ -78,33 +122,35 @@ class Draft:
     def _add(self, name: str, shape: tuple[int, ...], dtype: np.dtype, target: int | None) -> None:
         self._file.create_dataset(name, shape, dtype)
 
-    def _prepared(self, first: Arrays) -> Arrays:
+    def _prepared(self, first: Piece) -> Arrays:
         """Makes the datasets for outputs like these. Gives their shapes, without their memory."""
-        self._has_targets = len(first) == len(self._targets)
-        for index, values in enumerate(first):
-            shape = [self._rows, *values.shape[1:]]
-            if self._applications > 1:
-                shape[1] *= self._applications
-            with naming(self._out, RunError):
-                self._add(
-                    output_name(index),
-                    tuple(shape),
-                    values.dtype,
-                    index if self._has_targets else None,
-                )
-        return tuple(values[:0].copy() for values in first)
+        plan = self._plan
+        kinds = {"prediction": ""} | ({"deviation": "_deviation"} if plan.is_ensemble else {})
+        count = len(first.arrays) // len(kinds)
+        targets = list(map(self._name_for, plan.targets)) if len(plan.targets) == count else []
+        for (kind, ending), index in product(kinds.items(), range(count)):
+            names = dict.fromkeys([*first.names[index : index + 1], *targets[index : index + 1]])
+            aliases = [name + ending for name in names]
+            self._outputs.append(
+                Output(output_name(index, kind), aliases, index if targets else None)
+            )
+        with naming(self._out, RunError):
+            for output, values in zip(self._outputs, first.arrays, strict=True):
+                self._add_output(output, values)
+        return tuple(values[:0].copy() for values in first.arrays)
 
-    def _put(self, rank: int, piece: Piece) -> None:
-        start, rows = self._places[rank], len(piece.arrays[0])
-        for index, values in enumerate(piece.arrays):
-            place = [slice(start, start + rows)]
-            if self._applications > 1:
-                steps = values.shape[1]
-                place.append(slice(piece.application * steps, (piece.application + 1) * steps))
-            with naming(self._out, RunError):
-                self._file[output_name(index)][tuple(place)] = values
-        if piece.application + 1 == self._applications:
-            self._places[rank] += rows
+    def _add_output(self, output: Output, like: np.ndarray) -> None:
+        shape = [self._plan.rows, *like.shape[1:]]
+        if self._plan.applications > 1:
+            shape[1] *= self._plan.applications
+        self._add(output.name, tuple(shape), like.dtype, output.target)
+
+    def _put(self, name: str, rows: slice, values: np.ndarray, application: int) -> None:
+        place = [rows]
+        if self._plan.applications > 1:
+            steps = values.shape[1]
+            place.append(slice(application * steps, (application + 1) * steps))
+        self._file[name][tuple(place)] = values
 
     def _discard(self) -> None:
         self._path.unlink(missing_ok=True)

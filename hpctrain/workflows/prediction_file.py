@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -12,22 +12,24 @@ import numpy as np
 from hpctrain.builders.fields import inputs_of, open_shards, trained_shapes
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset
+from hpctrain.data.feeding import ragged_fields
 from hpctrain.data.sources.formats import has_field
 from hpctrain.data.sources.paths import find_files
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
-from hpctrain.loaders.loader import ShardLoader
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel
-from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.units import parse_duration, parse_size
+from hpctrain.workflows.loading import Predictor
 from hpctrain.workflows.predicting import (
     Piece,
     loader_of,
     predictions,
 )
-from hpctrain.workflows.prediction_draft import IDS, Draft
+from hpctrain.workflows.prediction_draft import IDS, Draft, Plan
+from hpctrain.workflows.ragged_draft import RaggedDraft
 
 _BYTES_PER_ROUND = 16 << 20  # of all ranks together
 _BYTES_PER_ARRAY = 200  # what Python adds
@@ -35,9 +37,8 @@ _IDS_AT_ONCE = 256
 
 
 def predict_to_file(
-    spec: RunSpec,
+    predictors: Sequence[Predictor],
     runtime: Runtime,
-    scaled: ScaledModel,
     paths: list[str],
     out: Path,
     ids: str | None,
@@ -46,6 +47,7 @@ def predict_to_file(
 
     `ids` is a field, "none", or None for the field of that name if it fits. Collective.
     """
+    spec, scaled = predictors[0]
     group, settings = runtime.group, spec.settings
     data, ids = _open(paths, settings, scaled, group, ids)
     if not len(data):
@@ -57,9 +59,10 @@ def predict_to_file(
     round_bytes = min(_BYTES_PER_ROUND, parse_size(settings.memory_budget) // 16)
     # Ranks that have finished wait for each round, and must not take the others for stalled.
     seconds = min(10, parse_duration(settings.stall_timeout) / 4 or 10)
-    pieces = predictions(spec, runtime, scaled, loader)
+    pieces = predictions(predictors, runtime, loader)
     assert isinstance(loader, ShardLoader)
-    draft = _draft(out, runtime.working, loader.data, settings, scaled)
+    plan = Plan(len(data), runtime.working, settings.targets, settings.rollout, len(predictors) > 1)
+    draft = _draft(out, plan, loader.data, settings, scaled)
     del loader  # Its rows then go with the last prediction, before the ids are read.
     rounds = _in_rounds(pieces, round_bytes // group.size, seconds)
     group.phase = "predicting"
@@ -78,20 +81,17 @@ def predict_to_file(
 
 
 def _draft(
-    out: Path, ranks: int, data: ShardedDataset, settings: Settings, scaled: ScaledModel
+    out: Path, plan: Plan, data: ShardedDataset, settings: Settings, scaled: ScaledModel
 ) -> Draft:
     if out.suffix.lower() == ".nc":
         from hpctrain.workflows.netcdf_draft import NetCDFDraft
 
-        return NetCDFDraft(out, ranks, data, settings, scaled)
-    # An objective may compare the outputs with anything.
-    return Draft(
-        out,
-        len(data),
-        ranks,
-        () if settings.objective and not scaled.has_grid else settings.targets,
-        settings.rollout,
-    )
+        if settings.concatenate:
+            raise InputError("Rows of different lengths are written as HDF5. End --out in .h5.")
+        return NetCDFDraft(out, plan, data, settings, scaled)
+    if settings.objective and not scaled.has_grid:  # It may compare the outputs with anything.
+        plan = plan._replace(targets=())
+    return RaggedDraft(out, plan, data) if ragged_fields(data) else Draft(out, plan)
 
 
 def _open(

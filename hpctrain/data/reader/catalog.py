@@ -11,6 +11,7 @@ import numpy as np
 
 from hpctrain._comm import Communicator, run_on_all, run_on_root
 from hpctrain.data.fields import Field, lengths_name
+from hpctrain.data.ragged import COUNT, Elements
 from hpctrain.data.reader.orienting import Orientation, described
 from hpctrain.data.sizing import edges_of, share
 from hpctrain.data.sources.columns import TEXT, Column
@@ -21,7 +22,6 @@ from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
 from hpctrain.errors import InputError
 
 _BYTES_PER_TEXT = 80  # A short string, and the pointer to it.
-_LENGTH = np.dtype(np.int64)
 
 
 class Output(NamedTuple):
@@ -34,6 +34,7 @@ class Output(NamedTuple):
     gives_lengths: bool = False
     meaning: Meaning = UNKNOWN
     text_bytes: int = 0  # The size of a typical string, and of the pointer to it.
+    elements: Elements | None = None  # Of a concatenated field, whose rows are held as objects.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,6 +44,8 @@ class Output(NamedTuple):
     @property
     def row_bytes(self) -> int:
         """With all text taken as short."""
+        if self.elements:
+            return self.elements.row_bytes
         each = _BYTES_PER_TEXT if self.dtype == TEXT else self.dtype.itemsize
         return math.prod(self.shape) * each
 
@@ -131,18 +134,20 @@ class Catalog:
                 kinds.setdefault((column.row_shape, column.dtype), (file.path, column))
             examples = list(kinds.values())
             if examples[0][1].gives_lengths:
-                yield name, Output(field, place, (), _LENGTH, gives_lengths=True)
+                yield name, Output(field, place, (), COUNT, gives_lengths=True)
                 continue
             shape, is_padded = _common_shape(field, examples)
             dtype = _common_type(examples)
             text_bytes = _typical_text(groups, place) if dtype == TEXT and not field.constant else 0
             meaning = described(meanings[place], groups[0][1].columns[place])
+            if field.concatenate:
+                elements = Elements(shape[1:], dtype, _mean_length(groups, place))
+                yield name, Output(field, place, (), TEXT, meaning=meaning, elements=elements)
+                continue
             yield name, Output(field, place, shape, dtype, meaning=meaning, text_bytes=text_bytes)
             if is_padded and lengths_name(name) not in fields:
                 measure = replace(field, path=lengths_name(field.path))
-                lengths[lengths_name(name)] = Output(
-                    measure, place, (), _LENGTH, gives_lengths=True
-                )
+                lengths[lengths_name(name)] = Output(measure, place, (), COUNT, gives_lengths=True)
         yield from lengths.items()
 
 
@@ -222,6 +227,12 @@ def _typical_text(groups: list[tuple[ScannedFile, RowGroup]], place: int) -> int
     return 8 + sum(map(operator.mul, rows, sizes)) // max(1, sum(rows))
 
 
+def _mean_length(groups: list[tuple[ScannedFile, RowGroup]], place: int) -> float:
+    rows = [group.rows * group.trajectories for _, group in groups]
+    lengths = [group.columns[place].mean_length for _, group in groups]
+    return sum(map(operator.mul, rows, lengths)) / max(1, sum(rows))
+
+
 def _common_type(examples: list[tuple[str, Column]]) -> np.dtype:
     by_kind = {column.dtype == TEXT: (path, column) for path, column in examples}
     if len(by_kind) > 1:
@@ -236,20 +247,25 @@ def _common_type(examples: list[tuple[str, Column]]) -> np.dtype:
 def _common_shape(field: Field, examples: list[tuple[str, Column]]) -> tuple[tuple[int, ...], bool]:
     """The shape of one row, and whether rows are padded to it."""
     first_file, first = examples[0]
-    may_pad = bool(field.pad) or first.is_ragged or "*" in field.path
+    may_pad = field.pad or field.concatenate or first.is_ragged or "*" in field.path
     for file, column in examples:
         a, b = first.row_shape, column.row_shape
         only_lengths_differ = len(a) == len(b) and a[1:] == b[1:]
         if a != b and not (may_pad and only_lengths_differ):
-            remedy = "If rows differ in length, pad the field." if only_lengths_differ else ""
+            remedy = (
+                "If rows differ in length, pad the field or concatenate it."
+                if only_lengths_differ
+                else ""
+            )
             raise InputError(
                 f"Rows of {first.storage.path!r} in {first_file} have the shape {a}, but rows of "
                 f"{column.storage.path!r} in {file} have {b}. {remedy or 'Leave one of them out.'}"
             )
     shapes = {column.row_shape for _, column in examples}
     shape = max(shapes)
-    if field.pad and not shape:
-        raise InputError(f"The field {field.path!r} has one value per row, so it cannot be padded.")
+    if (field.pad or field.concatenate) and not shape:
+        how = "padded" if field.pad else "concatenated"
+        raise InputError(f"The field {field.path!r} has one value per row, so it cannot be {how}.")
     if not isinstance(field.pad, bool):
         if shape[0] > field.pad:
             raise InputError(

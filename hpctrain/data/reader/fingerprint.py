@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctrain.data.batch import Batch
+from hpctrain.data.ragged import concatenated
 from hpctrain.data.reader.rows import Rows
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.paths import natural_key
@@ -19,10 +20,12 @@ def fingerprint(table: Rows[Any], read: Callable[[int, int], Batch]) -> dict[str
     """`read` gives the table's rows between two positions."""
     catalog, selection = table.catalog, table.selection
     paths = [natural_key(file.path) for file in catalog.files]
-    runs = (read(start, stop) for start, stop in _sampled_runs(table))
+    ragged = table.concatenated
+    runs = (concatenated(read(start, stop), ragged) for start, stop in _sampled_runs(table))
     fields = (
-        f"{name} {'text' if output.dtype == TEXT else output.dtype.name} {output.shape}"
+        f"{name} {'text' if kind.dtype == TEXT else kind.dtype.name} {kind.shape}"
         for name, output in table.outputs.items()
+        for kind in [output.elements or output]
     )
     return {
         "rows": len(table),

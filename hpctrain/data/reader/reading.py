@@ -14,6 +14,7 @@ import numpy as np
 
 from hpctrain.data.batch import Batch, aligned
 from hpctrain.data.order import cut
+from hpctrain.data.ragged import held_apart
 from hpctrain.data.reader.catalog import Catalog, Output, Place
 from hpctrain.data.reader.rows import Rows
 from hpctrain.data.reader.selection import Selection
@@ -270,11 +271,15 @@ class _FieldReader:
     def _read_piece(
         self, rows: range, kept: np.ndarray | None, out: np.ndarray | Scattered
     ) -> None:
-        if kept is None and isinstance(out, np.ndarray):
-            self._column.read(self._file, self._trajectory, rows, out)
+        source = self._file, self._trajectory, rows
+        if elements := self._output.elements:
+            whole = held_apart(self._column.rows_apart(*source, elements.dtype))
+        elif kept is None and isinstance(out, np.ndarray):
+            self._column.read(*source, out)
             return
-        whole = np.empty((len(rows), *self._output.shape), self._output.dtype)
-        self._column.read(self._file, self._trajectory, rows, whole)
+        else:
+            whole = np.empty((len(rows), *self._output.shape), self._output.dtype)
+            self._column.read(*source, whole)
         out[...] = whole if kept is None else whole.take(kept, axis=0)
 
 

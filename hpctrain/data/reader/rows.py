@@ -8,6 +8,7 @@ import numpy as np
 
 from hpctrain.data.batch import Batch, aligned
 from hpctrain.data.order import ORDER_VERSION
+from hpctrain.data.ragged import Elements
 from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.reader.catalog import Catalog, Output
 from hpctrain.data.reader.selection import Selection
@@ -36,6 +37,10 @@ class Rows(ABC, Generic[C]):
 
     def __len__(self) -> int:
         return len(self.selection)
+
+    @property
+    def concatenated(self) -> dict[str, Elements]:
+        return {name: output.elements for name, output in self.outputs.items() if output.elements}
 
     def changed(self, **changes: Any) -> Self:
         """With other values for some arguments of the constructor."""

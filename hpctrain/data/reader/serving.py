@@ -85,16 +85,16 @@ def slots_of(width: int, rank: int, size: int, worker: int = 0, workers: int = 1
 def serve(
     supply: Supply,
     epoch: Epoch,
-    place: tuple[int, ...],
+    slots_for: Callable[[int], range],
     start: int = 0,
     drop_last: bool = False,
     allow_duplicates: bool = False,
 ) -> Iterator[Batch]:
-    """One batch per step for whoever is at `place`: a rank and size, then a worker and workers."""
+    """One batch per step. `slots_for` gives the slots that are wanted of a batch of some width."""
     steps = range(start, count_steps(epoch.rows, epoch.batch_size, drop_last))
     # A batch larger than the data is as wide as the data, so that the ranks still share it.
     narrowed = replace(epoch, batch_size=min(epoch.batch_size, epoch.rows))
-    slots = slots_of(epoch.batch_size if allow_duplicates else narrowed.batch_size, *place)
+    slots = slots_for(epoch.batch_size if allow_duplicates else narrowed.batch_size)
     if not steps:
         return iter(())
     batches = supply(narrowed, slots[: max(0, epoch.rows - slots.start)], steps)

@@ -21,7 +21,7 @@ _Arrays = dict[str | None, np.ndarray]
 
 
 def read_together(table: Table, comm: Communicator) -> Batch:
-    """Every row on every rank, read-only. Each holds its own copy of text. Collective."""
+    """Every row on every rank, read-only. Each has its own text and ragged rows. Collective."""
     kinds: _Kinds = {name: (o.shape, o.dtype) for name, o in table.outputs.items()}
     kinds[None] = (), np.dtype(np.int64)
     texts = [name for name, (_, dtype) in kinds.items() if dtype.hasobject]

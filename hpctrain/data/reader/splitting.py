@@ -1,7 +1,9 @@
-"""Which windows are held out for validation. The steps are split, so none is on both sides."""
+"""What is held out for validation. Of windows the steps are split, so none is on both sides."""
 
 import numpy as np
 
+from hpctrain.data.reader.groups import Groups, HoldOut
+from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import (
     Selection,
     hold_out_by_length,
@@ -9,10 +11,59 @@ from hpctrain.data.reader.selection import (
     require_share,
 )
 from hpctrain.data.reader.window_table import WindowTable
+from hpctrain.data.sizing import share
 from hpctrain.errors import InputError
 
 
-def held_out_steps(table: WindowTable, fraction: float, seed: int) -> Selection:
+def split_positions(
+    table: Table | WindowTable, longer: Table | WindowTable, rule: HoldOut
+) -> tuple[Selection, Selection]:
+    """Those for training, and those for validation in `longer`: the same steps in any windows."""
+    if isinstance(table, WindowTable) and any(f.steps for f in table.catalog.fields.values()):
+        assert isinstance(longer, WindowTable)
+        steps = _held_out_steps(table, rule)
+        others = _positions_inside(table, steps.complement(len(table.catalog.stored)), "training")
+        return others, _positions_inside(longer, steps, "validation")
+    held_out = rule.positions(len(table))
+    return held_out.complement(len(table)), held_out
+
+
+def surprise(table: Table | WindowTable, kept: int, rule: HoldOut) -> str | None:
+    """A warning, if the rows that are `kept` for training are far from those that were meant."""
+    found = 1 - kept / len(table)
+    if not (rule.fraction and _is_far_off(found, rule.fraction)):
+        return None
+    words = f"valid_fraction is {rule.fraction:g}, but {found:.0%} of the"
+    if rule.groups:
+        return f"{words} rows are held out, since each {rule.groups.noun} is kept whole."
+    if isinstance(table, WindowTable) and table.catalog.span > 1 and not table.catalog.series:
+        return (
+            f"{words} windows are held out, since trajectories are kept whole. If they are pieces "
+            "of one, set series."
+        )
+    return None
+
+
+def steps_under(table: WindowTable, positions: Selection) -> Selection:
+    """From the first step of those windows to their last, within each trajectory."""
+    windows, rows = table.catalog, table.selection.within(positions)
+    cuts = np.union1d(rows.positions_of(windows.trajectory_edges), rows.positions_of(rows.starts))
+    firsts, lasts = (windows.starts(rows.rows_at(ends)) for ends in (cuts[:-1], cuts[1:] - 1))
+    return Selection.covering(firsts, lasts + windows.span)
+
+
+def _held_out_steps(table: WindowTable, rule: HoldOut) -> Selection:
+    if not (rule.folds or rule.groups):
+        return _share_of_steps(table, rule.fraction, rule.seed)
+    if rule.folds and table.catalog.series and not rule.groups:
+        block = share(len(table), rule.fold, rule.folds)
+        return steps_under(table, Selection(np.array([block.start]), np.array([block.stop])))
+    edges = table.selection.positions_of(table.catalog.trajectory_edges)
+    rule = rule._replace(groups=rule.groups or Groups.between(edges, "trajectory"))
+    return steps_under(table, rule.positions(len(table)))
+
+
+def _share_of_steps(table: WindowTable, fraction: float, seed: int) -> Selection:
     """The end of a series, or else whole trajectories."""
     windows, selection = table.catalog, table.selection
     if windows.series:
@@ -22,24 +73,25 @@ def held_out_steps(table: WindowTable, fraction: float, seed: int) -> Selection:
         return Selection(np.array([end - max(1, round((end - first) * fraction))]), np.array([end]))
     edges = np.unique(selection.positions_of(windows.trajectory_edges))
     chosen = hold_out_trajectories(edges, fraction, seed)
-    if is_far_off(len(chosen) / len(table), fraction) and table.blocks.version > 1:
+    if _is_far_off(len(chosen) / len(table), fraction) and table.blocks.version > 1:
         by_length = hold_out_by_length(edges, fraction, seed)
         chosen = min(chosen, by_length, key=lambda rows: abs(len(rows) / len(table) - fraction))
     stretches = windows.trajectory_edges.searchsorted(selection.rows_at(chosen.starts), "right") - 1
     return Selection(windows.stretch_edges[stretches], windows.stretch_edges[stretches + 1])
 
 
-def positions_inside(table: WindowTable, steps: Selection, part: str) -> Selection:
+def _positions_inside(table: WindowTable, steps: Selection, part: str) -> Selection:
     """Those of the table's windows that lie wholly in these steps."""
     rows, selection = table.catalog.inside(steps), table.selection
     found = Selection(selection.positions_of(rows.starts), selection.positions_of(rows.stops))
     if not len(found):
         raise InputError(
-            f"valid_fraction leaves {len(steps):,} steps for {part}, and no window of "
-            f"{table.catalog.span} fits in them. Change it, or shorten the window or the rollout."
+            f"The split leaves {len(steps):,} steps for {part}, and no window of "
+            f"{table.catalog.span} fits in them. Change valid_fraction or folds, or "
+            "shorten the window or the rollout."
         )
     return found
 
 
-def is_far_off(share: float, fraction: float) -> bool:
-    return not fraction / 3 <= share <= 2 * fraction
+def _is_far_off(found: float, fraction: float) -> bool:
+    return not fraction / 3 <= found <= 2 * fraction

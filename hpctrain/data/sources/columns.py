@@ -71,6 +71,13 @@ class Column(NamedTuple):
         return self.is_vlen or self.end_to_end is not None
 
     @property
+    def mean_length(self) -> float:
+        """Of its rows. Only the longest is known of variable-length arrays."""
+        if self.end_to_end:
+            return int(self.end_to_end.marks[-1]) / max(self.rows, 1)
+        return self.row_shape[0]
+
+    @property
     def rows_per_chunk(self) -> int:
         """How many rows must be decoded to read one."""
         chunks, filters = self.storage.chunks, self.storage.filters
@@ -96,6 +103,16 @@ class Column(NamedTuple):
             self.read_as_stored(file, rows, out)
         else:
             out[...] = self.values(file, trajectory, rows)
+
+    def rows_apart(
+        self, file: Source, trajectory: int, rows: range, dtype: np.dtype
+    ) -> list[np.ndarray]:
+        """One array for each row, at its own length."""
+        if self.is_ragged:
+            lengths, values = self._ragged(file, trajectory, rows)
+            return np.split(values.astype(dtype, copy=False), lengths.cumsum()[:-1])
+        values = self.values(file, trajectory, rows).astype(dtype, copy=False)
+        return list(values) * (len(rows) if self.row_axis is None else 1)
 
     def read_as_stored(self, file: Source, rows: range, out: np.ndarray) -> None:
         """Fill `out`, for which `is_stored_as` holds, with no array in between."""

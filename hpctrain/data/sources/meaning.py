@@ -16,13 +16,16 @@ _SPELLINGS = {
     "Pa": "pascal pascals",
     "hPa": "hectopascal mbar millibar millibars",
     "degC": "celsius degc deg_c degree_c degrees_c degree_celsius degrees_celsius",
+    "angstrom": "angstrom angstroms ang å",
+    "bohr": "bohr bohrs",
+    "hartree": "hartree hartrees",
     "%": "percent",
     "1": "- dimensionless none unitless",
 }
 _SYMBOLS = {word: symbol for symbol, words in _SPELLINGS.items() for word in words.split()}
 # Units that consist of these are understood, so that a difference is no matter of spelling.
 # `ms` is not, since `ms-1` mostly stands for metres per second.
-_STANDARD = re.compile(r"(?!ms)[GMkhcmn]?(m|s|g|K|Pa|eV)|deg[CF]|%")
+_STANDARD = re.compile(r"(?!ms)[GMkhcmn]?(m|s|g|K|Pa|eV)|deg[CF]|%|angstrom|bohr|hartree")
 _SEVERAL_DIVISORS = re.compile(r"/\s*[^\s;]+[\s.*]+[^\W\d]")  # as in kg/m2 s
 
 

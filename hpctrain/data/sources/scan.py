@@ -130,11 +130,12 @@ class _Scanner:
     def _columns(self, file: Source, field: Field) -> dict[Stars, Column]:
         arrays = self._locator.locate(file, field)
         columns = {stars: self._column(file, field, located) for stars, located in arrays.items()}
-        if field.lengths is None:
+        said = next((one.found.lengths for one in arrays.values()), None)
+        if (counted_by := field.lengths or said) is None:
             return columns
-        lengths = self._columns(file, Field(field.lengths, decode=False))
+        lengths = self._columns(file, Field(counted_by, decode=False))
         if lengths.keys() != columns.keys():
-            raise InputError(f"{field.path!r} and {field.lengths!r} match different groups.")
+            raise InputError(f"{field.path!r} and {counted_by!r} match different groups.")
         return {stars: _end_to_end(file, columns[stars], lengths[stars]) for stars in columns}
 
     def _column(self, file: Source, field: Field, located: Located) -> Column:
@@ -197,7 +198,7 @@ def _new_column(field: Field, found: Found) -> Column:
             raise InputError("belongs to a table, so it takes no row_axis or trajectory_axis.")
         row_shape = row_shape[:-1]
 
-    if gives_lengths and not (row_shape or is_vlen) and field.lengths is None:
+    if gives_lengths and not (row_shape or is_vlen or field.lengths or found.lengths):
         raise InputError(f"has one value per row, so it has no {LENGTHS}.")
     return Column(
         storage,

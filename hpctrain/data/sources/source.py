@@ -32,6 +32,7 @@ class Found(NamedTuple):
     meaning: Meaning = UNKNOWN
     pick: int | None = None  # The field is only this place along the last axis.
     has_missing_marks: bool = False  # These are the targets of `pack`, and it stored weights too.
+    lengths: str | None = None  # Its rows lie end to end, and this array holds their lengths.
 
 
 class Dimension(NamedTuple):

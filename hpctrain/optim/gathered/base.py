@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpctrain._comm import Communicator, run_on_all, run_on_root
+from hpctrain._comm import Communicator, Team, run_on_all, run_on_root
 from hpctrain._options import POSITIVE, Keys, Value, rule_like
 from hpctrain.errors import InputError, require_at_least
 from hpctrain.optim.gathered import rows
@@ -32,6 +32,7 @@ class GatheredOptimizer(ABC):
     """Whether `step` takes predictions' Jacobian rows and errors instead of loss gradients."""
     lr: float | None = None
     _checked_keys: ClassVar[Keys] = Keys({})
+    _team: Team | None = None  # If set, all its ranks call `update`, and each does a share.
 
     def __init__(
         self,
@@ -145,7 +146,7 @@ class GatheredOptimizer(ABC):
             )
         if "lr" in saved:
             self.lr = saved["lr"]
-        if self._is_root:
+        if self._team or self._is_root:
             if saved["size"]:
                 self._require_size(saved["size"])
                 self._size = saved["size"]
@@ -178,8 +179,15 @@ class GatheredOptimizer(ABC):
         comm = self.comm
         if comm is None or comm.size == 1:
             return combine([contribute()])
-        gathered = comm.gather(run_on_all(comm, contribute, _naming_the_rank), self.root) or []
+        mine = run_on_all(comm, contribute, _naming_the_rank)
+        if self._team:
+            everyone = comm.allgather(mine)
+            return comm.bcast(run_on_all(comm, lambda: combine(everyone), _as_it_is), self.root)
+        gathered = comm.gather(mine, self.root) or []
         return run_on_root(comm, lambda: combine(gathered), self.root, _as_it_is)
+
+    def _gather_state(self) -> None:  # noqa: B027
+        """Bring a team's state to the root, for `state_dict`. Collective."""
 
     def _plan(self, layers: list[int], updates_per_epoch: int | None) -> None:  # noqa: B027
         """The root's part of `prepare`."""

@@ -26,7 +26,7 @@ class CoupledFilters(GatheredOptimizer):
 
     def __init__(self, filters: Sequence[Kalman], sizes: Sequence[int]) -> None:
         super().__init__(filters[0].comm, root=filters[0].root)
-        self._filters = filters
+        self._filters, self._team = filters, filters[0]._team
         self._columns = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def initialize_defaults(self) -> None:
@@ -54,6 +54,10 @@ class CoupledFilters(GatheredOptimizer):
         super().load_state_dict(saved)
         for kalman, state in zip(self._filters, saved["filters"], strict=True):
             kalman.load_state_dict(state)
+
+    def _gather_state(self) -> None:
+        for kalman in self._filters:
+            kalman._gather_state()
 
     def _whiten(self, blocks: Sequence[torch.Tensor]) -> None:
         """Mix each filter's rows so that its noise and the others' H P H' look like its noise."""

@@ -10,6 +10,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
+from hpctrain._comm import Team
 from hpctrain.errors import InputError
 
 _STRIP_ROWS = 128
@@ -41,21 +42,37 @@ class Covariance:
     """A symmetric block-diagonal matrix P in float64.
 
     Only strips of rows up to the diagonal are stored. That halves the memory and the work of an
-    update, and the two triangles cannot drift apart.
+    update, and the two triangles cannot drift apart. The ranks of a `team` each hold some strips,
+    and call every method together.
     """
 
-    def __init__(self, blocks: Sequence[int], variance: float) -> None:
-        self.blocks, self.size = list(blocks), sum(blocks)
-        self._strips: list[_Strip] = []
-        for first, size in zip(accumulate(blocks, initial=0), blocks, strict=False):
-            for start in range(first, first + size, _STRIP_ROWS):
-                self._strips.append(_Strip(first, start, min(start + _STRIP_ROWS, first + size)))
+    def __init__(self, blocks: Sequence[int], variance: float, team: Team | None = None) -> None:
+        self.blocks, self.size, self._team = list(blocks), sum(blocks), team
+        spans = [
+            (first, start, min(start + _STRIP_ROWS, first + size))
+            for first, size in zip(accumulate(blocks, initial=0), blocks, strict=False)
+            for start in range(first, first + size, _STRIP_ROWS)
+        ]
+        self._count = len(spans)
+        sizes = [(stop - start) * (stop - first) for first, start, stop in spans]
+        self._mine = _dealt(sizes, team.size)[team.rank] if team else list(range(len(spans)))
+        self._strips = [_Strip(*spans[number]) for number in self._mine]
         for strip in self._strips:
             strip.diagonal.fill_(variance)
 
-    def stored(self) -> list[np.ndarray]:
-        """Views of all the stored values."""
-        return [strip.values.numpy() for strip in self._strips]
+    def copied(self) -> list[np.ndarray]:
+        """All the stored values, which of a team only rank 0 gets."""
+        mine = {n: strip.values.numpy() for n, strip in zip(self._mine, self._strips, strict=True)}
+        if not self._team:
+            return [values.copy() for values in mine.values()]
+        whole = {n: values for some in self._team.gather(mine) or () for n, values in some.items()}
+        return [whole[number] for number in sorted(whole)]
+
+    def load(self, copied: Sequence[np.ndarray]) -> None:
+        if len(copied) != self._count:
+            raise InputError("The saved covariance of the Kalman filter is not whole.")
+        for number, strip in zip(self._mine, self._strips, strict=True):
+            strip.values.numpy()[...] = copied[number]
 
     def dense(self) -> np.ndarray:
         """A copy of P as one n-by-n array."""
@@ -83,7 +100,7 @@ class Covariance:
         all_rows = torch.from_numpy(jacobian) * roots[:, None]
         all_errors = torch.from_numpy(errors) * roots
         # Subtraction leaves rounding errors of about this size, which must not make P negative.
-        margin = self._variances() * (math.sqrt(self.size) * math.ulp(1.0))
+        margin = self._own_variances() * (math.sqrt(self.size) * math.ulp(1.0))
         change = all_rows.new_zeros(self.size)
         # Rows taken in turn give the full filter the same result, without an m-by-m matrix.
         for start in range(0, len(errors), _ROWS_AT_ONCE):
@@ -118,12 +135,12 @@ class Covariance:
 
     def _times(self, rows: torch.Tensor) -> torch.Tensor:
         """rows @ P."""
-        product = torch.zeros_like(rows)
+        product = rows.new_zeros(rows.shape)
         for strip in self._strips:
             product[:, strip.columns].addmm_(rows[:, strip.rows], strip.values)
             if strip.left.numel():
                 product[:, strip.rows].addmm_(rows[:, strip.left_columns], strip.left.T)
-        return product
+        return self._summed(product)
 
     def _subtract_square(self, gain: torch.Tensor, growth: float) -> None:
         """P = growth * (P - gain' gain)."""
@@ -134,7 +151,29 @@ class Covariance:
             torch.mul(strip.square + strip.square.T, 0.5, out=strip.square)
 
     def _variances(self) -> torch.Tensor:
-        return torch.cat([strip.diagonal for strip in self._strips])
+        return self._summed(self._own_variances())
+
+    def _own_variances(self) -> torch.Tensor:
+        variances = torch.zeros(self.size, dtype=torch.float64, device="cpu")
+        for strip in self._strips:
+            variances[strip.rows] = strip.diagonal
+        return variances
+
+    def _summed(self, values: torch.Tensor) -> torch.Tensor:
+        if self._team:
+            self._team.add_up(values.numpy())
+        return values
+
+
+def _dealt(sizes: Sequence[int], ranks: int) -> list[list[int]]:
+    """Each rank's strips. The largest that is left goes to the rank that has the least."""
+    hands: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for number in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        rank = loads.index(min(loads))
+        hands[rank].append(number)
+        loads[rank] += sizes[number]
+    return hands
 
 
 class _Strip:

@@ -71,6 +71,7 @@ class Kalman(GatheredOptimizer):
         self._blocks: list[int] = []
         self._updates_per_epoch = _ASSUMED_UPDATES_PER_EPOCH
         self._covariance: Covariance | None = None
+        self._of_the_team: list[np.ndarray] = []  # all strips, until the next update
 
     def set_hyperparameter(self, key: str, value: Value) -> None:
         super().set_hyperparameter(key, value)
@@ -100,6 +101,7 @@ class Kalman(GatheredOptimizer):
         self, parameters: np.ndarray, gradients: np.ndarray, losses: np.ndarray, weights: np.ndarray
     ) -> None:
         covariance = self._covariance or self._start(len(parameters))
+        self._of_the_team = []
         q = self.state.get("q", self.q0)
         noise, growth, scheduled = self._scheduled()
         parameters += covariance.absorb(
@@ -128,7 +130,7 @@ class Kalman(GatheredOptimizer):
         saved = super().state_dict() | {"form": self.form}
         if self._covariance is not None:
             saved["blocks"] = list(self._covariance.blocks)
-            saved["covariance"] = [strip.copy() for strip in self._covariance.stored()]
+            saved["covariance"] = self._of_the_team if self._team else self._covariance.copied()
         return saved
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -138,16 +140,20 @@ class Kalman(GatheredOptimizer):
             )
         super().load_state_dict(saved)
         self._covariance = None
-        if self._is_root and "covariance" in saved:
+        if (self._team or self._is_root) and "covariance" in saved:
             from hpctrain.optim.gathered.covariance import Covariance
 
             blocks = list(saved["blocks"])
             _require_same_blocks(
                 blocks, (self._blocks or blocks) if self.decoupled else [self._size]
             )
-            self._covariance = Covariance(blocks, self.p_initial)
-            for strip, values in zip(self._covariance.stored(), saved["covariance"], strict=True):
-                strip[...] = values
+            self._covariance = Covariance(blocks, self.p_initial, self._team)
+            self._covariance.load(saved["covariance"])
+            self._of_the_team = saved["covariance"] if self._team and self._is_root else []
+
+    def _gather_state(self) -> None:
+        if self._team and self._covariance is not None:
+            self._of_the_team = self._covariance.copied()
 
     def _plan(self, layers: list[int], updates_per_epoch: int | None) -> None:
         blocks = layers if self.decoupled else [sum(layers)]
@@ -174,7 +180,7 @@ class Kalman(GatheredOptimizer):
                     "Call prepare(sizes) before the first step."
                 )
             self._plan([size], None)
-        self._covariance = Covariance(self._blocks, self.p_initial)
+        self._covariance = Covariance(self._blocks, self.p_initial, self._team)
         return self._covariance
 
     def _scheduled(self) -> tuple[float, float, dict[str, float]]:

@@ -20,6 +20,8 @@ from hpctrain.data.sources.source import Found, Source
 from hpctrain.data.sources.storage import Storage
 from hpctrain.errors import InputError, near_choices
 
+LENGTHS_ATTRIBUTE = "hpctrain_lengths"  # names the dataset with the lengths of a field's rows
+
 # Where `pack` names the columns of its fields. It gives a weight for each target.
 _PACKED_NAMES = {"x": b"x_columns", "y": b"y_columns", "w": b"y_columns"}
 _NOT_A_TIME = -(2**63)
@@ -29,6 +31,7 @@ _WANTED = {
     *ATTRIBUTES,
     *COORDINATE_ATTRIBUTES,
     *_UNITS,
+    LENGTHS_ATTRIBUTE,
     "MATLAB_class",
     "MATLAB_empty",
     "PSEUDOATOM",
@@ -74,7 +77,8 @@ def _dataset(file: Source, identifier: h5d.DatasetID, path: str, member: str) ->
     if meaning.categories:
         attributes["valid_min"] = 0  # The code -1 stands for no category.
     fill = dataset.fillvalue if storage.dtype.kind in "iuf" else None
-    return Found(storage, member, attributes, fill, bool(names & _NETCDF_MARKS), meaning)
+    found = Found(storage, member, attributes, fill, bool(names & _NETCDF_MARKS), meaning)
+    return found._replace(lengths=text_in(attributes, LENGTHS_ATTRIBUTE) or None)
 
 
 def _frame_column(file: Source, frame: h5py.Group, path: str, name: str) -> Found:

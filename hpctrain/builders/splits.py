@@ -1,0 +1,58 @@
+"""From the settings of a split to the rows that are held out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hpctrain._comm import Communicator
+from hpctrain.builders.fields import field_for
+from hpctrain.data import ShardedDataset, splits
+from hpctrain.data.reader.groups import Groups, HoldOut
+from hpctrain.errors import InputError, blaming, near_choices
+from hpctrain.settings.schema import Settings
+
+
+def hold_out(settings: Settings, data: object, comm: Communicator) -> HoldOut:
+    """`data` is a ShardedDataset, or other data as the user gave it. Collective."""
+    groups = None
+    if name := settings.split_by:
+        with blaming(f"split_by {name}"):
+            if isinstance(data, ShardedDataset):
+                groups = _of_files(name, data, settings, comm)
+            else:
+                groups = splits.groups_by_values(_labels_in(data, name), name)
+    return HoldOut(
+        settings.valid_fraction, settings.split_seed, settings.folds, settings.fold, groups
+    )
+
+
+def _of_files(name: str, data: ShardedDataset, settings: Settings, comm: Communicator) -> Groups:
+    if name in splits.PLACES:
+        return splits.groups_by_place(data, name)
+    has_windows = any(field.steps for field in data.fields.values())
+    steps = range(1) if has_windows and name not in settings.constants else None
+    known = data.fields.get(name)
+    label = known or field_for(name, steps, settings)
+    try:
+        # Padded, a molecule's elements can be its label.
+        padded = replace(label, concatenate=False, pad=label.pad or label.concatenate)
+        return splits.groups_by_field(data, padded, comm)
+    except InputError as error:
+        is_of_rows = "unequal row counts" in str(error) or "is one value" in str(error)
+        raise InputError(f"{error}{' Or name it in constants.' * is_of_rows}") from None
+
+
+def _labels_in(data: Any, name: str) -> np.ndarray:
+    if isinstance(data, Mapping) or hasattr(data, "columns"):
+        if name not in data:
+            raise InputError(f"The data has no such field. {near_choices(name, map(str, data))}")
+        return np.asarray(data[name])
+    if (
+        not isinstance(data, tuple)
+        and hasattr(data, "__getitem__")
+        and isinstance(data[0], Mapping)
+    ):
+        return np.array([_labels_in(data[row], name) for row in range(len(data))])
+    raise InputError("It needs files, or a dict of arrays or a Dataset of dicts with that key.")

@@ -1,0 +1,20 @@
+"""Rows as the trainer cuts them up. Like `comparing`, this is an inner door of the reader."""
+
+from hpctrain.data.dataset import ShardedDataset
+from hpctrain.data.order import Epoch
+from hpctrain.data.ragged import Elements
+from hpctrain.data.reader.serving import Supply
+
+
+def supply_of(data: ShardedDataset, epoch: Epoch, readers: int, rank: int, ranks: int) -> Supply:
+    """Its batches hold the rows of concatenated fields apart, so that they can still be cut."""
+    return data._supplier(epoch, readers, ranks, warns=rank == 0)
+
+
+def ragged_fields(data: ShardedDataset) -> dict[str, Elements]:
+    return data._table.concatenated
+
+
+def is_cut_by_size(data: ShardedDataset) -> bool:
+    """Whether every rank can look at the whole of a global batch of ragged rows."""
+    return data._is_cut_by_size

@@ -1,0 +1,38 @@
+"""How a global batch is cut into parts: by its slots, or by the sizes of its rows."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain.data.sizing import edges_of, share
+
+
+class Parts(NamedTuple):
+    """Some neighbouring parts out of `total`.
+
+    Attributes:
+        batches: How many batches follow each other in the slots, each with as many of the parts.
+    """
+
+    mine: range
+    total: int
+    batches: int = 1
+
+    def slots(self, width: int) -> range:
+        return range(self._start(self.mine.start, width), self._start(self.mine.stop, width))
+
+    def edges(self, width: int) -> list[int]:
+        """The slot at which each starts, and at which the last ends."""
+        return [self._start(part, width) for part in range(self.mine.start, self.mine.stop + 1)]
+
+    def edges_by_size(self, sizes: np.ndarray) -> list[int]:
+        """The same for parts of about equal size. A row goes where its middle lies."""
+        ends = edges_of(np.maximum(sizes, 1))
+        doubled_middles = (ends[:-1] + ends[1:]) * self.total
+        borders = 2 * ends[-1] * np.arange(self.mine.start, self.mine.stop + 1)
+        return doubled_middles.searchsorted(borders, "right").tolist()
+
+    def _start(self, part: int, width: int) -> int:
+        number, within = divmod(part, each := self.total // self.batches)
+        batch = share(width, number, self.batches)
+        return batch.start + share(len(batch), within, each).start

@@ -1,0 +1,82 @@
+"""Splits by groups and into folds. Like `comparing`, this is an inner door of the reader."""
+
+import hashlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from hpctrain._comm import Communicator, run_on_all
+from hpctrain.data.dataset import ShardedDataset
+from hpctrain.data.fields import Field
+from hpctrain.data.reader.catalog import Catalog, scan_together
+from hpctrain.data.reader.groups import Groups, HoldOut
+from hpctrain.data.reader.windows import Windows
+from hpctrain.data.sizing import share
+from hpctrain.errors import InputError
+
+PLACES = ("file", "group")
+_LABEL = "the label of a split"
+_LABELS_AT_ONCE = 4096
+
+
+def split_off(
+    data: ShardedDataset, rule: HoldOut, comm: Communicator, longer: ShardedDataset | None = None
+) -> tuple[ShardedDataset, ShardedDataset]:
+    """The rest, and the held-out part, which may be in the windows of `longer`. Collective."""
+    return data._split(rule, comm, data if longer is None else longer)
+
+
+def groups_by_place(data: ShardedDataset, place: str) -> Groups:
+    """Each file, or each group: a match of a pattern, or a trajectory."""
+    catalog = data._table.catalog
+    if place == "file":
+        edges = catalog.file_edges
+    elif isinstance(catalog, Windows):
+        edges = catalog.before(catalog.stored.trajectory_edges)
+    else:
+        edges = catalog.trajectory_edges
+    return Groups.between(data._table.selection.positions_of(edges), place)
+
+
+def groups_by_field(data: ShardedDataset, label: Field, comm: Communicator) -> Groups:
+    """The field need not be among the data's. Each rank reads a stretch. Collective."""
+    table, catalog = data._table, data._table.catalog
+    fields = {**catalog.fields, _LABEL: label}
+    stored = Catalog(scan_together([file.path for file in catalog.files], fields, comm), fields)
+    if isinstance(catalog, Windows):
+        wider: Catalog | Windows = Windows(stored, fields, catalog.series, catalog.stride)
+    else:
+        wider = stored
+    labels = data._with(table.changed(catalog=wider, outputs={_LABEL: wider.outputs[_LABEL]}), None)
+    mine = share(len(data), comm.rank, comm.size)
+    batches = labels.subset(mine.start, mine.stop).batches(
+        _LABELS_AT_ONCE, 0, False, rank=0, size=1
+    )
+    runs = comm.allgather(run_on_all(comm, lambda: _runs((b[_LABEL] for b in batches), mine.start)))
+    return _of_runs(runs, len(data), label.path)
+
+
+def groups_by_values(values: np.ndarray, name: str) -> Groups:
+    """From a label for each row."""
+    return _of_runs([_runs([values], 0)], len(values), name)
+
+
+def _of_runs(runs: list[tuple[list[int], list[bytes]]], rows: int, name: str) -> Groups:
+    starts = np.array([start for some, _ in runs for start in some], np.int64)
+    labels = np.array([label for _, some in runs for label in some])
+    return Groups.by_labels(starts, labels, rows, f"value of {name!r}")
+
+
+def _runs(pieces: Iterable[np.ndarray], first: int) -> tuple[list[int], list[bytes]]:
+    """Where each run of equal labels starts, and a digest of its label."""
+    starts, labels = [], []
+    for piece in filter(len, pieces):
+        rows = piece.reshape(len(piece), -1)
+        if (rows != rows).any():
+            raise InputError("A label of split_by is missing. Give every row one.")
+        changes = np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]).any(1)))
+        starts += (first + changes).tolist()
+        texts = (ascii(label).encode() for label in rows[changes].tolist())
+        labels += [hashlib.blake2b(text, digest_size=12).digest() for text in texts]
+        first += len(rows)
+    return starts, labels

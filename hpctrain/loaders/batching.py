@@ -1,0 +1,114 @@
+"""Which rows of a step are this rank's, and how they are cut into micro-batches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from hpctrain.data.grids import Crop
+from hpctrain.data.order import Epoch
+from hpctrain.data.parts import Parts
+from hpctrain.data.sizing import ceil_div
+from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch
+from hpctrain.loaders.randomness import seed_place
+
+
+class Place(NamedTuple):
+    """One rank among those that share the data."""
+
+    rank: int
+    size: int
+
+
+ALONE = Place(0, 1)
+
+
+class Cut(NamedTuple):
+    """Which of the rows that a rank is served make one micro-batch."""
+
+    place: int
+    rows: slice
+
+
+Placed = TypeVar("Placed", Cut, MicroBatch)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How rows become this rank's micro-batches. `working` ranks share each batch.
+
+    Attributes:
+        crop: For the steps of training. Samples are whole.
+        weight_axes: For `laid_over`, by the targets whose weights follow other axes than the first.
+        concatenate: The fields whose rows lie end to end.
+        rows_alone: Whether each row of a step is a micro-batch.
+    """
+
+    roles: FieldRoles
+    conversion: Conversion
+    device: torch.device
+    size: int
+    rank: int = 0
+    working: int = 1
+    step_freq: int = 1
+    shuffle: bool = False
+    seed: int = 0
+    drop_last: bool = False
+    allow_duplicates: bool = False
+    workers: int = 0
+    per_rank: bool = False
+    transform: Callable[..., object] | None = None
+    collate_fn: Callable[..., object] | None = None
+    crop: Crop | None = None
+    weight_axes: Mapping[int, Sequence[int | None]] = field(default_factory=dict)
+    concatenate: Sequence[str] = ()
+    rows_alone: bool = False
+
+    @property
+    def place(self) -> Place:
+        return ALONE if self.per_rank else Place(self.rank, self.working)
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.size * self.step_freq
+
+    @property
+    def rows_per_micro_batch(self) -> int:
+        return ceil_div(self.size, self.place.size)
+
+    @property
+    def is_one_micro_batch(self) -> bool:
+        """Whether all rows of a rank's step go through the model together."""
+        return self.step_freq == 1 and not self.rows_alone
+
+    def order(self, rows: int, epoch: int) -> Epoch:
+        return Epoch(rows, self.rows_per_step, epoch - 1, self.seed, self.shuffle)
+
+    def parts(self, each: int = 1) -> Parts:
+        """This rank's of a step."""
+        rank, size = self.place
+        return Parts(range(rank * each, (rank + 1) * each), size * each)
+
+    def cuts(self, total: int, served: int) -> list[Cut]:
+        """For the rows in this rank's slots of a step, out of data with `total` rows."""
+        width = self.rows_per_step if self.allow_duplicates else min(self.rows_per_step, total)
+        first, most = self.parts().slots(width).start, self.rows_per_micro_batch
+        most = 1 if self.rows_alone else most
+        return [Cut(first + at, slice(at, min(at + most, served))) for at in range(0, served, most)]
+
+    def cuts_by_size(self, sizes: np.ndarray) -> list[Cut]:
+        """For a whole step's rows, which have so many elements each."""
+        edges = self.parts(self.step_freq).edges_by_size(sizes)
+        if self.rows_alone:
+            edges = list(range(edges[0], edges[-1] + 1))
+        return [Cut(start, slice(start, stop)) for start, stop in pairwise(edges) if start < stop]
+
+    def seeded(
+        self, purpose: str, epoch: int, step: int, parts: Iterable[Placed]
+    ) -> Iterator[Placed]:
+        """Gives each of a step's parts with the global generators set for it."""
+        seed_place(self.seed, purpose, epoch, step, self.rank)
+        yield from parts

@@ -1,0 +1,54 @@
+"""Several trained models as one, which gives their mean."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from hpctrain.errors import InputError
+from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple
+
+
+class Ensemble(nn.Module):
+    """Each member has its own scaling, and takes and gives original units."""
+
+    def __init__(self, members: Sequence[ScaledModel]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+
+    def each(self) -> list[ScaledModel]:
+        return cast(list[ScaledModel], list(self.members))
+
+    def forward(self, *inputs: Member) -> Member:
+        outputs = [member(*_in_its_type(member, inputs)) for member in self.each()]
+        means = tuple(stack.mean(0) for stack in stacked(outputs))
+        if isinstance(first := outputs[0], Tensor):
+            return means[0]
+        return first._make(means) if hasattr(first, "_make") else means
+
+
+def stacked(outputs: Sequence[Member]) -> list[Tensor]:
+    """Each output of all members, along a new first axis, as floats."""
+    each = list(map(as_tuple, outputs))
+    if not all(isinstance(values, Tensor) for some in each for values in some):
+        raise InputError("The members of an ensemble must return tensors.")
+    if not torch.jit.is_tracing():
+        shapes = [[list(values.shape[1:]) for values in some] for some in each]
+        for theirs in (one for one in shapes if one != shapes[0]):
+            raise InputError(f"One run gives rows of shape {shapes[0]}, and another {theirs}.")
+    stacks = map(torch.stack, zip(*each, strict=True))
+    return [one if one.is_floating_point() or one.is_complex() else one.double() for one in stacks]
+
+
+def members_of(scaled: ScaledModel) -> list[ScaledModel]:
+    return scaled.model.each() if isinstance(scaled.model, Ensemble) else [scaled]
+
+
+def _in_its_type(member: ScaledModel, inputs: Members) -> Members:
+    """One member's wide scale may ask for float64, where another's does not."""
+    taken = list(inputs)
+    for index, scale in enumerate(member.input_scales[: len(inputs)]):
+        if scale and not scale.is_wide and inputs[index].dtype == torch.float64:
+            taken[index] = inputs[index].to(scale.mean.dtype)
+    return tuple(taken)

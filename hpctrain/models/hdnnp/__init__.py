@@ -1,0 +1,1 @@
+"""The Behler-Parrinello potential. Only `description` can be imported without torch."""

@@ -1,0 +1,60 @@
+"""Keeps the descriptors of training data, which never change, in a file without a name."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from typing import IO
+
+import numpy as np
+
+from hpctrain.models.hdnnp.neighbours import Structure
+from hpctrain.models.hdnnp.symmetry import Descriptors
+
+_LEFT_FREE = 1 << 30  # of the disk
+
+_Form = tuple[tuple[int, ...], np.dtype]
+
+
+class DescriptorCache:
+    """What does not fit into `most_bytes` or on the disk is computed anew each time."""
+
+    def __init__(self, compute: Callable[[Structure], Descriptors], most_bytes: int) -> None:
+        self._compute, self._most_bytes = compute, most_bytes
+        self._places: dict[bytes, tuple[int, list[_Form]]] = {}
+        self._file: IO[bytes] | None = None
+        self._size = 0
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A copy of a model starts with an empty one."""
+        return DescriptorCache, (self._compute, self._most_bytes)
+
+    def __call__(self, structure: Structure) -> Descriptors:
+        key = hashlib.sha256(b"".join(array.tobytes() for array in structure)).digest()
+        if self._file and key in self._places:
+            start, forms = self._places[key]
+            arrays = [np.empty(*form) for form in forms]
+            os.preadv(self._file.fileno(), [array.data for array in arrays], start)
+            return Descriptors(*arrays)
+        found = self._compute(structure)
+        try:
+            self._keep(key, found)
+        except OSError:  # no room after all
+            self._most_bytes = 0
+        return found
+
+    def _keep(self, key: bytes, found: Descriptors) -> None:
+        size = sum(array.nbytes for array in found)
+        if self._size + size > self._most_bytes:
+            return
+        if shutil.disk_usage(tempfile.gettempdir()).free < size + _LEFT_FREE:
+            return
+        if not self._file:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+            weakref.finalize(self, self._file.close)
+        contents = [np.ascontiguousarray(array).data for array in found]
+        if os.pwritev(self._file.fileno(), contents, self._size) == size:
+            self._places[key] = self._size, [(array.shape, array.dtype) for array in found]
+            self._size += size

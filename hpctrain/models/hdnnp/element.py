@@ -1,0 +1,66 @@
+"""One element's network, from its symmetry functions to an atom's energy."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from hpctrain.models.hdnnp.census import Spread
+from hpctrain.models.hdnnp.description import Description
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "l": lambda x: x,
+    "t": torch.tanh,
+    "s": torch.sigmoid,
+    "p": nn.functional.softplus,
+    "r": torch.relu,
+    "g": lambda x: torch.exp(-0.5 * x * x),
+    "c": torch.cos,
+    "S": lambda x: torch.sigmoid(-x),
+    "e": lambda x: torch.exp(-x),
+    "h": torch.square,
+}
+_SAME = 1e-12  # Functions that vary less, beside their size, are taken for constant.
+
+
+class ElementNetwork(nn.Module):
+    """The buffers say how each function varied in training, as n2p2's scaling.data does."""
+
+    lowest: Tensor
+    highest: Tensor
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, description: Description, element: int) -> None:
+        super().__init__()
+        self.width = len(description.functions[element])
+        self._scaling, self._activations = description.scaling, description.activations
+        sizes = pairwise([self.width, *description.widths, 1])
+        self.layers = nn.ModuleList(nn.Linear(*pair, dtype=torch.float64) for pair in sizes)
+        for name, values in self.layers.named_parameters():
+            (nn.init.xavier_uniform_ if name.endswith("weight") else nn.init.zeros_)(values)
+        for name in ("lowest", "highest", "mean", "deviation"):
+            self.register_buffer(name, torch.zeros(self.width, dtype=torch.float64))
+
+    def adapt(self, spread: Spread) -> None:
+        for name, buffer in self.named_buffers():
+            if spread.count:
+                buffer.copy_(torch.from_numpy(getattr(spread, name)))
+
+    def forward(self, functions: Tensor) -> Tensor:
+        scaling, x = self._scaling, functions
+        if scaling.centres or scaling.by:
+            x = x - (self.mean if scaling.centres else self.lowest)
+        if scaling.by:
+            extent = self.highest - self.lowest if scaling.by == "range" else self.deviation
+            extent = extent.where(extent > _SAME * (1 + self.highest), 1.0)
+            x = x * ((scaling.high - scaling.low) / extent) + scaling.low
+        for layer, activation in zip(self.layers, self._activations, strict=True):
+            x = _ACTIVATIONS[activation](layer(x))
+        return x[:, 0]
+
+    def is_outside(self, functions: Tensor) -> Tensor:
+        """For each atom, whether any of its functions lies beyond what training saw."""
+        slack = 1e3 * torch.finfo(functions.dtype).eps * (1 + self.highest)
+        return ((functions < self.lowest - slack) | (functions > self.highest + slack)).any(1)

@@ -1,0 +1,181 @@
+"""The potential as a torch module."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hpctrain.chemistry import SYMBOLS
+from hpctrain.errors import InputError, listing
+from hpctrain.models.hdnnp.cache import DescriptorCache
+from hpctrain.models.hdnnp.census import Census, Spread
+from hpctrain.models.hdnnp.chain_rule import by_positions
+from hpctrain.models.hdnnp.description import read_description
+from hpctrain.models.hdnnp.element import ElementNetwork
+from hpctrain.models.hdnnp.neighbours import Structure
+from hpctrain.models.hdnnp.symmetry import Descriptors, SymmetryFunctions
+from hpctrain.units import parse_size
+
+TUNE = [float(x) for x in os.environ.get("TUNE", "0.1 1 1").split()]
+_INPUTS = ("numbers", "positions", "cell", "pbc", "numbers:lengths")
+
+
+class Prediction(NamedTuple):
+    energy: Tensor  # of each structure
+    forces: Tensor  # on each atom, end to end
+
+
+class HDNNP(nn.Module):
+    """Sums an energy for each atom, which its element's network gives for its surroundings.
+
+    Args:
+        input_nn: The path of an input.nn, or its lines.
+        cache: How much disk each rank may fill with the symmetry functions of training data.
+
+    Attributes:
+        atom_energies: Of each element, added to its network's output.
+        output_scale: The energy that an output of 1 stands for.
+        spreads: Of the training data's energies per atom, and of its forces.
+        outside_training_range: For each structure of the last call outside training.
+    """
+
+    atom_energies: Tensor
+    output_scale: Tensor
+    spreads: Tensor
+
+    def __init__(
+        self, input_nn: str | os.PathLike[str] | Sequence[str], cache: int | str = "2GiB"
+    ) -> None:
+        super().__init__()
+        description = read_description(input_nn)
+        self.elements = list(description.functions)
+        self._networks = {n: ElementNetwork(description, n) for n in self.elements}
+        self.networks = nn.ModuleDict({SYMBOLS[n]: one for n, one in self._networks.items()})
+        self._functions = SymmetryFunctions(description)
+        self._cache = DescriptorCache(self._functions, parse_size(cache))
+        energies = list(description.atom_energies.values())
+        for name, values in {
+            "atom_energies": energies,
+            "output_scale": 1,
+            "spreads": [1, 1],
+        }.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
+        self.outside_training_range: Tensor | None = None
+
+    def forward(
+        self,
+        numbers: Tensor,
+        positions: Tensor,
+        cell: Tensor,
+        pbc: Tensor,
+        lengths: Tensor,
+        remember: bool = False,
+    ) -> Prediction:
+        """The atoms of all structures lie end to end. `remember` is for those that come again."""
+        found = self._descriptors(numbers, positions, cell, pbc, lengths, remember=remember)
+        device, dtype = self.spreads.device, self.spreads.dtype
+        values, slopes = (torch.from_numpy(array).to(device, dtype) for array in found[:2])
+        centre, moved = (torch.from_numpy(array).to(device) for array in found[2:])
+        owners = torch.repeat_interleave(lengths)
+        energy, outside = (
+            values.new_zeros(len(lengths)),
+            torch.zeros_like(lengths, dtype=torch.bool),
+        )
+        trains = self.training and torch.is_grad_enabled()
+        with torch.enable_grad():
+            values.requires_grad_()
+            for (number, network), offset in zip(
+                self._networks.items(), self.atom_energies, strict=True
+            ):
+                atoms = (numbers == number).nonzero()[:, 0]
+                own = values[:, : network.width].index_select(0, atoms)
+                energy = energy.index_add(
+                    0, owners[atoms], network(own) * self.output_scale + offset
+                )
+                if not self.training:
+                    outside[owners[atoms[network.is_outside(own.detach())]]] = True
+            (slope,) = torch.autograd.grad(energy.sum(), values, create_graph=trains)
+        self.outside_training_range = None if self.training else outside
+        forces = -by_positions(slope, slopes, centre, moved)
+        return Prediction(energy if trains else energy.detach(), forces)
+
+    def measure_data(self, batch: Mapping[str, Tensor]) -> Census:
+        values = self._descriptors(*(batch[name] for name in _INPUTS), remember=True).values
+        numbers, lengths = (
+            batch[name].numpy(force=True) for name in ("numbers", "numbers:lengths")
+        )
+        owners = np.arange(len(lengths)).repeat(lengths)
+        counts = [np.bincount(owners, numbers == number, len(lengths)) for number in self.elements]
+        shares = np.stack(counts, 1) / lengths[:, None]
+        energies = batch["energy"].numpy(force=True).reshape(-1) / lengths
+        table = np.column_stack([shares, energies - shares @ self.atom_energies.numpy(force=True)])
+        table = table[np.isfinite(energies)]
+        forces = batch["forces"].numpy(force=True) if "forces" in batch else np.zeros(0)
+        functions = [
+            Spread.of(values[numbers == n, : one.width]) for n, one in self._networks.items()
+        ]
+        return Census(len(table), functions, table, Spread.of(forces[np.isfinite(forces)]))
+
+    def adapt_to_data(self, census: Census) -> None:
+        """After this, training goes the same way in any units."""
+        if not any(spread.highest.max() > 0 for spread in census.functions):
+            raise InputError(
+                "No atom has a neighbour within the cutoff. Are the data and input.nn "
+                "in the same units?"
+            )
+        for network, spread in zip(self._networks.values(), census.functions, strict=True):
+            network.adapt(spread)
+        corrections, of_energies = census.fitted_energies()
+        self.atom_energies += torch.from_numpy(corrections).to(self.atom_energies)
+        length = TUNE[0] * self._functions.cutoff
+        of_forces = float(census.forces.deviation)
+        scale = of_forces * length or of_energies or 1.0
+        self.output_scale.fill_(scale)
+        self.spreads.copy_(
+            torch.tensor([max(of_energies, 1e-3 * scale) / TUNE[1], (of_forces or 1.0) / TUNE[2]])
+        )
+
+    def _descriptors(self, *inputs: Tensor, remember: bool) -> Descriptors:
+        structures = self._structures(*(values.numpy(force=True) for values in inputs))
+        found = list(map(self._cache if remember else self._functions, structures))
+        if len(found) == 1:
+            return found[0]
+        starts = accumulate((len(one.values) for one in found), initial=0)
+        shifted = (
+            (one.values, one.slopes, one.centre + start, one.moved + start)
+            for one, start in zip(found, starts, strict=False)
+        )
+        return Descriptors(*map(np.concatenate, zip(*shifted, strict=True)))
+
+    def _structures(
+        self,
+        numbers: np.ndarray,
+        positions: np.ndarray,
+        cell: np.ndarray,
+        pbc: np.ndarray,
+        lengths: np.ndarray,
+    ) -> list[Structure]:
+        rows, atoms = len(lengths), int(lengths.sum())
+        shapes = [array.shape for array in (numbers, positions, cell, pbc)]
+        if shapes != [(atoms,), (atoms, 3), (rows, 3, 3), (rows, 3)] or not (
+            rows and lengths.all()
+        ):
+            raise InputError(
+                "hdnnp takes numbers [atoms], positions [atoms, 3], cell [structures, 3, 3] and "
+                f"pbc [structures, 3], with an atom in each structure, and not {shapes}."
+            )
+        if foreign := sorted(set(numbers.tolist()) - set(self.elements)):
+            names = (SYMBOLS[int(n)] if n in range(len(SYMBOLS)) else n for n in foreign)
+            raise InputError(
+                f"A structure has {listing(names)}, and the elements of input.nn are "
+                f"{listing(self.networks)}."
+            )
+        cuts = lengths.cumsum()[:-1]
+        per_atom = (
+            np.split(v, cuts) for v in (numbers.astype(np.int64), positions.astype(np.float64))
+        )
+        return list(map(Structure, *per_atom, cell.astype(np.float64), pbc.astype(bool)))

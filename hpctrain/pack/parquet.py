@@ -1,0 +1,104 @@
+"""Parquet tables, read a few rows at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpctrain.errors import InputError
+from hpctrain.extras import require_extra
+from hpctrain.pack.source import Block, Choice, ColumnType, PackSource, check_width
+
+SUFFIXES = (".parquet", ".pq", ".parq")
+
+
+class ParquetSource(PackSource):
+    """A column of equally long lists counts as that many numbers."""
+
+    is_table = True
+    noun = "column"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), path.stat().st_size)
+        self._arrow = require_extra("pyarrow", "parquet", f"Reading {path}")
+        with self._opened() as file:
+            schema = file.schema_arrow
+            check_width(path, len(schema))
+            if len(set(schema.names)) < len(schema):
+                raise InputError(f"{path} has two columns of one name. Rename one.")
+            first, whole = next(file.iter_batches(1), None), _without_nulls(file.metadata)
+        for column in schema if first else ():
+            assert first
+            if found := self._type_of(column.type, first[column.name], column.name in whole):
+                is_index = column.name.startswith("__index_level_")  # as pandas writes it
+                self.columns[column.name] = ColumnType(*found, unnamed=is_index)
+            else:
+                self.unusable[column.name] = "neither numbers nor text"
+        if not first:
+            raise InputError(f"There are no rows in {path}.")
+
+    def blocks(self, choice: Choice) -> Iterator[Block]:
+        names, done = list({name: None for some in choice.values() for name in some}), 0
+        with self._opened() as file:
+            for batch in file.iter_batches(self._block_rows(choice), columns=names):
+                arrays = {name: self._values(name, batch[name], done) for name in names}
+                done += len(batch)
+                yield Block(self._join(choice, arrays.__getitem__), done / file.metadata.num_rows)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        parquet = require_extra("pyarrow.parquet", "parquet", f"Reading {self.name}")
+        try:
+            with Path(self.name).open("rb") as stream:  # pyarrow might take a name for a URL
+                yield parquet.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
+        except (self._arrow.ArrowException, OSError) as error:
+            raise InputError(f"{self.name} cannot be read as Parquet: {error}") from None
+
+    def _type_of(
+        self, kind: Any, first: Any, is_whole: bool
+    ) -> tuple[np.dtype, tuple[int, ...]] | None:
+        types = self._arrow.types
+        if types.is_dictionary(kind):
+            return self._type_of(kind.value_type, first.dictionary_decode(), is_whole)
+        if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+            inner = self._type_of(kind.value_type, elements := first.flatten(), False)
+            if inner and not inner[0].hasobject and len(elements):
+                return inner[0], (len(elements) // len(first), *inner[1])
+        elif types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind):
+            return np.dtype(object), ()
+        elif types.is_floating(kind) or (
+            is_whole and (types.is_integer(kind) or types.is_boolean(kind))
+        ):
+            return np.dtype(kind.to_pandas_dtype()), ()
+        elif types.is_integer(kind) or types.is_boolean(kind) or types.is_decimal(kind):
+            return np.dtype(float), ()  # which has NaN for those that are missing
+        return None
+
+    def _values(self, name: str, array: Any, rows_before: int) -> np.ndarray:
+        column, rows = self.columns[name], len(array)
+        if self._arrow.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        if not column.numeric:
+            return np.array([text or "" for text in array.to_pylist()], object)
+        for side in column.shape:
+            lengths = array.value_lengths().to_numpy(zero_copy_only=False)
+            for odd in np.flatnonzero(lengths != side)[:1]:
+                raise InputError(
+                    f"{self.name}, row {rows_before + odd * rows // len(array)}: the list in "
+                    f"{name} is not {side} long, as the first is. Pad the lists to one length."
+                )
+            array = array.flatten()
+        array = array.cast(self._arrow.from_numpy_dtype(column.dtype), safe=False)
+        return array.to_numpy(zero_copy_only=False).reshape(rows, *column.shape)
+
+
+def _without_nulls(metadata: Any) -> set[str]:
+    """The columns of which the file's statistics say so."""
+    has_nulls: dict[str, bool] = {}
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            may = not chunk.statistics or chunk.statistics.null_count != 0
+            has_nulls[chunk.path_in_schema] = has_nulls.get(chunk.path_in_schema, False) or may
+    return {name for name, may in has_nulls.items() if not may}

@@ -1,0 +1,53 @@
+"""Tells which files hold structures, and reads those."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from hpctrain.errors import InputError
+from hpctrain.pack.structures.frame import Frame
+from hpctrain.pack.structures.runner import is_runner_data, runner_frames
+from hpctrain.pack.structures.through_ase import ase_frames, xyz_frames
+from hpctrain.pack.text import TableFormat, TextFile
+
+RUNNER, XYZ = "runner", "extxyz"
+_COMPRESSED = r"(\.gz|\.bz2|\.xz)?$"
+_XYZ_NAME = re.compile(rf"\.(ext)?xyz{_COMPRESSED}", re.IGNORECASE)
+# Names that no table has. Other formats must be asked for.
+_ASE_NAME = re.compile(
+    rf"(\.(traj|db|cif|pdb|vasp|xsf|pwo|castep|lammpstrj)|vasprun[^.]*\.xml){_COMPRESSED}"
+    r"|^(OUTCAR|POSCAR|CONTCAR|XDATCAR)(?!.*\.(csv|tsv|txt|dat|npy|npz|h5|parquet))"
+)
+
+
+class StructureFile(NamedTuple):
+    """`kind` is a format's name, or None for ASE to tell."""
+
+    text: TextFile
+    kind: str | None
+
+    def frames(self) -> Iterator[Frame]:
+        if self.kind == RUNNER:
+            return runner_frames(self.text)
+        if self.kind in (XYZ, "xyz"):
+            return xyz_frames(self.text)
+        return ase_frames(self.text.path, self.kind)
+
+
+def as_structures(path: Path, kind: str | None, encoding: str) -> StructureFile | None:
+    """None for any other file. Clouds of points are named .xyz too, and tables .data."""
+    text = TextFile(path, TableFormat(encoding=encoding))
+    if not path.is_file():
+        return None
+    if kind or _ASE_NAME.search(path.name):
+        return StructureFile(text, kind)
+    with suppress(InputError), closing(text.lines()) as lines:
+        start = list(filter(str.strip, islice(lines, 100)))
+        if is_runner_data(start):
+            return StructureFile(text, RUNNER)
+        if start and _XYZ_NAME.search(path.name) and start[0].strip().isdecimal():
+            return StructureFile(text, XYZ)
+    return None

@@ -1,0 +1,32 @@
+"""One structure as a file gives it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain.errors import InputError
+
+MOST_ATOMS = 10_000_000
+
+
+class Frame(NamedTuple):
+    """`place` says where it starts, for messages. The fields are arrays, numbers or text."""
+
+    place: str
+    per_atom: dict[str, np.ndarray]
+    whole: dict[str, object]
+
+
+def place_in(path: object, number: int, line: int | None = None) -> str:
+    return f"{path}, structure {number}" + (f", line {line}" if line else "")
+
+
+def require_sound(frame: Frame) -> None:
+    if not len(frame.per_atom["numbers"]):
+        raise InputError(f"{frame.place}: it has no atoms.")
+    cell, pbc = np.asarray(frame.whole["cell"]), np.asarray(frame.whole["pbc"])
+    for name, values in (("positions", frame.per_atom["positions"]), ("cell", cell)):
+        if not np.isfinite(values).all():
+            raise InputError(f"{frame.place}: there is NaN or infinity in its {name}.")
+    if pbc.any() and np.linalg.matrix_rank(cell[pbc]) < pbc.sum():
+        raise InputError(f"{frame.place}: it is periodic, and its cell is flat or missing.")

@@ -1,0 +1,116 @@
+"""RuNNer's and n2p2's input.data."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+
+from hpctrain.chemistry import NUMBERS
+from hpctrain.errors import InputError
+from hpctrain.pack.structures.frame import MOST_ATOMS, Frame, place_in
+from hpctrain.pack.text import TextFile
+
+_INSIDE = ("atom", "lattice", "energy", "charge", "comment", "end")
+_ATOM = "atom X Y Z ELEMENT CHARGE ENERGY FX FY FZ"
+_OWN_FIELDS = ("numbers", "positions", "forces", "charges", "energies", "cell", "pbc", *_INSIDE)
+
+
+def is_runner_data(lines: Iterable[str]) -> bool:
+    keys = (words[0].lower() for words in map(str.split, lines) if words and words[0][0] != "#")
+    first, second = [*islice(keys, 2), "", ""][:2]
+    return first == "begin" and second in _INSIDE
+
+
+def runner_frames(file: TextFile) -> Iterator[Frame]:
+    number, current = 0, None
+    for line in file.lines():
+        if not (words := line.split()) or words[0].startswith("#"):
+            continue
+        key = words[0].lower()
+        try:
+            if key == "begin" and not current:
+                number += 1
+                current = _Structure(place_in(file.path, number, file.line), words[1:])
+            elif not current:
+                raise InputError(f"It has ended, so begin must come next, and not {words[0]!r}.")
+            elif key == "end":
+                yield current.finished()
+                current = None
+            else:
+                current.take(key, words[1:])
+        except InputError as error:
+            raise InputError(f"{place_in(file.path, number, file.line)}: {error}") from None
+    if current:
+        raise InputError(f"{current.place}: the file is cut short before its end.")
+
+
+class _Structure:
+    def __init__(self, place: str, options: list[str]) -> None:
+        self.place = place
+        self._numbers: list[int] = []
+        self._atoms: list[list[float]] = []
+        self._lattice: list[list[float]] = []
+        self._whole: dict[str, object] = {}
+        for option in options:  # such as n2p2's set=test
+            name, _, value = option.partition("=")
+            if not value or name in _OWN_FIELDS:
+                raise InputError(f"{option!r} after begin is not known. Atoms must be: {_ATOM}.")
+            self._whole[name] = value
+
+    def take(self, key: str, words: list[str]) -> None:
+        if key == "comment":
+            self._whole[key] = " ".join([str(self._whole.get(key, "")), *words]).strip()
+        elif key == "atom":
+            self._take_atom(_counted(words, 9, _ATOM))
+        elif key == "lattice":
+            self._lattice.append(list(map(_number, _counted(words, 3, "lattice X Y Z"))))
+        elif key in ("energy", "charge"):
+            if key in self._whole:
+                raise InputError(f"It has a second {key}. Are end and begin missing?")
+            self._whole[key] = _number(_counted(words, 1, f"{key} NUMBER")[0])
+        else:
+            raise InputError(
+                f"A line starts with {key!r}, where one of {', '.join(_INSIDE)} belongs."
+            )
+
+    def finished(self) -> Frame:
+        if len(self._lattice) not in (0, 3):
+            raise InputError(f"It has {len(self._lattice)} lattice lines, and needs 3 or none.")
+        table = np.array(self._atoms).reshape(-1, 8)
+        per_atom = {
+            "numbers": np.array(self._numbers, np.int64),
+            "positions": table[:, :3],
+            "forces": table[:, 5:],
+            "charges": table[:, 3],
+            "energies": table[:, 4],
+        }
+        cell = np.array(self._lattice) if self._lattice else np.zeros((3, 3))
+        return Frame(
+            self.place,
+            per_atom,
+            {"cell": cell, "pbc": np.full(3, bool(self._lattice)), **self._whole},
+        )
+
+    def _take_atom(self, words: list[str]) -> None:
+        if (symbol := words.pop(3)).lower() not in NUMBERS:
+            raise InputError(f"{symbol!r} is not an element's symbol. Write: {_ATOM}.")
+        if len(self._atoms) == MOST_ATOMS:
+            raise InputError(f"A structure may have up to {MOST_ATOMS:,} atoms.")
+        self._numbers.append(NUMBERS[symbol.lower()])
+        self._atoms.append(list(map(_number, words)))
+
+
+def _counted(words: list[str], count: int, form: str) -> list[str]:
+    if len(words) < count or (len(words) > count and words[count][0] not in "#!"):
+        raise InputError(f"The line has {len(words)} values, and needs {count}: {form}.")
+    return words[:count]
+
+
+def _number(word: str) -> float:
+    try:
+        if math.isfinite(number := float(word.replace("D", "E").replace("d", "e"))):  # Fortran's
+            return number
+    except ValueError:
+        pass
+    raise InputError(f"{word!r} is not a finite number.")

@@ -1,0 +1,131 @@
+"""The fields that a run of structures has, which only the last of them settles."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.pack.structures.frame import Frame
+
+_FIRST = ("numbers", "positions", "cell", "pbc", "energy", "forces")
+_PLAIN_NAME = re.compile(r"[A-Za-z_][\w-]*(?<!_lengths)")
+_MOST_FIELDS = 200
+
+
+class Form(NamedTuple):
+    """Of one structure's value, or one atom's."""
+
+    per_atom: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def missing(self, atoms: int) -> np.ndarray:
+        shape = (atoms, *self.shape) if self.per_atom else self.shape
+        return np.full(shape, "" if self.dtype.hasobject else np.nan, self.dtype)
+
+
+_TARGETS = {
+    "energy": (Form(False, (), np.dtype(float)), re.compile(r"(.*[_-])?energy|e", re.IGNORECASE)),
+    "forces": (Form(True, (3,), np.dtype(float)), re.compile(r"(.*[_-])?forces?", re.IGNORECASE)),
+}
+
+
+@dataclass
+class Schema:
+    """`left_out` has the reason for each field that cannot be stored."""
+
+    forms: dict[str, Form] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    left_out: dict[str, str] = field(default_factory=dict)
+    structures: int = 0
+    atoms: int = 0
+
+    def take(self, frame: Frame) -> dict[str, np.ndarray]:
+        """The frame's fields, as far as they agree with those before."""
+        self.structures += 1
+        self.atoms += len(frame.per_atom["numbers"])
+        fields = {}
+        for name, given in {**frame.whole, **frame.per_atom}.items():
+            values = _as_array(given)
+            if reason := self._admit(name, values, name in frame.per_atom):
+                if name in _FIRST:
+                    raise InputError(f"{frame.place}: its {name} cannot be stored: {reason}.")
+                self.left_out.setdefault(name, reason)
+            elif values is not None:
+                fields[name] = values
+        return fields
+
+    def settled(self, targets: Sequence[str]) -> dict[str, tuple[str, Form]]:
+        """For each field to store, its name in the files and its form."""
+        forms = {name: form for name, form in self.forms.items() if name not in self.left_out}
+        if len(targets) > len(_TARGETS):
+            raise InputError("For structures, --targets names the energy, and then the forces.")
+        sources = {name: name for name in forms}
+        for target, asked in zip(_TARGETS, [*targets, None, None], strict=False):
+            if source := _source_of(target, asked, forms):
+                if sources.pop(source, None) != target and target in sources:
+                    sources[f"other_{target}"] = target
+                sources[target] = source
+        order = dict.fromkeys([*(name for name in _FIRST if name in sources), *sources])
+        return {name: (sources[name], self._filled(name, sources[name])) for name in order}
+
+    def _filled(self, name: str, source: str) -> Form:
+        form = self.forms[source]
+        needs_floats = name in _TARGETS or self.counts[source] < self.structures
+        return (
+            form._replace(dtype=np.dtype(float))
+            if needs_floats and not form.dtype.hasobject
+            else form
+        )
+
+    def _admit(self, name: str, values: np.ndarray | None, per_atom: bool) -> str | None:
+        if not _PLAIN_NAME.fullmatch(name):
+            return "not a plain name"
+        if values is None or (per_atom and values.dtype.hasobject) or 0 in values.shape:
+            return "not numbers"
+        if name not in self.forms and len(self.forms) == _MOST_FIELDS:
+            return f"past the limit of {_MOST_FIELDS} fields"
+        ours = Form(per_atom, values.shape[per_atom:], values.dtype)
+        before = self.forms.get(name, ours)
+        if ours[:2] != before[:2] or ours.dtype.hasobject != before.dtype.hasobject:
+            return "of different forms"
+        if name in _TARGETS and not _fits(name, ours):
+            return "not of the usual form"
+        self.forms[name] = ours._replace(dtype=np.promote_types(before.dtype, ours.dtype))
+        self.counts[name] += 1
+        return None
+
+
+def _as_array(given: object) -> np.ndarray | None:
+    try:
+        values = np.asarray(given)
+    except ValueError:
+        return None
+    if values.dtype.kind == "U":
+        return values.astype(object)
+    wide = {"b": bool, "i": np.int64, "u": np.int64, "f": np.float64}.get(values.dtype.kind)
+    return None if wide is None else values.astype(wide)
+
+
+def _fits(target: str, form: Form) -> bool:
+    return form[:2] == _TARGETS[target][0][:2] and form.dtype.kind in "if"
+
+
+def _source_of(target: str, asked: str | None, forms: dict[str, Form]) -> str | None:
+    fitting = [name for name, form in forms.items() if _fits(target, form)]
+    if asked:
+        if asked not in fitting:
+            raise InputError(
+                f"No field {asked!r} can be the {target}. {near_choices(asked, fitting)}"
+            )
+        return asked
+    alike = [target] if target in fitting else list(filter(_TARGETS[target][1].fullmatch, fitting))
+    if len(alike) > 1:
+        raise InputError(
+            f"The {target} could be any of {listing(alike)}. Give --targets ENERGY FORCES."
+        )
+    return alike[0] if alike else None

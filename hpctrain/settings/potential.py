@@ -1,0 +1,105 @@
+"""The settings that the model `hdnnp` brings along, and a word on the keys that nothing reads."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from hpctrain.chemistry import SYMBOLS
+from hpctrain.errors import InputError, listing
+from hpctrain.keyword_file import KeywordFile
+from hpctrain.log import logger
+from hpctrain.models.hdnnp.description import describe, read_description
+from hpctrain.optim import n2p2_keys
+from hpctrain.optim.lines import (
+    optimizer_lines_in,
+    parse_optimizers,
+    read_optimizer_lines,
+    uses_jacobian,
+)
+from hpctrain.settings.schema import Settings
+
+_INPUTS = ["numbers", "positions", "cell", "pbc", "numbers:lengths"]
+_TARGETS = ["energy", "forces"]
+# The keys about the course of training, by how they start, and our setting for each.
+_COUNTERPARTS = {
+    "epochs": "epochs",
+    "test_fraction": "valid_fraction",
+    "random_seed": "seed",
+    "force_weight": "loss_weights",
+    "force_update_scaling": "loss_weights",
+    "short_energy_fraction": "loss_shares",
+    "short_force_fraction": "loss_shares",
+    "task_batch_size": "batch_size",
+}
+
+
+def brought_by_hdnnp(settings: Settings) -> dict[str, object]:
+    """Values for the settings that are not given, and `model_args` with the lines of its file."""
+    if "input_nn" not in settings.model_args:
+        raise InputError("hdnnp needs its description. Add --model_args input_nn=input.nn.")
+    given: Any = settings.model_args["input_nn"]
+    description = read_description(given)
+    targets = settings.targets if "targets" in settings.model_fields_set else _TARGETS
+    if settings.standardize:
+        raise InputError(
+            "hdnnp scales its symmetry functions as input.nn says. Remove standardize."
+        )
+    if not settings.objective and sorted(targets) not in (_TARGETS[:1], _TARGETS):
+        raise InputError("The targets of hdnnp are energy and forces, or only energy.")
+    values: dict[str, object] = {
+        "inputs": _INPUTS,
+        "targets": targets,
+        "concatenate": ["numbers", "positions", *(["forces"] if "forces" in targets else [])],
+        "objective": "hpctrain:energy_and_forces",
+        "dtype": "float64",
+        "batch_size": None if settings.num_batches else 4,
+    }
+    kinds = _optimizer_kinds(settings)
+    if len(kinds) == len(description.functions) > 1:
+        names = (f"networks.{SYMBOLS[number]}" for number in description.functions)
+        values["optimizer_of"] = dict(zip(names, kinds, strict=True))
+    if any(map(uses_jacobian, kinds.values())):
+        values["ema"] = 0.9  # The last few updates would otherwise decide the energies' offset.
+        if "forces" in targets and not settings.objective:
+            values["loss_shares"] = {"forces": 0.2}
+    unset = {name: value for name, value in values.items() if name not in settings.model_fields_set}
+    return unset | {"model_args": settings.model_args | {"input_nn": description.lines}}
+
+
+def warn_of_unused_keys(given: Mapping[str, Any]) -> None:
+    """One line for the files that settings name, as they were given. They have been checked."""
+    arguments = given.get("model_args") if given.get("model") == "hdnnp" else None
+    potential = arguments.get("input_nn") if isinstance(arguments, Mapping) else None
+    readers = ((potential, describe), (given.get("optimizer_file"), optimizer_lines_in))
+    files: dict[str, KeywordFile] = {}
+    for path, read in readers:
+        if (
+            path
+            and not isinstance(path, list | tuple)
+            and str(path).lower() not in ("none", "null")
+        ):
+            read(files.setdefault(os.path.realpath(path), KeywordFile.read(path, "the keys of")))
+    for path, file in files.items():
+        keys = list(dict.fromkeys(line.text.split()[0].lower() for line in file.unused()))
+        if isinstance(potential, list | tuple | None) or path != os.path.realpath(potential):
+            keys = [key for key in keys if key.startswith((*n2p2_keys.PREFIXES, *_COUNTERPARTS))]
+        ours = [
+            name for start, name in _COUNTERPARTS.items() if any(k.startswith(start) for k in keys)
+        ]
+        if not given.get("optimizer_file") and any(
+            key.startswith(n2p2_keys.PREFIXES) for key in keys
+        ):
+            ours.insert(0, "optimizer_file")
+        if keys:
+            advice = f" Our settings for those are {listing(dict.fromkeys(ours))}." if ours else ""
+            logger.warning(f"These keys of {file.name} are not used: {listing(keys, 60)}.{advice}")
+
+
+def _optimizer_kinds(settings: Settings) -> dict[int, str]:
+    """By number. There are none for objects."""
+    file = settings.optimizer_file
+    lines = read_optimizer_lines(file) if file else settings.optimizer
+    with suppress(InputError):
+        return {line.index: line.kind for line in parse_optimizers(lines)}
+    return {}

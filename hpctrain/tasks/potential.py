@@ -1,0 +1,23 @@
+"""The objective of the built-in potential."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from hpctrain.tasks.objective import Compare
+
+
+def energy_and_forces(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Compare]:
+    """The terms `energy`, per atom, and `forces`, per component, if the batch has those.
+
+    Their weights cancel in a mean. To a Kalman filter they say how large each kind of error is.
+    """
+    atoms = batch["numbers:lengths"]
+    inputs = (batch[name] for name in ("numbers", "positions", "cell", "pbc"))
+    energy, forces = model(*inputs, atoms, remember=True)
+    of_energy, of_forces = model.spreads**-2
+    terms = {"energy": Compare(energy / atoms, batch["energy"].flatten() / atoms, of_energy)}
+    if "forces" in batch:
+        terms["forces"] = Compare(forces, batch["forces"], of_forces)
+    return terms

@@ -1,0 +1,97 @@
+"""Trained models from their run folders: one, or several that fit together as an ensemble."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from hpctrain._options import CLASSIFICATION_LOSSES
+from hpctrain.builders.models import restore_model, warn_of_other_parts
+from hpctrain.errors import InputError
+from hpctrain.loaders.randomness import borrowing_generators
+from hpctrain.models.ensemble import Ensemble
+from hpctrain.models.scaled import ScaledModel, State
+from hpctrain.models.state import copy_of
+from hpctrain.runs import model_file
+from hpctrain.settings.run_spec import RunSpec
+
+Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+# What decides which rows a model is given, and what its outputs stand for.
+_SHARED = (
+    "inputs", "targets", "window", "dilation", "grid_axes", "constants", "concatenate", "decode",
+    "dtype",
+)  # fmt: skip
+
+
+class Predictor(NamedTuple):
+    spec: RunSpec
+    scaled: ScaledModel
+
+
+def paths_of(runs: Runs) -> list[str]:
+    paths = [os.fspath(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    if not paths:
+        raise InputError("Name at least one run folder.")
+    real = list(map(os.path.realpath, paths))
+    for number, path in enumerate(real):
+        if path in real[:number]:
+            raise InputError(
+                f"{paths[number]} is named twice, and would count twice. Name it once."
+            )
+    return paths
+
+
+def load_runs(
+    runs: Runs,
+    changes: Callable[[State], Mapping[str, object]],
+    read: Callable[[str], State] = model_file.read_model,
+    warns: bool = True,
+) -> list[Predictor]:
+    """`changes` turns a run's saved settings into those to use."""
+    loaded: list[Predictor] = []
+    for path in (paths := paths_of(runs)):
+        saved = read(path)
+        spec = RunSpec.of(changes(saved["settings"]))
+        with borrowing_generators():
+            scaled = restore_model(saved, spec)
+        if warns:
+            warn_of_other_parts(saved, scaled.model)
+        if scaled.model is spec.objects.get("model") and len(paths) > 1:  # it gets the next weights
+            scaled = scaled.around(copy_of(scaled.model))
+        loaded.append(Predictor(spec, scaled.eval()))
+        for what, (theirs, ours) in _differences(loaded[0], loaded[-1]).items():
+            raise InputError(
+                f"The runs do not fit together. {what} is {theirs} in {paths[0]}, "
+                f"and {ours} in {path}."
+            )
+    return loaded
+
+
+def as_one(predictors: Sequence[Predictor]) -> ScaledModel:
+    first = predictors[0].scaled
+    if len(predictors) == 1:
+        return first
+    members = Ensemble([one.scaled for one in predictors])
+    return ScaledModel(members, columns=first.columns, fields=first.fields).eval()
+
+
+def _differences(first: Predictor, other: Predictor) -> dict[str, tuple[object, object]]:
+    pairs = {
+        name: (getattr(first.spec.settings, name), getattr(other.spec.settings, name))
+        for name in _SHARED
+    }
+    pairs["The kind of loss"] = _kind_of_loss(first), _kind_of_loss(other)
+    if first.scaled.columns and other.scaled.columns and not first.scaled.has_grid:
+        shapes = ([list(column.shape) for column in one.scaled.columns] for one in (first, other))
+        pairs["The shape of the inputs' rows"] = next(shapes), next(shapes)
+    for place, meaning in first.scaled.fields.items():
+        theirs = other.scaled.fields.get(place, {})
+        for key in meaning.keys() & theirs.keys():
+            pairs[f"What {place} says of its {key}"] = meaning[key], theirs[key]
+    return {what: pair for what, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _kind_of_loss(predictor: Predictor) -> str:
+    """A mean of values and of scores would be neither."""
+    loss = predictor.spec.settings.loss
+    return loss if loss in CLASSIFICATION_LOSSES else "not a built-in classifier's"

@@ -1,0 +1,74 @@
+"""Predictions for rows of different lengths. Those for each element lie end to end."""
+
+from pathlib import Path
+
+import numpy as np
+
+from hpctrain.data import ShardedDataset
+from hpctrain.data.feeding import ragged_fields
+from hpctrain.data.fields import lengths_name
+from hpctrain.data.sizing import edges_of
+from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
+from hpctrain.errors import InputError, RunError
+from hpctrain.workflows.output_file import naming
+from hpctrain.workflows.predicting import output_name
+from hpctrain.workflows.prediction_draft import Draft, Output, Plan
+
+_ROWS_AT_ONCE = 256
+
+
+class RaggedDraft(Draft):
+    """Whether an output is for rows or for some input's elements shows only in its lengths.
+
+    The first rows may be single atoms, which leaves that open. So each reading has a dataset, until
+    a piece rules it out.
+    """
+
+    def __init__(self, out: Path, plan: Plan, data: ShardedDataset) -> None:
+        super().__init__(out, plan)
+        self._data: ShardedDataset | None = data
+        self._edges = [np.arange(plan.rows + 1)]  # where each row starts, by each reading
+        self._readings: dict[str, list[int]] = {}
+
+    def publish(self) -> None:
+        with naming(self._out, RunError):
+            for name, (reading, *others) in self._readings.items():
+                self._file.move(f"{name} {reading}", name)
+                for other in others:
+                    del self._file[f"{name} {other}"]
+                if reading:
+                    lengths = output_name(reading - 1, "lengths")
+                    if lengths not in self._file:
+                        self._file[lengths] = np.diff(self._edges[reading])
+                    self._file[name].attrs[LENGTHS_ATTRIBUTE] = lengths
+        super().publish()
+
+    def _add_output(self, output: Output, like: np.ndarray) -> None:
+        if self._data is not None:
+            self._read_lengths(self._data)
+        self._readings[output.name] = list(range(len(self._edges)))
+        for reading, edges in enumerate(self._edges):
+            self._add(f"{output.name} {reading}", (edges[-1], *like.shape[1:]), like.dtype, None)
+
+    def _put(self, name: str, rows: slice, values: np.ndarray, application: int) -> None:
+        for reading in list(self._readings[name]):
+            start, stop = self._edges[reading][[rows.start, rows.stop]]
+            if stop - start == len(values):
+                self._file[f"{name} {reading}"][start:stop] = values
+            else:
+                self._readings[name].remove(reading)
+                del self._file[f"{name} {reading}"]
+        if not self._readings[name]:
+            raise InputError(
+                f"The model's {name} is for rows in one batch and elements in another."
+            )
+
+    def _read_lengths(self, data: ShardedDataset) -> None:
+        self._data = None
+        for name in map(lengths_name, ragged_fields(data)):
+            batches = data.subset(0, len(data), [name]).batches(
+                _ROWS_AT_ONCE, 0, False, rank=0, size=1
+            )
+            edges = edges_of(np.concatenate([batch[name] for batch in batches]))
+            if not any(np.array_equal(edges, known) for known in self._edges[1:]):
+                self._edges.append(edges)
