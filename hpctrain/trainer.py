@@ -21,7 +21,7 @@ from hpctrain.builders.tasks import TaskBuilder
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.joining import join
 from hpctrain.errors import InputError
-from hpctrain.loaders.randomness import borrowing_generators, seed_place
+from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.deepchem import DeepChemModel
 from hpctrain.models.scaled import ScaledModel, State, dtype_of
 from hpctrain.models.state import load_weights, weights_of
@@ -151,9 +151,10 @@ class DistributedTrainer:
             task = tasks.task(scaled, loader)
             if self._loss_state and task.criterion is not None:
                 load_weights(task.criterion, self._loss_state)
-            if task.draws_random_numbers:
-                seed_place(settings.seed, "validation", self.rank)
-            return evaluate(task, loader, self._group, self._reached, tasks.metrics) or {}
+            seed = settings.seed if task.draws_random_numbers else None
+            return (
+                evaluate(task, loader, self._group, self._reached, tasks.metrics, seed=seed) or {}
+            )
 
     def predict(
         self, data: object, rollout: int = 1, stride: int = 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
@@ -10,8 +11,10 @@ from hpctrain._torch_compat import has_own_step, has_step_hooks, with_gradient_h
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.buckets import BucketExchange, Bucketing, bytes_of
 from hpctrain.distributed.exchange import GradientExchange
+from hpctrain.distributed.slice_sums import Slicing
 from hpctrain.errors import InputError
 from hpctrain.optim.adapter import GatheredAdapter
+from hpctrain.optim.averaged import FusedAdam
 from hpctrain.optim.sharded import ShardedExchange
 from hpctrain.optim.shares import ELEMENTWISE, SHARED_MEMORY, share_memory
 from hpctrain.settings.schema import Settings
@@ -29,14 +32,17 @@ def build_exchange(
     optimizers: Sequence[Optimizer],
     backend: Backend,
     is_watched: bool,
+    slicing: Slicing | None = None,
 ) -> GradientExchange:
     """`is_watched` says whether the user's code may look at gradients between steps. Collective."""
     group, stats = backend.group, len(StepStats._fields)
     refusal = _why_not_to_shard(parameters, optimizers)
+    if slicing and not refusal:
+        refusal = _why_pieces_differ(parameters, optimizers)
     if settings.shard_optimizer is True and refusal:
         raise InputError(refusal)
     if group.size == 1 or not parameters:
-        return GradientExchange(parameters, backend, stats)
+        return GradientExchange(parameters, backend, stats, slicing if parameters else None)
     size = parse_size(settings.bucket_size) if settings.bucket_size else None
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     bucketing = Bucketing.choose(trainable, backend, size, settings.compression)
@@ -50,9 +56,9 @@ def build_exchange(
     if shards:
         # A scripted module reads its parameters where nothing can make it wait for them.
         is_eager = not any(isinstance(module, ScriptModule) for module in modules.modules())
-        return ShardedExchange(parameters, backend, stats, bucketing, optimizers, is_eager)
-    if bucketing.overlaps or bucketing.compression:
-        return BucketExchange(parameters, backend, stats, bucketing)
+        return ShardedExchange(parameters, backend, stats, bucketing, optimizers, is_eager, slicing)
+    if bucketing.overlaps or bucketing.compression or slicing:
+        return BucketExchange(parameters, backend, stats, bucketing, slicing=slicing)
     return GradientExchange(parameters, backend, stats)
 
 
@@ -65,3 +71,14 @@ def _why_not_to_shard(parameters: Sequence[Tensor], optimizers: Sequence[Optimiz
                 f"by itself, such as adam or sgd. This {kind} is none. Set shard_optimizer to auto."
             )
     return SHARED_MEMORY if share_memory(parameters) else None
+
+
+def _why_pieces_differ(parameters: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> str | None:
+    """Threads cut a tensor by its size, and torch may round the ends of their parts differently."""
+    is_threaded = torch.get_num_threads() > 1 and any(p.is_cpu for p in parameters)
+    if is_threaded and not all(isinstance(one, FusedAdam) for one in optimizers):
+        return (
+            "With slices and several threads, shard_optimizer keeps the bits only of adam and "
+            "adamw. Set shard_optimizer to auto, or threads to 1."
+        )
+    return None

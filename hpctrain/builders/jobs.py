@@ -224,7 +224,7 @@ class JobBuilder:
             monitor=monitor,
             stopping=StopPolicy(settings.epochs, settings.rel_loss_tol, settings.patience),
             interrupts=self._interrupts(),
-            seed=settings.seed if task.draws_random_numbers else None,
+            seed=settings.seed if task.draws_random_numbers or settings.slices else None,
             max_n=settings.max_n,
             skips_nonfinite=settings.on_nonfinite == "skip",
             best=_store_for_best(settings),

@@ -90,6 +90,7 @@ class LoaderBuilder:
             per_rank=settings.per_rank,
             collate_fn=spec.collate_fn,
             concatenate=tuple(settings.concatenate),
+            slices=settings.slices,
         )
         if spec.collate_fn and settings.concatenate:
             raise InputError("Give collate_fn or concatenate, not both.")
@@ -305,6 +306,10 @@ def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int
         raise InputError(
             f"The ranks have different training data, of {min(rows_of_ranks)} to "
             f"{max(rows_of_ranks)} rows. Give all the same, or set per_rank=True."
+        )
+    if (batching.slices or 0) > batching.size:
+        raise InputError(
+            f"A batch of {batching.size} rows cannot be cut into {batching.slices} slices."
         )
     if not any(rows_of_ranks):
         raise InputError("The training data has no rows.")

@@ -91,7 +91,7 @@ def build_optimizers(
         raise InputError("The model has no trainable parameters.")
     made_here = (number for number, one in choices.items() if not isinstance(one, Optimizer))
     offered = owned | {number: {**owned[number], **of_loss} for number in islice(made_here, 1)}
-    built, team = [], _team_for(choices, offered, group)
+    built, team = [], None if spec.settings.slices else _team_for(choices, offered, group)
     for number, choice in choices.items():
         if not (
             optimizer := _build(choice, offered[number], spec.settings.lr, group, team, updates)

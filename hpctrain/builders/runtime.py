@@ -1,5 +1,6 @@
 """This rank's threads, device and watchdog, set up for the length of a job."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -46,12 +47,32 @@ def running(settings: Settings, group: Group) -> Iterator[Runtime]:
     group.stall_folder = Path(settings.out or "")
     try:
         with ExitStack() as at_the_end, failing_together(group), borrowing_generators():
-            threads = count_threads(group, settings.threads, threads_before)
+            # A rank's share of the cores, and with it the rounding, would depend on the ranks.
+            asked = settings.threads or (1 if settings.slices else None)
+            threads = count_threads(group, asked, threads_before)
             torch.set_num_threads(threads)
             device = group.run_on_all(lambda: choose_device(settings.device, group.local_rank))
-            working = min(settings.parallel_processes or group.size, group.size)
+            if settings.slices and (device.type == "cuda" or threads > 1):
+                at_the_end.enter_context(_deterministic())
+            working = min(filter(None, (settings.parallel_processes, settings.slices, group.size)))
             yield Runtime(group, device, threads, working, Pace(), settings.backend, at_the_end)
     finally:
         group.phase, group.stall_timeout = "the caller's own code", None
         group.last_words = group.come_back = None
         torch.set_num_threads(threads_before)
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """torch then raises an error for any operation that has no such algorithm."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    cudnn = torch.backends.cudnn
+    benchmarked, cudnn.benchmark = cudnn.benchmark, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+        cudnn.benchmark = benchmarked

@@ -1,6 +1,7 @@
 """From a task and its optimizers to the object that takes a step."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,6 +10,7 @@ from hpctrain.builders.exchanges import build_exchange
 from hpctrain.builders.optimizers import Assigned
 from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
+from hpctrain.distributed.slice_sums import Slicing
 from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.randomness import seed_place
@@ -21,6 +23,7 @@ from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation, Followers
 from hpctrain.train.measurements import Measurements
 from hpctrain.train.replicas import Replicas
+from hpctrain.train.slices import Slices
 from hpctrain.train.step import LossScale, Stepper
 
 Action = Callable[[Moment], None]
@@ -47,8 +50,17 @@ def build_stepper(
         _require_filterable(settings, task, only_filters=len(filters) == len(optimizers))
     followers = _followers(settings, task, [a for a in assigned if a.optimizer not in filters])
     parameters = [parameter for some in followers for parameter in some.parameters]
-    exchange = build_exchange(settings, task.modules, parameters, optimizers, backend, is_watched)
-    balance = Balance(backend, task, is_split=batching.working > 1 or batching.step_freq > 1)
+    slicing = slices = None
+    if batching.slices:
+        _require_sliceable([adapter for adapter in gathered if adapter not in filters])
+        of_ranks = [replace(batching, rank=rank).parts() for rank in range(group.size)]
+        slicing = Slicing(of_ranks[0].total, [parts.mine for parts in of_ranks])
+        slices = Slices(group, task.modules, slicing.of_ranks[group.rank], settings.seed)
+    exchange = build_exchange(
+        settings, task.modules, parameters, optimizers, backend, is_watched, slicing
+    )
+    is_split = batching.working > 1 or batching.step_freq > 1 or (batching.slices or 1) > 1
+    balance = Balance(backend, task, is_split, is_exact=bool(slices))
     measurements = Measurements(task.weighting, settings.loss_shares, settings.seed)
 
     def seed(moment: Moment) -> None:
@@ -58,7 +70,7 @@ def build_stepper(
     return Stepper(
         group,
         Backpropagation(
-            task, followers, gathered, exchange, balance, measurements, is_exposed, seed
+            task, followers, gathered, exchange, balance, measurements, is_exposed, seed, slices
         ),
         exchange,
         balance,
@@ -105,6 +117,14 @@ def _require_filterable(settings: Settings, task: Task, only_filters: bool) -> N
         raise InputError("The Kalman filter fits squared errors of a regression. Set loss to mse.")
     if settings.clip_grad and only_filters:
         raise InputError("The Kalman filter takes no clip_grad. Give it the key clip_norm.")
+
+
+def _require_sliceable(first_order: Sequence[GatheredAdapter]) -> None:
+    for adapter in first_order:
+        raise InputError(
+            f"{type(adapter.gathered).__name__} gets a gradient from each rank, so its result "
+            "depends on them. With slices, use the Kalman filter or one of torch's."
+        )
 
 
 def _followers(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> list[Followers]:

@@ -2,9 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +16,7 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.models.scaled import Member, Members
 from hpctrain.tasks.losses import LabelRange, Loss
+from hpctrain.train.passes import over_all_rows
 
 T = TypeVar("T")
 Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities
@@ -156,22 +156,21 @@ def one_pass(
 ) -> list[T]:
     """Each of the results of a micro-batch, merged over all rows. Without rows there are none."""
     width = sum(math.prod(getattr(v, "shape", ())) for v in (*row.inputs, *row.targets))
-    cut_short = False
+    at_once = min(most_rows, max(1, _VALUES_AT_ONCE // max(width, 1)))
 
-    def results() -> Iterator[list[T]]:
-        nonlocal cut_short
-        for batch in loader.sample(
-            at_once=min(most_rows, max(1, _VALUES_AT_ONCE // max(width, 1)))
-        ):
-            if cut_short := signals.pending_for(_SECONDS_AFTER_SIGNAL):
-                return
-            yield of_batch(batch)
+    def of_stretch(_: int, stretch: Loader) -> list[T] | None:
+        found: list[T] | None = []
+        for batch in stretch.sample(at_once=at_once):
+            if signals.pending_for(_SECONDS_AFTER_SIGNAL):
+                return None
+            found = both(found, of_batch(batch))
+        return found
 
-    def both(first: list[T], second: list[T]) -> list[T]:
+    def both(first: list[T] | None, second: list[T] | None) -> list[T] | None:
+        if first is None or second is None:
+            return None
         return list(map(merged, first, second)) if first and second else first or second
 
-    nothing: list[T] = []
-    gathered = group.gather(group.run_on_all(lambda: reduce(both, results(), nothing)))
-    if any(group.allgather(cut_short)):
+    if (found := over_all_rows(loader, group, of_stretch, both, lambda whole: whole)) is None:
         raise Interrupted
-    return group.run_on_root(lambda: reduce(both, gathered or [], nothing))
+    return found

@@ -58,7 +58,7 @@ def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
         group.run_on_root(partial(require_target, arguments.file, path, arguments.data))
     saved = {path: model_file.read_on_root(group, path) for path in paths}
     fresh = dict.fromkeys(
-        (*_OF_THE_MACHINE, "out", "per_rank", "rollout", "valid_rollout", "stride")
+        (*_OF_THE_MACHINE, "out", "per_rank", "rollout", "valid_rollout", "stride", "slices")
     )
 
     def changed(settings: dict[str, object]) -> dict[str, object]:

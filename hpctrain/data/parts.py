@@ -26,11 +26,15 @@ class Parts(NamedTuple):
         return [self._start(part, width) for part in range(self.mine.start, self.mine.stop + 1)]
 
     def edges_by_size(self, sizes: np.ndarray) -> list[int]:
-        """The same for parts of about equal size. A row goes where its middle lies."""
+        """The same for parts of about equal size.
+
+        A row goes where its middle lies, but the first part always has the first.
+        """
         ends = edges_of(np.maximum(sizes, 1))
         doubled_middles = (ends[:-1] + ends[1:]) * self.total
-        borders = 2 * ends[-1] * np.arange(self.mine.start, self.mine.stop + 1)
-        return doubled_middles.searchsorted(borders, "right").tolist()
+        parts = np.arange(self.mine.start, self.mine.stop + 1)
+        edges = doubled_middles.searchsorted(2 * ends[-1] * parts, "right")
+        return np.maximum(edges, np.minimum(parts, len(sizes) > 0)).tolist()
 
     def _start(self, part: int, width: int) -> int:
         number, within = divmod(part, each := self.total // self.batches)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from hpctrain._torch_compat import changes_of
 from hpctrain.distributed.backends import PIECE_BYTES_PER_RANK, Backend
-from hpctrain.distributed.buffer import ALIGNMENT, GradientBuffer, real_size, type_for
+from hpctrain.distributed.buffer import real_size, type_for
 from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.distributed.readiness import Readiness
 from hpctrain.distributed.routes import Network, Route, Traffic
+from hpctrain.distributed.slice_sums import Slicing
 from hpctrain.errors import plural
 
 _BUCKET_BYTES = 512 << 10  # on the wire
@@ -77,11 +78,12 @@ class BucketExchange(GradientExchange):
         stats: int,
         bucketing: Bucketing,
         name: str = "training",
+        slicing: Slicing | None = None,
     ) -> None:
         self._bucketing, self._name = bucketing, name
         self._factor, self._traffic = 1.0, Traffic()
         self._pause = self._next_pause = 0
-        super().__init__(parameters, backend, stats + 1)
+        super().__init__(parameters, backend, stats + 1, slicing)
         if bucketing.overlaps:
             self.seconds_alone = self._group.bcast(min(self._time_alone(), self._time_alone()))
 
@@ -108,7 +110,7 @@ class BucketExchange(GradientExchange):
 
     def finish(self, stats: Sequence[Number], also: Tensor | None = None) -> list[float]:
         self._group.wait("the gradient exchange", self._traffic.advance, True)
-        self._buffer.write_tail([self._is_stale, *stats])
+        self._buffer.write_tail([self._is_stale, *stats], self._used())
         self._sum_tail()
         is_stale, *numbers = self._read(also)
         if self._readiness:
@@ -120,8 +122,8 @@ class BucketExchange(GradientExchange):
         return self.finish(stats, also)
 
     def _connect(self, parameters: list[Tensor]) -> None:
-        group, granule = self._group, ALIGNMENT * self._group.size
-        buffer = self._buffer = GradientBuffer(parameters, self._stats, granule)
+        granule = self._allocate(parameters, self._group.size)
+        group, buffer = self._group, self._buffer
         channels = (
             self._backend.channel(f"{self._name} {way}", buffer.values.device)
             for way in ("inward", "outward")
@@ -163,6 +165,8 @@ class BucketExchange(GradientExchange):
         return ", ".join(word for word in words if word)
 
     def _route(self, values: Tensor) -> Route:
+        if self._slices:
+            return self._slices.to_all(self._network, values)
         return self._network.to_all(values)
 
     def _sum_tail(self) -> None:

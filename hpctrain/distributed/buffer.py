@@ -14,7 +14,7 @@ ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
 
 
 class GradientBuffer:
-    """The gradients take up a multiple of `multiple` values.
+    """Each gradient starts at a multiple of `alignment`, and all take up one of `multiple`.
 
     Attributes:
         values: The gradients, with zeros between them.
@@ -26,12 +26,14 @@ class GradientBuffer:
         used: Whether this rank has taken a gradient of each parameter.
     """
 
-    def __init__(self, parameters: list[Tensor], stats: int, multiple: int = 1) -> None:
+    def __init__(
+        self, parameters: list[Tensor], stats: int, multiple: int = 1, alignment: int = ALIGNMENT
+    ) -> None:
         self.parameters = parameters
         dtype = type_for(parameters)
         device = parameters[0].device if parameters else torch.device("cpu")
         sizes = list(map(real_size, parameters))
-        *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+        *starts, end = accumulate((size + -size % alignment for size in sizes), initial=0)
         end += -end % multiple
         self.spans = [range(start, start + size) for start, size in zip(starts, sizes, strict=True)]
         self.whole = torch.zeros(end + stats + len(parameters) + 1, dtype=dtype, device=device)
@@ -66,10 +68,10 @@ class GradientBuffer:
         for view in views if factor != 1 else ():
             view.mul_(factor)
 
-    def write_tail(self, stats: Sequence[float | Tensor]) -> None:
+    def write_tail(self, stats: Sequence[float | Tensor], used: Sequence[bool]) -> None:
         """Without waiting for the device."""
         on_host = [0.0 if isinstance(stat, Tensor) else stat for stat in stats]
-        self._tail_array[:] = [*on_host, *self.used, 0.0]
+        self._tail_array[:] = [*on_host, *used, 0.0]
         if self._host_tail is not self.tail:
             self.tail.copy_(self._host_tail, non_blocking=True)
         for place, stat in zip(self._stat_places, stats, strict=True):

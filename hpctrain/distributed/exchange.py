@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import or_
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain.distributed.backends import Backend
-from hpctrain.distributed.buffer import GradientBuffer
+from hpctrain.distributed.buffer import ALIGNMENT, GradientBuffer
+from hpctrain.distributed.slice_sums import BLOCK, PARAMETER_ALIGNMENT, SliceSums, Slicing
 
 Number = float | Tensor  # A tensor without axes stays on its device until the step's one read.
 
@@ -17,6 +19,7 @@ class GradientExchange:
     """All gradients lie in one buffer, with room for `stats` numbers, and take one all-reduce.
 
     A step is `admit_unfrozen`, `start`, the backward passes, `collect`, `finish` and `update`.
+    With `slicing`, `end_slice` stands between the passes of two slices.
     The first and the last two are collective. A rank that fails between them can `abandon` its
     gradients and still meet the others.
 
@@ -33,7 +36,14 @@ class GradientExchange:
     seconds_alone: float | None = None
     seconds_waited = 0.0
 
-    def __init__(self, parameters: Sequence[Tensor], backend: Backend, stats: int) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        backend: Backend,
+        stats: int,
+        slicing: Slicing | None = None,
+    ) -> None:
+        self._slicing = slicing
         self._all, self._backend, self._stats = list(parameters), backend, stats
         self._group = backend.group
         self._squares: float | None = None
@@ -60,6 +70,19 @@ class GradientExchange:
         """Let the next backward pass begin from no gradients."""
         for parameter in self.parameters:
             parameter.grad = None
+        if self._slices:
+            self._slices.start()
+            self._used_earlier = self._unused
+
+    def end_slice(self) -> None:
+        """Keep the gradients so far, and let the next backward pass begin from none."""
+        if self._slices:
+            self.settle()
+            self._buffer.take(range(len(self.parameters)), 1.0)
+            self._slices.keep()
+            self._used_earlier = self._used()
+            for parameter in self.parameters:
+                parameter.grad = None
 
     def before_backward(self, is_last: bool) -> None:
         """The gradients of a step's last pass are final, and may leave as they come."""
@@ -82,14 +105,16 @@ class GradientExchange:
 
     def has_gradients(self) -> bool:
         """Whether this rank has used any parameter."""
-        return any(self._buffer.used)
+        return any(self._used())
 
     def finish(self, stats: Sequence[Number], also: Tensor | None = None) -> list[float]:
         """Sum the gradients, and give the sums of the `stats`, followed by the values of `also`.
 
         This is where a step waits for its device, to read all of its numbers at once.
         """
-        self._buffer.write_tail(stats)
+        self._buffer.write_tail(stats, self._used())
+        if self._slices:  # With several ranks, they take the way through buckets.
+            self._slices.finish_alone()
         self._all_reduce()
         self._measure()
         return self._read(also)
@@ -97,7 +122,7 @@ class GradientExchange:
     def norm(self) -> float:
         """Of the summed gradients. It is finite exactly if every one of them is."""
         if self._squares is None or self._squares == math.inf:
-            values = self._whole()
+            values = self._whole()[: max((span.stop for span in self._buffer.spans), default=0)]
             largest = values.abs().max().item() if len(values) else 0.0
             return largest * (values / largest).norm().item() if 0 < largest < math.inf else largest
         return math.sqrt(self._squares)
@@ -141,12 +166,27 @@ class GradientExchange:
         self._connect(parameters)
 
     def _connect(self, parameters: list[Tensor]) -> None:
-        self._buffer = GradientBuffer(parameters, self._stats)
+        self._allocate(parameters)
         self._all_reduce = self._backend.all_reduce(self._buffer.whole)
 
+    def _allocate(self, parameters: list[Tensor], shares: int = 1) -> int:
+        """Makes the buffer. Gives the fewest values that can be cut into that many shares."""
+        granule = shares * (BLOCK if self._slicing else ALIGNMENT)
+        alignment = PARAMETER_ALIGNMENT if self._slicing else ALIGNMENT
+        self._buffer = GradientBuffer(parameters, self._stats, granule, alignment)
+        self._slices = self._slicing and SliceSums(self._slicing, self._group, self._buffer.values)
+        self._used_earlier = self._unused = [False] * len(parameters)
+        return granule
+
+    def _used(self) -> list[bool]:
+        """Whether this rank has used each parameter, in any slice."""
+        if not self._slices:
+            return self._buffer.used
+        return list(map(or_, self._buffer.used, self._used_earlier))
+
     def _measure(self) -> None:
-        values = self._buffer.values
-        torch.dot(values, values, out=self._buffer.squares)
+        if not self._slices:
+            torch.dot(self._buffer.values, self._buffer.values, out=self._buffer.squares)
 
     def _read(self, also: Tensor | None) -> list[float]:
         tail = self._buffer.tail
@@ -154,6 +194,8 @@ class GradientExchange:
         # A GPU may only have queued the sums, and the watchdog must see the wait for them.
         numbers = both.tolist() if tail.is_cpu else self._group.wait("the exchange", both.tolist)
         *self._users, self._squares = numbers[self._stats : len(tail)]
+        if self._slices:
+            self._squares = self._slices.squares()
         return numbers[: self._stats] + numbers[len(tail) :]
 
     def _whole(self) -> Tensor:

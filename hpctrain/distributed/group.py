@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
 from hpctrain import _comm
+from hpctrain.distributed.tree import exact_parts, rounded_sum
 
 if TYPE_CHECKING:
     import numpy as np
@@ -72,6 +74,11 @@ class Group:
     def sum(self, numbers: Sequence[float]) -> list[float]:
         """Each number's sum over the ranks, in float64."""
         return self.wait("a sum", self._sum, numbers)
+
+    def exact_sums(self, columns: Sequence[Sequence[float]]) -> list[float]:
+        """Each column's sum over the ranks, with the same bits however they share its numbers."""
+        everyone = self.allgather(list(map(exact_parts, columns)))
+        return [rounded_sum(chain(*parts)) for parts in zip(*everyone, strict=True)]
 
     def add_up(self, values: "np.ndarray") -> None:
         """Replace a contiguous float64 array by its sum over the ranks."""

@@ -11,8 +11,8 @@ import torch
 from hpctrain.data.grids import Crop
 from hpctrain.data.order import Epoch
 from hpctrain.data.parts import Parts
-from hpctrain.data.sizing import ceil_div
-from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch
+from hpctrain.data.sizing import ceil_div, share
+from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, Spot
 from hpctrain.loaders.randomness import seed_place
 
 
@@ -29,7 +29,7 @@ ALONE = Place(0, 1)
 class Cut(NamedTuple):
     """Which of the rows that a rank is served make one micro-batch."""
 
-    place: int
+    place: Spot
     rows: slice
 
 
@@ -45,6 +45,7 @@ class Batching:
         weight_axes: For `laid_over`, by the targets whose weights follow other axes than the first.
         concatenate: The fields whose rows lie end to end.
         rows_alone: Whether each row of a step is a micro-batch.
+        slices: Into how many each batch is cut, if not into one for each rank.
     """
 
     roles: FieldRoles
@@ -66,6 +67,7 @@ class Batching:
     weight_axes: Mapping[int, Sequence[int | None]] = field(default_factory=dict)
     concatenate: Sequence[str] = ()
     rows_alone: bool = False
+    slices: int | None = None
 
     @property
     def place(self) -> Place:
@@ -77,12 +79,12 @@ class Batching:
 
     @property
     def rows_per_micro_batch(self) -> int:
-        return ceil_div(self.size, self.place.size)
+        return ceil_div(self.size, self.slices or self.place.size)
 
     @property
     def is_one_micro_batch(self) -> bool:
         """Whether all rows of a rank's step go through the model together."""
-        return self.step_freq == 1 and not self.rows_alone
+        return self.step_freq == 1 and not (self.rows_alone or self.slices)
 
     def order(self, rows: int, epoch: int) -> Epoch:
         return Epoch(rows, self.rows_per_step, epoch - 1, self.seed, self.shuffle)
@@ -90,25 +92,51 @@ class Batching:
     def parts(self, each: int = 1) -> Parts:
         """This rank's of a step."""
         rank, size = self.place
-        return Parts(range(rank * each, (rank + 1) * each), size * each)
+        if not self.slices:
+            return Parts(range(rank * each, (rank + 1) * each), size * each)
+        total = self.slices * self.step_freq
+        return Parts(share(total, rank, size) if rank < size else range(0), total, self.step_freq)
+
+    def idle_share(self, ranks: int) -> float:
+        """Of the time of that many ranks, since they do not have equally many slices."""
+        total = (self.slices or 0) * self.step_freq
+        return 1 - total / (ranks * ceil_div(total, self.working)) if total else 0.0
 
     def cuts(self, total: int, served: int) -> list[Cut]:
         """For the rows in this rank's slots of a step, out of data with `total` rows."""
         width = self.rows_per_step if self.allow_duplicates else min(self.rows_per_step, total)
-        first, most = self.parts().slots(width).start, self.rows_per_micro_batch
-        most = 1 if self.rows_alone else most
-        return [Cut(first + at, slice(at, min(at + most, served))) for at in range(0, served, most)]
+        parts = self.parts()
+        first, *others = parts.edges(width)
+        if not self.slices:
+            others = list(
+                range(first, first + served + self.rows_per_micro_batch, self.rows_per_micro_batch)
+            )[1:]
+        edges = [first, *(min(edge, first + served) for edge in others)]
+        return self._between(edges, parts, first)
 
     def cuts_by_size(self, sizes: np.ndarray) -> list[Cut]:
         """For a whole step's rows, which have so many elements each."""
-        edges = self.parts(self.step_freq).edges_by_size(sizes)
-        if self.rows_alone:
-            edges = list(range(edges[0], edges[-1] + 1))
-        return [Cut(start, slice(start, stop)) for start, stop in pairwise(edges) if start < stop]
+        parts = self.parts(self.step_freq)
+        return self._between(parts.edges_by_size(sizes), parts, 0)
 
     def seeded(
         self, purpose: str, epoch: int, step: int, parts: Iterable[Placed]
     ) -> Iterator[Placed]:
         """Gives each of a step's parts with the global generators set for it."""
-        seed_place(self.seed, purpose, epoch, step, self.rank)
-        yield from parts
+        if not self.slices:
+            seed_place(self.seed, purpose, epoch, step, self.rank)
+        for part in parts:
+            if self.slices:
+                seed_place(self.seed, purpose, epoch, step, part.place.slot)
+            yield part
+
+    def _between(self, edges: list[int], parts: Parts, first_served: int) -> list[Cut]:
+        """`edges` are slots. Nothing is made of an empty part."""
+        cuts = []
+        for part, (start, stop) in enumerate(pairwise(edges), parts.mine.start):
+            width = 1 if self.rows_alone else max(stop - start, 1)
+            for slot in range(start, stop, width):
+                cuts.append(
+                    Cut(Spot(part, slot), slice(slot - first_served, slot - first_served + width))
+                )
+        return cuts

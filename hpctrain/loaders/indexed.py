@@ -20,7 +20,7 @@ from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching, Cut, Place
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
-from hpctrain.loaders.micro_batch import MicroBatch, Steps, place_of, unmasked
+from hpctrain.loaders.micro_batch import MicroBatch, Spot, Steps, place_of, unmasked
 from hpctrain.loaders.ragged import RaggedRows, collated
 from hpctrain.models.scaled import Member
 
@@ -71,7 +71,7 @@ class IndexedLoader(Loader):
     def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         rows = self._stretch(most, place)
         numbers = self._numbers[rows.start : rows.stop]
-        starts, whole = range(0, len(numbers), at_once), [Cut(0, slice(None))]
+        starts, whole = range(0, len(numbers), at_once), [Cut(Spot(), slice(None))]
         for step in self._fetch(Request(numbers[i : i + at_once], whole, 0, i) for i in starts):
             yield from step
 
@@ -124,7 +124,7 @@ class ArrayLoader(IndexedLoader):
     def _fetch(self, requests: Iterable[Request]) -> Steps:
         return ([self._rows(one.rows[rows], place) for place, rows in one.cuts] for one in requests)
 
-    def _rows(self, numbers: np.ndarray, place: int = 0) -> MicroBatch:
+    def _rows(self, numbers: np.ndarray, place: Spot | None = None) -> MicroBatch:
         arrays = self._arrays._replace(place=place) if place else self._arrays
         return arrays.map(lambda values: values[numbers], len(numbers))
 
@@ -190,7 +190,7 @@ class DatasetLoader(IndexedLoader):
 
     def _probe(self) -> Iterable[MicroBatch]:
         numbers = self._numbers[:: max(1, self.rows // PROBED_ROWS)][:PROBED_ROWS]
-        cuts = [Cut(i, slice(i, i + 1)) for i in range(len(numbers))]
+        cuts = [Cut(Spot(0, i), slice(i, i + 1)) for i in range(len(numbers))]
         (batches,) = self._fetch([Request(numbers, cuts, 0, 0)])
         return batches
 

@@ -63,6 +63,16 @@ class Loader(ABC):
         for step in on_device(ready, batching.device):
             yield from step
 
+    def stretches(self) -> dict[int, "Loader"]:
+        """This rank's of the stretches of a pass, by number. With slices, there is one for each."""
+        batching = self.batching
+        if batching.rank >= batching.working:
+            return {}
+        if not (slices := batching.slices):
+            return {batching.rank: self}
+        mine = share(slices, batching.rank, batching.working)
+        return {n: self.changed(rank=n, working=slices, slices=None) for n in mine}
+
     @property
     def first_sampled(self) -> int:
         """The row at which this rank's stretch of all rows starts."""

@@ -21,18 +21,25 @@ EVERY = range(sys.maxsize)  # position
 _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
+class Spot(NamedTuple):
+    """Where a micro-batch lies in its step: its slice, and its first row's slot."""
+
+    part: int = 0
+    slot: int = 0
+
+
 class MicroBatch(NamedTuple):
     """Rows that go through the model at once. There is one weight, or None, for each target.
 
     Attributes:
-        place: Its number in its step or pass, where that does not depend on the ranks.
+        place: Known with `slices`, and where each row is a micro-batch.
     """
 
     inputs: Members
     targets: Members
     weights: Members
     rows: int
-    place: int = 0
+    place: Spot = Spot()
 
     def members(self) -> list[Member]:
         return [m for m in (*self.inputs, *self.targets, *self.weights) if m is not None]

@@ -13,7 +13,7 @@ from hpctrain.data.sizing import ceil_div, share
 from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching, Place
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
-from hpctrain.loaders.micro_batch import MicroBatch, Steps
+from hpctrain.loaders.micro_batch import MicroBatch, Spot, Steps
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.scaled import Member, Members, rows_of
 
@@ -91,8 +91,16 @@ class OwnBatchLoader(Loader):
         # The batches before `start` are drawn too, since the object may count on that.
         drawn = islice(self._drawn(batches, epoch), start * each, None)
         while step := list(islice(drawn, each)):
-            slices = [_slice(batch, self.batching.place) for batch in step]
-            yield [mine for mine in slices if mine.rows]
+            yield [mine for mine in self._my_parts(step) if mine.rows]
+
+    def _my_parts(self, step: list[MicroBatch]) -> Iterator[MicroBatch]:
+        if not (slices := self.batching.slices):
+            yield from (_slice(batch, self.batching.place) for batch in step)
+            return
+        for part in self.batching.parts().mine:
+            number, within = divmod(part, slices)
+            if number < len(step):
+                yield _slice(step[number], Place(within, slices))._replace(place=Spot(part, part))
 
     def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         self._seed(0, -1)

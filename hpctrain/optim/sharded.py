@@ -16,6 +16,7 @@ from hpctrain.distributed.arrival import Arrivals
 from hpctrain.distributed.backends import Backend, Transfer
 from hpctrain.distributed.buckets import BucketExchange, Bucketing
 from hpctrain.distributed.routes import Route
+from hpctrain.distributed.slice_sums import Slicing
 from hpctrain.optim.shares import Shares
 
 _UPDATED_FIRST = 6  # one in so many buckets
@@ -34,13 +35,14 @@ class ShardedExchange(BucketExchange):
         bucketing: Bucketing,
         optimizers: Sequence[Optimizer],
         may_run_ahead: bool,
+        slicing: Slicing | None = None,
     ) -> None:
         self._optimizers, self._may_run_ahead = optimizers, may_run_ahead and bucketing.overlaps
         self._shares: Shares | None = None
         self._coming: deque[tuple[int, Transfer]] = deque()
         self._has_gradients = True
         self._stages: list[list[int]] = []
-        super().__init__(parameters, backend, stats, bucketing)
+        super().__init__(parameters, backend, stats, bucketing, slicing=slicing)
 
     @property
     def runs_ahead(self) -> bool:  # type: ignore[override]
@@ -102,6 +104,8 @@ class ShardedExchange(BucketExchange):
         self._arrivals = Arrivals(parameters, buffer.views, self._receive)
 
     def _route(self, values: Tensor) -> Route:
+        if self._slices:
+            return self._slices.to_shares(self._network, values)
         to_shares, share = self._network.to_shares(values), self._network.inward.share(values)
         self._squares_of_shares.append(squares := values.new_zeros(()))
 

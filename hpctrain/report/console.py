@@ -38,6 +38,9 @@ def print_header(facts: State, step: int) -> None:
         f"Batch: {facts['batch_size']:,}",
         f"Parameters: {facts['parameters']:,}",
     )
+    if facts["slices"]:
+        idle = facts["idle_share"]
+        say(f"Slices: {facts['slices']}", idle and f"Idle: {idle:.0%} of the ranks' time")
     for line in facts["layout"]:
         say(line)
     for optimizer in facts["optimizers"]:

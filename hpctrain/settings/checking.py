@@ -30,6 +30,10 @@ ALTERNATIVES = (
 NAMING_CODE = ("model", "loss", "objective", "after_update")
 OF_WINDOWS = ("series", "stride", "dilation", "residual", "rollout", "valid_rollout")
 _PRESETS = {"hdnnp": brought_by_hdnnp}  # the settings that a model brings along
+_RANK_DEPENDENT = {
+    "per_rank": "the rows of a batch then depend on the ranks",
+    "compression": "each rank then rounds its own sum",
+}
 _MOST_STEPS = 10**8
 _UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")
 
@@ -113,6 +117,9 @@ def _check_together(settings: Settings) -> None:
         raise InputError("precision applies to float32. Remove it, or set dtype to float32.")
     if settings.per_rank and (settings.parallel_processes or settings.num_batches):
         raise InputError("per_rank goes with neither parallel_processes nor num_batches.")
+    for name, reason in _RANK_DEPENDENT.items():
+        if settings.slices and getattr(settings, name):
+            raise InputError(f"slices cannot go with {name}, since {reason}. Remove one.")
     used = [*settings.inputs, *settings.targets, *settings.weights]
     used += [owner for name, owner in companions(settings.concatenate).items() if name in used]
     if settings.fold >= (settings.folds or 1):

@@ -208,6 +208,9 @@ class Settings(BaseModel):
         None, "Start this many local ranks when there is no launcher."
     )
     parallel_processes: Count | None = _free(None, "A cap on the ranks that take rows.")
+    slices: Annotated[Count, Field(le=65536)] | None = _setting(
+        None, "Cut each batch into this many, for the same bits on any number of ranks."
+    )
     shard_optimizer: AutoOrBool = _free(
         "auto", "auto, true or false: each rank updates, and keeps the state of, its share."
     )

@@ -40,10 +40,12 @@ class _Form(NamedTuple):
 class Balance:
     """In a step that `needs_meeting`, each rank calls `meet` or `abandon` once, after `start`.
 
-    `is_split` says whether a global batch goes through the model in several parts.
+    `is_split` says whether a global batch goes through the model in several parts, and
+    `is_exact` whether the sums must have the same bits on any ranks.
     """
 
-    def __init__(self, backend: Backend, task: Task, is_split: bool) -> None:
+    def __init__(self, backend: Backend, task: Task, is_split: bool, is_exact: bool) -> None:
+        self._is_exact = is_exact
         self._backend, self._group, self._device = backend, backend.group, task.forward.device
         self._weighting, self._is_split = task.weighting, is_split
         self._form = _Form((WHOLE,)) if task.has_plain_loss else None
@@ -79,7 +81,7 @@ class Balance:
         if not self._is_agreed:
             self._agree()
         if self._several:
-            self._several.add_up(mine)
+            self._several.add_up(mine, self._is_exact)
 
     def abandon(self) -> None:
         """For a rank that has failed, which the others may still be waiting for."""
@@ -147,7 +149,7 @@ class _SeveralTerms:
     def __init__(
         self, names: Sequence[str], weighting: Weighting, backend: Backend, device: torch.device
     ) -> None:
-        self._names, self._is_mean = names, weighting.is_mean
+        self._names, self._is_mean, self._group = names, weighting.is_mean, backend.group
         self._trained = [name for name in names if weighting.factor(name)]
         self._factors = torch.tensor(
             list(map(weighting.factor, self._trained)), dtype=torch.float64, device=device
@@ -157,13 +159,21 @@ class _SeveralTerms:
         self._places = [tuple(row) for row in self.sums]
         self._all_reduce = backend.small_all_reduce(self.sums.view(-1))
 
-    def add_up(self, mine: Sequence[Mapping[str, Term]]) -> None:
-        self.sums.zero_()
-        for terms in mine:
-            for name, (total, weight) in zip(self._names, self._places, strict=True):
-                total.add_(terms[name].total.detach())
-                weight.add_(terms[name].weight)
-        self._all_reduce()
+    def add_up(self, mine: Sequence[Mapping[str, Term]], exactly: bool) -> None:
+        if exactly:
+            columns = [
+                [float(terms[name].total.detach()) for terms in mine] for name in self._names
+            ]
+            columns += [[float(terms[name].weight) for terms in mine] for name in self._names]
+            sums = torch.tensor(self._group.exact_sums(columns), dtype=torch.float64)
+            self.sums.copy_(sums.view(2, -1).T)
+        else:
+            self.sums.zero_()
+            for terms in mine:
+                for name, (total, weight) in zip(self._names, self._places, strict=True):
+                    total.add_(terms[name].total.detach())
+                    weight.add_(terms[name].weight)
+            self._all_reduce()
         counts = self.sums[:, 1].index_select(0, self._rows)
         is_counted = counts > 0
         shares = is_counted.double()
@@ -191,7 +201,7 @@ def require_as_counted(terms: Mapping[str, Term], counted: Mapping[str, Term]) -
 
 def _refuse_recount(name: str, first: float | Tensor, then: float | Tensor) -> None:
     raise InputError(
-        f"With step_freq, the objective runs twice on each micro-batch, first to count. Its term "
-        f"{name} had a weight of {first:g} and then {then:g}. Draw random numbers from the global "
-        "generators of torch, numpy or random."
+        f"With step_freq or slices, the objective runs twice on each micro-batch, first to count. "
+        f"Its term {name} had a weight of {first:g} and then {then:g}. Draw random numbers from "
+        "the global generators of torch, numpy or random."
     )

@@ -7,10 +7,12 @@ from itertools import islice
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY
+from hpctrain.loaders.randomness import seed_place
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.tally import Metrics, Scorer, Tally
 from hpctrain.tasks.task import Moment, Task
 from hpctrain.tasks.terms import Sums, sums_of
+from hpctrain.train.passes import over_all_rows
 from hpctrain.train.sample import MOST_COLUMNS, Sample
 
 _MOST_SAMPLED_ROWS = 100_000
@@ -25,29 +27,33 @@ def evaluate(
     metrics: Metrics = (),
     most: int | None = None,
     gives_up: Callable[[], object] = bool,
+    seed: int | None = None,
 ) -> dict[str, float] | None:
     """The loss and the metrics over the first `most` rows. None if a rank gave up. Collective."""
     scorer = Scorer(task, metrics)
 
-    def tally_my_rows() -> Tally | None:
+    def tally_of(number: int, stretch: Loader) -> Tally | None:
+        if seed is not None:
+            seed_place(seed, "validation", number)
         tally = Tally()
         with task.evaluating():
-            for rows, terms, comparisons in _results(task, loader, moment, most):
+            for rows, terms, comparisons in _results(task, stretch, moment, most):
                 scorer.add(tally, scorer.tally(rows, terms, comparisons))
                 if gives_up():
                     return None
         return tally
 
-    def score_all() -> dict[str, float] | None:
-        total = Tally()
-        for tally in tallies or ():
-            if tally is None:
-                return None
-            scorer.add(total, tally)
-        return scorer.scores(total)
+    def both(first: Tally | None, second: Tally | None) -> Tally | None:
+        if first and second:
+            scorer.add(first, second)
+        return second and first
 
-    tallies = group.gather(group.run_on_all(tally_my_rows))
-    return group.run_on_root(score_all)
+    scores = over_all_rows(
+        loader, group, tally_of, both, lambda one: scorer.scores(one) if one else None
+    )
+    if seed is not None and loader.batching.slices:
+        seed_place(seed, "after validation", moment.step)  # for callbacks
+    return scores
 
 
 def sample_predictions(

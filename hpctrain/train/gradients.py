@@ -1,6 +1,7 @@
 """This rank's gradient sums for one step, left with the exchange."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ from hpctrain.tasks.terms import Term, pooled
 from hpctrain.train import hooks
 from hpctrain.train.balance import Balance, require_as_counted
 from hpctrain.train.measurements import Measurements
+from hpctrain.train.slices import Slices
+
+_AS_IT_IS = nullcontext()
 
 
 class Followers(NamedTuple):
@@ -40,6 +44,7 @@ class Backpropagation:
 
     Args:
         is_exposed: Whether any code of the user's can reach the model and change it.
+        slices: If the step is cut into those.
         seed: Sets the global generators for a step, as far as the task needs them.
     """
 
@@ -53,7 +58,9 @@ class Backpropagation:
         measurements: Measurements,
         is_exposed: bool,
         seed: Callable[[Moment], None],
+        slices: Slices | None,
     ) -> None:
+        self.slices = slices
         self._balance, self._measurements, self._seed = balance, measurements, seed
         self._task, self._followers, self._exchange = task, followers, exchange
         self._filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
@@ -70,7 +77,7 @@ class Backpropagation:
         self._exchange.admit(parameter for one in optimizers for parameter in parameters_of(one))
         averaged = [one for one in optimizers if one not in self._first_order]
         self._averaged = [parameter for one in averaged for parameter in parameters_of(one)]
-        self._may_have_shortcut = self._has_one_backward and not self._first_order
+        self._may_have_shortcut = self._has_one_backward and not (self._first_order or self.slices)
 
     def __call__(
         self, batches: list[MicroBatch], moment: Moment, scale: float
@@ -110,6 +117,8 @@ class Backpropagation:
         with torch.enable_grad():
             differentiate = self._for_gradients if self._followers else self._for_filters_alone
             parts = differentiate(batches, moment, scale)
+        if self.slices:
+            self.slices.note(parts)
         loss, weight = pooled(parts)[:2] if parts else (0.0, 0.0)
         for adapter in self._first_order:
             adapter.offer_gradient(float(loss), float(weight))
@@ -118,22 +127,33 @@ class Backpropagation:
 
     def _for_gradients(self, batches: list[MicroBatch], moment: Moment, scale: float) -> list[Term]:
         parts: list[Term] = []
+        later = self.slices.mine[1:] if self.slices else range(0)  # each has one to end before it
         for result in self._results(batches, moment):
-            self._offer_to_filters(result, moment, batches[len(parts)].place)
+            place = batches[len(parts)].place
+            later = self._end_slices(later, place.part)
+            self._offer_to_filters(result, moment, place.slot)
             term = self._balance.combined(result.terms)
             parts.append(_detached(term))
-            is_last = self._has_one_backward and len(parts) == len(batches)
+            is_last = self._has_one_backward and len(parts) == len(batches) and not later
             self._exchange.before_backward(is_last)
             self._backward(result, term.total, scale)
             del result, term  # or their graph would last through the next forward pass
+        self._end_slices(later, later.stop)
         return parts
+
+    def _end_slices(self, later: range, reached: int) -> range:
+        """Those before the slice `reached`, also if they have had no rows."""
+        while later and later[0] <= reached:
+            self._exchange.end_slice()
+            later = later[1:]
+        return later
 
     def _for_filters_alone(self, batches: list[MicroBatch], moment: Moment, _: float) -> list[Term]:
         """Measurements need no counts, so the ranks meet afterwards, only to report the loss."""
         counted = []
         for batch in batches:
             result = self._run(batch, moment)
-            self._offer_to_filters(result, moment, batch.place)
+            self._offer_to_filters(result, moment, batch.place.slot)
             counted.append(_without_graph(result))
             del result
         if self._balance.needs_meeting:
@@ -181,7 +201,8 @@ class Backpropagation:
             del result
 
     def _run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
-        result, scaled = self._task.run(batch, moment), self._task.forward.scaled
+        with self.slices.running(batch, moment) if self.slices else _AS_IT_IS:
+            result, scaled = self._task.run(batch, moment), self._task.forward.scaled
         if not scaled.columns:
             scaled.note_inputs(self._task.model_inputs(batch))
         self._balance.check(result)

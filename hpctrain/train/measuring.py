@@ -5,7 +5,6 @@ from time import perf_counter
 
 from hpctrain.errors import InputError, RunError, near_choices
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.randomness import seed_place
 from hpctrain.scores import METRICS, USUAL_METRICS, is_score, metric_of
 from hpctrain.tasks.tally import Metrics
 from hpctrain.train.evaluation import evaluate
@@ -73,11 +72,9 @@ def rehearse_validation(job: Job) -> None:
 def _score(
     job: Job, name: str, loader: Loader, metrics: Metrics, most: int | None
 ) -> dict[str, float] | None:
-    if job.seed is not None:
-        seed_place(job.seed, "validation", job.group.rank)
     moment = job.progress.reached
     scores = evaluate(
-        job.task, loader, job.group, moment, metrics, most, job.interrupts.is_signalled
+        job.task, loader, job.group, moment, metrics, most, job.interrupts.is_signalled, job.seed
     )
     if scores and not (math.isfinite(scores["loss"]) or job.skips_nonfinite):
         raise RunError(

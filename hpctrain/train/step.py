@@ -152,6 +152,8 @@ class Stepper:
         batches, error = _attempt(next, steps, None)
         read = perf_counter()
         exchange.admit_unfrozen()
+        if slices := self._differentiate.slices:
+            slices.start()
         mine, error = self._compute(batches, moment, error)
         computed = perf_counter()
         numbers = exchange.finish([*mine, *requests()], self.balance.unread)
@@ -162,6 +164,8 @@ class Stepper:
             raise_together(self._group, self._checks.first_error() or error)
         if not sums.has_data:
             return None
+        if slices:
+            sums = StepStats(*slices.finish(moment), *sums[2:])
         terms = self.balance.terms(sums.loss, sums.weight, numbers[len(sums) :])
         if before_update:
             before_update()

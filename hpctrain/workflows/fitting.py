@@ -10,11 +10,12 @@ from hpctrain.builders.runtime import running
 from hpctrain.cluster import requeueing, signals, slurm
 from hpctrain.cluster.time_limit import warning_before
 from hpctrain.distributed import failure
-from hpctrain.distributed.agreement import broadcast
+from hpctrain.distributed.agreement import broadcast, digest_of_all
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted
 from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
+from hpctrain.models.state import weights_of
 from hpctrain.report import console
 from hpctrain.runs import attempts, checkpoints
 from hpctrain.runs.folder import RunFolder
@@ -173,6 +174,8 @@ class _Run:
         # The checkpoint has the last weights and not the best, so that the run can be extended.
         summary = self._save(job, wait=True)
         _take_final_weights(job)
+        if self.writer:
+            summary["weights_digest"] = digest_of_all(weights_of(job.scaled))
         comparison = None
         if self._settings.out and self._settings.report:
             try:

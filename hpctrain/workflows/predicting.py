@@ -51,7 +51,7 @@ class Piece(NamedTuple):
 
 def for_predicting(spec: RunSpec, rollout: int = 1, stride: int = 1) -> RunSpec:
     """How a run was rolled out and strided in training does not bear on its predictions."""
-    given = {"rollout": rollout, "valid_rollout": None, "stride": stride}
+    given = {"rollout": rollout, "valid_rollout": None, "stride": stride, "slices": None}
     if (rollout, stride) == (1, 1):
         return spec.changed(**given)
     checked = make_settings(spec.settings.model_dump() | given)

@@ -20,6 +20,8 @@ def facts_of(job: Job, builder: JobBuilder) -> State:
     return {
         "ranks": job.group.size,
         "working": builder.runtime.working,
+        "slices": job.train.batching.slices,
+        "idle_share": job.train.batching.idle_share(job.group.size),
         "backend": builder.backend.name,
         "exchange": job.stepper.exchange.description,
         "threads": builder.runtime.threads,

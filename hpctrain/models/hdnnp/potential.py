@@ -135,8 +135,11 @@ class HDNNP(nn.Module):
         of_forces = float(census.forces.deviation)
         scale = of_forces * length or of_energies or 1.0
         self.output_scale.fill_(scale)
-        self.spreads.copy_(
-            torch.tensor([max(of_energies, 1e-3 * scale) / TUNE[1], (of_forces or 1.0) / TUNE[2]])
+        # A structure's energy counts about as much as one of its forces does over that length.
+        atoms = sum(spread.count for spread in census.functions) / max(census.structures, 1)
+        self.spreads[0], self.spreads[1] = (
+            (scale / atoms if of_forces else scale) / TUNE[1] / TUNE[2],
+            scale / length / TUNE[2],
         )
 
     def _descriptors(self, *inputs: Tensor, remember: bool) -> Descriptors:

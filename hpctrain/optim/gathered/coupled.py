@@ -40,7 +40,10 @@ class CoupledFilters(GatheredOptimizer):
         for kalman, columns in zip(self._filters, self._columns, strict=True):
             own = Rows(gradients[:, columns], losses.copy(), weights)
             clip_errors(own, kalman.clip_norm, kalman.clip_value)
-            tables.append(torch.from_numpy(np.column_stack(own[:2]) * np.sqrt(weights)[:, None]))
+            # A copy, as the rounding of a matrix product depends on the alignment.
+            tables.append(
+                torch.tensor(np.column_stack(own[:2]) * np.sqrt(weights)[:, None], device="cpu")
+            )
         for blocks in zip(*(table.split(_ROWS_AT_ONCE) for table in tables), strict=True):
             self._whiten(blocks)
         for kalman, columns, table in zip(self._filters, self._columns, tables, strict=True):
