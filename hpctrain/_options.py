@@ -26,6 +26,7 @@ Alias = Callable[[object], dict[str, object]]
 REGRESSION_LOSSES = ("mse", "mae", "huber")
 CLASSIFICATION_LOSSES = ("cross_entropy", "bce")
 LOSSES = (*REGRESSION_LOSSES, *CLASSIFICATION_LOSSES)
+DEFAULT_EPOCHS = 100
 MAX_FILE_BYTES = 16 << 20
 _MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095  # Linux's
 

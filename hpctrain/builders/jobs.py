@@ -222,7 +222,9 @@ class JobBuilder:
             average=average,
             metrics=self._tasks.metrics,
             monitor=monitor,
-            stopping=StopPolicy(settings.epochs, settings.rel_loss_tol, settings.patience),
+            stopping=StopPolicy(
+                settings.epochs, settings.rel_loss_tol, settings.patience, spec.referee
+            ),
             interrupts=self._interrupts(),
             seed=settings.seed if task.draws_random_numbers or settings.slices else None,
             max_n=settings.max_n,

@@ -102,7 +102,7 @@ def read_on_root(group: Group, path: Path) -> State:
 
 
 def _shared_part(state: State) -> State:
-    """Without the best weights and the Kalman filters' covariance, which only rank 0 keeps."""
+    """Without the best weights and the Kalman filters' covariance, which rank 0 keeps or deals."""
 
     def without_covariance(value: object) -> object:
         if isinstance(value, dict):

@@ -3,6 +3,8 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +63,14 @@ class RunFolder:
             raise InputError(f"Cannot read {self.metrics}: a line is not an epoch's.")
         return records
 
+    def read_epoch(self, epoch: int) -> dict[str, Any] | None:
+        """That one's line, if it is there and whole."""
+        with suppress(OSError, ValueError), self.metrics.open("rb") as file:
+            line = next(islice(file, epoch - 1, None), b"")
+            if line.endswith(b"\n") and isinstance(record := json.loads(line), dict):
+                return record if record.get("epoch") == epoch else None
+        return None
+
     def write_metrics(self, records: Iterable[Mapping[str, object]]) -> None:
         atomic.write_text(self.metrics, "".join(map(_line, records)))
 
@@ -69,7 +79,7 @@ class RunFolder:
             file.write(_line(record))
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
     """One of the folder's JSON files, or an empty dict if it is not there."""
     try:
         found = json.loads(path.read_bytes())
@@ -81,7 +91,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise DamagedJson(f"Cannot read {path}, which is damaged or cut short.") from None
     if not isinstance(found, dict) or not isinstance(found.get("format"), int):
         raise InputError(f"{path} was not written by hpctrain. Use another folder.")
-    if found["format"] > FORMAT:
+    if found["format"] > newest:
         raise InputError(f"{path} was written by a newer hpctrain. Upgrade to open it.")
     return found
 

@@ -151,6 +151,10 @@ class RunWriter(Observer):
         try:
             self._finish_last_save()
             if self._has_begun and self._lease.is_held():
+                if self._take_in_requeue():
+                    self.summary |= summary
+                    self._write_last_summary()
+                    return
                 self.summary |= {"status": status, **summary}
                 cause = {"error": summary["error"]} if "error" in summary else {}
                 self.summary["attempts"][-1] |= {"ended": status, **cause}
@@ -177,7 +181,20 @@ class RunWriter(Observer):
 
     def _before_publishing(self) -> None:
         self._lease.require_held()
+        self._take_in_requeue()
         write_json(self.folder.summary, self.summary)
+
+    def _take_in_requeue(self) -> bool:
+        """A watchdog may have requeued the job, whose signals then wake the rank that stalled."""
+        with suppress(InputError):
+            recorded = read_json(self.folder.summary).get("attempts", ())
+            if (
+                len(recorded) == len(self.summary["attempts"])
+                and recorded[-1]["ended"] == "requeued"
+            ):
+                self.summary |= {"status": "interrupted", "attempts": recorded}
+                return True
+        return False
 
     def _finish_last_save(self) -> None:
         try:

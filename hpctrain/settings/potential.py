@@ -62,7 +62,7 @@ def brought_by_hdnnp(settings: Settings) -> dict[str, object]:
     if any(map(uses_jacobian, kinds.values())):
         values["ema"] = 0.9  # The last few updates would otherwise decide the energies' offset.
         if "forces" in targets and not settings.objective:
-            values["loss_shares"] = {"forces": 0.2}
+            values["loss_shares"] = {"forces": 40}
     unset = {name: value for name, value in values.items() if name not in settings.model_fields_set}
     return unset | {"model_args": settings.model_args | {"input_nn": description.lines}}
 

@@ -25,6 +25,7 @@ class RunSpec:
         objects: By the name of the setting that holds their description.
         descriptions: What those objects were built with, from before any training.
         started: When `max_time` began to count, by `time.monotonic`.
+        referee: A sweep's say, from an epoch's record, in whether the run goes on.
     """
 
     settings: Settings
@@ -36,6 +37,7 @@ class RunSpec:
     train_callbacks: Sequence[Callback] = ()
     descriptions: Mapping[str, object] = field(default_factory=dict)
     started: float | None = None
+    referee: Callable[[dict[str, Any]], bool] | None = None
 
     def __post_init__(self) -> None:
         hooks = [*self.step_callbacks, *self.epoch_callbacks, *self.train_callbacks]

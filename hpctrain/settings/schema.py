@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from hpctrain._options import LOSSES
+from hpctrain._options import DEFAULT_EPOCHS, LOSSES
 from hpctrain.models.builtins import BUILTINS, FACTORIES
 from hpctrain.scores import full_key
 from hpctrain.settings.values import (
@@ -122,8 +122,8 @@ class Settings(BaseModel):
     loss_weights: dict[Text, Number] = _setting(
         {}, "NAME=NUMBER: a term's weight, or else 1. Without objective, each target is a term."
     )
-    loss_shares: dict[Text, Annotated[Number, Field(gt=0, le=1)]] = _setting(
-        {}, "NAME=NUMBER: the share of a term's elements that a Kalman filter draws for an update."
+    loss_shares: dict[Text, Annotated[Number, Field(gt=0)]] = _setting(
+        {}, "NAME=NUMBER: a Kalman filter draws this share of a term, or above 1, so many per row."
     )
     reduction: Annotated[str, one_of("mean", "sum")] = _setting(
         "mean", "mean or sum of the loss over the global batch."
@@ -165,7 +165,9 @@ class Settings(BaseModel):
     seed: Natural = _setting(0, "Seeds the model, the shuffle and every random draw.")
     drop_last: bool = _setting(False, "Leave out a short last batch.")
     allow_duplicates: bool = _setting(False, "Fill a short last batch from the epoch's first rows.")
-    epochs: Natural = _free(100, "Stop after this many epochs. Raise it to extend a run.")
+    epochs: Natural = _free(
+        DEFAULT_EPOCHS, "Stop after this many epochs. Raise it to extend a run."
+    )
     rel_loss_tol: Number = _setting(0.0, "Stop when the loss falls to this share of epoch 1's.")
     metrics: Metrics = _free(
         [], "More for validation: nrmse, vrmse, max_error, roc_auc, pr_auc, or file.py:name."

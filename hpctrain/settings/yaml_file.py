@@ -18,6 +18,7 @@ MAX_DEPTH = 32
 NAMING = (
     *("train", "valid", "out", "init_from", "optimizer_file"),
     *("inputs", "targets", "weights", "constants", "pad", "lengths"),
+    *("concatenate", "split_by", "monitor"),
 )
 # The types that stay text under each key. A sweep's `slurm` has names and flags.
 _AS_WRITTEN: dict[str, tuple[type, ...]] = {

@@ -3,16 +3,20 @@
 import json
 import math
 import time
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 
 from hpctrain import atomic
-from hpctrain._options import merged_value
+from hpctrain._options import DEFAULT_EPOCHS, as_float, merged_value
 from hpctrain.errors import InputError, file_errors
 from hpctrain.report.page import Record
 from hpctrain.runs.folder import FORMAT, read_json
-from hpctrain.scores import full_key
+from hpctrain.scores import full_key, more_is_better
+
+SWEEP_FORMAT = 2  # of sweep.json. Version 1 had neither prune nor average_over.
+_USUAL = ("valid_rmse", "valid_accuracy", "valid_loss")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Sweep:
         keys: The swept settings, in the file's order.
         grid: The values of those that were given as lists.
         drawn: The samples of the others, in lists of equal length.
+        prune: `min_epochs` and `factor`, or nothing.
+        average_over: The swept settings in which the trials of a group differ.
     """
 
     out: Path
@@ -41,6 +47,8 @@ class Sweep:
     drawn: dict[str, list[object]]
     metric: str | None
     slurm: object
+    prune: dict[str, int] = field(default_factory=dict)
+    average_over: list[str] = field(default_factory=list)
 
     @cached_property
     def count(self) -> int:
@@ -53,6 +61,32 @@ class Sweep:
         """The one that all trials share."""
         given = None if "monitor" in self.keys else self.settings.get("monitor")
         return None if str(given).lower() in ("none", "null") else full_key(str(given))
+
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The trials that are ranked as one. Without `average_over`, each is alone."""
+        if not self.average_over:
+            return [[number] for number in range(self.count)]
+        found: dict[str, list[int]] = {}
+        for number in range(self.count):
+            found.setdefault(repr(self.values_of_group(number)), []).append(number)
+        return list(found.values())
+
+    def metric_among(self, is_known: Callable[[str], bool]) -> str:
+        """The one to rank by: its own, its monitor, or the first usual one that is known."""
+        return self.metric or self.monitor or next(filter(is_known, _USUAL), _USUAL[0])
+
+    def sign_of(self, metric: str) -> int:
+        """The factor with which less is better."""
+        mode = str(self.settings.get("monitor_mode")).lower() if metric == self.monitor else None
+        return -1 if mode == "max" or (mode != "min" and more_is_better(metric)) else 1
+
+    def epochs(self, number: int) -> float:
+        return epochs_of(self.values(number) if "epochs" in self.keys else self.settings)
+
+    def values_of_group(self, number: int) -> dict[str, object]:
+        """Those that this trial shares with the others of its group."""
+        return {k: v for k, v in self.values(number).items() if k not in self.average_over}
 
     def values(self, number: int) -> dict[str, object]:
         """The last list turns fastest and the samples slowest, so more samples only add trials."""
@@ -73,18 +107,25 @@ class Sweep:
 
 
 def changes(old: dict[str, object], new: dict[str, object]) -> list[str]:
-    """How two identities differ, in words."""
+    """How two identities differ, in words. More epochs only extend a trial."""
     if old == new:
         return []
+    if epochs_of(new) >= epochs_of(old):
+        old, new = old | {"epochs": None}, new | {"epochs": None}
     texts = {key: (_written(old, key), _written(new, key)) for key in old | new}
     return [f"{key} was {was} and is now {now}" for key, (was, now) in texts.items() if was != now]
+
+
+def epochs_of(identity: dict[str, object]) -> float:
+    given = as_float(identity.get("epochs"))
+    return DEFAULT_EPOCHS if math.isnan(given) else given
 
 
 def _written(identity: dict[str, object], key: str) -> str:
     return json.dumps(identity[key], sort_keys=True) if key in identity else "unset"
 
 
-_STORED = [field.name for field in fields(Sweep) if field.name != "out"]
+_STORED = [one.name for one in fields(Sweep) if one.name != "out"]
 
 
 def trial_name(number: int) -> str:
@@ -100,20 +141,24 @@ class SweepFolder:
         self.manifest = path / "sweep.json"
         self.script = path / "sweep.sbatch"
         self.results = path / "results.csv"
+        self.averages = path / "averages.csv"
+        self.decisions = path / "decisions"
         self.best = path / "best.yaml"
         self.jobs = path / "jobs"
         self.logs = path / "logs"
 
     def read(self) -> Sweep | None:
         """The stored sweep, or None if the folder holds none."""
-        if not (stored := read_json(self.manifest)):
+        if not (stored := read_json(self.manifest, SWEEP_FORMAT)):
             return None
+        if stored["format"] == 1:
+            stored |= {"prune": {}, "average_over": []}
         if missing := [name for name in _STORED if name not in stored]:
             raise InputError(f"{self.manifest} lacks {missing[0]}. Remove it, and use the file.")
         return Sweep(self.path, **{name: stored[name] for name in _STORED})
 
     def write(self, sweep: Sweep) -> None:
-        _write(self.manifest, {name: getattr(sweep, name) for name in _STORED})
+        _write(self.manifest, {"format": SWEEP_FORMAT} | {n: getattr(sweep, n) for n in _STORED})
 
     def note_submission(self, job: str, tasks: dict[int, list[int]]) -> None:
         _write(self.jobs / f"{job}.json", {"job": job, "time": time.time(), "tasks": tasks})

@@ -32,8 +32,10 @@ def open_sweep(path: Path, to_train: bool) -> Sweep:
         _require_vacant(folder)
     if to_train:
         folder.write(sweep)
-    elif stored and stored.metric != sweep.metric:  # so that the report ranks as the status did
-        folder.write(replace(stored, metric=sweep.metric, source={}))
+    elif stored:  # so that the report ranks as the status did
+        averaged = [key for key in sweep.average_over if key in stored.keys]
+        if (stored.metric, stored.average_over) != (sweep.metric, averaged):
+            folder.write(replace(stored, metric=sweep.metric, average_over=averaged, source={}))
     return sweep
 
 
@@ -84,7 +86,13 @@ def _require_same_trials(path: Path, old: Sweep, new: Sweep) -> None:
 
 
 def _require_vacant(folder: SweepFolder) -> None:
-    ours = (folder.results, folder.best, folder.script, folder.path / "summary.json")
+    ours = (
+        folder.results,
+        folder.averages,
+        folder.best,
+        folder.script,
+        folder.path / "summary.json",
+    )
     # Another task of the same array may have claimed the folder just now.
     if (taken := [path.name for path in ours if path.exists()]) and not folder.manifest.exists():
         raise InputError(

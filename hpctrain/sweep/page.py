@@ -9,18 +9,19 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from hpctrain.errors import InputError
+from hpctrain.errors import InputError, listing
 from hpctrain.report import drawing
 from hpctrain.report.page import as_text, duration, number, write_page
 from hpctrain.runs.folder import RunFolder
 from hpctrain.scores import is_score, label
 from hpctrain.sweep.folder import Sweep, trial_name
-from hpctrain.sweep.results import rank
+from hpctrain.sweep.ranking import Average, rank
 from hpctrain.sweep.states import Standing
 
 _MOST_TRIALS = 2000
 _MOST_POINTS = 80_000  # of all curves together
 _MOST_SETTINGS = 24
+_MOST_GROUPS = 40  # in the plot
 _MOST_LABELS = 16
 _OUTLYING = 100
 
@@ -35,12 +36,19 @@ def write_sweep_page(sweep: Sweep) -> Path:
         effects = [
             _effect(sweep, ranked, key, metric) for key in sweep.keys[:_MOST_SETTINGS] if ranked
         ]
+        groups = ranking.averages[:_MOST_TRIALS]
+        spread = _spread(groups, metric)
     headline = {}
-    if ranked:
+    if ranked and groups:
+        headline["Best trials"] = listing(groups[0].numbers, 5)
+        headline[f"{label(metric)}, mean"] = number(groups[0].mean)
+    elif ranked:
         headline["Best trial"] = str(ranked[0].number)
         headline[label(metric)] = number(ranked[0].scores[metric])
     headline |= {state.capitalize(): number(count) for state, count in ranking.counts().items()}
     headline["Training time"] = duration(sum(t.scores.get("train_seconds", 0) for t in trials))
+    if spared := sum(trial.spared_core_hours for trial in ranking.trials):
+        headline["Core hours saved by pruning"] = f"about {float(f'{spared:.2g}'):,g}"
     links = {trial.number: f"{trial_name(trial.number)}/report.html" for trial in trials}
     return write_page(
         sweep.out,
@@ -53,6 +61,8 @@ def write_sweep_page(sweep: Sweep) -> Path:
         headline=headline,
         curves=curves,
         effects=effects,
+        groups=groups,
+        spread=spread,
     )
 
 
@@ -70,17 +80,49 @@ def _curves(sweep: Sweep, trials: list[Standing], metric: str) -> Markup | None:
     if not drawn:
         return None
     axes = drawing.new_axes("Epoch", label(metric), width=10.2, height=3.6)
+    # The first trial of each rank, and of those that are pruned, stands for them in the legend.
+    named = {trial.rank or trial.state: trial.number for trial, _, _ in reversed(drawn)}
     for trial, epochs, values in reversed(drawn):
         style: dict[str, Any] = {"color": drawing.GREY, "linewidth": 0.8, "alpha": 0.6}
+        name = None
         if trial.rank and trial.rank <= len(drawing.COLOURS):
-            style = {"color": drawing.COLOURS[trial.rank - 1], "label": f"Trial {trial.number}"}
-        marker = "." if len(epochs) == 1 else None
-        axes.plot(epochs, values, gid=f"curve-{trial.number}", marker=marker, **style)
+            style = {"color": drawing.COLOURS[trial.rank - 1]}
+            name = f"Rank {trial.rank}" if sweep.average_over else f"Trial {trial.number}"
+        style["marker"] = "." if len(epochs) == 1 else None
+        if trial.state == "pruned":
+            style |= {
+                "linestyle": "--",
+                "marker": "x",
+                "markersize": 4,
+                "markevery": [len(epochs) - 1],
+            }
+            name = "Pruned"
+        style["label"] = name if named[trial.rank or trial.state] == trial.number else None
+        axes.plot(epochs, values, gid=f"curve-{trial.number}", **style)
     _frame(axes, [values for _, _, values in drawn])
     drawing.whole_ticks(axes.xaxis)
     if any(axes.get_legend_handles_labels()):
         drawing.legend_above(axes, reverse=True)
     return drawing.to_svg(axes)
+
+
+def _spread(groups: list[Average], metric: str) -> Markup | None:
+    """The best groups: each trial's value, and the mean with one deviation either way."""
+    if not (ranked := [group for group in groups if group.rank][:_MOST_GROUPS]):
+        return None
+    axes = drawing.new_axes("Rank", label(metric), width=10.2, height=2.8)
+    for place, group in enumerate(ranked, 1):
+        values = drawing.numbers([trial.scores[metric] for trial in group.trials])
+        mean, deviation = drawing.numbers([group.mean, group.deviation or 0])
+        axes.plot(np.full(len(values), place + 0.12), values, ".", color=drawing.GREY)
+        axes.errorbar(place, mean, deviation, fmt="o", color=_colour_of(place), capsize=3)
+    drawing.log_if_wide(axes, "y", drawing.numbers([group.mean for group in ranked]), ratio=4)
+    drawing.whole_ticks(axes.xaxis)
+    return drawing.to_svg(axes)
+
+
+def _colour_of(place: int) -> str:
+    return drawing.COLOURS[place - 1] if place <= len(drawing.COLOURS) else drawing.GREY
 
 
 def _frame(axes: Axes, curves: list[np.ndarray]) -> None:
@@ -108,8 +150,9 @@ def _effect(sweep: Sweep, ranked: list[Standing], key: str, metric: str) -> Mark
     else:
         places = _as_categories(axes, [as_text(value) for value in values], ranked)
     axes.plot(places, scores, ".", color=drawing.GREY, markersize=9, alpha=0.7, mew=0)
-    for place, score, colour in reversed(list(zip(places, scores, drawing.COLOURS, strict=False))):
-        axes.plot(place, score, ".", color=colour, markersize=10)
+    for place, score, trial in reversed(list(zip(places, scores, ranked, strict=True))):
+        if trial.rank and trial.rank <= len(drawing.COLOURS):
+            axes.plot(place, score, ".", color=_colour_of(trial.rank), markersize=10)
     drawing.log_if_wide(axes, "y", scores, ratio=4)
     return drawing.to_svg(axes)
 

@@ -1,67 +1,33 @@
-"""The ranking of a sweep's trials: as a table, as `results.csv`, and as `best.yaml`."""
+"""The ranking of a sweep's trials: as a table, as CSV files, and as `best.yaml`."""
 
 import csv
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from hpctrain import atomic
-from hpctrain.errors import InputError, plural
+from hpctrain.errors import InputError, listing, plural
 from hpctrain.log import logger
 from hpctrain.report.page import as_text, duration, one_line
 from hpctrain.runs.folder import RunFolder
-from hpctrain.scores import more_is_better, part_of, place_of
+from hpctrain.scores import part_of, place_of
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.sweep.folder import Sweep, SweepFolder, trial_name
-from hpctrain.sweep.states import STATES, Standing, survey
+from hpctrain.sweep.ranking import Ranking, rank
 
-_DEFAULT_METRICS = ("valid_rmse", "valid_accuracy", "valid_loss")
 _WIDEST_VALUE = 40
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """The trials that have a rank come first, in its order. The others follow by state."""
-
-    sweep: Sweep
-    metric: str
-    trials: list[Standing]
-
-    def counts(self) -> dict[str, int]:
-        """How many trials are in each state."""
-        counts = Counter(trial.state for trial in self.trials)
-        return {state: counts[state] for state in STATES if counts[state]}
-
-
-def rank(sweep: Sweep) -> Ranking:
-    """The trials as they stand now, by the sweep's metric or monitor, or by a usual one."""
-    trials = survey(sweep)
-    known = (name for name in _DEFAULT_METRICS if any(name in trial.scores for trial in trials))
-    metric = sweep.metric or sweep.monitor or next(known, _DEFAULT_METRICS[0])
-    mode = str(sweep.settings.get("monitor_mode")).lower() if metric == sweep.monitor else None
-    sign = -1 if mode == "max" or (mode != "min" and more_is_better(metric)) else 1
-    scored, others = [], []
-    for trial in trials:
-        if trial.state != "finished":
-            others.append(trial)
-        elif metric in trial.scores:
-            scored.append(trial)
-        else:
-            others.append(trial._replace(reason=f"It has no {metric}, and so no rank."))
-    scored.sort(key=lambda trial: sign * trial.scores[metric])
-    others.sort(key=lambda trial: STATES.index(trial.state))
-    ranked = [trial._replace(rank=place) for place, trial in enumerate(scored, start=1)]
-    return Ranking(sweep, metric, ranked + others)
 
 
 def show_status(sweep: Sweep) -> None:
     """Print the ranking, and write its files if the sweep has a folder yet."""
     ranking, folder = rank(sweep), SweepFolder(sweep.out)
-    lines = _table(ranking)
+    lines = [*_table(ranking), *_table_of_groups(ranking), *_counts_and_reasons(ranking)]
     if folder.manifest.exists():
         try:
-            _write_csv(ranking, folder)
-            best = f" and {folder.best.name}" if _write_best(ranking, folder) else ""
-            lines.append(f"Wrote {folder.results}{best}")
+            _write_results(ranking, folder)
+            others = [folder.averages.name] * _write_averages(ranking, folder)
+            others += [folder.best.name] * _write_best(ranking, folder)
+            *first, last = [str(folder.results), *others]
+            lines.append(f"Wrote {', '.join(first)}{' and ' * bool(first)}{last}")
         except OSError as error:
             logger.warning(f"Cannot write the results in {folder.path}: {error.strerror}.")
         except InputError as error:
@@ -72,14 +38,54 @@ def show_status(sweep: Sweep) -> None:
 def _table(ranking: Ranking) -> list[str]:
     sweep = ranking.sweep
     rows = [["Rank", "Trial", "State", ranking.metric, *sweep.keys, "Epochs", "Time"]]
-    for number, state, scores, _, place in ranking.trials:
-        score = f"{scores[ranking.metric]:.6g}" if ranking.metric in scores else ""
+    for number, state, scores, _, place, _ in ranking.trials:
         values = map(_cell, sweep.values(number).values())
         effort = [str(scores.get("epochs", "")), duration(scores.get("train_seconds"))]
-        rows.append([str(place or ""), str(number), state, score, *values, *effort])
-    shape = "  ".join(f"{{:{max(map(len, column))}}}" for column in zip(*rows, strict=True))
-    lines = [shape.format(*row).rstrip() for row in rows]
-    lines += ["", ", ".join(f"{count:,} {state}" for state, count in ranking.counts().items())]
+        rows.append(
+            [
+                str(place or ""),
+                str(number),
+                state,
+                _digits(scores.get(ranking.metric)),
+                *values,
+                *effort,
+            ]
+        )
+    return _aligned(rows)
+
+
+def _table_of_groups(ranking: Ranking) -> list[str]:
+    if not ranking.averages:
+        return []
+    sweep = ranking.sweep
+    rows = [["Rank", "Trials", "State", ranking.metric, "Deviation", *sweep.values_of_group(0), ""]]
+    for group in ranking.averages:
+        values = map(_cell, sweep.values_of_group(group.numbers[0]).values())
+        numbers = _digits(group.mean), _digits(group.deviation)
+        rows.append(
+            [
+                str(group.rank or ""),
+                listing(group.numbers, 6),
+                group.state,
+                *numbers,
+                *values,
+                group.reason,
+            ]
+        )
+    return ["", f"Averaged over {listing(sweep.average_over)}:", *_aligned(rows)]
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    shape = "  ".join(f"{{:{max(1, *map(len, column))}}}" for column in zip(*rows, strict=True))
+    return [shape.format(*row).rstrip() for row in rows]
+
+
+def _digits(value: float | None) -> str:
+    return "" if value is None else f"{value:.6g}"
+
+
+def _counts_and_reasons(ranking: Ranking) -> list[str]:
+    lines = ["", ", ".join(f"{count:,} {state}" for state, count in ranking.counts().items())]
     by_reason: dict[str, list[str]] = {}
     for trial in ranking.trials:
         if trial.reason:
@@ -94,21 +100,58 @@ def _cell(value: object) -> str:
     return text if len(text) <= _WIDEST_VALUE else f"...{text[3 - _WIDEST_VALUE :]}"
 
 
-def _write_csv(ranking: Ranking, folder: SweepFolder) -> None:
+def _write_results(ranking: Ranking, folder: SweepFolder) -> None:
     sweep = ranking.sweep
     present = {name for trial in ranking.trials for name in trial.scores}
     others = sorted(present - {ranking.metric, "epochs"}, key=lambda k: (part_of(k), place_of(k)))
     metrics = [ranking.metric, *others]
+    rows = (
+        [
+            place,
+            number,
+            state,
+            *map(_inert, sweep.values(number).values()),
+            *map(scores.get, [*metrics, "epochs"]),
+            _inert(reason),
+        ]
+        for number, state, scores, reason, place, _ in ranking.trials
+    )
+    _write_csv(
+        folder.results,
+        ["rank", "trial", "state", *sweep.keys, *metrics, "epochs_done", "reason"],
+        rows,
+    )
+
+
+def _write_averages(ranking: Ranking, folder: SweepFolder) -> bool:
+    if not ranking.averages:
+        folder.averages.unlink(missing_ok=True)
+        return False
+    of_group, rows = ranking.sweep.values_of_group, []
+    for group in ranking.averages:
+        values, trials = (
+            map(_inert, of_group(group.numbers[0]).values()),
+            " ".join(map(str, group.numbers)),
+        )
+        rows.append(
+            [group.rank, trials, group.state, *values, group.mean, group.deviation, group.reason]
+        )
+    _write_csv(
+        folder.averages,
+        ["rank", "trials", "state", *of_group(0), ranking.metric, "deviation", "reason"],
+        rows,
+    )
+    return True
+
+
+def _write_csv(path: Path, header: list[str], rows: Iterable[Sequence[object]]) -> None:
     with (
-        atomic.replacing(folder.results) as partial,
+        atomic.replacing(path) as partial,
         partial.open("w", encoding="utf-8", errors="replace", newline="") as file,
     ):
         writer = csv.writer(file)
-        writer.writerow(["rank", "trial", "state", *sweep.keys, *metrics, "epochs_done", "reason"])
-        for number, state, scores, reason, place in ranking.trials:
-            values = map(_inert, sweep.values(number).values())
-            numbers = map(scores.get, [*metrics, "epochs"])
-            writer.writerow([place, number, state, *values, *numbers, _inert(reason)])
+        writer.writerow(header)
+        writer.writerows(rows)
 
 
 def _inert(value: object) -> str:
@@ -128,8 +171,11 @@ def _write_best(ranking: Ranking, folder: SweepFolder) -> bool:
     # Its own out, so that training it further never changes the trial.
     settings["out"] = str(folder.path / folder_of_best.name.replace("trial", "best"))
     settings["report"] = ranking.sweep.settings.get("report", True)
-    score = ranking.trials[0].scores[ranking.metric]
     metric = one_line(ranking.metric)
-    comment = f"# The settings of {folder_of_best.name}, whose {metric} is {score:.6g}.\n"
+    why = f"whose {metric} is {_digits(ranking.trials[0].scores[ranking.metric])}"
+    for group in ranking.averages[:1]:
+        why = f"one of the trials {listing(group.numbers)}, whose mean {metric} is "
+        why += _digits(group.mean)
+    comment = f"# The settings of {folder_of_best.name}, {why}.\n"
     atomic.write_text(folder.best, comment + to_text(settings))
     return True

@@ -18,13 +18,14 @@ from hpctrain.runs.lease import Lease
 from hpctrain.settings.idle import warn_of_other_ranks
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
-from hpctrain.sweep.states import Queue, new_summary, own_files, survey
+from hpctrain.sweep.pruning import goes_on
+from hpctrain.sweep.states import OVER, Queue, how_it_ended, new_summary, own_files, survey
 from hpctrain.sweep.trials import settings_of
 
 
 def trials_left(sweep: Sweep) -> list[int]:
     """Those that failed come last, since a crash ends the process and would block the rest."""
-    left = [trial for trial in survey(sweep) if trial.state != "finished"]
+    left = [trial for trial in survey(sweep) if trial.state not in OVER]
     return [trial.number for trial in sorted(left, key=lambda trial: trial.state == "failed")]
 
 
@@ -63,7 +64,8 @@ class _Turn:
                 return status
             settings = group.run_on_root(lambda: settings_of(self._sweep, self._number))
             warn_of_other_ranks(settings.ranks, group)
-            work = partial(_fit, RunSpec(settings, started=started), self._trial)
+            referee = partial(goes_on, self._sweep, self._number) if self._sweep.prune else None
+            work = partial(_fit, RunSpec(settings, started=started, referee=referee), self._trial)
             if group.size == 1 and (ranks := settings.ranks or 1) > 1:
                 run_on_ranks(ranks, work)
             else:
@@ -91,7 +93,7 @@ class _Turn:
         if (status := self._outcome()) is not None:
             return status
         identity, stored = sweep.identity_of(number), SweepFolder(sweep.out).read()
-        if not stored or number >= stored.count or changes(stored.identity_of(number), identity):
+        if not stored or number >= stored.count or changes(identity, stored.identity_of(number)):
             raise InputError(f"The sweep has changed trial {number} meanwhile. Run it again.")
         with file_errors(f"Cannot write in {trial.path}"):
             trial.turn.mkdir(parents=True, exist_ok=True)
@@ -110,8 +112,8 @@ class _Turn:
 
     def _outcome(self) -> int | None:
         note, summary = own_files(self._sweep, self._number, self._trial)
-        if summary.get("status") == "finished":
-            return self._say("has already finished.")
+        if over := how_it_ended(self._sweep, self._number, summary):
+            return self._say("has been pruned." if over == "pruned" else "has already finished.")
         is_requeued = note and note["job"] and note["job"] == slurm.this_job()
         if is_requeued and Queue(self._sweep.out).has_moved_on(self._number, note):
             return self._say("has already failed in this job.", 1)

@@ -12,7 +12,8 @@ from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.scores import is_score
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 
-STATES = ("finished", "running", "queued", "interrupted", "failed", "pending")
+STATES = ("finished", "pruned", "running", "queued", "interrupted", "failed", "pending")
+OVER = STATES[:2]
 _LOG_BYTES = 4096
 
 _OF_THE_EFFORT = ("epochs", "train_seconds", "rows_per_second")
@@ -26,6 +27,7 @@ class Standing(NamedTuple):
     scores: dict[str, float]  # the metrics and `epochs`, as far as they are known
     reason: str = ""
     rank: int | None = None  # from 1, once it is ranked
+    spared_core_hours: float = 0.0  # by pruning, had its other epochs taken as long
 
 
 class Queue:
@@ -97,7 +99,7 @@ def standing_of(sweep: Sweep, number: int, queue: Queue) -> Standing:
     trial = TrialFolder(sweep.out, number)
     try:
         note, summary = own_files(sweep, number, trial)
-        while summary.get("status") != "finished":
+        while not (over := how_it_ended(sweep, number, summary)):
             if _is_running(trial, note, summary, queue):
                 return Standing(number, "running", _so_far(trial))
             state, reason = _unfinished(number, note, summary, queue)
@@ -105,9 +107,25 @@ def standing_of(sweep: Sweep, number: int, queue: Queue) -> Standing:
             if (again := own_files(sweep, number, trial))[0] == note:
                 return Standing(number, state, _so_far(trial) if summary else {}, reason)
             note, summary = again
-        return Standing(number, "finished", _scores(summary))
+        spared = _spared(sweep, number, summary) if over == "pruned" else 0.0
+        return Standing(number, over, _scores(summary), "", None, spared)
     except InputError as error:
         return Standing(number, "failed", {}, str(error))
+
+
+def how_it_ended(sweep: Sweep, number: int, summary: Record) -> str | None:
+    """One of `OVER`, unless it has more to do, perhaps because the file has been edited."""
+    if summary.get("status") != "finished":
+        return None
+    if summary.get("stopped_by") == "prune":
+        return "pruned" if sweep.prune else None
+    is_extended = summary.get("stopped_by") == "epochs" and summary["epochs"] < sweep.epochs(number)
+    return None if is_extended else "finished"
+
+
+def _spared(sweep: Sweep, number: int, summary: Record) -> float:
+    seconds = summary["train_seconds"] * (sweep.epochs(number) / summary["epochs"] - 1)
+    return seconds * summary["ranks"] * summary["threads"] / 3600
 
 
 def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[Record, Record]:
@@ -148,7 +166,10 @@ def _unfinished(number: int, note: Record, summary: Record, queue: Queue) -> tup
     if note["ended"] in ("failed", "interrupted"):
         return note["ended"], note["error"] or ""
     if note["ended"]:
-        return "pending", "Its results have been removed."
+        return (
+            "pending",
+            "It has more epochs to go." if summary else "Its results have been removed.",
+        )
     if (summary := new_summary(note, summary)).get("status") in ("failed", "interrupted"):
         return summary["status"], summary.get("error", "")
     who = f"Job {note['job']}" if note["job"] else "Its process"

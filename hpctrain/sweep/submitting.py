@@ -15,7 +15,7 @@ from hpctrain.log import logger
 from hpctrain.runs.lease import Lease
 from hpctrain.sweep.folder import Sweep, SweepFolder
 from hpctrain.sweep.resources import Options, Resources
-from hpctrain.sweep.states import survey
+from hpctrain.sweep.states import OVER, survey
 from hpctrain.sweep.trials import settings_of
 
 _USUAL_MAX_ARRAY_SIZE = 1001
@@ -91,7 +91,7 @@ def _submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) -
             raise
         logger.warning(f"{error} The script assumes an empty queue and the usual MaxArraySize.")
         live, ids, size = {}, _USUAL_MAX_ARRAY_SIZE, _USUAL_MAX_ARRAY_SIZE
-    done = ("finished", "running", "queued")
+    done = (*OVER, "running", "queued")
     numbers = [trial.number for trial in survey(sweep, live) if trial.state not in done]
     if not numbers:
         print(f"Nothing to submit: all {sweep.count:,} trials are finished, running or queued.")

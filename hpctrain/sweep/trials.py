@@ -21,7 +21,15 @@ from hpctrain.optim.lines import (
     read_optimizer_lines,
     with_option,
 )
-from hpctrain.scores import METRICS, USUAL_KEYS, USUAL_METRICS, full_key, metric_name, metric_of
+from hpctrain.scores import (
+    METRICS,
+    USUAL_KEYS,
+    USUAL_METRICS,
+    full_key,
+    is_score,
+    metric_name,
+    metric_of,
+)
 from hpctrain.settings.checking import NAMING_CODE, make_settings, overlaid, require_setting
 from hpctrain.settings.idle import warn_of_idle_settings
 from hpctrain.settings.potential import warn_of_unused_keys
@@ -33,10 +41,11 @@ from hpctrain.sweep.ranges import Range, draw
 from hpctrain.sweep.resources import Resources, warn_of_repeated_options
 
 MAX_TRIALS = 100_000
-_OPTIONS = ("samples", "sampler", "sample_seed", "metric", "slurm")
+_OPTIONS = ("samples", "sampler", "sample_seed", "metric", "slurm", "prune", "average_over")
 # A run may change these when it resumes, but trials that differ in them do not compare.
 _FREE_BUT_DECISIVE = ("train", "valid", "epochs")
 _PATHS = ("train", "valid", "init_from", "optimizer_file")
+_PRUNE = {"min_epochs": 1, "factor": 2}  # and the least that each may be
 _EXAMPLE = "`sweep: {lr: [0.001, 0.01]}`"
 
 _Lists = dict[str, list[object]]
@@ -82,7 +91,11 @@ def make_sweep(source: dict[str, object], out: Path) -> Sweep:
         drawn=drawn,
         metric=_metric(options.get("metric")),
         slurm=options.get("slurm", {}),
+        prune=_prune(options.get("prune")),
+        average_over=_average_over(options.get("average_over"), list(space)),
     )
+    if sweep.prune and sweep.metric and not is_score(sweep.metric):
+        raise InputError(f"prune needs a loss or a metric of each epoch, and not {sweep.metric}.")
     Resources.of(sweep.slurm)
     warn_of_repeated_options(sweep.slurm)
     warn_of_idle_settings(_checked_trials(sweep))
@@ -97,12 +110,16 @@ def _space(given: object) -> dict[str, object]:
         raise InputError(f"sweep must map settings to lists or ranges, as in {_EXAMPLE}.")
     space = {}
     for written, values in given.items():
-        name, dot, rest = str(written).partition(".")
-        name = setting_name(name)
-        if (key := f"{name}{dot}{rest.lower() if name == 'optimizer' else rest}") in space:
+        if (key := _key(str(written))) in space:
             raise InputError(f"sweep gives {key} twice, in different spellings. Keep one.")
         space[key] = values
     return space
+
+
+def _key(written: str) -> str:
+    name, dot, rest = written.partition(".")
+    name = setting_name(name)
+    return f"{name}{dot}{rest.lower() if name == 'optimizer' else rest}"
 
 
 def _options(settings: dict[str, object], space: dict[str, object]) -> dict[str, object]:
@@ -166,6 +183,31 @@ def _require_key(key: str) -> None:
 
 def _metric(given: object) -> str | None:
     return None if given is None else full_key(str(given))
+
+
+def _prune(given: object) -> dict[str, int]:
+    if given is None or given is False:
+        return {}
+    if not isinstance(given, dict):
+        raise InputError("prune must be a mapping, as in `prune: {min_epochs: 3, factor: 3}`.")
+    written = {str(key).lower(): value for key, value in given.items()}
+    for key in written.keys() - _PRUNE.keys():
+        raise InputError(f"prune has no key {key!r}. {near_choices(key, _PRUNE)}")
+    return {
+        key: whole_number(f"{key} of prune", written.get(key, 3), at_least=least)
+        for key, least in _PRUNE.items()
+    }
+
+
+def _average_over(given: object, keys: list[str]) -> list[str]:
+    words = [word for item in as_list(given or []) for word in str(item).replace(",", " ").split()]
+    names = list(dict.fromkeys(map(_key, words)))
+    for name in names:
+        if name not in keys:
+            raise InputError(
+                f"average_over names {name}, which is not swept. {near_choices(name, keys)}"
+            )
+    return names
 
 
 def settings_of(sweep: Sweep, number: int) -> Settings:

@@ -16,7 +16,7 @@ def energy_and_forces(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Comp
     atoms = batch["numbers:lengths"]
     inputs = (batch[name] for name in ("numbers", "positions", "cell", "pbc"))
     energy, forces = model(*inputs, atoms, remember=True)
-    of_energy, of_forces = model.spreads**-2
+    of_energy, of_forces = model.typical_errors**-2
     terms = {"energy": Compare(energy / atoms, batch["energy"].flatten() / atoms, of_energy)}
     if "forces" in batch:
         terms["forces"] = Compare(forces, batch["forces"], of_forces)

@@ -26,7 +26,7 @@ def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -
     """
     job.stepper.set_mode(training=True)
     first_step = job.progress.step + 1
-    while not job.stopping.reached(job.progress):
+    while job.stopping.goes_on(job.progress, job.group):
         try:
             stop = _train_epoch(job, observers, save, first_step)
         finally:

@@ -26,6 +26,8 @@ class Measurements:
         for number, (name, target, given) in enumerate(members):
             weights = torch.ones_like(target) if given is None else spread(given, target.shape)
             factor, share = self._weighting.factor(name), self._shares.get(name, 1)
+            if share > 1:  # a number for each row, and each row comes alone
+                share = min(1, share / max(target.numel(), 1))
             if share < 1:
                 draws = np.random.default_rng([self._seed, step, place, number]).random(
                     target.shape

@@ -1,13 +1,15 @@
 """When a run is over, and when it saves or stops before that."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 from typing import NamedTuple
 
 from hpctrain.cluster import signals
 from hpctrain.cluster.time_limit import Pace
-from hpctrain.train.progress import Progress
+from hpctrain.distributed.group import Group
+from hpctrain.train.progress import Progress, Record
 
 
 class Monitor(NamedTuple):
@@ -22,17 +24,32 @@ class Monitor(NamedTuple):
         return sign * value < (sign * progress.best_loss if progress.best_epoch else math.inf)
 
 
-@dataclass(frozen=True)
+@dataclass
 class StopPolicy:
-    """Decides between epochs, from the history that all ranks share."""
+    """Decides between epochs, from the history that all ranks share.
+
+    Attributes:
+        referee: Says on rank 0, from an epoch's record, whether the run may go on.
+    """
 
     epochs: int
     rel_loss_tol: float = 0.0
     patience: int | None = None
+    referee: Callable[[Record], bool] | None = None
+    is_pruned: bool = False
+
+    def goes_on(self, progress: Progress, group: Group) -> bool:
+        """Whether to train for another epoch, or for the rest of this one. Collective."""
+        referee, is_between = self.referee, progress.history and not progress.epoch_step
+        if referee and is_between and not self.reached(progress):
+            self.is_pruned = not group.run_on_root(lambda: referee(progress.history[-1]))
+        return not self.reached(progress)
 
     def reached(self, progress: Progress) -> str | None:
         """The setting that ends the run here, if one does."""
         done = len(progress.history)
+        if self.is_pruned:
+            return "prune"
         if self.patience and done - progress.best_epoch >= self.patience:
             return "patience"
         if self.rel_loss_tol and done and progress.history[-1]["rel_loss"] <= self.rel_loss_tol:

@@ -33,6 +33,7 @@ class Plan(NamedTuple):
         ranks: Those that take a stretch of the rows.
         targets: Their names go to the outputs, if there is one for each.
         applications: Of a rollout.
+        has_aliases: Whether outputs also stand under their own names and their targets'.
     """
 
     rows: int
@@ -40,6 +41,7 @@ class Plan(NamedTuple):
     targets: Sequence[str]
     applications: int
     is_ensemble: bool
+    has_aliases: bool = True
 
 
 class Output(NamedTuple):
@@ -130,7 +132,7 @@ class Draft:
         targets = list(map(self._name_for, plan.targets)) if len(plan.targets) == count else []
         for (kind, ending), index in product(kinds.items(), range(count)):
             names = dict.fromkeys([*first.names[index : index + 1], *targets[index : index + 1]])
-            aliases = [name + ending for name in names]
+            aliases = [name + ending for name in names if plan.has_aliases]
             self._outputs.append(
                 Output(output_name(index, kind), aliases, index if targets else None)
             )

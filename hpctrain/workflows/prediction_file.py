@@ -91,7 +91,11 @@ def _draft(
         return NetCDFDraft(out, plan, data, settings, scaled)
     if settings.objective and not scaled.has_grid:  # It may compare the outputs with anything.
         plan = plan._replace(targets=())
-    return RaggedDraft(out, plan, data) if ragged_fields(data) else Draft(out, plan)
+    if ragged_fields(data):
+        return RaggedDraft(out, plan, data)
+    # Programs that go through all datasets of a table's predictions must find each only once.
+    is_forecast = bool(scaled.layout or settings.window)
+    return Draft(out, plan._replace(has_aliases=is_forecast or plan.is_ensemble))
 
 
 def _open(

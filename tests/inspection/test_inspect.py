@@ -110,4 +110,7 @@ def test_the_public_files(inspect):
     assert "filter lzo (305)" in output and "Therm_6_2_000001.h5, which is missing" in output
     assert suggestion(inspect(folder / "matlab73_array.mat")).endswith("--row_axis -1")
     noy = suggestion(inspect(folder / "netcdf4_cmip6_noy.nc"))
-    assert noy == "--inputs noy --targets noy --window 1 1"
+    assert noy == (
+        "--inputs noy --targets noy --window 2 1 --series true --grid_axes 1 --residual true "
+        "--nan_as_missing true"
+    )

@@ -93,6 +93,7 @@ def cases(folder):
     held_out = {"valid_fraction": 0.2, "transform": jittered}
     ragged = {"inputs": ["x", "x:rows"], "targets": ["total", "each"], "concatenate": ["x", "each"]}
     field = {"inputs": "u", "targets": "u", "window": [2, 1], "grid_axes": [0, 1], "rollout": 2}
+    field["series"] = True
     buckets, sharded = {"bucket_size": "8KiB"}, {"shard_optimizer": True}
     return {
         "plain": (net(), arrays, held_out),

@@ -20,7 +20,9 @@ from hpctrain.models.hdnnp.neighbours import Structure
 from hpctrain.models.hdnnp.symmetry import Descriptors, SymmetryFunctions
 from hpctrain.units import parse_size
 
-TUNE = [float(x) for x in os.environ.get("TUNE", "0.1 1 1").split()]
+# These two suited both a solid and molecules.
+_TYPICAL_LENGTH = 0.1  # of the cutoff
+_TYPICAL_ERROR = 1 / 3  # of the forces' deviation
 _INPUTS = ("numbers", "positions", "cell", "pbc", "numbers:lengths")
 
 
@@ -39,13 +41,13 @@ class HDNNP(nn.Module):
     Attributes:
         atom_energies: Of each element, added to its network's output.
         output_scale: The energy that an output of 1 stands for.
-        spreads: Of the training data's energies per atom, and of its forces.
+        typical_errors: Of an energy per atom and of a force, which weigh them for a Kalman filter.
         outside_training_range: For each structure of the last call outside training.
     """
 
     atom_energies: Tensor
     output_scale: Tensor
-    spreads: Tensor
+    typical_errors: Tensor
 
     def __init__(
         self, input_nn: str | os.PathLike[str] | Sequence[str], cache: int | str = "2GiB"
@@ -61,7 +63,7 @@ class HDNNP(nn.Module):
         for name, values in {
             "atom_energies": energies,
             "output_scale": 1,
-            "spreads": [1, 1],
+            "typical_errors": [1, 1],
         }.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
         self.outside_training_range: Tensor | None = None
@@ -77,7 +79,7 @@ class HDNNP(nn.Module):
     ) -> Prediction:
         """The atoms of all structures lie end to end. `remember` is for those that come again."""
         found = self._descriptors(numbers, positions, cell, pbc, lengths, remember=remember)
-        device, dtype = self.spreads.device, self.spreads.dtype
+        device, dtype = self.output_scale.device, self.output_scale.dtype
         values, slopes = (torch.from_numpy(array).to(device, dtype) for array in found[:2])
         centre, moved = (torch.from_numpy(array).to(device) for array in found[2:])
         owners = torch.repeat_interleave(lengths)
@@ -131,16 +133,14 @@ class HDNNP(nn.Module):
             network.adapt(spread)
         corrections, of_energies = census.fitted_energies()
         self.atom_energies += torch.from_numpy(corrections).to(self.atom_energies)
-        length = TUNE[0] * self._functions.cutoff
+        length = _TYPICAL_LENGTH * self._functions.cutoff
         of_forces = float(census.forces.deviation)
         scale = of_forces * length or of_energies or 1.0
         self.output_scale.fill_(scale)
-        # A structure's energy counts about as much as one of its forces does over that length.
+        # An error in a structure's energy counts as much as one in a force does over that length.
         atoms = sum(spread.count for spread in census.functions) / max(census.structures, 1)
-        self.spreads[0], self.spreads[1] = (
-            (scale / atoms if of_forces else scale) / TUNE[1] / TUNE[2],
-            scale / length / TUNE[2],
-        )
+        self.typical_errors[0] = _TYPICAL_ERROR * scale / atoms
+        self.typical_errors[1] = _TYPICAL_ERROR * scale / length
 
     def _descriptors(self, *inputs: Tensor, remember: bool) -> Descriptors:
         structures = self._structures(*(values.numpy(force=True) for values in inputs))

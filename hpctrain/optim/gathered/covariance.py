@@ -69,10 +69,15 @@ class Covariance:
         return [whole[number] for number in sorted(whole)]
 
     def load(self, copied: Sequence[np.ndarray]) -> None:
-        if len(copied) != self._count:
+        """Of a team, only rank 0 needs to have them."""
+        team = self._team
+        if (team.bcast(len(copied)) if team else len(copied)) != self._count:
             raise InputError("The saved covariance of the Kalman filter is not whole.")
-        for number, strip in zip(self._mine, self._strips, strict=True):
-            strip.values.numpy()[...] = copied[number]
+        mine = dict(zip(self._mine, self._strips, strict=True))
+        for number in range(self._count):
+            values = team.bcast(None if team.rank else copied[number]) if team else copied[number]
+            if number in mine:
+                mine[number].values.numpy()[...] = values
 
     def dense(self) -> np.ndarray:
         """A copy of P as one n-by-n array."""

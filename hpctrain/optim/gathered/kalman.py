@@ -140,7 +140,7 @@ class Kalman(GatheredOptimizer):
             )
         super().load_state_dict(saved)
         self._covariance = None
-        if (self._team or self._is_root) and "covariance" in saved:
+        if (self._team or self._is_root) and "blocks" in saved:
             from hpctrain.optim.gathered.covariance import Covariance
 
             blocks = list(saved["blocks"])
@@ -148,7 +148,7 @@ class Kalman(GatheredOptimizer):
                 blocks, (self._blocks or blocks) if self.decoupled else [self._size]
             )
             self._covariance = Covariance(blocks, self.p_initial, self._team)
-            self._covariance.load(saved["covariance"])
+            self._covariance.load(saved.get("covariance", ()))
             self._of_the_team = saved["covariance"] if self._team and self._is_root else []
 
     def _gather_state(self) -> None:

@@ -1,0 +1,98 @@
+"""The order of a sweep's trials, each alone or in groups by their mean."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hpctrain.errors import listing, plural
+from hpctrain.sweep.folder import Sweep
+from hpctrain.sweep.states import OVER, STATES, Standing, survey
+
+# A group is in the first of these that any of its trials is in.
+_WORST_FIRST = ("failed", "running", "queued", "interrupted", "pending", "pruned", "finished")
+
+
+class Average(NamedTuple):
+    """Of a group. It has a mean once all its trials have a last value."""
+
+    trials: list[Standing]
+    state: str
+    mean: float | None = None
+    deviation: float | None = None  # with n - 1
+    reason: str = ""
+    rank: int | None = None
+
+    @property
+    def numbers(self) -> list[int]:
+        return [trial.number for trial in self.trials]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """What has a rank comes first, in its order. The rest follows by state.
+
+    Attributes:
+        averages: Of the groups, with `average_over`. Their trials share their rank.
+    """
+
+    sweep: Sweep
+    metric: str
+    trials: list[Standing]
+    averages: list[Average]
+
+    def counts(self) -> dict[str, int]:
+        """How many trials are in each state."""
+        counts = Counter(trial.state for trial in self.trials)
+        return {state: counts[state] for state in STATES if counts[state]}
+
+
+def rank(sweep: Sweep) -> Ranking:
+    """The trials as they stand now, by the sweep's metric or monitor, or by a usual one."""
+    trials = survey(sweep)
+    metric = sweep.metric_among(lambda name: any(name in trial.scores for trial in trials))
+    sign = sweep.sign_of(metric)
+    for trial in trials:
+        if trial.state == "finished" and metric not in trial.scores:
+            trials[trial.number] = trial._replace(reason=f"It has no {metric}, and so no rank.")
+
+    def order(group: Average) -> tuple[int, float, float]:
+        epochs = group.trials[0].scores.get("epochs", 0) if group.state == "pruned" else 0
+        return (
+            STATES.index(group.state),
+            -epochs,
+            math.inf if group.mean is None else sign * group.mean,
+        )
+
+    groups = sorted(
+        (_average([trials[n] for n in group], metric) for group in sweep.groups), key=order
+    )
+    in_order = []
+    for place, group in enumerate(groups, 1):
+        is_ranked = group.state == "finished" and group.mean is not None
+        in_order += (
+            [one._replace(rank=place) for one in group.trials] if is_ranked else group.trials
+        )
+        if is_ranked and sweep.average_over:
+            groups[place - 1] = group._replace(rank=place)
+    return Ranking(sweep, metric, in_order, groups if sweep.average_over else [])
+
+
+def _average(trials: list[Standing], metric: str) -> Average:
+    state = trials[0].state
+    if len(trials) > 1:
+        state = min((trial.state for trial in trials), key=_WORST_FIRST.index)
+    values = [one.scores[metric] for one in trials if one.state in OVER and metric in one.scores]
+    if len(values) < len(trials):
+        spoiled = [
+            one.number
+            for one in trials
+            if one.state == "failed" or (one.state in OVER and metric not in one.scores)
+        ]
+        reason = f"No mean, for want of {plural('trial', len(spoiled))} {listing(spoiled)}."
+        return Average(trials, state, reason=reason if spoiled else "")
+    if len(values) == 1:
+        return Average(trials, state, values[0])
+    mean = math.fsum(values) / len(values)
+    deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
+    return Average(trials, state, mean, deviation)
