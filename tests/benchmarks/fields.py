@@ -16,6 +16,7 @@ MODELS = ("operator", "unet", "transformer")
 BUCKET_MEGABYTES = (0.5, 1, 2, 4, 25)
 REPEATS = 5
 OURS, OURS_ON_MPI, LIMIT = ("hpctrain", {}), ("hpctrain", {"backend": "mpi"}), ("limit", {})
+SLICED = ("hpctrain", {"slices": RANKS})
 # Trainers that start MPI need processes of their own, since each tunes it differently.
 _FAMILIES = (("hpctrain",), ("ddp", "zero", "limit"), ("horovod",), ("own_loop",))
 
@@ -77,9 +78,10 @@ class Race:
 def run(folder: Path) -> list[Ratio]:
     race = Race(folder, ["mpirun", "-n", RANKS, "--bind-to", "none", sys.executable])
     peers = race.peers()
-    race.run({name: [OURS, OURS_ON_MPI, LIMIT, *peers[name]] for name in MODELS}, REPEATS)
+    race.run({name: [OURS, SLICED, OURS_ON_MPI, LIMIT, *peers[name]] for name in MODELS}, REPEATS)
     race.show()
     return [
         *race.ratios("One node", OURS, peers, each=1, mean=1.15),
         *race.ratios("One node", OURS, {name: [LIMIT] for name in MODELS}, None, mean=0.92),
+        *race.ratios("One node, slices", SLICED, {name: [OURS] for name in MODELS}, 0.9, None),
     ]

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from tests.benchmarks.fields import MODELS, OURS, OURS_ON_MPI, Race
+from tests.benchmarks.fields import MODELS, OURS, SLICED, Race
 from tests.benchmarks.measure import Ratio
 from tests.hosts import cluster
 
 REPEATS = 3
 COMPRESSED = ("hpctrain", {"compression": "float16"})
-OTHERS = [OURS_ON_MPI, ("hpctrain", {"shard_optimizer": False}), ("own_loop", {})]
+OTHERS = [SLICED, ("own_loop", {})]
 
 
 def run(folder: Path) -> list[Ratio]:
@@ -21,4 +21,5 @@ def run(folder: Path) -> list[Ratio]:
     return [
         *race.ratios("Two hosts", OURS, peers, each=1, mean=1.1),
         *race.ratios("Two hosts, half precision", COMPRESSED, halving, each=1, mean=None),
+        *race.ratios("Two hosts, slices", SLICED, {name: [OURS] for name in MODELS}, 0.8, None),
     ]

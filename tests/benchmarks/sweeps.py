@@ -8,6 +8,7 @@ import io
 import json
 import random
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import numpy as np
 from hpctrain.cli.main import main
 from hpctrain.runs.folder import RunFolder, read_json, write_json
 from hpctrain.sweep.folder import SweepFolder, TrialFolder
+from hpctrain.sweep.pruning import goes_on
 from tests import support
 from tests.benchmarks.measure import Ratio, interleave, seconds
 
@@ -59,6 +61,13 @@ def read_here(out: Path) -> None:
     exec(READ_FILES.replace("sys.argv[1]", repr(str(out))), {})
 
 
+def decide(out: Path) -> None:
+    """At the last rung, whose line lies furthest into each trial's file."""
+    shutil.rmtree(SweepFolder(out).decisions, ignore_errors=True)
+    sweep = replace(SweepFolder(out).read(), prune={"min_epochs": 3, "factor": 3})
+    assert not goes_on(sweep, 0, {"epoch": 81, "valid_rmse": 1e9})
+
+
 def page_megabytes(folder: Path) -> list[float]:
     support.hpctrain("report", folder)
     return [(folder / "report.html").stat().st_size / 1e6]
@@ -83,9 +92,10 @@ def run(folder: Path) -> list[Ratio]:
         "files": partial(support.python, "-c", READ_FILES, out),
         "status here": partial(status_here, file),
         "files here": partial(read_here, out),
+        "decision": partial(decide, out),
     }
     timed = {name: partial(seconds, work) for name, work in contenders.items()}
-    status, files, *in_process = interleave(timed, repeats=9, warm_up=True).values()
+    status, files, *in_process, decision = interleave(timed, repeats=9, warm_up=True).values()
     imports = support.python("-X", "importtime", "-m", "hpctrain", "sweep", "status", file).stderr
     assert "torch" not in imports.split(), "status has imported torch"
     long_page = page_megabytes(long_run(out / "trial-0000", folder / "long"))
@@ -93,6 +103,9 @@ def run(folder: Path) -> list[Ratio]:
     return [
         Ratio(f"{name}: whole process", status, files, "s", at_most=3),
         Ratio(f"{name}: after start-up", *in_process, "s", at_most=3),
+        Ratio(
+            "A pruning decision among them, against status", decision, in_process[0], "s", at_most=1
+        ),
         Ratio(f"Report of {LONG_EPOCHS:,} epochs against 5 MB", long_page, [5], "MB", at_most=1),
         Ratio(
             f"Report of {TRIALS:,} trials against 5 MB", page_megabytes(out), [5], "MB", at_most=1
