@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from hpctrain.errors import InputError
+from hpctrain.extras import require_extra
 from hpctrain.scores import is_score
 
 __all__ = ["EpochPrinter", "StepPrinter", "TensorBoard", "TrainPrinter"]
@@ -52,12 +52,7 @@ class TensorBoard:
     """An epoch callback that writes losses, metrics and the learning rate as events in `folder`."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        try:
-            import tensorboard  # noqa: F401
-        except ImportError:
-            raise InputError(
-                "TensorBoard is missing: pip install 'hpctrain[tensorboard]'."
-            ) from None
+        require_extra("tensorboard", "tensorboard", "Writing TensorBoard events")
         self._folder = os.fspath(folder)
         self._writer: Any = None
 

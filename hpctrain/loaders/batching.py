@@ -106,13 +106,11 @@ class Batching:
         """For the rows in this rank's slots of a step, out of data with `total` rows."""
         width = self.rows_per_step if self.allow_duplicates else min(self.rows_per_step, total)
         parts = self.parts()
-        first, *others = parts.edges(width)
+        edges = parts.edges(width)
+        first, stop = edges[0], edges[0] + served
         if not self.slices:
-            others = list(
-                range(first, first + served + self.rows_per_micro_batch, self.rows_per_micro_batch)
-            )[1:]
-        edges = [first, *(min(edge, first + served) for edge in others)]
-        return self._between(edges, parts, first)
+            edges = [*range(first, stop, self.rows_per_micro_batch), stop]
+        return self._between([min(edge, stop) for edge in edges], parts, first)
 
     def cuts_by_size(self, sizes: np.ndarray) -> list[Cut]:
         """For a whole step's rows, which have so many elements each."""

@@ -51,7 +51,13 @@ class Settings(BaseModel):
     )
 
     train: Texts = _free([], "Files, folders or patterns to train on.", "Data")
-    valid: Texts = _free([], "Files, folders or patterns to validate on.")
+    inputs: Texts = _setting(["x"], "The fields that the model gets.", min_length=1)
+    targets: Texts = _setting(["y"], "The fields that it should give. An objective may need none.")
+    weights: Texts = _setting([], "A field of weights per row or element, or one for each target.")
+    nan_as_missing: bool = _setting(False, "Give targets that are NaN a weight of 0.")
+    per_rank: bool = _setting(False, "In Python, each rank brings its own data.")
+
+    valid: Texts = _free([], "Files, folders or patterns to validate on.", "Validation")
     valid_fraction: Number = _setting(0.0, "Hold out this share of train for validation.", lt=1)
     folds: Annotated[Count, Field(ge=2)] | None = _setting(
         None, "Instead, cut train into this many parts, and validate on one."
@@ -61,11 +67,13 @@ class Settings(BaseModel):
         None, "file, group or a field. Rows that share it stay on one side of the split."
     )
     split_seed: Natural = _setting(0, "Picks the held-out rows, which seed never changes.")
-    inputs: Texts = _setting(["x"], "The fields that the model gets.", min_length=1)
-    targets: Texts = _setting(["y"], "The fields that it should give. An objective may need none.")
-    weights: Texts = _setting([], "A field of weights per row or element, or one for each target.")
-    nan_as_missing: bool = _setting(False, "Give targets that are NaN a weight of 0.")
-    row_axis: Axis = _setting(0, "The axis that counts rows; -1 is the last.")
+    metrics: Metrics = _free(
+        [], "More for validation: nrmse, vrmse, max_error, roc_auc, pr_auc, or file.py:name."
+    )
+
+    row_axis: Axis = _setting(
+        0, "The axis that counts rows; -1 is the last.", "How the files are laid out"
+    )
     trajectory_axis: Axis | None = _setting(None, "An axis that counts trajectories.")
     constants: Texts = _setting([], "Fields without rows, repeated for their file or trajectory.")
     pad: Texts = _setting([], "Fields whose rows differ in length between files, to be padded.")
@@ -76,10 +84,6 @@ class Settings(BaseModel):
         {}, "FIELD=LENGTHS: the field's rows lie end to end, and that dataset holds their lengths."
     )
     decode: bool = _setting(True, "Apply netCDF's packing and fill values, and heed coordinates.")
-    memory_budget: Size = _setting("256MiB", "The reader's buffers on each rank.")
-    lanes: Count | None = _setting(None, "How many distant places a streamed batch mixes.")
-    workers: Natural = _free(0, "Readers on each rank that work ahead of the model.")
-    per_rank: bool = _setting(False, "In Python, each rank brings its own data.")
 
     window: Counts = _setting(
         [], "K M: rows are windows of K steps in and the next M out.", "Time and grids"
@@ -114,7 +118,7 @@ class Settings(BaseModel):
     )
 
     loss: Annotated[str, one_of(*LOSSES, or_code=True)] = _setting(
-        "mse", f"{', '.join(LOSSES)}, or your own as file.py:name or module:name.", "Optimization"
+        "mse", f"{', '.join(LOSSES)}, or your own as file.py:name or module:name.", "Loss"
     )
     objective: Code | None = _setting(
         None, "A function (model, batch) that gives the loss's named terms, as file.py:name."
@@ -128,8 +132,9 @@ class Settings(BaseModel):
     reduction: Annotated[str, one_of("mean", "sum")] = _setting(
         "mean", "mean or sum of the loss over the global batch."
     )
+
     optimizer: OptimizerLines = _setting(
-        "adam", "A name with KEY=VALUE words, or several optimizer lines."
+        "adam", "A name with KEY=VALUE words, or several optimizer lines.", "Updates"
     )
     optimizer_file: Text | None = _setting(
         None, "Read the optimizer from this file, such as an input.nn."
@@ -157,7 +162,7 @@ class Settings(BaseModel):
     )
 
     batch_size: Count | None = _setting(
-        None, "The rows of all ranks together in one batch. Unset, 64.", "Batches and stopping"
+        None, "The rows of all ranks together in one batch. Unset, 64.", "Batches"
     )
     num_batches: Count | None = _setting(None, "Instead, about this many batches per epoch.")
     step_freq: Count = _setting(1, "Batches that one update accumulates.")
@@ -165,21 +170,22 @@ class Settings(BaseModel):
     seed: Natural = _setting(0, "Seeds the model, the shuffle and every random draw.")
     drop_last: bool = _setting(False, "Leave out a short last batch.")
     allow_duplicates: bool = _setting(False, "Fill a short last batch from the epoch's first rows.")
+    slices: Annotated[Count, Field(le=65536)] | None = _setting(
+        None, "Cut each batch into this many, for the same bits on any number of ranks."
+    )
+
     epochs: Natural = _free(
-        DEFAULT_EPOCHS, "Stop after this many epochs. Raise it to extend a run."
+        DEFAULT_EPOCHS, "Stop after this many epochs. Raise it to extend a run.", "Stopping"
     )
     rel_loss_tol: Number = _setting(0.0, "Stop when the loss falls to this share of epoch 1's.")
-    metrics: Metrics = _free(
-        [], "More for validation: nrmse, vrmse, max_error, roc_auc, pr_auc, or file.py:name."
+    patience: Count | None = _setting(
+        None, "Stop after this many epochs without a better monitor, and keep the best weights."
     )
     monitor: Annotated[Text, AfterValidator(full_key)] | None = _setting(
         None, "The number that patience and plateau follow. Unset, valid_loss or else train_loss."
     )
     monitor_mode: Annotated[str, one_of("min", "max")] | None = _setting(
         None, "min or max: which way monitor improves. Built-in metrics know theirs."
-    )
-    patience: Count | None = _setting(
-        None, "Stop after this many epochs without a better monitor, and keep the best weights."
     )
     keep_best: Annotated[str, one_of("memory", "disk")] = _free(
         "memory", "Where patience keeps the best weights: memory or disk."
@@ -188,7 +194,9 @@ class Settings(BaseModel):
         None, "Report the training loss from a pass over this many first rows after each epoch."
     )
 
-    out: Text | None = _free(None, "The run folder. Optional only in Python.", "The run")
+    out: Text | None = _free(
+        None, "The run folder. Optional only in Python.", "Saving and requeueing"
+    )
     checkpoint_every: StepsOrTime = _free("10m", "A number of steps, or a time.")
     keep_checkpoints: Count = _free(3, "How many of the newest checkpoints stay.")
     max_time: Duration | None = _free(None, "Save and stop after this time, and requeue the job.")
@@ -196,7 +204,8 @@ class Settings(BaseModel):
     stall_timeout: Duration = _free(
         "30m", "Requeue or end the job when a rank is silent this long."
     )
-    print_loss: bool = _free(True, "Print epoch lines.")
+
+    print_loss: bool = _free(True, "Print epoch lines.", "Watching a run")
     print_epoch_loss: Natural = _free(1, "Print epoch 1 and every k-th.")
     show_progress: bool = _free(False, "A bar on a terminal, and the time left in a log file.")
     cb_freq: Count = _free(1, "Updates between step callbacks.")
@@ -204,14 +213,28 @@ class Settings(BaseModel):
     report: bool = _free(True, "Write report.html at the end.")
 
     backend: Annotated[str, one_of("auto", "horovod", "mpi", "torch")] = _free(
-        "auto", "horovod, mpi or torch. auto is horovod if it is installed, else mpi.", "Ranks"
+        "auto",
+        "horovod, mpi or torch. auto is horovod if it is installed, else mpi.",
+        "Ranks and devices",
     )
     ranks: Annotated[Count, Field(lt=2**31)] | None = _free(
         None, "Start this many local ranks when there is no launcher."
     )
     parallel_processes: Count | None = _free(None, "A cap on the ranks that take rows.")
-    slices: Annotated[Count, Field(le=65536)] | None = _setting(
-        None, "Cut each batch into this many, for the same bits on any number of ranks."
+    threads: Annotated[Count, Field(le=4096)] | None = _free(
+        None, "Threads on each rank. Unset, its share of the cores."
+    )
+    device: Annotated[str, one_of("auto", "cpu", "cuda")] = _free(
+        "auto", "cpu or cuda. auto is cuda if torch sees a GPU."
+    )
+
+    memory_budget: Size = _setting(
+        "256MiB", "The reader's buffers on each rank.", "Speed and memory"
+    )
+    lanes: Count | None = _setting(None, "How many distant places a streamed batch mixes.")
+    workers: Natural = _free(0, "Readers on each rank that work ahead of the model.")
+    precision: Annotated[str, one_of("bfloat16", "float16")] | None = _setting(
+        None, "Mixed precision: bfloat16 or float16."
     )
     shard_optimizer: AutoOrBool = _free(
         "auto", "auto, true or false: each rank updates, and keeps the state of, its share."
@@ -221,15 +244,6 @@ class Settings(BaseModel):
     )
     bucket_size: Size | None = _free(
         None, "Send gradients during the backward pass, so much at a time. Unset, where it pays."
-    )
-    threads: Annotated[Count, Field(le=4096)] | None = _free(
-        None, "Threads on each rank. Unset, its share of the cores."
-    )
-    device: Annotated[str, one_of("auto", "cpu", "cuda")] = _free(
-        "auto", "cpu or cuda. auto is cuda if torch sees a GPU."
-    )
-    precision: Annotated[str, one_of("bfloat16", "float16")] | None = _setting(
-        None, "Mixed precision: bfloat16 or float16."
     )
 
 

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from hpctrain import DistributedTrainer, Interrupted
+from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.group import Group
 from hpctrain.runs.writer import RunWriter
 from hpctrain.settings.run_spec import RunSpec
@@ -84,7 +85,7 @@ def _command_and_api(folder: Path) -> tuple[list[float], list[float], list[float
 
 def _watching(step_seconds: list[float]) -> Ratio:
     """All that a step does for signals, the time limit and the watchdog, timed on its own."""
-    interrupts, group = InterruptPolicy(time.monotonic() + 1e6, 1e6), Group()
+    interrupts, group = InterruptPolicy(Pace(), time.monotonic() + 1e6, 1e6), Group()
     repeats = timeit.repeat(lambda: group.wait("", interrupts.requests), number=100_000)
     costs, steps = [10 * total for total in repeats], [1e6 * step for step in step_seconds]
     return Ratio("watching for signals and stalls against a step", costs, steps, "us", at_most=0.02)

@@ -1,14 +1,19 @@
 """The manual runs as printed and matches the code. Run as a program, this renews the reference."""
 
 import importlib
+import inspect
 import os
 import re
 import runpy
 import sysconfig
 
 import pytest
+from ase import Atoms
+from ase.calculators.fd import calculate_numerical_forces
+from numpy.testing import assert_allclose
 
 import hpctrain.data
+from hpctrain.ase import Calculator
 from hpctrain.cli.flags import default_text
 from hpctrain.settings.schema import Settings, is_free, sections
 from tests.support import ROOT, finish, numbered_shards, python, shared, start
@@ -98,6 +103,16 @@ def test_the_page_on_fields_makes_a_forecast_from_the_line_of_inspect(tmp_path):
     assert "{'time': 31, 'lead': 24, 'latitude': 33, 'longitude': 49}" in output
 
 
+def test_the_page_on_atoms_trains_both_potentials(tmp_path):
+    for name in ("input.data", "input.nn"):
+        (tmp_path / name).symlink_to(shared(f"data/atoms/carbon_chain/{name}"))
+    output = run_page("atoms.md", tmp_path)
+    built_in, own = map(float, re.findall(r"^forces \| .* R2: (\S+)", output, re.M))
+    assert built_in > 0.9 and own > 0.65
+    atoms = Atoms("CH", [(0, 0, 0), (0, 0, 1.1)], calculator=Calculator(tmp_path / "net"))
+    assert_allclose(atoms.get_forces(), calculate_numerical_forces(atoms, 1e-4), atol=1e-5)
+
+
 def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
     output = run_page("tutorial.md", tmp_path)
     errors = [float(error) for error in re.findall(r"Validation RMSE: (\S+)", output)]
@@ -115,6 +130,19 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
 
 
+def written(name, thing):
+    """With its signature, unless it is an error or a base to derive from."""
+    if isinstance(thing, type) and (issubclass(thing, BaseException) or inspect.isabstract(thing)):
+        return name
+    parameters = inspect.signature(thing).parameters.values()
+    if name in ("Batch", "Shard"):  # which only the reader makes
+        return name
+    bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
+    return name + re.sub(
+        r"functools.partial\(<built-in function (\w+)>.*?\)", r"\1", str(bare)
+    ).replace("'", '"')
+
+
 def test_the_api_page_lists_exactly_the_public_names():
     for name, text in re.findall(
         r"^## `(.*)`((?:\n(?!## ).*)*)", (ROOT / "docs/python.md").read_text(), re.M
@@ -124,6 +152,8 @@ def test_the_api_page_lists_exactly_the_public_names():
         module = importlib.import_module(name)
         assert sorted(listed) == sorted(module.__all__)
         assert all(getattr(module, public).__doc__ for public in listed)
+        for public in listed:
+            assert f"`{written(public, getattr(module, public))}`" in table
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ from tests.support import ROOT, python, shared
 EXAMPLES = {
     "heat_equation": [0.99],
     "energies_and_forces": [0.98, 0.98],
-    "behler_parrinello": [0.9999, 0.9995],
 }
 
 

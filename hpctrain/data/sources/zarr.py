@@ -12,6 +12,7 @@ import numpy as np
 from hpctrain.data.sources.named_arrays import NamedArrays
 from hpctrain.data.sources.storage import Box, Storage
 from hpctrain.errors import InputError
+from hpctrain.extras import require_extra
 
 _MARKS = ("zarr.json", ".zgroup", ".zarray")
 
@@ -35,12 +36,7 @@ class Zarr(NamedArrays):
 
     def open(self) -> Any:
         if self._root is None:
-            try:
-                import zarr
-            except ImportError:
-                raise InputError(
-                    f"{self.path} is a Zarr store. To read it: pip install 'hpctrain[zarr]'"
-                ) from None
+            zarr = require_extra("zarr", "zarr", f"Reading the Zarr store {self.path}")
             try:
                 root = zarr.open(Path(self.path), mode="r")
             except self.errors as error:

@@ -45,8 +45,8 @@ def as_structures(path: Path, kind: str | None, encoding: str) -> StructureFile 
     if kind or _ASE_NAME.search(path.name):
         return StructureFile(text, kind)
     with suppress(InputError), closing(text.lines()) as lines:
-        start = list(filter(str.strip, islice(lines, 100)))
-        if is_runner_data(start):
+        said = (line for line in islice(lines, 1000) if line.strip()[:1] not in ("", "#"))
+        if is_runner_data(start := list(islice(said, 2))):
             return StructureFile(text, RUNNER)
         if start and _XYZ_NAME.search(path.name) and start[0].strip().isdecimal():
             return StructureFile(text, XYZ)

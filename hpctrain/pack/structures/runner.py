@@ -1,8 +1,7 @@
 """RuNNer's and n2p2's input.data."""
 
 import math
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -16,10 +15,9 @@ _ATOM = "atom X Y Z ELEMENT CHARGE ENERGY FX FY FZ"
 _OWN_FIELDS = ("numbers", "positions", "forces", "charges", "energies", "cell", "pbc", *_INSIDE)
 
 
-def is_runner_data(lines: Iterable[str]) -> bool:
-    keys = (words[0].lower() for words in map(str.split, lines) if words and words[0][0] != "#")
-    first, second = [*islice(keys, 2), "", ""][:2]
-    return first == "begin" and second in _INSIDE
+def is_runner_data(first_two_lines: list[str]) -> bool:
+    keys = [line.split()[0].lower() for line in first_two_lines]
+    return len(keys) == 2 and keys[0] == "begin" and keys[1] in _INSIDE
 
 
 def runner_frames(file: TextFile) -> Iterator[Frame]:
