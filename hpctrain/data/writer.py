@@ -170,11 +170,9 @@ class ShardWriter:
         edges = {name: edges_of(arrays[lengths]) for name, lengths in self._ragged.items()}
         # How full a shard is counts in rows, or in bytes if only those say when it ends.
         room = self._shard_rows or self._shard_bytes
-        weights = self._widths if not self._shard_rows else {"": 1}
-        filling = sum(
-            edges.get(name, np.arange(count + 1)) * weight for name, weight in weights.items()
-        )
-        assert isinstance(filling, np.ndarray)
+        filling = rows = np.arange(count + 1)
+        if not self._shard_rows:
+            filling = np.sum([edges.get(n, rows) * width for n, width in self._widths.items()], 0)
         start = 0
         while start < count:
             if self._shard is None:

@@ -218,7 +218,7 @@ def _stack(items: list[Member]) -> Member:
         return default_collate(list(map(_unmasked_item, items)))
     except (RuntimeError, TypeError) as error:
         raise InputError(
-            f"The dataset's items do not stack ({error}). Set concatenate, or give a collate_fn."
+            f"The dataset's items do not stack ({error}). Give a collate_fn, or set concatenate."
         ) from None
 
 

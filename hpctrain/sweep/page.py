@@ -117,6 +117,7 @@ def _spread(groups: list[Average], metric: str) -> Markup | None:
         axes.plot(np.full(len(values), place + 0.12), values, ".", color=drawing.GREY)
         axes.errorbar(place, mean, deviation, fmt="o", color=_colour_of(place), capsize=3)
     drawing.log_if_wide(axes, "y", drawing.numbers([group.mean for group in ranked]), ratio=4)
+    axes.set_xlim(0.5, len(ranked) + 0.5)
     drawing.whole_ticks(axes.xaxis)
     return drawing.to_svg(axes)
 

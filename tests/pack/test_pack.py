@@ -172,7 +172,7 @@ def test_the_documented_commands(pack):
     np.save("labels.npy", np.ones(4))
     write_h5(Path("fields.h5"), **{"flow/u": np.ones((5, 6)), "drag": np.ones((1, 6))})
     shapes = []
-    for line in re.findall(r"^hpctrain (.*)", (ROOT / "docs/packing.md").read_text(), re.M):
+    for line in re.findall(r"^(?:\$ )?hpctrain (.*)", (ROOT / "docs/packing.md").read_text(), re.M):
         assert main(shlex.split(line)) == 0
         with h5py.File("shards/shard-00000-00000.h5") as file:
             shapes.append((file["x"].shape, file["y"].shape))

@@ -97,7 +97,7 @@ def test_formulas_stay_text_in_the_csv(sweep):
     [
         ({"lr": [0.2, 0.3]}, {}, "lr was 0.1 and is now 0.3"),
         ({"lr": [0.2]}, {}, "it is no longer in the sweep"),
-        ({"lr": [0.2, 0.1]}, {"epochs": 4}, "epochs was 3 and is now 4"),
+        ({"lr": [0.2, 0.1]}, {"epochs": 2}, "epochs was 3 and is now 2"),
         ({"lr": [0.2, 0.1]}, {"train": "other.h5"}, 'train was "data.h5" and is now "other.h5"'),
         ({"lr": [0.2, 0.1], "seed": [0, 1]}, {}, "seed was unset and is now 1"),
     ],

@@ -39,7 +39,7 @@ MISTAKES = {
     "monitor names 'valid_loss/b'": (lambda m, b: {"a": errors_of(m, b)}, {"monitor": "loss/b"}),
     "Add max_error to metrics": (None, {"monitor": "max_error"}),
     "an objective with a Compare term": (errors_of, {"metrics": "nrmse"}),
-    "The Kalman filter fits the targets themselves": (errors_of, {"optimizer": "kalman"}),
+    "must give its loss as Compare(output, target)": (errors_of, {"optimizer": "kalman"}),
     "Draw random numbers from the global generators": (
         lambda m, b: {"a": errors_of(m, b), "b": (errors_of(m, b), PRIVATE_GENERATOR.random())},
         {"step_freq": 4},

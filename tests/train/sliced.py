@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from hpctrain import Compare, DistributedTrainer, TrainDataBase
+from hpctrain.data import ShardWriter
 from hpctrain.distributed.agreement import digest_of_all
 from tests.support import write_h5
 from tests.training import regression, uneven_shards
@@ -84,6 +85,8 @@ def ragged_rows(count=60):
 
 def write_data(folder):
     uneven_shards(folder / "table", (50, 0, 19, 41))
+    with ShardWriter(folder / "ragged", ragged=["x", "each"], shard_rows=100) as writer:
+        writer.append(**ragged_rows(400))
     write_h5(folder / "field.h5", u=np.random.default_rng(0).normal(size=(70, 6, 5)).cumsum(0))
 
 
@@ -112,6 +115,12 @@ def cases(folder):
         "unused layers": (Gated(), arrays, buckets | {"optimizer": "adamw"}),
         "objective": (net(), arrays, {"objective": two_terms, "valid_fraction": 0.2}),
         "ragged": (Pooling(), ragged_rows(), ragged | {"loss_weights": {"each": 2}, "folds": 3}),
+        "ragged files": (Pooling(), folder / "ragged", ragged | {"epochs": 1}),
+        "streamed": (
+            Pooling(),
+            folder / "ragged",
+            ragged | {"epochs": 1, "memory_budget": "128KiB"},
+        ),
         "kalman": ("mlp", table, {"optimizer": "kalman", "hidden": [30, 20], "epochs": 1}),
         "ragged kalman": (
             Pooling(),
