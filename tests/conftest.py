@@ -22,7 +22,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: takes seconds in this process, so --quick skips it")
     if config.getoption("quick"):
         config.pluginmanager.register(LeaveOutSlowTests())
         settings.load_profile("few")

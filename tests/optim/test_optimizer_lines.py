@@ -142,7 +142,7 @@ def test_a_runner_file_gives_only_its_optimizer_lines(tmp_path, newline):
         (b"elements H O\n\noptimizer 1 kalman nue=2\n", r"input.nn, line 3 .*nu must be"),
         (b"optimizer 1\noptimizer 1\n", "line 2 .*already a line"),
         (b"optimizer=adam\n", "line 1 .*number from 1 up"),
-        (b"kalman_nue_short 0.99870\n", "no line that starts with optimizer"),
+        (b"epochs 10\n", "no line that starts with optimizer"),
         ("optimizer 1\n".encode("utf-16"), "not UTF-16"),
     ],
 )
