@@ -6,6 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
+import pytest
+
 from tests.benchmarks.measure import Ratio
 from tests.benchmarks.workloads import RANKS, WORKLOADS
 from tests.support import ROOT, finish, start
@@ -35,7 +37,13 @@ def launch(folder: Path, entries: list, ranks: int = RANKS) -> list[dict]:
     """One result for each (trainer, workload, option). Each trainer binds its own ranks."""
     mpirun = ["mpirun", "-n", ranks, "--bind-to", "none", sys.executable]
     words = ["-m", "tests.benchmarks.trainers", folder, json.dumps(entries)]
-    finish(start(*mpirun, *words, cwd=ROOT), timeout=900)
+    try:
+        finish(start(*mpirun, *words, cwd=ROOT), timeout=240)
+    except pytest.fail.Exception:
+        if any(trainer == "hpctrain" for trainer, *_ in entries):
+            raise
+        print("  A peer has hung, as forked DataLoader workers may, and runs again.")
+        finish(start(*mpirun, *words, cwd=ROOT), timeout=900)
     return json.loads((folder / "results.json").read_text())
 
 
