@@ -187,11 +187,9 @@ class RunWriter(Observer):
     def _take_in_requeue(self) -> bool:
         """A watchdog may have requeued the job, whose signals then wake the rank that stalled."""
         with suppress(InputError):
-            recorded = read_json(self.folder.summary).get("attempts", ())
-            if (
-                len(recorded) == len(self.summary["attempts"])
-                and recorded[-1]["ended"] == "requeued"
-            ):
+            recorded = read_json(self.folder.summary).get("attempts", [])
+            is_this_one = recorded and len(recorded) == len(self.summary.get("attempts", ()))
+            if is_this_one and recorded[-1]["ended"] == "requeued":
                 self.summary |= {"status": "interrupted", "attempts": recorded}
                 return True
         return False
