@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hpctrain._options import checked_path, read_options_file
+from hpctrain._options import as_float, checked_path, read_options_file
 from hpctrain.errors import InputError
 
 # RuNNer's spellings, and n2p2's for the same.
@@ -38,13 +38,9 @@ class Line(NamedTuple):
         return self.words[index]
 
     def number(self, index: int = 0) -> float:
-        word = self.word(index)
-        try:
-            if math.isfinite(number := float(word.lower().replace("d", "e"))):  # Fortran's 1.0d-3
-                return number
-        except ValueError:
-            pass
-        raise self.refusal(f"{word!r} is not a number.")
+        if not math.isfinite(number := as_float(word := self.word(index))):
+            raise self.refusal(f"{word!r} is not a number.")
+        return number
 
     def whole(self, index: int = 0) -> int:
         if not (number := self.number(index)).is_integer():

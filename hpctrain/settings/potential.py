@@ -9,7 +9,7 @@ from hpctrain.chemistry import SYMBOLS
 from hpctrain.errors import InputError, listing
 from hpctrain.keyword_file import KeywordFile
 from hpctrain.log import logger
-from hpctrain.models.hdnnp.description import describe, read_description
+from hpctrain.models.hdnnp.description import INPUTS, describe, read_description
 from hpctrain.optim import n2p2_keys
 from hpctrain.optim.lines import (
     optimizer_lines_in,
@@ -19,7 +19,6 @@ from hpctrain.optim.lines import (
 )
 from hpctrain.settings.schema import Settings
 
-_INPUTS = ["numbers", "positions", "cell", "pbc", "numbers:lengths"]
 _TARGETS = ["energy", "forces"]
 # The keys about the course of training, by how they start, and our setting for each.
 _COUNTERPARTS = {
@@ -48,7 +47,7 @@ def brought_by_hdnnp(settings: Settings) -> dict[str, object]:
     if not settings.objective and sorted(targets) not in (_TARGETS[:1], _TARGETS):
         raise InputError("The targets of hdnnp are energy and forces, or only energy.")
     values: dict[str, object] = {
-        "inputs": _INPUTS,
+        "inputs": list(INPUTS),
         "targets": targets,
         "concatenate": ["numbers", "positions", *(["forces"] if "forces" in targets else [])],
         "objective": "hpctrain:energy_and_forces",

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hpctrain.models.hdnnp.description import INPUTS
 from hpctrain.tasks.objective import Compare
 
 
@@ -14,8 +15,7 @@ def energy_and_forces(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Comp
     Their weights cancel in a mean. To a Kalman filter they say how large each kind of error is.
     """
     atoms = batch["numbers:lengths"]
-    inputs = (batch[name] for name in ("numbers", "positions", "cell", "pbc"))
-    energy, forces = model(*inputs, atoms, remember=True)
+    energy, forces = model(*(batch[name] for name in INPUTS), remember=True)
     of_energy, of_forces = model.typical_errors**-2
     terms = {"energy": Compare(energy / atoms, batch["energy"].flatten() / atoms, of_energy)}
     if "forces" in batch:

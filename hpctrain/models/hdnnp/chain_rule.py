@@ -16,7 +16,15 @@ def by_positions(by_functions: Tensor, slopes: Tensor, centre: Tensor, moved: Te
     return _ToPositions.apply(by_functions, slopes, centre, moved)
 
 
-class _ToPositions(Function):
+class _ThroughBlocks(Function):
+    """Linear in its first argument, so the backward pass needs only the others."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[1:])
+
+
+class _ToPositions(_ThroughBlocks):
     generate_vmap_rule = True
 
     @staticmethod
@@ -25,25 +33,17 @@ class _ToPositions(Function):
         return parts.new_zeros(len(by_functions), 3).index_add_(0, moved, parts)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1:])
-
-    @staticmethod
     def backward(ctx: Any, moves: Tensor) -> tuple[Tensor | None, ...]:
         return _ToFunctions.apply(moves, *ctx.saved_tensors), None, None, None
 
 
-class _ToFunctions(Function):
+class _ToFunctions(_ThroughBlocks):
     """The transposed map."""
 
     @staticmethod
     def forward(moves: Tensor, slopes: Tensor, centre: Tensor, moved: Tensor) -> Tensor:
         parts = (slopes * moves.index_select(0, moved)[:, :, None]).sum(1)
         return parts.new_zeros(len(moves), slopes.shape[2]).index_add_(0, centre, parts)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, by_functions: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,6 +9,7 @@ from hpctrain.chemistry import NUMBERS, SYMBOLS
 from hpctrain.errors import InputError, listing
 from hpctrain.keyword_file import KeywordFile, Line
 
+INPUTS = ("numbers", "positions", "cell", "pbc", "numbers:lengths")  # the fields that it takes
 RADIAL, NARROW, WIDE = 2, 3, 9
 ACTIVATIONS = "ltsprgcSeh"
 CUTOFF_TYPES = range(9)

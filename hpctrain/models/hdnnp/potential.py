@@ -14,7 +14,7 @@ from hpctrain.errors import InputError, listing
 from hpctrain.models.hdnnp.cache import DescriptorCache
 from hpctrain.models.hdnnp.census import Census, Spread
 from hpctrain.models.hdnnp.chain_rule import by_positions
-from hpctrain.models.hdnnp.description import read_description
+from hpctrain.models.hdnnp.description import INPUTS, read_description
 from hpctrain.models.hdnnp.element import ElementNetwork
 from hpctrain.models.hdnnp.neighbours import Structure
 from hpctrain.models.hdnnp.symmetry import Descriptors, SymmetryFunctions
@@ -23,7 +23,6 @@ from hpctrain.units import parse_size
 # These two suited both a solid and molecules.
 _TYPICAL_LENGTH = 0.1  # of the cutoff
 _TYPICAL_ERROR = 1 / 3  # of the forces' deviation
-_INPUTS = ("numbers", "positions", "cell", "pbc", "numbers:lengths")
 
 
 class Prediction(NamedTuple):
@@ -106,7 +105,7 @@ class HDNNP(nn.Module):
         return Prediction(energy if trains else energy.detach(), forces)
 
     def measure_data(self, batch: Mapping[str, Tensor]) -> Census:
-        values = self._descriptors(*(batch[name] for name in _INPUTS), remember=True).values
+        values = self._descriptors(*(batch[name] for name in INPUTS), remember=True).values
         numbers, lengths = (
             batch[name].numpy(force=True) for name in ("numbers", "numbers:lengths")
         )
