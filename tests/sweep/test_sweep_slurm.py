@@ -1,6 +1,7 @@
 """Sweeps as arrays in a real SLURM."""
 
 import re
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,16 @@ def endings(trial):
     return [(attempt["job"], attempt["ended"]) for attempt in summary(trial)["attempts"]]
 
 
+@contextmanager
+def requeued(slurm, task, *options):
+    """Warns a running task. Once it has requeued itself, it waits in the queue until the exit."""
+    slurm.run("scontrol", "hold", task)
+    slurm.run("scancel", *options, "--signal=USR1", task)
+    wait_for(lambda: slurm.run("squeue", "-h", "-o", "%T", "-j", task).strip() == "PENDING")
+    yield
+    slurm.run("scontrol", "release", task)
+
+
 def test_an_array_in_which_one_trial_fails_and_one_is_requeued(sweep, slurm):
     out, widths = Path(AWKWARD), [2, 3, 4, 5, 6, 7]
     write_sweep(
@@ -60,10 +71,9 @@ def test_an_array_in_which_one_trial_fails_and_one_is_requeued(sweep, slurm):
     wait_for(lambda: Path("held-6").exists() and Path("held-7").exists())
     assert slurm.run("squeue", "-h", "-o", "%A", "-j", f"{array}_5").split() == [str(array)]
     assert states(sweep, out)[4:] == ["running"] * 2
-    slurm.run("scancel", "--signal=USR1", f"{array}_5")
-    wait_for(lambda: endings(out / "trial-0005")[0][1] == "requeued")
-    Path("hold-7").unlink()
-    assert states(sweep, out)[4:] == ["running", "queued"]
+    with requeued(slurm, f"{array}_5"):
+        assert states(sweep, out)[4:] == ["running", "queued"]
+        Path("hold-7").unlink()
     Path("hold-6").unlink()
     assert slurm.wait(array, timeout=240) == "FAILED"
 
@@ -106,12 +116,11 @@ def test_a_task_of_several_trials_outlives_a_crash_and_warnings(sweep, slurm):
     assert f"Job {array}_0 died" in results()[0]["reason"]
     assert job_field_of_step(slurm, f"{array}.1", "CPUs") == "2"
     Path("die-2").unlink()
-    slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_0")  # as --signal=B: does
-    wait_for(lambda: endings("out/trial-0001")[0][1] == "requeued")
-    assert states(sweep) == ["failed", "queued", "queued"]
+    with requeued(slurm, f"{array}_0", "--batch"):  # as --signal=B: does
+        assert states(sweep) == ["failed", "queued", "queued"]
+        Path("hold-3").rename("linger-3")
 
     # The next warning comes too late for trial 1 to act on, and too early for trial 2.
-    Path("hold-3").rename("linger-3")
     wait_for(Path("lingering-3").exists)
     slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_0")
     assert slurm.wait(array, timeout=180) == "FAILED"
