@@ -58,7 +58,7 @@ class Channel(ABC):
         """Puts the sum in this rank's share alone."""
         incoming = torch.empty_like(flat)
         swap = self.all_to_all(flat, incoming)
-        add = partial(torch.sum, incoming.view(self._group.size, -1), 0, out=self.share(flat))
+        add = partial(add_rows, incoming.view(self._group.size, -1), self.share(flat))
         return lambda: swap().then(add)
 
     def share(self, flat: Tensor) -> Tensor:
@@ -117,6 +117,13 @@ class Backend:
 
     def _channel(self, name: str, device: torch.device) -> Channel:
         raise NotImplementedError
+
+
+def add_rows(rows: Tensor, into: Tensor) -> None:
+    if len(rows) == 2:  # where torch's sum takes four times as long
+        torch.add(rows[0], rows[1], out=into)
+    else:
+        torch.sum(rows, 0, out=into)
 
 
 def poll(is_done: Callable[[], bool]) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpctrain.distributed.backends import Channel, Transfer
+from hpctrain.distributed.backends import Channel, Transfer, add_rows
 from hpctrain.distributed.buffer import ALIGNMENT
 
 # Starts one transfer after another, and is resumed when each has ended.
@@ -121,4 +121,4 @@ class _Packed:
 
     def add_up(self, into: Tensor) -> None:
         rows = self._values.to(into.dtype).mul_(self._exponents.to(into.dtype).exp2())
-        torch.sum(rows, 0, out=into)
+        add_rows(rows, into)
