@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
-from functools import partial
 from inspect import unwrap
 from typing import Any, TypeVar
 
@@ -22,6 +21,7 @@ Hooks = dict[int, Callable[[Tensor], Tensor | None]]
 # By this attribute, a fused optimizer offers GradScaler to unscale the gradients itself.
 OFFER_TO_UNSCALE = "_step_supports_amp_scaling"
 _COMPILED_MODULE = "_orig_mod"
+_SUM = 2  # as a loss's reduction
 
 
 class LeanOptimizer(Optimizer):
@@ -54,20 +54,26 @@ def onednn_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
 def activation_slopes() -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     """For each activation, the gradient before it from the gradient and the value after it."""
     aten = torch.ops.aten
+    threshold = aten.threshold_backward.default
     return {
-        "relu": partial(aten.threshold_backward.default, threshold=0),
+        "relu": lambda slope, value: threshold(slope, value, 0),
         "tanh": aten.tanh_backward.default,
         "sigmoid": aten.sigmoid_backward.default,
     }
 
 
-@torch.no_grad()
+def summed_squared_error(output: Tensor, target: Tensor) -> Tensor:
+    """`mse_loss` of tensors of one shape, without the Python that doubles its cost."""
+    return torch.ops.aten.mse_loss.default(output, target, _SUM)
+
+
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets and hasattr(torch, "_foreach_copy_"):
-        torch._foreach_copy_(targets, sources)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source)
+    with torch.no_grad():
+        if targets and hasattr(torch, "_foreach_copy_"):
+            torch._foreach_copy_(targets, sources)
+        else:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], structure: T) -> T:

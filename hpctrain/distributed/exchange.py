@@ -189,14 +189,14 @@ class GradientExchange:
             torch.dot(self._buffer.values, self._buffer.values, out=self._buffer.squares)
 
     def _read(self, also: Tensor | None) -> list[float]:
-        tail = self._buffer.tail
+        tail, end = self._buffer.tail, self._stats + len(self._users) + 1
         both = tail if also is None else torch.cat([tail, also.to(tail.device)])
         # A GPU may only have queued the sums, and the watchdog must see the wait for them.
         numbers = both.tolist() if tail.is_cpu else self._group.wait("the exchange", both.tolist)
-        *self._users, self._squares = numbers[self._stats : len(tail)]
+        *self._users, self._squares = numbers[self._stats : end]
         if self._slices:
             self._squares = self._slices.squares()
-        return numbers[: self._stats] + numbers[len(tail) :]
+        return numbers[: self._stats] + numbers[end:]
 
     def _whole(self) -> Tensor:
         """All sums, in one flat tensor."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from hpctrain.data import ShardedDataset
 from hpctrain.data.batch import Batch, view
@@ -10,13 +11,17 @@ from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.data.forecasting import cropped
 from hpctrain.data.ragged import concatenated, sizes_of
 from hpctrain.data.reader.serving import serve
+from hpctrain.data.sizing import in_lists
 from hpctrain.loaders.batching import Batching, Place
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import (
     MicroBatch,
     Steps,
 )
+from hpctrain.loaders.structures import tensors_in
 from hpctrain.loaders.weights import laid_over
+
+_BURST_STEPS, _BURST_BYTES = 32, 1 << 17
 
 
 class ShardLoader(Loader):
@@ -43,6 +48,10 @@ class ShardLoader(Loader):
 
     def fingerprint(self) -> dict[str, str | int]:
         return self.data.fingerprint()
+
+    def _prepared(self, epoch: int, start: int) -> Steps:
+        steps = super()._prepared(epoch, start)
+        return steps if self.batching.transform or self._ragged else _in_bursts(steps)
 
     def _steps(self, epoch: int, start: int) -> Steps:
         batching, split = self.batching, self._split
@@ -88,3 +97,14 @@ class ShardLoader(Loader):
             return split
         weights = (laid_over(w, axes[n]) if n in axes else w for n, w in enumerate(split.weights))
         return split._replace(weights=tuple(weights))
+
+
+def _in_bursts(steps: Steps) -> Steps:
+    """Between two steps of a model, the loader's code has left the caches and is far slower."""
+    if (first := next(steps, None)) is None:
+        return
+    size = sum(tensor.nbytes for tensor in tensors_in([batch.members() for batch in first]))
+    yield first
+    del first
+    at_once = min(_BURST_STEPS, _BURST_BYTES // size) if size else 1
+    yield from chain.from_iterable(in_lists(steps, at_once)) if at_once > 1 else steps

@@ -1,6 +1,7 @@
 """The optimizers that hpctrain makes by name and steps with averaged gradients."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,6 @@ class _Operands(NamedTuple):
     steps: list[Tensor]
     all_steps: Tensor  # of which `steps` are views, so that one addition counts for all
     ones: Tensor
-    divisor: Tensor
     state: object  # the optimizer's, which loading or sharding replaces
 
     def serve(self, used: list[int], state: object) -> bool:
@@ -102,7 +102,7 @@ class FusedAdam(LeanOptimizer):
             eps=group["eps"],
             amsgrad=False,
             maximize=False,
-            grad_scale=None if factor == 1 else operands.divisor.fill_(1 / factor),
+            grad_scale=None if factor == 1 else _divisor(factor, first.device),
         )
         for parameter, copy in operands.copies:
             parameter.detach().copy_(copy)
@@ -136,9 +136,13 @@ class FusedAdam(LeanOptimizer):
             steps,
             all_steps,
             ones,
-            all_steps.new_ones(()),
             self.state,
         )
+
+
+@lru_cache(maxsize=8)  # without clipping, most steps have the same
+def _divisor(factor: float, device: torch.device) -> Tensor:
+    return torch.full((), 1 / factor, dtype=torch.float32, device=device)
 
 
 def lie_alike(first: Tensor, second: Tensor) -> bool:

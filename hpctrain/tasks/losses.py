@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hpctrain._torch_compat import summed_squared_error
 from hpctrain.errors import InputError
 from hpctrain.loaders.checks import refuse_if
 from hpctrain.loaders.weights import Weights, per_row
@@ -107,7 +108,7 @@ class Loss:
             wide = torch.promote_types(output.dtype, target.dtype)
             output, target = output.to(wide), target.to(wide)
         if weight is None and self.name == "mse":
-            return Term(functional.mse_loss(output, target, reduction="sum"), target.numel())
+            return Term(summed_squared_error(output, target), target.numel())
         return weighted(self.function(output, target), weight)
 
     def _of_classes(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> Term:
