@@ -20,8 +20,8 @@ from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.layout import Layout
 from hpctrain.models.scaled import Scale, dwarfs
+from hpctrain.moments import Moments
 from hpctrain.settings.schema import Settings
-from hpctrain.tasks.moments import Moments
 
 _Weighted = Sequence[tuple[Tensor, Tensor | None]]
 

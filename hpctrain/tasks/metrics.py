@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpctrain.moments import Moments
 from hpctrain.tasks.comparison import Comparison
-from hpctrain.tasks.moments import Moments
 
 S = TypeVar("S")
 _EPSILON = 1e-7  # under the root of nrmse and vrmse, in squared original units, as in The Well

@@ -4,36 +4,39 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpctrain.moments import Moments
+
 
 @dataclass(frozen=True)
 class Spread:
     """Of each column of some rows."""
 
-    count: int
+    moments: Moments
     lowest: np.ndarray
     highest: np.ndarray
-    mean: np.ndarray
-    squares: np.ndarray  # around the mean
 
     @classmethod
     def of(cls, rows: np.ndarray) -> "Spread":
-        mean = rows.sum(0) / max(len(rows), 1)
-        ends = rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf)
-        return cls(len(rows), *ends, mean, np.square(rows - mean).sum(0))
+        return cls(Moments.of(rows), rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf))
+
+    @property
+    def count(self) -> int:
+        return int(self.moments.weight.max())
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.moments.mean
 
     @property
     def deviation(self) -> np.ndarray:
-        return np.sqrt(self.squares / max(self.count - 1, 1))
+        """Zero for a constant column."""
+        return self.moments.deviation() * (self.moments.squares > 0)
 
     def __add__(self, other: "Spread") -> "Spread":
-        count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count / max(count, 1)
         return Spread(
-            count,
+            self.moments + other.moments,
             np.minimum(self.lowest, other.lowest),
             np.maximum(self.highest, other.highest),
-            self.mean + share * gap,
-            self.squares + other.squares + self.count * share * gap * gap,
         )
 
 

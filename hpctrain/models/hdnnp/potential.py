@@ -119,7 +119,7 @@ class HDNNP(nn.Module):
         functions = [
             Spread.of(values[numbers == n, : one.width]) for n, one in self._networks.items()
         ]
-        return Census(len(table), functions, table, Spread.of(forces[np.isfinite(forces)]))
+        return Census(len(table), functions, table, Spread.of(forces[np.isfinite(forces), None]))
 
     def adapt_to_data(self, census: Census) -> None:
         """After this, training goes the same way in any units."""
@@ -133,7 +133,7 @@ class HDNNP(nn.Module):
         corrections, of_energies = census.fitted_energies()
         self.atom_energies += torch.from_numpy(corrections).to(self.atom_energies)
         length = _TYPICAL_LENGTH * self._functions.cutoff
-        of_forces = float(census.forces.deviation)
+        of_forces = census.forces.deviation.item()
         scale = of_forces * length or of_energies or 1.0
         self.output_scale.fill_(scale)
         # An error in a structure's energy counts as much as one in a force does over that length.

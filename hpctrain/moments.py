@@ -17,7 +17,7 @@ class Moments:
     def of(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Moments":
         """Values that are not finite do not count."""
         values = values.astype(np.float64)
-        if weights is None and np.isfinite(values.sum()):
+        if weights is None and len(values) and np.isfinite(values.sum()):
             # Measured from one of the values, a constant column has no deviation at all.
             origin = values[0].copy()
             values -= origin
@@ -26,7 +26,7 @@ class Moments:
             return cls(np.full_like(origin, len(values)), origin + shift, np.square(values).sum(0))
         weights = np.isfinite(values) * (1.0 if weights is None else weights.astype(np.float64))
         counted = weights > 0
-        origin = np.nan_to_num(np.where(counted, values, -np.inf).max(0), neginf=0)
+        origin = np.nan_to_num(values.max(0, where=counted, initial=-np.inf), neginf=0)
         values, total = np.where(counted, values - origin, 0), weights.sum(0)
         shift = (values * weights).sum(0) / np.where(total > 0, total, 1)
         return cls(total, origin + shift, (np.square(values - shift) * weights).sum(0))
