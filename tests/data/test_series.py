@@ -213,6 +213,15 @@ def test_patches_depend_on_the_seed_epoch_and_row_alone(tiled, size):
     assert not np.array_equal(patches("1GB", seed=1), first)
 
 
+@pytest.mark.parametrize("budget", ["1GB", "1MB"])
+def test_a_rank_whose_last_batch_is_all_duplicates_gets_patches(tiled, budget):
+    data = with_crop(
+        ShardedDataset(tiled[0], Field("u", steps=range(2)), memory_budget=budget), (4, 6)
+    )
+    batches = data.batches(12, rank=2, size=3, allow_duplicates=True)  # the last has 3 rows
+    assert {batch["u"].shape for batch in batches} == {(4, 2, 4, 6)}
+
+
 _ITEMS = st.one_of(st.integers(-4, 3), st.slices(4).filter(lambda s: len(range(4)[s])))
 
 

@@ -117,7 +117,13 @@ class WindowServer:
         )
 
     def _none(self) -> Batch:
-        return self._table.allocate(0)
+        """No rows, in the shape of those that may be joined to them."""
+        batch = self._table.allocate(0)
+        if self._crop:
+            for name, output, steps in self._table.steps(batch.index):
+                patch = self._crop.shape_of(name, output.step_shape)
+                batch[name] = batch[name].reshape(*steps.shape, *patch)
+        return batch
 
 
 def _by_step(batch: Batch, steps: _Steps) -> Iterator[Batch]:
