@@ -1,6 +1,7 @@
 """The ranks of a job, and the small messages between them. Gradients go through a backend."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
@@ -57,6 +58,12 @@ class Group:
             return collective(*arguments)
         finally:
             self.waits += 1
+
+    def wait_to_be_ended(self) -> NoReturn:
+        """For a collective that can never finish, also one that was only being looked at."""
+        self.waits |= 1
+        while True:
+            time.sleep(1)
 
     def bcast(self, obj: T | None, root: int = 0) -> T:
         """The root's `obj`. The others may pass None."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from hpctrain._torch_compat import nccl_options
 from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.torch_group import NO_TIMEOUT, is_lost_connection
 
 
 class TorchBackend(Backend):
@@ -47,16 +48,24 @@ class _TorchChannel(Channel):
         def start() -> Transfer:
             work = collective()
             # NCCL needs one order over all channels, so its timing must steer nothing.
-            return Transfer(bool if self._on_gpus else work.is_completed, work.wait)
+            return Transfer(bool if self._on_gpus else work.is_completed, partial(self._wait, work))
 
         return start
+
+    def _wait(self, work: Any) -> None:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            # If the other's process has died, the launcher ends this one. If its node has, the
+            # job must come back, and the watchdog sees to that as it does for MPI's collectives.
+            if is_lost_connection(error) and self._group.comm and self._group.come_back:
+                self._group.wait_to_be_ended()
+            raise
 
 
 @cache
 def _process_group(group: Group, name: str, on_gpus: bool) -> Any:
     import torch.distributed as dist
-
-    from hpctrain.distributed.torch_group import NO_TIMEOUT
 
     atexit.register(_process_group.cache_clear)
     one_node = not group.spans_nodes

@@ -20,6 +20,12 @@ T = TypeVar("T")
 NO_TIMEOUT = timedelta(days=365)  # the watchdog decides when to give up
 
 
+def is_lost_connection(error: RuntimeError) -> bool:
+    """Gloo has no type for that."""
+    signs = ("by peer", "Broken pipe", "No route to host", "Connection timed out")
+    return any(sign in str(error) for sign in signs)
+
+
 class TorchGroup(Group):
     def __init__(self) -> None:
         super().__init__()
@@ -45,7 +51,7 @@ class TorchGroup(Group):
         try:
             return super().wait(name, collective, *arguments)
         except RuntimeError as error:
-            if "by peer" not in str(error):  # Gloo has no type for a lost connection
+            if not is_lost_connection(error):
                 raise
             raise PeerFailure(
                 f"another rank has died, perhaps killed or out of memory, while rank {self.rank} "

@@ -81,7 +81,7 @@ FATES = {
     "preempted": (preempt, {}, []),
     "frozen": (freeze, STALL, ["--exclude=n1"]),
     "cable": (losing("cut", 1), STALL, []),
-    "crash": (losing("crash", 1), STALL, []),
+    "crash": (losing("crash", 1), STALL | {"backend": "torch"}, []),  # Gloo is told, and MPI is not
     "crash0": (losing("crash", 0), {}, []),
 }
 
