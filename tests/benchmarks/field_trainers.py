@@ -114,3 +114,6 @@ if __name__ == "__main__":
     speeds = [speed(folder, *entry) for entry in json.loads(sys.argv[2])]
     if RANK == 0:
         (folder / "speeds.json").write_text(json.dumps(speeds))
+    if torch.distributed.is_initialized():  # Gloo's threads may abort a process that exits
+        torch.distributed.barrier()
+        os._exit(0)
