@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import h5py
@@ -147,7 +148,8 @@ def test_pandas_times_have_a_unit_and_may_be_missing(tmp_path, layout):
 
     for unit in ("s", "ns"):
         frame = pd.DataFrame({"t": pd.to_datetime(["1970-01-02", None]).as_unit(unit)})
-        frame.to_hdf(tmp_path / f"{unit}.h5", key="df", format=layout)
+        with warnings.catch_warnings(action="ignore"):  # PyTables warns that it writes pickles
+            frame.to_hdf(tmp_path / f"{unit}.h5", key="df", format=layout)
     (batch,) = ShardedDataset(tmp_path / "s.h5", "df:t").batches(9, shuffle=False)
     np.testing.assert_equal(batch["df:t"], [86400, np.nan])
     with pytest.raises(InputError, match=r"is in 's', but .* is in 'ns'"):
