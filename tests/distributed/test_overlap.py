@@ -138,7 +138,9 @@ def test_a_users_loop_is_right_whatever_it_does(everyone, habit):
             assert_close(found[backend, habit], expected, 1e-9)
 
 
-def test_between_hosts_it_needs_no_setting_and_compression_halves_the_bytes(tmp_path):
+def test_between_hosts_it_needs_no_setting_and_compression_halves_the_bytes(tmp_path, monkeypatch):
+    # Without a pause, idle Horovod sends megabytes for each second that a rank is held up.
+    monkeypatch.setenv("HOROVOD_CYCLE_TIME", "5")
     x, y = regression(64)
     job = {"train": write_h5(tmp_path / "data.h5", x=x, y=y), "hidden": [600, 600], "epochs": 4}
     job |= {"batch_size": 8, "dtype": "float32", "optimizer": "sgd", "report": False}
