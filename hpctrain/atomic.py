@@ -1,7 +1,6 @@
 """Outputs that appear whole or not at all."""
 
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 
 def partial_name(target: Path) -> Path:
     """A hidden name beside `target` that no other process picks."""
-    return target.with_name(f".{target.name}.{uuid.uuid4().hex[:12]}.partial")
+    return target.with_name(f".{target.name}.{os.urandom(6).hex()}.partial")
 
 
 def publish(partial: Path, target: Path) -> None:

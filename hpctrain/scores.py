@@ -4,6 +4,7 @@ A key is the data, a metric, and after a slash the term or target that it is abo
 """
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 _LABELS = {
@@ -54,6 +55,7 @@ def part_of(key: str) -> str:
     return key.partition("/")[2]
 
 
+@cache  # a sweep asks about the same few keys for each of its trials
 def is_score(key: str) -> bool:
     """Whether it is one number that says how good the model is, and not how long the run."""
     return key.startswith(("train_", "valid_")) and metric_of(key) not in (
