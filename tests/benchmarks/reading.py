@@ -30,7 +30,8 @@ for batch in ShardedDataset(sys.argv[1], "x").batches(256):
     pass
 seconds = time.perf_counter() - start
 peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
-print(json.dumps([seconds, int(peak) / 1024]))
+from_disk = re.search(r"read_bytes:\\s*(\\d+)", open("/proc/self/io").read())[1]
+print(json.dumps([seconds, int(peak) / 1024, int(from_disk)]))
 """
 
 
@@ -169,9 +170,15 @@ def growth(folder):
     os.sync()
 
     def epoch(name):
-        return json.loads(python("-c", EPOCH_IN_A_NEW_PROCESS, folder / name).stdout)
+        """One from the page cache, which a kernel may empty although it has room."""
+        for _ in range(5):
+            output = python("-c", EPOCH_IN_A_NEW_PROCESS, folder / name).stdout
+            *figures, bytes_from_disk = json.loads(output)
+            if bytes_from_disk < SHARD_BYTES / 8:
+                return figures
+        raise RuntimeError(f"The page cache does not keep {folder / name}.")
 
-    figures = interleave({name: partial(epoch, name) for name in ("large", "small")})
+    figures = interleave({name: partial(epoch, name) for name in ("large", "small")}, 5)
     times, peaks = zip(*(zip(*runs, strict=True) for runs in figures.values()), strict=True)
     return [
         Ratio("Peak memory at 10 times the rows", *peaks, "MiB", at_most=1.1),
