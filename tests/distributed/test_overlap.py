@@ -139,8 +139,6 @@ def test_a_users_loop_is_right_whatever_it_does(everyone, habit):
 
 
 def test_between_hosts_it_needs_no_setting_and_compression_halves_the_bytes(tmp_path, monkeypatch):
-    # Without a pause, idle Horovod sends megabytes for each second that a rank is held up.
-    monkeypatch.setenv("HOROVOD_CYCLE_TIME", "5")
     x, y = regression(64)
     job = {"train": write_h5(tmp_path / "data.h5", x=x, y=y), "hidden": [600, 600], "epochs": 4}
     job |= {"batch_size": 8, "dtype": "float32", "optimizer": "sgd", "report": False}
@@ -151,16 +149,19 @@ def test_between_hosts_it_needs_no_setting_and_compression_halves_the_bytes(tmp_
 
     sent = {}
     with cluster() as hosts:
-        for name, settings in {"usual": {}, "half": {"compression": "bfloat16"}}.items():
+        run(hosts.python(), "fit", out=tmp_path / "usual")
+        checked = run(hosts.python(), "check")
+        # Without a pause, idle Horovod sends megabytes for each second that a rank is held up.
+        monkeypatch.setenv("HOROVOD_CYCLE_TIME", "5")
+        for name, settings in {"full": {}, "half": {"compression": "bfloat16"}}.items():
             before = hosts.bytes_sent("n2")
             run(hosts.python(), "fit", out=tmp_path / name, **settings)
             sent[name] = hosts.bytes_sent("n2") - before
-        checked = run(hosts.python(), "check")
     DistributedTrainer(**{k: v for k, v in job.items() if k != "train"}, out=tmp_path / "one").fit(
         job["train"]
     )
     np.testing.assert_allclose(*(saved_weights(tmp_path / n) for n in ("usual", "one")), atol=1e-6)
     assert summary(tmp_path / "usual")["exchange"] == "3 buckets, overlapped, sharded"
     assert summary(tmp_path / "half")["exchange"] == "2 buckets, overlapped, in bfloat16"
-    assert 0.45 < sent["half"] / sent["usual"] < 0.55
+    assert 0.45 < sent["half"] / sent["full"] < 0.55
     assert "% of the exchange is hidden" in checked
