@@ -4,11 +4,11 @@ A blocked collective cannot tell who is missing. So each rank that has waited lo
 file, and the lowest of them names the ranks that left none.
 """
 
+import os
 import shutil
 import socket
 import threading
 import time
-import uuid
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -24,7 +24,7 @@ _TIME_TO_REPORT, _TIME_TO_REQUEUE = 10.0, 90.0
 
 def start(group: Group) -> None:
     """Collective."""
-    folder_name = group.bcast(f".stalled-{uuid.uuid4().hex[:12]}")
+    folder_name = group.bcast(f".stalled-{os.urandom(6).hex()}")
     hosts = group.allgather(socket.gethostname())
     threading.Thread(target=_watch, args=(group, folder_name, hosts), daemon=True).start()
 

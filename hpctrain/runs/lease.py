@@ -9,7 +9,6 @@ import os
 import socket
 import threading
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,7 +40,7 @@ class Lease:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        text = json.dumps({**_this_process(), "token": uuid.uuid4().hex})
+        text = json.dumps({**_this_process(), "token": os.urandom(16).hex()})
         self._released = threading.Event()
         older = _leases(folder)
         if older:
@@ -85,7 +84,7 @@ class Lease:
         if alive is False or (_is_of_this_cluster(owner) and _has_given_way(owner)):
             return
         # The file server's clock stamps both files, so the nodes' clocks need not agree.
-        probe = self._folder / f".clock-{uuid.uuid4().hex}"
+        probe = self._folder / f".clock-{os.urandom(16).hex()}"
         probe.touch()
         now = probe.stat().st_mtime
         probe.unlink()
