@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -22,9 +23,19 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # workers inherit the folder
+        _keep_out_of_the_users_home(config)
     if config.getoption("quick"):
         config.pluginmanager.register(LeaveOutSlowTests())
         settings.load_profile("few")
+
+
+def _keep_out_of_the_users_home(config):
+    """Give the run one folder for user files. Caches stay, since they hold Horovod's wheel."""
+    home = tempfile.TemporaryDirectory(prefix="hpctrain-home-")
+    config.add_cleanup(home.cleanup)
+    for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"):
+        os.environ[name] = home.name
 
 
 @pytest.fixture(scope="session")
