@@ -1,9 +1,14 @@
-"""Outputs that appear whole or not at all."""
+"""Outputs that appear whole or not at all, and keep the permissions of what they replace."""
 
+import errno
 import os
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_ACL = "system.posix_acl_access"
+_OWNER = stat.S_IRUSR | stat.S_IWUSR
 
 
 def partial_name(target: Path) -> Path:
@@ -11,17 +16,33 @@ def partial_name(target: Path) -> Path:
     return target.with_name(f".{target.name}.{os.urandom(6).hex()}.partial")
 
 
+def new_draft(target: Path, like: Path | None = None) -> Path:
+    """Make an empty hidden file beside `target`, which others can read only if they can read that.
+
+    If `target` does not exist, the draft follows the file `like`, and without one the umask.
+    """
+    draft = partial_name(target)
+    model = next((path for path in (target, like) if path and path.is_file()), None)
+    draft.touch(_OWNER if model else 0o666, exist_ok=False)
+    if model:
+        copy_permissions(model, draft, _OWNER)
+    return draft
+
+
 def publish(partial: Path, target: Path) -> None:
     """Put a finished file in place in one step, so that it outlives a crash of the node."""
     _sync(partial)
+    if target.is_file():
+        copy_permissions(target, partial)
     partial.replace(target)
-    _sync(target.parent)
+    with suppress(PermissionError):  # A folder may be written to and yet not be readable.
+        _sync(target.parent)
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """Lend a path to write to, which replaces `target` if the block ends without an error."""
-    partial = partial_name(target)
+def replacing(target: Path, like: Path | None = None) -> Iterator[Path]:
+    """Lend a `new_draft` to write to, which replaces `target` if the block raises no error."""
+    partial = new_draft(target, like)
     try:
         yield partial
         publish(partial, target)
@@ -29,14 +50,46 @@ def replacing(target: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(target: Path, text: str) -> None:
-    with replacing(target) as partial:
+def write_text(target: Path, text: str, like: Path | None = None) -> None:
+    with replacing(target, like) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def copy_permissions(source: Path, path: Path, more: int = 0) -> None:
+    """Give `path` the group, access list and mode of `source`, and the mode bits `more`."""
+    with suppress(OSError):  # Some file systems have no permissions, and `source` may be gone.
+        found = source.stat()
+        mode = found.st_mode & 0o777 | more
+        try:
+            if path.stat().st_gid != found.st_gid:
+                os.chown(path, -1, found.st_gid)
+            _copy_access_list(source, path)
+        except OSError:  # The group's bits would then apply to other people.
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+        path.chmod(mode)
+
+
+def _copy_access_list(source: Path, path: Path) -> None:
+    if _has_access_list(source):
+        os.setxattr(path, _ACL, os.getxattr(source, _ACL))
+    elif _has_access_list(path):  # inherited from the folder
+        os.removexattr(path, _ACL)
+
+
+def _has_access_list(path: Path) -> bool:
+    try:
+        return hasattr(os, "listxattr") and _ACL in os.listxattr(path)
+    except OSError:
+        return False
 
 
 def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        # Samba and VirtualBox mounts, among others, cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
     finally:
         os.close(descriptor)
