@@ -5,7 +5,7 @@ Where the name is only a faster way, a release that lacks it gets the public way
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from inspect import unwrap
 from typing import Any, TypeVar
@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 T = TypeVar("T")
 Hooks = dict[int, Callable[[Tensor], Tensor | None]]
+BatchNorm = nn.modules.batchnorm._BatchNorm  # of any number of axes
+RunningNorm = nn.modules.batchnorm._NormBase  # BatchNorm or InstanceNorm
 
 # By this attribute, a fused optimizer offers GradScaler to unscale the gradients itself.
 OFFER_TO_UNSCALE = "_step_supports_amp_scaling"
@@ -86,6 +88,11 @@ def own_buffers(module: nn.Module) -> Mapping[str, Tensor]:
     return module.__dict__.get("_buffers") or dict(module.named_buffers(recurse=False))
 
 
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    """The very table in which the module registers its buffers."""
+    return module._buffers
+
+
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own, also those that are None. torch has no public way to list them."""
     passing = module._non_persistent_buffers_set
@@ -128,6 +135,13 @@ def has_compiled() -> bool:
     """Whether torch.compile has been run on anything in this process."""
     compiler = sys.modules.get("torch._dynamo.convert_frame")
     return compiler is not None and bool(getattr(compiler, "FRAME_COUNTER", True))
+
+
+def uncompiled_calls() -> AbstractContextManager[object]:
+    """Inside, compiled code runs as it was written, so that a new shape compiles nothing."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return nullcontext()
 
 
 def call_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:

@@ -9,7 +9,7 @@ import inspect
 import io
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
@@ -29,10 +29,15 @@ _DEEPEST = 4
 
 
 class Edits(NamedTuple):
-    """Pickled changes, and apart from them the tensors that they hold."""
+    """Pickled changes, and apart from them the tensors that they hold.
+
+    Attributes:
+        unsent: The attributes whose changes could not be pickled.
+    """
 
     pickled: list[bytes]
     tensors: list[Tensor]
+    unsent: list[str]
 
 
 class Objects:
@@ -59,11 +64,9 @@ class Objects:
             for thing in self._all
         ]
 
-    def edits_since(
-        self, before: list[dict[str, object]], on_failure: Callable[[str, Exception], None]
-    ) -> Edits | None:
-        """None if nothing has changed. `on_failure` hears of each attribute that cannot be sent."""
-        edits = Edits([], [])
+    def edits_since(self, before: list[dict[str, object]]) -> Edits | None:
+        """None if nothing has changed."""
+        edits = Edits([], [], [])
         for thing, old, new in zip(self._all, before, self.marks(), strict=True):
             for name in [] if old == new else old | new:
                 if name in old and name in new and old[name] == new[name]:
@@ -71,9 +74,9 @@ class Objects:
                 values = [_attributes(thing)[name]] if name in new else []
                 try:
                     edits.pickled.append(self._pickled((thing, name, values), edits.tensors))
-                except Exception as error:  # pickling runs the objects' own code
-                    on_failure(f"{type(thing).__name__}.{name}", error)
-        return edits if edits.pickled else None
+                except Exception:  # pickling runs the objects' own code
+                    edits.unsent.append(f"{type(thing).__name__}.{name}")
+        return edits if edits.pickled or edits.unsent else None
 
     def apply(self, edits: Edits) -> None:
         """Do on this rank what `edits_since` found on another."""

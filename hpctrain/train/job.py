@@ -1,9 +1,10 @@
 """Everything that the loop works with, and the state of it that a checkpoint holds."""
 
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from hpctrain._torch_compat import uncompiled_name
+from hpctrain._torch_compat import uncompiled, uncompiled_name
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
@@ -13,7 +14,9 @@ from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.best import InMemory
+from hpctrain.train.knobs import Knobs
 from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
+from hpctrain.train.probe import Probe, Reading
 from hpctrain.train.progress import Progress, Record
 from hpctrain.train.replicas import Replicas
 from hpctrain.train.step import Stepper
@@ -78,6 +81,35 @@ class Job:
     def scaled(self) -> ScaledModel:
         return self.task.forward.scaled
 
+    @cached_property
+    def knobs(self) -> Knobs:
+        return Knobs(self._code())
+
+    @cached_property
+    def probe(self) -> Probe:
+        has_callbacks = any(self.callbacks)
+        is_built_in = (
+            type(self.scaled.model).__module__.startswith("hpctrain.")
+            and self.task.loss.kind != "own"
+            and self.task.own_code() == [self.task.loss.function]
+            and not (self.train.batching.transform or has_callbacks)
+        )
+        roots = {} if is_built_in else self._code()
+        return Probe(self.group, self.task, self.train, self.replicas, roots, has_callbacks)
+
+    def take_probe(self) -> Reading:
+        """For `probe.agree`, to compare with a checkpoint's `probe`. Collective."""
+        return self.probe.take(self.progress.reached)
+
+    def _code(self) -> dict[str, object]:
+        """All that bears on a step and may be the user's, under names that a resume finds again."""
+        return {
+            "model": uncompiled(self.scaled.model),
+            "criterion": self.task.criterion,
+            "transform": self.train.batching.transform,
+            "others": tuple(self.replicas.others),
+        }
+
     def weights(self) -> State:
         """Those of the model, and under one more key those of the criterion."""
         criterion = self.task.criterion
@@ -106,6 +138,9 @@ class Job:
             "loss_scale": asdict(self.stepper.scale),
             "average": self.average.named() if self.average else None,
             "best": self.best.weights() if self.best else None,
+            "buffers": self.replicas.buffers.state_dict(),
+            "knobs": self.knobs.state_dict(),
+            "probe": self.probe.noted,
         }
 
     def load_state_dict(self, saved: State) -> None:
@@ -121,6 +156,8 @@ class Job:
         ):
             for names in groups[len(optimizer.param_groups) :]:  # which a callback has added
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
+        self.replicas.buffers.load_state_dict(saved.get("buffers", ()))
+        self.knobs.load_state_dict(saved.get("knobs", ()))
         self.stepper.refresh()
         for optimizer, state in zip(self.stepper.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)

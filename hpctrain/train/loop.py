@@ -17,6 +17,7 @@ from hpctrain.train.progress import Progress
 from hpctrain.train.step import Outcome
 
 _WARNINGS_PER_EPOCH = 3
+_CALLS_PER_PROBE = 32  # of step callbacks
 
 
 def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -> Requests | None:
@@ -25,14 +26,18 @@ def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -
     `save` writes a checkpoint. It and this are collective.
     """
     job.stepper.set_mode(training=True)
-    first_step = job.progress.step + 1
-    while job.stopping.goes_on(job.progress, job.group):
+    job.probe.fetch_rows()
+    first_step, stop = job.progress.step + 1, None
+    while not stop and job.stopping.goes_on(job.progress, job.group):
+        job.replicas.buffers.unpool()
         try:
             stop = _train_epoch(job, observers, save, first_step)
         finally:
             job.stepper.exchange.settle()
-        if stop := stop or _close_epoch(job, observers):
-            return stop
+        stop = stop or _close_epoch(job, observers)
+    job.replicas.buffers.pool()
+    if stop:
+        return stop
     if job.progress.step and not job.progress.updates and job.group.rank == 0:
         logger.warning("The run has made no update, so the model is as it began.")
     return None
@@ -57,18 +62,18 @@ def _train_epoch(
         sums = outcome.sums
         _count(job, outcome)
         if progress.step == first_step:
-            stepper.exchange.settle()
-            job.replicas.settle_first_step()
-            rehearse_validation(job)
+            _check_first_step(job)
         progress.seconds = perf_counter() - started
         if outcome.gradient_norm is not None:
             loss = sums.loss / sums.weight if job.task.loss.is_mean else sums.loss
             job.schedule.after_update(loss)
             is_due = job.callbacks.steps and progress.epoch_step % job.callbacks.steps == 0
             if step_observers or is_due:
-                with _relaying(job, is_due):
+                with _relaying(job, is_after_epoch=False) if is_due else nullcontext():
                     for observer in step_observers:
                         observer.step(progress, loss, lr, outcome.gradient_norm)
+            if is_due and progress.step // job.callbacks.steps % _CALLS_PER_PROBE == 0:
+                job.probe.require_ranks_alike(progress.reached)
         if sums.end or sums.requeue:
             return Requests(sums.end, sums.requeue)
         if sums.save or job.interrupts.saves_after(progress.step):
@@ -78,24 +83,34 @@ def _train_epoch(
     return None
 
 
+def _check_first_step(job: Job) -> None:
+    """What is best found out early, in each attempt."""
+    job.stepper.exchange.settle()
+    if job.progress.step == 1:
+        if job.train.batching.per_rank:
+            job.replicas.buffers.require_independent_of_rows()
+        job.replicas.buffers.pool()
+        job.replicas.buffers.unpool(only_statistics=True)
+        job.replicas.settle_first_step()
+    job.probe.begin_comparing_ranks(job.progress.reached)
+    rehearse_validation(job)
+
+
 def _check_due(job: Job, first_step: int) -> Callable[[], None] | None:
     """A sharded update makes all ranks alike again, so any drift must be seen before it."""
     if not job.stepper.exchange.is_sharded:
         return None
-    if job.progress.step < first_step:
+    if not job.progress.step:
         return job.replicas.settle_first_step
-    is_due = job.progress.step == first_step or not job.progress.epoch_step
+    is_due = job.progress.step <= first_step or not job.progress.epoch_step
     return job.replicas.require_same if is_due else None
 
 
 @contextmanager
-def _relaying(job: Job, calls_back: object) -> Iterator[None]:
-    """If callbacks run inside, on rank 0, what they change reaches all ranks."""
-    if not calls_back:
-        yield
-        return
+def _relaying(job: Job, is_after_epoch: bool) -> Iterator[None]:
+    """Callbacks run inside, on rank 0, and what they change reaches all ranks."""
     job.stepper.exchange.gather_state(everywhere=True)
-    with job.replicas.relaying():
+    with job.replicas.relaying(job.knobs, is_after_epoch):
         yield
     job.stepper.refresh()
 
@@ -104,6 +119,7 @@ def _count(job: Job, outcome: Outcome) -> None:
     progress = job.progress
     progress.step += 1
     progress.epoch_step += 1
+    job.replicas.buffers.rows += job.stepper.rows
     progress.rows += round(outcome.sums.rows)
     if outcome.gradient_norm is not None and outcome.sums.has_gradients:
         progress.updates += 1
@@ -124,7 +140,7 @@ def _count(job: Job, outcome: Outcome) -> None:
 def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
     progress, rank = job.progress, job.group.rank
     job.group.phase = f"validation after epoch {progress.epoch}"
-    job.replicas.share_buffers()
+    job.replicas.buffers.pool()
     job.replicas.require_same()
     if not progress.updates and progress.epoch == 1 and rank == 0:
         logger.warning(f"Epoch 1 made no update, since {_why_no_update(progress)}.")
@@ -139,10 +155,12 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
         job.stepper.set_mode(training=True)
         everyone = job.group.allgather(job.interrupts.requests())
         return Requests(any(r.end for r in everyone), any(r.requeue for r in everyone))
-    with _relaying(job, job.callbacks.epochs):
+    with _relaying(job, is_after_epoch=True) if job.callbacks.epochs else nullcontext():
         for observer in observers:
             observer.epoch(record)
     job.stepper.set_mode(training=True)
+    job.probe.require_ranks_alike(progress.reached)
+    job.replicas.buffers.unpool(only_statistics=True)
     job.schedule.after_epoch(watched)
     progress.close_epoch(record, watched if is_best else None)
     return None

@@ -1,7 +1,7 @@
 """Keeps the ranks' copies of the model the same, and stops the run where they cannot be."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 
 import torch
@@ -20,7 +20,9 @@ from hpctrain.log import logger
 from hpctrain.models.state import saved_buffers, set_buffer
 from hpctrain.optim.averaged import parameters_of
 from hpctrain.train.average import MovingAverage
+from hpctrain.train.buffers import Buffers
 from hpctrain.train.edits import Edits, Objects
+from hpctrain.train.knobs import Knobs
 
 # Ranks with other processors or thread counts may round an update differently. Gaps up to so
 # many roundings of a parameter's largest value, and never more than this share of it, are closed.
@@ -43,6 +45,9 @@ class Replicas:
     Args:
         modules: The model under the prefix "", and what else is trained.
         others: The user's functions and objects that bear on a step, and the schedulers.
+
+    Attributes:
+        unsent: The attributes whose changes by callbacks could not be sent to the other ranks.
     """
 
     def __init__(
@@ -53,24 +58,20 @@ class Replicas:
         others: Sequence[object],
         average: MovingAverage | None,
     ) -> None:
-        self._others, self._average = others, average
+        self.others, self._average = others, average
         self._group, self._modules, self._optimizers = group, modules, optimizers
-        self._warned_of: set[str] = set()
+        self.buffers = Buffers(group, nn.ModuleList(modules.values()))
+        self.unsent: list[str] = []
+        self._has_warned = False
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         named = (module.named_parameters(prefix) for prefix, module in self._modules.items())
         return dict(chain.from_iterable(named))
 
-    def share_buffers(self) -> None:
-        """Running statistics, for one, follow each rank's own rows until then."""
-        for module in self._modules.values():
-            _share_buffers(self._group, module)
-
     def settle_first_step(self) -> None:
         """Some layers set their own parameters from the first batch that they see."""
         if self._group.size == 1:
             return
-        self.share_buffers()
         if (names := self._realign()) and self._group.rank == 0:
             logger.warning(
                 f"The model has set {listing(names, 4)} from its first batch, differently on each "
@@ -95,22 +96,28 @@ class Replicas:
         self._adopt_replacements(parameters, forms)
 
     @contextmanager
-    def relaying(self) -> Iterator[None]:
-        """What rank 0 does to the modules and optimizers inside is done on all ranks."""
+    def relaying(self, knobs: Knobs, is_after_epoch: bool) -> Iterator[None]:
+        """What rank 0 does inside to the modules, optimizers and knobs is done on all ranks."""
         group, parameters = self._group, self.named_parameters()
         forms = _forms(parameters)
         roots = list(self._modules.values())
-        objects = Objects(roots, self._optimizers, self._others) if group.size > 1 else None
+        objects = Objects(roots, self._optimizers, self.others) if group.size > 1 else None
         before = objects.marks() if objects and group.rank == 0 else []
-        yield
+        with nullcontext({}) if group.rank else knobs.watching(is_after_epoch) as turned:
+            yield
 
         def find_edits() -> Edits | None:
             self._adopt_replacements(parameters, forms)
-            return objects.edits_since(before, self._warn_of_unsent) if objects else None
+            return objects.edits_since(before) if objects else None
 
-        edits = broadcast(group, group.run_on_all(lambda: None if group.rank else find_edits()))
-        if edits and objects and group.rank:
-            objects.apply(edits)
+        found = group.run_on_all(lambda: None if group.rank else find_edits())
+        edits, turned = broadcast(group, (found, turned))
+        if edits:
+            self.unsent += [name for name in edits.unsent if name not in self.unsent]
+        if objects and group.rank:
+            if edits:
+                objects.apply(edits)
+            knobs.turn(turned)
 
     def _adopt_replacements(
         self,
@@ -143,8 +150,7 @@ class Replicas:
                 )
             if parameter.requires_grad and not was_trainable and parameter not in held:
                 self._warn_once(
-                    "untrained",
-                    f"No optimizer holds {name}, which a callback has added or unfrozen.",
+                    f"No optimizer holds {name}, which a callback has added or unfrozen."
                 )
 
     def _put_in_place_of(self, new: nn.Parameter, old: nn.Parameter) -> None:
@@ -153,17 +159,10 @@ class Replicas:
                 if parameter is new:
                     setattr(module, name, old)
 
-    def _warn_of_unsent(self, name: str, error: Exception) -> None:
-        self._warn_once(
-            name,
-            f"A callback has changed {name} in a way that cannot be sent to the other ranks "
-            f"({error}), so only rank 0 has that change.",
-        )
-
-    def _warn_once(self, subject: str, words: str) -> None:
-        if subject not in self._warned_of and self._group.rank == 0:
+    def _warn_once(self, words: str) -> None:
+        if not self._has_warned and self._group.rank == 0:
             logger.warning(words)
-        self._warned_of.add(subject)
+        self._has_warned = True
 
     def _realign(self) -> list[str]:
         """Give all ranks rank 0's parameters, and name those that differed beyond rounding."""

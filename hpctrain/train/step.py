@@ -106,6 +106,7 @@ class Stepper:
         self.optimizers, self.scale, self.clock = optimizers, scale, Clock()
         self._group, self._differentiate, self.exchange = group, differentiate, exchange
         self._checks, self._steps_taken = PutOff(), 0
+        self.rows = 0  # this rank's in the latest step
         self._is_mean, self._clip_grad, self._guarded = is_mean, clip_grad, guarded
         self._gathered = [o for o in optimizers if isinstance(o, GatheredAdapter)]
         self._rated = [o for o in optimizers if o.param_groups[0].get("lr") is not None]
@@ -207,7 +208,7 @@ class Stepper:
             self.balance.abandon()
             self.exchange.abandon()
         loss, weight = sums or (0.0, 0.0)
-        rows = sum([batch.rows for batch in batches or ()])
+        rows = self.rows = sum([batch.rows for batch in batches or ()])
         has_gradients = self.exchange.has_gradients() or any(a.has_rows() for a in self._gathered)
         has_failed = error is not None or self._checks.any_failed()
         has_bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))

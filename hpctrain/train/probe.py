@@ -1,0 +1,234 @@
+"""The probe: the loss of a few fixed rows under one seed, which shows what a step would compute.
+
+Code that gives the same numbers is taken for the same code, wherever it keeps its state. So the
+probe notices a change that a resume has lost, or that has not reached all ranks.
+"""
+
+import math
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hpctrain._torch_compat import uncompiled_calls
+from hpctrain.distributed.agreement import digest
+from hpctrain.distributed.group import Group
+from hpctrain.errors import RunError, listing
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import MicroBatch, on_device
+from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all
+from hpctrain.loaders.structures import tensors_in
+from hpctrain.models.state import saved_buffers, set_buffers
+from hpctrain.tasks.task import Moment, Task
+from hpctrain.train.replicas import Replicas
+from hpctrain.train.variables import Variables
+
+# None stands for a probe that says nothing: the job has no code of the user's, or that code gives
+# other numbers each time.
+Reading = dict[str, Any] | None
+
+_ROWS, _SEED = 4, 20_240_229
+
+
+class Probe:
+    """Takes readings, which leave no trace in the model, the generators or the user's code.
+
+    Args:
+        roots: The user's code, for `Variables`. Without any, there are no readings.
+        has_callbacks: Whether rank 0 calls code that may change what a step computes.
+
+    Attributes:
+        noted: The reading for the checkpoint that is being saved.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        task: Task,
+        loader: Loader,
+        replicas: Replicas,
+        roots: Mapping[str, object],
+        has_callbacks: bool,
+    ) -> None:
+        self._group, self._task, self._loader, self._replicas = group, task, loader, replicas
+        self._roots, self._compares_ranks = roots, has_callbacks and group.size > 1
+        self._ranks_began_alike = False
+        self.noted: Reading = None
+
+    def fetch_rows(self) -> None:
+        """Read them now, and not in the middle of a pass over the same data. Collective."""
+        _ = self._batch
+
+    def take(self, moment: Moment) -> Reading:
+        """This rank's reading, with the buffers that all ranks pool. Collective."""
+        if (batch := self._batch) is None:
+            return None
+        with self._replicas.buffers.pooled():
+            # Most code needs no graph, which could take more memory than a rank's own rows do.
+            for differentiates in (False, True):
+                with self._without_trace() as variables, uncompiled_calls():
+                    try:
+                        with torch.set_grad_enabled(differentiates):
+                            return self._repeated(batch, moment, variables)
+                    except Exception as error:  # A real step will raise it, if it is real.
+                        failure = type(error).__name__
+        return {"failure": failure}
+
+    def note(self, moment: Moment) -> None:
+        """Take the reading for a checkpoint. Collective."""
+        self.noted = self.take(moment) if moment.step else None
+        if self._ranks_began_alike:
+            self._require_agreement(self.noted)
+
+    def begin_comparing_ranks(self, moment: Moment) -> None:
+        """Before any callback, since code may differ between ranks on purpose. Collective."""
+        if self._compares_ranks:
+            first, *others = self._group.allgather(self.take(moment))
+            is_telling = first is not None and "failure" not in first
+            self._ranks_began_alike = is_telling and all(agree(first, one) for one in others)
+
+    def require_ranks_alike(self, moment: Moment) -> None:
+        """Stop the run if a callback has changed what rank 0 alone computes. Collective."""
+        if self._ranks_began_alike:
+            self._require_agreement(self.take(moment))
+        elif self._replicas.unsent:  # and nothing shows that this is harmless
+            raise self._only_on_rank_zero()
+
+    def _require_agreement(self, mine: Reading) -> None:
+        first, *others = self._group.allgather(mine)
+        if not all(agree(first, one) for one in others):
+            self._replicas.require_same()  # which knows a better reason, if that is it
+            raise self._only_on_rank_zero()
+
+    def _only_on_rank_zero(self) -> RunError:
+        what = listing(self._replicas.unsent, 4) or "something that the loss depends on"
+        return RunError(
+            f"A callback has changed {what}, and only rank 0 has that change. Make it in "
+            "after_update, which all ranks call, or derive it from an objective's argument epoch."
+        )
+
+    @cached_property
+    def _batch(self) -> MicroBatch | None:
+        """The first rows of rank 0's training data, on all ranks and on the CPU."""
+        batching = self._loader.batching
+        rows = 1 if batching.crop else min(_ROWS, batching.size)  # a sample is never cropped
+        unmasked = replace(batching.conversion, masks=False)
+        loader = self._loader.changed(device=torch.device("cpu"), conversion=unmasked, workers=0)
+
+        def read() -> bytes:
+            # Data that makes its own batches need not have a sample.
+            with self._without_trace(vars(loader)) as variables, suppress(Exception):
+                _seed(variables)
+                return pickle.dumps(next(loader.sample(rows, rows, whole=True)))
+            return pickle.dumps(None)
+
+        return pickle.loads(self._group.run_on_root(read)) if self._roots else None
+
+    @contextmanager
+    def _without_trace(self, roots: Mapping[str, object] | None = None) -> Iterator[Variables]:
+        variables = Variables(roots or self._roots)
+        with borrowing_generators(), variables.preserved():
+            yield variables
+
+    def _repeated(self, batch: MicroBatch, moment: Moment, variables: Variables) -> Reading:
+        """Code whose second call differs has a state or a source of chance beyond our reach."""
+        modules = self._task.modules
+        buffers = {n: b.clone() for n, b in saved_buffers(modules).items() if b is not None}
+        readings = []
+        for _ in range(2):
+            readings.append(self._reading(batch, moment, variables))
+            set_buffers(modules, buffers)
+        return readings[0] if readings[0] == readings[1] else None
+
+    def _reading(self, batch: MicroBatch, moment: Moment, variables: Variables) -> Reading:
+        _seed(variables)
+        undrawn = generator_states()
+        result = self._task.run(self._as_in_training(deepcopy(batch)), moment)
+        means = {
+            name: term.total.item() / (float(term.weight) or 1)
+            for name, term in result.terms.items()
+        }
+        if not all(map(math.isfinite, means.values())):
+            return None
+        forward = self._task.forward
+        dtype = self._loader.batching.conversion.dtype
+        if forward.precision:
+            dtype = getattr(torch, forward.precision)
+        return {
+            "terms": means,
+            "rows": [digest(values) for values in tensors_in(batch.members())],
+            "draws": generator_states() != undrawn,
+            "arithmetic": _arithmetic(forward.device),
+            "rounding": torch.finfo(dtype).eps,
+            "magnitude": _magnitude(tensors_in(list(result.targets))),
+        }
+
+    def _as_in_training(self, batch: MicroBatch) -> MicroBatch:
+        batching = self._loader.batching
+        if batching.transform:
+            transformed = self._loader._transformed(batch, batching.transform)
+            batch = batching.conversion.tensors(transformed)
+        ((ready,),) = on_device(iter([[batching.conversion.masked(batch)]]), batching.device)
+        return ready
+
+
+def agree(saved: Reading, now: Reading) -> bool:
+    """False only if two readings show that different things were computed."""
+    if not (saved and now) or "failure" in saved:
+        return True
+    if "failure" in now:
+        return now["failure"] in ("OutOfMemoryError", "MemoryError")
+    if saved["rows"] != now["rows"]:  # the data is drawn anew, or was dealt to other ranks
+        return True
+    if saved["terms"].keys() != now["terms"].keys():
+        return False
+    rounding = max(saved["rounding"], now["rounding"])
+    if saved["arithmetic"] == now["arithmetic"]:
+        relative, absolute = 64 * rounding, 8 * rounding
+    elif saved["draws"] or now["draws"]:  # each kind of device has generators of its own
+        return True
+    else:  # Accelerators may multiply float32 with 10 bits.
+        relative, absolute = max(0.02, 64 * rounding), max(0.005, 8 * rounding)
+    absolute *= saved["magnitude"]
+    return all(
+        math.isclose(_root(value), _root(now["terms"][name]), rel_tol=relative, abs_tol=absolute)
+        for name, value in saved["terms"].items()
+    )
+
+
+def _root(loss: float) -> float:
+    """A squared error near 0 is all rounding, and its root shows by how much."""
+    return math.copysign(math.sqrt(abs(loss)), loss)
+
+
+def _seed(variables: Variables) -> None:
+    seed_all(_SEED)
+    variables.seed(_SEED)
+
+
+def _magnitude(targets: list[Tensor]) -> float:
+    """A power of 16 that is at least 1, and about as large as the targets."""
+    floats = [one.detach() for one in targets if one.is_floating_point() and one.numel()]
+    largest = max([1.0, *(one.nan_to_num(0, 0, 0).abs().max().item() for one in floats)])
+    return 16.0 ** round(math.log(largest, 16))
+
+
+def _arithmetic(device: torch.device) -> str:
+    """What decides how numbers are rounded and drawn."""
+    if device.type == "cuda":
+        return f"torch {torch.__version__} on {torch.cuda.get_device_name(device)}"
+    return f"torch {torch.__version__} on {torch.get_num_threads()} of {_processor()}"
+
+
+def _processor() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith(("model name", "CPU part")):
+                return line.partition(":")[2].strip()
+    return torch.backends.cpu.get_cpu_capability()

@@ -1,0 +1,351 @@
+"""The variables that the user's code can reach: attributes, closures, globals and their contents.
+
+Python keeps state in many places that no state dict shows. This module finds those places, so that
+a trial call can be undone, and so that a value that a callback has set can be set again elsewhere.
+"""
+
+import argparse
+import random
+import site
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from operator import is_
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.optim.lr_scheduler import LambdaLR
+
+from hpctrain._torch_compat import buffer_table, call_hooks, persistent_buffers
+from hpctrain.models.state import assign
+
+Path = tuple[str | int, ...]  # the keys that lead from a root to a variable
+
+# Anything larger is taken for data, which would cost too much to follow.
+_MOST_ITEMS, _MOST_BYTES, _DEEPEST = 256, 1 << 20, 8
+_TORCHS_OWN = frozenset(vars(nn.Module()))  # the attributes of every module
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_ABSENT = object()
+
+
+class Variables:
+    """All that can be reached from the roots now, each under the first path that leads to it."""
+
+    def __init__(self, roots: Mapping[str, object]) -> None:
+        self._holders: dict[Path, _Holder] = {}
+        self._arrays: dict[int, Tensor | np.ndarray] = {}
+        self._generators: list[Any] = []
+        self._modules: list[nn.Module] = []
+        seen: dict[int, object] = {}
+        waiting: deque[tuple[Path, object, int]] = deque(((n,), r, 0) for n, r in roots.items())
+        while waiting:
+            path, thing, depth = waiting.popleft()
+            if _is_plain(thing) or id(thing) in seen or depth > _DEEPEST:
+                continue
+            seen[id(thing)] = thing
+            for key, item in self._enter(path, thing):
+                waiting.append(
+                    ((*path, key), item, 0 if isinstance(item, nn.Module) else depth + 1)
+                )
+
+    def read(self) -> list[dict[Any, object]]:
+        """The objects that the variables hold now, for `changes_since`."""
+        return [holder.read() for holder in self._holders.values()]
+
+    def changes_since(self, before: list[dict[Any, object]]) -> tuple[dict[Path, object], bool]:
+        """The variables that have new plain values, and whether any has another new object.
+
+        A value that changed beside such an object may be the key of a cache, and is wrong without
+        it. So it is left out.
+        """
+        changes, has_new_objects = {}, False
+        for (path, holder), old in zip(self._holders.items(), before, strict=True):
+            new = holder.read()
+            if _are_same(old, new) or (holder.is_list and len(old) != len(new)):
+                continue  # a list that grows is a log
+            changed = {key: item for key, item in new.items() if item is not old.get(key, _ABSENT)}
+            if all(map(_is_plain, changed.items())):
+                changes |= {(*path, key): value for key, value in changed.items()}
+            else:
+                has_new_objects = True
+        return changes, has_new_objects
+
+    def get(self, paths: Iterable[Path]) -> dict[Path, object]:
+        """The values of those that still exist and are plain."""
+        held = {
+            path: self._holders[path[:-1]].read() for path in paths if path[:-1] in self._holders
+        }
+        values = {path: content.get(path[-1], _ABSENT) for path, content in held.items()}
+        return {path: value for path, value in values.items() if _is_plain(value)}
+
+    def set(self, values: Mapping[Path, object]) -> None:
+        """Set those of the variables whose holders exist here."""
+        for path, value in values.items():
+            if (holder := self._holders.get(path[:-1])) and _is_plain(value):
+                holder.write(path[-1], value)
+
+    def seed(self, seed: int) -> None:
+        """Seed the generators that the user's code has made for itself."""
+        for generator in self._generators:
+            if isinstance(generator, torch.Generator):
+                generator.manual_seed(seed)
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(seed).state
+            else:
+                generator.seed(seed)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undo whatever is done inside to the variables, tensors and generators."""
+        contents = self.read()
+        states = list(map(_state_of, self._generators))
+        buffers = [(table, dict(table)) for table in map(buffer_table, self._modules)]
+        arrays = [(array, _copy_of(array)) for array in self._arrays.values()]
+        try:
+            yield
+        finally:
+            for holder, content in zip(self._holders.values(), contents, strict=True):
+                holder.restore(content)
+            for generator, state in zip(self._generators, states, strict=True):
+                _set_state(generator, state)
+            for registered, content in buffers:
+                registered.clear()
+                registered.update(content)
+            for array, values in arrays:
+                _put_back(array, values)
+
+    def _enter(self, path: Path, thing: object) -> list[tuple[Any, object]]:
+        """Take note of a thing, and give what it leads to."""
+        if isinstance(thing, Tensor | np.ndarray):
+            if _is_dense(thing) and thing.nbytes <= _MOST_BYTES:
+                self._arrays[id(thing)] = thing
+            return []
+        if isinstance(thing, _GENERATORS):
+            if not isinstance(thing, random.SystemRandom):
+                self._generators.append(thing)
+            return []
+        further = _fixed_parts(thing)
+        if isinstance(thing, nn.Module) and not isinstance(thing, ScriptModule):
+            self._modules.append(thing)
+        if isinstance(thing, nn.Module):
+            own = [*thing.parameters(recurse=False), *thing.buffers(recurse=False)]
+            self._arrays |= {id(tensor): tensor for tensor in own if _is_dense(tensor)}
+        if holder := _holder_of(thing):
+            self._holders[path] = holder
+            passed_over = _TORCHS_OWN if isinstance(thing, nn.Module) else ()
+            items = holder.read().items()
+            further += [(k, item) for k, item in items if _is_plain(k) and k not in passed_over]
+        return further
+
+
+class _Holder:
+    """A dict, as a place for variables. Subclasses make other places look like one."""
+
+    is_list = False
+
+    def __init__(self, thing: Any) -> None:
+        self._thing = thing
+
+    def read(self) -> dict[Any, object]:
+        return dict(self._thing)
+
+    def write(self, key: Any, value: object) -> None:
+        self._thing[key] = value
+
+    def remove(self, key: Any) -> None:
+        del self._thing[key]
+
+    def restore(self, content: dict[Any, object]) -> None:
+        now = self.read()
+        for key in now.keys() - content.keys():
+            self.remove(key)
+        for key, value in content.items():
+            if now.get(key, _ABSENT) is not value:
+                self.write(key, value)
+
+
+class _Module(_Holder):
+    """Its attributes and, since they may be caches that go with those, its unsaved buffers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(vars(module))
+        self._buffers = buffer_table(module)
+        self._unsaved = self._buffers.keys() - persistent_buffers(module).keys()
+
+    def read(self) -> dict[Any, object]:
+        return self._thing | {name: self._buffers.get(name) for name in self._unsaved}
+
+    def write(self, key: Any, value: Any) -> None:
+        (self._buffers if key in self._unsaved else self._thing)[key] = value
+
+
+class _List(_Holder):
+    is_list = True
+
+    def read(self) -> dict[Any, object]:
+        return dict(enumerate(self._thing))
+
+    def write(self, key: Any, value: object) -> None:
+        with suppress(IndexError):
+            self._thing[key] = value
+
+    def restore(self, content: dict[Any, object]) -> None:
+        if not _are_same(content, self.read()):
+            self._thing.clear()
+            self._thing.extend(content.values())
+
+
+class _Class(_Holder):
+    def read(self) -> dict[Any, object]:
+        return dict(vars(self._thing))
+
+    def write(self, key: Any, value: object) -> None:
+        setattr(self._thing, key, value)
+
+    def remove(self, key: Any) -> None:
+        delattr(self._thing, key)
+
+
+class _Function(_Holder):
+    """The variables of its closure, and the globals that its code names."""
+
+    def __init__(self, function: FunctionType) -> None:
+        super().__init__(function.__globals__)
+        code = function.__code__
+        self._names = [name for name in _names_in(code) if name in self._thing]
+        self._cells: dict[str, CellType] = dict(
+            zip(code.co_freevars, function.__closure__ or (), strict=True)
+        )
+
+    def read(self) -> dict[Any, object]:
+        found = {name: self._thing[name] for name in self._names if name in self._thing}
+        for name, cell in self._cells.items():
+            with suppress(ValueError):  # it is not set yet
+                found[name] = cell.cell_contents
+        return found
+
+    def write(self, key: Any, value: object) -> None:
+        if key in self._cells:
+            self._cells[key].cell_contents = value
+        elif key in self._names:
+            self._thing[key] = value
+
+    def remove(self, key: Any) -> None:
+        if key in self._cells:
+            del self._cells[key].cell_contents
+
+
+def _holder_of(thing: object) -> _Holder | None:
+    if isinstance(thing, dict):
+        return _Holder(thing) if len(thing) <= _MOST_ITEMS else None
+    if isinstance(thing, list | deque):
+        return _List(thing) if len(thing) <= _MOST_ITEMS else None
+    if isinstance(thing, FunctionType):
+        return _Function(thing) if _is_users_file(thing.__code__.co_filename) else None
+    if isinstance(thing, type):
+        return _Class(thing) if _is_users_module(thing.__module__) else None
+    if isinstance(thing, ModuleType):
+        return _Holder(vars(thing)) if _is_users_module(thing.__name__) else None
+    if isinstance(thing, nn.Module):
+        return _Holder(vars(thing)) if isinstance(thing, ScriptModule) else _Module(thing)
+    is_open = isinstance(thing, SimpleNamespace | argparse.Namespace)
+    if (is_open or _is_users_module(type(thing).__module__)) and hasattr(thing, "__dict__"):
+        return _Holder(vars(thing))
+    return None
+
+
+def _fixed_parts(thing: object) -> list[tuple[Any, object]]:
+    """What a thing leads to, other than through its variables."""
+    if isinstance(thing, MethodType):
+        return [("__self__", thing.__self__), ("__func__", thing.__func__)]
+    if isinstance(thing, partial):
+        return [("func", thing.func), ("args", thing.args), ("keywords", thing.keywords)]
+    if isinstance(thing, staticmethod | classmethod):
+        return [("__func__", thing.__func__)]
+    if isinstance(thing, property):
+        return [("fget", thing.fget)]
+    if isinstance(thing, FunctionType):
+        return [
+            ("__defaults__", thing.__defaults__),
+            ("__wrapped__", vars(thing).get("__wrapped__")),
+        ]
+    if isinstance(thing, tuple):
+        return list(enumerate(thing[:_MOST_ITEMS]))
+    if isinstance(thing, type):
+        return [("__bases__", thing.__bases__)]
+    if isinstance(thing, LambdaLR):
+        return list(enumerate(thing.lr_lambdas))
+    if isinstance(thing, nn.Module):
+        hooks = [hook for table in call_hooks([thing]) for hook in table.values()]
+        return [*thing.named_children(), ("__class__", type(thing)), *enumerate(hooks)]
+    return [("__class__", type(thing))]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (_names_in(one) for one in code.co_consts if isinstance(one, CodeType))
+    return [*code.co_names, *(name for names in inner for name in names)]
+
+
+def _is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    if package == "hpctrain" or package in sys.stdlib_module_names:
+        return False
+    return _is_users_file(getattr(sys.modules.get(name), "__file__", None) or "")
+
+
+@cache
+def _is_users_file(name: str) -> bool:
+    """Whether it belongs neither to Python, nor to an installed library, nor to hpctrain."""
+    ours = sys.modules["hpctrain"].__path__[0] + "/"
+    libraries = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    return not (name.startswith((ours, "<frozen", *libraries)) or "/site-packages/" in name)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is tuple:
+        return len(value) <= _MOST_ITEMS and all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number)
+
+
+def _are_same(old: dict[Any, object], new: dict[Any, object]) -> bool:
+    return len(old) == len(new) and all(map(is_, old.values(), new.values()))
+
+
+def _is_dense(array: Tensor | np.ndarray) -> bool:
+    if isinstance(array, np.ndarray):
+        return array.flags.writeable and array.dtype.kind in "biufc"
+    return array.layout == torch.strided and not (array.is_meta or nn.parameter.is_lazy(array))
+
+
+def _copy_of(array: Tensor | np.ndarray) -> Any:
+    return array.copy() if isinstance(array, np.ndarray) else array.detach().clone()
+
+
+def _put_back(array: Tensor | np.ndarray, values: Any) -> None:
+    if isinstance(array, np.ndarray):
+        if array.tobytes() != values.tobytes():  # it may be mapped from a file
+            array[...] = values
+    elif not array.equal(values):
+        assign(array, values)
+
+
+def _state_of(generator: Any) -> object:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
