@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -227,7 +228,7 @@ def _arithmetic(device: torch.device) -> str:
 
 
 def _processor() -> str:
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:
             if line.startswith(("model name", "CPU part")):
                 return line.partition(":")[2].strip()
