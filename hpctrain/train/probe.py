@@ -91,8 +91,7 @@ class Probe:
         """Before any callback, since code may differ between ranks on purpose. Collective."""
         if self._compares_ranks:
             first, *others = self._group.allgather(self.take(moment))
-            is_telling = first is not None and "failure" not in first
-            self._ranks_began_alike = is_telling and all(agree(first, one) for one in others)
+            self._ranks_began_alike = all(vouches(first, one) for one in others)
 
     def require_ranks_alike(self, moment: Moment) -> None:
         """Stop the run if a callback has changed what rank 0 alone computes. Collective."""
@@ -181,19 +180,29 @@ class Probe:
 
 def agree(saved: Reading, now: Reading) -> bool:
     """False only if two readings show that different things were computed."""
+    return _are_alike(saved, now) is not False
+
+
+def vouches(saved: Reading, now: Reading) -> bool:
+    """True only if two readings show that the same thing was computed."""
+    return _are_alike(saved, now) is True
+
+
+def _are_alike(saved: Reading, now: Reading) -> bool | None:
+    """None if the readings cannot tell."""
     if not (saved and now) or "failure" in saved:
-        return True
+        return None
     if "failure" in now:
-        return now["failure"] in ("OutOfMemoryError", "MemoryError")
-    if saved["rows"] != now["rows"]:  # the data is drawn anew, or was dealt to other ranks
-        return True
+        return None if now["failure"] in ("OutOfMemoryError", "MemoryError") else False
+    if saved["rows"] != now["rows"]:  # the data is drawn anew each time
+        return None
     if saved["terms"].keys() != now["terms"].keys():
         return False
     rounding = max(saved["rounding"], now["rounding"])
     if saved["arithmetic"] == now["arithmetic"]:
         relative, absolute = 64 * rounding, 8 * rounding
     elif saved["draws"] or now["draws"]:  # each kind of device has generators of its own
-        return True
+        return None
     else:  # Accelerators may multiply float32 with 10 bits.
         relative, absolute = max(0.02, 64 * rounding), max(0.005, 8 * rounding)
     absolute *= saved["magnitude"]
