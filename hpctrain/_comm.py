@@ -6,7 +6,7 @@ The reader, the gathered optimizers and the trainer share this. Nothing here imp
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from hpctrain.errors import InputError, RunError
+from hpctrain.errors import DataChanged, InputError, RunError
 
 T = TypeVar("T")
 
@@ -53,6 +53,8 @@ class Alone:
 
 def _as_peer_failure(rank: int, error: BaseException) -> Exception:
     """Bad input is the same error on all ranks."""
+    if isinstance(error, DataChanged):
+        return DataChanged(str(error))
     if isinstance(error, InputError):
         return InputError(str(error))
     return PeerFailure(f"Rank {rank} failed: {error}")

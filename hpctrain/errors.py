@@ -10,6 +10,10 @@ class InputError(ValueError):
     """A file or setting cannot be used. The message names it and says what to do."""
 
 
+class DataChanged(InputError):
+    """A file changed while it was in use. No row of its new content has been given out."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full."""
 

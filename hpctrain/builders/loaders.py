@@ -76,6 +76,10 @@ class LoaderBuilder:
         self._is_for_deepchem = self._is_for_objective and isinstance(
             spec["objective"], DeepChemModel
         )
+        # The members of a DeepChem data set that may hold objects, since some code can take them.
+        self._pickled = ["X", "y", "w"] if self._is_for_deepchem or spec.collate_fn else []
+        if self._is_for_deepchem and spec["objective"].may_use_ids:
+            self._pickled.append("ids")
         float_targets = loss is not None and loss.kind in ("regression", "binary")
         float_targets = float_targets and not self._is_for_objective
         self._batching = Batching(
@@ -214,7 +218,9 @@ class LoaderBuilder:
                     "concatenate does not take a DeepChem data set. Give a collate_fn."
                 )
             budget, lanes = parse_size(self._settings.memory_budget), self._settings.lanes
-            return self._group.run_on_all(lambda: DeepChemShards(data, budget, lanes))
+            return self._group.run_on_all(
+                lambda: DeepChemShards(data, budget, lanes, self._pickled)
+            )
         if type(data) is TensorDataset and not self._batching.collate_fn:
             data = data.tensors
         if not self._batching.collate_fn:

@@ -69,12 +69,14 @@ def matched(
     for name, meaning in expected.items():  # Columns that `meanings` leaves open stay as they are.
         expected[name] = meaning._replace(columns=meaning.columns or kept[name].columns)
     old = table.catalog
-    catalog: Catalog | Windows = Catalog(old.files, old.fields, kept | expected, origin)
+    stored = Catalog(old.files, old.fields, kept | expected, origin)
+    stored.checksums = (old.stored if isinstance(old, Windows) else old).checksums
     if comm.rank == 0:
-        for doubt in catalog.doubts:
+        for doubt in stored.doubts:
             warnings.warn(doubt, stacklevel=2)
-    if isinstance(old, Windows) and isinstance(catalog, Catalog):
-        catalog = Windows(catalog, old.fields, old.series, old.stride)
+    catalog: Catalog | Windows = stored
+    if isinstance(old, Windows):
+        catalog = Windows(stored, old.fields, old.series, old.stride)
     outputs = {name: catalog.outputs[name] for name in table.outputs}
     is_alike = isinstance(old, Catalog) and all(
         kept[name].columns in ((), output.meaning.columns)

@@ -18,7 +18,8 @@ from hpctrain.data.parts import Parts
 from hpctrain.data.ragged import COUNT, concatenated, sizes_of
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET
 from hpctrain.data.reader.catalog import Catalog, scan_together
-from hpctrain.data.reader.fingerprint import fingerprint
+from hpctrain.data.reader.digests import DIGEST_KEY
+from hpctrain.data.reader.fingerprint import digest_in_files, digest_in_memory, fingerprint
 from hpctrain.data.reader.groups import HoldOut
 from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.reader.reading import Table
@@ -43,7 +44,6 @@ from hpctrain.data.reader.window_table import Held, WindowTable
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
-from hpctrain.data.sources.source import require_unchanged
 from hpctrain.errors import InputError, near_choices, require_at_least
 from hpctrain.units import parse_size
 
@@ -252,14 +252,17 @@ class ShardedDataset:
         return Path(self._table.catalog.files[file].path), int(row - edges[file])
 
     def fingerprint(self) -> dict[str, str | int]:
-        """Counts and digests that change with the data, but not with its folder or the ranks.
+        """Counts and digests that change with any value, but not with the folder or the ranks.
 
-        It reads a sample of the values, from at most 16 places.
+        Data that streams is read once for this, and later only its files that were touched.
         """
+        if self.streams:
+            digest = digest_in_files(self._table, Alone())
+        else:
+            digest = digest_in_memory(self._table, self._in_memory())
         memory = self._memory
-        return fingerprint(
-            self._table, (memory if isinstance(memory, InMemory) else self._table).read
-        )
+        read = (memory if isinstance(memory, InMemory) else self._table).read
+        return fingerprint(self._table, read) | {DIGEST_KEY: digest}
 
     def _split(
         self, rule: HoldOut, comm: Communicator | None, longer: "ShardedDataset"
@@ -303,9 +306,6 @@ class ShardedDataset:
         table = self._table
         if not slots:
             return (table.allocate(0) for _ in steps)
-        if not self.streams:
-            for file in table.catalog.files[self.rank :: self.size]:
-                require_unchanged(file.stamps)
         memory = None if self.streams else self._in_memory()
         if isinstance(memory, InMemory):
             return from_memory(memory.rows, epoch, slots, steps, memory.places)

@@ -1,14 +1,24 @@
 """Rows as the trainer cuts them up. Like `comparing`, this is an inner door of the reader."""
 
+from hpctrain._comm import Communicator, run_on_all
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.order import Epoch
 from hpctrain.data.ragged import Elements
+from hpctrain.data.reader.fingerprint import digest_in_files
 from hpctrain.data.reader.serving import Supply
 
 
 def supply_of(data: ShardedDataset, epoch: Epoch, readers: int, rank: int, ranks: int) -> Supply:
     """Its batches hold the rows of concatenated fields apart, so that they can still be cut."""
     return data._supplier(epoch, readers, ranks, warns=rank == 0)
+
+
+def pin_values(data: ShardedDataset, comm: Communicator) -> None:
+    """Read the data into memory, or take its checksums. A touch is then harmless. Collective."""
+    if data.streams:
+        digest_in_files(data._table, comm)
+    else:
+        run_on_all(comm, data._in_memory)
 
 
 def ragged_fields(data: ShardedDataset) -> dict[str, Elements]:

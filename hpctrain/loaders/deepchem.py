@@ -1,7 +1,8 @@
-"""The loader for DeepChem's data sets. Their own `get_shard` reads the files."""
+"""The loader for DeepChem's data sets. It unpickles only what the job cannot do without."""
 
+import sys
 from ast import literal_eval
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from hpctrain.data.batch import Batch, join, take
 from hpctrain.data.order import Epoch, InLanes, InOrder, cut
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.data.sizing import edges_of
-from hpctrain.errors import InputError
+from hpctrain.errors import InputError, file_errors
 from hpctrain.loaders.batching import Batching, Place
+from hpctrain.loaders.contents import Part, file_part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Steps, Unsplit
 from hpctrain.models.deepchem import Rows, is_of_deepchem
@@ -24,15 +26,21 @@ _MOST_LANES = 64
 class DeepChemShards:
     """A DiskDataset's shards, or any other data set as one shard.
 
+    DeepChem's `get_shard` unpickles whatever a shard holds. Here only the members that are named
+    in `objects` may be pickles, and the ids are not read unless they are named.
+
     Attributes:
         edges: The first row of each shard, and then the number of rows.
         lanes: How many shards a batch mixes. Each lane has two in memory.
     """
 
-    def __init__(self, dataset: Any, budget: int, lanes: int | None) -> None:
+    def __init__(
+        self, dataset: Any, budget: int, lanes: int | None, objects: Container[str]
+    ) -> None:
         self._dataset, self._is_on_disk = dataset, is_of_deepchem(dataset, "DiskDataset")
+        self._objects = objects
         self._only: Batch | None = None
-        entries = dataset.metadata_df.to_dict("records") if self._is_on_disk else []
+        entries = self._entries = dataset.metadata_df.to_dict("records") if self._is_on_disk else []
         sizes = [self._rows_of(*numbered) for numbered in enumerate(entries)]
         self.edges = edges_of(np.array(sizes if self._is_on_disk else [len(dataset)], np.int64))
         largest = max((Path(dataset.data_dir, e["X"]).stat().st_size for e in entries), default=1)
@@ -45,7 +53,7 @@ class DeepChemShards:
         if self._only is not None:
             return self._only
         data, index = self._dataset, np.arange(*self.edges[number : number + 2])
-        arrays = data.get_shard(number) if self._is_on_disk else (data.X, data.y, data.w, data.ids)
+        arrays = self._arrays(number) if self._is_on_disk else (data.X, data.y, data.w, data.ids)
         if len(arrays[0]) != len(index):
             raise InputError(
                 f"Shard {number} of {data.data_dir} has {len(arrays[0])} rows, and its metadata "
@@ -57,12 +65,52 @@ class DeepChemShards:
             self._only = shard
         return shard
 
+    def checksum_parts(self) -> list[Part]:
+        data, names = self._dataset, [n for n in Rows._fields if n != "ids" or n in self._objects]
+        if self._is_on_disk:
+            files = (self._file(number, n) for number in range(len(self._entries)) for n in names)
+            return [file_part(path) for path in files if path and path.exists()]
+        if is_of_deepchem(data, "NumpyDataset"):
+            return parts_of({name: getattr(data, name) for name in names})
+        return []
+
+    def _arrays(self, number: int) -> tuple[np.ndarray | None, ...]:
+        """What `get_shard` gives. A subclass that has its own is left to read its files."""
+        if not self._dataset.get_shard.__module__.startswith("deepchem."):
+            return self._dataset.get_shard(number)
+        x, y = self._load(number, "X"), self._load(number, "y")
+        if (weights := self._file(number, "w")) and not weights.exists():
+            w = None if y is None else np.ones((len(y), 1)[: y.ndim], np.float32)
+        else:
+            w = self._load(number, "w")
+        ids = self._load(number, "ids") if "ids" in self._objects else None
+        return x, y, w, None if ids is None else ids.astype(object)
+
+    def _file(self, number: int, name: str) -> Path | None:
+        file = self._entries[number][name]
+        return Path(self._dataset.data_dir, file) if isinstance(file, str) else None
+
+    def _load(self, number: int, name: str) -> np.ndarray | None:
+        if not (path := self._file(number, name)):
+            return None
+        with file_errors(f"Cannot read {path}"):
+            if name in self._objects:
+                return np.array(sys.modules["deepchem.utils.data_utils"].load_from_disk(str(path)))
+            try:
+                return np.load(path, allow_pickle=False)
+            except (ValueError, EOFError):
+                raise InputError(
+                    f"The data set's {name} holds objects, or {path} is damaged. Objects are "
+                    "unpickled only for a DeepChem model, or a collate_fn for lists of (x, y, w)."
+                ) from None
+
     def _rows_of(self, number: int, entry: dict[str, Any]) -> int:
         """Older data sets do not list their shards' shapes."""
         shape = entry.get("ids_shape")
         if isinstance(shape, str | tuple) and "np." not in str(shape):
             return literal_eval(str(shape))[0]
-        return len(self._dataset.get_shard_ids(number))
+        values = self._load(number, "X")
+        return 0 if values is None else len(values)
 
 
 class DeepChemLoader(Loader):
@@ -98,6 +146,9 @@ class DeepChemLoader(Loader):
 
     def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         return map(self._micro_batch, self._in_order(self._stretch(most, place), at_once))
+
+    def _checksum_parts(self) -> list[Part]:
+        return self._shards.checksum_parts()
 
     def _probe(self) -> Iterable[MicroBatch]:
         batches = islice(self._in_order(range(self.rows), PROBED_ROWS), 1)

@@ -19,6 +19,7 @@ from hpctrain.data.batch import Batch
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching, Cut, Place
+from hpctrain.loaders.contents import Part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Spot, Steps, place_of, unmasked
 from hpctrain.loaders.ragged import RaggedRows, collated
@@ -107,7 +108,10 @@ class ArrayLoader(IndexedLoader):
         other.columns = self.columns | {place: tuple(names[pick] for pick in picks)}
         return other
 
-    def fingerprint(self) -> dict[str, str | int]:
+    def _checksum_parts(self) -> list[Part]:
+        return [part for values in self._arrays.members() for part in parts_of(values)]
+
+    def _sampled_fingerprint(self) -> dict[str, str | int]:
         digest = hashlib.blake2b(digest_size=8)
         sample = self._rows(self._numbers[:: max(1, self.rows // 64)])
         for values in sample.members():
@@ -171,6 +175,10 @@ class DatasetLoader(IndexedLoader):
         super().__init__(len(dataset), batching, chosen)
         self._dataset = dataset
         self._sizes = dataset.sizes if isinstance(dataset, RaggedRows) else None
+
+    def _checksum_parts(self) -> list[Part]:
+        dataset = self._dataset
+        return parts_of(dataset.members if isinstance(dataset, RaggedRows) else dataset)
 
     def _fetch(self, requests: Iterable[Request]) -> Steps:
         whole_steps = _WholeSteps(self._dataset, self.batching)

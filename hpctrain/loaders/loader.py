@@ -3,13 +3,15 @@
 import copy
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from hpctrain._comm import Alone, Communicator, run_on_all
+from hpctrain.data.reader.digests import DIGEST_KEY, digest
 from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import share
 from hpctrain.errors import InputError
@@ -35,6 +37,8 @@ class Loader(ABC):
         steps_per_epoch: As far as it is known.
         in_lockstep: Whether that number is exact and the same on all ranks.
     """
+
+    _digest: str | None = None
 
     def __init__(self, rows: int, batching: Batching) -> None:
         self.rows, self.batching = rows, batching
@@ -106,8 +110,33 @@ class Loader(ABC):
     def converting(self, conversion: Conversion) -> Self:
         return self.changed(conversion=conversion)
 
+    def pin_values(self, comm: Communicator) -> None:
+        """Note every value before a run, so that a later change is known. Collective."""
+        if self.batching.per_rank:
+            run_on_all(comm, lambda: self._pin_values(Alone()))
+        else:
+            self._pin_values(comm)
+
     def fingerprint(self) -> dict[str, str | int]:
-        """What tells this data from other data. Members that are drawn anew each time cannot."""
+        """What tells this data from other data. `pin_values` lets the ranks share the work."""
+        if self._digest is None:
+            self._pin_values(Alone())
+        found = self._sampled_fingerprint()
+        return found | {DIGEST_KEY: self._digest} if self._digest else found
+
+    def _pin_values(self, comm: Communicator) -> None:
+        parts = self._checksum_parts()
+        mine = share(len(parts), comm.rank, comm.size)
+        sums = run_on_all(comm, lambda: [parts[number]() for number in mine])
+        sums = [one for theirs in comm.allgather(sums) for one in theirs]
+        self._digest = digest(sums) if sums else ""
+
+    def _checksum_parts(self) -> Sequence[Callable[[], int]]:
+        """Functions that each give the checksum of some values. None if code makes the values."""
+        return []
+
+    def _sampled_fingerprint(self) -> dict[str, str | int]:
+        """The rows, and sums over a few. Members that are drawn anew each time have none."""
         found: dict[str, str | int] = {"rows": self.rows}
         first, second = (_checksums(self._probe()) for _ in range(2))
         for number, (checksum, again) in enumerate(zip(first, second, strict=False), 1):

@@ -16,18 +16,19 @@ class RaggedRows:
     """Members that each have an array, or a value, for every row.
 
     Attributes:
+        members: By name.
         sizes: Each row's elements.
     """
 
     def __init__(self, data: object, roles: FieldRoles, ragged: Sequence[str]) -> None:
-        self._members = _by_name(data, roles, ragged)
-        if len(counts := {len(member) for member in self._members.values()}) > 1:
+        self.members = _by_name(data, roles, ragged)
+        if len(counts := {len(member) for member in self.members.values()}) > 1:
             raise InputError(
                 f"The arrays must have equally many rows, and they have {listing(sorted(counts))}. "
                 "Give a concatenated field as a list with an array for each row."
             )
         try:
-            sizes = sum(lengths_of(self._members[n]) for n in ragged if n in self._members)
+            sizes = sum(lengths_of(self.members[n]) for n in ragged if n in self.members)
         except TypeError:
             raise InputError(
                 f"To concatenate {listing(ragged)}, each row must be an array."
@@ -39,7 +40,7 @@ class RaggedRows:
         return self._rows
 
     def __getitem__(self, row: int) -> dict[str, Member]:
-        return {name: member[row] for name, member in self._members.items()}
+        return {name: member[row] for name, member in self.members.items()}
 
 
 def collated(

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
+from hpctrain._comm import Communicator
 from hpctrain.data import ShardedDataset
 from hpctrain.data.batch import Batch, view
-from hpctrain.data.feeding import is_cut_by_size, ragged_fields, supply_of
+from hpctrain.data.feeding import is_cut_by_size, pin_values, ragged_fields, supply_of
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.data.forecasting import cropped
 from hpctrain.data.ragged import concatenated, sizes_of
@@ -48,6 +49,9 @@ class ShardLoader(Loader):
 
     def fingerprint(self) -> dict[str, str | int]:
         return self.data.fingerprint()
+
+    def _pin_values(self, comm: Communicator) -> None:
+        pin_values(self.data, comm)
 
     def _prepared(self, epoch: int, start: int) -> Steps:
         steps = super()._prepared(epoch, start)

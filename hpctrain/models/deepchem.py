@@ -78,6 +78,11 @@ class DeepChemModel:
         """It steps after each update. None for a constant rate."""
         return self._model._lr_schedule
 
+    @property
+    def may_use_ids(self) -> bool:
+        """Whether it makes batches in its own way, as TextCNNModel does from the ids."""
+        return self._model.default_generator.__qualname__ != "TorchModel.default_generator"
+
     def count_steps(self, steps: int, since_start: bool) -> None:
         self._model._global_step = steps + (0 if since_start else self._model._global_step)
 

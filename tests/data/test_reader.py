@@ -96,8 +96,11 @@ def test_an_empty_shard_may_have_any_shape(tmp_path):
 )
 def test_a_file_that_changes_mid_run_is_named(tmp_path, budget, chunk, harm, what):
     data = ShardedDataset(numbered_shards(tmp_path, [50, 50], chunk), memory_budget=budget)
-    rows_of(data)
+    before = rows_of(data, epoch=1)
     harm(tmp_path / "part1.h5")
+    if not data.streams:  # It has its rows, and needs the files no more.
+        assert rows_of(data, epoch=1, readers=1) == before
+        return
     with pytest.raises(InputError, match=rf"part1\.h5 {what}"):
         rows_of(data, epoch=1, readers=1)
 

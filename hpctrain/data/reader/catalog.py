@@ -2,10 +2,10 @@
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,11 @@ from hpctrain.data.sources.locating import home_of
 from hpctrain.data.sources.meaning import UNKNOWN, Agreement, Meaning
 from hpctrain.data.sources.paths import Paths, find_files, identity
 from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
+from hpctrain.data.sources.source import require_unchanged
 from hpctrain.errors import InputError
+
+if TYPE_CHECKING:
+    from hpctrain.data.reader.checksums import Checksums
 
 _BYTES_PER_TEXT = 80  # A short string, and the pointer to it.
 
@@ -70,7 +74,10 @@ class Catalog:
     Attributes:
         doubts: Warnings of differences that may lie only in the naming.
         other_grid: Words for files that hold a field at different coordinates.
+        checksums: Those of its blocks, once some have been taken.
     """
+
+    checksums: "Checksums | None" = None
 
     def __init__(
         self,
@@ -122,6 +129,13 @@ class Catalog:
             file, group = self.groups[number]
             places.append(Place(file, group, trajectory, range(row, row + count)))
         return places
+
+    def vouches_for(self, file: ScannedFile, rows: Iterable[np.ndarray]) -> bool:
+        """As `Checksums.vouches_for`. Without checksums, a touched file counts as changed."""
+        if self.checksums:
+            return self.checksums.vouches_for(file, rows)
+        require_unchanged(file.stamps)
+        return True
 
     def _outputs(self, meanings: list[Meaning]) -> Iterator[tuple[str, Output]]:
         # An empty shard often has some other shape, such as (0,), which does no harm.

@@ -6,9 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from hpctrain._comm import Communicator
 from hpctrain.data.batch import Batch
 from hpctrain.data.ragged import concatenated
+from hpctrain.data.reader.checksums import Checksums
+from hpctrain.data.reader.digests import checksum, digest, pieces
+from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.rows import Rows
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.serving import InMemory
+from hpctrain.data.reader.splitting import steps_under
+from hpctrain.data.reader.window_table import Held, WindowTable
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.paths import natural_key
 
@@ -41,6 +49,41 @@ def fingerprint(table: Rows[Any], read: Callable[[int, int], Batch]) -> dict[str
     }
 
 
+def digest_in_memory(table: Table | WindowTable, memory: InMemory | Held) -> str:
+    """The digest of every value that the table gives. A step of several windows counts once."""
+    if isinstance(memory, InMemory):
+        return digest(_checksum_at(values, memory.places) for values in memory.rows.values())
+    assert isinstance(table, WindowTable)
+    return digest(
+        _checksum_at(memory[name].values[name], memory[name].steps.positions_of(steps.rows()))
+        for steps, names in table.needs(table.selection.rows())
+        for name in names
+    )
+
+
+def digest_in_files(table: Table | WindowTable, comm: Communicator) -> str:
+    """The digest of every block from which the table takes values. Collective."""
+    if isinstance(table, Table):
+        catalog, rows = table.catalog, table.selection
+    else:
+        catalog, steps = table.catalog.stored, steps_under(table, Selection.first(len(table)))
+        firsts = table.catalog.trajectory_starts(steps.starts)  # Constants are read there.
+        rows = Selection.covering(
+            np.append(steps.starts, firsts), np.append(steps.stops, firsts + 1)
+        )
+    catalog.checksums = catalog.checksums or Checksums(catalog, table.budget, table.blocks.version)
+    return catalog.checksums.take(rows, comm)
+
+
+def _checksum_at(values: np.ndarray, places: np.ndarray | None) -> int:
+    if places is None:
+        return checksum(values)
+    found = 0
+    for some in pieces(values[: len(places)]):
+        found = checksum(values.take(places[some], axis=0), found)
+    return found
+
+
 def _sampled_runs(table: Rows[Any]) -> list[tuple[int, int]]:
     """Evenly spread, from the first row to the last. They cover a small table entirely."""
     rows = len(table)
@@ -54,16 +97,16 @@ def _sampled_runs(table: Rows[Any]) -> list[tuple[int, int]]:
 
 
 def _digest(arrays: Iterable[np.ndarray]) -> str:
-    digest = hashlib.sha256()
+    sha = hashlib.sha256()
     for array in arrays:
         if array.dtype == TEXT:
-            digest.update(b"[")  # The list as Python writes it, without a copy of all the text.
+            sha.update(b"[")  # The list as Python writes it, without a copy of all the text.
             for number, row in enumerate(array.tolist()):
-                digest.update(f"{', ' if number else ''}{row!a}".encode())
-            digest.update(b"]")
+                sha.update(f"{', ' if number else ''}{row!a}".encode())
+            sha.update(b"]")
             continue
         if array.dtype.char in "gG":  # Long doubles have padding, which holds anything.
             array = array.astype(np.complex128)
         values = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
-        digest.update(values.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()[:16]
+        sha.update(values.reshape(-1).view(np.uint8).data)
+    return sha.hexdigest()[:16]

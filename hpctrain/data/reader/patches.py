@@ -1,16 +1,19 @@
 """Patches that are read straight from the files, so that only their chunks are decoded."""
 
 import math
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
 from hpctrain.data.batch import Batch, aligned
 from hpctrain.data.grids import Crop
-from hpctrain.data.reader.catalog import Output
-from hpctrain.data.reader.reading import opened, unreadable
+from hpctrain.data.reader.catalog import Output, Place
+from hpctrain.data.reader.reading import read_from, unreadable
 from hpctrain.data.reader.window_table import WindowTable
 from hpctrain.data.sources.columns import Column
+from hpctrain.data.sources.source import Source
+from hpctrain.data.sources.storage import Box
 
 
 def pays(table: WindowTable, crop: Crop) -> bool:
@@ -43,17 +46,23 @@ def read_patches(table: WindowTable, rows: np.ndarray, crop: Crop, corners: np.n
             ]
     wanted.sort(key=lambda one: one[0])
     steps = np.array([step for step, *_ in wanted])
-    located = zip(table.catalog.stored.locate(steps, np.ones_like(steps)), wanted, strict=True)
+    stored = table.catalog.stored
+    located = zip(stored.locate(steps, np.ones_like(steps)), wanted, strict=True)
     for _, in_one_file in groupby(located, lambda pair: pair[0].file.path):
         pairs = list(in_one_file)
-        with opened(pairs[0][0].file) as file:
-            for place, (_, number, box, out) in pairs:
-                column = place.group.columns[number]
-                try:
-                    out[...] = column.values(file, place.trajectory, place.rows, box)
-                except file.errors as error:
-                    raise unreadable(file, column, place.rows, error) from error
+        scanned, its_steps = pairs[0][0].file, [step for _, (step, *_) in pairs]
+        is_sound = partial(stored.vouches_for, scanned, [np.array(its_steps)])
+        read_from(scanned, partial(_read_boxes, pairs), is_sound)
     return batch
+
+
+def _read_boxes(pairs: list[tuple[Place, tuple[int, int, Box, np.ndarray]]], file: Source) -> None:
+    for place, (_, number, box, out) in pairs:
+        column = place.group.columns[number]
+        try:
+            out[...] = column.values(file, place.trajectory, place.rows, box)
+        except file.errors as error:
+            raise unreadable(file, column, place.rows, error) from error
 
 
 def _bytes_read(column: Column, name: str, output: Output, crop: Crop) -> float:

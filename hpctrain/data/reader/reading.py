@@ -3,9 +3,10 @@
 import copy
 import math
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, groupby, pairwise
 from types import EllipsisType
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import ceil_div, in_lists
 from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
-from hpctrain.data.sources.source import Source, require_unchanged
+from hpctrain.data.sources.source import Source, changed
 from hpctrain.errors import InputError
 
 # Smaller rows cost less to copy than to place one by one.
@@ -34,6 +35,7 @@ _BYTES_PER_REQUEST = 1024  # In Python's objects, which for short runs outweigh 
 _FEWEST_REQUESTS_AT_ONCE = 256
 _SMALLEST_SCRATCH = 2**16
 _BRIDGED_BYTES = 2**14
+_MOST_READS = 8
 
 
 @dataclass(slots=True)
@@ -115,6 +117,9 @@ class Request(NamedTuple):
     at: int
 
 
+_Run = tuple[Place, Request, int]  # With the number of its first row.
+
+
 class Table(Rows[Catalog]):
     """Stored rows."""
 
@@ -173,12 +178,23 @@ class Table(Rows[Catalog]):
         places = self.catalog.locate(firsts, lasts - firsts + 1)
         placed = zip(places, requests, firsts.tolist(), strict=True)
         for scanned, in_one_file in groupby(placed, lambda item: item[0].file):
-            with opened(scanned) as file:
-                group, readers = None, {}
-                for place, request, first in in_one_file:
-                    if place.group is not group:
-                        group, readers = place.group, self._field_readers(file, place.group)
-                    self._read_fields(readers, place, request, first)
+            runs = list(in_one_file)
+            is_sound = partial(self._vouches_for_runs, scanned, runs)
+            read_from(scanned, partial(self._read_runs, runs), is_sound)
+
+    def _read_runs(self, runs: list[_Run], file: Source) -> None:
+        group, readers = None, {}
+        for place, request, first in runs:
+            if place.group is not group:
+                group, readers = place.group, self._field_readers(file, place.group)
+            self._read_fields(readers, place, request, first)
+
+    def _vouches_for_runs(self, file: ScannedFile, runs: list[_Run]) -> bool:
+        positions = (np.arange(request.start, request.stop) for _, request, _ in runs)
+        return self._vouches_for(file, map(self.selection.rows_at, positions))
+
+    def _vouches_for(self, file: ScannedFile, rows: Iterable[np.ndarray]) -> bool:
+        return self.catalog.vouches_for(file, rows)
 
     def _field_readers(self, file: Source, group: RowGroup) -> dict[str, "_FieldReader"]:
         return {
@@ -201,16 +217,25 @@ class Table(Rows[Catalog]):
             reader.read(place, kept, into[name][part])
 
 
-@contextmanager
-def opened(scanned: ScannedFile) -> Iterator[Source]:
-    file = scanned.source(scanned.path)
-    try:
-        yield file
-    finally:
-        file.close()
-        # Afterwards, so that no row of a changed file is served, and so that a failed read is
-        # blamed on the change.
-        require_unchanged(scanned.stamps)
+def read_from(
+    scanned: ScannedFile, read: Callable[[Source], None], is_sound: Callable[[], bool]
+) -> None:
+    """Open a file for `read`, and again if the file was touched meanwhile.
+
+    `is_sound` is asked afterwards, so that no row of a changed file is served, and so that a
+    failed read is blamed on the change.
+    """
+    for _ in range(_MOST_READS):
+        try:
+            with closing(scanned.source(scanned.path)) as file:
+                read(file)
+        except Exception:
+            if is_sound():
+                raise
+        else:
+            if is_sound():
+                return
+    raise changed(scanned.path, "kept changing")
 
 
 def unreadable(file: Source, column: Column, rows: range, error: Exception) -> InputError:

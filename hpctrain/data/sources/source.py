@@ -13,7 +13,7 @@ import numpy as np
 from hpctrain.data.sources.meaning import UNKNOWN, Meaning
 from hpctrain.data.sources.slices import View
 from hpctrain.data.sources.storage import Box, Storage
-from hpctrain.errors import InputError
+from hpctrain.errors import DataChanged
 
 Kind = Literal["trajectory", "time", "space", ""]  # What an axis counts.
 Stars = tuple[str, ...]  # What the stars in a field's path matched.
@@ -149,18 +149,25 @@ class Stamp(NamedTuple):
         return cls(path, status.st_size, status.st_mtime_ns)
 
 
+def stamps_now(stamps: Iterable[Stamp]) -> tuple[Stamp, ...]:
+    """The same files as they are now."""
+    try:
+        return tuple(Stamp.of(stamp.path) for stamp in stamps)
+    except OSError as error:
+        raise changed(error.filename, f"vanished ({error.strerror})") from None
+
+
 def require_unchanged(stamps: Iterable[Stamp]) -> None:
     """Refuse to go on with files that are no longer as they were scanned."""
     for stamp in stamps:
-        try:
-            what = None if Stamp.of(stamp.path) == stamp else "changed"
-        except OSError as error:
-            what = f"vanished ({error.strerror})"
-        if what:
-            raise InputError(
-                f"{stamp.path} {what} while it was in use. "
-                "Leave input files alone until the job ends."
-            )
+        if stamps_now([stamp]) != (stamp,):
+            raise changed(stamp.path)
+
+
+def changed(path: str, how: str = "changed") -> DataChanged:
+    return DataChanged(
+        f"{path} {how} while it was in use. Leave input files alone until the job ends."
+    )
 
 
 def run_start(shape: tuple[int, ...], box: Box) -> int | None:

@@ -1,0 +1,48 @@
+"""Checksums of values, which do not depend on how those lie in memory."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import deflate
+import numpy as np
+
+DIGEST_KEY = "digest of the values"
+
+_PIECE_BYTES = 2**20
+
+
+def checksum(values: np.ndarray, before: int = 0) -> int:
+    """The CRC-32 of an array's rows. With `before`, it goes on from that of earlier rows."""
+    if values.dtype.hasobject:
+        for item in values.flat:
+            before = _checksum_of_item(item, before)
+        return before
+    if values.dtype.char in "gG":  # Long doubles have padding, which holds anything.
+        values = values.astype(np.complex128)
+    for rows in pieces(np.atleast_1d(values)):
+        piece = np.ascontiguousarray(np.atleast_1d(values)[rows], values.dtype.newbyteorder("<"))
+        before = deflate.crc32(piece.reshape(-1).view(np.uint8).data, before)
+    return before
+
+
+def pieces(values: np.ndarray, size: int = _PIECE_BYTES) -> Iterator[slice]:
+    """Runs of an array's rows, each of about `size` bytes."""
+    if values.nbytes:
+        each = max(1, size * len(values) // values.nbytes)
+        yield from (slice(start, start + each) for start in range(0, len(values), each))
+
+
+def digest(checksums: Iterable[int]) -> str:
+    """Many checksums, in their order, as 16 digits."""
+    return hashlib.sha256(np.fromiter(checksums, "<u4").tobytes()).hexdigest()[:16]
+
+
+def _checksum_of_item(item: object, before: int) -> int:
+    """Of text, a number or a row of its own length. Other objects have no plain value."""
+    if isinstance(item, np.ndarray):
+        return checksum(item, deflate.crc32(repr(item.shape).encode(), before))
+    if isinstance(item, np.generic):
+        item = item.item()
+    if isinstance(item, str | bytes | int | float | complex | None):
+        return deflate.crc32(f"{item!a},".encode(), before)
+    return before
