@@ -1,15 +1,52 @@
 """The one logger, named `hpctrain`. A host program may give it other handlers."""
 
+import atexit
+import errno
 import logging
+import os
 import sys
+from functools import cache
+from typing import TextIO
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a write has failed for lack of room, by the disk's size, a quota or a limit."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def write_now(stream: TextIO, text: str) -> None:
+    """Print at once. A log on a full disk loses the text, and the job goes on."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        _spare_the_exit_status(stream)
+
+
+def discard(stream: TextIO) -> None:
+    """Send whatever is still written to this stream nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@cache
+def _spare_the_exit_status(stream: TextIO) -> None:
+    """Python exits with 120 if its last flush fails."""
+
+    @atexit.register
+    def flush_or_discard() -> None:
+        try:
+            if not stream.closed:
+                stream.flush()
+        except OSError:
+            discard(stream)
 
 
 class _ToStandardError(logging.Handler):
     """Unlike a StreamHandler, this follows `sys.stderr` when a program replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = f"hpctrain: {record.levelname.lower()}: {record.getMessage()}"
-        print(line, file=sys.stderr, flush=True)
+        write_now(sys.stderr, f"hpctrain: {record.levelname.lower()}: {record.getMessage()}\n")
 
 
 logger = logging.getLogger("hpctrain")

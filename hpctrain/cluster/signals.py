@@ -1,6 +1,5 @@
 """Signals only leave a note here. The loop reads it, and the ranks agree on what to do."""
 
-import os
 import signal
 import sys
 import threading
@@ -8,6 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from hpctrain import log
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # save, then requeue
 ENDINGS = (signal.SIGTERM, signal.SIGINT)  # save, and never requeue
@@ -66,7 +67,7 @@ def is_listening() -> bool:
 def write_out(text: str) -> None:
     """Print at once. Ctrl-C also ends the `tee` of a pipeline, which must not stop the save."""
     try:
-        print(text, end="", flush=True)
+        log.write_now(sys.stdout, text)
     except BrokenPipeError:
         if not received:
             raise
@@ -75,7 +76,7 @@ def write_out(text: str) -> None:
 
 def discard_output() -> None:
     """For a closed pipe, on which even Python's last flush would fail."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    log.discard(sys.stdout)
 
 
 def ignore(_worker: int = 0) -> None:

@@ -1,16 +1,30 @@
 """The SLURM job that this process is part of, and SLURM's commands."""
 
 import os
+import random
 import re
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from hpctrain.errors import RunError
 
-_SECONDS = 60
+T = TypeVar("T")
+
+_SECONDS = 60  # for one command
+_PATIENCE_SECONDS = 300  # for a controller that is busy, or that its backup is taking over from
+_LONGEST_PAUSE = 10.0
+_RECENT_SECONDS = 60
+# What SLURM says when its controller has not answered, or asks for time (slurm_errno.c).
+_NO_ANSWER = re.compile(
+    "Socket timed out|Unable to contact slurm controller|Zero Bytes were transmitted"
+    "|Communication connection failure|Message (send|receive) failure|Unexpected missing socket"
+    "|Connection (refused|reset|timed out)|Rate limit exceeded|standby mode|try again"
+    "|temporarily unavailable|Unexpected message received"  # how scontrol words a time-out
+)
 _ENDED = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "TIMEOUT",
@@ -22,8 +36,12 @@ _OF_A_JOB = ("SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_")
 _OF_THE_SITE = ("SLURM_CONF", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_ACCOUNT")
 
 
+class Unanswered(RunError):
+    """The controller gave no answer. It may still have done what it was asked."""
+
+
 class JobFacts(NamedTuple):
-    """What squeue says of a job, under the names of its columns."""
+    """What squeue says of a job, or of a heterogeneous job's component, by its columns' names."""
 
     JobArrayID: str
     State: str
@@ -39,8 +57,16 @@ class JobFacts(NamedTuple):
     Reservation: str
 
 
+class _Answer(NamedTuple):
+    components: list[JobFacts]
+    when: float  # by `time.monotonic`
+
+
+_latest: dict[str, _Answer] = {}
+
+
 def command(*words: str) -> str:
-    """The output of a SLURM command. Its failure is a RunError with SLURM's own words."""
+    """The output of a SLURM command, run once. Its failure is a RunError with SLURM's own words."""
     hidden = _FILTERS + (_OF_A_JOB if "SLURM_JOB_ID" in os.environ else ())
     env = {
         name: value
@@ -59,10 +85,32 @@ def command(*words: str) -> str:
     except OSError as error:
         raise RunError(f"Cannot run {words[0]}: {error.strerror}. Is SLURM on PATH?") from None
     except subprocess.TimeoutExpired:
-        raise RunError(f"{words[0]} did not answer in {_SECONDS} s.") from None
+        raise Unanswered(f"{words[0]} did not answer in {_SECONDS} s.") from None
+    if done.returncode < 0:  # the signals for a job also reach the commands that it runs
+        raise Unanswered(f"{words[0]} was ended by signal {-done.returncode}.")
     if done.returncode:
-        raise RunError(f"{words[0]} failed: {' '.join(done.stderr.split())}")
+        failure = Unanswered if _NO_ANSWER.search(done.stderr) else RunError
+        raise failure(f"{words[0]} failed: {' '.join(done.stderr.split())}")
     return done.stdout
+
+
+def ask(*words: str) -> str:
+    """The output of a SLURM command that does no harm if it is repeated."""
+    return patiently(lambda: command(*words))
+
+
+def patiently(call: Callable[[], T]) -> T:
+    """Repeat a call until SLURM answers. Only a job waits, since a person can ask again."""
+    deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.2
+    while True:
+        try:
+            return call()
+        except Unanswered:
+            if not own_id() or time.monotonic() >= deadline:
+                raise
+        # Jobs that failed together must not retry together, and they may share their seeds.
+        time.sleep(random.SystemRandom().uniform(pause / 2, pause))
+        pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 def own_id() -> str | None:
@@ -74,34 +122,51 @@ def own_id() -> str | None:
 def this_job() -> str | None:
     """Its name in the queue. A job inherits the array variables of the one that submitted it."""
     job, task = own_id(), _as_array_task()
-    if job and task and job != task and (facts := _facts_at_the_start(job)):
-        return facts.JobArrayID
+    if job and task and job != task and (facts := _lasting_facts()):
+        return _whole_job(facts.JobArrayID)
     return task or job
 
 
+def components(max_age: float = _RECENT_SECONDS) -> list[JobFacts]:
+    """The facts of this job's components, the leader first. Only a heterogeneous job has several.
+
+    The list is empty outside a job, and if SLURM does not say. An answer serves for `max_age`
+    seconds, since sites limit how often a user may ask.
+    """
+    return _answer(max_age).components
+
+
 def facts_now() -> JobFacts | None:
-    """Of this job. None if there is none, or if SLURM does not say."""
-    return _facts(job) if (job := own_id()) else None
+    """The facts of this job or of its leader. None outside a job, and if SLURM does not say."""
+    return next(iter(components(max_age=0)), None)
 
 
-def excluded_nodes() -> str:
-    """Those that this job does without. Not every squeue has a long name for this column."""
-    return _squeue("--states=all", f"--jobs={own_id()}", "--format=%x").strip()
+def excluded_nodes() -> dict[str, str]:
+    """The nodes that each component does without. Not every squeue has a long name for them."""
+    table = _squeue("--states=all", f"--jobs={own_id()}", "--format=%i|%x")
+    return dict(line.strip().split("|") for line in table.splitlines())
+
+
+def has_timed_out() -> bool:
+    """Whether SLURM is ending this job for its time limit. The state says only COMPLETING."""
+    with suppress(RunError):
+        return "TimeLimit" in _squeue("--states=all", f"--jobs={own_id()}", "--format=%r").split()
+    return False
 
 
 def restarts() -> int:
     """How often this job has been requeued. Its variable may be inherited, so SLURM is asked."""
-    facts = _facts_at_the_start(job) if (job := own_id()) else None
+    facts = _lasting_facts()
     count = facts.RestartCnt if facts else os.environ.get("SLURM_RESTART_COUNT", "")
     return int(count) if count.isdecimal() else 0
 
 
 def seconds_left() -> float | None:
-    """Until this job's time limit, if it has one."""
-    facts = facts_now()
-    if left := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", facts.TimeLeft if facts else ""):
-        days, hours, minutes, seconds = (int(part or 0) for part in left.groups())
-        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    """The time until this job's limit, or until the first limit of its running components."""
+    answer = _answer(_RECENT_SECONDS)
+    times = (_in_seconds(one.TimeLeft) for one in answer.components if one.State not in _ENDED)
+    if limits := [seconds for seconds in times if seconds is not None]:
+        return min(limits) - (time.monotonic() - answer.when)
     end = os.environ.get("SLURM_JOB_END_TIME", "")
     return int(end) - time.time() if own_id() and end.isdecimal() else None
 
@@ -114,7 +179,7 @@ def cpus_on_node() -> int | None:
 
 def configured(name: str) -> str:
     """One of the cluster's settings."""
-    found = re.search(rf"^{name}\s*=\s*(\S+)", command("scontrol", "show", "config"), re.M)
+    found = re.search(rf"^{name}\s*=\s*(\S+)", ask("scontrol", "show", "config"), re.M)
     return found[1] if found else ""
 
 
@@ -127,7 +192,7 @@ def live_jobs() -> dict[str, str]:
     """The state of each job and array task of this user that has not ended."""
     table = _squeue("--array", f"--user={os.getuid()}", "--format=%i %T")
     states = dict(line.split() for line in table.splitlines())
-    return {job: state for job, state in states.items() if state not in _ENDED}
+    return {_whole_job(job): state for job, state in states.items() if state not in _ENDED}
 
 
 def has_ended(job: str, is_mine: bool) -> bool:
@@ -140,7 +205,7 @@ def has_ended(job: str, is_mine: bool) -> bool:
 
 
 def _squeue(*words: str) -> str:
-    return command("squeue", "--noheader", "--all", *words)
+    return ask("squeue", "--noheader", "--all", *words)
 
 
 def _as_array_task() -> str | None:
@@ -148,16 +213,43 @@ def _as_array_task() -> str | None:
     return f"{array}_{task}" if array and task else None
 
 
-def _facts(job: str) -> JobFacts | None:
+def _whole_job(name: str) -> str:
+    """squeue calls the components of a heterogeneous job 7+0, 7+1 and so on."""
+    return name.partition("+")[0]
+
+
+def _in_seconds(text: str) -> int | None:
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)):
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def _lasting_facts() -> JobFacts | None:
+    """The job's name and its restarts stay as they are, so an answer of any age will do."""
+    return next(iter(components(max_age=float("inf"))), None)
+
+
+def _answer(max_age: float) -> _Answer:
+    if not (job := own_id()):
+        return _Answer([], time.monotonic())
+    if job not in _latest or time.monotonic() - _latest[job].when >= max_age:
+        _latest[job] = _Answer(_components_of(job), time.monotonic())
+    return _latest[job]
+
+
+def _components_of(job: str) -> list[JobFacts]:
     columns = ",".join(f"{name}:|" for name in JobFacts._fields)
-    with suppress(RunError):
-        values = _squeue("--states=all", f"--jobs={job}", f"--Format={columns}").split("|")[:-1]
-        if len(values) == len(JobFacts._fields):
-            return JobFacts(*("" if v in ("(null)", "N/A") else v for v in map(str.strip, values)))
-    return None
-
-
-_facts_at_the_start = cache(_facts)
+    try:
+        table = _squeue("--states=all", f"--jobs={job}", f"--Format={columns}")
+    except RunError:
+        return []
+    rows = ([value.strip() for value in line.split("|")[:-1]] for line in table.splitlines())
+    return sorted(
+        JobFacts(*("" if value in ("(null)", "N/A") else value for value in row))
+        for row in rows
+        if len(row) == len(JobFacts._fields)
+    )
 
 
 @cache

@@ -1,5 +1,6 @@
 """Warns the job of its own time limit, as `--signal` would, as early as its pace demands."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from time import monotonic
 from hpctrain.cluster import signals
 
 _SECONDS_TO_LEAVE = 15.0  # for the summary and SLURM's commands
+_SPREAD_SHARE, _LONGEST_SPREAD = 1 / 30, 600
 _SLOW_DISK = 50e6  # bytes a second
 _TICK_SECONDS = 0.25
 
@@ -41,13 +43,24 @@ class Pace:
         return _SECONDS_TO_LEAVE + 2 * self._longest_gap + 3 * self.save_seconds
 
 
+def head_start(seconds_left: float) -> float:
+    """How many seconds earlier this job stops, so that jobs that began together end apart.
+
+    A site may allow a user two calls a second, which is what one requeue takes. Jobs and array
+    tasks that start together have consecutive ids, so each gets a second of its own.
+    """
+    job = os.environ.get("SLURM_JOB_ID", "")
+    spread = min(int(seconds_left * _SPREAD_SHARE), _LONGEST_SPREAD)
+    return int(job) % spread if job.isdecimal() and spread > 0 else 0
+
+
 @contextmanager
 def warning_before(seconds_left: float | None, pace: Pace) -> Iterator[None]:
     """Inside, USR1 is noted once there is just time to stop. None means no limit."""
     if seconds_left is None:
         yield
         return
-    end, left = monotonic() + seconds_left, threading.Event()
+    end, left = monotonic() + seconds_left - head_start(seconds_left), threading.Event()
 
     def watch() -> None:
         while monotonic() < end - pace.seconds_needed():

@@ -10,7 +10,8 @@ from typing import NamedTuple, NoReturn
 
 from hpctrain._comm import PeerFailure
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, Interrupted, RunError, listing
+from hpctrain.errors import InputError, Interrupted, RunError, listing, plural
+from hpctrain.log import write_now
 
 _GRACE_SECONDS = 3.0
 _VERDICT = "hpctrain_verdict"
@@ -115,11 +116,10 @@ def _judge(error: BaseException) -> Verdict:
 
 
 def _blaming(ranks: list[int], verdict: Verdict) -> Verdict:
-    who = f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}"
+    who = f"{plural('rank', len(ranks))} {listing(ranks)}"
     return verdict._replace(reason=f"on {who}: {verdict.reason}")
 
 
 def _print(verdict: Verdict) -> None:
-    sys.stdout.flush()
-    sys.stderr.write(f"{verdict.report}hpctrain: error: {verdict.reason}\n")
-    sys.stderr.flush()
+    write_now(sys.stdout, "")  # what is still in its buffer comes first
+    write_now(sys.stderr, f"{verdict.report}hpctrain: error: {verdict.reason}\n")

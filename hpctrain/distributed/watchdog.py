@@ -71,8 +71,12 @@ def _mark_then_name(group: Group, folder: Path, hosts: list[str], ended: threadi
             marker.unlink()
             folder.rmdir()
             return
-        places = {int(path.name): path.read_text() for path in folder.iterdir()}
-        if min(places, default=None) == group.rank:
+        # Most ranks need one look to see that they are not the lowest. Only that one reads all.
+        if any((folder / str(rank)).exists() for rank in reversed(range(group.rank))):
+            return
+        markers = {int(path.name): path for path in folder.iterdir()}
+        if min(markers, default=None) == group.rank:
+            places = {rank: path.read_text() for rank, path in markers.items()}
             shutil.rmtree(folder, ignore_errors=True)
             silent = sorted({host for rank, host in enumerate(hosts) if rank not in places})
             abort_for_silence(group, _explanation(places, hosts, timeout), silent)

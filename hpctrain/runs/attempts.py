@@ -1,6 +1,7 @@
 """A run's attempts as its summary lists them, and whether its job comes back for another."""
 
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -36,7 +37,7 @@ def requeue(
     if reason := requeueing.obstacle(facts) or _reason_to_give_up(ours, summary, most):
         _decline(attempt, write, reason)
         return
-    before, nodes = (summary["status"], attempt["ended"]), requeueing.avoidable(facts, silent_hosts)
+    before, nodes = (summary["status"], attempt["ended"]), requeueing.avoidable(silent_hosts)
     summary["status"], attempt["ended"] = "interrupted", "requeued"
     attempt |= {"avoids": nodes} if nodes else {}
     write()
@@ -50,7 +51,7 @@ def requeue(
         _decline(attempt, write, str(error).rstrip("."))
         return
     try:  # A node is avoided for one attempt, so that the choice never shrinks for good.
-        requeueing.exclude(facts, nodes, {n for one in ours[:-1] for n in one.get("avoids", ())})
+        requeueing.exclude(nodes, {n for one in ours[:-1] for n in one.get("avoids", ())})
     except RunError as error:
         logger.warning(f"The job's nodes stay as they were: {error}")
         attempt.pop("avoids", None)
@@ -74,8 +75,14 @@ def come_back(
             requeueing.requeue()
     elif claim.is_held():
         summary = read_json(folder.summary)
-        if (attempts := summary.get("attempts")) and attempts[-1]["ended"] == "failed":
-            requeue(summary, lambda: write_json(folder.summary, summary), most, silent_hosts)
+
+        def write() -> None:
+            with suppress(OSError):  # a full disk must not keep the job from coming back
+                write_json(folder.summary, summary)
+
+        # An attempt has not ended if its failure could not be noted.
+        if (attempts := summary.get("attempts")) and attempts[-1]["ended"] in ("failed", None):
+            requeue(summary, write, most, silent_hosts)
 
 
 def _reason_to_give_up(ours: list[Attempt], summary: Summary, most: int) -> str | None:

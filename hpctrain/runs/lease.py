@@ -2,6 +2,9 @@
 
 The owner holds a numbered file and keeps touching it. A job takes over by creating the next
 number, which only one can do, and an owner that finds its file gone stops writing.
+
+Lustre stamps a file with the clock of the node that touches it, and clocks may be wrong. So a
+stamp's age never proves that an owner has died: the lease must also be seen to lie untouched.
 """
 
 import json
@@ -20,6 +23,8 @@ from hpctrain.errors import InputError, RunError
 
 EXPIRY_SECONDS = 120
 _RENEWAL_SECONDS = 10
+_WATCH_SECONDS = 2.5 * _RENEWAL_SECONDS
+_LOOKS = 25
 
 
 class Claim(NamedTuple):
@@ -47,8 +52,7 @@ class Lease:
             self._require_free(older[-1])
         self._path = folder / f".lease-{_number(older[-1]) + 1 if older else 1}"
         try:
-            with self._path.open("x") as file:
-                file.write(text)
+            _create(self._path, text)
             if _leases(folder)[-1] != self._path:
                 self._path.unlink()
                 raise FileExistsError
@@ -83,18 +87,16 @@ class Lease:
         job, alive = owner.get("job"), _is_alive(owner)
         if alive is False or (_is_of_this_cluster(owner) and _has_given_way(owner)):
             return
-        # The file server's clock stamps both files, so the nodes' clocks need not agree.
-        probe = self._folder / f".clock-{os.urandom(16).hex()}"
-        probe.touch()
-        now = probe.stat().st_mtime
-        probe.unlink()
         with suppress(FileNotFoundError):
-            if (left := EXPIRY_SECONDS - (now - path.stat().st_mtime)) > 0:
-                who = f"SLURM job {job}" if job else f"process {owner.get('pid')}"
-                raise InputError(
-                    f"{self._folder} is in use by {who} on {owner.get('host')}. Stop that job or "
-                    f"set another out. If it has died, its lease ends in {left:.0f} s."
-                )
+            who = f"SLURM job {job}" if job else f"process {owner.get('pid')}"
+            refusal = (
+                f"{self._folder} is in use by {who} on {owner.get('host')}. Stop that job or "
+                "set another out."
+            )
+            if left := _seconds_to_expiry(path):
+                raise InputError(f"{refusal} If it has died, its lease ends in {left:.0f} s.")
+            if _is_being_renewed(path):
+                raise InputError(refusal)
 
 
 def is_in_use(folder: Path, live_jobs: dict[str, str] | None = None) -> bool:
@@ -107,8 +109,52 @@ def is_in_use(folder: Path, live_jobs: dict[str, str] | None = None) -> bool:
     if live_jobs is not None and _is_mine(owner) and _is_of_this_cluster(owner):
         return live_jobs.get(owner["job"], "PENDING") != "PENDING"
     with suppress(FileNotFoundError):
-        return time.time() - leases[-1].stat().st_mtime < EXPIRY_SECONDS
+        return _seconds_to_expiry(leases[-1]) > 0
     return False
+
+
+def _create(path: Path, text: str) -> None:
+    """On a full disk no empty file stays behind, which would keep the next job out."""
+    file = path.open("x")
+    try:
+        with file:
+            file.write(text)
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _seconds_to_expiry(path: Path) -> float:
+    """0 if the stamp is far from now, in the past or, from a wrong clock, in the future."""
+    stamp = _stamp(path)
+    age = _now_in(path.parent) - stamp
+    return EXPIRY_SECONDS - age if abs(age) < EXPIRY_SECONDS else 0
+
+
+def _is_being_renewed(path: Path) -> bool:
+    first = _stamp(path)
+    for _ in range(_LOOKS):
+        time.sleep(_WATCH_SECONDS / _LOOKS)
+        if _stamp(path) != first:
+            return True
+    return False
+
+
+def _stamp(path: Path) -> float:
+    with path.open("rb") as file:  # without an open, NFS may answer from its cache
+        return os.fstat(file.fileno()).st_mtime
+
+
+def _now_in(folder: Path) -> float:
+    """The time by the clock that stamps files there, which on NFS is the server's."""
+    probe = folder / f".clock-{os.urandom(16).hex()}"
+    try:
+        probe.touch()
+        now = probe.stat().st_mtime
+        probe.unlink()
+    except OSError:  # the folder is full, or is someone else's
+        return time.time()
+    return now
 
 
 def _is_of_this_cluster(owner: dict[str, Any]) -> bool:

@@ -164,7 +164,7 @@ class _Run:
                 return
             console.say(f"Interrupted after step {summary['step']:,}. The same command resumes.")
             is_ending = stop.end or signals.any_of(signals.ENDINGS)
-            requeues = not is_ending or requeueing.is_preempted_to_requeue(slurm.facts_now())
+            requeues = not is_ending or requeueing.is_ended_to_come_back()
             self.writer.end("interrupted", summary, requeues)
 
         self._group.run_on_all(hand_over)

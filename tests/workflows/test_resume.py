@@ -248,6 +248,12 @@ def test_a_loaded_model_keeps_the_name_that_runs_have_stored(data, tmp_path):
     assert json.loads((tmp_path / "run.json").read_text())["identity"]["model"] == "<Network>"
 
 
+@pytest.fixture(autouse=True)
+def brief_watch(monkeypatch):
+    """A lease that looks expired is watched for a renewal before it is taken."""
+    monkeypatch.setattr("hpctrain.runs.lease._WATCH_SECONDS", 0.05)
+
+
 def as_if_from_elsewhere(folder, age=0, **changes):
     (path,) = folder.glob(".lease-*")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"host": "node7"} | changes))
@@ -277,6 +283,20 @@ def test_a_lease_passes_on_when_it_expires_or_its_job_has_restarted(tmp_path, mo
         Lease(tmp_path)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert Lease(tmp_path).is_held() and not second.is_held()
+
+
+@pytest.mark.parametrize("clock_error", [-3600, -EXPIRY_SECONDS - 1, 3600])
+def test_a_wrong_clock_neither_loses_a_live_lease_nor_keeps_a_dead_one(
+    tmp_path, monkeypatch, clock_error
+):
+    owner = Lease(tmp_path)
+    owner._released.set()  # its renewals are made below, as on Lustre, by its own clock
+    as_if_from_elsewhere(tmp_path, -clock_error)
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "sleep", lambda _: as_if_from_elsewhere(tmp_path, -clock_error))
+        with pytest.raises(InputError, match=r"is in use by process .* on node7"):
+            Lease(tmp_path)
+    assert Lease(tmp_path).is_held()
 
 
 def test_a_lease_passes_on_when_slurm_says_that_its_job_has_ended(tmp_path, monkeypatch, slurm):
