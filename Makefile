@@ -6,6 +6,9 @@ TORCH := torch==2.13.0
 BIN := .venv/bin
 INSTALLED := .venv/installed
 DEMO := runs/demo
+# WORKERS=0 runs the tests one after another.
+WORKERS := auto
+PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo quick test test-oldest-torch test-mpich bench lint horovod
 
@@ -16,12 +19,12 @@ demo: horovod
 		--batch_size 128 --epochs 200 --print_epoch_loss 20 --ranks 2 --out $(DEMO)/run
 
 quick: $(INSTALLED)
-	$(BIN)/python -m pytest --quick -rfE
+	$(PYTEST) --quick -rfE
 
 test: horovod
 	.ci/system-packages slurm
 	.ci/system-packages browser
-	$(BIN)/python -m pytest
+	$(PYTEST) --timeout 1200 --durations 25
 
 test-oldest-torch:
 	.ci/supported oldest-torch

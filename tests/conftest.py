@@ -1,3 +1,4 @@
+import compileall
 import os
 import signal
 import tempfile
@@ -6,13 +7,14 @@ import pytest
 from hypothesis import settings
 
 from hpctrain.cluster import signals
+from tests import support, workers
 from tests.browser import browser  # noqa: F401
+from tests.forks import ForkServers
 from tests.quick import LeaveOutSlowTests
 from tests.slurm import slurm  # noqa: F401
-from tests.support import LOCAL_MPI
 from tests.sweeping import command, project  # noqa: F401
 
-os.environ.update(LOCAL_MPI)
+os.environ.update(support.LOCAL_MPI)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=80)
 settings.register_profile("few", settings.get_profile("seeded"), max_examples=15)
 settings.load_profile("seeded")
@@ -23,8 +25,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not hasattr(config, "workerinput"):  # workers inherit the folder
+    config.pluginmanager.register(workers)
+    if not hasattr(config, "workerinput"):  # once for all workers
         _keep_out_of_the_users_home(config)
+        # With PYTHONDONTWRITEBYTECODE set, each rank would compile the package again.
+        compileall.compile_dir(support.ROOT / "hpctrain", quiet=2)
     if config.getoption("quick"):
         config.pluginmanager.register(LeaveOutSlowTests())
         settings.load_profile("few")
@@ -36,6 +41,17 @@ def _keep_out_of_the_users_home(config):
     config.add_cleanup(home.cleanup)
     for name in ("XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_STATE_HOME"):
         os.environ[name] = home.name
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _launches():
+    """Gives this worker its fork servers, and a folder that no other worker's mpirun removes."""
+    # Not pytest's folder: the path of a socket holds only about 100 characters.
+    with tempfile.TemporaryDirectory(prefix="launches-", dir="/tmp") as folder:
+        os.environ.update(OMPI_MCA_orte_tmpdir_base=folder)
+        support.fork_servers = ForkServers(folder)
+        yield
+        support.fork_servers.close()
 
 
 @pytest.fixture(scope="session")

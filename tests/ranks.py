@@ -7,12 +7,16 @@ from pathlib import Path
 
 
 def on_ranks(ranks, function, *arguments, launcher=None, env=None, timeout=180):
-    """Each rank's result. One launch costs seconds, so a function should cover many cases."""
+    """Each rank's result. The ranks are forked, unless a launcher or variables are given."""
     from tests import support
 
+    if launcher or env is not None:
+        python_m = [*(launcher or support.python_on(ranks)), "-m"]
+    else:
+        python_m = support.forked_module_on(ranks)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "call").write_bytes(pickle.dumps((function, arguments)))
-        words = [*(launcher or support.python_on(ranks)), "-m", __name__, folder]
+        words = [*python_m, __name__, folder]
         support.finish(support.start(*words, env=env, cwd=support.ROOT), timeout=timeout)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
 

@@ -35,6 +35,7 @@ class Slurm:
 
     def wait(self, job_id, timeout):
         """The job's final state. An array is COMPLETED only if every task is."""
+        timeout *= support.PATIENCE
         deadline = time.monotonic() + timeout
         states = {}  # kept between polls, because SLURM forgets a task minutes after it ends
         while time.monotonic() < deadline:

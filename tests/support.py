@@ -27,6 +27,12 @@ LOCAL_MPI = {
     "GLOO_SOCKET_IFNAME": "lo",
 }
 
+# Time limits only catch hangs. Beside other workers, a test has a part of the machine.
+PATIENCE = 2 if "PYTEST_XDIST_WORKER" in os.environ else 1
+
+# conftest.py sets this. Benchmarks, and tests that run without it, always start Python anew.
+fork_servers = None
+
 
 def unavailable(reason):
     """Skip the test, except in CI, which must have everything."""
@@ -66,6 +72,7 @@ def kill_tree(process):
 
 def finish(process, status=0, timeout=120):
     """Wait for a process and check its exit status. `status=None` takes any but 0."""
+    timeout *= PATIENCE
     try:
         out, err = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
@@ -86,15 +93,31 @@ def wait_for(condition, seconds=180):
 
 def python_on(ranks):
     """The words that start Python on that many ranks, or without a launcher for None."""
-    return [*(["mpirun", "-n", ranks] if ranks else []), sys.executable]
+    return [*_mpirun(ranks), sys.executable]
+
+
+def forked_module_on(ranks):
+    """Like `python_on(ranks)` followed by -m, in processes that need not import torch."""
+    if fork_servers is None:
+        return [*python_on(ranks), "-m"]
+    return [*_mpirun(ranks), *fork_servers.python_m(ranks or 1)]
+
+
+def _mpirun(ranks):
+    return ["mpirun", "-n", ranks] if ranks else []
 
 
 def python(*words, ranks=None, status=0, timeout=120, env=None, cwd=None):
     return finish(start(*python_on(ranks), *words, env=env, cwd=cwd), status, timeout)
 
 
-def hpctrain(*words, **options):
-    return python("-m", "hpctrain", *words, **options)
+def hpctrain(*words, ranks=None, status=0, timeout=120, env=None, cwd=None):
+    """A plain fit or predict is forked. Tests of start-up, failure and exit start Python anew."""
+    if words[:1] in (("fit",), ("predict",)) and status == 0 and env is None:
+        python_m = forked_module_on(ranks)
+    else:
+        python_m = [*python_on(ranks), "-m"]
+    return finish(start(*python_m, "hpctrain", *words, env=env, cwd=cwd), status, timeout)
 
 
 def write_h5(path, options=None, **datasets):
