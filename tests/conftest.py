@@ -24,6 +24,11 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help=LeaveOutSlowTests.__doc__)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    return workers.count(config.getoption("quick"))
+
+
 def pytest_configure(config):
     config.pluginmanager.register(workers)
     if not hasattr(config, "workerinput"):  # once for all workers

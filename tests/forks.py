@@ -54,6 +54,7 @@ def _loading_variables():
 
 
 def _start_server(path):
+    Path(path).unlink(missing_ok=True)  # --quick may have stopped an earlier start
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(path)
         listener.listen()

@@ -15,10 +15,10 @@ import psutil
 import pytest
 
 
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers(config):
+def count(is_quick):
+    """How many workers to start. With 0, the tests run one after another."""
     cores = len(os.sched_getaffinity(0))
-    if config.getoption("quick"):
+    if is_quick:
         return min(cores, 4)
     if _has_autogroups():
         return min(cores + 1, 4)  # one more, since SLURM's tests mostly wait
