@@ -108,6 +108,18 @@ def shared_files(data: ShardedDataset, other: ShardedDataset) -> list[str]:
     return [f for f, part in _parts_of_files(data).items() if part + theirs.get(identity(f), 0) > 1]
 
 
+def taken_from_outside(data: ShardedDataset, name: str) -> str | None:
+    """Words for a file that takes this field's values from outside its own folder, if one does.
+
+    Whoever sent the file chose where it points, so such a field is copied only if it was named.
+    """
+    place = data._table.outputs[name].column
+    for file, group in data._table.catalog.groups:
+        if outsider := (storage := group.columns[place].storage).outsider:
+            return f"{file.path} takes {storage.path!r} from {outsider}, outside its folder."
+    return None
+
+
 def has_packed_gaps(data: ShardedDataset, target: str, comm: Communicator) -> bool:
     """Whether `pack` stored 0 for a missing value of this field. Collective.
 

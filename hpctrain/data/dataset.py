@@ -18,8 +18,8 @@ from hpctrain.data.parts import Parts
 from hpctrain.data.ragged import COUNT, concatenated, sizes_of
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET
 from hpctrain.data.reader.catalog import Catalog, scan_together
-from hpctrain.data.reader.digests import DIGEST_KEY
-from hpctrain.data.reader.fingerprint import digest_in_files, digest_in_memory, fingerprint
+from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint
+from hpctrain.data.reader.fingerprint import digest_in_files, digests_in_memory, fingerprint
 from hpctrain.data.reader.groups import HoldOut
 from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.reader.reading import Table
@@ -251,18 +251,18 @@ class ShardedDataset:
         file = int(edges.searchsorted(row, "right")) - 1
         return Path(self._table.catalog.files[file].path), int(row - edges[file])
 
-    def fingerprint(self) -> dict[str, str | int]:
+    def fingerprint(self) -> Fingerprint:
         """Counts and digests that change with any value, but not with the folder or the ranks.
 
         Data that streams is read once for this, and later only its files that were touched.
         """
         if self.streams:
-            digest = digest_in_files(self._table, Alone())
+            digests: Fingerprint = {DIGEST_KEY: digest_in_files(self._table, Alone())}
         else:
-            digest = digest_in_memory(self._table, self._in_memory())
+            digests = digests_in_memory(self._table, self._in_memory())
         memory = self._memory
         read = (memory if isinstance(memory, InMemory) else self._table).read
-        return fingerprint(self._table, read) | {DIGEST_KEY: digest}
+        return fingerprint(self._table, read) | digests
 
     def _split(
         self, rule: HoldOut, comm: Communicator | None, longer: "ShardedDataset"

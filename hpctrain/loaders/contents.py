@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from hpctrain.data.reader.digests import checksum, pieces
+from hpctrain.errors import InputError
 from hpctrain.loaders.structures import tensors_in
 from hpctrain.models.scaled import Member
 
@@ -17,6 +18,7 @@ Part = Callable[[], int]
 
 _PART_BYTES = 2**26
 _PART_ITEMS = 4096
+_DEEPEST = 40  # A batch may have 32 levels.
 
 
 def parts_of(data: Member) -> list[Part]:
@@ -59,7 +61,9 @@ def _checksum_of_rows(data: Member, rows: slice) -> int:
     return _checksum(data if rows == slice(None) else data[rows], 0)
 
 
-def _checksum(value: Member, before: int) -> int:
+def _checksum(value: Member, before: int, depth: int = _DEEPEST) -> int:
+    if not depth:
+        raise InputError(f"The data is nested more than {_DEEPEST} deep. Does it contain itself?")
     if isinstance(value, Tensor):
         value = value.detach() if _is_dense(value) else value.to_sparse().coalesce().values()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
@@ -74,5 +78,5 @@ def _checksum(value: Member, before: int) -> int:
     else:
         members = list(value) if isinstance(value, list | tuple) else tensors_in(value)
     for member in members:
-        before = _checksum(member, before)
+        before = _checksum(member, before, depth - 1)
     return before

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hpctrain.cluster import signals
 from hpctrain.data.batch import Batch
+from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching, Cut, Place
@@ -111,12 +112,12 @@ class ArrayLoader(IndexedLoader):
     def _checksum_parts(self) -> list[Part]:
         return [part for values in self._arrays.members() for part in parts_of(values)]
 
-    def _sampled_fingerprint(self) -> dict[str, str | int]:
+    def _sampled_fingerprint(self) -> Fingerprint:
         digest = hashlib.blake2b(digest_size=8)
         sample = self._rows(self._numbers[:: max(1, self.rows // 64)])
         for values in sample.members():
             digest.update(_as_bytes(values))
-        found: dict[str, str | int] = {
+        found: Fingerprint = {
             "rows": self.rows,
             "sample of the values": digest.hexdigest(),
         }

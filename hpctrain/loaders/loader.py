@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hpctrain._comm import Alone, Communicator, run_on_all
-from hpctrain.data.reader.digests import DIGEST_KEY, digest
+from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, digest
 from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import share
 from hpctrain.errors import InputError
@@ -117,7 +117,7 @@ class Loader(ABC):
         else:
             self._pin_values(comm)
 
-    def fingerprint(self) -> dict[str, str | int]:
+    def fingerprint(self) -> Fingerprint:
         """What tells this data from other data. `pin_values` lets the ranks share the work."""
         if self._digest is None:
             self._pin_values(Alone())
@@ -135,9 +135,9 @@ class Loader(ABC):
         """Functions that each give the checksum of some values. None if code makes the values."""
         return []
 
-    def _sampled_fingerprint(self) -> dict[str, str | int]:
+    def _sampled_fingerprint(self) -> Fingerprint:
         """The rows, and sums over a few. Members that are drawn anew each time have none."""
-        found: dict[str, str | int] = {"rows": self.rows}
+        found: Fingerprint = {"rows": self.rows}
         first, second = (_checksums(self._probe()) for _ in range(2))
         for number, (checksum, again) in enumerate(zip(first, second, strict=False), 1):
             if checksum == again:

@@ -11,6 +11,7 @@ from hpctrain.data.feeding import is_cut_by_size, pin_values, ragged_fields, sup
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.data.forecasting import cropped
 from hpctrain.data.ragged import concatenated, sizes_of
+from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.reader.serving import serve
 from hpctrain.data.sizing import in_lists
 from hpctrain.loaders.batching import Batching, Place
@@ -47,7 +48,7 @@ class ShardLoader(Loader):
         shapes, names = self.data.shapes, enumerate(self.batching.roles.targets)
         return [n for n, name in names if lengths_name(name) in shapes and name not in self._ragged]
 
-    def fingerprint(self) -> dict[str, str | int]:
+    def fingerprint(self) -> Fingerprint:
         return self.data.fingerprint()
 
     def _pin_values(self, comm: Communicator) -> None:

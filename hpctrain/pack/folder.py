@@ -37,7 +37,7 @@ class OutputFolder:
         created = [folder for folder in [self.path, *self.path.parents] if not folder.exists()]
         staging = atomic.partial_name(self.path / "pack")
         try:
-            staging.mkdir(parents=True)
+            staging.mkdir(0o700, parents=True)  # The shards get their permissions at the end.
             yield staging
         finally:
             shutil.rmtree(staging, ignore_errors=True)
@@ -54,6 +54,7 @@ class OutputFolder:
         moved: list[tuple[Path, Path]] = []
         try:
             old = self._earlier_shards()
+            _hand_down_permissions(old, staged)
             # The first shard goes first and comes last, so that readers see any set between as
             # one with a gap.
             for shards, folder in ((old, self._swap), (staged[::-1], self.path)):
@@ -87,6 +88,14 @@ class OutputFolder:
             f"Another pack is replacing the shards in {self.path}, or was killed while it did. "
             f"If none is running, delete {self._swap} and pack again."
         )
+
+
+def _hand_down_permissions(old: Sequence[Path], new: Sequence[Path]) -> None:
+    """Rows move between shards, so all new ones follow the most private of the old."""
+    if old:
+        model = min(old, key=lambda shard: (shard.stat().st_mode & 0o044).bit_count())
+        for shard in new:
+            atomic.copy_permissions(model, shard)
 
 
 def _was_packed(path: Path) -> bool:

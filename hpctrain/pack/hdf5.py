@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from hpctrain.data.batch import Batch
-from hpctrain.data.comparing import meanings_of
+from hpctrain.data.comparing import meanings_of, taken_from_outside
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog
@@ -26,7 +26,7 @@ from hpctrain.data.sources.paths import find_files, natural_key, size_of
 from hpctrain.data.sources.scan import scan_files
 from hpctrain.data.sources.source import Source
 from hpctrain.errors import InputError, listing
-from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSource
+from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSource, check_width
 
 
 def hdf5_sources(paths: list[Path], asked: Choice, row_axis: int) -> list[PackSource]:
@@ -47,21 +47,24 @@ class ReaderSource(PackSource):
     def __init__(self, name: str, files: list[str], row_axis: int) -> None:
         super().__init__(name, sum(map(size_of, files)))
         self._files, self._row_axis = files, row_axis
-        self._scanned: set[str] = set()
+        self._outsiders: dict[str, str | None] = {}  # For each field that was scanned.
         with closing(source_of(files[0])) as file:  # Only `find` knows what is read.
             self.columns |= {name: ColumnType(dtype) for name, dtype in _top_arrays(file)}
 
     def find(self, word: str) -> list[str]:
         """Any field that the reader knows, in whose paths * stands for groups."""
-        if word not in self._scanned:
+        if word not in self._outsiders:
             data = _open(self._files, [word], self._row_axis)
             self.columns[word] = ColumnType(data.dtypes[word], data.shapes[word])
-            self._scanned.add(word)
+            self._outsiders[word] = taken_from_outside(data, word)
             if names := meanings_of(data).get(word, {}).get("columns"):
                 self.labels[word] = list(names)
             if len(data.shapes) > 1:
                 self.notes.append(f"Rows of {word} are padded, and their lengths are not kept.")
         return [word]
+
+    def taken_from_outside(self, name: str) -> str | None:
+        return self._outsiders[name]
 
     def blocks(self, choice: Choice) -> Iterator[Block]:
         fields = (name for names in choice.values() for name in names)
@@ -93,6 +96,8 @@ class FrameSource(PackSource):
             raise InputError(f"In {file}, {frame!r} {error}") from None
         except HDF5_ERRORS as error:
             raise InputError(f"In {file}, {frame!r} is no whole pandas table ({error}).") from None
+        check_width(file, len(places))
+        self._outsiders: dict[str, str | None] = {}  # For each block.
         # Each block is read once, however many of its columns are taken.
         self._places = {name: (b.path_in(frame), place) for name, (b, place) in places.items()}
         types: dict[str, np.dtype | str] = {}
@@ -115,13 +120,20 @@ class FrameSource(PackSource):
             fields = self._join(choice, partial(self._column, batch))
             yield Block(fields, (batch.index[-1] + 1) / len(data))
 
+    def taken_from_outside(self, name: str) -> str | None:
+        return self._outsiders[self._places[name][0]]
+
     def _column(self, batch: Batch, name: str) -> np.ndarray:
         path, place = self._places[name]
         return batch[path].reshape(len(batch.index), -1)[:, place]
 
     def _type_of(self, block: FrameBlock, path: str) -> np.dtype | str:
         """The type of the block's values, or why they cannot be used."""
-        return "pickled" if block.is_pickled else _open([self.name], [path]).dtypes[path]
+        if block.is_pickled:
+            return "pickled"
+        data = _open([self.name], [path])
+        self._outsiders[path] = taken_from_outside(data, path)
+        return data.dtypes[path]
 
 
 def _top_arrays(file: Source) -> Iterator[tuple[str, np.dtype]]:

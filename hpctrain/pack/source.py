@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -69,6 +70,8 @@ class PackSource(ABC):
         """The columns that a name or a pattern means. Letter case counts only if it must."""
         if word in self.columns:
             return [word]
+        if len(alike := self._by_lower_case.get(word.lower(), ())) == 1 and "*" not in word:
+            return list(alike)  # A search for each of many names would take their square.
         pattern = re.compile(".*".join(map(re.escape, word.split("*"))), re.IGNORECASE | re.DOTALL)
         for name, reason in self.unusable.items():
             if pattern.fullmatch(name):
@@ -80,6 +83,17 @@ class PackSource(ABC):
         if len(found) > 1 and "*" not in word:
             raise InputError(f"{self.name}: {word!r} could be any of {listing(found)}.")
         return found
+
+    def taken_from_outside(self, name: str) -> str | None:
+        """Words for a column whose values lie in a file outside the source's folder."""
+        return None
+
+    @cached_property
+    def _by_lower_case(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name in self.columns:
+            names.setdefault(name.lower(), []).append(name)
+        return names
 
     def _join(self, choice: Choice, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
         """One array keeps its row shape. Several, and a table's columns, are set side by side."""
@@ -110,6 +124,8 @@ def choose(sources: Sequence[PackSource], asked: Choice) -> list[Choice]:
     """Each source's columns. The first source settles whatever was not asked for."""
     first, *others = sources
     choice = _fill_in(first, _look_up(first, asked))
+    for source in sources:
+        choice = _without_outsiders(source, choice, asked)
     choices = [_look_up(source, choice) for source in sources]
     for source, chosen in zip(sources, choices, strict=True):
         _check(source, chosen)
@@ -136,6 +152,19 @@ def _look_up(source: PackSource, asked: Choice) -> Choice:
         for field, words in asked.items()
         if words
     }
+
+
+def _without_outsiders(source: PackSource, choice: Choice, asked: Choice) -> Choice:
+    """Another folder's content is copied only if it is named. Ids can be done without."""
+    unasked = _look_up(source, {field: choice[field] for field in choice if not asked.get(field)})
+    for field, names in unasked.items():
+        if words := next(filter(None, map(source.taken_from_outside, names)), None):
+            words += f" To copy that, name it with --{ROLES[field]}."
+            if field != "ids":
+                raise InputError(words)
+            source.notes.append(words)
+            choice = {other: chosen for other, chosen in choice.items() if other != field}
+    return choice
 
 
 def _spare(source: PackSource, choice: Choice) -> list[str]:

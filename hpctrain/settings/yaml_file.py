@@ -1,17 +1,22 @@
 """Settings as YAML. Reading builds plain values only, and takes names as they are written."""
 
 import io
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ruamel.yaml import YAML, SafeConstructor, ScalarNode, YAMLError
+from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, ScalarNode, YAMLError
 
 from hpctrain._options import read_options_file
 from hpctrain.errors import InputError
 
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 32
+
+# What a value starts after. Counting these takes a moment, where parsing would take a minute.
+_BEFORE_A_VALUE = re.compile(rb"[,\[{]|[-?:]\0?\s")
 
 # The settings that name files or fields, where `007`, `1.10` or `true` is no number or truth.
 # The schema knows them too, but a sweep's status has no time to import it.
@@ -34,7 +39,15 @@ class _Unquoted(NamedTuple):
     value: object
 
 
+class _TooLarge(Exception):
+    """There are more values or levels than the limits allow."""
+
+
 class _KeepingText(SafeConstructor):
+    def construct_document(self, node: Node) -> object:
+        _require_small(node)
+        return super().construct_document(node)
+
     def unquoted(self, node: ScalarNode) -> _Unquoted:
         try:
             value = SafeConstructor.yaml_constructors[node.tag](self, node)
@@ -66,7 +79,14 @@ def read_settings(path: Path) -> dict[str, object]:
 def parse(content: str | bytes, source: str, setting: str | None = None) -> object:
     """The plain value of one setting, or else a mapping of them. `source` is for messages."""
     try:
-        return _Copier(source).copy(_yaml().load(content), setting)
+        stored = content.encode(errors="replace") if isinstance(content, str) else content
+        if next(islice(_BEFORE_A_VALUE.finditer(stored), MAX_VALUES, None), None):
+            raise _TooLarge
+        return _plain(_yaml().load(content), setting, source)
+    except _TooLarge:
+        raise InputError(
+            f"{source} has over {MAX_VALUES:,} values or {MAX_DEPTH} levels."
+        ) from None
     except RecursionError:
         raise InputError(f"{source} is nested more than {MAX_DEPTH} deep.") from None
     except (YAMLError, TypeError, ValueError, OverflowError) as error:  # also odd keys and escapes
@@ -93,33 +113,39 @@ def _yaml() -> YAML:
     return yaml
 
 
-class _Copier:
-    """Makes plain values without shared parts, since a few aliases can stand for billions."""
+def _require_small(document: Node) -> None:
+    """Count before anything is built, since a few aliases or merges can stand for billions."""
+    level, values = [document], 1
+    for _ in range(MAX_DEPTH + 1):
+        below = islice(chain.from_iterable(map(_children, level)), MAX_VALUES + 1 - values)
+        level = list(below)
+        values += len(level)
+    if level or values > MAX_VALUES:
+        raise _TooLarge
 
-    def __init__(self, source: str) -> None:
-        self._source, self._values = source, 0
 
-    def copy(self, value: object, setting: str | None, depth: int = 0) -> object:
-        """`setting` is the one that the value belongs to, or None if its keys are settings."""
-        self._values += 1
-        if self._values > MAX_VALUES or depth > MAX_DEPTH:
-            raise InputError(
-                f"{self._source} has over {MAX_VALUES:,} values or {MAX_DEPTH} levels."
-            )
-        if isinstance(value, dict):
-            found = {}
-            for written, item in value.items():
-                key = written.text if isinstance(written, _Unquoted) else str(written)
-                owner = setting_name(key) if setting in (None, "sweep") else setting
-                found[key] = self.copy(item, owner, depth + 1)
-            if len(found) < len(value):
-                raise InputError(f"{self._source} gives a key twice, once in quotes. Keep one.")
-            return found
-        if isinstance(value, list):
-            return [self.copy(item, setting, depth + 1) for item in value]
-        if isinstance(value, _Unquoted):
-            return _meaning(value, setting)
-        return None if value is None else str(value)
+def _children(node: Node) -> Iterable[Node]:
+    if isinstance(node, MappingNode):
+        return chain.from_iterable(node.value)
+    return () if isinstance(node, ScalarNode) else node.value
+
+
+def _plain(value: object, setting: str | None, source: str) -> object:
+    """A copy without shared parts. `setting` owns the value, or is None for a mapping of them."""
+    if isinstance(value, dict):
+        found = {}
+        for written, item in value.items():
+            key = written.text if isinstance(written, _Unquoted) else str(written)
+            owner = setting_name(key) if setting in (None, "sweep") else setting
+            found[key] = _plain(item, owner, source)
+        if len(found) < len(value):
+            raise InputError(f"{source} gives a key twice, once in quotes. Keep one.")
+        return found
+    if isinstance(value, list):
+        return [_plain(item, setting, source) for item in value]
+    if isinstance(value, _Unquoted):
+        return _meaning(value, setting)
+    return None if value is None else str(value)
 
 
 def _meaning(word: _Unquoted, setting: str | None) -> object:

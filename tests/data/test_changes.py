@@ -1,5 +1,6 @@
 """Any changed value is noticed, and a file that was only touched is not."""
 
+import hashlib
 import os
 import shutil
 import zlib
@@ -48,6 +49,17 @@ def test_a_checksum_is_that_of_the_values_in_row_order():
     for layout in (values, np.asfortranarray(values), values.astype(">f8")):
         assert checksum(layout) == zlib.crc32(values.astype("<f8").tobytes())
     assert checksum(np.array(["ab", "c"], object)) != checksum(np.array(["a", "bc"], object))
+
+
+def test_the_digests_that_runs_have_stored_stay_the_same(path):
+    def expected(*parts):
+        sums = b"".join(zlib.crc32(part.tobytes()).to_bytes(4, "little") for part in parts)
+        return hashlib.sha256(sums).hexdigest()[:16]
+
+    values, block = np.arange(ROWS * 4.0).reshape(ROWS, 4), 2**28 // 3 // (32 + 24) // 128
+    assert digest_of(path, budget="10MiB") == expected(values)
+    blocks = np.split(values, range(block, ROWS, block))
+    assert digest_of(path, budget="100KiB") == digest_of(path) == expected(*blocks)
 
 
 @pytest.mark.parametrize("budget", ["400KiB", "10MiB"])

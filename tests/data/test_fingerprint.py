@@ -11,7 +11,7 @@ from hpctrain.data import Field, ShardedDataset
 from tests.support import numbered_shards, write_h5
 
 DIGEST = "digest of the values"
-VALUES = {"sampled values", DIGEST}
+VALUES = {"sampled values", "digests of the fields", DIGEST}
 
 
 def differences(first, second):
@@ -47,7 +47,7 @@ def test_it_names_what_changed(tmp_path):
 def test_rechunking_counts_only_where_it_changes_the_order(tmp_path):
     folders = [numbered_shards(tmp_path / str(chunk), [5000], chunk) for chunk in (10, 25)]
     streaming = (ShardedDataset(folder, memory_budget="100KiB") for folder in folders)
-    assert differences(*streaming) == {"blocks", DIGEST}
+    assert differences(*streaming) - {DIGEST} == {"blocks"}
     assert not differences(*map(ShardedDataset, folders))
 
 

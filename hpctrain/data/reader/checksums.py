@@ -29,6 +29,9 @@ from hpctrain.errors import InputError
 
 FEWEST_CACHED_BYTES = 2**28  # Less is read in a moment.
 
+# These shape the blocks, and so the digests that runs have stored. They are not the job's own.
+_BUDGET, _ORDER_VERSION = 2**28, 2
+
 _UNKNOWN = -1
 _BLOCKS_PER_TURN = 1024  # On each rank. After a turn, the cache has what was read so far.
 _MOST_TURNS = 64
@@ -37,10 +40,10 @@ _MOST_TURNS = 64
 class Checksums:
     """The checksums of a catalog's blocks, as far as they have been taken."""
 
-    def __init__(self, catalog: Catalog, budget: int, version: int) -> None:
+    def __init__(self, catalog: Catalog) -> None:
         outputs = {name: with_steps(output, None) for name, output in catalog.outputs.items()}
         rows = Selection.first(len(catalog))
-        self._table = _Unchecked(catalog, rows, outputs, budget, version=version)
+        self._table = _Unchecked(catalog, rows, outputs, _BUDGET, version=_ORDER_VERSION)
         self._files, self._edges = catalog.files, self._table.blocks.edges
         self._owners = catalog.file_edges.searchsorted(self._edges[:-1], "right") - 1
         self._sums = np.full(len(self._edges) - 1, _UNKNOWN)

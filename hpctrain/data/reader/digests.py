@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 import deflate
 import numpy as np
 
+Fingerprint = dict[str, str | int | dict[str, str]]
+
 DIGEST_KEY = "digest of the values"
 
 _PIECE_BYTES = 2**20

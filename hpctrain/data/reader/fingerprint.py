@@ -10,7 +10,7 @@ from hpctrain._comm import Communicator
 from hpctrain.data.batch import Batch
 from hpctrain.data.ragged import concatenated
 from hpctrain.data.reader.checksums import Checksums
-from hpctrain.data.reader.digests import checksum, digest, pieces
+from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, checksum, digest, pieces
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.rows import Rows
 from hpctrain.data.reader.selection import Selection
@@ -24,7 +24,7 @@ _SAMPLED_RUNS = 16
 _BYTES_PER_RUN = 2**14
 
 
-def fingerprint(table: Rows[Any], read: Callable[[int, int], Batch]) -> dict[str, str | int]:
+def fingerprint(table: Rows[Any], read: Callable[[int, int], Batch]) -> Fingerprint:
     """`read` gives the table's rows between two positions."""
     catalog, selection = table.catalog, table.selection
     paths = [natural_key(file.path) for file in catalog.files]
@@ -49,16 +49,22 @@ def fingerprint(table: Rows[Any], read: Callable[[int, int], Batch]) -> dict[str
     }
 
 
-def digest_in_memory(table: Table | WindowTable, memory: InMemory | Held) -> str:
-    """The digest of every value that the table gives. A step of several windows counts once."""
+def digests_in_memory(table: Table | WindowTable, memory: InMemory | Held) -> Fingerprint:
+    """The digest of every value that the table gives. A step of several windows counts once.
+
+    Plain rows also get a checksum for each field, by which runs on other fields can be compared.
+    """
     if isinstance(memory, InMemory):
-        return digest(_checksum_at(values, memory.places) for values in memory.rows.values())
+        sums = {name: _checksum_at(memory.rows[name], memory.places) for name in table.outputs}
+        fields = {name: f"{one:08x}" for name, one in sums.items()}
+        return {DIGEST_KEY: digest(sums.values()), "digests of the fields": fields}
     assert isinstance(table, WindowTable)
-    return digest(
+    of_steps = (
         _checksum_at(memory[name].values[name], memory[name].steps.positions_of(steps.rows()))
         for steps, names in table.needs(table.selection.rows())
         for name in names
     )
+    return {DIGEST_KEY: digest(of_steps)}
 
 
 def digest_in_files(table: Table | WindowTable, comm: Communicator) -> str:
@@ -71,7 +77,7 @@ def digest_in_files(table: Table | WindowTable, comm: Communicator) -> str:
         rows = Selection.covering(
             np.append(steps.starts, firsts), np.append(steps.stops, firsts + 1)
         )
-    catalog.checksums = catalog.checksums or Checksums(catalog, table.budget, table.blocks.version)
+    catalog.checksums = catalog.checksums or Checksums(catalog)
     return catalog.checksums.take(rows, comm)
 
 

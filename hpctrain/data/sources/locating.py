@@ -95,6 +95,13 @@ class Locator:
         dimensions = file.dimensions(found)
         if len(dimensions) != len(found.storage.shape):
             return ()
+        for coordinate in (dimension.coordinate for dimension in dimensions):
+            # Forecasts copy coordinates, which nobody has named.
+            if coordinate and coordinate.storage.outsider and not found.storage.outsider:
+                raise InputError(
+                    f"the coordinate {coordinate.storage.path!r} comes from another folder, from "
+                    f"{coordinate.storage.outsider}. Copy it in, or set decode to false."
+                )
         return tuple(map(self._axis, [file] * len(dimensions), dimensions, found.storage.shape))
 
     def _axis(self, file: Source, dimension: Dimension, length: int) -> Axis:

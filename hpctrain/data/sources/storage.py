@@ -19,4 +19,5 @@ class Storage(NamedTuple):
     filters: tuple[int, ...] = ()
     value: np.generic | None = None  # Every element, when nothing else is stored.
     is_borrowed: bool = False  # Its values lie in other files.
+    outsider: str | None = None  # One of those that is outside the folder of the shard.
     layout: object = None  # Whatever more its source needs in order to read it.

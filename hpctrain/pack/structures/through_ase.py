@@ -88,6 +88,8 @@ def _cause(error: Exception) -> str:
 
 
 def _frame(place: str, atoms: Any) -> Frame:
+    if len(atoms) > MOST_ATOMS:
+        raise InputError(f"{place}: A structure may have up to {MOST_ATOMS:,} atoms.")
     results = dict(getattr(atoms.calc, "results", {}))
     per_atom = {
         **atoms.arrays,

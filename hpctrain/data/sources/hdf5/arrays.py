@@ -12,7 +12,7 @@ from h5py import h5a, h5d, h5f
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
-from hpctrain.data.sources.hdf5.frames import blocks_of, columns_of, is_frame, labels_in
+from hpctrain.data.sources.hdf5.frames import blocks_of, columns_of, is_frame, labels_in, own_values
 from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_storage
 from hpctrain.data.sources.hdf5.storage import constant_record, describe_storage
 from hpctrain.data.sources.meaning import Meaning
@@ -98,7 +98,7 @@ def _frame_column(file: Source, frame: h5py.Group, path: str, name: str) -> Foun
 def _names_from_group(group: h5py.Group, dataset: str, member: str) -> Meaning | None:
     """What pandas or AnnData say about one of the datasets that they keep in a group."""
     if text_in(group.attrs, "encoding-type") == "categorical":
-        return Meaning(categories=labels_in(group["categories"][()]))
+        return Meaning(categories=labels_in(own_values(group["categories"], group)[()]))
     with suppress(*HDF5_ERRORS):  # A block can be read without its names.
         for block in blocks_of(group) if is_frame(group) else ():
             if (block.dataset, block.member) == (dataset, member):
@@ -127,7 +127,8 @@ def _with_notes_from_root(found: Found, file: h5f.FileID, path: str) -> Found:
             if isinstance(listed, h5py.Group):  # of strings that may be missing
                 listed = listed.get("values")
             if isinstance(listed, h5py.Dataset):
-                return found._replace(meaning=meaning._replace(columns=labels_in(listed[()])))
+                names = labels_in(own_values(listed, root_of(file))[()])
+                return found._replace(meaning=meaning._replace(columns=names))
     return found
 
 

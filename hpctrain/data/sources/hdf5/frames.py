@@ -70,11 +70,18 @@ def labels_in(values: np.ndarray, encoding: str = "utf-8") -> tuple[str, ...]:
     return texts_of(values, encoding) or tuple(map(str, values.ravel().tolist()))
 
 
+def own_values(dataset: h5py.Dataset, holder: h5py.Group) -> h5py.Dataset:
+    """A dataset of names, which are read without being asked for and so must be the file's own."""
+    if dataset.external or dataset.is_virtual or dataset.id.fileno != holder.id.fileno:
+        raise InputError(f"takes the names in {dataset.name} from another file. Write it again.")
+    return dataset
+
+
 def _table_block(frame: h5py.Group, member: str) -> FrameBlock:
     attributes = frame["table"].attrs
     names = tuple(map(_name, _literal(attributes[f"{member}_kind"])))
     listed = frame.get(f"meta/{member}/meta/table")
-    categories = () if listed is None else labels_in(listed["values"])
+    categories = () if listed is None else labels_in(own_values(listed, frame)["values"])
     unit = _time_unit(text_in(attributes, f"{member}_dtype"))
     return FrameBlock("table", member, names, categories, unit)
 
@@ -91,11 +98,12 @@ def _index(frame: h5py.Group, key: str) -> tuple[str, ...]:
         levels = []
         for level in range(frame.attrs[f"{key}_nlevels"]):
             names = _index(frame, f"{key}_level{level}")
-            levels.append([names[code] for code in frame[f"{key}_label{level}"][()]])
+            codes = own_values(frame[f"{key}_label{level}"], frame)[()]
+            levels.append([names[code] for code in codes])
         return tuple(map(_name, zip(*levels, strict=True)))
     if "PSEUDOATOM" in frame[key].attrs:
         raise _pickled()
-    return labels_in(frame[key][()], text_in(frame.attrs, "encoding") or "utf-8")
+    return labels_in(own_values(frame[key], frame)[()], text_in(frame.attrs, "encoding") or "utf-8")
 
 
 def _name(label: object) -> str:

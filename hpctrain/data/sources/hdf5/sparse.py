@@ -67,4 +67,5 @@ def sparse_storage(group: h5py.Group, path: str, describe: Callable[[str], Stora
     # Any row of a CSC matrix takes a pass over all of it, as if each column were one chunk.
     chunks = (max(1, shape[0]), 1) if axis else None
     layout = Sparse(axis, data, indices, indptr)
-    return Storage(path, shape, data.dtype, is_raw=False, chunks=chunks, layout=layout)
+    outsider = data.outsider or indices.outsider or indptr.outsider
+    return Storage(path, shape, data.dtype, False, chunks=chunks, outsider=outsider, layout=layout)

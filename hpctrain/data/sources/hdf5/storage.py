@@ -20,9 +20,30 @@ _MAX_VIRTUAL_DEPTH = 16
 
 
 def describe_storage(
-    dataset: h5d.DatasetID, path: str, shard: str, other_files: set[str], depth: int = 0
+    dataset: h5d.DatasetID, path: str, shard: str, other_files: set[str]
 ) -> Storage:
     """Adds to `other_files` each file but `shard` that holds some of the dataset's values."""
+    lenders: set[str] = set()
+    storage = _storage(dataset, path, shard, lenders, 0)
+    if not lenders:
+        return storage
+    other_files |= {file for file in lenders if not isinstance(file, _Series)}
+    folders = {Path(shard).parent.resolve(), Path(shard).resolve().parent}
+    outside = (
+        file
+        for file in sorted(lenders)
+        if isinstance(file, _Series) or folders.isdisjoint(Path(file).resolve().parents)
+    )
+    return storage._replace(outsider=next(outside, None))
+
+
+class _Series(str):
+    """The name of a numbered series of sources. Only HDF5 knows which files it stands for."""
+
+
+def _storage(
+    dataset: h5d.DatasetID, path: str, shard: str, other_files: set[str], depth: int
+) -> Storage:
     shape = dataset.shape
     if shape is None:  # HDF5's null space
         shape = (0,)
@@ -38,6 +59,11 @@ def describe_storage(
         offset = offset if is_raw and not is_borrowed else None
         return Storage(path, shape, dtype, is_raw, offset, is_borrowed=is_borrowed)
     creation = dataset.get_create_plist()
+    if creation.get_external_count():  # These are the raw bytes of a file of any kind.
+        raise InputError(
+            f"has external storage in {os.fsdecode(creation.get_external(0)[0])}, which is never "
+            "read. If that file is data, write its values into the HDF5 file."
+        )
     layout = creation.get_layout()
     if layout == h5d.VIRTUAL:
         sources = _check_sources(creation, shape, home, shard, other_files, depth)
@@ -101,12 +127,13 @@ def _check_sources(
         name, path = creation.get_virtual_filename(i), creation.get_virtual_dsetname(i)
         if "%b" in name + path:  # A numbered series: HDF5 ends the dataset where it ends.
             files.append(None)
+            other_files.add(_Series(name))
             covered[...] = True
             continue
         source_file = _source_file(name.replace("%%", "%"), home)
         try:
             [(_, match)] = find(open_file(source_file), path)
-            source = describe_storage(match.dataset, path, shard, other_files, depth + 1)
+            source = _storage(match.dataset, path, shard, other_files, depth + 1)
             _check_extent(creation, i, source.shape)
             files.append(1 + _files_behind(source))
         except InputError as error:
