@@ -138,6 +138,34 @@ def test_a_job_sent_from_an_array_task_requeues_itself_alone(hosts, job, tmp_pat
     assert hosts.run("squeue", "-h", "-t", "all", "-j", parent, "-O", "RestartCnt").strip() == "0"
 
 
+HETEROGENEOUS = """
+import json, signal
+from hpctrain.cluster import requeueing, slurm
+signal.signal(signal.SIGTERM, lambda *_: None)
+found = [slurm.seconds_left(), requeueing.obstacle(slurm.facts_now()), slurm.live_jobs()]
+requeueing.requeue()
+requeueing.exclude(["n1"], [])
+print(json.dumps(found), file=open("found", "w"), flush=True)
+"""
+
+
+def test_a_heterogeneous_job_knows_its_first_limit_and_is_requeued_whole(hosts, tmp_path):
+    (tmp_path / "job.py").write_text(HETEROGENEOUS)
+    (script := tmp_path / "job.sh").write_text(f"#!/bin/sh\nexec {sys.executable} job.py\n")
+    components = ["-o", "log", "--time=50", ":", "--time=10"]
+    job = hosts.sbatch(*components, script, env={"PYTHONPATH": str(ROOT)}, cwd=tmp_path)
+    try:
+        wait_for(lambda: (tmp_path / "found").exists() and (tmp_path / "found").read_text())
+        table = hosts.run("squeue", "-h", "-j", job, "-O", "RestartCnt").split()
+        excluded = hosts.run("squeue", "-h", "-j", job, "-o", "%x").split()
+    finally:
+        hosts.run("scancel", job)
+    seconds_left, obstacle, live = json.loads((tmp_path / "found").read_text())
+    assert 500 < seconds_left <= 600
+    assert (obstacle, live[str(job)]) == (None, "RUNNING")
+    assert (table, excluded) == (["1", "1"], ["n1", "n1"])
+
+
 def test_a_job_that_may_not_be_requeued_says_so_and_keeps_to_its_cpus(hosts, job, tmp_path):
     words = flags(**job, out=tmp_path / "run", max_time="1s")
     options = ["--no-requeue", "--ntasks-per-node=1", "-o", tmp_path / "log"]

@@ -24,6 +24,7 @@ PartitionName=crash Nodes=n[9-11]
 PartitionName=crash0 Nodes=n[12-14]
 PartitionName=preempted Nodes=n[15-16] PriorityTier=1 GraceTime=60
 PartitionName=high Nodes=n[15-16] PriorityTier=2
+PartitionName=overrun Nodes=n[17-18]
 """
 STALL = {"stall_timeout": "25s"}  # which passes before SLURM notices a lost node
 EPOCHS = 150
@@ -57,6 +58,14 @@ def reach_the_limit(job):
     job.nodes_once_saved()
 
 
+def overrun(job):
+    """The limit comes sooner than the job has reckoned, as it does on a node with a slow clock."""
+    job.nodes_once_saved()
+    job.hosts.run("scontrol", "update", f"JobId={job.id}", "EndTime=now+2")
+    wait_for(lambda: job.field("RestartCnt") == "1", 120)
+    job.hosts.run("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+
+
 def preempt(job):
     job.nodes_once_saved()
     job.hosts.sbatch("-p", "high", "-N", 2, "--exclusive", "-o", "/dev/null", "--wrap=true")
@@ -78,6 +87,7 @@ def losing(verb, rank):
 # What happens to each job, its settings, and its options for sbatch.
 FATES = {
     "limit": (reach_the_limit, {}, ["--time=2"]),
+    "overrun": (overrun, {}, []),
     "preempted": (preempt, {}, []),
     "frozen": (freeze, STALL, ["--exclude=n1"]),
     "cable": (losing("cut", 1), STALL, []),
@@ -105,7 +115,7 @@ def outcomes(tmp_path_factory):
         job.excluded = hosts.run("squeue", "-h", "-t", "all", "-j", job.id, "-o", "%x").strip()
         return job
 
-    with cluster(16, CONFIGURATION) as hosts, ThreadPoolExecutor(len(FATES)) as threads:
+    with cluster(18, CONFIGURATION) as hosts, ThreadPoolExecutor(len(FATES)) as threads:
         jobs = {name: threads.submit(live_through, name) for name in FATES}
     return jobs, saved_weights(folder / "whole")
 
@@ -121,7 +131,7 @@ def test_the_job_finishes_by_itself_with_the_weights_of_an_undisturbed_one(outco
     endings = ["lost" if name == "crash0" else "requeued", "finished"]
     assert [attempt["ended"] for attempt in attempts] == endings, log
     assert attempts[1]["from_step"] > 0
-    assert "DUE TO TIME LIMIT" not in log
+    assert ("DUE TO TIME LIMIT" in log) == (name == "overrun")
     if name in ("frozen", "crash"):
         assert re.match(
             f"rank 1 on {job.lost} stopped answering.* 1 rank waits in", attempts[0]["error"]
