@@ -48,7 +48,7 @@ class Calculator(_calculators.Calculator):
     ) -> None:
         super().__init__()
         given = {} if model is None else {"model": model}
-        self._predictors = load_runs(run, lambda saved: saved | given)
+        self._predictors = load_runs(run, given)
         first = self._predictors[0]
         self._energy = _size_of(
             "energy", energy_unit or _unit_of(first, "energy"), IN_ELECTRONVOLTS

@@ -28,14 +28,16 @@ from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.idle import warn_of_idle_settings, warn_of_other_ranks
+from hpctrain.settings.importing import Importer, all_importers
 from hpctrain.settings.potential import warn_of_unused_keys
 from hpctrain.settings.run_spec import Callback, RunSpec
+from hpctrain.settings.user_code import Code
 from hpctrain.settings.values import is_object
 from hpctrain.tasks.task import Moment
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.progress import History
 from hpctrain.workflows.fitting import fit
-from hpctrain.workflows.loading import Runs, as_one, load_runs
+from hpctrain.workflows.loading import Runs, as_one, load_runs, trained_model
 from hpctrain.workflows.predicting import for_predicting, predict
 
 Model = nn.Module | Callable[..., nn.Module] | str
@@ -105,10 +107,9 @@ class DistributedTrainer:
             saved = model_file.read_on_root(group, os.fspath(path), quiet=True)
             changes = {"out": path, **({} if model is None else {"model": model}), **changes}
             trainer = cls(**overlaid(saved["settings"], changes))
+            trainer._spec = replace(trainer._spec, code=saved["code"])
             with training(trainer._spec):
-                trainer._scaled = models.restore_model(saved, trainer._spec)
-            if trainer.rank == 0:
-                models.warn_of_other_parts(saved, trainer._scaled.model)
+                trainer._scaled = trained_model(saved, trainer._spec, changes)
             trainer._take_rest(saved)
         return trainer
 
@@ -203,9 +204,9 @@ class DistributedTrainer:
     ) -> History:
         from hpctrain.distributed.local import run_on_ranks
 
-        work = partial(_fit_as_a_local_rank, spec, train, valid, self._scaled)
-        saved, states, history = run_on_ranks(ranks, work)
-        self._spec = spec.changed(dtype=saved["settings"]["dtype"])
+        work = partial(_fit_as_a_local_rank, all_importers(), spec, train, valid, self._scaled)
+        code, saved, states, history = run_on_ranks(ranks, work)
+        self._spec = replace(spec, code=code).changed(dtype=saved["settings"]["dtype"])
         self._take_rest(saved)
         with borrowing_generators():
             self._scaled = models.restore_model(
@@ -223,15 +224,17 @@ def load_model(run: Runs, model: Model | None = None) -> nn.Module:
     module, or its factory or name.
     """
     given = {} if model is None else {"model": model}
-    return as_one(load_runs(run, lambda saved: with_deepchem_model(saved | given))).plain
+    loaded = load_runs(run, given, merge=lambda saved, ours: with_deepchem_model({**saved, **ours}))
+    return as_one(loaded).plain
 
 
 def _fit_as_a_local_rank(
-    spec: RunSpec, train: object, valid: object, scaled: ScaledModel | None
-) -> tuple[State, list[State], History]:
+    _: Sequence[Importer], spec: RunSpec, train: object, valid: object, scaled: ScaledModel | None
+) -> tuple[Code, State, list[State], History]:
+    """The importers come first, so that the classes of the other arguments can be unpickled."""
     spec, job = fit(spec, join(), train, valid, scaled)
     states = [thing.state_dict() for thing in _stateful_objects(spec)]
-    return model_file.describe(job, spec.settings), states, job.progress.columns()
+    return spec.code, model_file.describe(job, spec.settings), states, job.progress.columns()
 
 
 def _stateful_objects(spec: RunSpec) -> list[Any]:

@@ -1,7 +1,7 @@
-"""What a user's objects were built with, in plain values, so that a resume can tell others apart.
+"""The classes of a user's objects and their constructors' arguments, for a resume to compare.
 
 Each value has a key of its own. So one that a later torch adds is absent from older runs, and is
-no difference.
+no difference. What else decides the loss, such as closures and attributes, is left to the probe.
 """
 
 import inspect
@@ -9,27 +9,28 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from types import FunctionType
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpctrain._torch_compat import uncompiled_name
 from hpctrain.errors import listing
 from hpctrain.optim.gathered import GatheredOptimizer
-from hpctrain.runs.folder import DOUBTFUL
-from hpctrain.settings.run_spec import RunSpec
+from hpctrain.runs.hidden import Hidden
+from hpctrain.settings.run_spec import RunSpec, holds_text
 
 Description = dict[str, object]
 
 # Training changes objects, by lazy layers, schedules and callbacks. For each one this has what the
 # user last made it, and what a run has left it as, so that only the user's changes count.
 _KNOWN: WeakKeyDictionary[object, tuple[Description, Description]] = WeakKeyDictionary()
-_OWN_ARGUMENT = "own "  # Starts the key of a value that was passed to the user's own code.
+# The probe sees what these compute. The arguments of the user's classes there are no sure sign,
+# as they may just as well name a device or a log file.
+_PROBED = ("model", "objective", "transform")
 _COUNTERS = ("last_epoch", "verbose")
 _MOST_VALUES = 64
+_SAMPLED_STEPS = (1, 3, 10, 30, 100, 1000, 10_000)
 
 
 def describe_given(spec: RunSpec) -> Description:
@@ -55,19 +56,28 @@ def describe(role: str, thing: object) -> Description:
     found = now = _as_it_is(role, thing)
     with suppress(TypeError):  # it is not hashable, or takes no weak reference
         given, left = _KNOWN.get(thing, (now, now))
-        found = given | {k: v for k, v in now.items() if k not in left or repr(left[k]) != repr(v)}
+        found = given | {k: v for k, v in now.items() if k not in left or _differ(left[k], v)}
         _KNOWN[thing] = found, now
-    # What a user's own code holds may just as well be a device, or the number of epochs.
-    trusts_numbers = role.startswith(("loss", "optimizer"))
-    described = {}
-    for key, value in found.items():
-        is_number = key.startswith(_OWN_ARGUMENT) and isinstance(value, int | float)
-        is_doubtful = key.startswith((DOUBTFUL, _OWN_ARGUMENT)) and not (
-            trusts_numbers and is_number
-        )
-        name = key.removeprefix(DOUBTFUL).removeprefix(_OWN_ARGUMENT)
-        described[f"{DOUBTFUL * is_doubtful}the {role}'s {name}"] = value
-    return described
+    return {f"the {role}'s {key}": value for key, value in found.items()}
+
+
+def describe_made(role: str, given: object, made: Sequence[object]) -> Description:
+    """The optimizers or schedulers of a function, which itself tells nothing about them."""
+    found: Description = {}
+    if any(map(inspect.isroutine, given if isinstance(given, list | tuple) else [given])):
+        for number, thing in enumerate(made, 1):
+            entries = {"class": type(thing).__name__, **dict(_entries(role, thing))}
+            for group, factor in enumerate(getattr(thing, "lr_lambdas", ()), 1):
+                with suppress(Exception):  # A factor need not be defined beyond its run.
+                    samples = [f"{float(factor(step)):.6g}" for step in _SAMPLED_STEPS]
+                    entries[f"factors in group {group}"] = samples
+            found |= {f"the made {role} {number}'s {key}": v for key, v in entries.items()}
+    return found
+
+
+def _differ(first: object, second: object) -> bool:
+    """NaN is the same as NaN."""
+    return first != second if isinstance(first, Hidden) else repr(first) != repr(second)
 
 
 def _given(spec: RunSpec) -> Iterator[tuple[str, object]]:
@@ -80,32 +90,30 @@ def _given(spec: RunSpec) -> Iterator[tuple[str, object]]:
 
 
 def _as_it_is(role: str, thing: object) -> Description:
-    is_own = not type(thing).__module__.startswith(("torch.", "hpctrain.", "builtins"))
-    others = _other_attributes(thing) if is_own and role in ("loss", "objective") else ()
-    return dict(others) | dict(_entries(thing))
+    found = dict(_entries(role, thing))
+    if isinstance(thing, nn.Module) and role in ("loss", "objective"):
+        found |= _weights_of_loss(thing)
+    return found
 
 
-def _entries(thing: object) -> Iterator[tuple[str, object]]:
+def _entries(role: str, thing: object) -> Iterator[tuple[str, object]]:
     if isinstance(thing, nn.Module):
-        yield from _of_module(thing)
+        yield from _of_module(role, thing)
     elif isinstance(thing, Optimizer):
         for number, group in enumerate(thing.param_groups, 1):
-            yield from _plain_ones(group, f"{{}} in group {number}")
+            yield from _hiding_text(_plain_ones(group, f"{{}} in group {number}"))
     elif isinstance(thing, GatheredOptimizer):
         keys = {k: v for k, v in vars(thing).items() if k not in ("comm", "root") and k[0] != "_"}
-        yield from _plain_ones(keys, "{}")
+        yield from _hiding_text(_plain_ones(keys, "{}"))
     elif isinstance(thing, partial):
-        yield from _plain_ones(
-            thing.keywords | {str(n): value for n, value in enumerate(thing.args, 1)}, "argument {}"
-        )
-        yield from _entries(thing.func)
-    elif isinstance(thing, FunctionType):
-        yield from _of_function(thing)
-    elif not isinstance(thing, type | str | None):
-        yield from _arguments(thing, "")
+        arguments = thing.keywords | {str(n): value for n, value in enumerate(thing.args, 1)}
+        yield from _hiding_text(_plain_ones(arguments, "argument {}"))
+        yield from _entries(role, thing.func)
+    elif not (isinstance(thing, type | str | None) or inspect.isroutine(thing)):
+        yield from _arguments(role, thing, "")
 
 
-def _of_module(module: nn.Module) -> Iterator[tuple[str, object]]:
+def _of_module(role: str, module: nn.Module) -> Iterator[tuple[str, object]]:
     # The inner module of a compiled one comes later, and takes its place.
     parts = {uncompiled_name(f"{name}.").strip("."): part for name, part in module.named_modules()}
     yield "number of parts", len(parts)
@@ -113,45 +121,35 @@ def _of_module(module: nn.Module) -> Iterator[tuple[str, object]]:
     yield "frozen parameters", _short(list(frozen))
     for name, part in parts.items():
         yield f"part {name}" if name else "class", type(part).__name__
-        yield from _arguments(part, f"{name}." if name else "")
-    if type(module).__module__ == nn.MSELoss.__module__:  # whose buffers are weights of classes
-        for name, weights in module.named_buffers():
-            yield name, _first_values(weights)
-        yield "number of buffers", len(list(module.buffers()))
+        yield from _arguments(role, part, f"{name}." if name else "")
 
 
-def _of_function(function: FunctionType) -> Iterator[tuple[str, object]]:
-    """Its code may be mended between two attempts, but the numbers bound to it say what it does."""
-    parameters = inspect.signature(function).parameters.values()
-    bound = {parameter.name: parameter.default for parameter in parameters}
-    with suppress(ValueError):  # a variable that it closes over is not set yet
-        bound |= inspect.getclosurevars(function).nonlocals
-    if function.__name__ == "<lambda>":
-        bound["numbers"] = [c for c in function.__code__.co_consts if isinstance(c, int | float)]
-    numbers = {name: value for name, value in bound.items() if not isinstance(value, str)}
-    yield from _plain_ones(numbers, _OWN_ARGUMENT + "{}")
-    if function.__name__ == "<lambda>":  # which has no name to be told apart by
-        yield f"{DOUBTFUL}calls", _short(function.__code__.co_names)
+def _weights_of_loss(loss: nn.Module) -> Iterator[tuple[str, object]]:
+    """Buffers such as the weights of classes. A checkpoint replaces them, unseen by the probe."""
+    is_of_torch = type(loss).__module__ == nn.MSELoss.__module__
+    for name, values in loss.named_buffers(recurse=is_of_torch):
+        if is_of_torch or (values.numel() <= _MOST_VALUES and not values.is_sparse):
+            yield name, _first_values(values)
+    if is_of_torch:
+        yield "number of buffers", len(list(loss.buffers()))
 
 
-def _arguments(thing: object, prefix: str) -> Iterator[tuple[str, object]]:
+def _arguments(role: str, thing: object, prefix: str) -> Iterator[tuple[str, object]]:
     """The attributes that are named like the constructor's parameters."""
     attributes = getattr(thing, "__dict__", {})
     kind: type = type(thing)
     kept = {name: attributes[name] for name in _parameter_names(kind) if name in attributes}
-    is_of_torch = type(thing).__module__.startswith("torch.")
-    yield from _plain_ones(kept, ("" if is_of_torch else _OWN_ARGUMENT) + prefix + "{}")
+    entries = _plain_ones(kept, prefix + "{}")
+    if kind.__module__.startswith("torch."):
+        yield from entries
+    elif role == "loss":
+        yield from ((key, value) for key, value in entries if isinstance(value, int | float))
+    elif role not in _PROBED:
+        yield from _hiding_text(entries)
 
 
-def _other_attributes(loss: object) -> Iterator[tuple[str, object]]:
-    """A user's loss may keep its weights under any name, and a checkpoint may replace them."""
-    buffers = dict(loss.named_buffers()) if isinstance(loss, nn.Module) else {}
-    kind: type = type(loss)
-    for name, value in {**getattr(loss, "__dict__", {}), **buffers}.items():
-        if isinstance(value, Tensor) and value.numel() > 1 and value.layout == torch.strided:
-            yield DOUBTFUL + name, _first_values(value)
-        elif name[0] != "_" and name not in ("training", *_parameter_names(kind)):
-            yield from _plain_ones({name: value}, DOUBTFUL + "{}")
+def _hiding_text(entries: Iterator[tuple[str, object]]) -> Iterator[tuple[str, object]]:
+    return ((key, Hidden(value) if holds_text(value) else value) for key, value in entries)
 
 
 def _first_values(tensor: Tensor) -> list[str]:

@@ -7,10 +7,12 @@ from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.optimizers import optimizer_choices
 from hpctrain.models.scaled import State
 from hpctrain.optim.lines import OptimizerLine
-from hpctrain.runs import saving
-from hpctrain.runs.folder import KNOWN_BY, RunFolder
+from hpctrain.runs import code_copy, saving
+from hpctrain.runs.folder import CODE_FILES, KNOWN_BY, RunFolder
+from hpctrain.runs.hidden import Hidden
 from hpctrain.runs.writer import ORDER_KEY
 from hpctrain.settings.checking import NAMING_CODE
+from hpctrain.settings.run_spec import description_of
 from hpctrain.settings.schema import is_free
 from hpctrain.units import parse_size
 
@@ -22,6 +24,9 @@ def identity_of(builder: JobBuilder) -> State:
     found["memory_budget"] = parse_size(found["memory_budget"])
     for name in (*NAMING_CODE, "init_from"):  # a project may move to another folder
         found[name] = found[name] and Path(found[name]).name
+    for name in found.keys() & spec.objects.keys():
+        if (whole := description_of(spec[name], with_text=True)) != getattr(spec.settings, name):
+            found[name] = Hidden(Path(whole).name if name in NAMING_CODE else whole)
     choices = optimizer_choices(spec).values()
     if all(isinstance(choice, OptimizerLine) for choice in choices):
         found["optimizer"] = "; ".join(map(str, choices))
@@ -31,6 +36,7 @@ def identity_of(builder: JobBuilder) -> State:
         )
         found["the source of init_from"] = {KNOWN_BY: [source, checksum] if checksum else [source]}
     found |= builder.descriptions
+    found[CODE_FILES] = code_copy.digests_of(spec.code)
     found["a transform"] = spec.transform is not None
     found[ORDER_KEY] = builder.order_version
 
@@ -46,4 +52,7 @@ def identity_of(builder: JobBuilder) -> State:
         found |= {key: [facts.get(key) for facts in everyone] for key in everyone[0]}
     else:
         found |= group.run_on_root(of_data)
-    return json.loads(json.dumps(found))
+    return {
+        key: value if isinstance(value, Hidden) else json.loads(json.dumps(value))
+        for key, value in found.items()
+    }

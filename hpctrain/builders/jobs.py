@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from hpctrain.builders import models
-from hpctrain.builders.descriptions import describe
+from hpctrain.builders.descriptions import describe, describe_made
 from hpctrain.builders.fitness import require_fitting_rows
 from hpctrain.builders.grids import layout_for, one_application
 from hpctrain.builders.loaders import LoaderBuilder
@@ -55,6 +55,7 @@ class JobBuilder:
     Attributes:
         spec: With what the model decides filled in.
         descriptions: What the user's objects and model were built with.
+        made: The same for the optimizers and schedulers that functions have made for a job.
         order_version: Of the rows: an earlier one for a run that began in it.
     """
 
@@ -72,12 +73,16 @@ class JobBuilder:
         # None for now, as it needs the data.
         self._model = start.model if start else group.run_on_all(lambda: models.own_model(spec))
         self.descriptions = dict(spec.descriptions)
+        self.made: State = {}
         if self._model is not None and not start and self._model is not spec["model"]:
             self.descriptions = describe("model", self._model) | self.descriptions
         dtype = models.dtype_for(spec.settings, self._model)
         spec = self.spec = spec.changed(dtype=models.setting_for(dtype))
         self._choices = optimizer_choices(spec)
         self._tasks = group.run_on_all(lambda: TaskBuilder(spec, self._choices, runtime.device))
+        for role, made in (("loss", self._tasks.loss.module), ("objective", self._tasks.objective)):
+            if isinstance(made, torch.nn.Module) and made is not spec[role]:
+                self.descriptions = describe(role, made) | self.descriptions
         self._after_update = group.run_on_all(lambda: own_function(spec, "after_update"))
         if is_object(spec["schedule"]):
             raise InputError(f"This run was given the schedule {spec['schedule']}. Pass it again.")
@@ -111,8 +116,8 @@ class JobBuilder:
             else:
                 scaled = models.restore_model(saved, spec, self._model, resizes_buffers=False)
                 _require_same_roles(saved["settings"], spec.settings, group)
-                if group.rank == 0:
-                    models.warn_of_other_parts(saved, scaled.model)
+                if group.rank == 0 and (changes := models.other_parts(saved, scaled.model)):
+                    logger.warning(f"init_from was trained in another model: {changes}.")
             self._require_fit(scaled, self.train)
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
@@ -188,27 +193,31 @@ class JobBuilder:
         updates = group.allgather(train.steps_per_epoch)
         of_loss = learned_by(task.criterion, model) if trains_loss else {}
         assigned = build_optimizers(spec, self._choices, model, of_loss, group, updates[0])
+        made = [one.optimizer for one in assigned]
+        self.made = describe_made("optimizer", spec["optimizer"], made)
         average = None if settings.ema is None else MovingAverage(model, settings.ema)
         monitor = self._tasks.monitor(self.valid is not None, warns=group.rank == 0)
         schedule = self._schedule(assigned, max(filter(None, updates), default=1), monitor)
+        self.made |= describe_made("schedule", spec["schedule"], schedule.schedulers)
         others = [*task.own_code(), self._after_update, *schedule.schedulers]
         replicas = Replicas(group, modules, [one.optimizer for one in assigned], others, average)
         if group.rank == 0:
             warn_of_module_hooks(model)
         check_ownership(replicas.named_parameters(), assigned, group)
         callbacks = self._callback_times()
-        stepper = build_stepper(
-            settings,
-            task,
-            assigned,
-            self.backend,
-            train.batching,
-            is_exposed=self._is_exposed(any(callbacks)),
-            is_watched=any(callbacks) or self._after_update is not None,
-            after_update=actions_after_update(
-                self._after_update, model, replicas, average, settings.seed
-            ),
-        )
+        with spec.code.in_use():  # An optimizer's line may name a loss.
+            stepper = build_stepper(
+                settings,
+                task,
+                assigned,
+                self.backend,
+                train.batching,
+                is_exposed=self._is_exposed(any(callbacks)),
+                is_watched=any(callbacks) or self._after_update is not None,
+                after_update=actions_after_update(
+                    self._after_update, model, replicas, average, settings.seed
+                ),
+            )
         return Job(
             group=group,
             task=task,

@@ -7,6 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from hpctrain._torch_compat import uncompiled_name
 from hpctrain.builders import survey
 from hpctrain.builders.scaling import Scaling, with_means
 from hpctrain.builders.survey import Labels
@@ -35,31 +36,38 @@ _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 def own_model(spec: RunSpec) -> nn.Module | None:
     """The user's module in the dtype that was asked for, or None for a built-in one."""
+    if (model := _as_made(spec)) is not None and spec.settings.dtype:
+        convert(model, spec.settings.dtype)
+    return model
+
+
+def _as_made(spec: RunSpec) -> nn.Module | None:
     given, settings = spec["model"], spec.settings
     if settings.model in BUILTINS:
         return None
     if not isinstance(given, nn.Module):
         factory = given
         if isinstance(given, str):
-            factory = FACTORIES[given]() if given in FACTORIES else find("model", given)
+            with spec.code.in_use():
+                factory = FACTORIES[given]() if given in FACTORIES else find("model", given)
         _require_arguments(factory, settings.model, settings.model_args)
         seed_all(settings.seed)
         given = factory(**settings.model_args)
         if not isinstance(given, nn.Module):
             raise InputError(f"{settings.model} must return a torch module, not {given!r}.")
-    if settings.dtype:
-        convert(given, settings.dtype)
     return given
 
 
 def convert(model: nn.Module, dtype_name: str) -> None:
     """Unlike `Module.to`, this keeps complex numbers complex and half precision half."""
-    dtype = getattr(torch, dtype_name)
+    conversions = _conversions(getattr(torch, dtype_name))
     for tensor in chain(model.parameters(), model.buffers()):
-        if tensor.dtype in _COMPLEX:
-            tensor.data = tensor.data.to(dtype)
-        elif tensor.dtype in _COMPLEX.values():
-            tensor.data = tensor.data.to(_COMPLEX[dtype])
+        if tensor.dtype in conversions:
+            tensor.data = tensor.data.to(conversions[tensor.dtype])
+
+
+def _conversions(dtype: torch.dtype) -> dict[torch.dtype, torch.dtype]:
+    return dict.fromkeys(_COMPLEX, dtype) | dict.fromkeys(_COMPLEX.values(), _COMPLEX[dtype])
 
 
 def dtype_for(settings: Settings, model: nn.Module | None) -> torch.dtype:
@@ -153,7 +161,7 @@ def restore_model(
     """The spec's model, unless one is given, with the saved weights and scaling."""
     settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
     layout = Layout(**saved["layout"]) if saved.get("layout") else None
-    if model is None and (model := own_model(spec)) is None:
+    if model is None and (model := _as_made(spec)) is None:
         if saved["output_shapes"] is None:
             raise InputError(
                 f"The saved model is {saved['settings']['model']}, and not the {settings.model}."
@@ -168,8 +176,12 @@ def restore_model(
         saved.get("fields"),
         layout,
     )
-    scaled = in_dtype(scaled, settings.dtype or saved["settings"]["dtype"])
-    weights = saved["weights"]
+    weights, trained_in = saved["weights"], saved["settings"]["dtype"]
+    if (dtype_name := settings.dtype or trained_in) != trained_in:
+        convert(model, dtype_name)
+    elif resizes_buffers:
+        _take_types(model, saved)
+    scaled = _with_scales_in(scaled, dtype_name)
     if resizes_buffers:
         add_buffers(model, {n: weights[n] for n in saved.get("buffers", ()) if n in weights})
     load_weights(model, weights, resizes_buffers)
@@ -180,15 +192,28 @@ def restore_model(
     return scaled
 
 
-def warn_of_other_parts(saved: State, model: nn.Module) -> None:
-    """The weights of a net with tanh fit one with ReLU."""
+def _take_types(model: nn.Module, saved: State) -> None:
+    """Give each tensor the type that it was trained in, which need not be that of the others."""
+    types = {n: w.dtype for n, w in saved["weights"].items() if isinstance(w, Tensor)}
+    types |= saved.get("buffer_types", {})
+    dtype = getattr(torch, saved["settings"]["dtype"])
+    # Earlier releases did not store the types of buffers outside the state dict.
+    usual = {} if dtype_of(model) == dtype else _conversions(dtype)
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        wanted = types.get(uncompiled_name(name), usual.get(tensor.dtype, tensor.dtype))
+        if wanted != tensor.dtype and (wanted.is_floating_point or wanted.is_complex):
+            tensor.data = tensor.data.to(wanted)
+
+
+def other_parts(saved: State, model: nn.Module) -> str:
+    """The parts without weights that differ, in words. The weights of a net with tanh fit ReLU."""
     theirs = saved.get("parts", {})
-    if changes := [
+    changes = [
         f"{name} was {theirs[name]} and is now {kind}"
         for name, kind in weightless_parts(model).items()
         if theirs.get(name, kind) != kind
-    ]:
-        logger.warning(f"The weights were trained in another model: {listing(changes, 3)}.")
+    ]
+    return listing(changes, 3)
 
 
 def load_foreign_weights(model: nn.Module, weights: State, warns: bool) -> None:
@@ -212,6 +237,10 @@ def in_dtype(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
     if isinstance(scaled.model, Ensemble):
         return scaled.around(Ensemble([in_dtype(one, dtype_name) for one in scaled.model.each()]))
     convert(scaled.model, dtype_name)
+    return _with_scales_in(scaled, dtype_name)
+
+
+def _with_scales_in(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
     dtype = getattr(torch, dtype_name)
     inputs = [scale.to_dtype(dtype) if scale else None for scale in scaled.input_scales]
     targets = [scale.to_dtype(dtype) if scale else None for scale in scaled.target_scales]

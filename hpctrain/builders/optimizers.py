@@ -71,6 +71,14 @@ def needs_jacobian(choices: Mapping[int, Choice]) -> bool:
     return any(getattr(kind, "uses_jacobian", False) for kind in kinds)
 
 
+def runs_own_code(spec: RunSpec) -> bool:
+    """Whether an optimizer's line names a type or a loss of the user's."""
+    lines = [one for one in optimizer_choices(spec).values() if isinstance(one, OptimizerLine)]
+    kinds = filter(None, (gathered_class(line.kind) for line in lines))
+    is_own_type = any(not kind.__module__.startswith("hpctrain.") for kind in kinds)
+    return is_own_type or any(":" in (line.loss_function or "") for line in lines)
+
+
 def main_loss(spec: RunSpec, choices: Mapping[int, Choice]) -> object:
     """The loss that is reported: the setting, or else the one that all optimizers name."""
     named = {getattr(choice, "loss_function", None) for choice in choices.values()}

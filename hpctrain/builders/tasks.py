@@ -52,11 +52,12 @@ class TaskBuilder:
 
     def __init__(self, spec: RunSpec, choices: Mapping[int, object], device: torch.device) -> None:
         self._settings, self._device = spec.settings, device
-        self.loss = make_loss(main_loss(spec, choices), spec.settings, device)
-        self.objective = own_function(spec, "objective")
+        with spec.code.in_use():
+            self.loss = make_loss(main_loss(spec, choices), spec.settings, device)
+            self.objective = own_function(spec, "objective")
+            self._given_metrics = _named_metrics(spec["metrics"])
         if isinstance(self.objective, torch.nn.Module):
             self.objective.to(device, getattr(torch, spec.settings.dtype or "float32"))
-        self._given_metrics = _named_metrics(spec["metrics"])
         self.metrics: Metrics = [_metric(*named) for named in self._given_metrics.items()]
 
     def task(
@@ -111,7 +112,8 @@ def make_loss(given: object, settings: Settings, device: torch.device) -> Loss:
 def own_function(spec: RunSpec, setting: str) -> Any:
     """What a setting names or was given, or None. Of a class, an instance."""
     given = spec[setting]
-    found = _instance(setting, find(setting, given) if isinstance(given, str) else given)
+    with spec.code.in_use():
+        found = _instance(setting, find(setting, given) if isinstance(given, str) else given)
     if not (callable(found) or isinstance(found, DeepChemModel | None)):
         raise InputError(f"{setting} must be a function, not {found!r}.")
     return found

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from hpctrain.cli.flags import add_settings, given_settings
 from hpctrain.errors import InputError
-from hpctrain.settings.checking import overlaid
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     for run in arguments.run:
         require_target(arguments.file, run, arguments.data)
     given = given_settings(arguments)
-    predictors = load_runs(arguments.run, lambda saved: overlaid(saved, given), warns=False)
+    predictors = load_runs(arguments.run, given)
     spec, scaled = predictors[0]
     if spec.settings.concatenate:
         raise InputError(

@@ -61,11 +61,9 @@ def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
         (*_OF_THE_MACHINE, "out", "per_rank", "rollout", "valid_rollout", "stride", "slices")
     )
 
-    def changed(settings: dict[str, object]) -> dict[str, object]:
-        return overlaid(settings | fresh, given)
-
-    with running(make_settings(changed(saved[paths[0]]["settings"])), group) as runtime:
-        predictors = group.run_on_all(lambda: load_runs(paths, changed, saved.pop, warns=False))
+    given = fresh | given
+    with running(make_settings(overlaid(saved[paths[0]]["settings"], given)), group) as runtime:
+        predictors = group.run_on_all(lambda: load_runs(paths, given, saved.pop))
         rows = predict_to_file(predictors, runtime, arguments.data, arguments.file, arguments.ids)
     if group.rank == 0:
         print(f"Wrote {rows:,} rows to {arguments.file}")

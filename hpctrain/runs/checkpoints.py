@@ -9,9 +9,10 @@ from hpctrain import atomic
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.log import logger
+from hpctrain.log import is_disk_full, logger
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving
+from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.snapshots import Snapshots
 
 FORMAT = 2
@@ -72,12 +73,21 @@ class Checkpoints:
         self._folder.mkdir(exist_ok=True)
         for leftover in self._folder.glob(".*.partial"):
             leftover.unlink()
-        self._partial = atomic.partial_name(target)
+        # A user who has made the weights private means those to come too.
+        weights = filter(Path.exists, [*self.paths()[:1], RunFolder(self._folder.parent).model])
+        like = min(weights, key=lambda path: path.stat().st_mode & 0o077, default=None)
+        self._partial = atomic.new_draft(target, like)
         try:
             saving.write(state, self._partial)
-        except BaseException:
+        except BaseException as error:
             self._partial.unlink(missing_ok=True)
-            raise
+            # This save would remove them anyway. The newest stays until there is a newer one.
+            spare = self.paths()[max(self._keep - 1, 1) :]
+            if not (is_disk_full(error) and spare):
+                raise
+            for old in spare:
+                old.unlink()
+            self._write(state, target)
 
     def _publish(
         self, unwritten: object, target: Path, check: Callable[[], None], started: float

@@ -12,8 +12,8 @@ from hpctrain import atomic
 from hpctrain.errors import InputError
 
 FORMAT = 1
-# Starts the keys of an identity that may not bear on the result, whose change is only a warning.
-DOUBTFUL = "perhaps "
+# The key of an identity that has the SHA-256 of each source file. The probe judges their changes.
+CODE_FILES = "code files"
 # The key of a value that has several names, and is the same if any of them is.
 KNOWN_BY = "known by"
 
@@ -35,6 +35,7 @@ class RunFolder:
         self.model = self.path / "model.pt"
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
+        self.code = self.path / "code"
 
     def has_checkpoints(self) -> bool:
         return any(self.checkpoints.glob("step-*.pt"))
@@ -96,8 +97,10 @@ def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
     return found
 
 
-def write_json(path: Path, content: Mapping[str, object]) -> None:
-    atomic.write_text(path, json.dumps(strict({"format": FORMAT, **content}), indent=1) + "\n")
+def write_json(path: Path, content: Mapping[str, object], like: Path | None = None) -> None:
+    """A new file gets the permissions of the file `like`."""
+    text = json.dumps(strict({"format": FORMAT, **content}), indent=1)
+    atomic.write_text(path, text + "\n", like)
 
 
 def _line(record: Mapping[str, object]) -> str:

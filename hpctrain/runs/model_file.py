@@ -13,16 +13,17 @@ from hpctrain.log import logger
 from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import Scale, State
 from hpctrain.models.state import saved_buffers, weightless_parts, weights_of
-from hpctrain.runs import checkpoints, saving
+from hpctrain.runs import checkpoints, code_copy, saving
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
 from hpctrain.settings.schema import Settings
 from hpctrain.train.job import Job
 
 FORMAT = 2
+CRITERION = ".loss"  # the key of the best weights that has those of the loss
 
 
-def describe(job: Job, settings: Settings) -> State:
-    """The model with its scaling, and the state of a loss or objective that has one."""
+def describe(job: Job, settings: Settings, code: code_copy.Record | None = None) -> State:
+    """The model with its scaling, the state of a loss that has one, and the record of its code."""
     scaled, loss = job.scaled, job.task.criterion
     model = scaled.model
     return {
@@ -35,6 +36,8 @@ def describe(job: Job, settings: Settings) -> State:
         "reached": tuple(job.progress.reached),
         "weights": _on_cpu(weights_of(model)),
         "buffers": [uncompiled_name(name) for name in saved_buffers(model)],
+        "buffer_types": {uncompiled_name(name): one.dtype for name, one in model.named_buffers()},
+        "code": code,
         "parts": weightless_parts(model),
         "loss": {} if loss is None else _on_cpu(weights_of(loss)),
         "input_scales": [_of_scale(scale) for scale in scaled.input_scales],
@@ -43,12 +46,16 @@ def describe(job: Job, settings: Settings) -> State:
 
 
 def read_model(run: str | Path, quiet: bool = False) -> State:
-    """The model of a finished run, or else that of its newest checkpoint."""
+    """The model of a finished run, or else that of its newest checkpoint.
+
+    Its `code` is a `Code`, which imports only what the run may.
+    """
     with file_errors(f"Cannot read the run {run}"):
-        return _read_model(run, quiet)
+        saved, file = _read_model(run, quiet)
+        return saved | {"code": code_copy.code_of(RunFolder(run), saved, file)}
 
 
-def _read_model(run: str | Path, quiet: bool) -> State:
+def _read_model(run: str | Path, quiet: bool) -> tuple[State, Path]:
     folder = RunFolder(run)
     if folder.path.is_file():
         raise InputError(f"{run} is a file. Give the run's folder, which holds config.yaml.")
@@ -63,18 +70,26 @@ def _read_model(run: str | Path, quiet: bool) -> State:
                     f"{run} has no finished model, so the weights are those of {path.name}."
                 )
             checkpoint = saving.read(path, checkpoints.FORMAT, mapped=True)
-            weights = checkpoint["model"]["weights"]
-            for name, average in (checkpoint.get("average") or {}).items():
-                weights[name] = average
-            return copy.deepcopy(checkpoint["model"])
+            return copy.deepcopy(_final_model(checkpoint)), path
         if not folder.model.exists():
             raise InputError(f"{run} holds no model.pt and no checkpoint. Give the out of a fit.")
     try:
         saving.require_whole(folder.model)
     except saving.Damaged as damage:
-        advice = " The run's fit command, given again, repairs it." * folder.has_checkpoints()
-        raise saving.Damaged(f"{damage}{advice}") from None
-    return saving.read(folder.model, FORMAT)
+        if folder.has_checkpoints():
+            advice = "The run's fit command, given again, repairs it."
+            raise saving.Damaged(f"{damage} {advice}") from None
+        raise
+    return saving.read(folder.model, FORMAT), folder.model
+
+
+def _final_model(checkpoint: State) -> State:
+    """The model that the run would have if it ended here: the best, the average, or the last."""
+    model = checkpoint["model"]
+    if best := checkpoint.get("best"):
+        of_loss = {"loss": best.pop(CRITERION)} if CRITERION in best else {}
+        return model | {"weights": best} | of_loss
+    return model | {"weights": model["weights"] | (checkpoint.get("average") or {})}
 
 
 def read_on_root(group: Group, run: str | Path, quiet: bool = False) -> State:

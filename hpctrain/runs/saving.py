@@ -1,6 +1,7 @@
 """Files of tensors and plain values, which load without running any code."""
 
 import hashlib
+import io
 import pickle
 import zipfile
 import zlib
@@ -16,6 +17,8 @@ import torch
 from hpctrain.errors import InputError
 
 _ARRAY = "numpy array"
+# Their subclasses, such as enums, would be pickled with their code.
+_PLAIN = (bool, float, str, torch.dtype, type(None))
 
 
 class Damaged(InputError):
@@ -80,23 +83,41 @@ def storable(
     value: object, keep: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
 ) -> object:
     """The same value in the types that `weights_only` loads, with what `keep` makes of tensors."""
-    if isinstance(value, np.ndarray):
-        return {_ARRAY: keep(torch.from_numpy(value))}
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, torch.Tensor):
-        return keep(value)
-    if isinstance(value, Counter | bool | int | float | complex | str | bytes | torch.dtype | None):
+    if type(value) in _PLAIN or (type(value) is int and value.bit_length() < 1024):
         return value
-    if isinstance(value, Mapping):
-        return {storable(key): storable(item, keep) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, torch.Tensor):
+        if type(value) in (torch.Tensor, torch.nn.Parameter) or _loads_again(value.detach()):
+            return keep(value)
+    elif isinstance(value, np.ndarray):
+        with suppress(TypeError, ValueError):  # torch has no such type
+            return {_ARRAY: keep(torch.from_numpy(np.require(value, requirements="CW")))}
+    elif isinstance(value, np.generic):
+        if not isinstance(item := value.item(), np.generic):
+            return storable(item)
+    elif isinstance(value, Mapping) and _ARRAY not in value:
+        entries = {storable(key): storable(item, keep) for key, item in value.items()}
+        return Counter(entries) if isinstance(value, Counter) else entries
+    elif isinstance(value, list | tuple):
         items = [storable(item, keep) for item in value]
         return items if isinstance(value, list) else tuple(items)
+    elif type(value) in (complex, bytes) and _loads_again(value):
+        return value
     raise InputError(
         f"The state of the model, optimizer or scheduler holds a {type(value).__name__}, which "
         "cannot be saved without pickling code. Make its state_dict give tensors and plain values."
     )
+
+
+def _loads_again(value: object) -> bool:
+    """Which of the rarer values `weights_only` takes depends on torch's version."""
+    file = io.BytesIO()
+    try:
+        torch.save(value, file)
+        file.seek(0)
+        torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, RuntimeError, TypeError):
+        return False
+    return True
 
 
 def _restored(value: Any) -> Any:

@@ -12,10 +12,10 @@ from hpctrain.data.order import ORDER_VERSION
 from hpctrain.errors import InputError, RunError, listing
 from hpctrain.log import logger
 from hpctrain.models.scaled import State
-from hpctrain.runs import attempts, model_file, saving
+from hpctrain.runs import attempts, code_copy, model_file, saving
 from hpctrain.runs.checkpoints import Checkpoints
 from hpctrain.runs.folder import (
-    DOUBTFUL,
+    CODE_FILES,
     KNOWN_BY,
     DamagedJson,
     RunFolder,
@@ -23,8 +23,10 @@ from hpctrain.runs.folder import (
     strict,
     write_json,
 )
+from hpctrain.runs.hidden import Hidden
 from hpctrain.runs.lease import Lease
 from hpctrain.settings.schema import Settings
+from hpctrain.settings.user_code import Code
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
@@ -40,10 +42,12 @@ _WITHOUT_IDENTITY = (
 class RunWriter(Observer):
     """Making one claims the folder, which `end` lets go."""
 
-    def __init__(self, settings: Settings, identity: State) -> None:
+    def __init__(self, settings: Settings, identity: State, code: Code | None = None) -> None:
         self.folder, self._settings = RunFolder(settings.out or ""), settings
         self._checkpoints = Checkpoints(self.folder.checkpoints, settings.keep_checkpoints)
         self._identity, self._metrics_failed, self._has_begun = identity, False, False
+        self._code = code or Code()
+        self._record: code_copy.Record | None = None
         try:
             require_own_folder(self.folder, identity)
             self.folder.path.mkdir(parents=True, exist_ok=True)
@@ -59,6 +63,12 @@ class RunWriter(Observer):
         except InputError:
             self._lease.release()
             raise
+
+    def add_to_identity(self, more: State) -> None:
+        """What is known only once the job has been built, and must match as well."""
+        if more:
+            require_own_folder(self.folder, more)
+            self._identity = self._identity | more
 
     def holds_finished_run(self, progress: Progress) -> bool:
         """If a file is missing or damaged, finishing once more brings it back."""
@@ -91,7 +101,7 @@ class RunWriter(Observer):
         self.summary = {"status": "running", **facts, "attempts": earlier_and_this}
         try:
             self.folder.remove_leftovers()
-            write_json(self.folder.identity, {"identity": self._identity})
+            self._write_identity(code_copy.keep(self.folder, self._code, self._settings, None))
             atomic.write_text(self.folder.config, to_text(self._settings.model_dump()))
             self.folder.write_metrics(history)
             write_json(self.folder.summary, self.summary)
@@ -122,6 +132,7 @@ class RunWriter(Observer):
         self._finish_last_save()
         self.summary |= summary
         try:
+            state["model"]["code"] = self._kept_code()
             self._checkpoints.save(job.progress.step, state, self._before_publishing, wait)
             if self._metrics_failed:
                 self.folder.write_metrics(job.progress.history)
@@ -134,10 +145,11 @@ class RunWriter(Observer):
     def save_model(self, job: Job, comparison: dict[str, object] | None) -> None:
         self._lease.require_held()
         try:
-            with atomic.replacing(self.folder.model) as partial:
-                saving.write(model_file.describe(job, self._settings), partial)
-            if comparison:
-                write_json(self.folder.comparison, comparison)
+            like = next(iter(self._checkpoints.paths()), None)
+            with atomic.replacing(self.folder.model, like) as partial:
+                saving.write(model_file.describe(job, self._settings, self._kept_code()), partial)
+            if comparison:  # which has rows of the data
+                write_json(self.folder.comparison, comparison, like=self.folder.model)
             else:  # an earlier one belongs to other weights
                 self.folder.comparison.unlink(missing_ok=True)
         except OSError as error:
@@ -173,6 +185,21 @@ class RunWriter(Observer):
         """What the latest whole checkpoint has taken."""
         return self._checkpoints.seconds
 
+    def _kept_code(self) -> code_copy.Record | None:
+        """The record of the run's code, with the files that have been imported since the start."""
+        record = code_copy.keep(self.folder, self._code, self._settings, self._record)
+        if record is not self._record:
+            self._write_identity(record)
+        return record
+
+    def _write_identity(self, record: code_copy.Record | None) -> None:
+        identity = {
+            k: v.stored() if isinstance(v, Hidden) else v for k, v in self._identity.items()
+        }
+        identity[CODE_FILES] = code_copy.digests_of(self._code)
+        write_json(self.folder.identity, {"identity": identity, "code": record})
+        self._record = record
+
     def _write_last_summary(self) -> None:
         try:
             write_json(self.folder.summary, self.summary)
@@ -182,7 +209,7 @@ class RunWriter(Observer):
     def _before_publishing(self) -> None:
         self._lease.require_held()
         self._take_in_requeue()
-        write_json(self.folder.summary, self.summary)
+        self._write_last_summary()
 
     def _take_in_requeue(self) -> bool:
         """A watchdog may have requeued the job, whose signals then wake the rank that stalled."""
@@ -223,16 +250,11 @@ def require_own_folder(folder: RunFolder, identity: State) -> None:
             raise InputError(
                 f"{folder.path} holds {listing(taken)} from something else. Set another out."
             )
-    elif folder.has_results():
-        changes = _differences(theirs, identity)
-        if certain := [change for change in changes if not change.startswith(DOUBTFUL)]:
-            raise InputError(
-                f"{folder.path} holds another run: {'; '.join(certain[:8])}. "
-                "Put those back to resume it, or set another out."
-            )
-        if changes:
-            words = "; ".join(change.removeprefix(DOUBTFUL) for change in changes[:8])
-            logger.warning(f"{folder.path} resumes, although {words}.")
+    elif folder.has_results() and (changes := _differences(theirs, identity)):
+        raise InputError(
+            f"{folder.path} holds another run: {'; '.join(changes[:8])}. "
+            "Put those back to resume it, or set another out."
+        )
 
 
 def order_version_of(out: str | None) -> int:
@@ -249,13 +271,21 @@ def _differences(theirs: State, ours: State) -> list[str]:
     """What a later release added is absent from an older run, which had a setting's default."""
     theirs = {name: field.default for name, field in Settings.model_fields.items()} | theirs
     return [
-        f"{name} was {json.dumps(theirs[name])} and is now {json.dumps(value)}"
+        _change_in_words(name, theirs[name], value)
         for name, value in ours.items()
-        if name in theirs and not _are_same(theirs[name], value)
+        if name in theirs and name != CODE_FILES and not _are_same(theirs[name], value)
     ]
 
 
+def _change_in_words(name: str, theirs: object, ours: object) -> str:
+    if isinstance(ours, Hidden):
+        return f"{name} has changed"
+    return f"{name} was {json.dumps(theirs)} and is now {json.dumps(ours)}"
+
+
 def _are_same(theirs: object, ours: object) -> bool:
+    if isinstance(ours, Hidden):
+        return ours.matches(theirs)
     if isinstance(theirs, dict) and isinstance(ours, dict) and KNOWN_BY in ours:
         return bool(set(theirs.get(KNOWN_BY, ())) & set(ours[KNOWN_BY]))
     return json.dumps(theirs, sort_keys=True) == json.dumps(strict(ours), sort_keys=True)

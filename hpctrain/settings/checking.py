@@ -177,10 +177,8 @@ def _resolved(settings: Settings) -> dict[str, object]:
         "init_from": settings.init_from and _absolute("init_from", settings.init_from),
     }
     for name in NAMING_CODE:
-        update[name] = getattr(settings, name) and _absolute_code(name, getattr(settings, name))
-    update["metrics"] = [
-        _absolute_code("metrics", name) for name in dict.fromkeys(settings.metrics)
-    ]
+        update[name] = getattr(settings, name) and absolute_code(name, getattr(settings, name))
+    update["metrics"] = [absolute_code("metrics", name) for name in dict.fromkeys(settings.metrics)]
     builtin = BUILTINS.get(settings.model)
     for name, value in {
         "standardize": bool(settings.grid_axes),
@@ -203,7 +201,8 @@ def _absolute(setting: str, path: str) -> str:
         return str(Path(checked_path(path)).absolute())
 
 
-def _absolute_code(setting: str, reference: str) -> str:
+def absolute_code(setting: str, reference: str) -> str:
+    """A reference to code, with the absolute path of its file if it names one."""
     source, _, member = reference.rpartition(":")
     if source.endswith(".py") and not is_object(source):
         return f"{_absolute(setting, source)}:{member}"

@@ -10,6 +10,7 @@ from hpctrain.errors import InputError
 from hpctrain.optim.factors import WarmedUp
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.schema import Settings
+from hpctrain.settings.user_code import Code
 
 Callback = Callable[..., object]
 _MAY_BE_OBJECTS = ("model", "loss", "optimizer", "schedule", "objective", "metrics", "after_update")
@@ -24,8 +25,10 @@ class RunSpec:
     Attributes:
         objects: By the name of the setting that holds their description.
         descriptions: What those objects were built with, from before any training.
+        code: Where the code that the settings name comes from.
         started: When `max_time` began to count, by `time.monotonic`.
         referee: A sweep's say, from an epoch's record, in whether the run goes on.
+        check_identity: A sweep's check, on rank 0, that the run compares with its other trials.
     """
 
     settings: Settings
@@ -36,8 +39,10 @@ class RunSpec:
     epoch_callbacks: Sequence[Callback] = ()
     train_callbacks: Sequence[Callback] = ()
     descriptions: Mapping[str, object] = field(default_factory=dict)
+    code: Code = field(default_factory=Code)
     started: float | None = None
     referee: Callable[[dict[str, Any]], bool] | None = None
+    check_identity: Callable[[dict[str, Any]], None] | None = None
 
     def __post_init__(self) -> None:
         hooks = [*self.step_callbacks, *self.epoch_callbacks, *self.train_callbacks]
@@ -50,7 +55,7 @@ class RunSpec:
     @classmethod
     def of(cls, given: Mapping[str, object], **others: Any) -> "RunSpec":
         objects = {name: given[name] for name in _MAY_BE_OBJECTS if _is_object(given.get(name))}
-        described = {name: f"<{_describe(value)}>" for name, value in objects.items()}
+        described = {name: description_of(value) for name, value in objects.items()}
         return cls(make_settings({**given, **described}), objects, **others)
 
     def __getitem__(self, name: str) -> Any:
@@ -80,20 +85,42 @@ def _is_object(value: object) -> bool:
     return not isinstance(value, str | int | float | None)
 
 
-def _describe(value: Any) -> str:
+def description_of(value: object, with_text: bool = False) -> str:
+    """What stands for an object in the settings.
+
+    Text that was passed to code other than torch's may be a secret, and is left out by default.
+    """
+    return f"<{_describe(value, with_text)}>"
+
+
+def holds_text(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return not all(isinstance(item, int | float | None) for item in items)
+
+
+def _describe(value: Any, with_text: bool) -> str:
     """The same in every process, and different where the result is known to be."""
     if isinstance(value, list | tuple | dict):
-        return ", ".join(map(_describe, value))
+        return ", ".join(_describe(item, with_text) for item in value)
     if isinstance(value, WarmedUp | str):
         return str(value)
     if isinstance(value, partial):
-        return f"{_describe(value.func)}{_plain(value.keywords)}"
+        shown = _plain(value.keywords, with_text or _is_of_torch(value.func))
+        return f"{_describe(value.func, with_text)}{shown}"
     name = getattr(value, "__qualname__", type(value).__name__).replace("<locals>.", "")
     if hasattr(value, "param_groups"):
-        return f"{name}{_plain(value.defaults)}"
+        return f"{name}{_plain(value.defaults, with_text or _is_of_torch(value))}"
     return _STORED_NAMES.get(name, name)
 
 
-def _plain(options: Mapping[str, object]) -> str:
-    shown = {k: v for k, v in options.items() if isinstance(v, int | float | str | tuple) and v}
-    return f"({', '.join(f'{key}={value}' for key, value in shown.items())})"
+def _is_of_torch(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith(("torch.nn.", "torch.optim."))
+
+
+def _plain(options: Mapping[str, object], with_text: bool) -> str:
+    shown = (
+        f"{key}={'...' if holds_text(value) and not with_text else value}"
+        for key, value in options.items()
+        if isinstance(value, int | float | str | tuple) and value
+    )
+    return f"({', '.join(shown)})"

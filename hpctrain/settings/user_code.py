@@ -1,21 +1,116 @@
 """Finds the user's code from `package.module:name` or `file.py:name`."""
 
-import importlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Callable
-from functools import cache
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from hpctrain.errors import InputError, near_choices
+from hpctrain.optim.lines import read_optimizer_lines
+from hpctrain.settings.checking import NAMING_CODE, absolute_code
+from hpctrain.settings.importing import Importer, Source
 from hpctrain.settings.values import is_object
+
+_BUILT_IN = {"hpctrain:energy_and_forces"}
+_IN_USE: ContextVar["Code | None"] = ContextVar("code", default=None)
+
+
+@dataclass
+class Code:
+    """The code of one run: where each reference is imported from, and whether it may be.
+
+    Attributes:
+        copy: Imports from the copy in a run's folder.
+        copied: The references that `copy` is for.
+        allowed: The other references that may be imported, or None for all.
+        obstacle: Why others may not, as the start of a message.
+        originals: Imports those from the user's own files.
+        used: The references that have been imported.
+    """
+
+    copy: Importer | None = None
+    copied: frozenset[str] = frozenset()
+    allowed: frozenset[str] | None = None
+    obstacle: str = ""
+    originals: Importer = field(default_factory=Importer)
+    used: set[str] = field(default_factory=set)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether nothing has been imported or decided yet."""
+        return not self.used and not self.copy and self.allowed is None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Inside, `find` looks in this code."""
+        token = _IN_USE.set(self)
+        try:
+            yield
+        finally:
+            _IN_USE.reset(token)
+
+    def allow(self, given: Mapping[str, object]) -> None:
+        """Let the run import what the user has named in these settings."""
+        if self.allowed is not None:
+            self.allowed |= references_in(given)
+
+    def sources(self) -> dict[str, Source]:
+        """The files that the references in use have come from, by module name."""
+        found = dict(self.copy.sources) if self.copy and self.used & self.copied else {}
+        for name, source in self.originals.sources.items():
+            if found.setdefault(name, source).content != source.content:
+                raise InputError(
+                    f"The run would have two versions of {source.path.name}: its own copy, and "
+                    f"{source.path}. Give the new one another name."
+                )
+        return found
+
+    def module_of(self, setting: str, reference: str) -> ModuleType:
+        reference = absolute_code(setting, reference)
+        source = reference.rpartition(":")[0]
+        if self.copy and reference in self.copied:
+            importer = self.copy
+        elif self.allowed is None or reference in self.allowed | _BUILT_IN:
+            importer = self.originals
+        else:
+            raise InputError(
+                f"{self.obstacle} If you trust that code, name it yourself: --{setting} "
+                f"file.py:name, or {setting}=... in Python."
+            )
+        if source.endswith(".py"):
+            module = importer.import_file(Path(source))
+        else:
+            module = importer.import_name(source)
+        self.used |= {reference} - _BUILT_IN
+        return module
+
+
+def references_in(settings: Mapping[str, Any]) -> frozenset[str]:
+    """All the code that some settings name, checked or as they were given."""
+    texts = list(_texts([settings.get(name) for name in (*NAMING_CODE, "metrics")]))
+    lines = list(_texts(settings.get("optimizer")))
+    if file := settings.get("optimizer_file"):
+        lines += read_optimizer_lines(file)
+    texts += re.findall(r"loss_function\s*=\s*(\S+)", " ".join(lines), re.IGNORECASE)
+    named = (text.strip() for text in texts if ":" in text and not is_object(text))
+    return frozenset(absolute_code("model", text) for text in named) - _BUILT_IN
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
 
 
 def find(setting: str, reference: str) -> Callable[..., Any]:
-    """The function or class that `reference` names. `setting` is for messages."""
+    """The function or class that `reference` names, in the code in use or else imported afresh."""
     if is_object(reference):
         raise InputError(
             f"This run was given its {setting} as a Python object, {reference}. Name it again: "
@@ -24,7 +119,7 @@ def find(setting: str, reference: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
     found: object
     try:
-        found = _from_file(Path(source).absolute()) if source.endswith(".py") else _by_name(source)
+        found = (_IN_USE.get() or Code()).module_of(setting, reference)
     except InputError:
         raise
     except Exception as error:
@@ -41,26 +136,6 @@ def find(setting: str, reference: str) -> Callable[..., Any]:
     if not callable(found):
         raise InputError(f"The {setting} {reference} must be a function or a class.")
     return found
-
-
-def _by_name(name: str) -> ModuleType:
-    if "" not in sys.path:  # `python -m hpctrain` looks here, so the `hpctrain` command must too
-        sys.path.append("")
-    return importlib.import_module(name)
-
-
-@cache
-def _from_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        others = [file.name for file in path.parent.glob("*.py")]
-        raise InputError(f"There is no file {path}. {near_choices(path.name, others)}".strip())
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(sys.modules)}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # for the files beside it
-    spec.loader.exec_module(module)
-    return module
 
 
 def require_call(setting: str, function: Any, *arguments: str) -> None:

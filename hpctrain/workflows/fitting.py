@@ -1,6 +1,7 @@
 """One call of `fit` from start to end: claim the folder, resume, train, and save."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -17,7 +18,7 @@ from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import weights_of
 from hpctrain.report import console
-from hpctrain.runs import attempts, checkpoints
+from hpctrain.runs import attempts, checkpoints, code_copy
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import RunWriter, require_storable
 from hpctrain.settings.run_spec import RunSpec
@@ -25,7 +26,9 @@ from hpctrain.train.evaluation import sample_predictions
 from hpctrain.train.job import Job
 from hpctrain.train.loop import train
 from hpctrain.train.policies import Requests
+from hpctrain.train.saving import ready_to_save
 from hpctrain.workflows.observers import observing
+from hpctrain.workflows.resuming import resumed_job
 from hpctrain.workflows.summary import facts_of, standing
 
 _COPIES_IN_A_CHECKPOINT = 4  # of the weights, with an optimizer's state and an average
@@ -47,6 +50,10 @@ def fit(
     deferring = signals.deferring() if spec.settings.out else nullcontext()
     with deferring, running(spec.settings, group) as runtime:
         seconds_left = group.run_on_root(slurm.seconds_left) if spec.settings.out else None
+        if spec.code.is_blank:
+            spec = replace(
+                spec, code=group.run_on_root(partial(code_copy.code_to_train, spec.settings))
+            )
         with warning_before(seconds_left, runtime.pace):
             return _fit(JobBuilder(spec, runtime, data, valid, start))
 
@@ -76,7 +83,9 @@ class _Run:
         self._job: Job | None = None
         if settings.out:
             identity = identity_of(builder)
-            claim_folder = partial(RunWriter, settings, identity)
+            if check := builder.spec.check_identity:
+                group.run_on_root(partial(check, identity))
+            claim_folder = partial(RunWriter, settings, identity, builder.spec.code)
             self.writer = group.run_on_all(lambda: None if group.rank else claim_folder())
             claim = group.bcast(self.writer.claim if self.writer else None)
             folder = RunFolder(settings.out)
@@ -91,6 +100,7 @@ class _Run:
     def carry_out(self) -> Job:
         job = self._job = self._resumed_or_new_job()
         group, writer = self._group, self.writer
+        group.run_on_root(lambda: writer.add_to_identity(self._builder.made) if writer else None)
         progress = job.progress
         if (begun := progress.epochs_begun) > self._settings.epochs:
             raise InputError(f"The run has reached epoch {begun}, so epochs must be at least that.")
@@ -118,7 +128,7 @@ class _Run:
     def _resumed_or_new_job(self) -> Job:
         group, writer = self._group, self.writer
         if path := group.run_on_root(lambda: writer.newest_checkpoint() if writer else None):
-            return self._builder.resumed_job(checkpoints.read_on_root(group, path))
+            return resumed_job(self._builder, checkpoints.read_on_root(group, path))
         try:
             return self._builder.new_job()
         except Interrupted:
@@ -146,12 +156,10 @@ class _Run:
 
     def _save(self, job: Job, wait: bool = False) -> State:
         phase, job.group.phase = job.group.phase, "a save"
-        job.stepper.exchange.settle()
-        job.replicas.require_same()
-        if self._settings.out:
-            job.stepper.gather_state()
-        summary = standing(job)
-        job.group.run_on_all(lambda: self.writer.save(job, summary, wait) if self.writer else None)
+        writer = self.writer
+        with ready_to_save(job, writes=bool(self._settings.out)):
+            summary = standing(job)
+            job.group.run_on_all(lambda: writer.save(job, summary, wait) if writer else None)
         if seconds := job.group.bcast(self.writer and self.writer.save_seconds):
             self._builder.runtime.pace.note_save(seconds)
         job.group.phase = phase

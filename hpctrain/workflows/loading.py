@@ -5,14 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from hpctrain._options import CLASSIFICATION_LOSSES
-from hpctrain.builders.models import restore_model, warn_of_other_parts
+from hpctrain.builders.models import other_parts, restore_model
 from hpctrain.errors import InputError
 from hpctrain.loaders.randomness import borrowing_generators
+from hpctrain.log import logger
 from hpctrain.models.ensemble import Ensemble
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import copy_of
 from hpctrain.runs import model_file
+from hpctrain.settings.checking import overlaid
+from hpctrain.settings.importing import Source
 from hpctrain.settings.run_spec import RunSpec
+from hpctrain.settings.user_code import references_in
 
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -43,19 +47,17 @@ def paths_of(runs: Runs) -> list[str]:
 
 def load_runs(
     runs: Runs,
-    changes: Callable[[State], Mapping[str, object]],
+    given: Mapping[str, object],
     read: Callable[[str], State] = model_file.read_model,
-    warns: bool = True,
+    merge: Callable[[State, Mapping[str, object]], Mapping[str, object]] = overlaid,
 ) -> list[Predictor]:
-    """`changes` turns a run's saved settings into those to use."""
+    """`merge` lays the settings that the user has `given` over those of each run."""
     loaded: list[Predictor] = []
     for path in (paths := paths_of(runs)):
         saved = read(path)
-        spec = RunSpec.of(changes(saved["settings"]))
+        spec = RunSpec.of(merge(saved["settings"], given), code=saved["code"])
         with borrowing_generators():
-            scaled = restore_model(saved, spec)
-        if warns:
-            warn_of_other_parts(saved, scaled.model)
+            scaled = trained_model(saved, spec, given)
         if scaled.model is spec.objects.get("model") and len(paths) > 1:  # it gets the next weights
             scaled = scaled.around(copy_of(scaled.model))
         loaded.append(Predictor(spec, scaled.eval()))
@@ -65,6 +67,28 @@ def load_runs(
                 f"and {ours} in {path}."
             )
     return loaded
+
+
+def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> ScaledModel:
+    """The model of a run, which may also import the code that the user has `given`."""
+    spec.code.allow(given)
+    scaled = restore_model(saved, spec)
+    if changes := other_parts(saved, scaled.model):
+        raise InputError(
+            f"The run was trained with another model: {changes}. Give that model. To put its "
+            "weights into this one, start a new run with init_from."
+        )
+    if spec.code.copy and references_in(given) & spec.code.copied:
+        for source in filter(_is_edited, spec.code.copy.sources.values()):
+            logger.warning(
+                f"{source.path} has changed since training, so the run's copy is used. To use the "
+                "edited file, give it under another name."
+            )
+    return scaled
+
+
+def _is_edited(source: Source) -> bool:
+    return os.access(source.path, os.R_OK) and source.path.read_bytes() != source.content
 
 
 def as_one(predictors: Sequence[Predictor]) -> ScaledModel:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.nn.utils import parametrizations
 
-from hpctrain import DistributedTrainer, load_model
+from hpctrain import DistributedTrainer, InputError, load_model
 from tests.ranks import on_ranks
 from tests.training import assert_close, flat, in_order, plain_loop, regression, small_net
 
@@ -229,13 +229,14 @@ def test_init_from_names_that_the_module_itself_translates(tmp_path):
     assert_close(new(X).detach(), old(X).detach())
 
 
-def test_weights_in_a_module_with_another_activation_get_a_warning(tmp_path, capsys):
+def test_weights_in_a_module_with_another_activation_only_start_a_run(tmp_path, capsys):
     DistributedTrainer(small_net(), epochs=1, out=tmp_path, **QUIET).fit(DATA)
     other = small_net()
     other[1] = nn.ReLU()
-    load_model(tmp_path, other)
+    with pytest.raises(InputError, match="1 was Tanh and is now ReLU"):
+        load_model(tmp_path, other)
     DistributedTrainer(other, init_from=tmp_path, epochs=0).fit(DATA)
-    assert capsys.readouterr().err.count("1 was Tanh and is now ReLU") == 2
+    assert capsys.readouterr().err.count("1 was Tanh and is now ReLU") == 1
 
 
 def test_backward_hooks_on_modules_get_a_warning(capsys):

@@ -59,20 +59,47 @@ class Weighted(nn.Module):
         return ((output - target).square() * self.by_column).clamp(max=self.cap)
 
 
+def scaled_by(factor):
+    return lambda output, target: factor * (output - target).square()
+
+
+def falling_by(rate):
+    return lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate**step)
+
+
+def descending_by(rate):
+    return lambda parameters: torch.optim.SGD(parameters, rate)
+
+
+@pytest.mark.parametrize("epochs", [1, 2])
 @pytest.mark.parametrize(
-    ("first", "second", "words"),
+    ("setting", "first", "second", "words"),
     [
-        (Weighted([1.0, 2.0]), Weighted([1.0, 2.0]), ""),
-        (Weighted([1.0, 2.0], "a.log"), Weighted([1.0, 2.0], "b.log"), "log was"),
-        (Weighted([1.0, 2.0]), Weighted([1.0, 9.0]), "by_column was"),
-        (lambda a, b: (a - b).abs(), lambda a, b: (a - b).square(), "calls was"),
+        ("loss", Weighted([1.0, 2.0], "a.log"), Weighted([1.0, 2.0], "b.log"), None),
+        ("loss", Weighted([1.0, 2.0]), Weighted([1.0, 9.0]), "by_column was"),
+        ("loss", lambda a, b: (a - b).abs(), lambda a, b: (a - b).square(), "something else"),
+        ("loss", scaled_by(1), scaled_by(1), None),
+        ("loss", scaled_by(1), scaled_by(2), "something else"),
+        ("schedule", falling_by(0.9), falling_by(0.9), None),
+        ("schedule", falling_by(0.9), falling_by(0.8), "factors in group 1 was"),
+        ("optimizer", descending_by(0.1), descending_by(0.1), None),
+        ("optimizer", descending_by(0.1), descending_by(0.2), "lr in group 1 was"),
     ],
 )
-def test_a_change_that_may_not_matter_is_a_warning(first, second, words, tmp_path, capsys):
-    for epochs, loss in enumerate((first, second), 1):
-        DistributedTrainer(small_net(), loss=loss, out=tmp_path, epochs=epochs, **QUIET).fit((X, Y))
-    said = capsys.readouterr().err
-    assert words in said and bool(said) == bool(words)
+def test_other_objects_resume_only_if_they_do_the_same(
+    setting, first, second, words, epochs, tmp_path, capsys
+):
+    def fit(thing, epochs):
+        settings = QUIET | {setting: thing, "out": tmp_path, "epochs": epochs}
+        return DistributedTrainer(small_net(), **settings).fit((X, Y))
+
+    fit(first, 1)
+    if words:
+        with pytest.raises(InputError, match=words):
+            fit(second, epochs)
+    else:
+        assert len(fit(second, epochs)["epoch"]) == epochs
+    assert not capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,251 @@
+"""Imports the user's source files for one run, apart from those of all other runs.
+
+An `Importer` is a package with a random name, and the user's modules lie inside it. They have an
+`__import__` of their own, so `import layers` finds this run's file even in a later call of
+`forward`. Installed libraries are imported as usual.
+"""
+
+import builtins
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Mapping, Sequence
+from functools import partial
+from importlib.machinery import ModuleSpec, PathFinder
+from itertools import count
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from hpctrain.errors import InputError, near_choices
+
+_PREFIX = "_run_code_"
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+_IMPORTERS: dict[str, "Importer"] = {}
+
+
+class Source(NamedTuple):
+    """A source file as it was when a run imported it.
+
+    Attributes:
+        path: Where the user keeps the file.
+        read_from: That path, or the path of a run's copy.
+    """
+
+    path: Path
+    content: bytes
+    read_from: Path
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+    @property
+    def is_package(self) -> bool:
+        return self.path.name == "__init__.py"
+
+
+class Importer:
+    """The user's modules of one run. It can be pickled, and so goes to other ranks.
+
+    Attributes:
+        sources: By module name. A file is read once, and never if it is given at the start.
+    """
+
+    def __init__(self, sources: Mapping[str, Source] | None = None, package: str = "") -> None:
+        self.sources = dict(sources or {})
+        self._package = package or _PREFIX + os.urandom(4).hex()
+        self._is_own: dict[tuple[str, Path | None], bool] = {}
+        _IMPORTERS[self._package] = self
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _received, (self.sources, self._package)
+
+    def import_file(self, path: Path) -> ModuleType:
+        importlib.invalidate_caches()
+        name = next((name for name, one in self.sources.items() if one.path == path), None)
+        if name is None:
+            if not path.is_file():
+                others = [file.name for file in path.parent.glob("*.py")]
+                hint = near_choices(path.name, others)
+                raise InputError(f"There is no file {path}. {hint}".strip())
+            name = self._free_name(path)
+            self.sources[name] = _read(path)
+        _extend_path(str(path.parent))  # for libraries that import a file beside it by name
+        return importlib.import_module(f"{self._package}.{name}")
+
+    def import_name(self, name: str) -> ModuleType:
+        importlib.invalidate_caches()
+        _extend_path("")  # `python -m hpctrain` looks here, so the `hpctrain` command must too
+        return self._import_module(None, name)
+
+    def spec_of(self, full_name: str) -> ModuleSpec | None:
+        """None leaves the module to Python's own finders, as for a compiled one."""
+        _, _, name = full_name.partition(".")
+        if not name:
+            return ModuleSpec(full_name, None, is_package=True)
+        parent, _, last = name.rpartition(".")
+        if name not in self.sources and parent in self.sources:
+            folder = self.sources[parent].path.parent
+            if path := _source_path(PathFinder.find_spec(last, [str(folder)])):
+                self.sources[name] = _read(path)
+        if not (source := self.sources.get(name)):
+            return None
+        loader: Any = self
+        # `__file__` names the original, since code looks for its data files there.
+        spec = ModuleSpec(full_name, loader, origin=str(source.path), is_package=source.is_package)
+        spec.has_location = True
+        if source.is_package:
+            spec.submodule_search_locations = [str(source.path.parent)]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__.partition(".")[2]
+        source = self.sources[name]
+        folder = source.path.parents[name.count(".") + source.is_package]
+        if not source.path.exists():
+            module.__file__ = str(source.read_from)
+        own_import = {"__import__": partial(self._import, folder)}
+        vars(module)["__builtins__"] = vars(builtins) | own_import
+        code = compile(source.content, source.read_from, "exec", dont_inherit=True)
+        exec(code, vars(module))
+
+    def _import(
+        self,
+        folder: Path,
+        name: str,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        """`__import__` for the modules that lie in `folder`."""
+        top = name.partition(".")[0]
+        is_from_c = fromlist == []  # C code, such as pickle's, then looks in sys.modules
+        if not (level or is_from_c) and self._owns(top, folder):
+            module = __import__(f"{self._package}.{name}", globals, locals, fromlist or ())
+            return module if fromlist else sys.modules[f"{self._package}.{top}"]
+        module = __import__(name, globals, locals, fromlist or (), level)
+        if module is importlib:
+            module = ModuleType("importlib")
+            vars(module)["__getattr__"] = partial(getattr, importlib)
+            vars(module)["import_module"] = partial(self._import_module, folder)
+        return module
+
+    def _import_module(
+        self, folder: Path | None, name: str, package: str | None = None
+    ) -> ModuleType:
+        """`importlib.import_module` for the modules that lie in `folder`."""
+        top = name.partition(".")[0]
+        is_own = top and self._owns(top, folder)
+        return importlib.import_module(f"{self._package}.{name}" if is_own else name, package)
+
+    def _owns(self, name: str, folder: Path | None) -> bool:
+        """Whether a top-level module is the user's, which is then among the sources."""
+        if (name, folder) not in self._is_own:
+            known = self.sources.get(name)
+            if not known or known.read_from == known.path:
+                path = _users_file(name, folder)
+                if path and not known:
+                    self.sources[name] = _read(path)
+                elif path and known and _is_rival(path, folder, known):
+                    raise InputError(
+                        f"The run's code imports both {known.path} and {path} as {name}. "
+                        "Rename one."
+                    )
+            if name not in self.sources and name not in sys.modules:
+                return False  # The code may yet add its folder to sys.path.
+            self._is_own[name, folder] = name in self.sources
+        return self._is_own[name, folder]
+
+    def _free_name(self, path: Path) -> str:
+        """The file's own name, unless that would hide a library or another file."""
+        stem = re.sub(r"\W|^(?=\d)", "_", path.stem)
+        names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+        return next(n for n in names if n not in self.sources and not _is_library(n))
+
+
+class _Finder:
+    """The entry of `sys.meta_path` for all importers."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        importer = _IMPORTERS.get(name.partition(".")[0])
+        return importer.spec_of(name) if importer else None
+
+
+def all_importers() -> list[Importer]:
+    """Another process must unpickle these before any object whose class they have imported."""
+    return [importer for importer in _IMPORTERS.values() if importer.sources]
+
+
+def _received(sources: Mapping[str, Source], package: str) -> Importer:
+    importer = _IMPORTERS.get(package) or Importer(package=package)
+    importer.sources = {**sources, **importer.sources}
+    return importer
+
+
+def _read(path: Path) -> Source:
+    """A namespace package has no `__init__.py`, and counts as having an empty one."""
+    return Source(path, path.read_bytes() if path.exists() else b"", path)
+
+
+def _extend_path(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.append(folder)
+
+
+def _users_file(name: str, folder: Path | None) -> Path | None:
+    """The source of a top-level module, in `folder` or else on `sys.path`. None for a library."""
+    if _is_library(name):
+        return None
+    specs = [PathFinder.find_spec(name, [str(folder)]) if folder else None, _usual_spec(name)]
+    # As in Python, a plain folder is taken only if no module has its name.
+    by_rank = sorted(filter(None, specs), key=lambda spec: spec.origin is None)
+    return _source_path(by_rank[0]) if by_rank else None
+
+
+def _is_rival(path: Path, folder: Path | None, known: Source) -> bool:
+    """Whether a module's neighbour differs from the file that the run has under that name."""
+    is_beside = folder == path.parents[path.name == "__init__.py"]
+    return is_beside and path != known.path and _read(path).content != known.content
+
+
+def _is_library(name: str) -> bool:
+    """Whether a top-level module is installed, compiled, or the program that is running."""
+    if name in ("hpctrain", "__main__", *sys.stdlib_module_names) or name.startswith(_PREFIX):
+        return True
+    if not (spec := _usual_spec(name)):
+        return name in sys.modules
+    if not _source_path(spec):
+        return True
+    folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
+    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
+    for place in folders or [Path(spec.origin or "")]:
+        if _LIBRARY_FOLDERS & set(place.parts) or any(map(place.is_relative_to, installed)):
+            return True
+    return spec.origin is not None and any(any(folder.glob("*.so")) for folder in folders)
+
+
+def _usual_spec(name: str) -> ModuleSpec | None:
+    try:
+        return importlib.util.find_spec(name)
+    except ValueError:  # A program has put the module into sys.modules by hand.
+        return None
+
+
+def _source_path(spec: ModuleSpec | None) -> Path | None:
+    if spec and spec.origin:
+        path = Path(spec.origin).absolute()
+        return path if path.suffix == ".py" and path.is_file() else None
+    folders = list(spec.submodule_search_locations or ()) if spec else []
+    return Path(folders[0], "__init__.py").absolute() if folders else None

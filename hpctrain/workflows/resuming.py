@@ -1,0 +1,68 @@
+"""Whether the code of a resumed job is the code that its checkpoint was trained with."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpctrain.builders.jobs import JobBuilder
+from hpctrain.builders.optimizers import runs_own_code
+from hpctrain.cluster import slurm
+from hpctrain.errors import InputError, listing
+from hpctrain.log import logger
+from hpctrain.models.scaled import State
+from hpctrain.report import console
+from hpctrain.runs import code_copy
+from hpctrain.runs.folder import RunFolder
+from hpctrain.settings.run_spec import RunSpec
+from hpctrain.train import probe
+from hpctrain.train.job import Job
+
+_NEW_RUN = "set another out, with init_from to start from this run's weights"
+
+
+def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
+    """The job at its checkpoint, unless it would now compute something else. Collective."""
+    spec, record = builder.spec, checkpoint["model"].get("code")
+    job = builder.resumed_job(checkpoint)
+    saved = checkpoint.get("probe")
+    now = job.take_probe() if saved else None
+
+    def compare() -> None:
+        if record and (edited := code_copy.edited_files(record, spec.code)):
+            _require_harmless(spec, record, edited, probe.vouches(saved, now))
+        elif not probe.agree(saved, now):
+            _refuse_other_loss(spec, has_callbacks=any(job.callbacks))
+
+    job.group.run_on_root(compare)
+    return job
+
+
+def _require_harmless(
+    spec: RunSpec, record: code_copy.Record, edited: Sequence[Path], gives_same_loss: bool
+) -> None:
+    """The probe sees only the loss, and so cannot speak for code that makes updates."""
+    out = spec.settings.out or ""
+    if gives_same_loss and not (spec.settings.after_update or runs_own_code(spec)):
+        console.say(f"The edit of {listing(edited)} leaves the loss as it was.")
+        return
+    raise InputError(
+        f"{out} holds another run: it was trained before the edit of {listing(edited)}. To resume "
+        f"it, put back the copy in {code_copy.place_of(RunFolder(out), record)}. To train the new "
+        f"code, {_NEW_RUN}."
+    )
+
+
+def _refuse_other_loss(spec: RunSpec, has_callbacks: bool) -> None:
+    change = (
+        f"The model and the loss compute something else than when {spec.settings.out} was saved"
+    )
+    if not (spec.objects or spec.transform or has_callbacks) and slurm.restarts():
+        # All of the user's code is the run's own copy, so the cause is the new node.
+        logger.warning(f"{change}. The code is the same, so the job goes on.")
+        return
+    cause = "Code, an object's value, a file that the code reads, or a library has changed"
+    if has_callbacks:
+        cause += (
+            ", or a callback had made a change that a checkpoint cannot hold, such as a hook or a "
+            "new layer"
+        )
+    raise InputError(f"{change}. {cause}. Make it as it was before calling fit, or {_NEW_RUN}.")
