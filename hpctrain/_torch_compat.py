@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from inspect import unwrap
+from types import GeneratorType
 from typing import Any, TypeVar
 
 import torch
@@ -99,6 +100,16 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return {name: buffer for name, buffer in module._buffers.items() if name not in passing}
 
 
+def module_behind(named_parameters: object) -> nn.Module | None:
+    """The module whose `named_parameters()` this is, if nothing has been taken from it yet."""
+    if not (isinstance(named_parameters, GeneratorType) and named_parameters.gi_frame):
+        return None
+    if named_parameters.gi_code.co_name != "named_parameters":
+        return None
+    module = named_parameters.gi_frame.f_locals.get("self")
+    return module if isinstance(module, nn.Module) else None
+
+
 def gradient_hooks(parameter: Tensor) -> tuple[Hooks, Hooks]:
     """The very tables of the hooks that run before and after `.grad` is set."""
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
@@ -151,7 +162,7 @@ def call_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:
     return tables + [getattr(module, f"_{name}") for module in modules for name in names]
 
 
-def backward_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:
+def backward_hooks(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
     return [hooks for one in modules for hooks in (one._backward_hooks, one._backward_pre_hooks)]
 
 

@@ -2,16 +2,20 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from hpctrain.cluster import signals
 from hpctrain.extras import require_extra
+from hpctrain.log import logger
 from hpctrain.scores import is_score
 
 __all__ = ["EpochPrinter", "StepPrinter", "TensorBoard", "TrainPrinter"]
 
-_print_now = partial(print, flush=True)
+
+def _print_now(line: str) -> None:
+    signals.write_out(line + "\n")
 
 
 class _Printer:
@@ -55,6 +59,7 @@ class TensorBoard:
         require_extra("tensorboard", "tensorboard", "Writing TensorBoard events")
         self._folder = os.fspath(folder)
         self._writer: Any = None
+        self._has_warned = False
 
     def __call__(
         self, epoch: int, train_loss: float, test_loss: float, learning_rate: float, *_: object
@@ -62,19 +67,32 @@ class TensorBoard:
         self._write(epoch, {"loss/train": train_loss, "loss/valid": test_loss, "lr": learning_rate})
 
     def _write(self, epoch: int, values: Mapping[str, float]) -> None:
-        if self._writer is None:  # only now, so that only rank 0 opens a file
-            from torch.utils.tensorboard import SummaryWriter
+        with self._surviving_a_full_disk():
+            if self._writer is None:  # only now, so that only rank 0 opens a file
+                from torch.utils.tensorboard import SummaryWriter
 
-            # Epochs that a killed job wrote after its last checkpoint are hidden.
-            self._writer = SummaryWriter(self._folder, purge_step=epoch)
-        for name, value in values.items():
-            if not math.isnan(value):
-                self._writer.add_scalar(name, value, epoch)
+                # Epochs that a killed job wrote after its last checkpoint are hidden.
+                self._writer = SummaryWriter(self._folder, purge_step=epoch)
+            for name, value in values.items():
+                if not math.isnan(value):
+                    self._writer.add_scalar(name, value, epoch)
 
     def close(self) -> None:
         if self._writer is not None:
-            self._writer.close()
+            with self._surviving_a_full_disk():
+                self._writer.close()
             self._writer = None
+
+    @contextmanager
+    def _surviving_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning(
+                    f"Cannot write TensorBoard events in {self._folder}: {error.strerror}."
+                )
+            self._writer, self._has_warned = None, True  # the next epoch opens a new file
 
 
 def write_other_scores(board: TensorBoard, record: Mapping[str, Any]) -> None:

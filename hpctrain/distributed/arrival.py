@@ -16,7 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hpctrain._torch_compat import copy_each, has_compiled, outside_transforms, past_subclasses
+from hpctrain._torch_compat import (
+    changes_of,
+    copy_each,
+    has_compiled,
+    outside_transforms,
+    past_subclasses,
+)
 
 _ABOUT_NO_VALUE = {getattr(Tensor, name).__get__ for name in ("dtype", "device", "shape")}
 _waits: dict[int, Callable[[], None]] = {}  # by the id of each parameter that is late
@@ -89,6 +95,7 @@ class Arrivals:
         self._wants_to_watch = False
         self._missing: set[int] = set()
         self._lock = threading.RLock()  # a loader's thread may call the model too
+        self.accept_changes()
 
     @property
     def runs_ahead(self) -> bool:
@@ -106,6 +113,15 @@ class Arrivals:
             parameter.detach().fill_(math.nan)
             _waits[id(parameter)] = partial(self._wait_until, {number})
             parameter.__class__ = _Late
+
+    def accept_changes(self) -> None:
+        """Take the parameters as they are now for those that have arrived."""
+        with past_subclasses():
+            self._changes = list(map(changes_of, self._parameters))
+
+    def were_changed(self) -> bool:
+        """Whether anything has changed a parameter in place since it arrived. None may be late."""
+        return self._changes != list(map(changes_of, self._parameters))
 
     def begin_forward_pass(self) -> None:
         if self._wants_to_watch:
@@ -132,6 +148,8 @@ class Arrivals:
                 arrived = [self._parameters[number] for number in numbers]
                 copy_each(arrived, [self._sources[number] for number in numbers])
                 self._missing.difference_update(numbers)
+                for number in numbers:
+                    self._changes[number] = changes_of(self._parameters[number])
                 for parameter in arrived:
                     if _waits.pop(id(parameter), None):
                         parameter.__class__ = nn.Parameter

@@ -107,6 +107,10 @@ class GradientExchange:
         """Whether this rank has used any parameter."""
         return any(self._used())
 
+    def were_weights_changed(self) -> bool:
+        """Whether the model has changed any in place in this step, if an update would hide that."""
+        return False
+
     def finish(self, stats: Sequence[Number], also: Tensor | None = None) -> list[float]:
         """Sum the gradients, and give the sums of the `stats`, followed by the values of `also`.
 

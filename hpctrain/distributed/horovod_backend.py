@@ -6,6 +6,7 @@ known. So it wraps a carrier whose one gradient is the flat buffer, and never th
 
 import itertools
 import os
+import threading
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -92,7 +93,7 @@ class HorovodBackend(Backend):
                 "install-horovod` with this MPI loaded, or use backend mpi."
             )
         # A rank that shut Horovod down first would make the others fail in its place.
-        before_finalize(hvd.shutdown)
+        before_finalize(partial(_shut_down, hvd, threading.get_ident()))
         before_finalize(group.leave)
 
     def _all_reduce(self, flat: Tensor) -> AllReduce:
@@ -164,6 +165,12 @@ class _BesideMpi(Channel):
 
     def all_gather(self, flat: Tensor) -> Start:
         return self._mpi.all_gather(flat)
+
+
+def _shut_down(hvd: ModuleType, starter: int) -> None:
+    """Not from Horovod's own thread, which ends MPI if a script's `hvd.init()` started it."""
+    if threading.get_ident() in (starter, threading.main_thread().ident):
+        hvd.shutdown()
 
 
 def _name() -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 from hpctrain.distributed.backends import Transfer
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.routes import Network, Route
-from hpctrain.distributed.tree import Node, Tree, cover
+from hpctrain.distributed.tree import Node, Tree, cover, most_nodes
 
 BLOCK = 1024  # values, which have one norm. Shares consist of whole blocks.
 # A kernel may round the values after its last full vectors differently. With this alignment, those
@@ -38,7 +38,7 @@ class SliceSums:
         self._total, self._group, self._values = slicing.total, group, values
         self._mine = mine = slicing.of_ranks[group.rank]
         self._covers = [cover(stretch, slicing.total) for stretch in slicing.of_ranks]
-        depth = max((len(cover(mine[:n], self._total)) for n in range(len(mine))), default=0)
+        depth = most_nodes(mine[:-1], self._total)
         self._stack = [torch.zeros_like(values) for _ in range(depth)]
         self._earlier = len(cover(mine[:-1], self._total))
         self._apart = len(self._covers[group.rank][:-1])  # of the earlier, which the last leaves

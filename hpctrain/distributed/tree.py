@@ -52,6 +52,15 @@ def cover(stretch: range, leaves: int) -> list[Node[None]]:
     return tree.nodes
 
 
+def most_nodes(stretch: range, leaves: int) -> int:
+    """How many nodes a tree holds at most, while a stretch of leaves is added to it."""
+    tree, most = Tree[None](leaves, lambda *_: None), 0
+    for leaf in stretch:
+        tree.add_leaf(leaf, None)
+        most = max(most, len(tree.nodes))
+    return most
+
+
 def exact_parts(numbers: Sequence[float]) -> list[float]:
     """A few numbers with exactly the same sum."""
     parts: list[float] = []

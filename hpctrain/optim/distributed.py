@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import OFFER_TO_UNSCALE
-from hpctrain.distributed.agreement import broadcast_parameters, require_same_layout
+from hpctrain._torch_compat import OFFER_TO_UNSCALE, module_behind, persistent_buffers
+from hpctrain.distributed.agreement import broadcast_parameters, digest, require_same_layout
 from hpctrain.distributed.buckets import Bucketing
 from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.exchange import GradientExchange
@@ -31,11 +31,13 @@ class DistributedOptimizer(Optimizer):
     """Steps `optimizer` with the count-weighted average of all ranks' gradients.
 
     Making one is collective: it starts MPI and the backend if need be, and gives every rank the
-    parameters and optimizer state of rank 0. Schedulers may be given this object or the inner one.
+    parameters, buffers and optimizer state of rank 0. Schedulers may be given this object or the
+    inner one.
 
     Args:
         optimizer: Any torch optimizer that needs no closure. It is used as it is.
-        named_parameters: The model's, so that those outside the optimizer are shared too.
+        named_parameters: The model, or its `named_parameters()`. A list or dict of named tensors
+            leads to no buffers, so then only those tensors are shared.
         comm: An mpi4py communicator. None means all ranks that the launcher started.
         backend: `auto`, `horovod`, `mpi` or `torch`.
         parallel_processes: Ranks from this number on add nothing, whatever their count.
@@ -49,16 +51,22 @@ class DistributedOptimizer(Optimizer):
         backend: The backend in use.
     """
 
+    _model: nn.Module | None
+
     def __init__(
         self,
         optimizer: Optimizer,
-        named_parameters: Iterable[tuple[str, Tensor]] = (),
+        named_parameters: nn.Module | Iterable[tuple[str, Tensor]] = (),
         *,
         comm: object = None,
         backend: str = "auto",
         parallel_processes: int | None = None,
         bucket_size: int | str | None = None,
     ) -> None:
+        if isinstance(named_parameters, nn.Module):
+            self._model, named_parameters = named_parameters, named_parameters.named_parameters()
+        else:
+            self._model = module_behind(named_parameters)
         pairs = list(
             named_parameters.items()
             if isinstance(named_parameters, Mapping)
@@ -92,13 +100,15 @@ class DistributedOptimizer(Optimizer):
         return getattr(self.optimizer, name)
 
     def broadcast(self) -> None:
-        """Give every rank the parameters and optimizer state of rank 0. Collective."""
+        """Give every rank the parameters, buffers and optimizer state of rank 0. Collective."""
         known = {id(parameter) for parameter in self._named.values()}
         others = {
             f"parameter {i}": p for i, p in enumerate(self._parameters()) if id(p) not in known
         }
         require_same_layout(self._group, self._named | others)
         broadcast_parameters(self._group, self._named | others)
+        if self._model is not None:
+            self._share_buffers(self._model)
         state = self._group.bcast(self.state_dict() if self.rank == 0 else None)
         if self.rank:
             self.load_state_dict(state)
@@ -147,6 +157,20 @@ class DistributedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.optimizer.load_state_dict(state_dict)
+
+    def _share_buffers(self, model: nn.Module) -> None:
+        """Those of the state dict. Any others are each rank's own."""
+        buffers = {
+            f"{prefix}.{name}".removeprefix("."): buffer
+            for prefix, module in model.named_modules()
+            for name, buffer in persistent_buffers(module).items()
+            if buffer is not None
+        }
+        require_same_layout(self._group, buffers)
+        # Constants may be sparse or expanded, and so cannot all be written to.
+        digests = self._group.allgather({name: digest(one) for name, one in buffers.items()})
+        differing = [name for name in buffers if len({theirs[name] for theirs in digests}) > 1]
+        broadcast_parameters(self._group, {name: buffers[name] for name in differing})
 
     def _new_exchange(self, bucket_size: int | None) -> GradientExchange:
         parameters = self._parameters()

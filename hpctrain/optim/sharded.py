@@ -51,6 +51,7 @@ class ShardedExchange(BucketExchange):
     def start(self) -> None:
         if self._has_gradients:  # otherwise there are none, and a late parameter would wait
             super().start()
+            self._arrivals.accept_changes()
         self._has_gradients = True
         self._arrivals.begin_forward_pass()
 
@@ -61,6 +62,9 @@ class ShardedExchange(BucketExchange):
     def collect(self, factor: float = 1.0) -> None:
         self.settle()
         super().collect(factor)
+
+    def were_weights_changed(self) -> bool:
+        return self._arrivals.were_changed()
 
     def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
         assert self._shares

@@ -1,6 +1,7 @@
 """The best weights so far, which rank 0 keeps."""
 
 import tempfile
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import IO
@@ -31,17 +32,29 @@ class OnDisk(InMemory):
     """In a file without a name, so a killed job leaves nothing. Checkpoints hold a copy."""
 
     def __init__(self, folder: Path | None) -> None:
+        super().__init__()
         self._folder = folder
         self._file: IO[bytes] | None = None
 
     def keep(self, weights: State) -> None:
-        if self._file:
-            self._file.close()
-        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        torch.save(weights, self._file)
+        """In memory, if the disk is full."""
+        self._forget()
+        try:
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            torch.save(weights, self._file)
+            self._file.flush()
+        except (OSError, RuntimeError):  # torch reports a full disk as either
+            self._forget()
+            super().keep(weights)
 
     def weights(self) -> State | None:
         if self._file is None:
-            return None
+            return super().weights()
         self._file.seek(0)
         return torch.load(self._file, map_location="cpu", weights_only=True)
+
+    def _forget(self) -> None:
+        if self._file:
+            with suppress(OSError):  # closing tries to write again
+                self._file.close()
+        self._file = self._weights = None

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import with_gradient_hooks
+from hpctrain._torch_compat import backward_hooks, with_gradient_hooks
 from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.structures import map_nested
@@ -78,6 +78,9 @@ class Backpropagation:
         averaged = [one for one in optimizers if one not in self._first_order]
         self._averaged = [parameter for one in averaged for parameter in parameters_of(one)]
         self._may_have_shortcut = self._has_one_backward and not (self._first_order or self.slices)
+        # Only the gradient of a mean is divided after the backward pass.
+        modules = self._task.modules.modules() if self._task.loss.is_mean else ()
+        self._module_hooks = list(filter(None, backward_hooks(modules)))
 
     def __call__(
         self, batches: list[MicroBatch], moment: Moment, scale: float
@@ -94,9 +97,9 @@ class Backpropagation:
         if len(batches) == 1 and self._shortcut and (sums := self._shortcut.run(batches[0])):
             self._exchange.count_as_written()
             return sums
-        if not self._hooked:
+        if not (self._hooked or self._module_hooks):
             return self._through_autograd(batches, moment, scale)
-        with hooks.held_back(self._hooked):
+        with hooks.held_back(self._hooked), hooks.held_to_proportion(self._module_hooks):
             return self._through_autograd(batches, moment, scale)
 
     def has_hooks(self) -> bool:

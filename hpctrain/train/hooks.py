@@ -3,13 +3,17 @@
 During the backward pass they would see one rank's sum, which is many times larger.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hpctrain._torch_compat import backward_hooks, gradient_hooks
+from hpctrain._torch_compat import backward_hooks, gradient_hooks, map_tensors
+from hpctrain.errors import InputError
+from hpctrain.loaders.structures import tensors_in
 from hpctrain.log import logger
 
 
@@ -45,3 +49,31 @@ def warn_of_module_hooks(model: nn.Module) -> None:
             "Backward hooks on modules see the gradients of one rank's summed loss, which are "
             "larger than those of the mean. Hooks on parameters see the true ones."
         )
+
+
+@contextmanager
+def held_to_proportion(tables: Iterable[dict[int, Any]]) -> Iterator[None]:
+    """Inside, these backward hooks of modules may only do what is right at any scale."""
+    kept = [(table, dict(table)) for table in tables]
+    for table, content in kept:
+        table.update({key: partial(_in_proportion, hook) for key, hook in content.items()})
+    try:
+        yield
+    finally:
+        for table, content in kept:
+            table.update({key: hook for key, hook in content.items() if key in table})
+
+
+def _in_proportion(hook: Callable[..., Any], module: nn.Module, *gradients: object) -> object:
+    halves = map_tensors(lambda gradient: gradient / 2, gradients)
+    if (changed := hook(module, *gradients)) is None:
+        return None
+    of_halves = hook(module, *halves)
+    for whole, half in zip(tensors_in(changed), tensors_in(of_halves or halves[0]), strict=True):
+        if (whole - 2 * half).abs().sum() > 8 * torch.finfo(whole.dtype).eps * whole.abs().sum():
+            raise InputError(
+                f"A backward hook on a {type(module).__name__} changes gradients by their "
+                "size, and it sees those of one rank's summed loss. Put the hook on the "
+                "parameters, where it sees the true gradient, or set clip_grad."
+            )
+    return changed

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import count
 from time import perf_counter
 
@@ -18,6 +19,7 @@ from hpctrain.train.step import Outcome
 
 _WARNINGS_PER_EPOCH = 3
 _CALLS_PER_PROBE = 32  # of step callbacks
+_STEPS_PER_CHECKSUM = 64
 
 
 def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -> Requests | None:
@@ -50,13 +52,14 @@ def _train_epoch(
     job.group.phase = f"training in epoch {progress.epoch}"
     step_observers = [observer for observer in observers if observer.watches_steps]
     started = perf_counter() - progress.seconds
+    check = partial(_check_before_update, job, first_step) if stepper.exchange.is_sharded else None
 
     steps = loader.steps(progress.epoch, progress.epoch_step)
     steps_left = range(progress.epoch_step, loader.steps_per_epoch or 0)
     for _ in steps_left if loader.in_lockstep else count():
         lr = stepper.lr if step_observers else math.nan
         moment = Moment(progress.epoch, progress.step + 1)
-        outcome = stepper.step(steps, moment, job.interrupts.requests, _check_due(job, first_step))
+        outcome = stepper.step(steps, moment, job.interrupts.requests, check)
         if outcome is None:
             break
         sums = outcome.sums
@@ -96,14 +99,17 @@ def _check_first_step(job: Job) -> None:
     rehearse_validation(job)
 
 
-def _check_due(job: Job, first_step: int) -> Callable[[], None] | None:
-    """A sharded update makes all ranks alike again, so any drift must be seen before it."""
-    if not job.stepper.exchange.is_sharded:
-        return None
-    if not job.progress.step:
-        return job.replicas.settle_first_step
-    is_due = job.progress.step <= first_step or not job.progress.epoch_step
-    return job.replicas.require_same if is_due else None
+def _check_before_update(job: Job, first_step: int, has_changed_weights: bool) -> None:
+    """A sharded update makes all ranks alike again, so any drift must be seen before it.
+
+    Torch counts changes in place, except those through `.data`. Only a checksum finds these.
+    """
+    step = job.progress.step
+    is_due = step <= first_step or not job.progress.epoch_step or step % _STEPS_PER_CHECKSUM == 0
+    if not step:
+        job.replicas.settle_first_step()
+    elif is_due or has_changed_weights:
+        job.replicas.require_same()
 
 
 @contextmanager
@@ -113,6 +119,12 @@ def _relaying(job: Job, is_after_epoch: bool) -> Iterator[None]:
     with job.replicas.relaying(job.knobs, is_after_epoch):
         yield
     job.stepper.refresh()
+
+
+@contextmanager
+def _calling_back_after_epoch(job: Job) -> Iterator[None]:
+    with job.probe.watching_rows(), _relaying(job, is_after_epoch=True):
+        yield
 
 
 def _count(job: Job, outcome: Outcome) -> None:
@@ -155,7 +167,7 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
         job.stepper.set_mode(training=True)
         everyone = job.group.allgather(job.interrupts.requests())
         return Requests(any(r.end for r in everyone), any(r.requeue for r in everyone))
-    with _relaying(job, is_after_epoch=True) if job.callbacks.epochs else nullcontext():
+    with _calling_back_after_epoch(job) if job.callbacks.epochs else nullcontext():
         for observer in observers:
             observer.epoch(record)
     job.stepper.set_mode(training=True)

@@ -24,6 +24,7 @@ from hpctrain.errors import RunError, listing
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch, on_device
 from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.loaders.structures import tensors_in
 from hpctrain.models.state import saved_buffers, set_buffers
 from hpctrain.tasks.task import Moment, Task
@@ -113,22 +114,44 @@ class Probe:
             "after_update, which all ranks call, or derive it from an objective's argument epoch."
         )
 
+    @contextmanager
+    def watching_rows(self) -> Iterator[None]:
+        """Stop the run if rank 0 alone changes the training data inside. Collective."""
+        is_shared = self._group.size > 1 and not self._loader.batching.per_rank
+        were_alike = is_shared and not isinstance(self._loader, ShardLoader) and self._rows_agree()
+        yield
+        if were_alike and not self._rows_agree():
+            raise RunError(
+                "A callback has changed the training data, and only rank 0 has that change. Give a "
+                "TrainDataBase, which all ranks call with the epoch, or make it in an objective."
+            )
+
+    def _rows_agree(self) -> bool:
+        batch = self._first_rows()
+        first, *others = self._group.allgather(batch and _checksums(batch))
+        return all(theirs == first for theirs in others)
+
     @cached_property
     def _batch(self) -> MicroBatch | None:
-        """The first rows of rank 0's training data, on all ranks and on the CPU."""
+        """The first rows of rank 0, on all ranks."""
+
+        def pickled() -> bytes:
+            with suppress(Exception):  # a batch may hold objects of any kind
+                return pickle.dumps(self._first_rows())
+            return pickle.dumps(None)
+
+        return pickle.loads(self._group.run_on_root(pickled)) if self._roots else None
+
+    def _first_rows(self) -> MicroBatch | None:
+        """On the CPU. Data that makes its own batches need not have a sample, and gives None."""
         batching = self._loader.batching
         rows = 1 if batching.crop else min(_ROWS, batching.size)  # a sample is never cropped
         unmasked = replace(batching.conversion, masks=False)
         loader = self._loader.changed(device=torch.device("cpu"), conversion=unmasked, workers=0)
-
-        def read() -> bytes:
-            # Data that makes its own batches need not have a sample.
-            with self._without_trace(vars(loader)) as variables, suppress(Exception):
-                _seed(variables)
-                return pickle.dumps(next(loader.sample(rows, rows, whole=True)))
-            return pickle.dumps(None)
-
-        return pickle.loads(self._group.run_on_root(read)) if self._roots else None
+        with self._without_trace(vars(loader)) as variables, suppress(Exception):
+            _seed(variables)
+            return next(loader.sample(rows, rows, whole=True))
+        return None
 
     @contextmanager
     def _without_trace(self, roots: Mapping[str, object] | None = None) -> Iterator[Variables]:
@@ -162,7 +185,7 @@ class Probe:
             dtype = getattr(torch, forward.precision)
         return {
             "terms": means,
-            "rows": [digest(values) for values in tensors_in(batch.members())],
+            "rows": _checksums(batch),
             "draws": generator_states() != undrawn,
             "arithmetic": _arithmetic(forward.device),
             "rounding": torch.finfo(dtype).eps,
@@ -210,6 +233,10 @@ def _are_alike(saved: Reading, now: Reading) -> bool | None:
         math.isclose(_root(value), _root(now["terms"][name]), rel_tol=relative, abs_tol=absolute)
         for name, value in saved["terms"].items()
     )
+
+
+def _checksums(batch: MicroBatch) -> list[int]:
+    return [digest(values) for values in tensors_in(batch.members())]
 
 
 def _root(loss: float) -> float:

@@ -38,6 +38,7 @@ class StepStats(NamedTuple):
     has_failed: float
     has_bad_rows: float  # for a gathered optimizer, which are not among the gradients
     has_hooks: float  # on gradients
+    has_changed_weights: float
     end: float  # this and the rest are the ranks' Requests
     requeue: float
     save: float
@@ -145,9 +146,12 @@ class Stepper:
         steps: Steps,
         moment: Moment,
         requests: Callable[[], Requests],
-        before_update: Callable[[], None] | None = None,
+        before_update: Callable[[bool], None] | None = None,
     ) -> Outcome | None:
-        """None when the data of every rank has ended. An error on one rank is raised on all."""
+        """None when the data of every rank has ended. An error on one rank is raised on all.
+
+        `before_update` is told whether the model is known to have changed its own weights.
+        """
         exchange, started, waited = self.exchange, perf_counter(), self.exchange.seconds_waited
         kept = {} if self._guarded is None else copy_buffers(self._guarded)
         batches, error = _attempt(next, steps, None)
@@ -169,7 +173,7 @@ class Stepper:
             sums = StepStats(*slices.finish(moment), *sums[2:])
         terms = self.balance.terms(sums.loss, sums.weight, numbers[len(sums) :])
         if before_update:
-            before_update()
+            before_update(bool(sums.has_changed_weights))
         divisor = sums.weight if self._is_mean else 1.0
         if sums.weight and sums.has_hooks:
             self._run_hooks(divisor * self.scale.value, sums.has_hooks < self._group.size)
@@ -214,7 +218,7 @@ class Stepper:
         has_bad_rows = not all(map(GatheredAdapter.is_finite, self._gathered))
         has_data, has_hooks = batches is not None, self._differentiate.has_hooks()
         flags = has_data, has_gradients, has_failed, has_bad_rows, has_hooks
-        return (loss, weight, rows, *flags), error
+        return (loss, weight, rows, *flags, self.exchange.were_weights_changed()), error
 
     def _run_hooks(self, divisor: float, some_lack_them: bool) -> None:
         self._differentiate.run_hooks(divisor)
