@@ -15,8 +15,15 @@ from hpctrain.report.page import Record
 from hpctrain.runs.folder import FORMAT, read_json
 from hpctrain.scores import full_key, more_is_better
 
-SWEEP_FORMAT = 2  # of sweep.json. Version 1 had neither prune nor average_over.
+# Of sweep.json. Version 1 had neither prune nor average_over, and 2 kept decisions in OUT itself.
+SWEEP_FORMAT = 3
 _USUAL = ("valid_rmse", "valid_accuracy", "valid_loss")
+_OPENINGS = {
+    "results.csv": "rank,trial,state,",
+    "averages.csv": "rank,trials,state,",
+    "best.yaml": "# The settings of trial-",
+    "sweep.sbatch": "#!/bin/bash\n# Written by `hpctrain sweep submit`.",
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,11 @@ class Sweep:
             found.setdefault(repr(self.values_of_group(number)), []).append(number)
         return list(found.values())
 
+    @cached_property
+    def group_of(self) -> dict[int, list[int]]:
+        """Each trial's group."""
+        return {number: group for group in self.groups for number in group}
+
     def metric_among(self, is_known: Callable[[str], bool]) -> str:
         """The one to rank by: its own, its monitor, or the first usual one that is known."""
         return self.metric or self.monitor or next(filter(is_known, _USUAL), _USUAL[0])
@@ -83,6 +95,10 @@ class Sweep:
 
     def epochs(self, number: int) -> float:
         return epochs_of(self.values(number) if "epochs" in self.keys else self.settings)
+
+    def values_of_key(self, key: str) -> list[object]:
+        """The list or the samples of one swept setting."""
+        return self.grid[key] if key in self.grid else self.drawn[key]
 
     def values_of_group(self, number: int) -> dict[str, object]:
         """Those that this trial shares with the others of its group."""
@@ -104,6 +120,12 @@ class Sweep:
         if lines := self.optimizer_files.get(str(found.get("optimizer_file"))):
             found["optimizer_file"] = lines
         return found
+
+
+def with_splits(average_over: list[str], keys: list[str]) -> list[str]:
+    """No split of the data is better than another, so a sweep always averages over its splits."""
+    splits = (key for key in keys if key in ("fold", "split_seed"))
+    return list(dict.fromkeys([*average_over, *splits]))
 
 
 def changes(old: dict[str, object], new: dict[str, object]) -> list[str]:
@@ -142,7 +164,6 @@ class SweepFolder:
         self.script = path / "sweep.sbatch"
         self.results = path / "results.csv"
         self.averages = path / "averages.csv"
-        self.decisions = path / "decisions"
         self.best = path / "best.yaml"
         self.jobs = path / "jobs"
         self.logs = path / "logs"
@@ -155,10 +176,22 @@ class SweepFolder:
             stored |= {"prune": {}, "average_over": []}
         if missing := [name for name in _STORED if name not in stored]:
             raise InputError(f"{self.manifest} lacks {missing[0]}. Remove it, and use the file.")
+        stored["average_over"] = with_splits(stored["average_over"], stored["keys"])
         return Sweep(self.path, **{name: stored[name] for name in _STORED})
 
     def write(self, sweep: Sweep) -> None:
         _write(self.manifest, {"format": SWEEP_FORMAT} | {n: getattr(sweep, n) for n in _STORED})
+
+    def may_replace(self, path: Path) -> bool:
+        """Whether one of the sweep's outputs is absent, or begins as the sweep writes it."""
+        opening = _OPENINGS[path.name].encode()
+        try:
+            with path.open("rb") as file:
+                return file.read(len(opening)) == opening
+        except FileNotFoundError:
+            return not path.is_symlink()
+        except IsADirectoryError:
+            return False
 
     def note_submission(self, job: str, tasks: dict[int, list[int]]) -> None:
         _write(self.jobs / f"{job}.json", {"job": job, "time": time.time(), "tasks": tasks})

@@ -9,6 +9,7 @@ from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
 from hpctrain.sweep.folder import Sweep, SweepFolder, changes, trial_name
 from hpctrain.sweep.states import Queue, standing_of
+from hpctrain.sweep.yardstick import require_one_yardstick
 
 
 def open_sweep(path: Path, to_train: bool) -> Sweep:
@@ -25,7 +26,8 @@ def open_sweep(path: Path, to_train: bool) -> Sweep:
     from hpctrain.sweep.trials import make_sweep  # its imports take longer than a status
 
     with blaming(path):
-        sweep = make_sweep(source, folder.path)
+        sweep = make_sweep(source, folder.path, runs_code=to_train)
+        require_one_yardstick(sweep, stored)
     if stored:
         _require_same_trials(path, stored, sweep)
     else:

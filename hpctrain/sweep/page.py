@@ -59,6 +59,7 @@ def write_sweep_page(sweep: Sweep) -> Path:
         metric=metric,
         metric_name=label(metric),
         headline=headline,
+        objection=ranking.objection,
         curves=curves,
         effects=effects,
         groups=groups,

@@ -1,103 +1,182 @@
-"""Successive halving through the sweep's folder, for which no trial waits.
+"""Successive halving through the sweep's folder.
 
-The first trial of a group to reach a rung decides for all of it. A decision appears whole and only
-once, so the others, and a trial that is killed and comes that way again, find the same.
+A group is judged at a rung by its mean, and so only once all its trials have reached that rung. The
+decision appears whole and only once, in the folder of the group's first trial. So the others, and a
+trial that is killed and comes that way again, find the same.
 """
 
 import hashlib
 import json
 import math
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from hpctrain import atomic
-from hpctrain.errors import InputError, file_errors, near_choices
+from hpctrain.errors import InputError, near_choices
+from hpctrain.log import logger
 from hpctrain.report.page import Record
 from hpctrain.runs.folder import RunFolder, read_json, write_json
 from hpctrain.scores import is_score
-from hpctrain.sweep.folder import Sweep, SweepFolder, trial_name
+from hpctrain.sweep.folder import Sweep, trial_name
+from hpctrain.sweep.yardstick import unequal_yardstick
 
 _FILE = "decision.json"
+_MOST_RIVALS = 1000  # or the cost of all decisions would grow with the square of the trials
 
 
-def is_rung(epoch: int, prune: Mapping[str, int]) -> bool:
-    rung = prune["min_epochs"]
-    while rung < epoch:
-        rung *= prune["factor"]
-    return rung == epoch
+def goes_on(sweep: Sweep, number: int, coming: Collection[int], record: Record) -> bool:
+    """Whether a trial trains on after the epoch of `record`.
 
-
-def goes_on(sweep: Sweep, number: int, record: Record) -> bool:
-    """For a trial that has just ended the epoch of `record`, and has more to go."""
-    if not is_rung(record["epoch"], sweep.prune):
+    It also stops to wait for trials of its group that are `coming` later in this process.
+    """
+    group, epoch = sweep.group_of[number], record["epoch"]
+    rungs = list(_rungs(sweep, epoch))
+    if len(group) == 1:  # Only the trials of a larger group can pass a rung before its decision.
+        rungs = [rung for rung in rungs if rung == epoch]
+    if not rungs:
         return True
-    place = _place_of_decision(sweep, number, record["epoch"])
-    if not place.exists():
-        _record(place, _decision(sweep, number, record))
-    return bool(read_json(place / _FILE)["goes_on"])
-
-
-def _decision(sweep: Sweep, number: int, record: Record) -> Record:
     metric = sweep.metric_among(record.__contains__)
     if metric not in record:
         hint = near_choices(metric, filter(is_score, record))
         raise InputError(f"prune ranks by {metric}, which this trial does not measure. {hint}")
-    sign = sweep.sign_of(metric)
-
-    def badness(of_epoch: Record) -> float:
-        value = of_epoch.get(metric)
-        return math.inf if value is None or not math.isfinite(value) else sign * value
-
-    ours = badness(record)
-    others = [
-        _reached(sweep, group, number, record["epoch"])
-        for group in sweep.groups
-        if number not in group
-    ]
-    means = [sum(map(badness, records)) / len(records) for records in others if records]
-    place, reached = 1 + sum(mean < ours for mean in means), 1 + len(means)
-    return {
-        "trial": number,
-        "epoch": record["epoch"],
-        "metric": metric,
-        "value": record[metric],
-        "place": place,
-        "of": reached,
-        "goes_on": place <= max(1, reached // sweep.prune["factor"]),
-    }
+    judge = Judge(sweep, metric)
+    judge.take_in(number, record)
+    for rung in rungs:
+        if decision := judge.decide(group, rung):
+            if not decision["goes_on"] and judge.place(group, rung)[0] > 1:
+                return False
+        elif rung == epoch and any(judge.is_behind(n, rung) for n in group if n in coming):
+            return False
+    return True
 
 
-def _reached(sweep: Sweep, group: list[int], like: int, epoch: int) -> list[Record]:
-    """Another group's records. One fold may be harder than the rest, so the same one wins."""
-    found = {n: r for n in group if (r := RunFolder(sweep.out / trial_name(n)).read_epoch(epoch))}
-    if len(found) < 2:
-        return list(found.values())
-    ours = sweep.values(like)
-    alike = (
-        n for n in found if all(sweep.values(n)[key] == ours[key] for key in sweep.average_over)
-    )
-    return [found[number] for number in alike] or list(found.values())
+class Judge:
+    """Compares groups at rungs by one metric. It reads each trial's record once."""
 
+    def __init__(self, sweep: Sweep, metric: str) -> None:
+        self._sweep, self._metric, self._sign = sweep, metric, sweep.sign_of(metric)
+        self._is_fair = not unequal_yardstick(sweep, metric)
+        self._records: dict[tuple[int, int], Record | None] = {}
+        self._means: dict[int, dict[int, float]] = {}
 
-def _place_of_decision(sweep: Sweep, number: int, epoch: int) -> Path:
-    """Named by the group's settings, so that it never passes to others under the same number."""
-    identity = sweep.identity_of(number)
-    shared = {k: v for k, v in identity.items() if k not in ("epochs", *sweep.average_over)}
-    digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).hexdigest()[:12]
-    first = next(group[0] for group in sweep.groups if number in group)
-    return SweepFolder(sweep.out).decisions / f"{trial_name(first)}-epoch-{epoch}-{digest}"
+    def take_in(self, number: int, record: Record) -> None:
+        """A trial's own newest record, which may not have reached its file."""
+        self._records[number, record["epoch"]] = record
 
+    def is_behind(self, number: int, rung: int) -> bool:
+        """Whether the trial has yet to reach a rung at which its group would be judged."""
+        return self._is_fair and self._record(number, rung) is None
 
-def _record(place: Path, decision: Record) -> None:
-    """Unless another has been first. No file system renames a folder over one that is not empty."""
-    draft = atomic.partial_name(place)
-    with file_errors(f"Cannot write {place}"):
-        draft.mkdir(parents=True)
+    def place(self, group: list[int], rung: int) -> tuple[int, int]:
+        """The group's place among those at the rung, and their number. Unjudged, it is first."""
+        if (ours := self._mean(group, rung)) is None:
+            return 1, 1
+        others = [mean for first, mean in self._rivals(rung).items() if first != group[0]]
+        return 1 + sum(self._badness(mean) < self._badness(ours) for mean in others), 1 + len(
+            others
+        )
+
+    def decide(self, group: list[int], rung: int) -> Record:
+        """The decision, which is made now if it is due. It is empty until then."""
+        path = self._path(group, rung)
+        if decision := read_json(path / _FILE):
+            return decision
+        if (mean := self._mean(group, rung)) is None:
+            return {}
+        place, reached = self.place(group, rung)
+        decision = {"trials": group, "epoch": rung, "metric": self._metric, "value": mean}
+        decision |= {"place": place, "of": reached, "goes_on": place <= self._kept(reached)}
         try:
-            write_json(draft / _FILE, decision)
-            atomic.publish(draft, place)
-        except OSError:
-            shutil.rmtree(draft, ignore_errors=True)
-            if not place.exists():
-                raise
+            _publish(path, decision)
+        except OSError as error:
+            logger.warning(f"Cannot write {path}: {error.strerror}.")
+        return read_json(path / _FILE) or decision
+
+    def upholds_stop(self, number: int, epochs: int) -> bool:
+        """Whether a trial that `prune` has stopped is out for good, and not waiting or wronged.
+
+        A stop lasts only while the folder holds a group that was better at that rung.
+        """
+        group, rungs = self._sweep.group_of[number], list(_rungs(self._sweep, epochs))
+        for rung in reversed(rungs):
+            place, reached = self.place(group, rung)
+            if place == 1:
+                continue
+            if decision := read_json(self._path(group, rung) / _FILE):
+                if not decision["goes_on"]:
+                    return True
+            elif rung == epochs and (len(group) == 1 or place > self._kept(reached)):
+                return True  # It was stopped under another rule, and this one agrees.
+        return False
+
+    def _kept(self, reached: int) -> int:
+        return max(1, reached // self._sweep.prune["factor"])
+
+    def _badness(self, mean: float) -> float:
+        return self._sign * mean if math.isfinite(mean) else math.inf
+
+    def _rivals(self, rung: int) -> dict[int, float]:
+        """The means of the groups that have reached the rung, by their first trials."""
+        if rung not in self._means:
+            groups = self._sweep.groups
+            panel = groups[:: math.ceil(len(groups) / _MOST_RIVALS)]
+            means = ((group[0], self._mean(group, rung)) for group in panel)
+            self._means[rung] = {first: mean for first, mean in means if mean is not None}
+        return self._means[rung]
+
+    def _mean(self, group: list[int], rung: int) -> float | None:
+        """None until all trials are there. One that has finished early counts with its result."""
+        if not self._is_fair or not any(self._record(number, rung) for number in group):
+            return None
+        total = 0.0
+        for number in group:
+            if not (record := self._record(number, rung) or self._early_result(number)):
+                return None
+            value = record.get(self._metric)
+            total += math.nan if value is None else value
+        return total / len(group)
+
+    def _record(self, number: int, rung: int) -> Record | None:
+        if (number, rung) not in self._records:
+            self._records[number, rung] = self._run(number).read_epoch(rung)
+        return self._records[number, rung]
+
+    def _early_result(self, number: int) -> Record | None:
+        with suppress(InputError):
+            summary = read_json(self._run(number).summary)
+            if summary.get("status") == "finished" and summary["stopped_by"] != "prune":
+                is_extended = summary["epochs"] < self._sweep.epochs(number)
+                return None if summary["stopped_by"] == "epochs" and is_extended else summary
+        return None
+
+    def _run(self, number: int) -> RunFolder:
+        return RunFolder(self._sweep.out / trial_name(number))
+
+    def _path(self, group: list[int], rung: int) -> Path:
+        """Named by the rule that it follows, so that an edit of the rule leaves it behind."""
+        rule = json.dumps([self._metric, self._sweep.prune["factor"], group])
+        digest = hashlib.sha256(rule.encode()).hexdigest()[:12]
+        return self._run(group[0]).path / "decisions" / f"epoch-{rung}-{digest}"
+
+
+def _rungs(sweep: Sweep, epochs: int) -> Iterator[int]:
+    """The epochs after which groups are judged, up to and with `epochs`."""
+    rung = sweep.prune["min_epochs"]
+    while rung <= epochs:
+        yield rung
+        rung *= sweep.prune["factor"]
+
+
+def _publish(path: Path, decision: Record) -> None:
+    """Unless another has been first. No file system renames a folder over one that is not empty."""
+    draft = atomic.partial_name(path)
+    draft.mkdir(parents=True)
+    try:
+        write_json(draft / _FILE, decision)
+        atomic.publish(draft, path)
+    except OSError:
+        shutil.rmtree(draft, ignore_errors=True)
+        if not path.exists():
+            raise

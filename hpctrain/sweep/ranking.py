@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from hpctrain.errors import listing, plural
 from hpctrain.sweep.folder import Sweep
+from hpctrain.sweep.origins import unequal_origins
 from hpctrain.sweep.states import OVER, STATES, Standing, survey
+from hpctrain.sweep.yardstick import unequal_yardstick
 
 # A group is in the first of these that any of its trials is in.
 _WORST_FIRST = ("failed", "running", "queued", "interrupted", "pending", "pruned", "finished")
@@ -34,12 +36,14 @@ class Ranking:
 
     Attributes:
         averages: Of the groups, with `average_over`. Their trials share their rank.
+        objection: Why the trials do not compare, in which case none has a rank.
     """
 
     sweep: Sweep
     metric: str
     trials: list[Standing]
     averages: list[Average]
+    objection: str | None = None
 
     def counts(self) -> dict[str, int]:
         """How many trials are in each state."""
@@ -52,6 +56,9 @@ def rank(sweep: Sweep) -> Ranking:
     trials = survey(sweep)
     metric = sweep.metric_among(lambda name: any(name in trial.scores for trial in trials))
     sign = sweep.sign_of(metric)
+    objection = unequal_yardstick(sweep, metric) or unequal_origins(
+        sweep, (trial.number for trial in trials if trial.state in OVER)
+    )
     for trial in trials:
         if trial.state == "finished" and metric not in trial.scores:
             trials[trial.number] = trial._replace(reason=f"It has no {metric}, and so no rank.")
@@ -61,7 +68,7 @@ def rank(sweep: Sweep) -> Ranking:
         return (
             STATES.index(group.state),
             -epochs,
-            math.inf if group.mean is None else sign * group.mean,
+            math.inf if objection or group.mean is None else sign * group.mean,
         )
 
     groups = sorted(
@@ -69,13 +76,13 @@ def rank(sweep: Sweep) -> Ranking:
     )
     in_order = []
     for place, group in enumerate(groups, 1):
-        is_ranked = group.state == "finished" and group.mean is not None
+        is_ranked = group.state == "finished" and group.mean is not None and not objection
         in_order += (
             [one._replace(rank=place) for one in group.trials] if is_ranked else group.trials
         )
         if is_ranked and sweep.average_over:
             groups[place - 1] = group._replace(rank=place)
-    return Ranking(sweep, metric, in_order, groups if sweep.average_over else [])
+    return Ranking(sweep, metric, in_order, groups if sweep.average_over else [], objection)
 
 
 def _average(trials: list[Standing], metric: str) -> Average:

@@ -23,16 +23,35 @@ def show_status(sweep: Sweep) -> None:
     lines = [*_table(ranking), *_table_of_groups(ranking), *_counts_and_reasons(ranking)]
     if folder.manifest.exists():
         try:
-            _write_results(ranking, folder)
-            others = [folder.averages.name] * _write_averages(ranking, folder)
-            others += [folder.best.name] * _write_best(ranking, folder)
-            *first, last = [str(folder.results), *others]
-            lines.append(f"Wrote {', '.join(first)}{' and ' * bool(first)}{last}")
+            lines += _write_files(ranking, folder)
         except OSError as error:
             logger.warning(f"Cannot write the results in {folder.path}: {error.strerror}.")
         except InputError as error:
             logger.warning(f"Cannot write {folder.best}. {error}")
     print("\n".join(lines), flush=True)
+
+
+def _write_files(ranking: Ranking, folder: SweepFolder) -> list[str]:
+    """Write the files that are the sweep's to write, and give lines that say so."""
+    lines, written = [], []
+    for path, write, is_due in (
+        (folder.results, _write_results, True),
+        (folder.averages, _write_averages, ranking.averages),
+        (folder.best, _write_best, ranking.trials[0].rank),
+    ):
+        if not folder.may_replace(path):
+            if is_due:
+                lines.append(f"{path} is not the sweep's, and stays as it is. Move it away.")
+        elif is_due:
+            write(ranking, folder)
+            written.append(path.name if written else str(path))
+        else:
+            path.unlink(missing_ok=True)
+    if len(written) > 1:
+        lines.append(f"Wrote {', '.join(written[:-1])} and {written[-1]}")
+    elif written:
+        lines.append(f"Wrote {written[0]}")
+    return lines
 
 
 def _table(ranking: Ranking) -> list[str]:
@@ -92,6 +111,8 @@ def _counts_and_reasons(ranking: Ranking) -> list[str]:
             by_reason.setdefault(trial.reason, []).append(str(trial.number))
     for reason, numbers in by_reason.items():
         lines.append(f"{plural('Trial', len(numbers))} {', '.join(numbers)}: {one_line(reason)}")
+    if ranking.objection:
+        lines.append(f"No trial has a rank. {one_line(ranking.objection)}")
     return lines
 
 
@@ -123,10 +144,7 @@ def _write_results(ranking: Ranking, folder: SweepFolder) -> None:
     )
 
 
-def _write_averages(ranking: Ranking, folder: SweepFolder) -> bool:
-    if not ranking.averages:
-        folder.averages.unlink(missing_ok=True)
-        return False
+def _write_averages(ranking: Ranking, folder: SweepFolder) -> None:
     of_group, rows = ranking.sweep.values_of_group, []
     for group in ranking.averages:
         values, trials = (
@@ -141,7 +159,6 @@ def _write_averages(ranking: Ranking, folder: SweepFolder) -> bool:
         ["rank", "trials", "state", *of_group(0), ranking.metric, "deviation", "reason"],
         rows,
     )
-    return True
 
 
 def _write_csv(path: Path, header: list[str], rows: Iterable[Sequence[object]]) -> None:
@@ -162,11 +179,8 @@ def _inert(value: object) -> str:
     return f"'{value}" if is_formula else value
 
 
-def _write_best(ranking: Ranking, folder: SweepFolder) -> bool:
+def _write_best(ranking: Ranking, folder: SweepFolder) -> None:
     folder_of_best = folder.path / trial_name(ranking.trials[0].number)
-    if not ranking.trials[0].rank:
-        folder.best.unlink(missing_ok=True)
-        return False
     settings = read_settings(RunFolder(folder_of_best).config)
     # Its own out, so that training it further never changes the trial.
     settings["out"] = str(folder.path / folder_of_best.name.replace("trial", "best"))
@@ -178,4 +192,3 @@ def _write_best(ranking: Ranking, folder: SweepFolder) -> bool:
         why += _digits(group.mean)
     comment = f"# The settings of {folder_of_best.name}, {why}.\n"
     atomic.write_text(folder.best, comment + to_text(settings))
-    return True

@@ -1,6 +1,7 @@
 """Trains trials on the ranks at hand, one after another."""
 
 import os
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -41,21 +42,31 @@ def run_trials(sweep: Sweep, numbers: Sequence[int], started: float) -> int:
     group, status = join(), 0
     with suppress(OSError):  # if the project has moved, paths can only start here
         os.chdir(sweep.directory)
-    for number in numbers:
+    line, in_line = deque(numbers), set(numbers)
+    while line:
         if any(group.allgather(signals.any_of(signals.ENDINGS))):
             raise Interrupted
-        status = _Turn(sweep, number, group).carry_out(started) or status
+        in_line.remove(number := line.popleft())
+        coming = in_line.intersection(sweep.group_of[number]) if sweep.prune else set()
+        turn = _Turn(sweep, number, group, coming)
+        status = turn.carry_out(started) or status
+        if coming and group.run_on_root(turn.is_waiting):
+            line.append(number)
+            in_line.add(number)
     return status
 
 
 class _Turn:
-    """One process's go at one trial. Rank 0 holds the lease and writes the note."""
+    """One process's go at one trial. Rank 0 holds the lease and writes the note.
 
-    def __init__(self, sweep: Sweep, number: int, group: Group) -> None:
-        self._sweep, self._number, self._group = sweep, number, group
+    At a rung the trial waits for those of its group that are `coming` later in this process.
+    """
+
+    def __init__(self, sweep: Sweep, number: int, group: Group, coming: set[int]) -> None:
+        self._sweep, self._number, self._group, self._coming = sweep, number, group, coming
         self._trial = TrialFolder(sweep.out, number)
         self._lease: Lease | None = None
-        self._has_begun = False
+        self._has_begun = self._has_stopped = False
 
     def carry_out(self, started: float) -> int:
         group = self._group
@@ -64,13 +75,19 @@ class _Turn:
                 return status
             settings = group.run_on_root(lambda: settings_of(self._sweep, self._number))
             warn_of_other_ranks(settings.ranks, group)
-            referee = partial(goes_on, self._sweep, self._number) if self._sweep.prune else None
-            work = partial(_fit, RunSpec(settings, started=started, referee=referee), self._trial)
+            sweep, number = self._sweep, self._number
+            spec = RunSpec(
+                settings,
+                started=started,
+                referee=partial(goes_on, sweep, number, self._coming) if sweep.prune else None,
+            )
+            work = partial(_fit, spec, self._trial)
             if group.size == 1 and (ranks := settings.ranks or 1) > 1:
                 run_on_ranks(ranks, work)
             else:
                 work()
             self._end("finished")
+            self._has_stopped = True
             return 0
         except (Interrupted, KeyboardInterrupt):
             self._end("interrupted")
@@ -86,6 +103,12 @@ class _Turn:
         finally:
             if self._lease:
                 self._lease.release()
+
+    def is_waiting(self) -> bool:
+        """Whether the trial has stopped at a rung where its group has yet to be judged."""
+        if not self._has_stopped:
+            return False
+        return not how_it_ended(self._sweep, self._number, read_json(self._trial.summary))
 
     def _begin(self) -> int | None:
         """An exit status, if there is nothing to train."""
@@ -107,7 +130,7 @@ class _Turn:
         trial.note_start(identity, slurm.this_job(), attempts)
         self._has_begun = True
         values = (f"{key}: {as_text(value)}" for key, value in sweep.values(number).items())
-        print(" | ".join([f"Trial: {number}", *values]), flush=True)
+        signals.write_out(" | ".join([f"Trial: {number}", *values]) + "\n")
         return None
 
     def _outcome(self) -> int | None:
@@ -120,7 +143,7 @@ class _Turn:
         return None
 
     def _say(self, words: str, status: int = 0) -> int:
-        print(f"Trial {self._number} {words}", flush=True)
+        signals.write_out(f"Trial {self._number} {words}\n")
         return status
 
     def _last_words(self) -> str | None:

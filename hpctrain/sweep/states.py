@@ -1,6 +1,7 @@
 """Where each trial stands, from its files and from SLURM."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,15 @@ from hpctrain.report.page import Record
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.scores import is_score
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
+from hpctrain.sweep.pruning import Judge
 
 STATES = ("finished", "pruned", "running", "queued", "interrupted", "failed", "pending")
 OVER = STATES[:2]
 _LOG_BYTES = 4096
 
 _OF_THE_EFFORT = ("epochs", "train_seconds", "rows_per_second")
+
+Judges = Callable[[str], Judge]  # by metric, so that a survey reads each record once
 
 
 class Standing(NamedTuple):
@@ -90,16 +94,16 @@ class Queue:
 
 def survey(sweep: Sweep, live: dict[str, str] | None = None) -> list[Standing]:
     """Each trial's standing. `live` is SLURM's list of jobs, if the caller has asked for it."""
-    queue = Queue(sweep.out, live)
-    return [standing_of(sweep, number, queue) for number in range(sweep.count)]
+    queue, judges = Queue(sweep.out, live), cache(partial(Judge, sweep))
+    return [standing_of(sweep, number, queue, judges) for number in range(sweep.count)]
 
 
-def standing_of(sweep: Sweep, number: int, queue: Queue) -> Standing:
+def standing_of(sweep: Sweep, number: int, queue: Queue, judges: Judges | None = None) -> Standing:
     """One trial's standing. A trial whose files cannot be read has failed."""
     trial = TrialFolder(sweep.out, number)
     try:
         note, summary = own_files(sweep, number, trial)
-        while not (over := how_it_ended(sweep, number, summary)):
+        while not (over := how_it_ended(sweep, number, summary, judges)):
             if _is_running(trial, note, summary, queue):
                 return Standing(number, "running", _so_far(trial))
             state, reason = _unfinished(number, note, summary, queue)
@@ -113,12 +117,16 @@ def standing_of(sweep: Sweep, number: int, queue: Queue) -> Standing:
         return Standing(number, "failed", {}, str(error))
 
 
-def how_it_ended(sweep: Sweep, number: int, summary: Record) -> str | None:
+def how_it_ended(
+    sweep: Sweep, number: int, summary: Record, judges: Judges | None = None
+) -> str | None:
     """One of `OVER`, unless it has more to do, perhaps because the file has been edited."""
     if summary.get("status") != "finished":
         return None
     if summary.get("stopped_by") == "prune":
-        return "pruned" if sweep.prune else None
+        metric = sweep.metric_among(summary.__contains__)
+        judge = judges(metric) if judges else Judge(sweep, metric)
+        return "pruned" if sweep.prune and judge.upholds_stop(number, summary["epochs"]) else None
     is_extended = summary.get("stopped_by") == "epochs" and summary["epochs"] < sweep.epochs(number)
     return None if is_extended else "finished"
 

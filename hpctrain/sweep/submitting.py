@@ -25,9 +25,28 @@ Tasks = dict[int, list[int]]  # each array task's trials
 
 _WARNING_SECONDS = 120
 
+_TRAIN = """\
+task=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
+
+# srun ends with status 1 if a busy controller does not answer. A trial that it has not reached
+# gets more tries.
+train() {{
+  local note status
+  note={out}/$(printf trial-%04d "$1")/trial.json
+  for pause in 2 10 30 60 120 ''; do
+    {srun} \\
+      {run} --index "$1" --job_seconds "$SECONDS"
+    status=$?
+    [ $status = 1 ] && [ "$pause" ] || return $status
+    grep -qsE "\\"job\\": \\"$task\\", .*\\"ended\\": (null|\\"failed\\")" "$note" && return 1
+    sleep $((pause + RANDOM % pause))
+  done
+}}
+
+"""
+
 _ONE_TRIAL = """\
-{srun} \\
-  {run}
+train "$SLURM_ARRAY_TASK_ID"
 """
 
 _SEVERAL_TRIALS = """\
@@ -35,21 +54,28 @@ trials_of_task=(
 {table}
 )
 
+# Repeats a command of SLURM for as long as its controller is busy.
+patiently() {{
+  local said
+  until said=$("$@" 2>&1); do
+    echo "$said" >&2
+    grep -qE 'timed out|Unable to contact|Zero Bytes|failure|Rate limit' <<<"$said" || return 1
+    sleep $((1 + RANDOM % 4))
+  done
+}}
+
 # This shell takes the warning of the time limit, which would be lost between two trials.
-task=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
 warned=
-trap 'warned=yes; scancel --signal=USR1 "$task"' USR1
+trap 'warned=yes; patiently scancel --signal=USR1 "$task"' USR1
 
 worst=0
 for trial in ${{trials_of_task[$SLURM_ARRAY_TASK_ID]}}; do
   if [ "$warned" ]; then
-    [ "${{SLURM_RESTART_COUNT:-0}}" -lt {most_requeues} ] && scontrol requeue "$task" ||
+    [ "${{SLURM_RESTART_COUNT:-0}}" -lt {most_requeues} ] && patiently scontrol requeue "$task" ||
       echo "hpctrain: error: the task is not requeued. Run hpctrain sweep submit again." >&2
     exit 75
   fi
-  # One srun for each trial, so that a crash ends only that one.
-  {srun} \\
-    {run} --index "$trial" --job_seconds "$SECONDS" &
+  train "$trial" &  # with an srun of its own, so that a crash ends only that trial
   wait $!
   status=$?
   if [ "$warned" ]; then  # the signal has cut the wait short
@@ -84,6 +110,8 @@ def submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) ->
 
 def _submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) -> None:
     folder = SweepFolder(sweep.out)
+    if not folder.may_replace(folder.script):
+        raise InputError(f"{folder.script} is not the sweep's. Move it away.")
     try:
         live, (ids, size) = slurm.live_jobs(), _array_limits()
     except RunError as error:
@@ -155,7 +183,8 @@ def _script(sweep: Sweep, resources: Resources, tasks: Tasks) -> str:
     is_direct = all(trials == [task] for task, trials in tasks.items())
     options = _defaults(sweep, resources, tasks, is_direct) | resources.options
     cpus = '${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"}'
-    body = (_ONE_TRIAL if is_direct else _SEVERAL_TRIALS).format(
+    body = (_TRAIN + (_ONE_TRIAL if is_direct else _SEVERAL_TRIALS)).format(
+        out=shlex.quote(str(sweep.out)),
         srun=f"{shlex.join(['srun', '--kill-on-bad-exit=1', *resources.srun])} {cpus}",
         run=shlex.join([sys.executable, "-m", "hpctrain", "sweep", "run", str(sweep.out)]),
         most_requeues=settings_of(sweep, 0).max_requeues * max(map(len, tasks.values())),

@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from hpctrain._options import (
@@ -36,7 +37,7 @@ from hpctrain.settings.potential import warn_of_unused_keys
 from hpctrain.settings.schema import Settings, is_free
 from hpctrain.settings.user_code import find
 from hpctrain.settings.yaml_file import setting_name
-from hpctrain.sweep.folder import Sweep, trial_name
+from hpctrain.sweep.folder import Sweep, trial_name, with_splits
 from hpctrain.sweep.ranges import Range, draw
 from hpctrain.sweep.resources import Resources, warn_of_repeated_options
 
@@ -51,8 +52,15 @@ _EXAMPLE = "`sweep: {lr: [0.001, 0.01]}`"
 _Lists = dict[str, list[object]]
 
 
-def make_sweep(source: dict[str, object], out: Path) -> Sweep:
-    """The sweep that a file's content describes, once all its trials have been checked."""
+class _NeedsCode(Exception):
+    """The optimizer is unknown, unless the model's file registers it."""
+
+
+def make_sweep(source: dict[str, object], out: Path, runs_code: bool) -> Sweep:
+    """The sweep that a file's content describes, once all its trials have been checked.
+
+    Without `runs_code`, the checks end where they would need the model's file.
+    """
     settings = dict(source)
     space = _space(settings.pop("sweep", None))
     options = _options(settings, space)
@@ -98,7 +106,8 @@ def make_sweep(source: dict[str, object], out: Path) -> Sweep:
         raise InputError(f"prune needs a loss or a metric of each epoch, and not {sweep.metric}.")
     Resources.of(sweep.slurm)
     warn_of_repeated_options(sweep.slurm)
-    warn_of_idle_settings(_checked_trials(sweep))
+    with suppress(_NeedsCode):
+        warn_of_idle_settings(_checked_trials(sweep, runs_code))
     warn_of_unused_keys(settings)
     if json.loads(json.dumps(source)) != source:
         raise InputError("A value is NaN, which cannot be stored. Quote it.")
@@ -207,10 +216,10 @@ def _average_over(given: object, keys: list[str]) -> list[str]:
             raise InputError(
                 f"average_over names {name}, which is not swept. {near_choices(name, keys)}"
             )
-    return names
+    return with_splits(names, keys)
 
 
-def settings_of(sweep: Sweep, number: int) -> Settings:
+def settings_of(sweep: Sweep, number: int, runs_code: bool = True) -> Settings:
     """The shared settings, under the values that this trial has of the swept ones."""
     values = sweep.values(number)
     given = overlaid(sweep.settings, {key: v for key, v in values.items() if "." not in key})
@@ -224,24 +233,24 @@ def settings_of(sweep: Sweep, number: int) -> Settings:
     settings = make_settings(given)
     if not (options := _under("optimizer.", values)):
         return settings
-    lines = [str(line) for line in _optimizers(settings)]
+    lines = [str(line) for line in _optimizers(settings, runs_code)]
     for key, value in sorted(options, key=lambda option: "." in option[0]):  # N.KEY wins
         index, _, name = key.rpartition(".")
         lines = with_option(lines, name, value, int(index) if index else None)
     return settings.model_copy(update={"optimizer": lines[0] if len(lines) == 1 else lines})
 
 
-def _checked_trials(sweep: Sweep) -> Iterator[Settings]:
+def _checked_trials(sweep: Sweep, runs_code: bool) -> Iterator[Settings]:
     """Each one's settings, checked as far as they can be without the data or the model."""
     parsed: dict[str, list[OptimizerLine]] = {}
     for number in range(sweep.count):
         values = ", ".join(f"{key}={value}" for key, value in sweep.values(number).items())
         with blaming(f"In trial {number} ({values})"):
-            settings = settings_of(sweep, number)
+            settings = settings_of(sweep, number, runs_code)
             for name, key in (("metric", sweep.metric), ("monitor", settings.monitor)):
                 _require_measured(name, key, settings)
             if (text := str(settings.optimizer)) not in parsed:
-                parsed[text] = _optimizers(settings)
+                parsed[text] = _optimizers(settings, runs_code)
             _require_score(settings, parsed[text], sweep.metric or sweep.monitor)
         yield settings
     optimizers = (line for lines in parsed.values() for line in lines)
@@ -256,13 +265,15 @@ def _under(prefix: str, values: dict[str, object]) -> list[tuple[str, object]]:
     return [(key.removeprefix(prefix), v) for key, v in values.items() if key.startswith(prefix)]
 
 
-def _optimizers(settings: Settings) -> list[OptimizerLine]:
+def _optimizers(settings: Settings, runs_code: bool) -> list[OptimizerLine]:
     """A model's file may register an optimizer, and is imported only if that could matter."""
     try:
         return parse_optimizers(settings.optimizer)
     except InputError as unknown:
         if ":" not in settings.model:
             raise
+        if not runs_code:
+            raise _NeedsCode from None
         try:
             find("model", settings.model)
         except InputError as error:

@@ -14,7 +14,7 @@ import pytest
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
 from hpctrain.sweep.opening import open_sweep
-from hpctrain.sweep.pruning import goes_on
+from hpctrain.sweep.pruning import Judge, goes_on
 from tests import hosts
 from tests.support import ROOT, wait_for
 from tests.sweeping import FATED, assert_equals_lone_fit, column, results, write_sweep
@@ -32,6 +32,19 @@ def averages():
 
 def epochs_done(out="out"):
     return list(map(int, column("epochs_done", out)))
+
+
+def planned(space, **options):
+    return open_sweep(Path(write_sweep(space, epochs=9, prune=PRUNE, **options)), to_train=True)
+
+
+def note_curve(number, errors):
+    """Gives the last epoch's record."""
+    run = RunFolder(f"out/trial-{number:04}")
+    run.path.mkdir(exist_ok=True)
+    records = [{"epoch": epoch, "valid_rmse": error} for epoch, error in enumerate(errors, 1)]
+    run.write_metrics(records)
+    return records[-1]
 
 
 @pytest.mark.slow
@@ -94,21 +107,63 @@ def test_a_decision_holds_after_a_kill_and_ignores_half_a_line(command):
     for path in Path("out").glob("trial-*/metrics.jsonl"):
         path.write_text("\n".join(path.read_text().splitlines()[:3]))
     command("sweep", "run", "sweep.yaml", "--index", 2)
-    (decision,) = Path("out/decisions").glob("trial-0002-epoch-3-*/decision.json")
+    (decision,) = Path("out/trial-0002/decisions").glob("epoch-3-*/decision.json")
     assert json.loads(decision.read_text()).items() >= {"of": 1, "goes_on": True}.items()
 
 
-def test_members_that_arrive_together_get_one_decision(command):
+def test_members_that_arrive_together_get_one_decision():
     space = {"lr": [0.01, 0.02], "seed": list(range(16))}
-    command("sweep", "run", write_sweep(space, prune=PRUNE, average_over="seed"), "--index", 0)
-    sweep = open_sweep(Path("out"), to_train=False)
+    sweep = planned(space, average_over="seed")
+    for number in range(32):
+        note_curve(number, [1.0] * 3)
 
-    def arrive(number):
-        return goes_on(sweep, number, {"epoch": 3, "valid_rmse": 100.0 * (number % 2)})
+    def arrive(number):  # Each would decide otherwise than its neighbour.
+        judge = Judge(sweep, "valid_rmse")
+        judge.take_in(number, {"epoch": 3, "valid_rmse": 100.0 * (number % 2)})
+        return judge.decide(sweep.group_of[number], 3)["goes_on"]
 
     with ThreadPoolExecutor(16) as threads:
         assert len(set(threads.map(arrive, range(16, 32)))) == 1
-    assert len(list(Path("out/decisions").iterdir())) == 1
+    assert len(list(Path("out/trial-0016/decisions").iterdir())) == 1
+
+
+def test_a_group_is_judged_by_its_mean_once_all_its_trials_are_there():
+    sweep = planned({"lr": [0.1, 0.2, 0.3], "seed": [0, 1]}, average_over="seed")
+
+    def arrive(number, *curve, coming=()):
+        return goes_on(sweep, number, coming, note_curve(number, curve))
+
+    assert arrive(0, 9, 9, 1.0) and arrive(1, 9, 9, 1.0)
+    assert arrive(2, 9, 9, 1.5) and arrive(3, 9, 9, 0.1)  # a poor first seed, and a mean of 0.8
+    assert not arrive(4, 9, 9, 0.2, coming=[5])  # It waits for a trial of this process.
+    assert arrive(4, 9, 9, 0.2) and arrive(4, 9, 9, 0.2, 0.1)  # It never waits for another's.
+    assert not arrive(5, 9, 9, 1.6)  # a good first seed, and a mean of 0.9
+    assert not arrive(4, 9, 9, 0.2, 0.1, 0.1)
+
+
+def test_a_trial_stays_pruned_only_while_a_better_one_is_there(command):
+    def states(*words, **options):
+        command(
+            "sweep", *words, write_sweep({"lr": [0.01, 1e-5]}, epochs=4, prune=PRUNE, **options)
+        )
+        return column("state")
+
+    assert states("run") == ["finished", "pruned"]
+    assert states("status", metric="mae") == ["finished", "pruned"]
+    shutil.rmtree("out/trial-0000")
+    assert states("status") == ["pending", "pending"]
+    command("sweep", "run", "sweep.yaml", "--index", 1)
+    assert states("status") == ["pending", "finished"]
+    shutil.rmtree("out/trial-0001")
+    command("sweep", "run", "sweep.yaml", "--index", 1)
+    assert states("run") == ["finished", "finished"]
+
+
+def test_a_decision_that_cannot_be_written_costs_no_trial():
+    sweep = planned({"lr": [0.1]})
+    record = note_curve(0, [3.0, 2.0, 1.0])
+    Path("out/trial-0000/decisions").touch()
+    assert goes_on(sweep, 0, (), record)
 
 
 def test_groups_are_ranked_by_their_mean_and_stop_as_one(command, browser):
@@ -135,6 +190,7 @@ def test_groups_are_ranked_by_their_mean_and_stop_as_one(command, browser):
         assert len(values) == 4
         assert float(row["valid_rmse"]) == pytest.approx(np.mean(values), rel=1e-12)
         assert float(row["deviation"]) == pytest.approx(np.std(values, ddof=1), rel=1e-12)
+    assert_equals_lone_fit("out/trial-0002", lr=0.004, valid_fraction=None, folds=2, epochs=5)
     assert read_settings(Path("out/best.yaml"))["lr"] == 0.004
     assert "trials 2, 3, 8, 9, whose mean" in Path("out/best.yaml").read_text()
 
@@ -178,7 +234,7 @@ def test_mistakes(command, options, words):
     assert words in command("sweep", "run", write_sweep(GOOD_FIRST, **options), status=2)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_sweep_goes_on(command, monkeypatch, version):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "formats" / f"sweep-{version}", "kept"))
     assert json.loads(Path("out/sweep.json").read_text())["format"] == version

@@ -15,6 +15,7 @@ from tests.sweeping import FATED, assert_equals_lone_fit, column, results, write
 from tests.training import summary
 
 pytestmark = pytest.mark.usefixtures("project")
+OWN_VALIDATION = {"valid": "valid.h5", "valid_fraction": None}
 
 
 @pytest.fixture
@@ -64,7 +65,9 @@ def test_classifiers_are_ranked_by_accuracy(sweep):
 
 
 def test_failures_leave_their_reasons_and_do_not_stop_the_rest(sweep):
-    write_sweep({"train": ["absent.h5", "data.h5"], "model_args.width": [2, 3, 4]}, model=FATED)
+    shutil.copy("data.h5", "valid.h5")
+    space = {"train": ["absent.h5", "data.h5"], "model_args.width": [2, 3, 4]}
+    write_sweep(space, model=FATED, **OWN_VALIDATION)
     Path("refuse-2").touch()
     Path("raise-3").touch()
     printed = sweep("run", status=1)
@@ -81,6 +84,17 @@ def test_failures_leave_their_reasons_and_do_not_stop_the_rest(sweep):
     sweep("run", "--index", 4)
     sweep("status")
     assert column("state") == ["failed"] * 4 + ["finished"] * 2
+
+
+def test_files_of_the_users_in_the_sweeps_folder_stay(sweep):
+    write_sweep({"lr": [0.1, 0.2]}, epochs=1)
+    sweep("run", "--index", 0)
+    names = ("results.csv", "averages.csv", "best.yaml", "sweep.sbatch")
+    for name in names:
+        Path("out", name).write_text("my notes")
+    assert sweep("status").count("is not the sweep's") == 2
+    assert "sweep.sbatch is not the sweep's" in sweep("submit", "--dry_run", status=2)
+    assert {Path("out", name).read_text() for name in names} == {"my notes"}
 
 
 def test_formulas_stay_text_in_the_csv(sweep):
@@ -118,11 +132,12 @@ def test_an_edit_that_changes_a_trained_trial_is_refused(sweep, space, settings,
 
 
 def test_edits_that_leave_results_alone_are_taken(sweep):
-    write_sweep({"train": ["data.h5", "typo.h5"]})
-    sweep("run", status=1)
-    for name in ("b.h5", "c.h5"):
+    for name in ("b.h5", "c.h5", "valid.h5"):
         shutil.copy("data.h5", name)
-    write_sweep({"train": ["data.h5", "b.h5", "c.h5"]}, print_loss=False, slurm={"ntasks": 8})
+    write_sweep({"train": ["data.h5", "typo.h5"]}, **OWN_VALIDATION)
+    sweep("run", status=1)
+    space = {"train": ["data.h5", "b.h5", "c.h5"]}
+    write_sweep(space, print_loss=False, slurm={"ntasks": 8}, **OWN_VALIDATION)
     sweep("status")
     assert column("state") == ["finished", "pending", "pending"]
     assert sweep("run").count("Trial:") == 2

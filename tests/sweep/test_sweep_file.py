@@ -55,9 +55,13 @@ def test_an_optimizer_that_the_models_file_registers(project):
     Path("mine.py").write_text(
         "from hpctrain.optim import GatheredSGD, register_optimizer\n"
         "@register_optimizer('swept_sgd')\nclass Mine(GatheredSGD): pass\nmake = print\n"
+        "open('imported', 'w').close()\n"
     )
     write_sweep({"optimizer.lr": [0.5]}, model="mine.py:make", optimizer="swept_sgd")
     assert "1 pending" in support.hpctrain("sweep", "status", "sweep.yaml", cwd=project).stdout
+    assert not Path("imported").exists()
+    support.hpctrain("sweep", "submit", "sweep.yaml", "--dry_run", cwd=project)
+    assert Path("imported").exists()
 
 
 def test_random_samples_follow_the_documented_rule():
@@ -177,7 +181,10 @@ def test_a_bad_command_is_refused(command, monkeypatch, words, message):
 def test_a_dry_run_needs_no_slurm(command, monkeypatch):
     monkeypatch.setenv("PATH", "")
     slurm = {"time": "04:00", "exclusive": True, "contiguous": False, "mail_type": ["END", "FAIL"]}
-    write_sweep({"train": ["data.h5", "later.h5"]}, ranks=4, slurm=slurm | {"srun": "--mpi=pmix"})
+    write_sweep(
+        {"train": ["data.h5", "later.h5"]}, valid="data.h5", valid_fraction=None, ranks=4,
+        slurm=slurm | {"srun": "--mpi=pmix"},
+    )  # fmt: skip
     printed = command("sweep", "submit", "sweep.yaml", "--dry_run", "--max_running=1", "-p", "gpu")
     script = Path("out/sweep.sbatch").read_text()
     assert script in printed
@@ -187,7 +194,7 @@ def test_a_dry_run_needs_no_slurm(command, monkeypatch):
         "open-mode=append", "signal=USR1@60", "ntasks=4", "cpus-per-task=1", "time=04:00",
         "exclusive", "mail-type=END,FAIL", "partition=gpu",
     }  # fmt: skip
-    assert "\nsrun --kill-on-bad-exit=1 --mpi=pmix " in script
+    assert " srun --kill-on-bad-exit=1 --mpi=pmix " in script
 
 
 def test_time_limits_in_each_form_of_sbatchs_manual():

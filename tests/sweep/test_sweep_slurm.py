@@ -1,6 +1,7 @@
 """Sweeps as arrays in a real SLURM."""
 
 import re
+import socket
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -172,3 +173,26 @@ def test_a_job_that_ends_before_its_trial_says_where_to_look(sweep, slurm):
     array = submitted(sweep("submit"))
     assert slurm.wait(array, timeout=60) == "FAILED"
     assert f"See logs/{array}_0.log: error: no such module" in sweep("status")
+
+
+def test_a_controller_that_does_not_answer_costs_no_trial(sweep, slurm):
+    """The first srun and the first requeue go to a port on which no controller listens."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        config = Path(slurm.env["SLURM_CONF"]).read_text()
+        config = re.sub(r"(?m)^(SlurmctldPort|MessageTimeout)=.*\n", "", config)
+        port = unused.getsockname()[1]
+        Path("deaf.conf").write_text(f"{config}\nSlurmctldPort={port}\nMessageTimeout=1\n")
+        once = 'mkdir failed-$1 2>/dev/null && conf=$PWD/deaf.conf; SLURM_CONF=$conf command "$@"'
+        setup = [f"once() {{ local conf=$SLURM_CONF; {once}; }}"]
+        setup += [f'{name}() {{ once {name} "$@"; }}' for name in ("srun", "scontrol")]
+        options = {"trials_per_task": 2, "setup": setup}
+        write_sweep({"model_args.width": [3, 4]}, model=FATED, slurm=options)
+        Path("linger-3").touch()
+        array = submitted(sweep("submit"))
+        wait_for(Path("lingering-3").exists)
+        slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_0")
+        assert slurm.wait(array, timeout=180) == "COMPLETED"
+    assert states(sweep) == ["finished"] * 2
+    assert Path("failed-srun").exists() and Path("failed-scontrol").exists()
+    assert job_field(slurm, array, "Restarts") == "1"

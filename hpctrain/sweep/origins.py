@@ -1,0 +1,105 @@
+"""Whether trials were trained on the same data and code, by the identities of their runs."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import PurePath
+
+from hpctrain._options import as_list
+from hpctrain.errors import InputError
+from hpctrain.report.page import Record
+from hpctrain.runs.folder import KNOWN_BY, RunFolder, read_json
+from hpctrain.sweep.folder import Sweep, trial_name
+from hpctrain.sweep.yardstick import settings_behind_validation
+
+_OF_THE_SHAPES = ("constants", "pad", "concatenate", "lengths")
+_OF_PADDING = ("model", "standardize", "grid_axes")  # which decide the width of padded rows
+_OF_TRAINING = ("train", "rollout", "crop")
+_NAMING_CODE = ("model", "loss", "objective", "after_update", "metrics")
+_MOST_NEIGHBOURS = 32  # Each was compared with its own, and the ranking compares all.
+
+
+def require_same_origins(sweep: Sweep, number: int, identity: Record) -> None:
+    """Refuse a trial whose data or code differ from those of the trials that have results."""
+    origins = _Origins(sweep)
+    origins.add(number, identity)
+    for other in _neighbours(sweep, number):
+        clash = origins.add(other, _identity_of(sweep, other))
+        if clash and clash[1] == number:
+            raise InputError(
+                f"Since {sweep.out / trial_name(other)} was trained, {clash[0]} has changed, so "
+                "the trials would not compare. Undo that, set another out, or remove the earlier "
+                "trials' folders."
+            )
+
+
+def unequal_origins(sweep: Sweep, numbers: Iterable[int]) -> str | None:
+    """Why these trials do not compare, or None if they do."""
+    origins = _Origins(sweep)
+    for number in numbers:
+        if clash := origins.add(number, _identity_of(sweep, number)):
+            what, other = clash
+            return (
+                f"Trials {other} and {number} differ in {what}. Remove the folders of the trials "
+                "that are out of date, and run the sweep again."
+            )
+    return None
+
+
+class _Origins:
+    """What trials have used. Two must agree in each thing that no swept setting sets apart."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._seen: dict[tuple[str, str, str], tuple[object, int]] = {}
+        of_validation = {*settings_behind_validation(sweep), *_OF_THE_SHAPES}
+        if "pad" in (*sweep.settings, *sweep.keys):
+            of_validation.update(_OF_PADDING)
+        self._behind_data = {
+            "validation data": [key for key in sweep.keys if key in of_validation],
+            "training data": [key for key in sweep.keys if key in (*of_validation, *_OF_TRAINING)],
+        }
+
+    def add(self, number: int, identity: Record) -> tuple[str, int] | None:
+        """Take a trial in. If it differs from an earlier one, give in what, and from which."""
+        for what, scope, key, value in self._facts(number, identity):
+            first, other = self._seen.setdefault((what, scope, key), (value, number))
+            if first != value:
+                return what, other
+        return None
+
+    def _facts(self, number: int, identity: Record) -> Iterator[tuple[str, str, str, object]]:
+        """Each thing in words, the swept values that it depends on, its key, and its value."""
+        values = self._sweep.values(number)
+        for data, keys in self._behind_data.items():
+            rows = repr([values[key] for key in keys])
+            for name, digest in identity.get(f"digests of the fields ({data})", {}).items():
+                yield f"the {data}", rows, name, digest
+            rows_and_fields = repr([rows, values.get("inputs"), values.get("targets")])
+            for name in ("rows", "sampled values", "digest of the values"):
+                if (key := f"{name} ({data})") in identity:
+                    yield f"the {data}", rows_and_fields, key, identity[key]
+        if identity.get("model") == "hdnnp":  # whose arguments hold the lines of its input.nn
+            arguments = repr([value for key, value in values.items() if key.startswith("model")])
+            yield "the model's description", arguments, "", identity["model_args"]
+        named = (str(one) for key in _NAMING_CODE if key in values for one in as_list(values[key]))
+        folders = repr([PurePath(one).parent for one in named if ":" in one])
+        for name, digest in identity.get("code files", {}).items():
+            yield f"the code in {name}", folders, name, digest
+        for checksum in identity.get("the source of init_from", {}).get(KNOWN_BY, [])[1:]:
+            yield "the model of init_from", repr(values.get("init_from")), "", checksum
+
+
+def _neighbours(sweep: Sweep, number: int) -> Iterator[int]:
+    """The nearest other trials that have results."""
+    names = (path.name.removeprefix("trial-") for path in sweep.out.glob("trial-*"))
+    others = {int(name) for name in names if name.isdecimal()} - {number}
+    nearest = sorted((n for n in others if n < sweep.count), key=lambda n: abs(n - number))
+    trained = (n for n in nearest if RunFolder(sweep.out / trial_name(n)).has_results())
+    return islice(trained, _MOST_NEIGHBOURS)
+
+
+def _identity_of(sweep: Sweep, number: int) -> Record:
+    with suppress(InputError):  # A trial's state tells of its damaged files.
+        return read_json(RunFolder(sweep.out / trial_name(number)).identity).get("identity") or {}
+    return {}

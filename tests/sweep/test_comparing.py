@@ -1,0 +1,105 @@
+"""Trials are ranked only by one yardstick, and on the same data and code."""
+
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import pytest
+
+from hpctrain.errors import InputError
+from hpctrain.sweep.opening import open_sweep
+from tests.sweeping import FATED, column, write_sweep
+
+pytestmark = pytest.mark.usefixtures("project")
+WINDOWS = {"inputs": "x", "targets": "x", "window": [2, 1], "series": True}
+LOSS, OWN = {"metric": "loss"}, {"metrics": ["own.py:score"]}
+FOLDS = {"folds": 2, "valid_fraction": None}
+
+
+def opened(space, **settings):
+    return open_sweep(Path(write_sweep(space, **settings)), to_train=False)
+
+
+@pytest.mark.parametrize(
+    ("space", "settings", "advice"),
+    [
+        ({"valid_fraction": [0.1, 0.2]}, {}, "name it in average_over"),
+        ({"valid": ["a.h5", "b.h5"]}, {}, "name it in average_over"),
+        ({"split_by": [None, "file"]}, {}, "name it in average_over"),
+        ({"weights": [None, "w"]}, {}, "name it in average_over"),
+        ({"train": ["a.h5", "b.h5"]}, {}, "Set valid,"),
+        ({"targets": ["y", "sign"]}, {}, "one target"),
+        ({"objective": ["a.py:f", "a.py:g"]}, {}, "one term"),
+        ({"rollout": [1, 4]}, WINDOWS, "Set valid_rollout"),
+        ({"valid_rollout": [1, 4]}, WINDOWS, "a sweep of its own"),
+        ({"window": [[2, 1], [2, 2]]}, WINDOWS, "a sweep of its own"),
+        ({"stride": [1, 2]}, WINDOWS, "a sweep of its own"),
+        ({"loss": ["mse", "mae"]}, LOSS, "valid_rmse"),
+        ({"loss": ["mse", "mae"]}, {"monitor": "loss"}, "valid_rmse"),
+        ({"standardize": [True, False]}, LOSS, "valid_rmse"),
+        ({"model": ["mlp", FATED]}, LOSS, "valid_rmse"),
+        ({"loss_weights.y": [1, 2]}, LOSS, "valid_loss/NAME"),
+        ({"optimizer": ["adam", "adam loss_function=mae"]}, LOSS, "valid_rmse"),
+        ({"max_n": [5, 50]}, {"metric": "train_loss"}, "valid_rmse"),
+        ({"fold": {"integer": [0, 1]}, "lr": {"log": [0.1, 1]}}, FOLDS | {"samples": 8}, "a list"),
+    ],
+)
+def test_a_setting_that_changes_the_yardstick_cannot_be_swept(space, settings, advice):
+    with pytest.raises(InputError, match=f"differ in {next(iter(space))} cannot be.*{advice}"):
+        opened(space, **settings)
+
+
+@pytest.mark.parametrize(
+    ("space", "settings"),
+    [
+        ({"inputs": ["x", "sign"], "loss": ["mse", "mae"], "standardize": [True, False]}, {}),
+        ({"train": ["a.h5", "b.h5"]}, {"valid": "c.h5", "valid_fraction": None}),
+        ({"rollout": [1, 4]}, WINDOWS | {"valid_rollout": 4}),
+        ({"valid_fraction": [0.1, 0.2]}, {"average_over": "valid_fraction"}),
+        ({"valid_fraction": [0.1, 0.2]}, {"metric": "train_seconds"}),
+        ({"valid_fraction": [0.1]}, {}),
+        ({"optimizer": ["adam", "sgd"], "loss_weights.y": [1, 2]}, {"metric": "loss/y"}),
+        ({"lr": [0.1]}, OWN | {"monitor": "score", "monitor_mode": "max"}),
+    ],
+)
+def test_other_sweeps_are_taken(space, settings):
+    assert opened(space, **settings).keys == list(space)
+
+
+def test_folds_are_averaged_unasked():
+    assert opened({"lr": [0.1, 0.2], "fold": [0, 1]}, **FOLDS).groups == [[0, 1], [2, 3]]
+
+
+def test_a_metric_of_ones_own_needs_its_direction():
+    with pytest.raises(InputError, match="monitor_mode"):
+        opened({"lr": [0.1]}, metric="score", **OWN)
+
+
+def test_a_stored_sweep_of_two_yardsticks_goes_on_without_ranks(command):
+    space = {"valid_fraction": [0.2, 0.5]}
+    open_sweep(Path(write_sweep(space, metric="train_seconds")), to_train=True)
+    stored = json.loads(Path("out/sweep.json").read_text())
+    Path("out/sweep.json").write_text(json.dumps(stored | {"format": 2, "metric": None}))
+    said = command("sweep", "run", write_sweep(space, prune={"min_epochs": 1}))
+    assert "No trial has a rank. Trials that differ in valid_fraction" in said
+    assert (column("state"), column("rank")) == (["finished"] * 2, ["", ""])
+    assert not Path("out/best.yaml").exists()
+
+
+def change_a_target():
+    with h5py.File("data.h5", "a") as file:
+        file["y"][50] += 1
+
+
+def test_trials_that_ran_side_by_side_on_other_data_have_no_rank(command):
+    write_sweep({"lr": [0.1, 0.2]}, epochs=1)
+    command("sweep", "run", "sweep.yaml", "--index", 0)
+    shutil.move("out/trial-0000", "unseen")
+    change_a_target()
+    command("sweep", "run", "sweep.yaml", "--index", 1)
+    shutil.move("unseen", "out/trial-0000")
+    assert "Trials 0 and 1 differ in the" in command("sweep", "status", "out")
+    assert column("rank") == ["", ""] and not Path("out/best.yaml").exists()
+    command("report", "out")
+    assert "No trial has a rank" in Path("out/report.html").read_text()
