@@ -59,7 +59,8 @@ patiently() {{
   local said
   until said=$("$@" 2>&1); do
     echo "$said" >&2
-    grep -qE 'timed out|Unable to contact|Zero Bytes|failure|Rate limit' <<<"$said" || return 1
+    grep -qE 'timed out|Unable to contact|Unexpected m|Zero Bytes|failure|Rate limit' <<<"$said" ||
+      return 1
     sleep $((1 + RANDOM % 4))
   done
 }}
