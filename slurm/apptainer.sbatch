@@ -23,17 +23,28 @@ most_requeues=10
 warned=
 trap 'warned=yes; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 
-# The MPI in the image must speak srun's plugin. Add --nv for NVIDIA GPUs, or --rocm for AMD's.
-# With --cleanenv, the ranks would not find each other.
-srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
-  apptainer exec "$image" python -m hpctrain.fit "$@" &
-wait $!
-status=$?
+# srun gives up if SLURM's controller is too busy to answer. So it is tried again, until a task has
+# started and removed this file.
+unstarted=$(mktemp)
+for pause in 0 10 30 60 120; do
+  sleep $pause
+  # The MPI in the image must speak srun's plugin. Add --nv for NVIDIA GPUs, or --rocm for AMD's.
+  # With --cleanenv, the ranks would not find each other.
+  srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
+    sh -c 'rm -f "$0"; exec "$@"' "$unstarted" \
+    apptainer exec "$image" python -m hpctrain.fit "$@" &
+  wait $! && exit
+  status=$?
+  [ -e "$unstarted" ] && [ -z "$warned" ] || break
+done
 if [ "$warned" ]; then  # the signal has cut the wait short
   wait $!
   status=$?
   if [ $status = 75 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt $most_requeues ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    for pause in 2 5 10 20 40; do
+      scontrol requeue "$SLURM_JOB_ID" && break
+      sleep $pause
+    done
   fi
 fi
 exit $status

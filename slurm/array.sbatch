@@ -14,4 +14,16 @@ export SLURM_EXPORT_ENV=ALL  # or after --export=NONE, srun would drop what is l
 # Load your MPI module and activate the environment here, unless the submitting shell has.
 
 : "${SLURM_ARRAY_TASK_ID:?submit this script with --array, as in --array=0-11}"
-srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" hpctrain sweep run "$@"
+
+# srun gives up if SLURM's controller is too busy to answer. So it is tried again, until a task has
+# started and removed this file.
+unstarted=$(mktemp)
+for pause in 0 10 30 60 120; do
+  sleep $pause
+  srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+    sh -c 'rm -f "$0"; exec "$@"' "$unstarted" \
+    hpctrain sweep run "$@" && exit
+  status=$?
+  [ -e "$unstarted" ] || break
+done
+exit $status

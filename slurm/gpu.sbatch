@@ -27,7 +27,17 @@ export SLURM_EXPORT_ENV=ALL  # or after --export=NONE, srun would drop what is l
 #   module load openmpi cuda nccl
 #   source ~/venvs/hpctrain/bin/activate
 
-# If `hpctrain check` says that MPI sees one rank, add --mpi=pmix (see `srun --mpi=list`).
-# Some versions of srun do not inherit --cpus-per-task from the job, so it is passed on.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
-  python -m hpctrain.fit --device cuda --workers 2 "$@"
+# srun gives up if SLURM's controller is too busy to answer. So it is tried again, until a task has
+# started and removed this file.
+unstarted=$(mktemp)
+for pause in 0 10 30 60 120; do
+  sleep $pause
+  # If `hpctrain check` says that MPI sees one rank, add --mpi=pmix (see `srun --mpi=list`).
+  # Some versions of srun do not inherit --cpus-per-task from the job, so it is passed on.
+  srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 \
+    sh -c 'rm -f "$0"; exec "$@"' "$unstarted" \
+    python -m hpctrain.fit --device cuda --workers 2 "$@" && exit
+  status=$?
+  [ -e "$unstarted" ] || break
+done
+exit $status

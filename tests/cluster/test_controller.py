@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from hpctrain.cluster import requeueing, signals
 from hpctrain.cluster import slurm as client
 from hpctrain.cluster.time_limit import head_start
 from hpctrain.errors import RunError
-from tests.support import wait_for
+from tests.support import ROOT, wait_for
 
 
 @pytest.fixture(autouse=True)
@@ -138,6 +139,25 @@ def test_a_silent_node_is_avoided_if_each_component_finds_a_working_one(replay, 
         sinfo="\n".join(f"echo '{n}|{n}|{s}|8 16000 (null) (null)'" for n, s in states.items()),
     )
     assert requeueing.avoidable(["n2.example"]) == avoided
+
+
+BUSY_AT_FIRST = """
+[ -e asked ] || { : >asked; echo 'srun: error: Unable to confirm allocation' >&2; exit 1; }
+while [ "${1#-}" != "$1" ]; do shift; done
+exec "$@"
+"""
+
+
+@pytest.mark.parametrize("status", [0, 1, 75])
+@pytest.mark.parametrize("script", ["cpu", "gpu", "array", "apptainer"])
+def test_the_scripts_repeat_srun_but_never_the_program(replay, tmp_path, script, status):
+    programs = dict.fromkeys(("python", "hpctrain", "apptainer"), f"exit {status}")
+    calls = replay(srun=BUSY_AT_FIRST, sleep="", **programs)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_ARRAY_TASK_ID": "0"}
+    words = ["bash", ROOT / "slurm" / f"{script}.sbatch", "word"]
+    assert subprocess.run(words, env=env, cwd=tmp_path, timeout=60).returncode == status
+    assert calls().count("srun") == 2
+    assert sum(name in programs for name in calls()) == 1
 
 
 def test_jobs_that_start_together_stop_a_second_apart(monkeypatch):
