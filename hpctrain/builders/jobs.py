@@ -127,7 +127,7 @@ class JobBuilder:
         """It takes the weights out of `checkpoint`, so that they are not held twice."""
         scaled = models.restore_model(checkpoint["model"], self.spec, self._model)
         of_loss = checkpoint.pop("model").get("loss")  # version 1 neither trained nor saved it
-        job = self._job(scaled, trains_loss=of_loss is not None)
+        job = self._job(scaled, trains_loss=of_loss is not None, resumes=True)
         if of_loss and job.task.criterion is not None:
             load_weights(job.task.criterion, of_loss)
         job.load_state_dict(checkpoint)
@@ -175,6 +175,7 @@ class JobBuilder:
         labels: Labels = (),
         trains_loss: bool = True,
         is_new: bool = False,
+        resumes: bool = False,
     ) -> Job:
         spec, group = self.spec, self._group
         settings, model = spec.settings, scaled.model
@@ -196,7 +197,7 @@ class JobBuilder:
         made = [one.optimizer for one in assigned]
         self.made = describe_made("optimizer", spec["optimizer"], made)
         average = None if settings.ema is None else MovingAverage(model, settings.ema)
-        monitor = self._tasks.monitor(self.valid is not None, warns=group.rank == 0)
+        monitor = self._tasks.monitor(self.valid is not None, group.rank == 0, resumes)
         schedule = self._schedule(assigned, max(filter(None, updates), default=1), monitor)
         self.made |= describe_made("schedule", spec["schedule"], schedule.schedulers)
         others = [*task.own_code(), self._after_update, *schedule.schedulers]

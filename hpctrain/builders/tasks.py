@@ -86,7 +86,8 @@ class TaskBuilder:
             return Rollout(stepping_of(settings), longer_by, *arguments)
         return Supervised(*arguments)
 
-    def monitor(self, validates: bool, warns: bool) -> Monitor:
+    def monitor(self, validates: bool, warns: bool, resumes: bool) -> Monitor:
+        """A run of an earlier release that `resumes` keeps its guess that lower is better."""
         key, mode = self._settings.monitor, self._settings.monitor_mode
         if self.metrics and warns and not validates:
             logger.warning("metrics has no effect without validation data.")
@@ -100,8 +101,8 @@ class TaskBuilder:
         ]
         own = self._given_metrics.get(max(names, key=len, default=""))
         higher = getattr(own, "higher_is_better", None)
-        if callable(own) and higher is None and metric_of(key) not in METRICS and warns:
-            logger.warning(f"A lower {key} counts as better. Set monitor_mode to say which it is.")
+        if callable(own) and higher is None and metric_of(key) not in METRICS and not resumes:
+            raise InputError(f"Set monitor_mode to min or max, to say which {key} is better.")
         return Monitor(key, more_is_better(key) if higher is None else higher, is_chosen=True)
 
 

@@ -23,11 +23,11 @@ from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import import_horovod
-from hpctrain.errors import InputError
+from hpctrain.errors import InputError, listing
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.report.speed import hidden_sentence
-from hpctrain.runs import lease
-from hpctrain.runs.folder import RunFolder
+from hpctrain.runs import code_copy, lease
+from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.tasks.task import Moment
@@ -157,9 +157,14 @@ class _Rehearsal:
             require_own_folder(folder, identity or {})
             if lease.is_in_use(folder.path):
                 raise InputError(f"A live job is using {folder.path}. Stop it, or set another out.")
-            if not (resumes := folder.has_checkpoints()):
+            if not folder.has_checkpoints():
                 require_no_model(folder)
-            return f"{folder.path} is writable{', and the run there would resume' * resumes}"
+                return f"{folder.path} is writable"
+            record = read_json(folder.identity).get("code")
+            words = f"{folder.path} is writable, and the run there would resume"
+            if edited := code_copy.edited_files(record, self._spec.code):
+                words += f" only if the edit of {listing(edited)} leaves its loss as it was"
+            return words
 
         return self._group.run_on_root(look)
 

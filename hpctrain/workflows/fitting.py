@@ -13,7 +13,7 @@ from hpctrain.cluster.time_limit import warning_before
 from hpctrain.distributed import failure
 from hpctrain.distributed.agreement import broadcast, digest_of_all
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, Interrupted
+from hpctrain.errors import DataChanged, InputError, Interrupted
 from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import weights_of
@@ -81,6 +81,8 @@ class _Run:
         settings, group = self._settings, self._group = builder.spec.settings, builder.runtime.group
         self.writer: RunWriter | None = None
         self._job: Job | None = None
+        for loader in filter(None, (builder.train, builder.valid)):
+            loader.pin_values(group)
         if settings.out:
             identity = identity_of(builder)
             if check := builder.spec.check_identity:
@@ -119,7 +121,13 @@ class _Run:
             signals.listen()  # again, in case a library has taken one while it started
         with observing(job, self._builder.spec) as observers:
             observers = [writer, *observers] if writer else observers
-            if stop := train(job, observers, partial(self._save, job)):
+            try:
+                stop = train(job, observers, partial(self._save, job))
+            except DataChanged:  # The steps so far saw only the data that the run began with.
+                job.stepper.set_mode(training=True)
+                self._save(job, wait=True)
+                raise
+            if stop:
                 self._interrupt(stop, self._save(job, wait=True))
             self._finish(job)
         group.run_on_all(self._draw)

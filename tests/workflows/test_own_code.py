@@ -18,7 +18,15 @@ from hpctrain import DistributedTrainer, InputError, Interrupted, load_model
 from hpctrain.cli.main import main
 from hpctrain.runs import saving, signing
 from tests.support import write_h5
-from tests.training import assert_close, fit_here, metrics, regression, saved_weights, small_net
+from tests.training import (
+    assert_close,
+    fit_here,
+    flags,
+    metrics,
+    regression,
+    saved_weights,
+    small_net,
+)
 
 X, Y = regression()
 QUIET = {"print_loss": False, "report": False}
@@ -139,6 +147,19 @@ def test_a_command_after_an_edit_is_refused(file, text, more, epochs, capsys):
     fit_here(2, **OWN, **more, epochs=epochs)
     assert f"edit of {Path(file).absolute()}" in capsys.readouterr().err
     assert Path("run/run.json").read_text() == before
+
+
+def test_check_names_an_edited_file(capsys):
+    fit_here(**OWN, epochs=1)
+    append("net.py", "# a remark\n")
+    assert main(["check", *flags(**OWN)]) == 0
+    assert "would resume only if the edit of" in capsys.readouterr().out
+
+
+def test_a_monitored_function_needs_its_direction():
+    metric = {"near": lambda output, target: -(output - target).abs()}
+    with pytest.raises(InputError, match="Set monitor_mode"):
+        DistributedTrainer(metrics=metric, monitor="near").fit((X, Y), (X, Y))
 
 
 def test_an_edit_that_changes_nothing_resumes():
