@@ -229,7 +229,9 @@ def test_a_run_of_format_2_opens_and_resumes(tmp_path):
     predicted = load_model(kept / "finished")(torch.ones(1, 3, dtype=torch.float64))
     assert_close(predicted.detach(), expected["prediction"])
     trainer = DistributedTrainer.restore(
-        kept / "interrupted", train=ROOT / "tests/formats/1/shards"
+        kept / "interrupted",
+        train=ROOT / "tests/formats/1/shards",
+        objective="tests.programs.objectives:terms",
     )
     assert_close(trainer.fit()["train_loss/calm"], expected["train_loss/calm"])
     assert_close(flat(trainer.model), saved_weights(kept / "finished"))
