@@ -41,8 +41,10 @@ class OnDisk(InMemory):
         self._forget()
         try:
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            torch.save(weights, self._file)
+            torch.save({n: w for n, w in weights.items() if isinstance(w, Tensor)}, self._file)
             self._file.flush()
+            # Extra state may be of types that are never loaded from a file.
+            super().keep({n: None if isinstance(w, Tensor) else w for n, w in weights.items()})
         except (OSError, RuntimeError):  # torch reports a full disk as either
             self._forget()
             super().keep(weights)
@@ -51,7 +53,8 @@ class OnDisk(InMemory):
         if self._file is None:
             return super().weights()
         self._file.seek(0)
-        return torch.load(self._file, map_location="cpu", weights_only=True)
+        tensors = torch.load(self._file, map_location="cpu", weights_only=True)
+        return (super().weights() or {}) | tensors
 
     def _forget(self) -> None:
         if self._file:

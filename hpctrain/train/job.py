@@ -21,7 +21,7 @@ from hpctrain.train.progress import Progress, Record
 from hpctrain.train.replicas import Replicas
 from hpctrain.train.step import Stepper
 
-_CRITERION = ".loss"  # No name in a module starts with a dot.
+CRITERION = ".loss"  # No name in a module starts with a dot.
 
 
 class Observer:
@@ -113,12 +113,12 @@ class Job:
     def weights(self) -> State:
         """Those of the model, and under one more key those of the criterion."""
         criterion = self.task.criterion
-        of_criterion = {} if criterion is None else {_CRITERION: weights_of(criterion)}
+        of_criterion = {} if criterion is None else {CRITERION: weights_of(criterion)}
         return weights_of(self.scaled.model) | of_criterion
 
     def load_weights(self, weights: State) -> None:
         weights = dict(weights)
-        if (of_criterion := weights.pop(_CRITERION, None)) and self.task.criterion is not None:
+        if (of_criterion := weights.pop(CRITERION, None)) and self.task.criterion is not None:
             load_weights(self.task.criterion, of_criterion)
         load_weights(self.scaled.model, weights)
 

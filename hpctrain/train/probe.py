@@ -92,7 +92,7 @@ class Probe:
         """Before any callback, since code may differ between ranks on purpose. Collective."""
         if self._compares_ranks:
             first, *others = self._group.allgather(self.take(moment))
-            self._ranks_began_alike = all(vouches(first, one) for one in others)
+            self._ranks_began_alike = all(_are_alike(first, one) for one in others)
 
     def require_ranks_alike(self, moment: Moment) -> None:
         """Stop the run if a callback has changed what rank 0 alone computes. Collective."""
@@ -135,12 +135,18 @@ class Probe:
     def _batch(self) -> MicroBatch | None:
         """The first rows of rank 0, on all ranks."""
 
-        def pickled() -> bytes:
-            with suppress(Exception):  # a batch may hold objects of any kind
-                return pickle.dumps(self._first_rows())
-            return pickle.dumps(None)
-
-        return pickle.loads(self._group.run_on_root(pickled)) if self._roots else None
+        if not self._roots:
+            return None
+        # The user's data may have a state, which must stay the same on all ranks.
+        is_files = isinstance(self._loader, ShardLoader)
+        batch = None if is_files and self._group.rank else self._first_rows()
+        if self._group.size == 1:
+            return batch
+        try:
+            pickled = pickle.dumps(batch)
+        except Exception:  # a batch may hold objects of any kind
+            pickled = pickle.dumps(None)
+        return pickle.loads(self._group.bcast(pickled))
 
     def _first_rows(self) -> MicroBatch | None:
         """On the CPU. Data that makes its own batches need not have a sample, and gives None."""
@@ -148,14 +154,15 @@ class Probe:
         rows = 1 if batching.crop else min(_ROWS, batching.size)  # a sample is never cropped
         unmasked = replace(batching.conversion, masks=False)
         loader = self._loader.changed(device=torch.device("cpu"), conversion=unmasked, workers=0)
-        with self._without_trace(vars(loader)) as variables, suppress(Exception):
+        variables = Variables(vars(loader))  # Its caches and open files cannot be put back.
+        with borrowing_generators(), variables.generators_preserved(), suppress(Exception):
             _seed(variables)
             return next(loader.sample(rows, rows, whole=True))
         return None
 
     @contextmanager
-    def _without_trace(self, roots: Mapping[str, object] | None = None) -> Iterator[Variables]:
-        variables = Variables(roots or self._roots)
+    def _without_trace(self) -> Iterator[Variables]:
+        variables = Variables(self._roots)
         with borrowing_generators(), variables.preserved():
             yield variables
 
@@ -207,8 +214,10 @@ def agree(saved: Reading, now: Reading) -> bool:
 
 
 def vouches(saved: Reading, now: Reading) -> bool:
-    """True only if two readings show that the same thing was computed."""
-    return _are_alike(saved, now) is True
+    """True only if two readings show that the same thing was computed, to the last few digits."""
+    if not (saved and now and _are_alike(saved, now)):
+        return False
+    return saved["arithmetic"] == now["arithmetic"]
 
 
 def _are_alike(saved: Reading, now: Reading) -> bool | None:

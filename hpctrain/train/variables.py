@@ -11,9 +11,12 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from operator import is_
+from queue import Queue
+from threading import Thread
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -32,6 +35,7 @@ Path = tuple[str | int, ...]  # the keys that lead from a root to a variable
 _MOST_ITEMS, _MOST_BYTES, _DEEPEST = 256, 1 << 20, 8
 _TORCHS_OWN = frozenset(vars(nn.Module()))  # the attributes of every module
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+_THREADED = Thread, Executor, Queue
 _ABSENT = object()
 
 
@@ -102,19 +106,27 @@ class Variables:
                 generator.seed(seed)
 
     @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """Undo whatever is done inside to the variables, tensors and generators."""
-        contents = self.read()
+    def generators_preserved(self) -> Iterator[None]:
+        """Undo the draws that are made inside."""
         states = list(map(_state_of, self._generators))
-        buffers = [(table, dict(table)) for table in map(buffer_table, self._modules)]
-        arrays = [(array, _copy_of(array)) for array in self._arrays.values()]
         try:
             yield
         finally:
-            for holder, content in zip(self._holders.values(), contents, strict=True):
-                holder.restore(content)
             for generator, state in zip(self._generators, states, strict=True):
                 _set_state(generator, state)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undo whatever is done inside to the variables, tensors and generators."""
+        contents = self.read()
+        buffers = [(table, dict(table)) for table in map(buffer_table, self._modules)]
+        arrays = [(array, _copy_of(array)) for array in self._arrays.values()]
+        try:
+            with self.generators_preserved():
+                yield
+        finally:
+            for holder, content in zip(self._holders.values(), contents, strict=True):
+                holder.restore(content)
             for registered, content in buffers:
                 registered.clear()
                 registered.update(content)
@@ -255,10 +267,21 @@ def _holder_of(thing: object) -> _Holder | None:
         return _Holder(vars(thing)) if _is_users_module(thing.__name__) else None
     if isinstance(thing, nn.Module):
         return _Holder(vars(thing)) if isinstance(thing, ScriptModule) else _Module(thing)
-    is_open = isinstance(thing, SimpleNamespace | argparse.Namespace)
-    if (is_open or _is_users_module(type(thing).__module__)) and hasattr(thing, "__dict__"):
-        return _Holder(vars(thing))
-    return None
+    return _Holder(vars(thing)) if _is_followed(thing) else None
+
+
+def _is_followed(thing: object) -> bool:
+    """Whether an object holds the user's settings or state, and no other thread works on it."""
+    module = str(type(thing).__module__)
+    if callable(thing):  # such as a loss or a transform from a library
+        is_open = not _is_of_the_platform(module)
+    else:
+        is_open = isinstance(thing, SimpleNamespace | argparse.Namespace) or _is_users_module(
+            module
+        )
+    if not (is_open and type(getattr(thing, "__dict__", None)) is dict):
+        return False
+    return not any(isinstance(value, _THREADED) for value in vars(thing).values())
 
 
 def _fixed_parts(thing: object) -> list[tuple[Any, object]]:
@@ -293,11 +316,14 @@ def _names_in(code: CodeType) -> list[str]:
     return [*code.co_names, *(name for names in inner for name in names)]
 
 
+def _is_of_the_platform(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package in ("hpctrain", "torch", "numpy") or package in sys.stdlib_module_names
+
+
 def _is_users_module(name: str) -> bool:
-    package = name.partition(".")[0]
-    if package == "hpctrain" or package in sys.stdlib_module_names:
-        return False
-    return _is_users_file(getattr(sys.modules.get(name), "__file__", None) or "")
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return not _is_of_the_platform(name) and _is_users_file(file)
 
 
 @cache

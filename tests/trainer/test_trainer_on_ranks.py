@@ -206,7 +206,8 @@ def test_a_nan_row_stops_or_skips_the_same_step_everywhere(found):
 
 def test_validation_uses_one_set_of_statistics(found):
     for running_mean, reported, expected in found["batch_norm"]:
-        assert (running_mean, reported) == pytest.approx((0, expected))
+        # One step with a momentum of 0.1, towards the mean of all four rows.
+        assert (running_mean, reported) == pytest.approx((0.1 * 5, expected))
 
 
 def test_random_draws_differ_between_ranks_and_repeat(found):
