@@ -87,6 +87,8 @@ def matched(
         table.changed(catalog=catalog, outputs=outputs), data._memory if is_alike else None
     )
     other._share_if_small(comm)
+    if data._memory is not None and not other.streams:  # It stays independent of its files.
+        run_on_all(comm, other._in_memory)
     return other
 
 

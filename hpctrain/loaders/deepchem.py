@@ -74,7 +74,7 @@ class DeepChemShards:
             return parts_of({name: getattr(data, name) for name in names})
         return []
 
-    def _arrays(self, number: int) -> tuple[np.ndarray | None, ...]:
+    def _arrays(self, number: int) -> tuple[Any, ...]:
         """What `get_shard` gives. A subclass that has its own is left to read its files."""
         if not self._dataset.get_shard.__module__.startswith("deepchem."):
             return self._dataset.get_shard(number)

@@ -132,7 +132,7 @@ class Loader(ABC):
         self._digest = digest(sums) if sums else ""
 
     def _checksum_parts(self) -> Sequence[Callable[[], int]]:
-        """Functions that each give the checksum of some values. None if code makes the values."""
+        """Functions that each give the checksum of some values, unless code makes the values."""
         return []
 
     def _sampled_fingerprint(self) -> Fingerprint:

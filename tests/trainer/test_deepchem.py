@@ -154,6 +154,30 @@ def test_a_plain_module_takes_its_weights_from_the_data_set(tmp_path):
     assert_close(trainer.predict(data), plain(torch.tensor(X)).detach())
 
 
+class Tripwire:
+    def __reduce__(self):
+        return pytest.fail, ("This was unpickled.",)
+
+
+def test_nothing_is_unpickled_that_the_job_cannot_use(tmp_path):
+    data, pickled = on_disk(tmp_path), np.array([Tripwire()] * 15)
+    np.save(tmp_path / "shard-1-ids.npy", pickled)
+    trainer = DistributedTrainer(small_net(), epochs=1, **QUIET)
+    trainer.fit(data)
+    assert trainer.predict(data).shape == Y.shape
+    np.save(tmp_path / "shard-1-X.npy", pickled)
+    with pytest.raises(InputError, match=r"X holds objects.*shard-1-X\.npy"):
+        trainer.fit(data)
+
+
+def test_one_changed_label_is_another_run(tmp_path):
+    data, settings = on_disk(tmp_path / "data"), QUIET | {"epochs": 1, "out": tmp_path / "run"}
+    DistributedTrainer(**settings).fit(data)
+    np.save(tmp_path / "data/shard-5-y.npy", Y[75:90] + np.eye(15, 2))
+    with pytest.raises(InputError, match="another run: digest of the values"):
+        DistributedTrainer(**settings).fit(data)
+
+
 def test_a_data_set_of_an_old_release(tmp_path):
     folder = shutil.copytree(shared("data/deepchem/legacy_dataset_reshard"), tmp_path / "old")
     data = deepchem().data.DiskDataset(str(folder))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import deflate
 import numpy as np
@@ -27,8 +28,8 @@ def checksum(values: np.ndarray, before: int = 0) -> int:
     return before
 
 
-def pieces(values: np.ndarray, size: int = _PIECE_BYTES) -> Iterator[slice]:
-    """Runs of an array's rows, each of about `size` bytes."""
+def pieces(values: Any, size: int = _PIECE_BYTES) -> Iterator[slice]:
+    """Runs of an array's or a tensor's rows, each of about `size` bytes."""
     if values.nbytes:
         each = max(1, size * len(values) // values.nbytes)
         yield from (slice(start, start + each) for start in range(0, len(values), each))
