@@ -47,7 +47,10 @@ class Moments:
         between = self.weight * np.square(self.mean - origin - shift)
         return Moments(weight, origin + shift, (self.squares + between).sum(axes, keepdims=True))
 
+    def varies(self) -> np.ndarray:
+        """Whether each element has had different values."""
+        return (self.weight > 1) & (self.squares > 0)
+
     def deviation(self) -> np.ndarray:
         """With n - 1 in the denominator, and 1 where that is zero or undefined."""
-        defined = (self.weight > 1) & (self.squares > 0)
-        return np.sqrt(np.where(defined, self.squares / np.maximum(self.weight - 1, 1), 1))
+        return np.sqrt(np.where(self.varies(), self.squares / np.maximum(self.weight - 1, 1), 1))

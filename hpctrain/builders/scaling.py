@@ -14,16 +14,22 @@ from hpctrain.data.forecasting import each_step
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import EVERY, MicroBatch
+from hpctrain.loaders.micro_batch import EVERY, MicroBatch, place_of
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.layout import Layout
-from hpctrain.models.scaled import Scale, dwarfs
+from hpctrain.models.scaled import Scale, dwarfs, exceeds_float32
 from hpctrain.moments import Moments
 from hpctrain.settings.schema import Settings
 
 _Weighted = Sequence[tuple[Tensor, Tensor | None]]
+
+# Deviations and errors are sums of squares, which float64 holds for sizes up to about 1e154.
+_LARGEST_SIZE = 1e140
+# What stands in for the deviation of a target that never varies, as a share of its size.
+_CONSTANT_SHARE = 1e-6
+_HARMLESS_ROUNDING = 1e-3  # in deviations
 
 
 class Statistics(NamedTuple):
@@ -100,6 +106,7 @@ class Scaling:
 
         found = dict(zip(places, self._measured(loader, members, pooled), strict=False))
         self._refuse_gaps(found)
+        self._refuse_extremes(found)
         return found
 
     def scales(self, found: dict[int, Statistics]) -> tuple[list[Scale | None], list[Scale | None]]:
@@ -117,24 +124,58 @@ class Scaling:
                 else found[index].pooled(0).joined(found[target].pooled(0))
             )
             found[index] = found[target] = both
-        deviations = {place: one.moments for place, one in found.items()}
+        spreads = {place: one.moments for place, one in found.items()}
         if self._settings.residual and pairs:
-            deviations |= zip(pairs.values(), self._changes(pairs), strict=True)
-        wide = {place for place, one in found.items() if _is_wide(one, deviations[place])}
+            for target, change in zip(pairs.values(), self._changes(pairs), strict=True):
+                spreads[target] = _for_residual(change, spreads[target])
+        means = {place: torch.tensor(one.moments.mean) for place, one in found.items()}
+        deviations = {
+            place: torch.tensor(self._deviation(place, one.moments.mean, spreads))
+            for place, one in found.items()
+        }
+        for index, target in pairs.items():  # What is fed back brings its target's noise along.
+            enough = torch.maximum(deviations[index], deviations[target])
+            deviations[index] = deviations[index].where(
+                torch.tensor(spreads[index].varies()), enough
+            )
+        wide = {
+            place
+            for place, one in found.items()
+            if _is_wide(one, deviations[place], torch.tensor(spreads[place].varies()))
+        }
         wide |= {index for index, target in pairs.items() if target in wide}
         scales = [
-            self._scale(place, found[place].moments, deviations[place], place in wide)
+            self._scale(place, means[place], deviations[place], place in wide)
             if place in found
             else None
             for place in range(len(self._members))
         ]
         return scales[: self._first_target], scales[self._first_target :]
 
-    def _scale(self, place: int, of_mean: Moments, of_deviation: Moments, is_wide: bool) -> Scale:
-        numbers = [torch.tensor(of_mean.mean), torch.tensor(of_deviation.deviation())]
+    def _scale(self, place: int, mean: Tensor, deviation: Tensor, is_wide: bool) -> Scale:
         if not self._placed:  # Its shape then says which rows the model takes.
-            numbers = [values.expand(self._members[place].shape[1:]).clone() for values in numbers]
-        return Scale.of(numbers[0], numbers[1], self._dtype, is_wide)
+            shape = self._members[place].shape[1:]
+            mean, deviation = mean.expand(shape).clone(), deviation.expand(shape).clone()
+        return Scale.of(mean, deviation, self._dtype, is_wide)
+
+    def _deviation(self, place: int, mean: np.ndarray, spreads: dict[int, Moments]) -> np.ndarray:
+        """The deviation of each element, with a stand-in for those that never vary.
+
+        A model's noise on a target is in proportion to the stand-in, so that is no larger than
+        the neighbours' deviations. Its response to an input that it never saw vary is arbitrary, so
+        there the stand-in is large.
+        """
+        own, size = spreads[place], np.abs(mean)
+        if place < self._first_target:
+            return np.where(own.varies(), own.deviation(), np.maximum(size, 1))
+        targets = [one for other, one in spreads.items() if other >= self._first_target]
+        if smallest := _smallest_deviation([own]) or _smallest_deviation(targets):
+            stand_in = np.minimum(np.where(size > 0, size, 1), min(smallest, 1))
+        elif self._settings.objective or self._loader.batching.transform or own.weight.max() <= 1:
+            stand_in = np.ones_like(size)  # The stored targets do not show what is to be learned.
+        else:
+            stand_in = _CONSTANT_SHARE * np.where(size > 0, size, 1)
+        return np.where(own.varies(), own.deviation(), stand_in)
 
     def _keeping_maps(self, place: int, found: Statistics) -> Statistics:
         """A scale for each element would turn a map that never changes into zeros."""
@@ -174,7 +215,8 @@ class Scaling:
                 for pair, axes in zip(members(batch), pooled, strict=True)
             ]
 
-        return one_pass(loader, self._group, self._row, of_batch, Statistics.joined)
+        with np.errstate(over="ignore", invalid="ignore"):  # `_refuse_extremes` says it better
+            return one_pass(loader, self._group, self._row, of_batch, Statistics.joined)
 
     def _each_step(self, loader: ShardLoader) -> Loader:
         """Every step counts once, however many windows use it."""
@@ -184,6 +226,29 @@ class Scaling:
         }
         data = loader.data.subset(0, loader.rows)
         return ShardLoader(each_step(data), replace(loader.batching, weight_axes=axes))
+
+    def _refuse_extremes(self, found: dict[int, Statistics]) -> None:
+        """Refuse fields whose size no scaling can make up for."""
+        for place, (moments, *_) in found.items():
+            is_target = place >= self._first_target
+            name = place_of("input", place)
+            if is_target:
+                name = place_of("target", place - self._first_target)
+            sizes = np.abs(moments.mean) + np.sqrt(moments.squares / np.maximum(moments.weight, 1))
+            if not (size := sizes.max(initial=0)):
+                continue
+            if not 1 / _LARGEST_SIZE < size < _LARGEST_SIZE:
+                raise InputError(
+                    f"The values of {name} are too large or too small for float64 to hold their "
+                    "squares. Store them in other units, or as logarithms."
+                )
+            is_narrow = self._settings.objective and self._dtype != torch.float64
+            if is_target and is_narrow and exceeds_float32(*torch.tensor([size, size])):
+                raise InputError(
+                    f"The values of {name} are near {size:.0e}. An objective works in original "
+                    "units, where float32 cannot hold their gradients. Store them in other units, "
+                    "or set dtype to float64."
+                )
 
     def _refuse_gaps(self, found: dict[int, Statistics]) -> None:
         """Of fields. In a table, they may be in rows that the model or a transform deals with."""
@@ -218,11 +283,31 @@ def with_means(layout: Layout, found: dict[int, Statistics]) -> Layout:
     )
 
 
-def _is_wide(found: Statistics, of_deviation: Moments) -> bool:
-    mean, deviation, squares = np.broadcast_arrays(
-        found.moments.mean, of_deviation.deviation(), of_deviation.squares
-    )
-    varies = squares > 0
-    return found.has_more_digits and dwarfs(
-        torch.tensor(mean[varies]), torch.tensor(deviation[varies])
-    )
+def _is_wide(found: Statistics, deviation: Tensor, varies: Tensor) -> bool:
+    """Whether float32 lacks the range for these values, or digits that matter."""
+    mean = torch.tensor(found.moments.mean)
+    if exceeds_float32(mean, deviation):
+        return True
+    # Of an element that never varies, only the digits of its one value can be lost.
+    is_at_risk = varies | ((mean - mean.float()).abs() > _HARMLESS_ROUNDING * deviation)
+    return found.has_more_digits and dwarfs(mean.where(is_at_risk, 0), deviation)
+
+
+def _for_residual(change: Moments, field: Moments) -> Moments:
+    """The moments of a change, with a deviation that a model can use where the change is steady.
+
+    A model gives the whole change, and not its difference from the mean. So a steady change counts
+    in its own size, and a field that stays as it is in a small share of the field's deviation.
+    """
+    degrees = np.maximum(change.weight - 1, 1)
+    is_steady = np.sqrt(change.squares / degrees) <= _CONSTANT_SHARE * np.abs(change.mean)
+    at_rest = _CONSTANT_SHARE * field.deviation() * field.varies()
+    size = np.where(change.mean != 0, change.mean, at_rest)
+    squares = np.where(is_steady, degrees * np.square(size), change.squares)
+    return Moments(change.weight, change.mean, squares)
+
+
+def _smallest_deviation(fields: Sequence[Moments]) -> float | None:
+    """The smallest deviation among the elements that vary, or None if none does."""
+    found = [one.deviation()[one.varies()].min() for one in fields if one.varies().any()]
+    return min(found, default=None)

@@ -13,7 +13,7 @@ from hpctrain.cluster import signals
 from hpctrain.distributed.group import Group
 from hpctrain.errors import InputError, Interrupted
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.models.scaled import Member, Members
 from hpctrain.tasks.losses import LabelRange, Loss
 from hpctrain.train.passes import over_all_rows
@@ -64,14 +64,19 @@ def without_labels(
     """A user's code does not say whether it takes labels, so the targets' values must."""
     if not any(wanted):
         return wanted
+    conversion = loader.batching.conversion
+
+    def extent_of(exact: Tensor) -> _Extent:
+        rounded = exact.to(conversion.dtype)  # which forgives labels their last digits
+        values = torch.where(rounded == 0, exact, rounded)  # but tiny values are not the label 0
+        return _Extent.of(values.where(rounded.isfinite(), exact), loss.ignored_label)
 
     def of_batch(batch: MicroBatch) -> list[_Extent]:
         pairs = zip(batch.targets, wanted, strict=True)
-        return [
-            _Extent.of(v, loss.ignored_label) if is_wanted else _Extent() for v, is_wanted in pairs
-        ]
+        return [extent_of(values) if is_wanted else _Extent() for values, is_wanted in pairs]
 
-    extents = one_pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
+    exact = loader.without_inputs().converting(replace(conversion, exact_targets=EVERY))
+    extents = one_pass(exact, group, row, of_batch, _Extent.joined)
     return [w and not extent.are_labels() for w, extent in zip(wanted, extents, strict=True)]
 
 

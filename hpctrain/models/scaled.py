@@ -18,6 +18,8 @@ State = dict[str, Any]  # as `state_dict` gives it: tensors and plain values, ne
 
 # Below this ratio of mean to deviation, float32 rounds values by under 0.0001 deviations.
 _WIDE_RATIO = 1000
+# float32 ends near 1e38 and 1e-38. This leaves room for outliers above and for digits below.
+_LARGEST_NARROW = 1e30
 
 
 class InputSpec(NamedTuple):
@@ -28,41 +30,66 @@ class InputSpec(NamedTuple):
 
 
 class Scale(nn.Module):
-    """From original units to those in which the training data has mean 0 and deviation 1."""
+    """From original units to those in which the training data has mean 0 and deviation 1.
+
+    Attributes:
+        mean: In the model's type, or in float64 if the scale is wide.
+        deviation: In the model's type.
+        unit: What `deviation` counts in, as float64, if the data lies beyond the model's type.
+    """
 
     mean: Tensor
     deviation: Tensor
+    unit: Tensor | None
 
-    def __init__(self, mean: Tensor, deviation: Tensor) -> None:
+    def __init__(self, mean: Tensor, deviation: Tensor, unit: Tensor | None = None) -> None:
         super().__init__()
         self.register_buffer("mean", mean)
         self.register_buffer("deviation", deviation)
+        self.register_buffer("unit", unit)
 
     @classmethod
     def of(cls, mean: Tensor, deviation: Tensor, dtype: torch.dtype, is_wide: bool) -> "Scale":
-        """For a model of `dtype`. A wide one keeps its mean in float64."""
-        deviation = deviation.to(dtype)
-        return cls(mean.to(torch.float64 if is_wide else dtype), deviation.where(deviation > 0, 1))
+        """The scale for a model of `dtype`. A wide one keeps its mean in float64."""
+        size, limits = torch.maximum(mean.abs(), deviation), torch.finfo(dtype)
+        is_outside = (size > limits.max).any() or (deviation.to(dtype) == 0).any()
+        if dtype != torch.float64 and (is_outside or exceeds_float32(mean, deviation)):
+            return cls(mean.double(), torch.ones_like(deviation, dtype=dtype), deviation.double())
+        return cls(mean.to(torch.float64 if is_wide else dtype), deviation.to(dtype))
 
     def to_dtype(self, dtype: torch.dtype) -> "Scale":
-        is_wide = self.mean.dtype == torch.float64 and dwarfs(self.mean, self.deviation)
-        return Scale.of(self.mean, self.deviation, dtype, is_wide)
+        if dtype == self.deviation.dtype:
+            return self
+        deviation = self.full_deviation
+        is_wide = self.mean.dtype == torch.float64 and dwarfs(self.mean, deviation)
+        return Scale.of(self.mean, deviation, dtype, is_wide)
 
     @property
     def is_wide(self) -> bool:
-        """Whether original units have more digits than the model's, and need them."""
+        """Whether original units need more digits or more range than the model's type has."""
         return self.mean.dtype != self.deviation.dtype
+
+    @property
+    def full_deviation(self) -> Tensor:
+        """The deviation in original units, as float64."""
+        return self.deviation.double() if self.unit is None else self.deviation * self.unit
 
     def forward(self, values: Tensor) -> Tensor:
         buffers = own_buffers(self)  # a module's attributes are slow for a step of 100 us
         mean, deviation = buffers["mean"], buffers["deviation"]
-        if mean.dtype is deviation.dtype:
+        if mean.dtype is deviation.dtype and values.dtype is not torch.bool:
             return (values - mean).div_(deviation)
-        return (values.to(mean.dtype) - mean).to(deviation.dtype).div_(deviation)
+        centred = values.to(mean.dtype) - mean
+        if self.unit is not None:
+            centred = centred / self.unit
+        return centred.to(deviation.dtype).div_(deviation)
 
     def undo(self, values: Tensor) -> Tensor:
         spread = values * self.deviation
-        return (spread.to(self.mean.dtype) if self.is_wide else spread) + self.mean
+        if not self.is_wide:
+            return spread + self.mean
+        spread = spread.to(self.mean.dtype)
+        return (spread if self.unit is None else spread * self.unit) + self.mean
 
 
 class ScaledModel(nn.Module):
@@ -164,6 +191,12 @@ def dtype_of(model: nn.Module) -> torch.dtype:
 def dwarfs(mean: Tensor, deviation: Tensor) -> bool:
     """Whether float32 would lose digits that matter, of values with this mean and deviation."""
     return bool((mean.abs() > _WIDE_RATIO * deviation).any())
+
+
+def exceeds_float32(mean: Tensor, deviation: Tensor) -> bool:
+    """Whether values with this mean and deviation are too large or too small for float32."""
+    largest, smallest = torch.maximum(mean.abs(), deviation), deviation
+    return bool(((largest > _LARGEST_NARROW) | (smallest < 1 / _LARGEST_NARROW)).any())
 
 
 def name_of(dtype: torch.dtype) -> str:

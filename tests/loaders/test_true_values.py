@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from hpctrain import DistributedTrainer, load_model
+from hpctrain import DistributedTrainer, InputError, load_model
 from hpctrain.cli.main import main
 from tests.support import write_h5
 from tests.training import assert_close, fit_here, flags, regression, small_net, summary
@@ -37,13 +37,6 @@ def test_a_small_signal_on_a_large_offset_is_learned_in_float32(case, tmp_path, 
     assert "float64" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("case", OFFSETS)
-def test_digits_that_an_unscaled_model_loses_get_a_warning(case, capsys):
-    x, y = OFFSETS[case]
-    DistributedTrainer(nn.Linear(1, 1), epochs=1, lr=0).fit((x.astype(float), y))
-    assert capsys.readouterr().err.count("--dtype float64") == 1
-
-
 def test_metrics_are_against_the_true_values_and_not_rounded_ones():
     x, y = OFFSETS["a total energy"]
     model = nn.Linear(1, 1).requires_grad_(False)
@@ -53,17 +46,34 @@ def test_metrics_are_against_the_true_values_and_not_rounded_ones():
 
 
 @pytest.mark.slow
-def test_an_export_keeps_its_types_and_warns_if_they_are_too_narrow(tmp_path, capsys):
-    x, y = OFFSETS["a total energy"]
+@pytest.mark.parametrize("kind", ["torchscript", "pt2", "onnx"])
+@pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
+def test_an_export_keeps_the_digits_and_the_range_of_the_run(kind, tmp_path, capsys):
+    x, y = np.hstack([1e9 + SIGNAL, 1e44 * SIGNAL]), np.hstack([1e-46 * SIGNAL, SIGNAL - 1e7])
     fit_here(train=write_h5(tmp_path / "data.h5", x=x, y=y), out=tmp_path / "run", **LINE)
-    for dtype in (None, "float64"):
-        options = {"run": tmp_path / "run", "format": "torchscript", "out": tmp_path / "model.pt"}
-        assert main(["export", *flags(**options, **({"dtype": dtype} if dtype else {}))]) == 0
-        inputs = torch.from_numpy(x if dtype else x.astype("float32"))
-        predicted = torch.jit.load(tmp_path / "model.pt")(inputs).detach()
-        assert predicted.dtype == inputs.dtype
-        assert ("--dtype float64" in capsys.readouterr().err) == (dtype is None)
-    assert np.abs(predicted.numpy() - y).max() < 0.05 * y.std()
+    out = tmp_path / "model.pt2"
+    assert main(["export", *flags(run=tmp_path / "run", format=kind, out=out)]) == 0
+    assert "x: float64 [rows, 2]\n  prediction: float64" in capsys.readouterr().out
+    if kind == "onnx":
+        import onnxruntime
+
+        (predicted,) = onnxruntime.InferenceSession(out).run(None, {"x": x})
+    else:
+        model = torch.export.load(out).module() if kind == "pt2" else torch.jit.load(out)
+        predicted = model(torch.from_numpy(x)).detach().numpy()
+    assert (np.abs(predicted - y) < 0.05 * y.std(0)).all()
+
+
+@pytest.mark.parametrize("case", ["a time stamp", "a total energy"])
+def test_an_export_in_float32_that_rounds_the_signal_away_is_refused(case, tmp_path, capsys):
+    runs = [tmp_path / "a", tmp_path / "b"]
+    for seed, run in enumerate(runs):
+        DistributedTrainer(out=run, epochs=1, seed=seed, report=False).fit(OFFSETS[case])
+    for run in (runs[0], runs):
+        words = ["export", *flags(run=run, format="torchscript", out=tmp_path / "out.pt")]
+        assert main([*words, "--dtype", "float32"]) == 2
+        assert "Try --dtype float64" in capsys.readouterr().err
+        assert main([*words, "--dtype", "float64"]) == main(words) == 0
 
 
 class Rows(torch.utils.data.Dataset):
@@ -144,7 +154,68 @@ def test_values_that_only_resemble_labels_are_scaled_for_a_users_loss(y):
     assert trainer.fit((SIGNAL, y), (SIGNAL, y))["valid_r2"][-1] > 0.99
 
 
-@pytest.mark.parametrize("size", [1e-46, 1e43])
-def test_values_outside_float32s_range_get_a_warning(size, capsys):
-    DistributedTrainer(epochs=1, on_nonfinite="skip").fit((SIGNAL, size * SIGNAL))
-    assert "outside the range of the model's type" in capsys.readouterr().err
+@pytest.mark.parametrize(("size", "dtype"), [(1e-46, "f8"), (1e44, "f8"), (9e37, "f4")])
+def test_values_at_and_beyond_the_ends_of_float32_are_learned(size, dtype, tmp_path):
+    x, y = ((size * values).astype(dtype) for values in (SIGNAL, -SIGNAL))
+    history = DistributedTrainer(out=tmp_path, report=False, **LINE).fit((x, y), (x, y))
+    errors = DistributedTrainer.restore(tmp_path).predict(x) / size + SIGNAL
+    assert np.abs(errors).max() < 0.05
+    assert history["valid_rmse"][-1] / size == pytest.approx(np.sqrt(np.square(errors).mean()), 0.1)
+
+
+@pytest.mark.parametrize("size", [1e-46, 1, 1e44])
+def test_steady_changes_and_fields_at_rest_are_forecast(size, tmp_path):
+    u = size * (np.arange(30)[:, None] + np.linspace(0, 1, 4))
+    fields = {"u": u, "calm": np.zeros_like(u), "relief": np.broadcast_to(u[0], u.shape)}
+    data, names = write_h5(tmp_path / "data.h5", **fields), list(fields)
+    settings = {"window": [1, 1], "grid_axes": [-1], "rollout": 2, "residual": True}
+    trainer = DistributedTrainer(inputs=names, targets=names, **settings, **LINE | {"epochs": 80})
+    trainer.fit(data)
+    for predicted, true in zip(trainer.predict(data), fields.values(), strict=True):
+        assert np.abs(predicted[:-1, 0] - true[1:]).max() < 0.1 * size
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+def test_values_whose_squares_exceed_float64_are_refused(size):
+    with pytest.raises(InputError, match="target 1 are too large or too small for float64"):
+        DistributedTrainer(epochs=1).fit((SIGNAL, size * SIGNAL))
+
+
+def test_an_objective_on_values_beyond_float32_is_refused():
+    def objective(model, batch):
+        return (model(batch["x"]) - batch["y"]).square()
+
+    with pytest.raises(InputError, match="set dtype to float64"):
+        DistributedTrainer(objective=objective, epochs=1).fit((SIGNAL, 1e-46 * SIGNAL))
+
+
+@pytest.mark.parametrize("value", [0, 3e-12, 300.123456789])
+def test_a_target_that_never_varies_comes_back_as_well_as_its_neighbours(value):
+    varying, constant = 1e-8 * SIGNAL, np.full_like(SIGNAL, value)
+    for y in (np.hstack([varying, constant]), (varying, constant)):
+        trainer = DistributedTrainer(**LINE)
+        assert trainer.fit((SIGNAL, y), (SIGNAL, y))["valid_r2"][-1] > 0.99
+        predicted = trainer.predict(SIGNAL)
+        predicted = predicted[1] if isinstance(y, tuple) else predicted[:, 1]
+        assert np.abs(predicted - value).max() < 1e-9
+
+
+@pytest.mark.parametrize("value", [0, 3e-12, 1e44])
+def test_targets_of_which_none_varies_come_back_as_they_are(value):
+    trainer = DistributedTrainer(**LINE)
+    trainer.fit((SIGNAL, np.full_like(SIGNAL, value)))
+    assert np.abs(trainer.predict(SIGNAL) - value).max() < 1e-7 * (value or 1)
+
+
+@pytest.mark.parametrize("value", [1e10, 1e44])
+def test_a_small_change_of_an_input_that_never_varied_has_a_small_effect(value):
+    trainer = DistributedTrainer(**LINE)
+    trainer.fit((np.hstack([SIGNAL, np.full_like(SIGNAL, value)]), SIGNAL))
+    predicted = trainer.predict(np.hstack([SIGNAL, np.full_like(SIGNAL, 1.001 * value)]))
+    assert np.abs(predicted - SIGNAL).max() < 0.05
+
+
+def test_an_input_of_booleans_is_scaled():
+    trainer = DistributedTrainer(**LINE)
+    trainer.fit((SIGNAL > 0, np.sign(SIGNAL)))
+    assert np.abs(trainer.predict(SIGNAL > 0) - np.sign(SIGNAL)).max() < 0.05
