@@ -16,29 +16,34 @@ from torch import Tensor, nn
 from hpctrain import atomic
 from hpctrain._comm import Alone
 from hpctrain._torch_compat import map_tensors, uncompiled
+from hpctrain._version import __version__
 from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_shapes
 from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.models import in_dtype, setting_for
 from hpctrain.errors import InputError
 from hpctrain.extras import require_extra
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
-from hpctrain.log import logger
 from hpctrain.models.base import traits_of
 from hpctrain.models.ensemble import Ensemble, members_of
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, dtype_of, name_of
 from hpctrain.models.state import copy_of
 from hpctrain.settings.schema import Settings
-from hpctrain.workflows.output_file import naming
+from hpctrain.workflows.export_marks import MARK, is_export
+from hpctrain.workflows.output_file import naming, require_replaceable
 from hpctrain.workflows.predicting import output_name
+from hpctrain.workflows.tracing import trace
 
 Tensors = tuple[Tensor, ...]
 Runner = Callable[[Tensors], Tensors]
 
 _ROWS = 24
 # The checks have other rows and other batch sizes, which shows what a trace has fixed.
-_TRACED = slice(0, 3)
-_CHECKED = (slice(3, 4), slice(4, 6), slice(0, _ROWS))
-_TOLERANCES = {"float32": 1e-3, "float64": 1e-6}  # of the largest output, in scaled units
+_TRACED = range(3)
+_CHECKED = (range(3, 4), range(4, 6), range(_ROWS))
+# Small rows are also checked in a large batch, for which a model may have a branch of its own.
+_MOST_ROWS, _MOST_VALUES = 2049, 1 << 15
+_TOLERANCES = {"float32": 1e-3, "float64": 1e-6}  # of an output's deviation
+_ROUNDINGS = 100  # that may add up on the way through a model
 
 
 class Examples(NamedTuple):
@@ -55,9 +60,10 @@ class _Source(NamedTuple):
     inputs: Tensors
     input_names: list[str]
     output_names: list[str]
+    is_narrowed: bool  # to float32, although some scale works in float64
 
     def module(self) -> nn.Module:
-        return _InOneType(self.scaled) if _has_wide_scales(self.scaled) else self.scaled
+        return _InOneType(self.scaled) if self.is_narrowed else self.scaled
 
 
 class _InOneType(nn.Module):
@@ -73,8 +79,9 @@ class _InOneType(nn.Module):
         )
 
 
-Writer = Callable[[_Source, Path], None]
-Loader = Callable[[Path], Runner]
+# The file is made in memory, since torch's writers abort the process on a full disk.
+Writer = Callable[[_Source], bytes]
+Loader = Callable[[bytes], Runner]
 
 
 class _Unfit(Exception):
@@ -89,53 +96,63 @@ def export(
     out: Path,
     dtype: str | None,
 ) -> list[str]:
-    """Write `out`, and describe each of its inputs and outputs."""
+    """Write `out`, and describe each of its inputs and outputs.
+
+    Without `dtype`, these have the run's own types, so float64 wherever a scale is wide.
+    """
+    _require_replaceable(out)
     scaled = scaled.around(uncompiled(scaled.model))
     trained = setting_for(dtype_of(scaled.model))
-    dtype = dtype or trained
-    coarser = min(dtype, trained)
-    # A file in the model's own type is held only to the digits that this type has.
-    rounding = Conversion(getattr(torch, trained))
-    inputs = _converted(
-        examples.inputs, rounding.for_model(scaled) if dtype == "float64" else rounding
-    )
+    inputs = _converted(examples.inputs, Conversion(getattr(torch, trained)).for_model(scaled))
     advice = " Give real rows with --data, if made-up ones do not suit it." * examples.made_up
-    expected = _expected(
-        scaled, _converted(inputs, Conversion(getattr(torch, trained)).for_model(scaled)), advice
-    )
+    expected = _expected(scaled, inputs, advice)
     if len(names) != len(inputs):
         names = [f"input_{number}" for number in range(1, len(inputs) + 1)]
     outputs = [output_name(index) for index in range(len(expected[0]))]
-    exported = in_dtype(scaled.around(copy_of(scaled.model)), dtype).eval()
-    ports = _converted(inputs, Conversion(getattr(torch, dtype)))
-    source = _Source(exported, ports, list(names), outputs)
+    exported, ports = scaled.around(copy_of(scaled.model)), inputs
+    if dtype:
+        exported = in_dtype(exported, dtype).eval()
+        ports = _converted(inputs, Conversion(getattr(torch, dtype)))
+    is_narrowed = dtype == "float32" and _has_wide_scales(exported)
+    source = _Source(exported, ports, list(names), outputs, is_narrowed)
+    precision = min(dtype or trained, trained)
+    allowed = [_allowed_error(scaled, *pair, precision) for pair in enumerate(expected[-1])]
 
     failures = []
     for write, load in _ways(kind, scaled):
         try:
-            with naming(out, InputError), _silenced() as caught:
-                out.parent.mkdir(parents=True, exist_ok=True)
-                with atomic.replacing(out) as draft:
-                    draft.touch()  # for an OSError, which the writers would bury
-                    found = _tried(write, load, source, draft)
-                    for ours, theirs in zip(found, expected, strict=True):
-                        _compare(scaled, ours, theirs, coarser)
+            with _silenced():
+                content, found = _tried(write, load, source)
+            for ours, theirs in zip(found, expected, strict=True):
+                _compare(ours, theirs, allowed)
         except _Unfit as unfit:
             failures.append(str(unfit))
         else:
-            _warn_of_fixed_branches(caught)
-            _warn_of_lost_digits(exported)
+            _publish(content, out)
             return [*map(_port, names, source.inputs), *map(_port, outputs, found[-1])]
-    raise InputError(_refusal(kind, failures, dtype, trained))
+    needed = "float64" if is_narrowed else trained
+    raise InputError(_refusal(kind, failures, dtype or trained, needed))
 
 
-def _refusal(kind: str, failures: list[str], dtype: str, trained: str) -> str:
+def _require_replaceable(out: Path) -> None:
+    require_replaceable(out, "an earlier export", is_export)
+
+
+def _publish(content: bytes, out: Path) -> None:
+    with naming(out, InputError):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(out) as draft:
+            draft.write_bytes(content)
+            _require_replaceable(out)
+
+
+def _refusal(kind: str, failures: list[str], dtype: str, needed: str) -> str:
     cause = failures[-1]
     if len(failures) > 1:
         cause = f"compiling it fails ({failures[0]}), and so does tracing it ({cause})"
     options = ["--format torchscript"] * (kind != "torchscript")
-    if dtype != trained:
-        options.append(f"--dtype {trained}, in which it was trained")
+    if dtype != needed:
+        options.append(f"--dtype {needed}, in which the run computes")
     elif dtype == "float64" and "NOT_IMPLEMENTED" in cause:
         options.append("--dtype float32, in which onnxruntime has more operations")
     advice = f"Try {' or '.join(options)}" if options else "Make torch.jit.script accept it"
@@ -147,7 +164,7 @@ def _refusal(kind: str, failures: list[str], dtype: str, trained: str) -> str:
 
 def _expected(scaled: ScaledModel, inputs: Tensors, advice: str) -> list[Tensors]:
     try:
-        results = [as_tuple(scaled(*_cut(inputs, rows))) for rows in _CHECKED]
+        results = [as_tuple(scaled(*batch)) for batch in _batches(inputs)]
     except Exception as error:
         raise InputError(f"The model fails on the example rows: {_gist(error)}.{advice}") from None
     if not all(isinstance(output, Tensor) for output in results[-1]):
@@ -157,14 +174,12 @@ def _expected(scaled: ScaledModel, inputs: Tensors, advice: str) -> list[Tensors
     return [tuple(output.detach() for output in outputs) for outputs in results]
 
 
-def _tried(write: Writer, load: Loader, source: _Source, path: Path) -> list[Tensors]:
+def _tried(write: Writer, load: Loader, source: _Source) -> tuple[bytes, list[Tensors]]:
+    """The file's content, and what it gives for each batch of the check."""
     try:
-        write(source, path)
-        run = load(path)
-        return [run(_cut(source.inputs, rows)) for rows in _CHECKED]
+        content = write(source)
+        return content, list(map(load(content), _batches(source.inputs)))
     except Exception as error:  # exporters fail with errors of many types
-        if isinstance(error, OSError) and error.errno:
-            raise
         raise _Unfit(_gist(error)) from None
 
 
@@ -182,65 +197,80 @@ def _ways(kind: str, scaled: ScaledModel) -> list[tuple[Writer, Loader]]:
     return [(write, _load_torchscript) for write in (*writers, _write_traced)]
 
 
-def _write_compiled(source: _Source, path: Path) -> None:
+def _write_compiled(source: _Source) -> bytes:
     members = [one.around(torch.jit.script(one.model)) for one in members_of(source.scaled)]
     compiled = members[0] if len(members) == 1 else source.scaled.around(Ensemble(members))
     if len(members) > 1 or not compiled.is_plain:
-        _write_traced(source._replace(scaled=compiled), path)
-    else:
-        torch.jit.save(compiled.model, path)
+        return _write_traced(source._replace(scaled=compiled))
+    return _saved(compiled.model)
 
 
-def _write_traced(source: _Source, path: Path) -> None:
-    inputs = _cut(source.inputs, _TRACED)
-    torch.jit.save(torch.jit.trace(source.module(), inputs, check_trace=False), path)
+def _write_traced(source: _Source) -> bytes:
+    return _saved(trace(source.module(), _cut(source.inputs, _TRACED)))
 
 
-def _load_torchscript(path: Path) -> Runner:
-    module = torch.jit.load(path)
+def _saved(module: nn.Module) -> bytes:
+    file = io.BytesIO()
+    torch.jit.save(module, file, {MARK: __version__})
+    return file.getvalue()
+
+
+def _load_torchscript(content: bytes) -> Runner:
+    module = torch.jit.load(io.BytesIO(content))
     return lambda inputs: as_tuple(module(*inputs))
 
 
-def _with_any_rows(source: _Source) -> tuple[object]:
-    return (({0: torch.export.Dim("rows")},) * len(source.inputs),)
+def _with_any_rows(source: _Source, fewest: int | None = None) -> tuple[object]:
+    return (({0: torch.export.Dim("rows", min=fewest)},) * len(source.inputs),)
 
 
-def _write_program(source: _Source, path: Path) -> None:
-    inputs = _cut(source.inputs, _TRACED)
-    program = torch.export.export(
-        source.module(), inputs, dynamic_shapes=_with_any_rows(source), strict=False
-    )
-    with path.open("wb") as file:  # torch insists on the ending of a name
-        torch.export.save(program, file)
+def _write_program(source: _Source) -> bytes:
+    def exported() -> torch.export.ExportedProgram:
+        # Some operations lay out a single row differently, so torch vouches only for 2 or more.
+        # The program takes 1 all the same, and the check shows whether it is right then.
+        inputs, shapes = _cut(source.inputs, _TRACED), _with_any_rows(source, fewest=2)
+        return torch.export.export(source.module(), inputs, dynamic_shapes=shapes, strict=False)
+
+    try:
+        program = exported()
+    except Exception:
+        # tensorly, which FNOs use, plans an einsum when it first sees its shapes, and that fixes
+        # the rows. The second time it takes the plan from its cache.
+        program = exported()
+    file = io.BytesIO()
+    program.example_inputs = None  # They may be rows of the user's data.
+    torch.export.save(program, file, extra_files={MARK: __version__})
+    return file.getvalue()
 
 
-def _load_program(path: Path) -> Runner:
-    with path.open("rb") as file:
-        module = torch.export.load(file).module()
+def _load_program(content: bytes) -> Runner:
+    module = torch.export.load(io.BytesIO(content)).module()
     return lambda inputs: as_tuple(module(*inputs))
 
 
-def _write_onnx(source: _Source, path: Path) -> None:
-    torch.onnx.export(
+def _write_onnx(source: _Source) -> bytes:
+    program = torch.onnx.export(
         source.module(),
         _cut(source.inputs, _TRACED),
-        path,
         input_names=source.input_names,
         output_names=source.output_names,
         dynamic_shapes=_with_any_rows(source),
         dynamo=True,
-        external_data=False,
         verbose=False,
     )
+    assert program is not None
+    model = program.model_proto
+    model.producer_name, model.producer_version = MARK, __version__
+    return bytes(model.SerializeToString())
 
 
-def _load_onnx(path: Path) -> Runner:
+def _load_onnx(content: bytes) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors are raised as well
     options.intra_op_num_threads = 1  # it would pin threads to cores outside a job's own
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
     def run(inputs: Tensors) -> Tensors:
         pairs = zip(session.get_inputs(), inputs, strict=True)
@@ -250,48 +280,55 @@ def _load_onnx(path: Path) -> Runner:
     return run
 
 
-def _compare(scaled: ScaledModel, found: Tensors, expected: Tensors, dtype: str) -> None:
+def _allowed_error(scaled: ScaledModel, index: int, output: Tensor, dtype: str) -> Tensor:
+    """A small share of how much the output varies, and not of its size, which may dwarf that."""
+    values, scales = _widened(output), members_of(scaled)[0].target_scales
+    if index < len(scales) and (scale := scales[index]):
+        deviation, own = scale.full_deviation, getattr(torch, dtype)
+        size = _largest((values - scale.mean) / deviation) * deviation
+    else:
+        deviation = _largest(values - values[values.isfinite()].mean())
+        size, own = _largest(values), dtype_of(scaled.model)
+    return _TOLERANCES[dtype] * deviation + _ROUNDINGS * _epsilon(own) * size
+
+
+def _compare(found: Tensors, expected: Tensors, allowed: Sequence[Tensor]) -> None:
     batch = f"with a batch of {len(expected[0])}" if expected[0].ndim else "with another batch"
     shapes = [[list(output.shape) for output in outputs] for outputs in (found, expected)]
     if shapes[0] != shapes[1]:
         raise _Unfit(f"{batch}, the export gives shapes {shapes[0]} instead of {shapes[1]}")
-    # Undoing the scaling rounds to the digits of the mean, which may dwarf the deviation.
-    rounding = 4 * torch.finfo(getattr(torch, dtype)).eps
-    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        wide = torch.complex128 if theirs.is_complex() else torch.float64
-        ours, theirs = ours.detach().to(wide), theirs.to(wide)
-        scale = scaled.target_scales[index] if index < len(scaled.target_scales) else None
-        size = (scale(theirs) if scale else theirs).abs().nan_to_num(0, 0).max()
-        allowed = _TOLERANCES[dtype] * (size.clamp(min=1) * scale.deviation if scale else size)
+    for ours, theirs, most in zip(found, expected, allowed, strict=True):
+        rounding = 4 * _epsilon(theirs.dtype)  # The run itself gives no more digits than that.
+        ours, theirs = _widened(ours), _widened(theirs)
         errors = (ours - theirs).abs()
-        agree = errors <= allowed + rounding * theirs.abs().nan_to_num(0, 0)
+        agree = errors <= most + rounding * theirs.abs().nan_to_num(0, 0)
         agree |= (ours == theirs) | (ours.isnan() & theirs.isnan())
         if not agree.all():
             raise _Unfit(f"{batch}, the export is off by up to {errors[~agree].max():.3g}")
 
 
+def _widened(values: Tensor) -> Tensor:
+    return values.detach().to(torch.complex128 if values.is_complex() else torch.float64)
+
+
+def _largest(values: Tensor) -> Tensor:
+    return values.abs().nan_to_num(0, 0).max()
+
+
+def _epsilon(dtype: torch.dtype) -> float:
+    is_double = dtype in (torch.float64, torch.complex128)
+    return torch.finfo(torch.float64 if is_double else torch.float32).eps
+
+
 @contextmanager
-def _silenced() -> Iterator[list[warnings.WarningMessage]]:
+def _silenced() -> Iterator[None]:
     sink = io.StringIO()
     logging.disable()
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with redirect_stdout(sink), redirect_stderr(sink):
-                yield caught
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
+            yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def _warn_of_fixed_branches(caught: list[warnings.WarningMessage]) -> None:
-    for one in caught:
-        is_of_torch = Path(one.filename).is_relative_to(Path(torch.__file__).parent)
-        if str(one.message).startswith("Converting a tensor") and not is_of_torch:
-            logger.warning(
-                f"{one.filename}, line {one.lineno} turns a tensor into a Python value. The export "
-                "keeps the value that it had for the example rows, whatever its input."
-            )
-            return
 
 
 def _gist(error: BaseException) -> str:
@@ -307,21 +344,23 @@ def _has_wide_scales(scaled: ScaledModel) -> bool:
     return any(isinstance(part, Scale) and part.is_wide for part in scaled.modules())
 
 
-def _warn_of_lost_digits(exported: ScaledModel) -> None:
-    if _has_wide_scales(exported):
-        logger.warning(
-            "An input or output varies so little around its mean that the file's float32 rounds "
-            "some of that away. Export with --dtype float64."
-        )
-
-
 def _converted(inputs: Tensors, conversion: Conversion) -> Tensors:
     return conversion.tensors(MicroBatch(inputs, (), (), _ROWS)).inputs
 
 
-def _cut(inputs: Tensors, rows: slice) -> Tensors:
-    """Copies, since a model may work in place."""
-    return tuple(values[rows].clone() for values in inputs)
+def _batches(inputs: Tensors) -> Iterator[Tensors]:
+    """The batches that an export is checked on, with the largest last."""
+    width = sum(values[0].numel() for values in inputs)
+    many = min(_MOST_ROWS, _MOST_VALUES // max(width, 1))
+    for rows in _CHECKED:
+        yield _cut(inputs, rows)
+    if many > _ROWS:
+        yield _cut(inputs, range(many))
+
+
+def _cut(inputs: Tensors, rows: range) -> Tensors:
+    """Copies of these rows, since a model may work in place. The examples repeat as needed."""
+    return tuple(values[torch.tensor(rows) % _ROWS] for values in inputs)
 
 
 def _port(name: str, values: Tensor) -> str:

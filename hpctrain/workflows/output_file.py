@@ -1,7 +1,7 @@
 """What `predict` and `export` ask of the file that they write."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,18 +11,44 @@ from hpctrain.runs.folder import RunFolder
 
 
 def require_target(out: Path, run: str, data: list[str] | None) -> None:
-    """Refuse an `out` that would replace what it is made from."""
+    """Refuse an `out` that is no file, that is among the data, or whose name a run needs."""
     with naming(out, InputError):
+        if out.is_symlink() and not out.exists():
+            raise InputError(f"{out} is a link that leads nowhere. Remove it, or write elsewhere.")
+        if out.resolve() == RunFolder(run).model.resolve():
+            raise InputError(f"{out} is the trained model itself. Give --out another name.")
+        if _belongs_to_a_run(out.resolve()):
+            raise InputError(f"{out} is where a run keeps its own files. Give --out another name.")
         if not out.exists():
             return
     if out.is_dir():
         raise InputError(f"{out} is a folder. Give --out the name of a file.")
     if not out.is_file():
         raise InputError(f"{out} is not a regular file. Give --out another name.")
-    if out.resolve() == RunFolder(run).model.resolve():
-        raise InputError(f"{out} is the trained model itself. Give --out another name.")
     if data and any(map(out.samefile, find_files(data))):
         raise InputError(f"{out} is one of the files in --data. Write elsewhere, or remove it.")
+
+
+def require_replaceable(out: Path, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
+    """Refuse an `out` that holds anything but an earlier output of this kind.
+
+    Call it before the work, and again before publishing, since a file may appear in between.
+    """
+    with naming(out, InputError):
+        if not out.exists() or (out.is_file() and (not out.stat().st_size or is_of_kind(out))):
+            return
+    raise InputError(
+        f"{out} exists, and is not known to be {kind}. Give --out another name, or remove it."
+    )
+
+
+def _belongs_to_a_run(path: Path) -> bool:
+    """Whether a run has written this path or will, as it does its model when it finishes."""
+    run, above = RunFolder(path.parent), RunFolder(path.parent.parent)
+    if path.parent == above.checkpoints and above.identity.exists():
+        return True
+    own = (run.config, run.metrics, run.summary, run.comparison, run.model, run.report)
+    return path in (*own, run.identity, run.checkpoints) and run.identity.exists()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,42 @@ class Branching(Line):
 class UncompiledBranching(Line):
     def forward(self, *inputs):
         return Branching.forward(self, *inputs)
+
+
+class Clipped(Line):
+    """Branches on a mask's count, which reaches Python as a shape."""
+
+    def forward(self, *inputs):
+        large = inputs[0][inputs[0] > 100]
+        return self.layer(inputs[0]) * (0.5 if large.shape[0] else 1.0)
+
+
+class Flagged(Line):
+    """Branches on a value that has gone through a view of a tensor made from nothing."""
+
+    def forward(self, *inputs):
+        flags = torch.zeros(2)
+        flags[:1].add_(inputs[0].max())
+        return self.layer(inputs[0]) * (0.5 if flags.sum().item() > 100 else 1.0)
+
+
+class Careful(Line):
+    """Reads only shapes and weights in Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gain", torch.tensor(2.0))
+
+    def forward(self, *inputs):
+        (x,) = inputs
+        if x.shape[1] != 3 or x.size(0) < 1 or not self.gain.to(x) > 0:
+            raise ValueError("unfit")
+        return self.layer(x) * float(self.gain * 2)
+
+
+class OtherForManyRows(Line):
+    def forward(self, *inputs):
+        return self.layer(inputs[0]) * (0.5 if inputs[0].shape[0] > 500 else 1.0)
 
 
 class FixedBatch(Line):
@@ -75,6 +112,12 @@ class TerminatedByNan(Line):
     def forward(self, x):
         if x.isnan().any():
             os.kill(os.getpid(), signal.SIGTERM)
+        return self.layer(x)
+
+
+class WritesNotes(Line):
+    def forward(self, x):
+        Path("notes").write_text("mine")
         return self.layer(x)
 
 

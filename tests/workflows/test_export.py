@@ -1,5 +1,10 @@
 """Models that leave the toolkit: `export` and `load_model`."""
 
+import re
+import resource
+import shutil
+import warnings
+
 import h5py
 import numpy as np
 import pytest
@@ -142,24 +147,51 @@ def test_the_example_potential_exports_with_its_forces(tmp_path):
     torch.testing.assert_close(potential(x)[1][:, 2, 1], -slope)
 
 
-def test_branches_are_kept_or_else_warned_of(trained, tmp_path, capsys):
+def test_branches_are_kept_if_they_compile(trained, tmp_path):
     out, far = tmp_path / "out.pt", torch.full((2, 3), 100.0)
     run = trained(model="Branching")
     command("export", run=run, format="torchscript", out=out)
-    assert capsys.readouterr().err == ""
     torch.testing.assert_close(torch.jit.load(out)(far), -load_model(run).layer(far))
 
-    command("export", run=run, format="torchscript", out=out, model=f"{MODELS}:UncompiledBranching")
-    assert "exportable.py, line" in capsys.readouterr().err
+
+def test_a_trace_is_refused_if_it_would_keep_one_branch(trained, tmp_path, capsys):
+    options = {"run": trained(model="Line"), "format": "torchscript", "out": tmp_path / "out.pt"}
+    for model in ("UncompiledBranching", "Clipped", "Flagged"):
+        command("export", 2, **options, model=f"{MODELS}:{model}")
+        assert re.search(r"exportable.py, line \d+ turns a tensor", capsys.readouterr().err)
+    command("export", 2, **options, model=f"{MODELS}:OtherForManyRows")
+    assert "with a batch of 2049, the export is off" in capsys.readouterr().err
+    assert not options["out"].exists()
+
+
+def test_a_traced_model_may_read_its_shapes_and_weights(trained, tmp_path):
+    run, x = trained(model="Careful", standardize=True), torch.randn(5, 3)
+    command("export", run=run, format="torchscript", out=tmp_path / "out.pt")
+    torch.testing.assert_close(torch.jit.load(tmp_path / "out.pt")(x), load_model(run)(x))
+
+
+@pytest.mark.slow
+def test_a_fourier_neural_operator_exports_as_pt2_for_any_rows(tmp_path):
+    pytest.importorskip("neuralop")
+    x, run = torch.randn(8, 2, 6, 10), tmp_path / "run"
+    sizes = ["n_modes=[4,4]", "hidden_channels=3", "n_layers=1", "in_channels=2", "out_channels=2"]
+    data = write_h5(tmp_path / "data.h5", x=x.numpy(), y=x.numpy())
+    fit_here(train=data, model="neuralop.models:FNO", model_args=sizes, epochs=1, out=run)
+    command("export", run=run, format="torchscript", out=tmp_path / "out.pt")
+    command("export", run=run, format="pt2", out=tmp_path / "out.pt2")
+    exported, model = torch.export.load(tmp_path / "out.pt2").module(), load_model(run)
+    for rows in x.split([1, 7]):
+        torch.testing.assert_close(exported(rows), model(rows))
 
 
 @pytest.mark.parametrize(
     ("model", "kind", "cause"),
     [
         ("FixedBatch", "torchscript", "Expected 3 elements"),
-        ("ThroughNumpy", "torchscript", "with a batch of 1, the export gives shapes [[3, 2]]"),
+        ("ThroughNumpy", "torchscript", "a trace would hold only for the example rows"),
         ("FixedBatch", "onnx", "Try --format torchscript"),
         ("Branching", "onnx", "data-dependent"),
+        ("OtherForManyRows", "onnx", "with a batch of 2049"),
     ],
 )
 @pytest.mark.slow
@@ -167,15 +199,15 @@ def test_a_model_that_cannot_be_exported_leaves_the_old_file(
     trained, tmp_path, capfd, model, kind, cause
 ):
     run, out = trained(model=model), tmp_path / "exports" / "old"
-    out.parent.mkdir()
-    out.write_text("old")
+    command("export", run=trained("earlier"), format="torchscript", out=out)
+    old = out.read_bytes()
     capfd.readouterr()
     command("export", 2, run=run, format=kind, out=out)
     printed, (message,) = (text.splitlines() for text in capfd.readouterr())
     assert not printed
     assert f"cannot be exported as {kind}" in message
     assert cause in message
-    assert [path.read_text() for path in out.parent.iterdir()] == ["old"]
+    assert [path.read_bytes() for path in out.parent.iterdir()] == [old]
 
 
 def test_an_export_that_loses_the_digits_of_its_inputs_is_refused(tmp_path, capsys):
@@ -209,6 +241,54 @@ def test_targets_that_cannot_be_written_or_must_not_be(data, trained, tmp_path, 
     }.items():
         command("export", 2, run=run, format="torchscript", out=out, data=data)
         assert cause in capsys.readouterr().err
+
+
+def test_only_an_earlier_export_is_replaced(data, trained, tmp_path, capsys):
+    run, other = trained(), tmp_path / "other"
+    shutil.copytree(run, other)
+    (other / "summary.json").unlink()
+    shutil.copy(run / "model.pt", tmp_path / "copy.pt")
+    torch.jit.save(torch.jit.script(torch.nn.Linear(1, 1)), tmp_path / "foreign.pt")
+    (tmp_path / "link.pt").symlink_to(data)
+    (tmp_path / "dangling.pt").symlink_to(tmp_path / "unmounted")
+    command("predict", run=run, data=data, out=tmp_path / "predictions.h5")
+    shutil.copy(MODELS, tmp_path / "net.py")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for name in (
+        "other/model.pt", "other/summary.json", "other/checkpoints/step-99.pt", "copy.pt",
+        "foreign.pt", "link.pt", "dangling.pt", "predictions.h5", "net.py",
+    ):  # fmt: skip
+        command("export", 2, run=run, format="torchscript", out=tmp_path / name)
+        assert name in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SUFFIXES)
+def test_an_export_replaces_those_with_and_without_a_mark(trained, tmp_path, kind):
+    run, out, inputs = trained(), tmp_path / f"out{SUFFIXES[kind]}", (torch.zeros(3, 3),)
+    if kind == "torchscript":
+        torch.jit.save(torch.jit.trace(load_model(run), inputs), out)
+    elif kind == "pt2":
+        torch.export.save(torch.export.export(load_model(run), inputs), out)
+    else:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(load_model(run), inputs, out, dynamo=True, external_data=False)
+    out.chmod(0o600)
+    command("export", run=trained("plain", model="Line"), format=kind, out=out)
+    command("export", run=run, format="torchscript", out=out)
+    assert out.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_full_disk_gets_one_message_and_leaves_no_draft(trained, tmp_path, capsys):
+    run, limits = trained(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        command("export", 2, run=run, format="torchscript", out=tmp_path / "full" / "out.pt")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "out.pt: File too large" in capsys.readouterr().err
+    assert not list((tmp_path / "full").iterdir())
 
 
 def test_a_missing_extra_is_named(trained, tmp_path):
