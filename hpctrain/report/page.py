@@ -7,7 +7,7 @@ from typing import Any
 
 from hpctrain import atomic
 from hpctrain._version import __version__
-from hpctrain.errors import file_errors
+from hpctrain.errors import InputError, file_errors
 from hpctrain.units import format_duration
 
 Record = dict[str, Any]
@@ -35,7 +35,20 @@ def write_page(folder: Path, template: str, **values: object) -> Path:
     target = folder / "report.html"
     with file_errors(f"Cannot write {target}"), atomic.replacing(target) as partial:
         partial.write_text(html, encoding="utf-8", errors="replace")
+        _require_replaceable(target)
     return target
+
+
+def _require_replaceable(target: Path) -> None:
+    """Refuse to replace anything but an earlier report, which its title gives away."""
+    if not target.exists():
+        return
+    if target.is_file():
+        with target.open("rb") as file:
+            start = file.read(4096)
+        if not start or " · hpctrain</title>".encode() in start:
+            return
+    raise InputError(f"{target} exists, and is no report of hpctrain. Rename it, or remove it.")
 
 
 def number(value: float | None) -> str:

@@ -1,5 +1,6 @@
 """The file of predictions, under a hidden name until it is complete. Only rank 0 has one."""
 
+import re
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,7 +14,7 @@ import numpy as np
 from hpctrain import atomic
 from hpctrain.data.sizing import share
 from hpctrain.errors import InputError, RunError
-from hpctrain.workflows.output_file import naming
+from hpctrain.workflows.output_file import naming, require_replaceable
 from hpctrain.workflows.predicting import (
     NAMED_ROWS,
     Arrays,
@@ -24,6 +25,7 @@ from hpctrain.workflows.predicting import (
 )
 
 IDS = "ids"
+_OWN_NAME = re.compile(rf"(prediction|deviation|lengths)(_\d+)?|{IDS}")
 
 
 class Plan(NamedTuple):
@@ -58,7 +60,7 @@ class Draft:
     _keeps_order = False  # of its datasets, as netCDF asks
 
     def __init__(self, out: Path, plan: Plan) -> None:
-        self._out, self._plan, self._path = out, plan, atomic.partial_name(out)
+        self._out, self._plan = out, plan
         self._places = [share(plan.rows, rank, plan.ranks).start for rank in range(plan.ranks)]
         self._ids_written = self._rows_outside = 0
         self._first_outside: list[int] = []
@@ -66,10 +68,13 @@ class Draft:
         self._outputs: list[Output] = []
 
     def create(self, stack: ExitStack) -> None:
+        self._require_replaceable()
         with naming(self._out, InputError):
             self._out.parent.mkdir(parents=True, exist_ok=True)
+            self._path = atomic.new_draft(self._out)
+            stack.callback(self._path.unlink, missing_ok=True)
             self._file = h5py.File(self._path, "w", locking=False, track_order=self._keeps_order)
-        stack.callback(self._discard)
+        stack.callback(self._close)
         stack.enter_context(_removed_on_termination(self._path))
 
     def write(self, of_ranks: list[list[Piece]]) -> bool:
@@ -115,8 +120,12 @@ class Draft:
                         self._file[alias] = self._file[output.name]
             self._file.flush()
             self._file.close()
+            self._require_replaceable()
             atomic.publish(self._path, self._out)
         warn_of_outside(self._rows_outside, self._first_outside, self._plan.rows)
+
+    def _require_replaceable(self) -> None:
+        require_replaceable(self._out, "an earlier file of predictions", _holds_only_predictions)
 
     def _name_for(self, target: str) -> str:
         return target
@@ -154,10 +163,30 @@ class Draft:
             place.append(slice(application * steps, (application + 1) * steps))
         self._file[name][tuple(place)] = values
 
-    def _discard(self) -> None:
-        self._path.unlink(missing_ok=True)
+    def _close(self) -> None:
         with suppress(OSError, RuntimeError):  # on a full disk, closing fails as well
             self._file.close()
+
+
+def _holds_only_predictions(path: Path) -> bool:
+    """Whether a draft could have become this file, and nobody has added to it since."""
+    with suppress(OSError, KeyError, RuntimeError), h5py.File(path, "r", locking=False) as file:
+        links = [file.get(name, getlink=True) for name in file]
+        if set(file.attrs) - {"_NCProperties"} or output_name(0) not in file:
+            return False
+        if not all(isinstance(link, h5py.HardLink) for link in links):
+            return False
+        if not all(isinstance(one, h5py.Dataset) and not one.chunks for one in file.values()):
+            return False
+        own = {file[name] for name in file if _OWN_NAME.fullmatch(name)}  # equal to their aliases
+        coordinates = {name for one in own for name in _coordinates_of(one)}
+        return all(one in own or one.is_scale or name in coordinates for name, one in file.items())
+    return False
+
+
+def _coordinates_of(dataset: h5py.Dataset) -> list[str]:
+    names = dataset.attrs.get("coordinates", "")
+    return (names.decode(errors="replace") if isinstance(names, bytes) else str(names)).split()
 
 
 @contextmanager

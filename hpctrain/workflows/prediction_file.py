@@ -3,10 +3,11 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 from hpctrain.builders.fields import inputs_of, open_shards, trained_shapes
@@ -23,6 +24,7 @@ from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.schema import Settings
 from hpctrain.units import parse_duration, parse_size
 from hpctrain.workflows.loading import Predictor
+from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import (
     Piece,
     loader_of,
@@ -49,6 +51,7 @@ def predict_to_file(
     """
     spec, scaled = predictors[0]
     group, settings = runtime.group, spec.settings
+    group.run_on_root(lambda: _require_no_source(out, predictors))
     data, ids = _open(paths, settings, scaled, group, ids)
     if not len(data):
         raise InputError("The data has no rows to predict.")
@@ -78,6 +81,22 @@ def predict_to_file(
                 pass
         group.run_on_root(draft.publish)
     return len(data)
+
+
+def _require_no_source(out: Path, predictors: Sequence[Predictor]) -> None:
+    """Earlier predictions have become data if a run was trained on them, or takes them as input."""
+    with naming(out, InputError):
+        if not out.is_file():
+            return
+    for settings in (one.spec.settings for one in predictors):
+        fields = (*settings.inputs, *settings.targets)
+        beside = [field.partition("::")[0] for field in fields if "::" in field]
+        for path in (*settings.train, *settings.valid, *beside):
+            files = []
+            with suppress(InputError):  # The data need not be there any more.
+                files = find_files([path])
+            if any(map(out.samefile, files)):
+                raise InputError(f"{out} is data of the run. Give --out another name.")
 
 
 def _draft(
@@ -111,11 +130,13 @@ def _open(
         not ids and (settings.window or not group.run_on_root(lambda: _has_ids(paths)))
     ):
         return opened(), None
+    if ids:
+        return opened(ids), ids
     try:
-        return opened(ids or IDS), ids or IDS
+        data = opened(IDS)
+        group.run_on_root(lambda: _require_own_ids(paths))
+        return data, IDS
     except InputError as error:
-        if ids:
-            raise
         data = opened()
         if group.rank == 0:
             logger.warning(f"The field {IDS!r} is left out of the predictions. {error}")
@@ -124,6 +145,19 @@ def _open(
 
 def _has_ids(paths: list[str]) -> bool:
     return has_field(find_files(paths)[0], IDS)
+
+
+def _require_own_ids(paths: list[str]) -> None:
+    """HDF5 can point to any file's content, which must not be copied unless the user asks."""
+    for path in filter(h5py.is_hdf5, find_files(paths)):
+        with h5py.File(path, "r", locking=False) as file:
+            ids = file.get(IDS)
+            if isinstance(ids, h5py.Dataset) and (
+                ids.external or ids.is_virtual or ids.file != file
+            ):
+                raise InputError(
+                    f"{path} takes it from another file. To copy it, give --ids {IDS}."
+                )
 
 
 def _values_of(data: ShardedDataset, name: str) -> Iterator[Piece]:

@@ -67,7 +67,7 @@ def predict_every_case(folder, out):
     for name, options in CASES.items():
         predicted(run=folder / "run", data=folder / "shards", out=out / name, **options)
     predicted(run=folder / "run", data=folder / "two.h5", out=out / "two")
-    (out / "failed").write_text("old")
+    predicted(run=folder / "run", data=folder / "two.h5", out=out / "failed")
     failure = predicted(
         1, run=folder / "own", model=f"{MODELS}:RefusesNan", data=folder / "late_nan.h5",
         out=out / "failed",
@@ -99,7 +99,7 @@ def test_rows_come_in_input_order_with_their_ids(folder, tmp_path, ranks):
     assert failure.endswith(f"error: {'on rank 2: ' * (ranks > 1)}ValueError: a row is NaN\n")
     assert refusal.startswith("hpctrain: error: Cannot write")
     assert not any(failure or refusal for failure, refusal, _ in results[1:])
-    assert (tmp_path / "failed").read_text() == "old"
+    assert (tmp_path / "failed").read_bytes() == (tmp_path / "two").read_bytes()
     assert {path.name for path in tmp_path.iterdir()} == {*files, "failed"}
 
 
@@ -135,6 +135,53 @@ def test_ids_that_do_not_fit_are_left_out_unless_asked_for(folder, tmp_path):
     assert "'ids' is left out" in predicted(**options)
     assert list(h5py.File(options["out"])) == ["prediction", "prediction_2"]
     assert "ids" in predicted(2, **options, ids="ids")
+
+
+@pytest.mark.parametrize("way", ["storage", "link", "virtual"])
+def test_ids_that_lie_in_another_file_are_not_copied_unasked(folder, tmp_path, way):
+    other, numbers = tmp_path / "other.h5", np.arange(5, dtype="u1")
+    with h5py.File(write_h5(tmp_path / "data.h5", x=X[:5]), "r+") as file:
+        if way == "storage":
+            other.write_bytes(numbers.tobytes())
+            file.create_dataset("ids", (5,), "u1", external=[(str(other), 0, 5)])
+        elif way == "link":
+            file["ids"] = h5py.ExternalLink(str(write_h5(other, salary=numbers)), "salary")
+        else:
+            layout = h5py.VirtualLayout((5,), "u1")
+            layout[:] = h5py.VirtualSource(write_h5(other, salary=numbers), "salary", (5,))
+            file.create_virtual_dataset("ids", layout)
+    out = tmp_path / "out.h5"
+    assert "'ids' is left out" in predicted(run=folder / "run", data=tmp_path / "data.h5", out=out)
+    assert "ids" not in h5py.File(out)
+
+
+def test_only_earlier_predictions_are_replaced(folder, tmp_path):
+    options = {"run": folder / "run", "data": folder / "two.h5"}
+    for name in ("again.h5", "again.nc", "extended.h5", "annotated.h5", "taught.h5") * 2:
+        predicted(**options, out=tmp_path / name)
+    with h5py.File(tmp_path / "extended.h5", "r+") as file:
+        file["measured"] = Y[:2]
+    with h5py.File(tmp_path / "annotated.h5", "r+") as file:
+        file.attrs["note"] = "for the paper"
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "link.h5").symlink_to(write_h5(tmp_path / "data.h5", x=X[:2], y=Y[:2]))
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for name in ("extended.h5", "annotated.h5", "notes.txt", "link.h5", "data.h5"):
+        assert "not known to be an earlier file" in predicted(2, **options, out=tmp_path / name)
+    assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
+
+    taught, options["run"] = tmp_path / "taught.h5", tmp_path / "pupil"
+    fit_here(
+        train=taught, inputs="prediction", targets="prediction_2", epochs=1, out=options["run"]
+    )
+    assert "is data of the run" in predicted(2, **options, out=taught)
+
+
+def test_a_file_that_appears_meanwhile_is_not_replaced(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    options = {"run": folder / "own", "model": f"{MODELS}:WritesNotes", "data": folder / "two.h5"}
+    assert "notes exists" in predicted(2, **options, out="notes")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"notes": "mine"}
 
 
 def test_a_classifier_gives_raw_scores(tmp_path):
