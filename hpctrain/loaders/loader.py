@@ -16,7 +16,6 @@ from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import share
 from hpctrain.errors import InputError
 from hpctrain.loaders.batching import ALONE, Batching, Place
-from hpctrain.loaders.digits import warn_of_lost_digits
 from hpctrain.loaders.micro_batch import (
     Conversion,
     MicroBatch,
@@ -161,8 +160,6 @@ class Loader(ABC):
         batching, conversion = self.batching, self.batching.conversion
         for step, raw in enumerate(self._steps(epoch, start), start):
             batches = [conversion.tensors(batch) for batch in raw]
-            if (epoch, step, batching.rank) == (1, 0, 0) and raw:
-                warn_of_lost_digits(raw[0], batches[0], batching.roles)
             if transform := batching.transform:
                 seeded = batching.seeded("transform", epoch, step, batches)
                 batches = [conversion.tensors(self._transformed(one, transform)) for one in seeded]
