@@ -7,7 +7,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from hpctrain._torch_compat import uncompiled_name
+from hpctrain._torch_compat import uncompiled, uncompiled_name
 from hpctrain.builders import survey
 from hpctrain.builders.scaling import Scaling, with_means
 from hpctrain.builders.survey import Labels
@@ -29,6 +29,7 @@ from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.original_units import inputs_taken
+from hpctrain.train.variables import Variables
 
 _MOST_CLASSES = 1_000_000
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
@@ -185,6 +186,9 @@ def restore_model(
     if resizes_buffers:
         add_buffers(model, {n: weights[n] for n in saved.get("buffers", ()) if n in weights})
     load_weights(model, weights, resizes_buffers)
+    is_own = settings.model not in (*BUILTINS, *FACTORIES)
+    if resizes_buffers and is_own and saved.get("knobs"):
+        Variables({"model": uncompiled(model)}).set(dict(saved["knobs"]))
     if settings.model in BUILTINS and saved["settings"]["model"] == settings.model:
         for name in BUILTINS[settings.model].settings:
             if (theirs := saved["settings"][name]) != getattr(settings, name):

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         dest="exported_dtype",
         choices=["float32", "float64"],
-        help="Of the file's weights, inputs and outputs. MOOSE needs float64. [the run's]",
+        help="Of the file's weights, inputs and outputs. MOOSE needs float64. [as trained]",
     )
     add(
         "--data",

@@ -38,6 +38,7 @@ def describe(job: Job, settings: Settings, code: code_copy.Record | None = None)
         "buffers": [uncompiled_name(name) for name in saved_buffers(model)],
         "buffer_types": {uncompiled_name(name): one.dtype for name, one in model.named_buffers()},
         "code": code,
+        "knobs": [knob for knob in job.knobs.state_dict() if knob[0][0] == "model"],
         "parts": weightless_parts(model),
         "loss": {} if loss is None else _on_cpu(weights_of(loss)),
         "input_scales": [_of_scale(scale) for scale in scaled.input_scales],

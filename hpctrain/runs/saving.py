@@ -90,7 +90,7 @@ def storable(
             return keep(value)
     elif isinstance(value, np.ndarray):
         with suppress(TypeError, ValueError):  # torch has no such type
-            return {_ARRAY: keep(torch.from_numpy(np.require(value, requirements="CW")))}
+            return {_ARRAY: torch.from_numpy(value.copy())}
     elif isinstance(value, np.generic):
         if not isinstance(item := value.item(), np.generic):
             return storable(item)

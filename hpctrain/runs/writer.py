@@ -142,12 +142,15 @@ class RunWriter(Observer):
                 raise RunError(self._unsaved(error)) from None
             logger.warning(self._unsaved(error))
 
-    def save_model(self, job: Job, comparison: dict[str, object] | None) -> None:
+    def save_model(
+        self, job: Job, comparison: dict[str, object] | None, response: torch.Tensor | None = None
+    ) -> None:
         self._lease.require_held()
         try:
             like = next(iter(self._checkpoints.paths()), None)
             with atomic.replacing(self.folder.model, like) as partial:
-                saving.write(model_file.describe(job, self._settings, self._kept_code()), partial)
+                described = model_file.describe(job, self._settings, self._kept_code())
+                saving.write(described | {"response": response}, partial)
             if comparison:  # which has rows of the data
                 write_json(self.folder.comparison, comparison, like=self.folder.model)
             else:  # an earlier one belongs to other weights

@@ -26,6 +26,7 @@ from hpctrain.train.evaluation import sample_predictions
 from hpctrain.train.job import Job
 from hpctrain.train.loop import train
 from hpctrain.train.policies import Requests
+from hpctrain.train.response import response_of
 from hpctrain.train.saving import ready_to_save
 from hpctrain.workflows.observers import observing
 from hpctrain.workflows.resuming import resumed_job
@@ -192,6 +193,7 @@ class _Run:
         _take_final_weights(job)
         if self.writer:
             summary["weights_digest"] = digest_of_all(weights_of(job.scaled))
+        response = response_of(job.scaled) if self._settings.out else None
         comparison = None
         if self._settings.out and self._settings.report:
             try:
@@ -204,7 +206,7 @@ class _Run:
 
         def close() -> None:
             if self.writer:
-                self.writer.save_model(job, comparison)
+                self.writer.save_model(job, comparison, response)
                 self.writer.end("finished", summary)
             if self._group.rank == 0:
                 console.print_close(summary, job.monitor)

@@ -17,6 +17,7 @@ from hpctrain.settings.checking import overlaid
 from hpctrain.settings.importing import Source
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import references_in
+from hpctrain.train.response import responds_otherwise
 
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -73,7 +74,16 @@ def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> S
     """The model of a run, which may also import the code that the user has `given`."""
     spec.code.allow(given)
     scaled = restore_model(saved, spec)
-    if changes := other_parts(saved, scaled.model):
+    changes = other_parts(saved, scaled.model)
+    # With other arguments or another type, the user asks for another function.
+    is_as_saved = all(
+        getattr(spec.settings, n) == saved["settings"][n] for n in ("model_args", "dtype")
+    )
+    if not changes and is_as_saved and responds_otherwise(scaled, saved.get("response")):
+        changes = (
+            "this one gives other outputs with the same weights, so its code or a value differs"
+        )
+    if changes:
         raise InputError(
             f"The run was trained with another model: {changes}. Give that model. To put its "
             "weights into this one, start a new run with init_from."

@@ -294,6 +294,40 @@ def test_text_of_objects_stays_out_of_the_folder_and_still_counts():
     assert "barley" not in str(refusal.value)
 
 
+class Tempered(nn.Linear):
+    def __init__(self, act=torch.tanh, noise=0.0):
+        super().__init__(3, 2, dtype=torch.float64)
+        self.act, self.noise, self.gain, self.calls = act, noise, 1.0, 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.act(super().forward(x + self.noise * torch.randn_like(x))) * self.gain
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_an_object_that_computes_something_else_is_refused(standardize):
+    settings = {"standardize": standardize, "epochs": 1, "out": "run"}
+    DistributedTrainer(Tempered, **settings, **QUIET).fit((X, Y))
+    load_model("run", same := Tempered())
+    assert same.calls == 0
+    with pytest.raises(InputError, match="gives other outputs"):
+        load_model("run", Tempered(torch.sigmoid))
+
+
+def test_a_model_with_random_outputs_loads():
+    DistributedTrainer(Tempered(noise=1.0), epochs=1, out="run", **QUIET).fit((X, Y))
+    assert load_model("run", Tempered(noise=1.0)).noise == 1
+
+
+def test_a_loaded_model_has_the_values_that_callbacks_set():
+    def raise_gain(epoch, train_loss, test_loss, lr, model, data):
+        model.gain += 1
+
+    trainer = DistributedTrainer(Tempered, epoch_callbacks=raise_gain, epochs=2, out="run", **QUIET)
+    trainer.fit((X, Y))
+    assert_close(outputs(load_model("run", Tempered)), by_hand("run", gain=3, shift=0))
+
+
 class Offset(nn.Linear):
     def __init__(self):
         super().__init__(3, 2)
