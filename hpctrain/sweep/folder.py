@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
@@ -150,6 +151,12 @@ def _written(identity: dict[str, object], key: str) -> str:
 _STORED = [one.name for one in fields(Sweep) if one.name != "out"]
 
 
+def _what_runs(sweep: Sweep) -> list[object]:
+    """All that decides which code and commands a sweep runs."""
+    values = sweep.keys, sweep.grid, sweep.drawn
+    return ["sweep", sweep.directory, sweep.settings, *values, sweep.optimizer_files, sweep.slurm]
+
+
 def trial_name(number: int) -> str:
     """The name of the trial's folder within the sweep's."""
     return f"trial-{number:04}"
@@ -173,14 +180,44 @@ class SweepFolder:
         if not (stored := read_json(self.manifest, SWEEP_FORMAT)):
             return None
         if stored["format"] == 1:
-            stored |= {"prune": {}, "average_over": []}
+            stored = {"prune": {}, "average_over": []} | stored
         if missing := [name for name in _STORED if name not in stored]:
             raise InputError(f"{self.manifest} lacks {missing[0]}. Remove it, and use the file.")
         stored["average_over"] = with_splits(stored["average_over"], stored["keys"])
         return Sweep(self.path, **{name: stored[name] for name in _STORED})
 
     def write(self, sweep: Sweep) -> None:
-        _write(self.manifest, {"format": SWEEP_FORMAT} | {n: getattr(sweep, n) for n in _STORED})
+        """Store a sweep that the user's own file has given, with their signature."""
+        from hpctrain.runs.signing import sign  # which a status has no time to import
+
+        stored = {name: getattr(sweep, name) for name in _STORED}
+        signature = sign(_what_runs(sweep))
+        _write(self.manifest, {"format": SWEEP_FORMAT, **stored, "signature": signature})
+
+    def write_ranking(self, metric: str | None, average_over: list[str]) -> None:
+        """Change how the stored sweep is ranked. It then no longer stands for any file."""
+        stored = read_json(self.manifest, SWEEP_FORMAT)
+        source = {"out": stored["source"].get("out")}
+        ranking = {"metric": metric, "average_over": average_over, "source": source}
+        _write(self.manifest, stored | ranking)
+
+    def is_own(self, sweep: Sweep) -> bool:
+        """Whether the user has stored this sweep, so that its code and shell lines may run.
+
+        Earlier releases signed nothing, and a node may not see the user's key. It is then enough
+        that the file is the user's, and lies where it was written.
+        """
+        from hpctrain.runs.signing import is_signed
+
+        if is_signed(_what_runs(sweep), read_json(self.manifest, SWEEP_FORMAT).get("signature")):
+            return True
+        out = Path(sweep.directory, str(sweep.source.get("out")))
+        # /proc has links that lead to the working directory, wherever that is.
+        is_fixed = out.is_absolute() and not any(
+            above.resolve().is_relative_to("/proc") for above in out.parents
+        )
+        is_mine = self.manifest.stat().st_uid == os.geteuid()
+        return is_mine and is_fixed and out.exists() and out.samefile(self.path)
 
     def may_replace(self, path: Path) -> bool:
         """Whether one of the sweep's outputs is absent, or begins as the sweep writes it."""

@@ -1,6 +1,5 @@
 """Finds the sweep that a command names, and keeps an edited file away from old results."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from hpctrain._options import checked_path, working_directory
@@ -15,13 +14,11 @@ from hpctrain.sweep.yardstick import require_one_yardstick
 def open_sweep(path: Path, to_train: bool) -> Sweep:
     """From its file or its folder. Only a sweep that is opened `to_train` claims the folder."""
     if path.is_dir():
-        if stored := SweepFolder(path.absolute()).read():
-            return stored
-        raise InputError(f"{path} holds no sweep. Give the sweep's YAML file.")
+        return _stored_sweep(path, to_train)
     source = read_settings(path)
     folder = SweepFolder(_out(path, source))
     stored = folder.read()
-    if stored and _is_current(stored, source, to_train):
+    if stored and _is_current(stored, source, to_train) and (not to_train or folder.is_own(stored)):
         return stored
     from hpctrain.sweep.trials import make_sweep  # its imports take longer than a status
 
@@ -37,8 +34,20 @@ def open_sweep(path: Path, to_train: bool) -> Sweep:
     elif stored:  # so that the report ranks as the status did
         averaged = [key for key in sweep.average_over if key in stored.keys]
         if (stored.metric, stored.average_over) != (sweep.metric, averaged):
-            folder.write(replace(stored, metric=sweep.metric, average_over=averaged, source={}))
+            folder.write_ranking(sweep.metric, averaged)
     return sweep
+
+
+def _stored_sweep(path: Path, to_train: bool) -> Sweep:
+    folder = SweepFolder(path.absolute())
+    if not (stored := folder.read()):
+        raise InputError(f"{path} holds no sweep. Give the sweep's YAML file.")
+    if to_train and not folder.is_own(stored):
+        raise InputError(
+            f"{path} is not signed as your own sweep, so the code and the shell lines that it "
+            "names are not run unasked. Give the sweep's YAML file instead."
+        )
+    return stored
 
 
 def _out(path: Path, source: dict[str, object]) -> Path:

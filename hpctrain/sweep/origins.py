@@ -8,7 +8,7 @@ from pathlib import PurePath
 from hpctrain._options import as_list
 from hpctrain.errors import InputError
 from hpctrain.report.page import Record
-from hpctrain.runs.folder import KNOWN_BY, RunFolder, read_json
+from hpctrain.runs.folder import CODE_FILES, KNOWN_BY, RunFolder, read_json
 from hpctrain.sweep.folder import Sweep, trial_name
 from hpctrain.sweep.yardstick import settings_behind_validation
 
@@ -71,20 +71,25 @@ class _Origins:
     def _facts(self, number: int, identity: Record) -> Iterator[tuple[str, str, str, object]]:
         """Each thing in words, the swept values that it depends on, its key, and its value."""
         values = self._sweep.values(number)
+        # Data that streams is digested by whole blocks, which training and validation may share.
+        reading = [values.get(name) for name in ("memory_budget", "rollout", "crop")]
+        reading += [identity.get(f"blocks ({data})") == "in memory" for data in self._behind_data]
         for data, keys in self._behind_data.items():
             rows = repr([values[key] for key in keys])
             for name, digest in identity.get(f"digests of the fields ({data})", {}).items():
                 yield f"the {data}", rows, name, digest
-            rows_and_fields = repr([rows, values.get("inputs"), values.get("targets")])
-            for name in ("rows", "sampled values", "digest of the values"):
+            fields = repr([rows, values.get("inputs"), values.get("targets")])
+            way = repr([fields, reading])
+            scopes = {"rows": fields, "sampled values": fields, "digest of the values": way}
+            for name, scope in scopes.items():
                 if (key := f"{name} ({data})") in identity:
-                    yield f"the {data}", rows_and_fields, key, identity[key]
+                    yield f"the {data}", scope, key, identity[key]
         if identity.get("model") == "hdnnp":  # whose arguments hold the lines of its input.nn
             arguments = repr([value for key, value in values.items() if key.startswith("model")])
             yield "the model's description", arguments, "", identity["model_args"]
         named = (str(one) for key in _NAMING_CODE if key in values for one in as_list(values[key]))
         folders = repr([PurePath(one).parent for one in named if ":" in one])
-        for name, digest in identity.get("code files", {}).items():
+        for name, digest in identity.get(CODE_FILES, {}).items():
             yield f"the code in {name}", folders, name, digest
         for checksum in identity.get("the source of init_from", {}).get(KNOWN_BY, [])[1:]:
             yield "the model of init_from", repr(values.get("init_from")), "", checksum

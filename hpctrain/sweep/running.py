@@ -19,6 +19,7 @@ from hpctrain.runs.lease import Lease
 from hpctrain.settings.idle import warn_of_other_ranks
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
+from hpctrain.sweep.origins import require_same_origins
 from hpctrain.sweep.pruning import goes_on
 from hpctrain.sweep.states import OVER, Queue, how_it_ended, new_summary, own_files, survey
 from hpctrain.sweep.trials import settings_of
@@ -80,6 +81,7 @@ class _Turn:
                 settings,
                 started=started,
                 referee=partial(goes_on, sweep, number, self._coming) if sweep.prune else None,
+                check_identity=partial(require_same_origins, sweep, number),
             )
             work = partial(_fit, spec, self._trial)
             if group.size == 1 and (ranks := settings.ranks or 1) > 1:

@@ -5,11 +5,14 @@ import shutil
 from pathlib import Path
 
 import h5py
+import numpy as np
 import pytest
 
 from hpctrain.errors import InputError
 from hpctrain.sweep.opening import open_sweep
+from tests.support import write_h5
 from tests.sweeping import FATED, column, write_sweep
+from tests.training import summary
 
 pytestmark = pytest.mark.usefixtures("project")
 WINDOWS = {"inputs": "x", "targets": "x", "window": [2, 1], "series": True}
@@ -103,3 +106,45 @@ def test_trials_that_ran_side_by_side_on_other_data_have_no_rank(command):
     assert column("rank") == ["", ""] and not Path("out/best.yaml").exists()
     command("report", "out")
     assert "No trial has a rank" in Path("out/report.html").read_text()
+
+
+@pytest.mark.parametrize("space", [{"lr": [0.1, 0.2]}, {"inputs": ["x", "y"]}])
+def test_a_trial_on_changed_data_is_refused_until_that_is_undone(command, space):
+    command("sweep", "run", write_sweep(space, epochs=1), "--index", 0)
+    shutil.copy("data.h5", "before.h5")
+    change_a_target()
+    assert "data has changed" in command("sweep", "run", "sweep.yaml", status=1)
+    shutil.copy("before.h5", "data.h5")
+    command("sweep", "run", "sweep.yaml")
+    assert sorted(column("rank")) == ["1", "2"]
+
+
+def write_model(path, width):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text(
+        "from torch.nn import Linear, Sequential\n"
+        f"def make(): return Sequential(Linear(2, {width}), Linear({width}, 1))\n"
+    )
+
+
+def test_trials_have_their_own_models_and_refuse_an_edit(command):
+    write_model("a/net.py", 2)
+    write_model("b/net.py", 3)
+    write_sweep({"seed": [0, 1], "model": ["a/net.py:make", "b/net.py:make"]}, epochs=1)
+    for number in (0, 1):
+        command("sweep", "run", "sweep.yaml", "--index", number)
+    write_model("b/net.py", 4)
+    assert "the code in net.py has changed" in command("sweep", "run", "out", status=1)
+    assert column("state") == ["finished"] * 3 + ["failed"]
+    assert [summary(f"out/trial-000{n}")["parameters"] for n in range(3)] == [9, 13, 9]
+
+
+def test_settings_of_reading_and_of_training_windows_change_no_data(command):
+    steps = np.random.default_rng(0).normal(size=(600, 64)).astype("f4")
+    write_h5(Path("data.h5"), x=steps)
+    space = {"memory_budget": ["128KiB", "64MiB"], "rollout": [1, 3]}
+    write_sweep(space, **WINDOWS, valid_rollout=3, grid_axes=[0], hidden=[2], epochs=1, lr=0)
+    command("sweep", "run", "sweep.yaml")
+    assert sorted(column("rank")) == ["1", "2", "3", "4"]
+    runs = [json.loads(Path(f"out/trial-000{n}/run.json").read_text()) for n in (0, 2)]
+    assert [run["identity"]["blocks (training data)"] == "in memory" for run in runs] == [0, 1]

@@ -234,7 +234,7 @@ def test_mistakes(command, options, words):
     assert words in command("sweep", "run", write_sweep(GOOD_FIRST, **options), status=2)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_sweep_goes_on(command, monkeypatch, version):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "formats" / f"sweep-{version}", "kept"))
     assert json.loads(Path("out/sweep.json").read_text())["format"] == version

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hpctrain.sweep.opening import open_sweep
 from tests import support
 from tests.support import wait_for
 from tests.sweeping import FATED, assert_equals_lone_fit, column, results, write_sweep
@@ -167,6 +168,30 @@ def test_a_project_may_move(sweep, project, monkeypatch):
     monkeypatch.chdir(project.rename(project.with_name(f"{project.name}-moved")))
     assert sweep("run").count("Trial:") == 1
     assert column("state") == ["finished"] * 2
+
+
+def test_a_folder_from_someone_else_runs_nothing_unasked(sweep, command, project):
+    write_sweep({"lr": [0.1]}, epochs=1)
+    open_sweep(Path("sweep.yaml"), to_train=True)
+    shutil.copytree("out", "mine")
+    assert "Trial: 0" in command("sweep", "run", "mine")
+
+    Path("theirs.py").write_text("open('ran', 'w').close()")
+    stored = json.loads(Path("out/sweep.json").read_text())
+    stored["settings"]["model"], stored["directory"] = "theirs.py:make", str(project / "elsewhere")
+    Path("out/sweep.json").write_text(json.dumps(stored))
+    write_sweep({"lr": [0.1]}, "other.yaml", epochs=1, metric="mae")
+    command("sweep", "status", "other.yaml")
+    command("report", "out")
+    for words in (["run", "out"], ["submit", "out", "--dry_run"]):
+        assert "not signed as your own sweep" in command("sweep", *words, status=2)
+    sweep("run")
+    assert column("state") == ["finished"] and not Path("ran").exists()
+
+    stored = json.loads(Path("out/sweep.json").read_text())
+    del stored["signature"]  # as earlier releases stored it
+    Path("out/sweep.json").write_text(json.dumps(stored | {"format": 2}))
+    assert "already finished" in command("sweep", "run", "out", "--index", 0)
 
 
 def test_results_that_are_not_the_trials_own_never_count(sweep, command):

@@ -60,7 +60,7 @@ def test_an_optimizer_that_the_models_file_registers(project):
     write_sweep({"optimizer.lr": [0.5]}, model="mine.py:make", optimizer="swept_sgd")
     assert "1 pending" in support.hpctrain("sweep", "status", "sweep.yaml", cwd=project).stdout
     assert not Path("imported").exists()
-    support.hpctrain("sweep", "submit", "sweep.yaml", "--dry_run", cwd=project)
+    support.hpctrain("sweep", "run", "sweep.yaml", "--index", "1", cwd=project, status=2)
     assert Path("imported").exists()
 
 
