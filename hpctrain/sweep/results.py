@@ -33,7 +33,8 @@ def show_status(sweep: Sweep) -> None:
 
 def _write_files(ranking: Ranking, folder: SweepFolder) -> list[str]:
     """Write the files that are the sweep's to write, and give lines that say so."""
-    lines, written = [], []
+    lines: list[str] = []
+    written: list[str] = []
     for path, write, is_due in (
         (folder.results, _write_results, True),
         (folder.averages, _write_averages, ranking.averages),

@@ -51,7 +51,8 @@ def run_trials(sweep: Sweep, numbers: Sequence[int], started: float) -> int:
         coming = in_line.intersection(sweep.group_of[number]) if sweep.prune else set()
         turn = _Turn(sweep, number, group, coming)
         status = turn.carry_out(started) or status
-        if coming and group.run_on_root(turn.is_waiting):
+        is_waiting = bool(coming) and group.run_on_root(turn.is_waiting)
+        if is_waiting:
             line.append(number)
             in_line.add(number)
     return status
