@@ -8,6 +8,7 @@ import torch
 
 from hpctrain.builders import models
 from hpctrain.builders.descriptions import describe, describe_made
+from hpctrain.builders.digits import require_digits
 from hpctrain.builders.fitness import require_fitting_rows
 from hpctrain.builders.grids import layout_for, one_application
 from hpctrain.builders.loaders import LoaderBuilder
@@ -148,7 +149,9 @@ class JobBuilder:
         layout = layout_for(spec.settings, loss, split, group)
         if model is not None and models.is_lazy(model):
             self._call_once(ScaledModel(model, layout=layout), one_application(rows, spec.settings))
-        return models.new_model(spec, model, layout, loss, labels, split, group)
+        scaled = models.new_model(spec, model, layout, loss, labels, split, group)
+        require_digits(scaled, rows, group)
+        return scaled
 
     def _call_once(self, unscaled: ScaledModel, rows: Loader) -> None:
         """On the same row on all ranks, and on the CPU, where a seed gives the same weights."""

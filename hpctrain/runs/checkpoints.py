@@ -15,7 +15,7 @@ from hpctrain.runs import saving
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.snapshots import Snapshots
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Checkpoints:

@@ -16,10 +16,9 @@ from hpctrain.models.state import saved_buffers, weightless_parts, weights_of
 from hpctrain.runs import checkpoints, code_copy, saving
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
 from hpctrain.settings.schema import Settings
-from hpctrain.train.job import Job
+from hpctrain.train.job import CRITERION, Job
 
-FORMAT = 2
-CRITERION = ".loss"  # the key of the best weights that has those of the loss
+FORMAT = 3
 
 
 def describe(job: Job, settings: Settings, code: code_copy.Record | None = None) -> State:
