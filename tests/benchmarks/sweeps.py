@@ -63,9 +63,9 @@ def read_here(out: Path) -> None:
 
 def decide(out: Path) -> None:
     """At the last rung, whose line lies furthest into each trial's file."""
-    shutil.rmtree(SweepFolder(out).decisions, ignore_errors=True)
+    shutil.rmtree(TrialFolder(out, 0).path / "decisions", ignore_errors=True)
     sweep = replace(SweepFolder(out).read(), prune={"min_epochs": 3, "factor": 3})
-    assert not goes_on(sweep, 0, {"epoch": 81, "valid_rmse": 1e9})
+    assert not goes_on(sweep, 0, (), {"epoch": 81, "valid_rmse": 1e9})
 
 
 def page_megabytes(folder: Path) -> list[float]:
