@@ -94,7 +94,7 @@ def storable(
     elif isinstance(value, np.generic):
         if not isinstance(item := value.item(), np.generic):
             return storable(item)
-    elif isinstance(value, Mapping) and _ARRAY not in value:
+    elif isinstance(value, Mapping):
         entries = {storable(key): storable(item, keep) for key, item in value.items()}
         return Counter(entries) if isinstance(value, Counter) else entries
     elif isinstance(value, list | tuple):
@@ -122,7 +122,7 @@ def _loads_again(value: object) -> bool:
 
 def _restored(value: Any) -> Any:
     if type(value) is dict:
-        if _ARRAY in value:
+        if value.keys() == {_ARRAY} and isinstance(value[_ARRAY], torch.Tensor):
             return value[_ARRAY].numpy()
         return {key: _restored(item) for key, item in value.items()}
     return type(value)(map(_restored, value)) if type(value) in (list, tuple) else value

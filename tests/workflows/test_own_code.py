@@ -17,6 +17,7 @@ from torch import nn
 from hpctrain import DistributedTrainer, InputError, Interrupted, load_model
 from hpctrain.cli.main import main
 from hpctrain.runs import saving, signing
+from hpctrain.runs.snapshots import Snapshots
 from tests.support import write_h5
 from tests.training import (
     assert_close,
@@ -374,7 +375,6 @@ class Tagged(torch.Tensor):
         np.array(["text"]),
         np.datetime64("2020-01-01"),
         torch.ones(1).as_subclass(Tagged),
-        {"numpy array": 1},
         Counter({Path(): 1}),
         2**4000,
     ],
@@ -387,7 +387,8 @@ def test_state_that_would_not_open_again_is_refused(value):
 
 def test_rare_state_opens_again():
     state = {"format": 1, "milestones": Counter(np.array([3, 3])), "more": [1j, b"a", 2**70]}
-    saving.write(state | {"reversed": np.arange(3)[::-1], "one": np.array(1.5)}, Path("state.pt"))
+    arrays = {"reversed": np.arange(3)[::-1], "one": np.array(1.5)}
+    saving.write(Snapshots().take(state | arrays), Path("state.pt"))  # as a background save does
     found = saving.read(Path("state.pt"), 1)
     assert found.pop("reversed").tolist() == [2, 1, 0] and found.pop("one").shape == ()
     assert found == state
