@@ -1,7 +1,7 @@
 """Keeps the ranks' copies of the model the same, and stops the run where they cannot be."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import chain
 
 import torch
@@ -23,6 +23,7 @@ from hpctrain.train.average import MovingAverage
 from hpctrain.train.buffers import Buffers
 from hpctrain.train.edits import Edits, Objects
 from hpctrain.train.knobs import Knobs
+from hpctrain.train.variables import Path
 
 # Ranks with other processors or thread counts may round an update differently. Gaps up to so
 # many roundings of a parameter's largest value, and never more than this share of it, are closed.
@@ -103,8 +104,12 @@ class Replicas:
         roots = list(self._modules.values())
         objects = Objects(roots, self._optimizers, self.others) if group.size > 1 else None
         before = objects.marks() if objects and group.rank == 0 else []
-        with nullcontext({}) if group.rank else knobs.watching(is_after_epoch) as turned:
+        turned: dict[Path, object] = {}
+        if group.rank:
             yield
+        else:
+            with knobs.watching(is_after_epoch) as turned:
+                yield
 
         def find_edits() -> Edits | None:
             self._adopt_replacements(parameters, forms)

@@ -69,7 +69,8 @@ class Variables:
         A value that changed beside such an object may be the key of a cache, and is wrong without
         it. So it is left out.
         """
-        changes, has_new_objects = {}, False
+        changes: dict[Path, object] = {}
+        has_new_objects = False
         for (path, holder), old in zip(self._holders.items(), before, strict=True):
             new = holder.read()
             if _are_same(old, new) or (holder.is_list and len(old) != len(new)):
@@ -127,9 +128,9 @@ class Variables:
         finally:
             for holder, content in zip(self._holders.values(), contents, strict=True):
                 holder.restore(content)
-            for registered, content in buffers:
-                registered.clear()
-                registered.update(content)
+            for table, registered in buffers:
+                table.clear()
+                table.update(registered)
             for array, values in arrays:
                 _put_back(array, values)
 
