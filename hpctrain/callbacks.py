@@ -19,8 +19,8 @@ def _print_now(line: str) -> None:
 
 
 class _Printer:
-    def __init__(self, printer: Callable[[str], object] = _print_now) -> None:
-        self._print = printer
+    def __init__(self, printer: Callable[[str], object] = print) -> None:
+        self._print = _print_now if printer is print else printer
 
 
 class StepPrinter(_Printer):
