@@ -138,9 +138,7 @@ def written(name, thing):
     if name in ("Batch", "Shard"):  # which only the reader makes
         return name
     bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
-    return name + re.sub(
-        r"functools.partial\(<built-in function (\w+)>.*?\)", r"\1", str(bare)
-    ).replace("'", '"')
+    return name + re.sub(r"<built-in function (\w+)>", r"\1", str(bare)).replace("'", '"')
 
 
 def test_the_api_page_lists_exactly_the_public_names():
