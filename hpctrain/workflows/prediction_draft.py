@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -171,17 +171,27 @@ class Draft:
 def _holds_only_predictions(path: Path) -> bool:
     """Whether a draft could have become this file, and nobody has added to it since."""
     with suppress(OSError, KeyError, RuntimeError), h5py.File(path, "r", locking=False) as file:
-        links = [file.get(name, getlink=True) for name in file]
         if set(file.attrs) - {"_NCProperties"} or output_name(0) not in file:
             return False
-        if not all(isinstance(link, h5py.HardLink) for link in links):
+        members = dict(_members(file))
+        if not all(isinstance(one, h5py.Dataset) and not one.chunks for one in members.values()):
             return False
-        if not all(isinstance(one, h5py.Dataset) and not one.chunks for one in file.values()):
-            return False
-        own = {file[name] for name in file if _OWN_NAME.fullmatch(name)}  # equal to their aliases
-        coordinates = {name for one in own for name in _coordinates_of(one)}
-        return all(one in own or one.is_scale or name in coordinates for name, one in file.items())
+        # A dataset is equal to its aliases.
+        own = {one for name, one in members.items() if _OWN_NAME.fullmatch(name)}
+        attached = {name for one in own for name in _coordinates_of(one)}
+        return all(one in own or one.is_scale or name in attached for name, one in members.items())
     return False
+
+
+def _members(group: h5py.Group, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dataset by its path, since an alias may have slashes. Links are not followed."""
+    for name in group:
+        link = group.get(name, getlink=True)
+        member = group[name] if isinstance(link, h5py.HardLink) else link
+        if isinstance(member, h5py.Group) and len(member):
+            yield from _members(member, f"{prefix}{name}/")
+        else:
+            yield prefix + name, member
 
 
 def _coordinates_of(dataset: h5py.Dataset) -> list[str]:

@@ -177,6 +177,21 @@ def test_only_earlier_predictions_are_replaced(folder, tmp_path):
     assert "is data of the run" in predicted(2, **options, out=taught)
 
 
+@pytest.mark.parametrize("name", ["out.h5", "out.nc"])
+def test_an_earlier_forecast_of_an_ensemble_is_replaced(tmp_path, name):
+    data = write_h5(tmp_path / "data.h5", **{"fields/u": X[:12], "time": np.arange(12.0)})
+    with h5py.File(data, "r+") as file:
+        file["time"].make_scale("time")
+        file["time"].attrs["units"] = "hours since 2000-01-01"
+        file["fields/u"].dims[0].attach_scale(file["time"])
+    runs, fields = [tmp_path / "a", tmp_path / "b"], {"inputs": "fields/u", "targets": "fields/u"}
+    for run in runs:
+        fit_here(train=data, **fields, window=[2, 1], epochs=1, out=run)
+    predicted(run=runs, data=data, out=tmp_path / name)
+    predicted(run=runs, data=data, out=tmp_path / name, rollout=3)
+    assert h5py.File(tmp_path / name)["prediction"].shape[1:] == (3, 3)
+
+
 def test_a_file_that_appears_meanwhile_is_not_replaced(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     options = {"run": folder / "own", "model": f"{MODELS}:WritesNotes", "data": folder / "two.h5"}
