@@ -8,6 +8,7 @@ from torch import nn
 
 from hpctrain import DistributedTrainer, InputError, load_model
 from hpctrain.cli.main import main
+from tests.ranks import on_ranks
 from tests.support import write_h5
 from tests.training import assert_close, fit_here, flags, regression, small_net, summary
 
@@ -35,6 +36,39 @@ def test_a_small_signal_on_a_large_offset_is_learned_in_float32(case, tmp_path, 
     loaded = load_model(run)(inputs).detach().numpy()
     assert np.abs(loaded - y - errors).max() < 1e-4 * y.std()
     assert "float64" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "data", [*OFFSETS.values(), (SIGNAL, 1e-46 * SIGNAL), (1e44 * SIGNAL, SIGNAL)]
+)
+def test_data_that_an_unscaled_model_would_lose_is_refused(data):
+    x, y = data
+    with pytest.raises(InputError, match=r"round its variation away.*dtype to float64"):
+        DistributedTrainer(nn.Linear(1, 1), epochs=1).fit((x.astype(float), y))
+
+
+def test_rounding_that_does_no_harm_is_let_be(capsys):
+    profiles = np.tanh(np.linspace(-12, 0, 5) + SIGNAL), np.exp(-(np.arange(5) ** 4) + SIGNAL)
+    DistributedTrainer(nn.Linear(5, 5), epochs=1).fit(profiles)
+    bursts = 1.7e9 + np.arange(256.0) + 1e6 * (np.arange(256) // 64)  # close only at the start
+    DistributedTrainer(nn.Linear(1, 1), epochs=1, lr=0, shuffle=False).fit(
+        (bursts[:, None], SIGNAL)
+    )
+    assert "float64" not in capsys.readouterr().err
+
+
+def refusals_of_lost_digits():
+    found = []
+    for per_rank in (False, True):
+        with pytest.raises(InputError) as refusal:
+            DistributedTrainer(nn.Linear(1, 1), per_rank=per_rank).fit(OFFSETS["a time stamp"])
+        found.append(str(refusal.value))
+    return found
+
+
+def test_all_ranks_refuse_lost_digits_together():
+    for messages in on_ranks(2, refusals_of_lost_digits):
+        assert all("input 'x' is too large, too small or too close" in one for one in messages)
 
 
 def test_metrics_are_against_the_true_values_and_not_rounded_ones():
