@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from hpctrain._version import __version__ as __version__
-from hpctrain.errors import InputError, Interrupted, RunError
+from hpctrain.base.errors import InputError, Interrupted, RunError
+from hpctrain.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hpctrain.loaders.own_batches import TestDataBase, TrainDataBase

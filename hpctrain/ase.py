@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.extras import require_extra
+from hpctrain.base.log import logger
 from hpctrain.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
 from hpctrain.data.fields import lengths_name, rows_name
-from hpctrain.errors import InputError, listing
-from hpctrain.extras import require_extra
 from hpctrain.loaders.micro_batch import place_of
-from hpctrain.log import logger
 from hpctrain.models.scaled import as_tuple, dtype_of
 from hpctrain.trainer import Model
 from hpctrain.workflows.loading import Predictor, Runs, load_runs

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from hpctrain.base.extras import require_extra
+from hpctrain.base.log import logger
+from hpctrain.base.scores import is_score
 from hpctrain.cluster import signals
-from hpctrain.extras import require_extra
-from hpctrain.log import logger
-from hpctrain.scores import is_score
 
 __all__ = ["EpochPrinter", "StepPrinter", "TensorBoard", "TrainPrinter"]
 

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
+from hpctrain.base.errors import InputError
 from hpctrain.builders import models
 from hpctrain.builders.deepchem import with_deepchem_model
 from hpctrain.builders.descriptions import training
@@ -20,7 +21,6 @@ from hpctrain.builders.runtime import running
 from hpctrain.builders.tasks import TaskBuilder
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.joining import join
-from hpctrain.errors import InputError
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.deepchem import DeepChemModel
 from hpctrain.models.scaled import ScaledModel, State, dtype_of

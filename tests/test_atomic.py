@@ -5,7 +5,7 @@ import struct
 
 import pytest
 
-from hpctrain import atomic
+from hpctrain.base import atomic
 
 ACL = "system.posix_acl_access"
 

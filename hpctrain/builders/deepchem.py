@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.models.deepchem import DeepChemModel, is_of_deepchem
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.schema import Settings

@@ -14,8 +14,8 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import uncompiled_name
-from hpctrain.errors import listing
+from hpctrain.base.errors import listing
+from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.optim.gathered import GatheredOptimizer
 from hpctrain.runs.hidden import Hidden
 from hpctrain.settings.run_spec import RunSpec, holds_text

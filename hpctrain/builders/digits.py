@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpctrain.base.errors import InputError
+from hpctrain.base.moments import Moments
 from hpctrain.builders.survey import first_row, one_pass
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch, place_of
 from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import Member, ScaledModel
-from hpctrain.moments import Moments
 
 _FIRST_ROWS = 16
 # A column is lost once rounding has this share of its deviation,

@@ -7,19 +7,19 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import has_own_step, has_step_hooks, with_gradient_hooks
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import has_own_step, has_step_hooks, with_gradient_hooks
+from hpctrain.base.units import parse_size
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.buckets import BucketExchange, Bucketing, bytes_of
 from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.distributed.slice_sums import Slicing
-from hpctrain.errors import InputError
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import FusedAdam
 from hpctrain.optim.sharded import ShardedExchange
 from hpctrain.optim.shares import ELEMENTWISE, SHARED_MEMORY, share_memory
 from hpctrain.settings.schema import Settings
 from hpctrain.train.step import StepStats
-from hpctrain.units import parse_size
 
 # Below these bytes for each rank, a second collective costs more than it hides.
 _SMALLEST_SHARE = 256 << 10

@@ -4,16 +4,16 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hpctrain._comm import Communicator
+from hpctrain.base.collectives import Communicator
+from hpctrain.base.errors import InputError, blaming, listing, near_choices
+from hpctrain.base.log import logger
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.comparing import MARKS, has_packed_gaps
 from hpctrain.data.fields import companions, lengths_name
 from hpctrain.data.forecasting import other_grid
 from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.sources.paths import Paths
-from hpctrain.errors import InputError, blaming, listing, near_choices
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
-from hpctrain.log import logger
 from hpctrain.models.base import Shape, fixed_output_shapes
 from hpctrain.models.deepchem import is_of_deepchem
 from hpctrain.models.scaled import ScaledModel

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from hpctrain.base.errors import InputError
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.base import Shape, fixed_output_shapes, traits_of
 from hpctrain.models.layout import require_placeable

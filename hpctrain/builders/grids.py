@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from hpctrain.base.errors import InputError
 from hpctrain.builders.survey import first_row
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import narrowed_in_time, step_of
 from hpctrain.data.grids import Crop, Grid, GridAxes, Step
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
 from hpctrain.loaders.shards import ShardLoader

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from hpctrain.base.units import parse_size
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.optimizers import optimizer_choices
 from hpctrain.models.scaled import State
@@ -14,7 +15,6 @@ from hpctrain.runs.writer import ORDER_KEY
 from hpctrain.settings.checking import NAMING_CODE
 from hpctrain.settings.run_spec import description_of
 from hpctrain.settings.schema import is_free
-from hpctrain.units import parse_size
 
 
 def identity_of(builder: JobBuilder) -> State:

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import torch
 
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.log import logger
+from hpctrain.base.units import parse_duration
 from hpctrain.builders import models
 from hpctrain.builders.descriptions import describe, describe_made
 from hpctrain.builders.digits import require_digits
@@ -26,10 +29,8 @@ from hpctrain.builders.survey import Labels, first_row, survey_labels
 from hpctrain.builders.tasks import TaskBuilder, own_function
 from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, listing
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
-from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Course, Schedule
@@ -47,7 +48,6 @@ from hpctrain.train.hooks import warn_of_module_hooks
 from hpctrain.train.job import CallbackTimes, Job
 from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 from hpctrain.train.replicas import Replicas, start_alike
-from hpctrain.units import parse_duration
 
 
 class JobBuilder:

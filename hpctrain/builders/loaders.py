@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from hpctrain._comm import Alone
+from hpctrain.base.collectives import Alone
+from hpctrain.base.errors import InputError
+from hpctrain.base.units import parse_size
 from hpctrain.builders import matching
 from hpctrain.builders.fields import (
     check_file_settings,
@@ -29,7 +31,6 @@ from hpctrain.data.comparing import in_order
 from hpctrain.data.forecasting import croppable, with_longer_windows
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.splits import split_off
-from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.deepchem import DeepChemLoader, DeepChemShards
 from hpctrain.loaders.indexed import ArrayLoader, Arrays, DatasetLoader, whole_arrays
@@ -46,7 +47,6 @@ from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.settings.schema import Settings
 from hpctrain.tasks.losses import Loss
-from hpctrain.units import parse_size
 
 _MOST_ARRAYS = 16
 

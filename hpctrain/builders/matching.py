@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
-from hpctrain._comm import Communicator, run_on_root
+from hpctrain.base.collectives import Communicator, run_on_root
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.log import logger
 from hpctrain.data.comparing import matched, meanings_of, misfits, shared_files
 from hpctrain.data.sources.meaning import Agreement, Meaning
 from hpctrain.data.sources.paths import Paths, files_without
-from hpctrain.errors import InputError, listing
 from hpctrain.loaders.indexed import ArrayLoader
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import FieldRoles, place_of
 from hpctrain.loaders.shards import ShardLoader
-from hpctrain.log import logger
 from hpctrain.models.scaled import State
 
 TRAINING = "the training data"

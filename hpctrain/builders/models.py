@@ -7,16 +7,16 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from hpctrain._torch_compat import uncompiled, uncompiled_name
+from hpctrain.base.errors import InputError, listing, near_choices
+from hpctrain.base.log import logger
+from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.builders import survey
 from hpctrain.builders.scaling import Scaling, with_means
 from hpctrain.builders.survey import Labels
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, listing, near_choices
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
-from hpctrain.log import logger
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS, FACTORIES
 from hpctrain.models.ensemble import Ensemble

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hpctrain.base.errors import InputError, listing, near_choices
+from hpctrain.base.log import logger
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, listing, near_choices
-from hpctrain.log import logger
 from hpctrain.models.scaled import State
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import make_averaged, parameters_of

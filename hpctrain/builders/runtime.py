@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from hpctrain.base.units import parse_duration
 from hpctrain.cluster.devices import choose_device
 from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
@@ -17,7 +18,6 @@ from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.settings.schema import Settings
-from hpctrain.units import parse_duration
 
 
 @dataclass(frozen=True)

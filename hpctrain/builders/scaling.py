@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpctrain.base.errors import InputError
+from hpctrain.base.moments import Moments
 from hpctrain.builders.grids import stepping_of
 from hpctrain.builders.survey import one_pass
 from hpctrain.data.forecasting import each_step
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch, place_of
 from hpctrain.loaders.shards import ShardLoader
@@ -20,7 +21,6 @@ from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.layout import Layout
 from hpctrain.models.scaled import Scale, dwarfs, exceeds_float32
-from hpctrain.moments import Moments
 from hpctrain.settings.schema import Settings
 
 _Weighted = Sequence[tuple[Tensor, Tensor | None]]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from hpctrain._comm import Communicator
+from hpctrain.base.collectives import Communicator
+from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.builders.fields import field_for
 from hpctrain.data import ShardedDataset, splits
 from hpctrain.data.reader.groups import Groups, HoldOut
-from hpctrain.errors import InputError, blaming, near_choices
 from hpctrain.settings.schema import Settings
 
 

@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
+from hpctrain.base.errors import InputError
 from hpctrain.builders.exchanges import build_exchange
 from hpctrain.builders.optimizers import Assigned
 from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.slice_sums import Slicing
-from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.optim.adapter import GatheredAdapter

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from hpctrain.base.errors import InputError, Interrupted
 from hpctrain.cluster import signals
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, Interrupted
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.models.scaled import Member, Members

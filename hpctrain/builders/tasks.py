@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 
-from hpctrain._options import as_list
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.log import logger
+from hpctrain.base.options import as_list
+from hpctrain.base.scores import METRICS, USUAL_METRICS, metric_name, metric_of, more_is_better
 from hpctrain.builders.grids import stepping_of
 from hpctrain.builders.optimizers import main_loss
 from hpctrain.builders.survey import Labels
-from hpctrain.errors import InputError, listing
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT
-from hpctrain.log import logger
 from hpctrain.models.deepchem import DeepChemModel
 from hpctrain.models.scaled import ScaledModel
-from hpctrain.scores import METRICS, USUAL_METRICS, metric_name, metric_of, more_is_better
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings

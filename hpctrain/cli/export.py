@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from hpctrain.base.errors import InputError
 from hpctrain.cli.flags import add_settings, given_settings
-from hpctrain.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

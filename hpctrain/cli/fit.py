@@ -5,10 +5,10 @@ import gc
 from collections.abc import Callable
 from functools import cache, partial
 
+from hpctrain.base.errors import InputError
 from hpctrain.cli.flags import add_settings, given_settings, process_start
 from hpctrain.cli.local_ranks import on_ranks
 from hpctrain.distributed.joining import join
-from hpctrain.errors import InputError
 from hpctrain.settings.run_spec import RunSpec
 
 

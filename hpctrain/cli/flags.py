@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from hpctrain._options import as_list
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import as_list
 from hpctrain.settings.checking import make_settings, overlaid
 from hpctrain.settings.idle import warn_of_idle_settings
 from hpctrain.settings.potential import warn_of_unused_keys

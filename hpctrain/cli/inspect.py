@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpctrain.errors import InputError, listing
-from hpctrain.units import format_size, parse_size
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.units import format_size, parse_size
 
 if TYPE_CHECKING:
     from hpctrain.inspection.survey import Entry, Family

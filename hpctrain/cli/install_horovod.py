@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from hpctrain.errors import RunError
+from hpctrain.base.errors import RunError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

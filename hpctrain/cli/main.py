@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from functools import partial
 from types import ModuleType
 
-from hpctrain._options import warn_of_repeats
-from hpctrain._version import __version__
+from hpctrain.base.errors import InputError, Interrupted, near_choices
+from hpctrain.base.options import warn_of_repeats
+from hpctrain.base.version import __version__
 from hpctrain.cli.parser import Parser
 from hpctrain.cluster import signals
 from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, Interrupted, near_choices
 
 COMMANDS = {
     "fit": "Train. The same command again resumes.",

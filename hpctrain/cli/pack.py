@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hpctrain.errors import InputError, listing
-from hpctrain.units import format_size
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.units import format_size
 
 if TYPE_CHECKING:
     from collections.abc import Callable

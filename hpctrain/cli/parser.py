@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from hpctrain._options import as_list, checked_path
-from hpctrain.errors import InputError, file_errors, near_choices
+from hpctrain.base.errors import InputError, file_errors, near_choices
+from hpctrain.base.options import as_list, checked_path
 
 # Words under these are paths, also where they stay text because they may be patterns.
 _METAVARS_OF_PATHS = ("DIR", "FILE", "PATH")

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.sweep.opening import open_sweep
 from hpctrain.sweep.results import show_status
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 
 def choose_device(setting: str, local_rank: int) -> torch.device:

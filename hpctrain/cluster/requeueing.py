@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 
+from hpctrain.base.errors import RunError
 from hpctrain.cluster import signals, slurm
 from hpctrain.cluster.slurm import JobFacts
-from hpctrain.errors import RunError
 
 # The marks of sinfo: a ~ node sleeps until asked, a - one is planned for a later job, and on a +
 # one some jobs are ending.

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from hpctrain import log
+from hpctrain.base import log
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # save, then requeue
 ENDINGS = (signal.SIGTERM, signal.SIGINT)  # save, and never requeue

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-from hpctrain.errors import RunError
+from hpctrain.base.errors import RunError
 
 T = TypeVar("T")
 

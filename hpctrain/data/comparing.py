@@ -11,7 +11,8 @@ from itertools import pairwise, starmap
 
 import numpy as np
 
-from hpctrain._comm import Communicator, run_on_all
+from hpctrain.base.collectives import Communicator, run_on_all
+from hpctrain.base.errors import InputError
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog
@@ -21,7 +22,6 @@ from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.meaning import Agreement, Meaning
 from hpctrain.data.sources.paths import identity
 from hpctrain.data.sources.scan import scan_files
-from hpctrain.errors import InputError
 
 # For each field that has any: `columns`, `parts` and `categories` as lists, and `units`.
 Meanings = Mapping[str, Mapping[str, str | list[str]]]

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hpctrain._comm import Alone, Communicator
+from hpctrain.base.collectives import Alone, Communicator
+from hpctrain.base.errors import InputError, near_choices, require_at_least
+from hpctrain.base.units import parse_size
 from hpctrain.data.batch import Batch, view
 from hpctrain.data.fields import Field, Fields, companions, lengths_name, named_fields, rows_name
 from hpctrain.data.grids import Crop
@@ -44,8 +46,6 @@ from hpctrain.data.reader.window_table import Held, WindowTable
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
-from hpctrain.errors import InputError, near_choices, require_at_least
-from hpctrain.units import parse_size
 
 AnyTable = Table | WindowTable
 Memory = InMemory | Held

@@ -1,6 +1,6 @@
 """Rows as the trainer cuts them up. Like `comparing`, this is an inner door of the reader."""
 
-from hpctrain._comm import Communicator, run_on_all
+from hpctrain.base.collectives import Communicator, run_on_all
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.order import Epoch
 from hpctrain.data.ragged import Elements

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 LENGTHS, ROWS = "lengths", "rows"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain._comm import Communicator
+from hpctrain.base.collectives import Communicator
 from hpctrain.data.dataset import Memory, ShardedDataset
 from hpctrain.data.grids import Crop, Step
 from hpctrain.data.reader.selection import Selection

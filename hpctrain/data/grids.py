@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.order import Purpose, generator
 from hpctrain.data.sources.axes import key_of
 from hpctrain.data.sources.storage import Box
-from hpctrain.errors import InputError
 
 # For each axis of the grid, that axis of a field's step, or None if the field does not follow it.
 GridAxes = tuple[int | None, ...]

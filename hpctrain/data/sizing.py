@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 T = TypeVar("T")
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hpctrain._comm import Communicator, run_on_all
+from hpctrain.base.collectives import Communicator, run_on_all
+from hpctrain.base.errors import InputError
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog, scan_together
 from hpctrain.data.reader.groups import Groups, HoldOut
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
-from hpctrain.errors import InputError
 
 PLACES = ("file", "group")
 _LABEL = "the label of a split"

@@ -8,11 +8,11 @@ import torch
 from torch import distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
+from hpctrain.base.errors import InputError, require_at_least
 from hpctrain.data.batch import Batch, view
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.reader.serving import count_steps, slots_of
 from hpctrain.data.sizing import ceil_div, share
-from hpctrain.errors import InputError, require_at_least
 
 __all__ = ["TorchDataset"]
 

@@ -11,13 +11,13 @@ import h5py
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpctrain import atomic
-from hpctrain._comm import Communicator
+from hpctrain.base import atomic
+from hpctrain.base.collectives import Communicator
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.units import parse_size
 from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
 from hpctrain.data.sources.paths import SHARD_NAME
-from hpctrain.errors import InputError, listing
-from hpctrain.units import parse_size
 
 FORMAT_VERSION, RAGGED_FORMAT_VERSION = 1, 2
 _CHUNK_BYTES = 256 * 1024

@@ -9,9 +9,9 @@ import deflate
 import torch
 from torch import Tensor
 
-from hpctrain._torch_compat import map_tensors
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import map_tensors
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
 
 T = TypeVar("T")
 

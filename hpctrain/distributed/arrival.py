@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hpctrain._torch_compat import (
+from hpctrain.base.torch_compat import (
     changes_of,
     copy_each,
     has_compiled,

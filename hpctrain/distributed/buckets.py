@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hpctrain._torch_compat import changes_of
+from hpctrain.base.errors import plural
+from hpctrain.base.torch_compat import changes_of
 from hpctrain.distributed.backends import PIECE_BYTES_PER_RANK, Backend
 from hpctrain.distributed.buffer import real_size, type_for
 from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.distributed.readiness import Readiness
 from hpctrain.distributed.routes import Network, Route, Traffic
 from hpctrain.distributed.slice_sums import Slicing
-from hpctrain.errors import plural
 
 _BUCKET_BYTES = 512 << 10  # on the wire
 _GPU_BUCKET_BYTES = 25 << 20  # as in DistributedDataParallel

@@ -7,8 +7,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from hpctrain._torch_compat import copy_each
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import copy_each
 
 ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
 

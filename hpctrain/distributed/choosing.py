@@ -4,12 +4,12 @@ import importlib.util
 
 import torch
 
+from hpctrain.base.errors import InputError, near_choices
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import HorovodBackend
 from hpctrain.distributed.mpi_backend import MpiBackend
 from hpctrain.distributed.torch_backend import TorchBackend
-from hpctrain.errors import InputError, near_choices
 
 BACKENDS = {"horovod": HorovodBackend, "mpi": MpiBackend, "torch": TorchBackend}
 

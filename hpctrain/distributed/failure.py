@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import NamedTuple, NoReturn
 
-from hpctrain._comm import PeerFailure
+from hpctrain.base.collectives import PeerFailure
+from hpctrain.base.errors import InputError, Interrupted, RunError, listing, plural
+from hpctrain.base.log import write_now
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, Interrupted, RunError, listing, plural
-from hpctrain.log import write_now
 
 _GRACE_SECONDS = 3.0
 _VERDICT = "hpctrain_verdict"

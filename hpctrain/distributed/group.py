@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
-from hpctrain import _comm
+from hpctrain.base import collectives
 from hpctrain.distributed.tree import exact_parts, rounded_sum
 
 if TYPE_CHECKING:
@@ -93,11 +93,11 @@ class Group:
 
     def run_on_all(self, work: Callable[[], T]) -> T:
         """This rank's result. If any rank's work raises an error, every rank raises one."""
-        return _comm.run_on_all(self, work)
+        return collectives.run_on_all(self, work)
 
     def run_on_root(self, work: Callable[[], T]) -> T:
         """Rank 0's result, or an error, on every rank."""
-        return _comm.run_on_root(self, work)
+        return collectives.run_on_root(self, work)
 
     def fellow_failures(self, mine: T, seconds: float) -> list[T] | None:
         """What each rank passed, if all of them call this within `seconds`."""

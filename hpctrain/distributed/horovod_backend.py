@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hpctrain._torch_compat import LeanOptimizer, start_horovod_sum
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import LeanOptimizer, start_horovod_sum
 from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer, poll
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.mpi_backend import mpi_channel
-from hpctrain.errors import InputError
 
 _CYCLE, _FUSION = "HOROVOD_CYCLE_TIME", "HOROVOD_FUSION_THRESHOLD"
 

@@ -6,6 +6,7 @@ import time
 from functools import cache
 from typing import Any, NoReturn
 
+from hpctrain.base.errors import InputError
 from hpctrain.cluster.launcher import (
     UNCOUNTED,
     YIELD,
@@ -16,7 +17,6 @@ from hpctrain.cluster.launcher import (
 )
 from hpctrain.distributed import cores, failure, watchdog
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
 
 # Over TCP, the handshake for a message above the eager limit queues behind the data that flows the
 # other way, which halves the speed of buckets. Open MPI reads these as it starts.

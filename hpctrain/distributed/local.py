@@ -21,11 +21,11 @@ from typing import TypeVar
 
 import cloudpickle
 
+from hpctrain.base.errors import InputError, Interrupted, RunError
 from hpctrain.cluster import signals
 from hpctrain.cluster.launcher import local_environment
 from hpctrain.distributed import failure
 from hpctrain.distributed.joining import join
-from hpctrain.errors import InputError, Interrupted, RunError
 
 T = TypeVar("T")
 

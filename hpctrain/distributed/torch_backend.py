@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpctrain._torch_compat import nccl_options
+from hpctrain.base.torch_compat import nccl_options
 from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.torch_group import NO_TIMEOUT, is_lost_connection

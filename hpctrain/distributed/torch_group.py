@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from hpctrain._comm import PeerFailure
+from hpctrain.base.collectives import PeerFailure
 from hpctrain.distributed.group import Group
 
 T = TypeVar("T")

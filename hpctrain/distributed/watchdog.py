@@ -13,10 +13,10 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from hpctrain.base.errors import listing
 from hpctrain.cluster import slurm
 from hpctrain.distributed.failure import Verdict, abort, abort_for_silence
 from hpctrain.distributed.group import Group
-from hpctrain.errors import listing
 
 _TICK_SECONDS = 0.25
 _TIME_TO_REPORT, _TIME_TO_REQUEUE = 10.0, 90.0

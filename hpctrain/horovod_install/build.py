@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from hpctrain.atomic import replacing
-from hpctrain.errors import InputError, RunError, file_errors, listing
+from hpctrain.base.atomic import replacing
+from hpctrain.base.errors import InputError, RunError, file_errors, listing
 
 VERSION = "0.28.1"
 ARCHIVE = f"horovod-{VERSION}.tar.gz"

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.units import format_size
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.reader.catalog import Catalog
@@ -10,10 +12,8 @@ from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.scan import scan_files
-from hpctrain.errors import InputError, listing
 from hpctrain.inspection.forecasts import described, forecast
 from hpctrain.inspection.survey import Entry, Family
-from hpctrain.units import format_size
 
 _INPUT_NAMES = ("x", "inputs", "input", "features", "data", "images")
 _TARGET_NAMES = ("y", "targets", "target", "labels", "label", "outputs", "output", "energy")

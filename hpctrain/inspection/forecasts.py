@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError, listing
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.forecasting import other_grid, step_of
 from hpctrain.data.grids import Grid
@@ -16,7 +17,6 @@ from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.locating import Locator
 from hpctrain.data.sources.scan import scan_files
-from hpctrain.errors import InputError, listing
 from hpctrain.inspection.survey import Entry, Family
 
 _HELD_OUT = 0.1

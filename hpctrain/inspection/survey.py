@@ -10,6 +10,7 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.formats import source_of
@@ -27,7 +28,6 @@ from hpctrain.data.sources.hdf5.storage import constant_record
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.data.sources.scan import scan_files
 from hpctrain.data.sources.source import Source
-from hpctrain.errors import InputError
 
 # Fewer groups than this with unrelated names are more likely topics than samples.
 _MANY_GROUPS = 8

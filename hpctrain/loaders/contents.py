@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.reader.digests import checksum, pieces
-from hpctrain.errors import InputError
 from hpctrain.loaders.structures import tensors_in
 from hpctrain.models.scaled import Member
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from hpctrain.base.errors import InputError, file_errors
 from hpctrain.data.batch import Batch, join, take
 from hpctrain.data.order import Epoch, InLanes, InOrder, cut
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.data.sizing import edges_of
-from hpctrain.errors import InputError, file_errors
 from hpctrain.loaders.batching import Batching, Place
 from hpctrain.loaders.contents import Part, file_part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader

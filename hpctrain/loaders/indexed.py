@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from hpctrain.base.errors import InputError
 from hpctrain.cluster import signals
 from hpctrain.data.batch import Batch
 from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.reader.serving import from_memory, serve
-from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching, Cut, Place
 from hpctrain.loaders.contents import Part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader

@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from hpctrain._comm import Alone, Communicator, run_on_all
+from hpctrain.base.collectives import Alone, Communicator, run_on_all
+from hpctrain.base.errors import InputError
 from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, digest
 from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import share
-from hpctrain.errors import InputError
 from hpctrain.loaders.batching import ALONE, Batching, Place
 from hpctrain.loaders.micro_batch import (
     Conversion,

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.fields import lengths_name, rows_name
-from hpctrain.errors import InputError, near_choices
 from hpctrain.loaders.structures import map_nested
 from hpctrain.loaders.weights import without_missing, without_padding
 from hpctrain.models.ensemble import members_of

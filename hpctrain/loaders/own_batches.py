@@ -9,8 +9,8 @@ from numbers import Integral
 import numpy as np
 from torch import Tensor
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sizing import ceil_div, share
-from hpctrain.errors import InputError
 from hpctrain.loaders.batching import Batching, Place
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Spot, Steps

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
+from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.data.fields import companions
 from hpctrain.data.ragged import end_to_end, held_apart, lengths_of
-from hpctrain.errors import InputError, listing, near_choices
 from hpctrain.loaders.micro_batch import FieldRoles, unmasked
 from hpctrain.models.scaled import Member, as_tuple
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
-from hpctrain._comm import Communicator
+from hpctrain.base.collectives import Communicator
 from hpctrain.data import ShardedDataset
 from hpctrain.data.batch import Batch, view
 from hpctrain.data.feeding import is_cut_by_size, pin_values, ragged_fields, supply_of

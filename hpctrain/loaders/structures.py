@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.models.scaled import Member
 
 _DEEPEST = 32

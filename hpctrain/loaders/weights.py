@@ -7,7 +7,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.loaders.checks import refuse_if
 
 Weights = tuple[Tensor | None, ...]  # one for each target, where None weighs all alike

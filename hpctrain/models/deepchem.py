@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.models.scaled import Member, as_tuple
 
 

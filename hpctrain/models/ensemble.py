@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 
 class Placement(NamedTuple):

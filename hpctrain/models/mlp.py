@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hpctrain._torch_compat import call_hooks
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.torch_compat import call_hooks
+from hpctrain.base.units import format_size
 from hpctrain.cluster.memory import available_memory
-from hpctrain.errors import InputError, listing
 from hpctrain.models.base import BuiltinModel, FastBackward, Shape, Traits
 from hpctrain.models.mlp_backward import ACTIVATIONS_IN_PLACE, DenseBackward
-from hpctrain.units import format_size
 
 _VALUES_AT_ONCE = 1 << 18
 

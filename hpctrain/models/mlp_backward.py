@@ -11,7 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from hpctrain._torch_compat import activation_slopes, onednn_linear
+from hpctrain.base.torch_compat import activation_slopes, onednn_linear
 
 ACTIVATIONS_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hpctrain._torch_compat import own_buffers
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import own_buffers
 from hpctrain.models.layout import Layout, require_placeable
 
 # An input, a target or an output. Mostly an array or a tensor, but a user's data and model may

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
-from hpctrain._torch_compat import persistent_buffers, uncompiled_name
-from hpctrain.errors import InputError, listing
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.torch_compat import persistent_buffers, uncompiled_name
 from hpctrain.models.scaled import State
 
 # torch.nn.utils.prune keeps a pruned NAME as the parameter NAME_orig and the buffer NAME_mask.

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpctrain._torch_compat import LeanOptimizer
-from hpctrain.errors import InputError, listing
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.torch_compat import LeanOptimizer
 from hpctrain.optim.gathered import GatheredOptimizer
 
 _JACOBIAN_ROWS_AT_ONCE = 256

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import LeanOptimizer, fused_adam_kernel
+from hpctrain.base.torch_compat import LeanOptimizer, fused_adam_kernel
 
 _CLASSES = {
     "adam": "Adam",

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import OFFER_TO_UNSCALE, module_behind, persistent_buffers
+from hpctrain.base.errors import InputError, require_at_least
+from hpctrain.base.torch_compat import OFFER_TO_UNSCALE, module_behind, persistent_buffers
+from hpctrain.base.units import parse_size
 from hpctrain.distributed.agreement import broadcast_parameters, digest, require_same_layout
 from hpctrain.distributed.buckets import Bucketing
 from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.exchange import GradientExchange
 from hpctrain.distributed.guessing import GuessingExchange
 from hpctrain.distributed.joining import join
-from hpctrain.errors import InputError, require_at_least
 from hpctrain.optim.averaged import parameters_of
-from hpctrain.units import parse_size
 
 
 def require_plain_steps(optimizer: Optimizer) -> None:

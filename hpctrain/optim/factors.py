@@ -7,8 +7,8 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from hpctrain._options import NOT_NEGATIVE, Keys, Number, whole_number
-from hpctrain.errors import InputError, near_choices
+from hpctrain.base.errors import InputError, near_choices
+from hpctrain.base.options import NOT_NEGATIVE, Keys, Number, whole_number
 
 
 class WarmedUp(ABC):

@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hpctrain._options import LOSSES, Keys, Value
-from hpctrain.errors import InputError, blaming, listing
-from hpctrain.keyword_file import KeywordFile, split_lines
+from hpctrain.base.errors import InputError, blaming, listing
+from hpctrain.base.keyword_file import KeywordFile, split_lines
+from hpctrain.base.options import LOSSES, Keys, Value
 from hpctrain.optim.gathered import GatheredOptimizer
 from hpctrain.optim.gathered.registry import AVERAGED, REGISTERED, check_nesterov
 from hpctrain.optim.n2p2_keys import translated

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hpctrain.keyword_file import KeywordFile
+from hpctrain.base.keyword_file import KeywordFile
 
 _OF_BOTH_FORMS = {
     "kalman_epsilon": "epsilon",

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from hpctrain._torch_compat import count_as_stepped
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import count_as_stepped
 from hpctrain.optim.factors import (
     FACTORS,
     LinearCosine,

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import copy_each
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import copy_each
 from hpctrain.data.sizing import in_lists
 from hpctrain.distributed.buffer import GradientBuffer
 from hpctrain.distributed.exchange import take_factor
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
 from hpctrain.optim.averaged import FusedAdam, lie_alike, parameters_of
 
 State = dict[str, Any]

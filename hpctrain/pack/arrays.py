@@ -14,7 +14,7 @@ from typing import IO
 
 import numpy as np
 
-from hpctrain.errors import InputError, listing
+from hpctrain.base.errors import InputError, listing
 from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSource, check_width
 from hpctrain.pack.text import TableFormat, TextFile
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import h5py
 
-from hpctrain import atomic
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, listing
 from hpctrain.data.sources.paths import REPLACING, SHARD_NAME, is_data
-from hpctrain.errors import InputError, listing
 
 SIGNATURE = {"written_by": "hpctrain pack"}
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpctrain.base.errors import InputError, listing
 from hpctrain.data.batch import Batch
 from hpctrain.data.comparing import meanings_of, taken_from_outside
 from hpctrain.data.dataset import ShardedDataset
@@ -25,7 +26,6 @@ from hpctrain.data.sources.hdf5.sparse import sparse_axis
 from hpctrain.data.sources.paths import find_files, natural_key, size_of
 from hpctrain.data.sources.scan import scan_files
 from hpctrain.data.sources.source import Source
-from hpctrain.errors import InputError, listing
 from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSource, check_width
 
 

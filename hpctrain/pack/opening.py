@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.paths import is_data, natural_key, refuse_repeats
-from hpctrain.errors import InputError, near_choices
 from hpctrain.pack.arrays import (
     DEEPCHEM_INDEX,
     ArrayTable,

@@ -9,9 +9,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpctrain.base.errors import InputError, listing
 from hpctrain.data.sources.hdf5.dimensions import TRAJECTORY_MARKS
 from hpctrain.data.writer import ShardWriter
-from hpctrain.errors import InputError, listing
 from hpctrain.pack.folder import SIGNATURE, OutputFolder
 from hpctrain.pack.source import Block, Choice, PackSource, choose, unchosen
 

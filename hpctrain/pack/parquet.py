@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hpctrain.errors import InputError
-from hpctrain.extras import require_extra
+from hpctrain.base.errors import InputError
+from hpctrain.base.extras import require_extra
 from hpctrain.pack.source import Block, Choice, ColumnType, PackSource, check_width
 
 SUFFIXES = (".parquet", ".pq", ".parq")

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.base.errors import InputError, listing, near_choices
 
 MAX_COLUMNS = 200_000
 BLOCK_BYTES = 4 << 20

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.pack.source import Block, Choice, ColumnType, PackSource, check_width
 from hpctrain.pack.text import (
     EITHER_MARK_ADVICE,

@@ -14,7 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 MAX_LINE = 1 << 23
 SPACES = " "

@@ -4,16 +4,16 @@ import math
 import sys
 import time
 
+from hpctrain.base.errors import listing
+from hpctrain.base.scores import USUAL_KEYS, by_lead, is_score, metric_label, metric_of, part_of
+from hpctrain.base.units import format_duration
 from hpctrain.cluster import signals
-from hpctrain.errors import listing
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import State
 from hpctrain.report.speed import PHASES
-from hpctrain.scores import USUAL_KEYS, by_lead, is_score, metric_label, metric_of, part_of
 from hpctrain.train.job import Observer
 from hpctrain.train.policies import Monitor
 from hpctrain.train.progress import Progress, Record
-from hpctrain.units import format_duration
 
 _SECONDS_BETWEEN_LINES = 60
 _MOST_IN_A_LINE = 16

@@ -4,9 +4,9 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.figure import Figure
 
+from hpctrain.base.scores import by_lead
 from hpctrain.report import drawing
 from hpctrain.report.page import Record
-from hpctrain.scores import by_lead
 
 _MOST_FIELDS = 12
 _MOST_MARKED_LEADS = 30

@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from hpctrain import atomic
-from hpctrain._version import __version__
-from hpctrain.errors import InputError, file_errors
-from hpctrain.units import format_duration
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, file_errors
+from hpctrain.base.units import format_duration
+from hpctrain.base.version import __version__
 
 Record = dict[str, Any]
 """A JSON object from a run's or a sweep's folder, with the keys that docs/formats.md gives."""

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from markupsafe import Markup
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.scores import USUAL_KEYS, is_score, label, metric_of, part_of, place_of
 from hpctrain.report import drawing, fields, speed
 from hpctrain.report.page import Record, duration, number, write_page
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.lease import is_in_use
-from hpctrain.scores import USUAL_KEYS, is_score, label, metric_of, part_of, place_of
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.yaml_file import read_settings
 

@@ -2,7 +2,7 @@
 
 from statistics import fmean, median_low
 
-from hpctrain.errors import listing, plural
+from hpctrain.base.errors import listing, plural
 from hpctrain.report.page import Record
 
 # Each phase of a step: its name in a sentence, and what helps if it limits the speed.

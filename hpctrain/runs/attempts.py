@@ -5,9 +5,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from hpctrain.base.errors import RunError, listing
+from hpctrain.base.log import logger
 from hpctrain.cluster import requeueing, signals, slurm
-from hpctrain.errors import RunError, listing
-from hpctrain.log import logger
 from hpctrain.runs.folder import RunFolder, read_json, write_json
 from hpctrain.runs.lease import Claim
 

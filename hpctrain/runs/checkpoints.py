@@ -5,11 +5,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
 
-from hpctrain import atomic
+from hpctrain.base import atomic
+from hpctrain.base.log import is_disk_full, logger
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.log import is_disk_full, logger
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving
 from hpctrain.runs.folder import RunFolder

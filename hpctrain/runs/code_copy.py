@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hpctrain import atomic
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, listing
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, listing
 from hpctrain.runs import signing
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.settings.importing import Importer, Source

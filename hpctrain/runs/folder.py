@@ -8,8 +8,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hpctrain import atomic
-from hpctrain.errors import InputError
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError
 
 FORMAT = 1
 # The key of an identity that has the SHA-256 of each source file. The probe judges their changes.

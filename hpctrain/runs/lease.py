@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from hpctrain.base.errors import InputError, RunError
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, RunError
 
 EXPIRY_SECONDS = 120
 _RENEWAL_SECONDS = 10

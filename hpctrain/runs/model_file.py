@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
-from hpctrain._torch_compat import uncompiled_name
+from hpctrain.base.errors import InputError, file_errors
+from hpctrain.base.log import logger
+from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, file_errors
-from hpctrain.log import logger
 from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import Scale, State
 from hpctrain.models.state import saved_buffers, weightless_parts, weights_of

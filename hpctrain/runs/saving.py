@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 _ARRAY = "numpy array"
 # Their subclasses, such as enums, would be pickled with their code.

@@ -7,7 +7,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from hpctrain import atomic
+from hpctrain.base import atomic
 
 
 def sign(content: object) -> str | None:

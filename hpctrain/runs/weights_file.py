@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hpctrain._torch_compat import uncompiled_name
-from hpctrain.errors import InputError, file_errors
+from hpctrain.base.errors import InputError, file_errors
+from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.models.scaled import State
 
 # Where training scripts, Lightning and DeepChem keep the weights in a checkpoint.

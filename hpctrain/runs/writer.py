@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from hpctrain import atomic
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, RunError, listing
+from hpctrain.base.log import logger
 from hpctrain.data.order import ORDER_VERSION
-from hpctrain.errors import InputError, RunError, listing
-from hpctrain.log import logger
 from hpctrain.models.scaled import State
 from hpctrain.runs import attempts, code_copy, model_file, saving
 from hpctrain.runs.checkpoints import Checkpoints

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 
-from hpctrain._options import as_list, warn_of_repeats
+from hpctrain.base.errors import InputError
+from hpctrain.base.log import logger
+from hpctrain.base.options import as_list, warn_of_repeats
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
-from hpctrain.log import logger
 from hpctrain.optim.factors import split_schedule
 from hpctrain.optim.lines import OptimizerLine, parse_optimizers, uses_jacobian
 from hpctrain.settings.schema import Settings, is_set

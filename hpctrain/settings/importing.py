@@ -21,7 +21,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from hpctrain.errors import InputError, near_choices
+from hpctrain.base.errors import InputError, near_choices
 
 _PREFIX = "_run_code_"
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}

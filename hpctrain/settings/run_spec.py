@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeGuard
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.optim.factors import WarmedUp
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.schema import Settings

@@ -4,9 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from hpctrain._options import DEFAULT_EPOCHS, LOSSES
+from hpctrain.base.options import DEFAULT_EPOCHS, LOSSES
+from hpctrain.base.scores import full_key
 from hpctrain.models.builtins import BUILTINS, FACTORIES
-from hpctrain.scores import full_key
 from hpctrain.settings.values import (
     AutoOrBool,
     Axes,

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from hpctrain.errors import InputError, near_choices
+from hpctrain.base.errors import InputError, near_choices
 from hpctrain.optim.lines import read_optimizer_lines
 from hpctrain.settings.checking import NAMING_CODE, absolute_code
 from hpctrain.settings.importing import Importer, Source

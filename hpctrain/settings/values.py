@@ -8,11 +8,11 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
 
-from hpctrain._options import as_float, as_list
-from hpctrain.errors import InputError, near_choices
+from hpctrain.base.errors import InputError, near_choices
+from hpctrain.base.options import as_float, as_list
+from hpctrain.base.scores import METRICS
+from hpctrain.base.units import parse_duration, parse_size
 from hpctrain.optim.factors import parse_schedule
-from hpctrain.scores import METRICS
-from hpctrain.units import parse_duration, parse_size
 
 
 def _text(value: object) -> object:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, ScalarNode, YAMLError
 
-from hpctrain._options import read_options_file
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import read_options_file
 
 MAX_VALUES = 1_000_000
 MAX_DEPTH = 32

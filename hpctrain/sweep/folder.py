@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 
-from hpctrain import atomic
-from hpctrain._options import DEFAULT_EPOCHS, as_float, merged_value
-from hpctrain.errors import InputError, file_errors
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, file_errors
+from hpctrain.base.options import DEFAULT_EPOCHS, as_float, merged_value
+from hpctrain.base.scores import full_key, more_is_better
 from hpctrain.report.page import Record
 from hpctrain.runs.folder import FORMAT, read_json
-from hpctrain.scores import full_key, more_is_better
 
 # Of sweep.json. Version 1 had neither prune nor average_over, and 2 kept decisions in OUT itself.
 SWEEP_FORMAT = 3

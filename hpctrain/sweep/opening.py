@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from hpctrain._options import checked_path, working_directory
-from hpctrain.errors import InputError, blaming, listing
+from hpctrain.base.errors import InputError, blaming, listing
+from hpctrain.base.options import checked_path, working_directory
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
 from hpctrain.sweep.folder import Sweep, SweepFolder, changes, trial_name

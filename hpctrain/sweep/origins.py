@@ -5,8 +5,8 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
 
-from hpctrain._options import as_list
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import as_list
 from hpctrain.report.page import Record
 from hpctrain.runs.folder import CODE_FILES, KNOWN_BY, RunFolder, read_json
 from hpctrain.sweep.folder import Sweep, trial_name

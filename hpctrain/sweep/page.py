@@ -9,11 +9,11 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 
-from hpctrain.errors import InputError, listing
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.scores import is_score, label
 from hpctrain.report import drawing
 from hpctrain.report.page import as_text, duration, number, write_page
 from hpctrain.runs.folder import RunFolder
-from hpctrain.scores import is_score, label
 from hpctrain.sweep.folder import Sweep, trial_name
 from hpctrain.sweep.ranking import Average, rank
 from hpctrain.sweep.states import Standing

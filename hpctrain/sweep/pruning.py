@@ -13,12 +13,12 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hpctrain import atomic
-from hpctrain.errors import InputError, near_choices
-from hpctrain.log import logger
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, near_choices
+from hpctrain.base.log import logger
+from hpctrain.base.scores import is_score
 from hpctrain.report.page import Record
 from hpctrain.runs.folder import RunFolder, read_json, write_json
-from hpctrain.scores import is_score
 from hpctrain.sweep.folder import Sweep, trial_name
 from hpctrain.sweep.yardstick import unequal_yardstick
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from hpctrain.errors import InputError, near_choices
+from hpctrain.base.errors import InputError, near_choices
 
 SAMPLERS = ("random", "sobol")
 _KINDS = ("linear", "log", "integer", "log_integer", "choice")

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hpctrain.errors import listing, plural
+from hpctrain.base.errors import listing, plural
 from hpctrain.sweep.folder import Sweep
 from hpctrain.sweep.origins import unequal_origins
 from hpctrain.sweep.states import OVER, STATES, Standing, survey

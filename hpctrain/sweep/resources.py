@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hpctrain._options import as_list, warn_of_repeats, whole_number
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import as_list, warn_of_repeats, whole_number
 
 Options = dict[str, str | None]  # by sbatch's long name, with None for a bare flag
 

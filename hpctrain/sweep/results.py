@@ -4,12 +4,12 @@ import csv
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from hpctrain import atomic
-from hpctrain.errors import InputError, listing, plural
-from hpctrain.log import logger
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, listing, plural
+from hpctrain.base.log import logger
+from hpctrain.base.scores import part_of, place_of
 from hpctrain.report.page import as_text, duration, one_line
 from hpctrain.runs.folder import RunFolder
-from hpctrain.scores import part_of, place_of
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.sweep.folder import Sweep, SweepFolder, trial_name
 from hpctrain.sweep.ranking import Ranking, rank

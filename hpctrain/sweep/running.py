@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from hpctrain.base.errors import InputError, Interrupted, file_errors
+from hpctrain.base.log import logger
 from hpctrain.cluster import signals, slurm
 from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.joining import join
 from hpctrain.distributed.local import RanksFailed, run_on_ranks
-from hpctrain.errors import InputError, Interrupted, file_errors
-from hpctrain.log import logger
 from hpctrain.report.page import as_text
 from hpctrain.runs.folder import read_json
 from hpctrain.runs.lease import Lease

@@ -5,12 +5,12 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from hpctrain.base.errors import InputError, RunError
+from hpctrain.base.log import logger
+from hpctrain.base.scores import is_score
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, RunError
-from hpctrain.log import logger
 from hpctrain.report.page import Record
 from hpctrain.runs.folder import RunFolder, read_json
-from hpctrain.scores import is_score
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 from hpctrain.sweep.pruning import Judge
 

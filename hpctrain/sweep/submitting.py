@@ -7,11 +7,11 @@ import shutil
 import sys
 from contextlib import chdir, suppress
 
-from hpctrain import atomic
-from hpctrain._options import as_list
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, RunError, file_errors, plural
+from hpctrain.base.log import logger
+from hpctrain.base.options import as_list
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, RunError, file_errors, plural
-from hpctrain.log import logger
 from hpctrain.runs.lease import Lease
 from hpctrain.sweep.folder import Sweep, SweepFolder
 from hpctrain.sweep.resources import Options, Resources

@@ -8,21 +8,15 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hpctrain._options import (
+from hpctrain.base.errors import InputError, blaming, near_choices
+from hpctrain.base.options import (
     CLASSIFICATION_LOSSES,
     REGRESSION_LOSSES,
     as_list,
     whole_number,
     working_directory,
 )
-from hpctrain.errors import InputError, blaming, near_choices
-from hpctrain.optim.lines import (
-    OptimizerLine,
-    parse_optimizers,
-    read_optimizer_lines,
-    with_option,
-)
-from hpctrain.scores import (
+from hpctrain.base.scores import (
     METRICS,
     USUAL_KEYS,
     USUAL_METRICS,
@@ -30,6 +24,12 @@ from hpctrain.scores import (
     is_score,
     metric_name,
     metric_of,
+)
+from hpctrain.optim.lines import (
+    OptimizerLine,
+    parse_optimizers,
+    read_optimizer_lines,
+    with_option,
 )
 from hpctrain.settings.checking import NAMING_CODE, make_settings, overlaid, require_setting
 from hpctrain.settings.idle import warn_of_idle_settings

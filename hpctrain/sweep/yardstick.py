@@ -2,8 +2,8 @@
 
 import json
 
-from hpctrain.errors import InputError
-from hpctrain.scores import METRICS, metric_of, part_of
+from hpctrain.base.errors import InputError
+from hpctrain.base.scores import METRICS, metric_of, part_of
 from hpctrain.sweep.folder import Sweep
 
 # The rows that a metric is measured on, and the weight of each.

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.models.deepchem import DeepChemModel, Rows
 from hpctrain.models.scaled import Member, Members

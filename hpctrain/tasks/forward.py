@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from hpctrain._torch_compat import map_tensors, uncompiled
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.log import logger
+from hpctrain.base.torch_compat import map_tensors, uncompiled
 from hpctrain.loaders.weights import per_row
-from hpctrain.log import logger
 from hpctrain.models import state
 from hpctrain.models.base import BuiltinModel, traits_of
 from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple, name_of

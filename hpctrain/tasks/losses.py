@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hpctrain._torch_compat import summed_squared_error
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import summed_squared_error
 from hpctrain.loaders.checks import refuse_if
 from hpctrain.loaders.weights import Weights, per_row
 from hpctrain.models.scaled import Member, Members, as_tuple, rows_of

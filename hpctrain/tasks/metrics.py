@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpctrain.moments import Moments
+from hpctrain.base.moments import Moments
 from hpctrain.tasks.comparison import Comparison
 
 S = TypeVar("S")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from hpctrain.errors import InputError, blaming, listing, near_choices
+from hpctrain.base.errors import InputError, blaming, listing, near_choices
 from hpctrain.loaders.micro_batch import FieldRoles, MicroBatch, Unsplit
 from hpctrain.loaders.weights import require_not_negative, spread, without_missing
 from hpctrain.models.scaled import Member, Members

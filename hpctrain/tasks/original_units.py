@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from hpctrain._torch_compat import uncompiled
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import uncompiled
 from hpctrain.loaders.weights import per_row
 from hpctrain.models.scaled import Member, Members, Scale, ScaledModel, as_tuple
 from hpctrain.tasks.forward import Forward

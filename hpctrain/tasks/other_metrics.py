@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.metrics import Metric, frame_weights
 

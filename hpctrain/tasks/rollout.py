@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import per_row
 from hpctrain.models.scaled import Member, Members, as_tuple

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.models.base import BuiltinModel, traits_of
 from hpctrain.models.scaled import Member, Members, as_tuple, rows_of

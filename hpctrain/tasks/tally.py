@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.metrics import Errors, Mean, Metric, is_right
 from hpctrain.tasks.task import Task

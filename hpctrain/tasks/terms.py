@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from hpctrain.errors import InputError, listing
+from hpctrain.base.errors import InputError, listing
 from hpctrain.loaders.weights import spread
 
 WHOLE = ""  # The name of a loss's only term, if it was given none.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from hpctrain._torch_compat import uncompiled_name
+from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.models.state import assign
 
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hpctrain.base.errors import InputError, near_choices
 from hpctrain.distributed.backends import Backend
-from hpctrain.errors import InputError, near_choices
 from hpctrain.loaders.checks import refuse_if
 from hpctrain.tasks.task import Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, Sums, Term, Weighting, pooled, require_same_names

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from hpctrain._torch_compat import BatchNorm, RunningNorm, uncompiled_name
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.torch_compat import BatchNorm, RunningNorm, uncompiled_name
 from hpctrain.distributed.agreement import broadcast, digest
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError, listing
 from hpctrain.models.scaled import State
 from hpctrain.models.state import saved_buffers, set_buffer, set_buffers
 

@@ -21,7 +21,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import Hooks, changes_of, gradient_hooks
+from hpctrain.base.torch_compat import Hooks, changes_of, gradient_hooks
 from hpctrain.distributed.agreement import digest
 from hpctrain.models.state import assign
 

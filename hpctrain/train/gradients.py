@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpctrain._torch_compat import backward_hooks, with_gradient_hooks
+from hpctrain.base.torch_compat import backward_hooks, with_gradient_hooks
 from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.structures import map_nested

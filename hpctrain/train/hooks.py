@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hpctrain._torch_compat import backward_hooks, gradient_hooks, map_tensors
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.log import logger
+from hpctrain.base.torch_compat import backward_hooks, gradient_hooks, map_tensors
 from hpctrain.loaders.structures import tensors_in
-from hpctrain.log import logger
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from hpctrain._torch_compat import uncompiled, uncompiled_name
+from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State

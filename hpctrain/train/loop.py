@@ -7,8 +7,8 @@ from functools import partial
 from itertools import count
 from time import perf_counter
 
-from hpctrain.errors import InputError, RunError
-from hpctrain.log import logger
+from hpctrain.base.errors import InputError, RunError
+from hpctrain.base.log import logger
 from hpctrain.tasks.task import Moment
 from hpctrain.tasks.terms import add_sums
 from hpctrain.train.job import Job, Observer

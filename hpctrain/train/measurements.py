@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.loaders.weights import spread
 from hpctrain.tasks.task import TaskResult
 from hpctrain.tasks.terms import Weighting

@@ -3,9 +3,9 @@
 import math
 from time import perf_counter
 
-from hpctrain.errors import InputError, RunError, near_choices
+from hpctrain.base.errors import InputError, RunError, near_choices
+from hpctrain.base.scores import METRICS, USUAL_METRICS, is_score, metric_of
 from hpctrain.loaders.loader import Loader
-from hpctrain.scores import METRICS, USUAL_METRICS, is_score, metric_of
 from hpctrain.tasks.tally import Metrics
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.job import Job

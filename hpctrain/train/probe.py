@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpctrain._torch_compat import uncompiled_calls
+from hpctrain.base.errors import RunError, listing
+from hpctrain.base.torch_compat import uncompiled_calls
 from hpctrain.distributed.agreement import digest
 from hpctrain.distributed.group import Group
-from hpctrain.errors import RunError, listing
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch, on_device
 from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hpctrain.base.errors import RunError, listing
+from hpctrain.base.log import logger
 from hpctrain.distributed.agreement import (
     broadcast,
     broadcast_parameters,
@@ -15,8 +17,6 @@ from hpctrain.distributed.agreement import (
     require_same_layout,
 )
 from hpctrain.distributed.group import Group
-from hpctrain.errors import RunError, listing
-from hpctrain.log import logger
 from hpctrain.models.state import saved_buffers, set_buffer
 from hpctrain.optim.averaged import parameters_of
 from hpctrain.train.average import MovingAverage

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from hpctrain._torch_compat import uncompiled, uncompiled_calls
+from hpctrain.base.torch_compat import uncompiled, uncompiled_calls
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.loaders.structures import tensors_in
 from hpctrain.models.scaled import ScaledModel

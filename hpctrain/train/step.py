@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 from torch import nn
 from torch.optim import Optimizer
 
-from hpctrain._comm import raise_together
+from hpctrain.base.collectives import raise_together
+from hpctrain.base.errors import RunError, listing
 from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.distributed.group import Group
-from hpctrain.errors import RunError, listing
 from hpctrain.loaders.checks import PutOff
 from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.models.state import copy_buffers, set_buffers

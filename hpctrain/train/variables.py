@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.optim.lr_scheduler import LambdaLR
 
-from hpctrain._torch_compat import buffer_table, call_hooks, persistent_buffers
+from hpctrain.base.torch_compat import buffer_table, call_hooks, persistent_buffers
 from hpctrain.models.state import assign
 
 Path = tuple[str | int, ...]  # the keys that lead from a root to a variable

@@ -14,6 +14,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.units import format_duration, format_size, parse_size
 from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import Runtime, running
@@ -23,7 +25,6 @@ from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import import_horovod
-from hpctrain.errors import InputError, listing
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.report.speed import hidden_sentence
 from hpctrain.runs import code_copy, lease
@@ -33,7 +34,6 @@ from hpctrain.settings.run_spec import RunSpec
 from hpctrain.tasks.task import Moment
 from hpctrain.train.measuring import rehearse_validation
 from hpctrain.train.policies import Requests
-from hpctrain.units import format_duration, format_size, parse_size
 from hpctrain.workflows.summary import versions
 
 _MOST_STEPS, _MOST_SECONDS = 100, 3.0

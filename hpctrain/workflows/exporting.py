@@ -13,15 +13,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hpctrain import atomic
-from hpctrain._comm import Alone
-from hpctrain._torch_compat import map_tensors, uncompiled
-from hpctrain._version import __version__
+from hpctrain.base import atomic
+from hpctrain.base.collectives import Alone
+from hpctrain.base.errors import InputError
+from hpctrain.base.extras import require_extra
+from hpctrain.base.torch_compat import map_tensors, uncompiled
+from hpctrain.base.version import __version__
 from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_shapes
 from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.models import in_dtype, setting_for
-from hpctrain.errors import InputError
-from hpctrain.extras import require_extra
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
 from hpctrain.models.base import traits_of
 from hpctrain.models.ensemble import Ensemble, members_of

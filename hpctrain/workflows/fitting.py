@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, NoReturn
 
+from hpctrain.base.errors import DataChanged, InputError, Interrupted
+from hpctrain.base.log import logger
 from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import running
@@ -13,8 +15,6 @@ from hpctrain.cluster.time_limit import warning_before
 from hpctrain.distributed import failure
 from hpctrain.distributed.agreement import broadcast, digest_of_all
 from hpctrain.distributed.group import Group
-from hpctrain.errors import DataChanged, InputError, Interrupted
-from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import weights_of
 from hpctrain.report import console

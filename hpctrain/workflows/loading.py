@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from hpctrain._options import CLASSIFICATION_LOSSES
+from hpctrain.base.errors import InputError
+from hpctrain.base.log import logger
+from hpctrain.base.options import CLASSIFICATION_LOSSES
 from hpctrain.builders.models import other_parts, restore_model
-from hpctrain.errors import InputError
 from hpctrain.loaders.randomness import borrowing_generators
-from hpctrain.log import logger
 from hpctrain.models.ensemble import Ensemble
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import copy_of

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.paths import find_files
-from hpctrain.errors import InputError
 from hpctrain.runs.folder import RunFolder
 
 

@@ -7,25 +7,25 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.log import logger
+from hpctrain.base.units import parse_size
 from hpctrain.builders.fields import inputs_of
 from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.grids import one_application, stepping_of
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data.forecasting import read_windows
-from hpctrain.errors import InputError, listing
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
 from hpctrain.loaders.own_batches import OwnBatchLoader
 from hpctrain.loaders.shards import ShardLoader
-from hpctrain.log import logger
 from hpctrain.models.ensemble import stacked
 from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple, dtype_of
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.rollout import Forcings, Stepping
-from hpctrain.units import parse_size
 from hpctrain.workflows.loading import Predictor
 
 Arrays = tuple[np.ndarray, ...]

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from hpctrain import atomic
+from hpctrain.base import atomic
+from hpctrain.base.errors import InputError, RunError
 from hpctrain.data.sizing import share
-from hpctrain.errors import InputError, RunError
 from hpctrain.workflows.output_file import naming, require_replaceable
 from hpctrain.workflows.predicting import (
     NAMED_ROWS,

@@ -10,6 +10,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpctrain.base.errors import InputError
+from hpctrain.base.log import logger
+from hpctrain.base.units import parse_duration, parse_size
 from hpctrain.builders.fields import inputs_of, open_shards, trained_shapes
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset
@@ -17,12 +20,9 @@ from hpctrain.data.feeding import ragged_fields
 from hpctrain.data.sources.formats import has_field
 from hpctrain.data.sources.paths import find_files
 from hpctrain.distributed.group import Group
-from hpctrain.errors import InputError
 from hpctrain.loaders.shards import ShardLoader
-from hpctrain.log import logger
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.schema import Settings
-from hpctrain.units import parse_duration, parse_size
 from hpctrain.workflows.loading import Predictor
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import (

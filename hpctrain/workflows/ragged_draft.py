@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from hpctrain.base.errors import InputError, RunError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.feeding import ragged_fields
 from hpctrain.data.fields import lengths_name
 from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
-from hpctrain.errors import InputError, RunError
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
 from hpctrain.workflows.prediction_draft import Draft, Output, Plan

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.log import logger
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.optimizers import runs_own_code
 from hpctrain.cluster import slurm
-from hpctrain.errors import InputError, listing
-from hpctrain.log import logger
 from hpctrain.models.scaled import State
 from hpctrain.report import console
 from hpctrain.runs import code_copy

@@ -5,7 +5,7 @@ import socket
 import sys
 from dataclasses import asdict
 
-from hpctrain._version import __version__
+from hpctrain.base.version import __version__
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.models.layout import Layout, channels_in_words
 from hpctrain.models.scaled import State

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hpctrain.base.units import parse_size
 from hpctrain.data.fields import Field
 from hpctrain.data.order import Epoch, InLanes
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET, Blocks
@@ -18,7 +19,6 @@ from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
 from hpctrain.data.sources.source import Stamp
 from hpctrain.data.sources.storage import Storage
-from hpctrain.units import parse_size
 from tests.benchmarks.measure import Ratio, interleave, seconds
 
 ROWS_PER_SHARD, ROWS_PER_RANK, CHUNK_ROWS = 100_000, 64, 4096

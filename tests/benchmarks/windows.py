@@ -12,7 +12,7 @@ import psutil
 import xarray as xr
 from torch.utils.data import DataLoader, Dataset
 
-from hpctrain._comm import Alone
+from hpctrain.base.collectives import Alone
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.forecasting import croppable, cropped, step_of
 from hpctrain.data.grids import Crop, Grid

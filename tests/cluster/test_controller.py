@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from hpctrain.base.errors import RunError
 from hpctrain.cluster import requeueing, signals
 from hpctrain.cluster import slurm as client
 from hpctrain.cluster.time_limit import head_start
-from hpctrain.errors import RunError
 from tests.support import ROOT, wait_for
 
 

@@ -30,7 +30,7 @@ def test_a_lease_that_cannot_be_written_keeps_nobody_out(tmp_path):
 
 TALKATIVE = """
 from hpctrain.cluster import signals
-from hpctrain.log import logger
+from hpctrain.base.log import logger
 for _ in range(2000):
     signals.write_out("Epoch: 1\\n")
     logger.warning("Cannot write a checkpoint.")

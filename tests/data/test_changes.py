@@ -9,7 +9,8 @@ import h5py
 import numpy as np
 import pytest
 
-from hpctrain._comm import Alone
+from hpctrain.base.collectives import Alone
+from hpctrain.base.errors import DataChanged
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.comparing import matched
 from hpctrain.data.feeding import pin_values
@@ -17,7 +18,6 @@ from hpctrain.data.forecasting import cropped
 from hpctrain.data.grids import Crop, Grid
 from hpctrain.data.reader import checksums
 from hpctrain.data.reader.digests import DIGEST_KEY, checksum
-from hpctrain.errors import DataChanged
 from tests.support import write_h5
 
 ROWS = 40_000

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hpctrain import DistributedTrainer
-from hpctrain._comm import Alone
+from hpctrain.base.collectives import Alone
 from hpctrain.data import ShardedDataset
 from hpctrain.data.comparing import in_order
 from tests.data.test_budget import BUDGET, compare, short_trajectories, within

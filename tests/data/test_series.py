@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from hpctrain import InputError
-from hpctrain._comm import Alone
+from hpctrain.base.collectives import Alone
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.forecasting import croppable, cropped, step_of
 from hpctrain.data.grids import Crop, Grid

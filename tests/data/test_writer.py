@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.writer import ShardWriter
-from hpctrain.errors import InputError
 from tests.support import ROOT, python
 
 

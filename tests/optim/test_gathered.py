@@ -7,7 +7,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.optim.gathered import (
     GatheredAdam,
     GatheredOptimizer,

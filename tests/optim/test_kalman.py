@@ -7,8 +7,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
+from hpctrain.base.errors import InputError
 from hpctrain.cluster.memory import cgroup_limits
-from hpctrain.errors import InputError
 from hpctrain.optim.gathered import Kalman
 from tests.support import shared
 

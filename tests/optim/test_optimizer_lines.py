@@ -8,8 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hpctrain._options import MAX_FILE_BYTES
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import MAX_FILE_BYTES
 from hpctrain.optim.lines import (
     OptimizerLine,
     gathered_class,

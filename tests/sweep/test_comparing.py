@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.sweep.opening import open_sweep
 from tests.support import write_h5
 from tests.sweeping import FATED, column, write_sweep

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from hpctrain import DistributedTrainer, InputError
-from hpctrain.moments import Moments
+from hpctrain.base.moments import Moments
 from tests.training import assert_close, flat, in_order, plain_loop, regression, small_net
 
 X, Y = regression(22)

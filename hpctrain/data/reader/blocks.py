@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hpctrain.base.units import format_size
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import ceil_div, edges_of
-from hpctrain.units import format_size
 
 DEFAULT_BUDGET = "256MiB"
 

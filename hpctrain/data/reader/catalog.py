@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hpctrain._comm import Communicator, run_on_all, run_on_root
+from hpctrain.base.collectives import Communicator, run_on_all, run_on_root
+from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field, lengths_name
 from hpctrain.data.ragged import COUNT, Elements
 from hpctrain.data.reader.orienting import Orientation, described
@@ -20,7 +21,6 @@ from hpctrain.data.sources.meaning import UNKNOWN, Agreement, Meaning
 from hpctrain.data.sources.paths import Paths, find_files, identity
 from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
 from hpctrain.data.sources.source import require_unchanged
-from hpctrain.errors import InputError
 
 if TYPE_CHECKING:
     from hpctrain.data.reader.checksums import Checksums

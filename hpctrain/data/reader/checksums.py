@@ -14,9 +14,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from hpctrain import atomic
-from hpctrain._comm import Communicator, run_on_all, run_on_root
-from hpctrain._version import __version__
+from hpctrain.base import atomic
+from hpctrain.base.collectives import Communicator, run_on_all, run_on_root
+from hpctrain.base.errors import InputError
+from hpctrain.base.version import __version__
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.digests import checksum, digest
 from hpctrain.data.reader.reading import Table
@@ -25,7 +26,6 @@ from hpctrain.data.reader.windows import with_steps
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.data.sources.scan import ScannedFile
 from hpctrain.data.sources.source import Stamp, changed, require_unchanged, stamps_now
-from hpctrain.errors import InputError
 
 FEWEST_CACHED_BYTES = 2**28  # Less is read in a moment.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hpctrain._comm import Communicator
+from hpctrain.base.collectives import Communicator
 from hpctrain.data.batch import Batch
 from hpctrain.data.ragged import concatenated
 from hpctrain.data.reader.checksums import Checksums

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.order import Purpose, generator
 from hpctrain.data.reader.selection import (
     MOST_HELD_OUT_RUNS,
@@ -12,7 +13,6 @@ from hpctrain.data.reader.selection import (
     hold_out_rows,
     require_share,
 )
-from hpctrain.errors import InputError
 
 
 class Groups(NamedTuple):

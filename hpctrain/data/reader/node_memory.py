@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hpctrain._comm import Communicator
+from hpctrain.base.collectives import Communicator
 
 
 class NodeMemory(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.meaning import Meaning
 from hpctrain.data.sources.slices import sliced
-from hpctrain.errors import InputError
 
 _BACKWARDS = slice(None, None, -1)
 

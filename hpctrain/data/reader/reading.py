@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.batch import Batch, aligned
 from hpctrain.data.order import cut
 from hpctrain.data.ragged import held_apart
@@ -23,7 +24,6 @@ from hpctrain.data.sizing import ceil_div, in_lists
 from hpctrain.data.sources.columns import Column
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
 from hpctrain.data.sources.source import Source, changed
-from hpctrain.errors import InputError
 
 # Smaller rows cost less to copy than to place one by one.
 SMALLEST_SCATTERED_ROW = 4096

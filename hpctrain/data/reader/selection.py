@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.order import Purpose, generator
 from hpctrain.data.sizing import ceil_div, edges_of
-from hpctrain.errors import InputError
 
 # Past this many held-out rows, runs of neighbours are held out. The split then stays small,
 # and validating on a large data set does not read all of it.

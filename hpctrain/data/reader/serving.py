@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.batch import Batch, copy_into, join, take, take_each, view
 from hpctrain.data.order import Epoch, InLanes, InOrder
 from hpctrain.data.reader.leftovers import Leftovers, Piece
 from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, Request, Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import in_lists, share
-from hpctrain.errors import InputError
 
 # Gives, for each of the steps, the rows in the slots.
 Supply = Callable[[Epoch, range, range], Iterator[Batch]]

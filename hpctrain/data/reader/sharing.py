@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from hpctrain._comm import Communicator, run_on_all
+from hpctrain.base.collectives import Communicator, run_on_all
 from hpctrain.data.batch import Batch, aligned, view
 from hpctrain.data.reader.node_memory import node_memory
 from hpctrain.data.reader.reading import Table

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.reader.groups import Groups, HoldOut
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import (
@@ -12,7 +13,6 @@ from hpctrain.data.reader.selection import (
 )
 from hpctrain.data.reader.window_table import WindowTable
 from hpctrain.data.sizing import share
-from hpctrain.errors import InputError
 
 
 def split_positions(

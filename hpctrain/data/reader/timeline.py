@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
-from hpctrain.errors import InputError
 
 # A step may differ from the usual one by this factor, as months do, and still be no jump.
 _TOLERATED = 1.4

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain._comm import Communicator
+from hpctrain.base.collectives import Communicator
 from hpctrain.data.batch import Batch, aligned, view
 from hpctrain.data.grids import Crop
 from hpctrain.data.reader.catalog import Output

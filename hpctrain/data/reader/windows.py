@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
+from hpctrain.base.errors import InputError, listing
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog, Output
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.timeline import Timeline, is_packed
 from hpctrain.data.sizing import edges_of
-from hpctrain.errors import InputError, listing
 
 
 class Windows:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.source import Found
-from hpctrain.errors import InputError
 
 # The attributes that a source must pass on.
 ATTRIBUTES = frozenset(

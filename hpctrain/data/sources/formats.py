@@ -3,11 +3,11 @@
 from contextlib import closing, suppress
 from pathlib import Path
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.netcdf3 import NetCDF3
 from hpctrain.data.sources.source import Source
 from hpctrain.data.sources.zarr import Zarr
-from hpctrain.errors import InputError
 
 # The first to recognise a file reads it. The last also gets all others, and says what is wrong.
 SOURCES: tuple[type[Source], ...] = (Zarr, NetCDF3, HDF5)

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES, Axis, kind_of
 from hpctrain.data.sources.conventions import packing_of, text_in
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.slices import Index, one_for_each_axis, sliced, split_index
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars
-from hpctrain.errors import InputError
 
 ELSEWHERE = "::"
 _MOST_COORDINATES = 2**20  # of an axis that does not count the steps of windows

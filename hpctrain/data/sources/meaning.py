@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hpctrain.errors import InputError, listing
+from hpctrain.base.errors import InputError, listing
 
 _POWER = re.compile(r"(/?)\s*([^\W\d]+)(?:\^|\*\*)?([-+]?\d+)?[\s.*]*")
 _SPELLINGS = {

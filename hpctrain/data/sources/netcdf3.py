@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES
 from hpctrain.data.sources.named_arrays import NamedArrays
 from hpctrain.data.sources.storage import Box, Storage
-from hpctrain.errors import InputError
 
 _CLASSIC, _LARGE_DATA = (b"CDF\x01", b"CDF\x02"), b"CDF\x05"
 

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterable
 from itertools import count
 from pathlib import Path
 
-from hpctrain._options import checked_path
+from hpctrain.base.errors import InputError, listing, near_choices
+from hpctrain.base.options import checked_path
 from hpctrain.data.sources.formats import SOURCES
 from hpctrain.data.sources.source import natural_key
-from hpctrain.errors import InputError, listing, near_choices
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

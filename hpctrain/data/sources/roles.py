@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.columns import Column
-from hpctrain.errors import InputError
 
 
 def require_steps_in_time(field: Field, column: Column) -> None:

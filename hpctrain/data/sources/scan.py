@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.data.fields import LENGTHS, Field
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
 from hpctrain.data.sources.conventions import packing_of
@@ -19,7 +20,6 @@ from hpctrain.data.sources.locating import Located, Locator
 from hpctrain.data.sources.meaning import UNKNOWN, Meaning
 from hpctrain.data.sources.roles import is_shared, require_steps_in_time
 from hpctrain.data.sources.source import Found, Source, Stamp, Stars
-from hpctrain.errors import InputError, listing, near_choices
 
 _PIECE_BYTES = 2**17
 _BYTES_PER_ARRAY = 128

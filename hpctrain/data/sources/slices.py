@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.storage import Box, Storage
-from hpctrain.errors import InputError
 
 Index = tuple[int | slice | EllipsisType, ...]
 

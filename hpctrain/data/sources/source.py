@@ -10,10 +10,10 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import DataChanged
 from hpctrain.data.sources.meaning import UNKNOWN, Meaning
 from hpctrain.data.sources.slices import View
 from hpctrain.data.sources.storage import Box, Storage
-from hpctrain.errors import DataChanged
 
 Kind = Literal["trajectory", "time", "space", ""]  # What an axis counts.
 Stars = tuple[str, ...]  # What the stars in a field's path matched.

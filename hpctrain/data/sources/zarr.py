@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
+from hpctrain.base.extras import require_extra
 from hpctrain.data.sources.named_arrays import NamedArrays
 from hpctrain.data.sources.storage import Box, Storage
-from hpctrain.errors import InputError
-from hpctrain.extras import require_extra
 
 _MARKS = ("zarr.json", ".zgroup", ".zarray")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hpctrain.moments import Moments
+from hpctrain.base.moments import Moments
 
 
 @dataclass(frozen=True)

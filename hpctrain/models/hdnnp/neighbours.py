@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial import cKDTree
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 _MOST_NEIGHBOURS = 1000  # on average. Diamond has 740 within 10 angstrom.
 _MOST_CELLS = 100_000

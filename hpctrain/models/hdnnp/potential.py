@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.units import parse_size
 from hpctrain.chemistry import SYMBOLS
-from hpctrain.errors import InputError, listing
 from hpctrain.models.hdnnp.cache import DescriptorCache
 from hpctrain.models.hdnnp.census import Census, Spread
 from hpctrain.models.hdnnp.chain_rule import by_positions
@@ -18,7 +19,6 @@ from hpctrain.models.hdnnp.description import INPUTS, read_description
 from hpctrain.models.hdnnp.element import ElementNetwork
 from hpctrain.models.hdnnp.neighbours import Structure
 from hpctrain.models.hdnnp.symmetry import Descriptors, SymmetryFunctions
-from hpctrain.units import parse_size
 
 # These two suited both a solid and molecules.
 _TYPICAL_LENGTH = 0.1  # of the cutoff

@@ -10,9 +10,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hpctrain._comm import Communicator, Team, run_on_all, run_on_root
-from hpctrain._options import POSITIVE, Keys, Value, rule_like
-from hpctrain.errors import InputError, require_at_least
+from hpctrain.base.collectives import Communicator, Team, run_on_all, run_on_root
+from hpctrain.base.errors import InputError, require_at_least
+from hpctrain.base.options import POSITIVE, Keys, Value, rule_like
 from hpctrain.optim.gathered import rows
 
 Parameters = TypeVar("Parameters")

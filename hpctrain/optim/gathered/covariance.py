@@ -10,8 +10,8 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from hpctrain._comm import Team
-from hpctrain.errors import InputError
+from hpctrain.base.collectives import Team
+from hpctrain.base.errors import InputError
 
 _STRIP_ROWS = 128
 _ROWS_AT_ONCE = 512

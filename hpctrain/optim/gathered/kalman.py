@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hpctrain._options import NOT_NEGATIVE, POSITIVE, Keys, Number, Value, one_of, truth
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import NOT_NEGATIVE, POSITIVE, Keys, Number, Value, one_of, truth
+from hpctrain.base.units import format_size
 from hpctrain.cluster.memory import available_memory
-from hpctrain.errors import InputError
 from hpctrain.optim.gathered.base import GatheredOptimizer
 from hpctrain.optim.gathered.registry import register_optimizer
-from hpctrain.units import format_size
 
 if TYPE_CHECKING:
     from torch import Tensor

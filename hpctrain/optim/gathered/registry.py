@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from hpctrain._options import NOT_NEGATIVE, Keys, Number, truth
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import NOT_NEGATIVE, Keys, Number, truth
 from hpctrain.optim.gathered.base import GatheredOptimizer
 
 

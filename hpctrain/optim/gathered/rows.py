@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain._options import NOT_NEGATIVE
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import NOT_NEGATIVE
 
 
 class Rows(NamedTuple):

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 from hpctrain.pack.structures.frame import Frame
 from hpctrain.pack.structures.runner import is_runner_data, runner_frames
 from hpctrain.pack.structures.through_ase import ase_frames, xyz_frames

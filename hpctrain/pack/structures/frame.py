@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 MOST_ATOMS = 10_000_000
 

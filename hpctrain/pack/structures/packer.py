@@ -9,9 +9,9 @@ from typing import IO, NamedTuple
 import h5py
 import numpy as np
 
+from hpctrain.base.errors import InputError, listing
 from hpctrain.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
 from hpctrain.data.writer import ShardWriter
-from hpctrain.errors import InputError, listing
 from hpctrain.pack.folder import SIGNATURE, OutputFolder
 from hpctrain.pack.source import BLOCK_BYTES
 from hpctrain.pack.structures.files import RUNNER, StructureFile

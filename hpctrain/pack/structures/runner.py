@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.chemistry import NUMBERS
-from hpctrain.errors import InputError
 from hpctrain.pack.structures.frame import MOST_ATOMS, Frame, place_in
 from hpctrain.pack.text import TextFile
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.errors import InputError, listing, near_choices
+from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.pack.structures.frame import Frame
 
 _FIRST = ("numbers", "positions", "cell", "pbc", "energy", "forces")

@@ -6,8 +6,8 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from hpctrain.errors import InputError, near_choices
-from hpctrain.extras import require_extra
+from hpctrain.base.errors import InputError, near_choices
+from hpctrain.base.extras import require_extra
 from hpctrain.pack.structures.frame import MOST_ATOMS, Frame, place_in
 from hpctrain.pack.text import TextFile
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 import h5py
 from h5py import h5a, h5d, h5f
 
+from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
@@ -18,7 +19,6 @@ from hpctrain.data.sources.hdf5.storage import constant_record, describe_storage
 from hpctrain.data.sources.meaning import Meaning
 from hpctrain.data.sources.source import Found, Source
 from hpctrain.data.sources.storage import Storage
-from hpctrain.errors import InputError, near_choices
 
 LENGTHS_ATTRIBUTE = "hpctrain_lengths"  # names the dataset with the lengths of a field's rows
 

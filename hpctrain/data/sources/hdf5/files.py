@@ -11,10 +11,10 @@ import h5py
 import hdf5plugin  # noqa: F401  (importing it registers its filters)
 from h5py import h5d, h5f, h5l, h5p
 
+from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.hdf5.frames import is_frame
 from hpctrain.data.sources.hdf5.sparse import sparse_axis
 from hpctrain.data.sources.source import Stars, natural_key
-from hpctrain.errors import InputError, near_choices
 
 # What h5py raises for a damaged file depends on the structure that is damaged.
 HDF5_ERRORS = (OSError, KeyError, RuntimeError, ValueError, TypeError)

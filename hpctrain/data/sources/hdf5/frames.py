@@ -7,8 +7,8 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.conventions import text_in, texts_of
-from hpctrain.errors import InputError
 
 _LITERALS = frozenset(["INT", "LONG", "FLOAT", "STRING", "UNICODE", "NONE"])
 

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5fd, h5p, h5s, h5z
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.hdf5.arrays import describe
 from hpctrain.data.sources.hdf5.dimensions import dimensions_of
 from hpctrain.data.sources.hdf5.files import (
@@ -27,7 +28,6 @@ from hpctrain.data.sources.hdf5.sparse import Sparse
 from hpctrain.data.sources.hdf5.virtual import VirtualMap, most_open_files, require_spare_descriptor
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars, run_start
 from hpctrain.data.sources.storage import Box, Storage
-from hpctrain.errors import InputError
 
 # In a folder these are shards, so a damaged one is an error. Other files count if they are HDF5.
 _SUFFIXES = (".h5", ".hdf5", ".he5", ".nc", ".nc4", ".nxs")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.conventions import numbers_in, text_in
 from hpctrain.data.sources.source import Source
 from hpctrain.data.sources.storage import Box, Storage
-from hpctrain.errors import InputError
 
 _ENTRIES_AT_ONCE = 2**13
 

@@ -8,10 +8,10 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5p, h5s, h5t, h5z
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.sources.hdf5.files import find, open_file
 from hpctrain.data.sources.hdf5.virtual import VirtualMap, is_unlimited, most_open_files, pattern_of
 from hpctrain.data.sources.storage import Storage
-from hpctrain.errors import InputError
 
 # The layout of a dataset for whose unwritten chunks HDF5 leaves the reader's memory as it is.
 UNFILLED = "unfilled"

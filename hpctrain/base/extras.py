@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 
 def require_extra(module: str, extra: str, purpose: str) -> ModuleType:

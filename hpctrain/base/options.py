@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 
-from hpctrain.errors import InputError, did_you_mean, file_errors
-from hpctrain.log import logger
-from hpctrain.units import format_size
+from hpctrain.base.errors import InputError, did_you_mean, file_errors
+from hpctrain.base.log import logger
+from hpctrain.base.units import format_size
 
 Value = bool | int | float | str
 Rule = Callable[[str, object], Value]

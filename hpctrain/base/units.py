@@ -3,7 +3,7 @@
 import math
 import re
 
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
 
 _NUMBER = r"\d+\.?\d*|\.\d+"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

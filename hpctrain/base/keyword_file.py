@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hpctrain._options import as_float, checked_path, read_options_file
-from hpctrain.errors import InputError
+from hpctrain.base.errors import InputError
+from hpctrain.base.options import as_float, checked_path, read_options_file
 
 # RuNNer's spellings, and n2p2's for the same.
 _SYNONYMS = {

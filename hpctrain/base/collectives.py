@@ -6,7 +6,7 @@ The reader, the gathered optimizers and the trainer share this. Nothing here imp
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from hpctrain.errors import DataChanged, InputError, RunError
+from hpctrain.base.errors import DataChanged, InputError, RunError
 
 T = TypeVar("T")
 
