@@ -11,13 +11,13 @@ from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import has_own_step, has_step_hooks, with_gradient_hooks
 from hpctrain.base.units import parse_size
 from hpctrain.distributed.backends import Backend
-from hpctrain.distributed.buckets import BucketExchange, Bucketing, bytes_of
-from hpctrain.distributed.exchange import GradientExchange
-from hpctrain.distributed.slice_sums import Slicing
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import FusedAdam
-from hpctrain.optim.sharded import ShardedExchange
-from hpctrain.optim.shares import ELEMENTWISE, SHARED_MEMORY, share_memory
+from hpctrain.parallel.buckets import BucketExchange, Bucketing, bytes_of
+from hpctrain.parallel.exchange import GradientExchange
+from hpctrain.parallel.optimizer_shards import ELEMENTWISE, SHARED_MEMORY, share_memory
+from hpctrain.parallel.sharded import ShardedExchange
+from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.settings.schema import Settings
 from hpctrain.train.step import StepStats
 

@@ -34,6 +34,8 @@ from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Course, Schedule
+from hpctrain.parallel.gradient_hooks import warn_of_module_hooks
+from hpctrain.parallel.replicas import Replicas, start_alike
 from hpctrain.runs import model_file
 from hpctrain.runs.weights_file import read_weights
 from hpctrain.runs.writer import order_version_of
@@ -44,10 +46,8 @@ from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.task import Moment
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.best import InMemory, OnDisk
-from hpctrain.train.hooks import warn_of_module_hooks
 from hpctrain.train.job import CallbackTimes, Job
 from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
-from hpctrain.train.replicas import Replicas, start_alike
 
 
 class JobBuilder:

@@ -23,13 +23,13 @@ from hpctrain.models.ensemble import Ensemble
 from hpctrain.models.layout import Layout
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_of
 from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
+from hpctrain.parallel.variables import Variables
 from hpctrain.runs.weights_file import named_like
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.original_units import inputs_taken
-from hpctrain.train.variables import Variables
 
 _MOST_CLASSES = 1_000_000
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}

@@ -11,10 +11,12 @@ from hpctrain.builders.exchanges import build_exchange
 from hpctrain.builders.optimizers import Assigned
 from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
-from hpctrain.distributed.slice_sums import Slicing
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.optim.adapter import GatheredAdapter
+from hpctrain.parallel.replicas import Replicas
+from hpctrain.parallel.slice_sums import Slicing
+from hpctrain.parallel.slices import Slices
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import require_call
 from hpctrain.tasks.task import Moment, Task
@@ -22,8 +24,6 @@ from hpctrain.train.average import MovingAverage
 from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation, Followers
 from hpctrain.train.measurements import Measurements
-from hpctrain.train.replicas import Replicas
-from hpctrain.train.slices import Slices
 from hpctrain.train.step import LossScale, Stepper
 
 Action = Callable[[Moment], None]

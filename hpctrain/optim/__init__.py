@@ -12,7 +12,7 @@ from hpctrain.optim.gathered import (
 )
 
 if TYPE_CHECKING:
-    from hpctrain.optim.distributed import DistributedOptimizer
+    from hpctrain.parallel.distributed_optimizer import DistributedOptimizer
 
 __all__ = [
     "DistributedOptimizer",
@@ -29,7 +29,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name == "DistributedOptimizer":
-        from hpctrain.optim.distributed import DistributedOptimizer
+        from hpctrain.parallel.distributed_optimizer import DistributedOptimizer
 
         return DistributedOptimizer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,20 +10,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import backward_hooks, with_gradient_hooks
-from hpctrain.distributed.exchange import GradientExchange, Number
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.structures import map_nested
 from hpctrain.models.scaled import as_tuple
 from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import parameters_of
+from hpctrain.parallel import gradient_hooks
+from hpctrain.parallel.exchange import GradientExchange, Number
+from hpctrain.parallel.slices import Slices
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.task import Moment, Shortcut, Task, TaskResult
 from hpctrain.tasks.terms import Term, pooled
-from hpctrain.train import hooks
 from hpctrain.train.balance import Balance, require_as_counted
 from hpctrain.train.measurements import Measurements
-from hpctrain.train.slices import Slices
 
 _AS_IT_IS = nullcontext()
 
@@ -99,7 +99,10 @@ class Backpropagation:
             return sums
         if not (self._hooked or self._module_hooks):
             return self._through_autograd(batches, moment, scale)
-        with hooks.held_back(self._hooked), hooks.held_to_proportion(self._module_hooks):
+        with (
+            gradient_hooks.held_back(self._hooked),
+            gradient_hooks.held_to_proportion(self._module_hooks),
+        ):
             return self._through_autograd(batches, moment, scale)
 
     def has_hooks(self) -> bool:
@@ -111,7 +114,7 @@ class Backpropagation:
         for parameter in self._hooked:
             if parameter in sums:
                 gradient = (sums[parameter] / divisor).to(parameter)
-                sums[parameter].copy_(hooks.after_hooks(parameter, gradient)).mul_(divisor)
+                sums[parameter].copy_(gradient_hooks.after_hooks(parameter, gradient)).mul_(divisor)
 
     def _through_autograd(
         self, batches: list[MicroBatch], moment: Moment, scale: float

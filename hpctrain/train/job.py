@@ -10,15 +10,15 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.optim.schedule import Schedule
+from hpctrain.parallel.callback_values import Knobs
+from hpctrain.parallel.replicas import Replicas
 from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.best import InMemory
-from hpctrain.train.knobs import Knobs
 from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 from hpctrain.train.probe import Probe, Reading
 from hpctrain.train.progress import Progress, Record
-from hpctrain.train.replicas import Replicas
 from hpctrain.train.step import Stepper
 
 CRITERION = ".loss"  # No name in a module starts with a dot.

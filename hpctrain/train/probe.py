@@ -27,9 +27,9 @@ from hpctrain.loaders.randomness import borrowing_generators, generator_states, 
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.loaders.structures import tensors_in
 from hpctrain.models.state import saved_buffers, set_buffers
+from hpctrain.parallel.replicas import Replicas
+from hpctrain.parallel.variables import Variables
 from hpctrain.tasks.task import Moment, Task
-from hpctrain.train.replicas import Replicas
-from hpctrain.train.variables import Variables
 
 # None stands for a probe that says nothing: the job has no code of the user's, or that code gives
 # other numbers each time.

@@ -13,7 +13,7 @@ from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.loaders.structures import tensors_in
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.models.state import evaluating
-from hpctrain.train.variables import Variables
+from hpctrain.parallel.variables import Variables
 
 _MOST_ROWS, _MOST_INPUTS, _MOST_OUTPUTS = 8, 1 << 16, 64
 # Accelerators may multiply float32 with 10 bits, and that must never count as another model.

@@ -12,7 +12,7 @@ from hpctrain import DistributedTrainer, InputError
 from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.horovod_backend import HorovodChannel, import_horovod
 from hpctrain.distributed.joining import join
-from hpctrain.optim.shares import ELEMENTWISE
+from hpctrain.parallel.optimizer_shards import ELEMENTWISE
 from tests.distributed import awkward
 from tests.distributed.awkward import Awkward, Layers, made
 from tests.ranks import caught, on_ranks

@@ -8,8 +8,8 @@ from torch import nn
 
 from hpctrain import DistributedTrainer
 from hpctrain.distributed.joining import join
-from hpctrain.distributed.routes import Traffic
 from hpctrain.optim import DistributedOptimizer
+from hpctrain.parallel.routes import Traffic
 from tests.distributed.awkward import Awkward, Layers, made
 from tests.hosts import cluster
 from tests.ranks import on_ranks

@@ -19,11 +19,11 @@ from hpctrain.distributed.agreement import (
 from hpctrain.distributed.group import Group
 from hpctrain.models.state import saved_buffers, set_buffer
 from hpctrain.optim.averaged import parameters_of
+from hpctrain.parallel.callback_edits import Edits, Objects
+from hpctrain.parallel.callback_values import Knobs
+from hpctrain.parallel.module_buffers import Buffers
+from hpctrain.parallel.variables import Path
 from hpctrain.train.average import MovingAverage
-from hpctrain.train.buffers import Buffers
-from hpctrain.train.edits import Edits, Objects
-from hpctrain.train.knobs import Knobs
-from hpctrain.train.variables import Path
 
 # Ranks with other processors or thread counts may round an update differently. Gaps up to so
 # many roundings of a parameter's largest value, and never more than this share of it, are closed.

@@ -10,11 +10,11 @@ from torch import Tensor
 from hpctrain.base.errors import plural
 from hpctrain.base.torch_compat import changes_of
 from hpctrain.distributed.backends import PIECE_BYTES_PER_RANK, Backend
-from hpctrain.distributed.buffer import real_size, type_for
-from hpctrain.distributed.exchange import GradientExchange, Number
-from hpctrain.distributed.readiness import Readiness
-from hpctrain.distributed.routes import Network, Route, Traffic
-from hpctrain.distributed.slice_sums import Slicing
+from hpctrain.parallel.buffer import real_size, type_for
+from hpctrain.parallel.exchange import GradientExchange, Number
+from hpctrain.parallel.readiness import Readiness
+from hpctrain.parallel.routes import Network, Route, Traffic
+from hpctrain.parallel.slice_sums import Slicing
 
 _BUCKET_BYTES = 512 << 10  # on the wire
 _GPU_BUCKET_BYTES = 25 << 20  # as in DistributedDataParallel

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hpctrain.train.variables import Path, Variables
+from hpctrain.parallel.variables import Path, Variables
 
 
 class Knobs:

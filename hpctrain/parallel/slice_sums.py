@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hpctrain.distributed.backends import Transfer
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.routes import Network, Route
 from hpctrain.distributed.tree import Node, Tree, cover, most_nodes
+from hpctrain.parallel.routes import Network, Route
 
 BLOCK = 1024  # values, which have one norm. Shares consist of whole blocks.
 # A kernel may round the values after its last full vectors differently. With this alignment, those

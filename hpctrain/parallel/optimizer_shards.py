@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import copy_each
 from hpctrain.data.sizing import in_lists
-from hpctrain.distributed.buffer import GradientBuffer
-from hpctrain.distributed.exchange import take_factor
 from hpctrain.distributed.group import Group
 from hpctrain.optim.averaged import FusedAdam, lie_alike, parameters_of
+from hpctrain.parallel.buffer import GradientBuffer
+from hpctrain.parallel.exchange import take_factor
 
 State = dict[str, Any]
 

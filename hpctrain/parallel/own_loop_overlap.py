@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hpctrain.distributed.backends import Backend
-from hpctrain.distributed.buckets import BucketExchange, Bucketing
-from hpctrain.distributed.exchange import Number
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.routes import Traffic
+from hpctrain.parallel.buckets import BucketExchange, Bucketing
+from hpctrain.parallel.exchange import Number
+from hpctrain.parallel.routes import Traffic
 
 
 class GuessingExchange(BucketExchange):

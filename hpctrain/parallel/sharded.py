@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpctrain.distributed.arrival import Arrivals
 from hpctrain.distributed.backends import Backend, Transfer
-from hpctrain.distributed.buckets import BucketExchange, Bucketing
-from hpctrain.distributed.routes import Route
-from hpctrain.distributed.slice_sums import Slicing
-from hpctrain.optim.shares import Shares
+from hpctrain.parallel.buckets import BucketExchange, Bucketing
+from hpctrain.parallel.optimizer_shards import Shares
+from hpctrain.parallel.routes import Route
+from hpctrain.parallel.slice_sums import Slicing
+from hpctrain.parallel.weight_prefetch import Arrivals
 
 _UPDATED_FIRST = 6  # one in so many buckets
 

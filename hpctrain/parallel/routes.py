@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.distributed.backends import Channel, Transfer, add_rows
-from hpctrain.distributed.buffer import ALIGNMENT
+from hpctrain.parallel.buffer import ALIGNMENT
 
 # Starts one transfer after another, and is resumed when each has ended.
 Route = Callable[[], Iterator[Transfer]]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain.distributed.backends import Backend
-from hpctrain.distributed.buffer import ALIGNMENT, GradientBuffer
-from hpctrain.distributed.slice_sums import BLOCK, PARAMETER_ALIGNMENT, SliceSums, Slicing
+from hpctrain.parallel.buffer import ALIGNMENT, GradientBuffer
+from hpctrain.parallel.slice_sums import BLOCK, PARAMETER_ALIGNMENT, SliceSums, Slicing
 
 Number = float | Tensor  # A tensor without axes stays on its device until the step's one read.
 

@@ -1,0 +1,1 @@
+"""How ranks share a step: summing gradients, dividing the update, and keeping replicas equal."""
