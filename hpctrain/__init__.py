@@ -6,9 +6,9 @@ from hpctrain.base.errors import InputError, Interrupted, RunError
 from hpctrain.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from hpctrain.atoms.objective import energy_and_forces
     from hpctrain.loaders.own_batches import TestDataBase, TrainDataBase
     from hpctrain.tasks.objective import Compare
-    from hpctrain.tasks.potential import energy_and_forces
     from hpctrain.trainer import DistributedTrainer, load_model
 
 __all__ = [
@@ -39,7 +39,7 @@ def __getattr__(name: str) -> object:
 
         return Compare
     if name == "energy_and_forces":
-        from hpctrain.tasks.potential import energy_and_forces
+        from hpctrain.atoms.objective import energy_and_forces
 
         return energy_and_forces
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpctrain.atoms.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.extras import require_extra
 from hpctrain.base.log import logger
-from hpctrain.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.loaders.micro_batch import place_of
 from hpctrain.models.scaled import as_tuple, dtype_of

@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
+from hpctrain.atoms.presets import warn_of_unused_keys
 from hpctrain.base.errors import InputError
 from hpctrain.builders import models
-from hpctrain.builders.deepchem import with_deepchem_model
 from hpctrain.builders.descriptions import training
 from hpctrain.builders.fitness import require_fitting_rows
 from hpctrain.builders.loaders import LoaderBuilder
@@ -21,15 +21,15 @@ from hpctrain.builders.runtime import running
 from hpctrain.builders.tasks import TaskBuilder
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.joining import join
+from hpctrain.integrations.deepchem.model import DeepChemModel
+from hpctrain.integrations.deepchem.presets import with_deepchem_model
 from hpctrain.loaders.randomness import borrowing_generators
-from hpctrain.models.deepchem import DeepChemModel
 from hpctrain.models.scaled import ScaledModel, State, dtype_of
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.idle import warn_of_idle_settings, warn_of_other_ranks
 from hpctrain.settings.importing import Importer, all_importers
-from hpctrain.settings.potential import warn_of_unused_keys
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.settings.user_code import Code
 from hpctrain.settings.values import is_object

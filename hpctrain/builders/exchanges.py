@@ -11,7 +11,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import has_own_step, has_step_hooks, with_gradient_hooks
 from hpctrain.base.units import parse_size
 from hpctrain.distributed.backends import Backend
-from hpctrain.optim.adapter import GatheredAdapter
+from hpctrain.kalman.adapter import GatheredAdapter
 from hpctrain.optim.averaged import FusedAdam
 from hpctrain.parallel.buckets import BucketExchange, Bucketing, bytes_of
 from hpctrain.parallel.exchange import GradientExchange

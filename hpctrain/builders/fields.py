@@ -13,9 +13,9 @@ from hpctrain.data.fields import companions, lengths_name
 from hpctrain.data.forecasting import other_grid
 from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.sources.paths import Paths
+from hpctrain.integrations.deepchem.model import is_of_deepchem
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
 from hpctrain.models.base import Shape, fixed_output_shapes
-from hpctrain.models.deepchem import is_of_deepchem
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.schema import Settings, is_set
 

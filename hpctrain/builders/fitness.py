@@ -5,9 +5,9 @@ from itertools import zip_longest
 
 from hpctrain.base.errors import InputError
 from hpctrain.distributed.group import Group
+from hpctrain.grids.layout import require_placeable
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.base import Shape, fixed_output_shapes, traits_of
-from hpctrain.models.layout import require_placeable
 from hpctrain.models.scaled import Members, ScaledModel
 from hpctrain.tasks.losses import Loss
 

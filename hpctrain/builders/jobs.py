@@ -13,7 +13,6 @@ from hpctrain.builders import models
 from hpctrain.builders.descriptions import describe, describe_made
 from hpctrain.builders.digits import require_digits
 from hpctrain.builders.fitness import require_fitting_rows
-from hpctrain.builders.grids import layout_for, one_application
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -29,6 +28,7 @@ from hpctrain.builders.survey import Labels, first_row, survey_labels
 from hpctrain.builders.tasks import TaskBuilder, own_function
 from hpctrain.distributed.agreement import broadcast
 from hpctrain.distributed.group import Group
+from hpctrain.grids.building import layout_for, one_application
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.scaled import ScaledModel, State

@@ -23,7 +23,6 @@ from hpctrain.builders.fields import (
     steps_by_name,
     trained_shapes,
 )
-from hpctrain.builders.grids import crop_of, one_application, weight_axes
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.splits import hold_out
 from hpctrain.data import ShardedDataset, compute_batch_size
@@ -31,8 +30,10 @@ from hpctrain.data.comparing import in_order
 from hpctrain.data.forecasting import croppable, with_longer_windows
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.splits import split_off
+from hpctrain.grids.building import crop_of, one_application, weight_axes
+from hpctrain.integrations.deepchem.loader import DeepChemLoader, DeepChemShards
+from hpctrain.integrations.deepchem.model import DeepChemModel, is_of_deepchem
 from hpctrain.loaders.batching import Batching
-from hpctrain.loaders.deepchem import DeepChemLoader, DeepChemShards
 from hpctrain.loaders.indexed import ArrayLoader, Arrays, DatasetLoader, whole_arrays
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, Unsplit
@@ -41,7 +42,6 @@ from hpctrain.loaders.ragged import RaggedRows
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.base import Shape
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.models.deepchem import DeepChemModel, is_of_deepchem
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
 from hpctrain.settings.run_spec import RunSpec, are_paths

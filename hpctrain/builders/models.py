@@ -14,13 +14,13 @@ from hpctrain.builders import survey
 from hpctrain.builders.scaling import Scaling, with_means
 from hpctrain.builders.survey import Labels
 from hpctrain.distributed.group import Group
+from hpctrain.grids.layout import Layout
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS, FACTORIES
 from hpctrain.models.ensemble import Ensemble
-from hpctrain.models.layout import Layout
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_of
 from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
 from hpctrain.parallel.variables import Variables

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.base.log import logger
 from hpctrain.distributed.group import Group
+from hpctrain.kalman.adapter import GatheredAdapter
 from hpctrain.models.scaled import State
-from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.optim.averaged import make_averaged, parameters_of
 from hpctrain.optim.gathered import GatheredOptimizer, Kalman
 from hpctrain.optim.gathered.coupled import CoupledFilters

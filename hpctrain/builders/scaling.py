@@ -10,16 +10,16 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.moments import Moments
-from hpctrain.builders.grids import stepping_of
 from hpctrain.builders.survey import one_pass
 from hpctrain.data.forecasting import each_step
 from hpctrain.distributed.group import Group
+from hpctrain.grids.building import stepping_of
+from hpctrain.grids.layout import Layout
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch, place_of
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.models.layout import Layout
 from hpctrain.models.scaled import Scale, dwarfs, exceeds_float32
 from hpctrain.settings.schema import Settings
 

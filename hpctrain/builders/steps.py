@@ -11,9 +11,10 @@ from hpctrain.builders.exchanges import build_exchange
 from hpctrain.builders.optimizers import Assigned
 from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
+from hpctrain.kalman.adapter import GatheredAdapter
+from hpctrain.kalman.observations import Measurements
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.randomness import seed_place
-from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.parallel.slices import Slices
@@ -23,7 +24,6 @@ from hpctrain.tasks.task import Moment, Task
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation, Followers
-from hpctrain.train.measurements import Measurements
 from hpctrain.train.step import LossScale, Stepper
 
 Action = Callable[[Moment], None]

@@ -10,24 +10,24 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.options import as_list
 from hpctrain.base.scores import METRICS, USUAL_METRICS, metric_name, metric_of, more_is_better
-from hpctrain.builders.grids import stepping_of
 from hpctrain.builders.optimizers import main_loss
 from hpctrain.builders.survey import Labels
+from hpctrain.grids.building import stepping_of
+from hpctrain.grids.rollout import Rollout
+from hpctrain.integrations.deepchem.model import DeepChemModel
+from hpctrain.integrations.deepchem.task import DeepChemTask
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT
-from hpctrain.models.deepchem import DeepChemModel
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
 from hpctrain.tasks import metrics
-from hpctrain.tasks.deepchem import DeepChemTask
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.objective import BatchLayout, Objective
 from hpctrain.tasks.other_metrics import Area, OfTorchmetrics, measure_by
-from hpctrain.tasks.rollout import Rollout
 from hpctrain.tasks.supervised import Supervised
 from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task

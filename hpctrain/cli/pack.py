@@ -12,10 +12,10 @@ from hpctrain.base.units import format_size
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from hpctrain.atoms.packing.files import StructureFile
     from hpctrain.data import ShardWriter
     from hpctrain.pack.folder import OutputFolder
     from hpctrain.pack.packer import Summary
-    from hpctrain.pack.structures.files import StructureFile
 
     NewWriter = Callable[..., ShardWriter]
 
@@ -81,9 +81,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from hpctrain.atoms.packing.files import as_structures
     from hpctrain.data import ShardWriter
     from hpctrain.pack.folder import OutputFolder
-    from hpctrain.pack.structures.files import as_structures
 
     new_writer = partial(
         ShardWriter,
@@ -134,8 +134,8 @@ def _pack_structures(
 ) -> None:
     from tqdm import tqdm
 
+    from hpctrain.atoms.packing.packer import pack_structures
     from hpctrain.data.sources.paths import refuse_repeats
-    from hpctrain.pack.structures.packer import pack_structures
 
     for path in (path for path, file in zip(args.sources, files, strict=True) if not file):
         raise InputError(f"{path} is not a file of structures, as the other sources are.")

@@ -35,7 +35,7 @@ BUILTINS = {
 
 
 def _hdnnp() -> Callable[..., "nn.Module"]:
-    from hpctrain.models.hdnnp.potential import HDNNP
+    from hpctrain.atoms.hdnnp.potential import HDNNP
 
     return HDNNP
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import own_buffers
-from hpctrain.models.layout import Layout, require_placeable
+from hpctrain.grids.layout import Layout, require_placeable
 
 # An input, a target or an output. Mostly an array or a tensor, but a user's data and model may
 # pass each other anything.

@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from hpctrain.atoms.presets import brought_by_hdnnp
 from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import as_float, checked_path, merged_value
 from hpctrain.data.fields import companions
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.optim.lines import read_optimizer_lines
-from hpctrain.settings.potential import brought_by_hdnnp
 from hpctrain.settings.schema import Settings, is_set
 from hpctrain.settings.values import is_object
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from hpctrain.atoms.presets import warn_of_unused_keys
 from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import (
     CLASSIFICATION_LOSSES,
@@ -33,7 +34,6 @@ from hpctrain.optim.lines import (
 )
 from hpctrain.settings.checking import NAMING_CODE, make_settings, overlaid, require_setting
 from hpctrain.settings.idle import warn_of_idle_settings
-from hpctrain.settings.potential import warn_of_unused_keys
 from hpctrain.settings.schema import Settings, is_free
 from hpctrain.settings.user_code import find
 from hpctrain.settings.yaml_file import setting_name

@@ -12,10 +12,10 @@ from torch.optim import Optimizer
 from hpctrain.base.collectives import raise_together
 from hpctrain.base.errors import RunError, listing
 from hpctrain.distributed.group import Group
+from hpctrain.kalman.adapter import GatheredAdapter
 from hpctrain.loaders.checks import PutOff
 from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.models.state import copy_buffers, set_buffers
-from hpctrain.optim.adapter import GatheredAdapter
 from hpctrain.parallel.exchange import GradientExchange, Number
 from hpctrain.tasks.task import Moment
 from hpctrain.tasks.terms import Sums

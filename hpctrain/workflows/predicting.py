@@ -12,10 +12,11 @@ from hpctrain.base.log import logger
 from hpctrain.base.units import parse_size
 from hpctrain.builders.fields import inputs_of
 from hpctrain.builders.fitness import require_fitting_inputs
-from hpctrain.builders.grids import one_application, stepping_of
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data.forecasting import read_windows
+from hpctrain.grids.building import one_application, stepping_of
+from hpctrain.grids.rollout import Forcings, Stepping
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
 from hpctrain.loaders.own_batches import OwnBatchLoader
@@ -25,7 +26,6 @@ from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple, dtype
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.forward import Forward
-from hpctrain.tasks.rollout import Forcings, Stepping
 from hpctrain.workflows.loading import Predictor
 
 Arrays = tuple[np.ndarray, ...]

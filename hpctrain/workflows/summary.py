@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from hpctrain.base.version import __version__
 from hpctrain.builders.jobs import JobBuilder
-from hpctrain.models.layout import Layout, channels_in_words
+from hpctrain.grids.layout import Layout, channels_in_words
 from hpctrain.models.scaled import State
 from hpctrain.train.job import Job
 

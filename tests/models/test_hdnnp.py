@@ -15,11 +15,11 @@ from numpy.testing import assert_allclose
 from scipy.spatial.transform import Rotation
 
 from hpctrain import InputError
-from hpctrain.chemistry import SYMBOLS
-from hpctrain.models.hdnnp.description import read_description
-from hpctrain.models.hdnnp.neighbours import Structure, find_pairs
-from hpctrain.models.hdnnp.potential import HDNNP
-from hpctrain.models.hdnnp.symmetry import SymmetryFunctions
+from hpctrain.atoms.chemistry import SYMBOLS
+from hpctrain.atoms.hdnnp.description import read_description
+from hpctrain.atoms.hdnnp.neighbours import Structure, find_pairs
+from hpctrain.atoms.hdnnp.potential import HDNNP
+from hpctrain.atoms.hdnnp.symmetry import SymmetryFunctions
 from tests.atoms import BOHR, TWO_ELEMENTS, carbon, inputs_of, oracle, read_runner, silicon
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hpctrain.models.hdnnp.description import INPUTS
+from hpctrain.atoms.hdnnp.description import INPUTS
 from hpctrain.tasks.objective import Compare
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hpctrain.atoms.chemistry import NUMBERS
+from hpctrain.atoms.packing.frame import MOST_ATOMS, Frame, place_in
 from hpctrain.base.errors import InputError
-from hpctrain.chemistry import NUMBERS
-from hpctrain.pack.structures.frame import MOST_ATOMS, Frame, place_in
 from hpctrain.pack.text import TextFile
 
 _INSIDE = ("atom", "lattice", "energy", "charge", "comment", "end")

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from hpctrain.models.hdnnp.cutoffs import faded
-from hpctrain.models.hdnnp.description import NARROW, RADIAL, Description, Function
-from hpctrain.models.hdnnp.neighbours import Pairs, Structure, find_pairs
+from hpctrain.atoms.hdnnp.cutoffs import faded
+from hpctrain.atoms.hdnnp.description import NARROW, RADIAL, Description, Function
+from hpctrain.atoms.hdnnp.neighbours import Pairs, Structure, find_pairs
 
 _TRIPLETS_AT_ONCE = 1 << 14  # so that the work stays in the processor's cache
 

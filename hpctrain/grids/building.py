@@ -10,14 +10,14 @@ from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import narrowed_in_time, step_of
 from hpctrain.data.grids import Crop, Grid, GridAxes, Step
 from hpctrain.distributed.group import Group
+from hpctrain.grids.layout import Layout, Placement
+from hpctrain.grids.rollout import Stepping
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.models.layout import Layout, Placement
 from hpctrain.settings.schema import Settings
 from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.rollout import Stepping
 
 
 def stepping_of(settings: Settings) -> Stepping:

@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from hpctrain.atoms.packing.frame import Frame
+from hpctrain.atoms.packing.runner import is_runner_data, runner_frames
+from hpctrain.atoms.packing.through_ase import ase_frames, xyz_frames
 from hpctrain.base.errors import InputError
-from hpctrain.pack.structures.frame import Frame
-from hpctrain.pack.structures.runner import is_runner_data, runner_frames
-from hpctrain.pack.structures.through_ase import ase_frames, xyz_frames
 from hpctrain.pack.text import TableFormat, TextFile
 
 RUNNER, XYZ = "runner", "extxyz"

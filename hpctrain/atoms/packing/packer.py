@@ -9,14 +9,14 @@ from typing import IO, NamedTuple
 import h5py
 import numpy as np
 
+from hpctrain.atoms.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
+from hpctrain.atoms.packing.files import RUNNER, StructureFile
+from hpctrain.atoms.packing.frame import require_sound
+from hpctrain.atoms.packing.schema import Form, Schema
 from hpctrain.base.errors import InputError, listing
-from hpctrain.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
 from hpctrain.data.writer import ShardWriter
 from hpctrain.pack.folder import SIGNATURE, OutputFolder
 from hpctrain.pack.source import BLOCK_BYTES
-from hpctrain.pack.structures.files import RUNNER, StructureFile
-from hpctrain.pack.structures.frame import require_sound
-from hpctrain.pack.structures.schema import Form, Schema
 
 _Fields = dict[str, np.ndarray]
 # The powers of energy and of length in the fields whose units are known.

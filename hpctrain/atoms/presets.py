@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from hpctrain.atoms.chemistry import SYMBOLS
+from hpctrain.atoms.hdnnp.description import INPUTS, describe, read_description
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.keyword_file import KeywordFile
 from hpctrain.base.log import logger
-from hpctrain.chemistry import SYMBOLS
-from hpctrain.models.hdnnp.description import INPUTS, describe, read_description
 from hpctrain.optim import n2p2_keys
 from hpctrain.optim.lines import (
     optimizer_lines_in,

@@ -14,11 +14,11 @@ from hpctrain.data.batch import Batch, join, take
 from hpctrain.data.order import Epoch, InLanes, InOrder, cut
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.data.sizing import edges_of
+from hpctrain.integrations.deepchem.model import Rows, is_of_deepchem
 from hpctrain.loaders.batching import Batching, Place
 from hpctrain.loaders.contents import Part, file_part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Steps, Unsplit
-from hpctrain.models.deepchem import Rows, is_of_deepchem
 
 _MOST_LANES = 64
 

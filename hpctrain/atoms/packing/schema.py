@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.atoms.packing.frame import Frame
 from hpctrain.base.errors import InputError, listing, near_choices
-from hpctrain.pack.structures.frame import Frame
 
 _FIRST = ("numbers", "positions", "cell", "pbc", "energy", "forces")
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w-]*(?<!_lengths)")

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError
+from hpctrain.integrations.deepchem.model import DeepChemModel, Rows
 from hpctrain.loaders.micro_batch import MicroBatch
-from hpctrain.models.deepchem import DeepChemModel, Rows
 from hpctrain.models.scaled import Member, Members
 from hpctrain.tasks.comparison import Comparison, of_classes, of_values
 from hpctrain.tasks.forward import Forward

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations_with_replacement, product
 from typing import NamedTuple
 
+from hpctrain.atoms.chemistry import NUMBERS, SYMBOLS
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.keyword_file import KeywordFile, Line
-from hpctrain.chemistry import NUMBERS, SYMBOLS
 
 INPUTS = ("numbers", "positions", "cell", "pbc", "numbers:lengths")  # the fields that it takes
 RADIAL, NARROW, WIDE = 2, 3, 9

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hpctrain.atoms.chemistry import SYMBOLS
+from hpctrain.atoms.hdnnp.cache import DescriptorCache
+from hpctrain.atoms.hdnnp.census import Census, Spread
+from hpctrain.atoms.hdnnp.chain_rule import by_positions
+from hpctrain.atoms.hdnnp.description import INPUTS, read_description
+from hpctrain.atoms.hdnnp.element import ElementNetwork
+from hpctrain.atoms.hdnnp.neighbours import Structure
+from hpctrain.atoms.hdnnp.symmetry import Descriptors, SymmetryFunctions
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import parse_size
-from hpctrain.chemistry import SYMBOLS
-from hpctrain.models.hdnnp.cache import DescriptorCache
-from hpctrain.models.hdnnp.census import Census, Spread
-from hpctrain.models.hdnnp.chain_rule import by_positions
-from hpctrain.models.hdnnp.description import INPUTS, read_description
-from hpctrain.models.hdnnp.element import ElementNetwork
-from hpctrain.models.hdnnp.neighbours import Structure
-from hpctrain.models.hdnnp.symmetry import Descriptors, SymmetryFunctions
 
 # These two suited both a solid and molecules.
 _TYPICAL_LENGTH = 0.1  # of the cutoff

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from hpctrain.base.errors import InputError
-from hpctrain.models.deepchem import DeepChemModel, is_of_deepchem
+from hpctrain.integrations.deepchem.model import DeepChemModel, is_of_deepchem
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.schema import Settings
 from hpctrain.settings.values import is_object

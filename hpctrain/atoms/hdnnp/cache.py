@@ -10,8 +10,8 @@ from typing import IO
 
 import numpy as np
 
-from hpctrain.models.hdnnp.neighbours import Structure
-from hpctrain.models.hdnnp.symmetry import Descriptors
+from hpctrain.atoms.hdnnp.neighbours import Structure
+from hpctrain.atoms.hdnnp.symmetry import Descriptors
 
 _LEFT_FREE = 1 << 30  # of the disk
 

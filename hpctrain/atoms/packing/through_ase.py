@@ -6,9 +6,9 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+from hpctrain.atoms.packing.frame import MOST_ATOMS, Frame, place_in
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.base.extras import require_extra
-from hpctrain.pack.structures.frame import MOST_ATOMS, Frame, place_in
 from hpctrain.pack.text import TextFile
 
 _PER_ATOM = ("forces", "charges", "magmoms", "energies", "stresses")  # among a calculator's results

@@ -1,0 +1,1 @@
+"""Atoms and molecules: structure files and the built-in potential."""

@@ -1,0 +1,1 @@
+"""DeepChem's models and data sets. Nothing here imports DeepChem."""

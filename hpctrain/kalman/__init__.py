@@ -1,0 +1,1 @@
+"""The Kalman filter and other gathered optimizers as a run's update."""
