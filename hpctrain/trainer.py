@@ -13,24 +13,24 @@ from torch import nn
 from hpctrain.atoms.presets import warn_of_unused_keys
 from hpctrain.base.errors import InputError
 from hpctrain.builders import models
-from hpctrain.builders.descriptions import training
-from hpctrain.builders.fitness import require_fitting_rows
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import optimizer_choices
 from hpctrain.builders.runtime import running
+from hpctrain.builders.shape_checks import require_fitting_rows
 from hpctrain.builders.tasks import TaskBuilder
 from hpctrain.distributed.failure import failing_together
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 from hpctrain.integrations.deepchem.model import DeepChemModel
 from hpctrain.integrations.deepchem.presets import with_deepchem_model
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.scaled import ScaledModel, State, dtype_of
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
+from hpctrain.runs.object_fingerprints import training
 from hpctrain.settings.checking import overlaid
-from hpctrain.settings.idle import warn_of_idle_settings, warn_of_other_ranks
 from hpctrain.settings.importing import Importer, all_importers
 from hpctrain.settings.run_spec import Callback, RunSpec
+from hpctrain.settings.unused import warn_of_idle_settings, warn_of_other_ranks
 from hpctrain.settings.user_code import Code
 from hpctrain.settings.values import is_object
 from hpctrain.tasks.task import Moment

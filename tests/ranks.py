@@ -31,7 +31,7 @@ def caught(work):
 
 
 if __name__ == "__main__":
-    from hpctrain.distributed.joining import join
+    from hpctrain.distributed.startup import join
 
     rank = join().rank
     function, arguments = pickle.loads(Path(sys.argv[1], "call").read_bytes())

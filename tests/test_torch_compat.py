@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hpctrain import DistributedTrainer
-from hpctrain.optim.averaged import FusedAdam, make_averaged
+from hpctrain.optim.builtin import FusedAdam, make_averaged
 from tests.ranks import on_ranks
 from tests.training import assert_close, flat, in_order, plain_loop, regression, small_net
 

@@ -11,13 +11,13 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.keyword_file import KeywordFile
 from hpctrain.base.log import logger
 from hpctrain.optim import n2p2_keys
-from hpctrain.optim.lines import (
+from hpctrain.optim.spec_parser import (
     optimizer_lines_in,
     parse_optimizers,
     read_optimizer_lines,
     uses_jacobian,
 )
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 
 _TARGETS = ["energy", "forces"]
 # The keys about the course of training, by how they start, and our setting for each.

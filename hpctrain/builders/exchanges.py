@@ -12,13 +12,13 @@ from hpctrain.base.torch_compat import has_own_step, has_step_hooks, with_gradie
 from hpctrain.base.units import parse_size
 from hpctrain.distributed.backends import Backend
 from hpctrain.kalman.adapter import GatheredAdapter
-from hpctrain.optim.averaged import FusedAdam
+from hpctrain.optim.builtin import FusedAdam
 from hpctrain.parallel.buckets import BucketExchange, Bucketing, bytes_of
 from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.optimizer_shards import ELEMENTWISE, SHARED_MEMORY, share_memory
 from hpctrain.parallel.sharded import ShardedExchange
 from hpctrain.parallel.slice_sums import Slicing
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.train.step import StepStats
 
 # Below these bytes for each rank, a second collective costs more than it hides.

@@ -17,7 +17,7 @@ from hpctrain.integrations.deepchem.model import is_of_deepchem
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
 from hpctrain.models.base import Shape, fixed_output_shapes
 from hpctrain.models.scaled import ScaledModel
-from hpctrain.settings.schema import Settings, is_set
+from hpctrain.settings.definitions import Settings, is_set
 
 # Each setting that says what a file's rows are, and the option of `Field` that it becomes.
 _ROW_OPTIONS = {

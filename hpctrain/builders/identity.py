@@ -7,14 +7,14 @@ from hpctrain.base.units import parse_size
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.optimizers import optimizer_choices
 from hpctrain.models.scaled import State
-from hpctrain.optim.lines import OptimizerLine
+from hpctrain.optim.spec_parser import OptimizerLine
 from hpctrain.runs import code_copy, saving
 from hpctrain.runs.folder import CODE_FILES, KNOWN_BY, RunFolder
-from hpctrain.runs.hidden import Hidden
+from hpctrain.runs.hidden_text import Hidden
 from hpctrain.runs.writer import ORDER_KEY
 from hpctrain.settings.checking import NAMING_CODE
+from hpctrain.settings.definitions import is_free
 from hpctrain.settings.run_spec import description_of
-from hpctrain.settings.schema import is_free
 
 
 def identity_of(builder: JobBuilder) -> State:

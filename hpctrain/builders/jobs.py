@@ -10,9 +10,7 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.units import parse_duration
 from hpctrain.builders import models
-from hpctrain.builders.descriptions import describe, describe_made
-from hpctrain.builders.digits import require_digits
-from hpctrain.builders.fitness import require_fitting_rows
+from hpctrain.builders.data_scan import Labels, first_row, survey_labels
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -22,11 +20,12 @@ from hpctrain.builders.optimizers import (
     needs_jacobian,
     optimizer_choices,
 )
+from hpctrain.builders.precision_checks import require_digits
 from hpctrain.builders.runtime import Runtime
+from hpctrain.builders.shape_checks import require_fitting_rows
 from hpctrain.builders.steps import actions_after_update, build_stepper
-from hpctrain.builders.survey import Labels, first_row, survey_labels
 from hpctrain.builders.tasks import TaskBuilder, own_function
-from hpctrain.distributed.agreement import broadcast
+from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.grids.building import layout_for, one_application
 from hpctrain.loaders.loader import Loader
@@ -37,10 +36,11 @@ from hpctrain.optim.schedule import Course, Schedule
 from hpctrain.parallel.gradient_hooks import warn_of_module_hooks
 from hpctrain.parallel.replicas import Replicas, start_alike
 from hpctrain.runs import model_file
+from hpctrain.runs.object_fingerprints import describe, describe_made
 from hpctrain.runs.weights_file import read_weights
 from hpctrain.runs.writer import order_version_of
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.settings.schema import Settings
 from hpctrain.settings.values import is_object
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.task import Moment

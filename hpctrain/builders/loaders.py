@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import InputError
 from hpctrain.base.units import parse_size
-from hpctrain.builders import matching
+from hpctrain.builders import column_matching
 from hpctrain.builders.fields import (
     check_file_settings,
     fitted_roles,
@@ -44,8 +44,8 @@ from hpctrain.models.base import Shape
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
-from hpctrain.settings.schema import Settings
 from hpctrain.tasks.losses import Loss
 
 _MOST_ARRAYS = 16
@@ -114,7 +114,7 @@ class LoaderBuilder:
         if settings.crop and not (are_paths(train) or isinstance(train, ShardedDataset)):
             raise InputError("crop applies to files. For other data, crop in a transform.")
         if are_paths(train) and are_paths(valid):
-            train = matching.without_validation_files(train, valid, self._comm)
+            train = column_matching.without_validation_files(train, valid, self._comm)
         elif not (are_paths(train) or are_paths(valid)):
             check_file_settings(settings, train, self._group.rank)
         builtin = BUILTINS.get(settings.model)
@@ -155,26 +155,28 @@ class LoaderBuilder:
                 *(one_application(one, settings) for one in (loader, valid_loader))
             )
         if valid is not None and valid_loader:
-            matching.warn_of_shared_rows(loader, valid_loader, self._comm)
-        known = matching.meanings_by_place(loader)
+            column_matching.warn_of_shared_rows(loader, valid_loader, self._comm)
+        known = column_matching.meanings_by_place(loader)
         if settings.per_rank:
             known = next(filter(None, self._group.allgather(known)), {})
-        return self._matched(loader, valid_loader, known, matching.TRAINING)
+        return self._matched(loader, valid_loader, known, column_matching.TRAINING)
 
     def for_model(
         self, scaled: ScaledModel, train: Loader, valid: Loader | None
     ) -> tuple[Loader, Loader | None]:
         """With the columns in the order that the model knows. The model notes what they mean."""
-        known = matching.still_true(scaled.fields, train, self._comm)
-        train, valid = self._matched(train, valid, known, matching.EARLIER)
-        scaled.fields = known | matching.meanings_by_place(train)
+        known = column_matching.still_true(scaled.fields, train, self._comm)
+        train, valid = self._matched(train, valid, known, column_matching.EARLIER)
+        scaled.fields = known | column_matching.meanings_by_place(train)
         return train, valid
 
     def for_one_pass(self, data: object, scaled: ScaledModel) -> Loader:
         """Data for a model that is trained."""
         shapes = trained_shapes(self._batching.roles, scaled)
         loader = self._loader(self._opened(data, self._validating, shapes), self._batching)
-        return matching.matched_to(loader, scaled.fields, matching.EARLIER, self._comm)
+        return column_matching.matched_to(
+            loader, scaled.fields, column_matching.EARLIER, self._comm
+        )
 
     def for_task(self, loader: Loader, scaled: ScaledModel) -> Loader:
         """With the digits that the model's scaling needs. An objective masks its own terms."""
@@ -195,7 +197,7 @@ class LoaderBuilder:
     def _matched(
         self, train: Loader, valid: Loader | None, known: Mapping[str, State], origin: str
     ) -> tuple[Loader, Loader | None]:
-        match = partial(matching.matched_to, known=known, origin=origin, comm=self._comm)
+        match = partial(column_matching.matched_to, known=known, origin=origin, comm=self._comm)
         return match(train), match(valid) if valid else None
 
     def _opened(

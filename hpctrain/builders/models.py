@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.base.log import logger
 from hpctrain.base.torch_compat import uncompiled, uncompiled_name
-from hpctrain.builders import survey
+from hpctrain.builders import data_scan
+from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.scaling import Scaling, with_means
-from hpctrain.builders.survey import Labels
 from hpctrain.distributed.group import Group
 from hpctrain.grids.layout import Layout
 from hpctrain.loaders.loader import Loader
@@ -25,8 +25,8 @@ from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_o
 from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
 from hpctrain.parallel.variables import Variables
 from hpctrain.runs.weights_file import named_like
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.original_units import inputs_taken
@@ -105,10 +105,10 @@ def new_model(
     """The user's `model` or else the built-in one, with its scaling for this data. Collective."""
     settings = spec.settings
     if model is not None and hasattr(model, "measure_data"):
-        survey.show_data_to(model, train, group)
+        data_scan.show_data_to(model, train, group)
     if model is not None and not (settings.standardize or layout):
         return ScaledModel(model)
-    row, grid = survey.first_row(train, group), layout if settings.grid_axes else None
+    row, grid = data_scan.first_row(train, group), layout if settings.grid_axes else None
     if is_builtin := model is None:
         seed_all(settings.seed)
         shapes: list[Shape] = [values.shape[1:] for values in row.inputs]
@@ -119,7 +119,7 @@ def new_model(
     taken = inputs_taken(model, row.inputs) if settings.objective and not grid else row.inputs
     scaled = ScaledModel(model, layout=layout)
     if settings.standardize or grid:
-        inputs = survey.scaled_inputs(taken, bool(grid) or not traits_of(model).takes_indices)
+        inputs = data_scan.scaled_inputs(taken, bool(grid) or not traits_of(model).takes_indices)
         untaken = [False] * (len(row.inputs) - len(taken))
         scaling = Scaling(settings, layout, train, group, row)
         found = scaling.statistics(
@@ -138,9 +138,9 @@ def new_model(
 def _scaled_targets(
     settings: Settings, loss: Loss, train: Loader, group: Group, row: MicroBatch
 ) -> list[bool]:
-    targets = survey.scaled_targets(row, loss)
+    targets = data_scan.scaled_targets(row, loss)
     if settings.standardize and (settings.objective or loss.kind == "own"):
-        targets = survey.without_labels(targets, train, group, row, loss)
+        targets = data_scan.without_labels(targets, train, group, row, loss)
         if not settings.objective and any(targets) and group.rank == 0:
             logger.warning(
                 "With standardize, your loss gets outputs and targets in scaled units, around 0. "

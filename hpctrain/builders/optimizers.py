@@ -16,11 +16,11 @@ from hpctrain.base.log import logger
 from hpctrain.distributed.group import Group
 from hpctrain.kalman.adapter import GatheredAdapter
 from hpctrain.models.scaled import State
-from hpctrain.optim.averaged import make_averaged, parameters_of
+from hpctrain.optim.builtin import make_averaged, parameters_of
 from hpctrain.optim.gathered import GatheredOptimizer, Kalman
 from hpctrain.optim.gathered.coupled import CoupledFilters
 from hpctrain.optim.gathered.registry import AVERAGED
-from hpctrain.optim.lines import OptimizerLine, gathered_class, keys_of, parse_optimizers
+from hpctrain.optim.spec_parser import OptimizerLine, gathered_class, keys_of, parse_optimizers
 from hpctrain.parallel.distributed_optimizer import DistributedOptimizer, require_plain_steps
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find

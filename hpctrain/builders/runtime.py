@@ -12,12 +12,12 @@ from hpctrain.base.units import parse_duration
 from hpctrain.cluster.devices import choose_device
 from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
-from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.cores import count_threads
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.select_backend import start_backend
 from hpctrain.loaders.randomness import borrowing_generators
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.moments import Moments
-from hpctrain.builders.survey import one_pass
+from hpctrain.builders.data_scan import one_pass
 from hpctrain.data.forecasting import each_step
 from hpctrain.distributed.group import Group
 from hpctrain.grids.building import stepping_of
@@ -21,7 +21,7 @@ from hpctrain.loaders.shards import ShardLoader
 from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.scaled import Scale, dwarfs, exceeds_float32
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 
 _Weighted = Sequence[tuple[Tensor, Tensor | None]]
 

@@ -11,7 +11,7 @@ from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.builders.fields import field_for
 from hpctrain.data import ShardedDataset, splits
 from hpctrain.data.reader.groups import Groups, HoldOut
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 
 
 def hold_out(settings: Settings, data: object, comm: Communicator) -> HoldOut:

@@ -18,13 +18,13 @@ from hpctrain.loaders.randomness import seed_place
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.parallel.slices import Slices
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.user_code import require_call
 from hpctrain.tasks.task import Moment, Task
 from hpctrain.train.average import MovingAverage
-from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation, Followers
 from hpctrain.train.step import LossScale, Stepper
+from hpctrain.train.term_weights import Balance
 
 Action = Callable[[Moment], None]
 

@@ -10,8 +10,8 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.options import as_list
 from hpctrain.base.scores import METRICS, USUAL_METRICS, metric_name, metric_of, more_is_better
+from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.optimizers import main_loss
-from hpctrain.builders.survey import Labels
 from hpctrain.grids.building import stepping_of
 from hpctrain.grids.rollout import Rollout
 from hpctrain.integrations.deepchem.model import DeepChemModel
@@ -20,8 +20,8 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.checking import make_settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import find
 from hpctrain.tasks import metrics
 from hpctrain.tasks.forward import Forward

@@ -5,7 +5,7 @@ from functools import partial
 
 from hpctrain.cli.flags import add_settings, given_settings, process_start
 from hpctrain.cli.local_ranks import on_ranks
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 from hpctrain.settings.run_spec import RunSpec
 
 

@@ -13,8 +13,8 @@ from hpctrain.atoms.presets import warn_of_unused_keys
 from hpctrain.base.errors import InputError
 from hpctrain.base.options import as_list
 from hpctrain.settings.checking import make_settings, overlaid
-from hpctrain.settings.idle import warn_of_idle_settings
-from hpctrain.settings.schema import Settings, sections
+from hpctrain.settings.definitions import Settings, sections
+from hpctrain.settings.unused import warn_of_idle_settings
 
 _IN_WORDS = ("optimizer", "schedule", "memory_budget", "bucket_size")
 

@@ -11,7 +11,7 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import format_size, parse_size
 
 if TYPE_CHECKING:
-    from hpctrain.inspection.survey import Entry, Family
+    from hpctrain.inspection.contents import Entry, Family
 
 _MOST_FIELDS = 40
 _MOST_FILES_NAMED = 4
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from hpctrain.data.reader.blocks import DEFAULT_BUDGET
     from hpctrain.data.sources.paths import find_files
     from hpctrain.inspection.advice import advise
-    from hpctrain.inspection.survey import survey
+    from hpctrain.inspection.contents import survey
 
     budget = parse_size(args.memory_budget or DEFAULT_BUDGET)
     families, failures = survey(find_files(args.paths))

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from hpctrain.cluster import signals
-from hpctrain.distributed.joining import join
-from hpctrain.settings.idle import warn_of_other_ranks
+from hpctrain.distributed.startup import join
+from hpctrain.settings.unused import warn_of_other_ranks
 
 
 def on_ranks(ranks: int | None, work: Callable[[], int | None]) -> int | None:

@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     group = Group()
     try:
         if _starts_with(words, _COLLECTIVE) and not wants_help:
-            from hpctrain.distributed.joining import join
+            from hpctrain.distributed.startup import join
 
             group = join()
         return _run(words, group)

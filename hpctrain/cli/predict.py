@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hpctrain.cli.flags import add_settings, given_settings
 from hpctrain.cli.local_ranks import on_ranks
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 from hpctrain.settings.checking import make_settings, overlaid
 
 # How the run was launched says nothing about this job, so these start from their defaults.

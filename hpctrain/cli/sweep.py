@@ -60,7 +60,7 @@ def _submit(arguments: argparse.Namespace, sbatch_words: list[str]) -> None:
 
 def _train(arguments: argparse.Namespace) -> int:
     from hpctrain.cli.flags import process_start
-    from hpctrain.distributed.joining import join
+    from hpctrain.distributed.startup import join
     from hpctrain.sweep.running import array_task, run_trials, trials_left
 
     group, started = join(), process_start() - (arguments.job_seconds or 0)

@@ -19,7 +19,7 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
-from hpctrain.data.sources.meaning import Agreement, Meaning
+from hpctrain.data.sources.field_metadata import Agreement, Meaning
 from hpctrain.data.sources.paths import identity
 from hpctrain.data.sources.scan import scan_files
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
 
 from hpctrain.base import collectives
-from hpctrain.distributed.tree import exact_parts, rounded_sum
+from hpctrain.distributed.ordered_sum import exact_parts, rounded_sum
 
 if TYPE_CHECKING:
     import numpy as np

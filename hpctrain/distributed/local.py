@@ -25,7 +25,7 @@ from hpctrain.base.errors import InputError, Interrupted, RunError
 from hpctrain.cluster import signals
 from hpctrain.cluster.launcher import local_environment
 from hpctrain.distributed import failure
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 
 T = TypeVar("T")
 

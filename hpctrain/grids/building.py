@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from hpctrain.base.errors import InputError
-from hpctrain.builders.survey import first_row
+from hpctrain.builders.data_scan import first_row
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import narrowed_in_time, step_of
 from hpctrain.data.grids import Crop, Grid, GridAxes, Step
@@ -16,7 +16,7 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.tasks.losses import Loss
 
 

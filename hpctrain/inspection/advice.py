@@ -12,8 +12,8 @@ from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.scan import scan_files
+from hpctrain.inspection.contents import Entry, Family
 from hpctrain.inspection.forecasts import described, forecast
-from hpctrain.inspection.survey import Entry, Family
 
 _INPUT_NAMES = ("x", "inputs", "input", "features", "data", "images")
 _TARGET_NAMES = ("y", "targets", "target", "labels", "label", "outputs", "output", "energy")

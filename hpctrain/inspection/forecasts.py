@@ -17,7 +17,7 @@ from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.locating import Locator
 from hpctrain.data.sources.scan import scan_files
-from hpctrain.inspection.survey import Entry, Family
+from hpctrain.inspection.contents import Entry, Family
 
 _HELD_OUT = 0.1
 _MOST_LEADS = 6

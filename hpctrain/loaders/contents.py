@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from hpctrain.base.errors import InputError
 from hpctrain.data.reader.digests import checksum, pieces
-from hpctrain.loaders.structures import tensors_in
+from hpctrain.loaders.nested import tensors_in
 from hpctrain.models.scaled import Member
 
 Part = Callable[[], int]

@@ -23,7 +23,7 @@ from hpctrain.loaders.micro_batch import (
     Unsplit,
     on_device,
 )
-from hpctrain.loaders.structures import tensors_in
+from hpctrain.loaders.nested import tensors_in
 from hpctrain.models.scaled import Member, as_tuple
 
 PROBED_ROWS = 16

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.fields import lengths_name, rows_name
-from hpctrain.loaders.structures import map_nested
+from hpctrain.loaders.nested import map_nested
 from hpctrain.loaders.weights import without_missing, without_padding
 from hpctrain.models.ensemble import members_of
 from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple

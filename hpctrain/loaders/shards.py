@@ -20,7 +20,7 @@ from hpctrain.loaders.micro_batch import (
     MicroBatch,
     Steps,
 )
-from hpctrain.loaders.structures import tensors_in
+from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.weights import laid_over
 
 _BURST_STEPS, _BURST_BYTES = 32, 1 << 17

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hpctrain.base.errors import InputError
-from hpctrain.loaders.checks import refuse_if
+from hpctrain.loaders.deferred_checks import refuse_if
 
 Weights = tuple[Tensor | None, ...]  # one for each target, where None weighs all alike
 

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import Hooks, changes_of, gradient_hooks
-from hpctrain.distributed.agreement import digest
+from hpctrain.distributed.broadcast import digest
 from hpctrain.models.state import assign
 
 _DEEPEST = 4

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import InputError, require_at_least
 from hpctrain.base.torch_compat import OFFER_TO_UNSCALE, module_behind, persistent_buffers
 from hpctrain.base.units import parse_size
-from hpctrain.distributed.agreement import broadcast_parameters, digest, require_same_layout
-from hpctrain.distributed.choosing import start_backend
-from hpctrain.distributed.joining import join
-from hpctrain.optim.averaged import parameters_of
+from hpctrain.distributed.broadcast import broadcast_parameters, digest, require_same_layout
+from hpctrain.distributed.select_backend import start_backend
+from hpctrain.distributed.startup import join
+from hpctrain.optim.builtin import parameters_of
 from hpctrain.parallel.buckets import Bucketing
 from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.own_loop_overlap import GuessingExchange

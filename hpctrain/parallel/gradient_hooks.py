@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from hpctrain.base.errors import InputError
 from hpctrain.base.log import logger
 from hpctrain.base.torch_compat import backward_hooks, gradient_hooks, map_tensors
-from hpctrain.loaders.structures import tensors_in
+from hpctrain.loaders.nested import tensors_in
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.torch_compat import BatchNorm, RunningNorm, uncompiled_name
-from hpctrain.distributed.agreement import broadcast, digest
+from hpctrain.distributed.broadcast import broadcast, digest
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import State
 from hpctrain.models.state import saved_buffers, set_buffer, set_buffers

@@ -14,7 +14,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import copy_each
 from hpctrain.data.sizing import in_lists
 from hpctrain.distributed.group import Group
-from hpctrain.optim.averaged import FusedAdam, lie_alike, parameters_of
+from hpctrain.optim.builtin import FusedAdam, lie_alike, parameters_of
 from hpctrain.parallel.buffer import GradientBuffer
 from hpctrain.parallel.exchange import take_factor
 

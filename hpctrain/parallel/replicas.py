@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from hpctrain.base.errors import RunError, listing
 from hpctrain.base.log import logger
-from hpctrain.distributed.agreement import (
+from hpctrain.distributed.broadcast import (
     broadcast,
     broadcast_parameters,
     digest,
@@ -18,7 +18,7 @@ from hpctrain.distributed.agreement import (
 )
 from hpctrain.distributed.group import Group
 from hpctrain.models.state import saved_buffers, set_buffer
-from hpctrain.optim.averaged import parameters_of
+from hpctrain.optim.builtin import parameters_of
 from hpctrain.parallel.callback_edits import Edits, Objects
 from hpctrain.parallel.callback_values import Knobs
 from hpctrain.parallel.module_buffers import Buffers

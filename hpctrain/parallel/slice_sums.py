@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hpctrain.distributed.backends import Transfer
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.tree import Node, Tree, cover, most_nodes
+from hpctrain.distributed.ordered_sum import Node, Tree, cover, most_nodes
 from hpctrain.parallel.routes import Network, Route
 
 BLOCK = 1024  # values, which have one norm. Shares consist of whole blocks.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError, listing
-from hpctrain.distributed.agreement import bytes_of, digest
+from hpctrain.distributed.broadcast import bytes_of, digest
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.tree import exact_parts, rounded_sum
+from hpctrain.distributed.ordered_sum import exact_parts, rounded_sum
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.state import saved_buffers, set_buffers

@@ -14,7 +14,7 @@ from hpctrain.report import drawing, fields, speed
 from hpctrain.report.page import Record, duration, number, write_page
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.lease import is_in_use
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.yaml_file import read_settings
 
 _MOST_BARS = 32

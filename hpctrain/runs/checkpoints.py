@@ -8,7 +8,7 @@ from time import monotonic
 from hpctrain.base import atomic
 from hpctrain.base.log import is_disk_full, logger
 from hpctrain.data.sources.paths import natural_key
-from hpctrain.distributed.agreement import broadcast
+from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving

@@ -18,8 +18,8 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.cluster import slurm
 from hpctrain.runs import signing
 from hpctrain.runs.folder import RunFolder, read_json
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.importing import Importer, Source
-from hpctrain.settings.schema import Settings
 from hpctrain.settings.user_code import Code, references_in
 from hpctrain.settings.yaml_file import read_settings
 

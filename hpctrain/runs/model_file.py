@@ -8,14 +8,14 @@ import torch
 from hpctrain.base.errors import InputError, file_errors
 from hpctrain.base.log import logger
 from hpctrain.base.torch_compat import uncompiled_name
-from hpctrain.distributed.agreement import broadcast
+from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import Scale, State
 from hpctrain.models.state import saved_buffers, weightless_parts, weights_of
 from hpctrain.runs import checkpoints, code_copy, saving
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.train.job import CRITERION, Job
 
 FORMAT = 3

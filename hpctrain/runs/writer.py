@@ -23,9 +23,9 @@ from hpctrain.runs.folder import (
     strict,
     write_json,
 )
-from hpctrain.runs.hidden import Hidden
+from hpctrain.runs.hidden_text import Hidden
 from hpctrain.runs.lease import Lease
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.user_code import Code
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.train.job import Job, Observer

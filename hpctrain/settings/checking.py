@@ -14,8 +14,8 @@ from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import as_float, checked_path, merged_value
 from hpctrain.data.fields import companions
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.optim.lines import read_optimizer_lines
-from hpctrain.settings.schema import Settings, is_set
+from hpctrain.optim.spec_parser import read_optimizer_lines
+from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.values import is_object
 
 DEFAULT_BATCH_SIZE = 64

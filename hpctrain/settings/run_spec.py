@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 from hpctrain.base.errors import InputError
 from hpctrain.optim.factors import WarmedUp
 from hpctrain.settings.checking import make_settings
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.user_code import Code
 
 Callback = Callable[..., object]

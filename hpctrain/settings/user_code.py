@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.optim.lines import read_optimizer_lines
+from hpctrain.optim.spec_parser import read_optimizer_lines
 from hpctrain.settings.checking import NAMING_CODE, absolute_code
 from hpctrain.settings.importing import Importer, Source
 from hpctrain.settings.values import is_object

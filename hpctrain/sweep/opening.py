@@ -69,7 +69,7 @@ def _is_current(stored: Sweep, source: dict[str, object], to_train: bool) -> boo
         return False
     if not to_train:
         return True
-    from hpctrain.optim.lines import read_optimizer_lines
+    from hpctrain.optim.spec_parser import read_optimizer_lines
 
     return stored.directory == str(working_directory()) and all(
         read_optimizer_lines(name) == lines for name, lines in stored.optimizer_files.items()

@@ -11,13 +11,13 @@ from hpctrain.base.log import logger
 from hpctrain.cluster import signals, slurm
 from hpctrain.distributed import failure
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.joining import join
 from hpctrain.distributed.local import RanksFailed, run_on_ranks
+from hpctrain.distributed.startup import join
 from hpctrain.report.page import as_text
 from hpctrain.runs.folder import read_json
 from hpctrain.runs.lease import Lease
-from hpctrain.settings.idle import warn_of_other_ranks
 from hpctrain.settings.run_spec import RunSpec
+from hpctrain.settings.unused import warn_of_other_ranks
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 from hpctrain.sweep.origins import require_same_origins
 from hpctrain.sweep.pruning import goes_on

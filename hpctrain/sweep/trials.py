@@ -26,15 +26,15 @@ from hpctrain.base.scores import (
     metric_name,
     metric_of,
 )
-from hpctrain.optim.lines import (
+from hpctrain.optim.spec_parser import (
     OptimizerLine,
     parse_optimizers,
     read_optimizer_lines,
     with_option,
 )
 from hpctrain.settings.checking import NAMING_CODE, make_settings, overlaid, require_setting
-from hpctrain.settings.idle import warn_of_idle_settings
-from hpctrain.settings.schema import Settings, is_free
+from hpctrain.settings.definitions import Settings, is_free
+from hpctrain.settings.unused import warn_of_idle_settings
 from hpctrain.settings.user_code import find
 from hpctrain.settings.yaml_file import setting_name
 from hpctrain.sweep.folder import Sweep, trial_name, with_splits

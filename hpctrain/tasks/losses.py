@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import summed_squared_error
-from hpctrain.loaders.checks import refuse_if
+from hpctrain.loaders.deferred_checks import refuse_if
 from hpctrain.loaders.weights import Weights, per_row
 from hpctrain.models.scaled import Member, Members, as_tuple, rows_of
 from hpctrain.settings.user_code import find, require_call

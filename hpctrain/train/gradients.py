@@ -13,17 +13,17 @@ from hpctrain.base.torch_compat import backward_hooks, with_gradient_hooks
 from hpctrain.kalman.adapter import GatheredAdapter
 from hpctrain.kalman.observations import Measurements
 from hpctrain.loaders.micro_batch import MicroBatch
-from hpctrain.loaders.structures import map_nested
+from hpctrain.loaders.nested import map_nested
 from hpctrain.models.scaled import as_tuple
 from hpctrain.models.state import copy_buffers, set_buffers
-from hpctrain.optim.averaged import parameters_of
+from hpctrain.optim.builtin import parameters_of
 from hpctrain.parallel import gradient_hooks
 from hpctrain.parallel.exchange import GradientExchange, Number
 from hpctrain.parallel.slices import Slices
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.task import Moment, Shortcut, Task, TaskResult
 from hpctrain.tasks.terms import Term, pooled
-from hpctrain.train.balance import Balance, require_as_counted
+from hpctrain.train.term_weights import Balance, require_as_counted
 
 _AS_IT_IS = nullcontext()
 

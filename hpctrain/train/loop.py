@@ -11,8 +11,8 @@ from hpctrain.base.errors import InputError, RunError
 from hpctrain.base.log import logger
 from hpctrain.tasks.task import Moment
 from hpctrain.tasks.terms import add_sums
+from hpctrain.train.epoch_record import measure, rehearse_validation
 from hpctrain.train.job import Job, Observer
-from hpctrain.train.measuring import measure, rehearse_validation
 from hpctrain.train.policies import Requests
 from hpctrain.train.progress import Progress
 from hpctrain.train.step import Outcome

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.tree import Tree
+from hpctrain.distributed.ordered_sum import Tree
 from hpctrain.loaders.loader import Loader
 
 T = TypeVar("T")

@@ -19,13 +19,13 @@ from torch import Tensor
 
 from hpctrain.base.errors import RunError, listing
 from hpctrain.base.torch_compat import uncompiled_calls
-from hpctrain.distributed.agreement import digest
+from hpctrain.distributed.broadcast import digest
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch, on_device
+from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all
 from hpctrain.loaders.shards import ShardLoader
-from hpctrain.loaders.structures import tensors_in
 from hpctrain.models.state import saved_buffers, set_buffers
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.variables import Variables

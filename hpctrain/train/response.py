@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.torch_compat import uncompiled, uncompiled_calls
+from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators
-from hpctrain.loaders.structures import tensors_in
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.models.state import evaluating
 from hpctrain.parallel.variables import Variables

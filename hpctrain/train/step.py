@@ -13,15 +13,15 @@ from hpctrain.base.collectives import raise_together
 from hpctrain.base.errors import RunError, listing
 from hpctrain.distributed.group import Group
 from hpctrain.kalman.adapter import GatheredAdapter
-from hpctrain.loaders.checks import PutOff
+from hpctrain.loaders.deferred_checks import PutOff
 from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.parallel.exchange import GradientExchange, Number
 from hpctrain.tasks.task import Moment
 from hpctrain.tasks.terms import Sums
-from hpctrain.train.balance import Balance
 from hpctrain.train.gradients import Backpropagation
 from hpctrain.train.policies import Requests
+from hpctrain.train.term_weights import Balance
 
 T = TypeVar("T")
 _LATE_WEIGHTS = " (if the model reads its weights outside torch, set shard_optimizer to false)"

@@ -22,9 +22,9 @@ from hpctrain.builders.runtime import Runtime, running
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed import cores, failure
 from hpctrain.distributed.backends import Backend
-from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import import_horovod
+from hpctrain.distributed.select_backend import start_backend
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.report.speed import hidden_sentence
 from hpctrain.runs import code_copy, lease
@@ -32,7 +32,7 @@ from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.tasks.task import Moment
-from hpctrain.train.measuring import rehearse_validation
+from hpctrain.train.epoch_record import rehearse_validation
 from hpctrain.train.policies import Requests
 from hpctrain.workflows.summary import versions
 

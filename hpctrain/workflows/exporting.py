@@ -20,14 +20,14 @@ from hpctrain.base.extras import require_extra
 from hpctrain.base.torch_compat import map_tensors, uncompiled
 from hpctrain.base.version import __version__
 from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_shapes
-from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.models import in_dtype, setting_for
+from hpctrain.builders.shape_checks import require_fitting_inputs
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
 from hpctrain.models.base import traits_of
 from hpctrain.models.ensemble import Ensemble, members_of
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, dtype_of, name_of
 from hpctrain.models.state import copy_of
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.export_marks import MARK, is_export
 from hpctrain.workflows.output_file import naming, require_replaceable
 from hpctrain.workflows.predicting import output_name

@@ -13,7 +13,7 @@ from hpctrain.builders.runtime import running
 from hpctrain.cluster import requeueing, signals, slurm
 from hpctrain.cluster.time_limit import warning_before
 from hpctrain.distributed import failure
-from hpctrain.distributed.agreement import broadcast, digest_of_all
+from hpctrain.distributed.broadcast import broadcast, digest_of_all
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import weights_of
@@ -22,12 +22,12 @@ from hpctrain.runs import attempts, checkpoints, code_copy
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import RunWriter, require_storable
 from hpctrain.settings.run_spec import RunSpec
+from hpctrain.train.before_save import ready_to_save
 from hpctrain.train.evaluation import sample_predictions
 from hpctrain.train.job import Job
 from hpctrain.train.loop import train
 from hpctrain.train.policies import Requests
 from hpctrain.train.response import response_of
-from hpctrain.train.saving import ready_to_save
 from hpctrain.workflows.observers import observing
 from hpctrain.workflows.resuming import resumed_job
 from hpctrain.workflows.summary import facts_of, standing

@@ -11,9 +11,9 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.units import parse_size
 from hpctrain.builders.fields import inputs_of
-from hpctrain.builders.fitness import require_fitting_inputs
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.runtime import Runtime
+from hpctrain.builders.shape_checks import require_fitting_inputs
 from hpctrain.data.forecasting import read_windows
 from hpctrain.grids.building import one_application, stepping_of
 from hpctrain.grids.rollout import Forcings, Stepping

@@ -22,7 +22,7 @@ from hpctrain.data.sources.paths import find_files
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.scaled import ScaledModel
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.loading import Predictor
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import (
@@ -30,8 +30,8 @@ from hpctrain.workflows.predicting import (
     loader_of,
     predictions,
 )
-from hpctrain.workflows.prediction_draft import IDS, Draft, Plan
-from hpctrain.workflows.ragged_draft import RaggedDraft
+from hpctrain.workflows.prediction_writer import IDS, Draft, Plan
+from hpctrain.workflows.ragged_writer import RaggedDraft
 
 _BYTES_PER_ROUND = 16 << 20  # of all ranks together
 _BYTES_PER_ARRAY = 200  # what Python adds
@@ -103,7 +103,7 @@ def _draft(
     out: Path, plan: Plan, data: ShardedDataset, settings: Settings, scaled: ScaledModel
 ) -> Draft:
     if out.suffix.lower() == ".nc":
-        from hpctrain.workflows.netcdf_draft import NetCDFDraft
+        from hpctrain.workflows.netcdf_writer import NetCDFDraft
 
         if settings.concatenate:
             raise InputError("Rows of different lengths are written as HDF5. End --out in .h5.")

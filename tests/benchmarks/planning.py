@@ -11,7 +11,7 @@ from hpctrain.data.fields import Field
 from hpctrain.data.order import Epoch, InLanes
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET, Blocks
 from hpctrain.data.reader.catalog import Catalog
-from hpctrain.data.reader.leftovers import Leftovers
+from hpctrain.data.reader.read_ahead import Leftovers
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.serving import slots_of
 from hpctrain.data.sources.columns import Column

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hpctrain import InputError
 from hpctrain.cli.main import COMMANDS, main
 from hpctrain.settings.checking import make_settings
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.yaml_file import read_settings
 from tests.support import PROGRAMS, hpctrain, python, write_h5
 from tests.training import (

@@ -11,7 +11,7 @@ import h5py
 import pytest
 
 from hpctrain.cli.main import main
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 from tests.hosts import cluster
 from tests.ranks import on_ranks
 from tests.support import PROGRAMS, ROOT, finish, start, wait_for

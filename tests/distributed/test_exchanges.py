@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from hpctrain import DistributedTrainer, InputError
-from hpctrain.distributed.choosing import start_backend
 from hpctrain.distributed.horovod_backend import HorovodChannel, import_horovod
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.select_backend import start_backend
+from hpctrain.distributed.startup import join
 from hpctrain.parallel.optimizer_shards import ELEMENTWISE
 from tests.distributed import awkward
 from tests.distributed.awkward import Awkward, Layers, made

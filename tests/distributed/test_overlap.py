@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hpctrain import DistributedTrainer
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 from hpctrain.optim import DistributedOptimizer
 from hpctrain.parallel.routes import Traffic
 from tests.distributed.awkward import Awkward, Layers, made

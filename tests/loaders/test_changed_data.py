@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from hpctrain import DistributedTrainer, InputError
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 from tests.ranks import caught, on_ranks
 from tests.support import write_h5
 from tests.training import assert_close, regression, saved_weights, summary

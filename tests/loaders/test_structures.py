@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 from hpctrain import Compare, DistributedTrainer, InputError
-from hpctrain.loaders.structures import map_nested
+from hpctrain.loaders.nested import map_nested
 from tests.ranks import caught, on_ranks
 from tests.training import assert_close, flat
 

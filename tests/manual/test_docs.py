@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 import hpctrain.data
 from hpctrain.ase import Calculator
 from hpctrain.cli.flags import default_text
-from hpctrain.settings.schema import Settings, is_free, sections
+from hpctrain.settings.definitions import Settings, is_free, sections
 from tests.support import ROOT, finish, numbered_shards, python, shared, start
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

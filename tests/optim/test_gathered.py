@@ -16,7 +16,7 @@ from hpctrain.optim.gathered import (
     register_optimizer,
 )
 from hpctrain.optim.gathered.registry import REGISTERED
-from hpctrain.optim.lines import gathered_class, kind_names, parse_optimizers
+from hpctrain.optim.spec_parser import gathered_class, kind_names, parse_optimizers
 from tests.programs.gather_on_ranks import FORMS, trained
 from tests.support import PROGRAMS, python
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.options import MAX_FILE_BYTES
-from hpctrain.optim.lines import (
+from hpctrain.optim.spec_parser import (
     OptimizerLine,
     gathered_class,
     keys_of,
@@ -33,7 +33,7 @@ THREE_PARSED = [RUNNER, OptimizerLine(2, "adam", {"lr": 0.01}, "mae")]
 
 def test_importing_and_parsing_load_neither_torch_nor_mpi():
     program = (
-        "import sys; from hpctrain.optim.lines import parse_optimizers\n"
+        "import sys; from hpctrain.optim.spec_parser import parse_optimizers\n"
         "parse_optimizers(['optimizer 1 kalman', 'optimizer 2 gathered_adam'])\n"
         "print([name for name in ('torch', 'mpi4py', 'horovod') if name in sys.modules])"
     )

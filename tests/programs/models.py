@@ -7,7 +7,7 @@ import time
 
 from torch import nn
 
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 
 
 def net(width=8, dropout=0.0):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from hpctrain.settings.checking import make_settings, overlaid
-from hpctrain.settings.idle import warn_of_idle_settings
+from hpctrain.settings.unused import warn_of_idle_settings
 from hpctrain.settings.yaml_file import read_settings
 from tests import support
 from tests.sweeping import FATED, write_sweep

@@ -10,7 +10,7 @@ from hpctrain import InputError
 from hpctrain.cli.flags import add_settings, given_settings
 from hpctrain.cli.parser import Parser
 from hpctrain.settings.checking import make_settings
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.yaml_file import NAMING, parse, read_settings, to_text
 from hpctrain.sweep.opening import open_sweep
 from hpctrain.sweep.trials import settings_of

@@ -6,7 +6,7 @@ from torch import nn
 
 from hpctrain import Compare, DistributedTrainer, TrainDataBase
 from hpctrain.data import ShardWriter
-from hpctrain.distributed.agreement import digest_of_all
+from hpctrain.distributed.broadcast import digest_of_all
 from tests.support import write_h5
 from tests.training import regression, uneven_shards
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from hpctrain import DistributedTrainer, Interrupted
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 from hpctrain.optim import DistributedOptimizer
 from tests import support
 from tests.ranks import caught, on_ranks

@@ -15,7 +15,7 @@ from torch import nn
 
 from hpctrain import DistributedTrainer, InputError
 from hpctrain.data.sizing import share
-from hpctrain.distributed.tree import Tree, cover, exact_parts, rounded_sum
+from hpctrain.distributed.ordered_sum import Tree, cover, exact_parts, rounded_sum
 from hpctrain.optim import GatheredSGD
 from tests import hosts
 from tests.ranks import on_ranks

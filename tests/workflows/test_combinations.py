@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from hpctrain import Compare
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.startup import join
 from tests.ranks import on_ranks
 from tests.support import write_h5
 from tests.training import assert_close, fit_here, metrics, saved_weights, summary

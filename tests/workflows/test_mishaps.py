@@ -214,8 +214,8 @@ ENDS_WITH_A_COLLECTIVE = """
 import os, sys
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import torch
-from hpctrain.distributed.choosing import start_backend
-from hpctrain.distributed.joining import join
+from hpctrain.distributed.select_backend import start_backend
+from hpctrain.distributed.startup import join
 group = join()
 start_backend("torch", group).all_reduce(torch.zeros(5))()
 sys.setswitchinterval(1)  # with one core, this keeps Gloo's threads waiting until the exit

@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from hpctrain.atoms.hdnnp.census import Spread
 from hpctrain.atoms.hdnnp.description import Description
+from hpctrain.atoms.hdnnp.statistics import Spread
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "l": lambda x: x,

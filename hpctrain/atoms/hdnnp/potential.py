@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from hpctrain.atoms.chemistry import SYMBOLS
 from hpctrain.atoms.hdnnp.cache import DescriptorCache
-from hpctrain.atoms.hdnnp.census import Census, Spread
 from hpctrain.atoms.hdnnp.chain_rule import by_positions
 from hpctrain.atoms.hdnnp.description import INPUTS, read_description
 from hpctrain.atoms.hdnnp.element import ElementNetwork
 from hpctrain.atoms.hdnnp.neighbours import Structure
+from hpctrain.atoms.hdnnp.statistics import Census, Spread
 from hpctrain.atoms.hdnnp.symmetry import Descriptors, SymmetryFunctions
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import parse_size

@@ -10,9 +10,9 @@ import h5py
 import numpy as np
 
 from hpctrain.atoms.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
+from hpctrain.atoms.packing.field_types import Form, Schema
 from hpctrain.atoms.packing.files import RUNNER, StructureFile
 from hpctrain.atoms.packing.frame import require_sound
-from hpctrain.atoms.packing.schema import Form, Schema
 from hpctrain.base.errors import InputError, listing
 from hpctrain.data.writer import ShardWriter
 from hpctrain.pack.folder import SIGNATURE, OutputFolder

@@ -16,8 +16,8 @@ from hpctrain.data.ragged import COUNT, Elements
 from hpctrain.data.reader.orienting import Orientation, described
 from hpctrain.data.sizing import edges_of, share
 from hpctrain.data.sources.columns import TEXT, Column
+from hpctrain.data.sources.field_metadata import UNKNOWN, Agreement, Meaning
 from hpctrain.data.sources.locating import home_of
-from hpctrain.data.sources.meaning import UNKNOWN, Agreement, Meaning
 from hpctrain.data.sources.paths import Paths, find_files, identity
 from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
 from hpctrain.data.sources.source import require_unchanged

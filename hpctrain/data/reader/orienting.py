@@ -7,8 +7,8 @@ import numpy as np
 from hpctrain.base.errors import InputError
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.meaning import Meaning
-from hpctrain.data.sources.slices import sliced
+from hpctrain.data.sources.field_metadata import Meaning
+from hpctrain.data.sources.indexing import sliced
 
 _BACKWARDS = slice(None, None, -1)
 

@@ -12,7 +12,7 @@ import numpy as np
 from hpctrain.base.errors import InputError
 from hpctrain.data.batch import Batch, copy_into, join, take, take_each, view
 from hpctrain.data.order import Epoch, InLanes, InOrder
-from hpctrain.data.reader.leftovers import Leftovers, Piece
+from hpctrain.data.reader.read_ahead import Leftovers, Piece
 from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, Request, Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import in_lists, share

@@ -6,7 +6,7 @@ import numpy as np
 
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.conventions import Packing
-from hpctrain.data.sources.meaning import UNKNOWN, Meaning
+from hpctrain.data.sources.field_metadata import UNKNOWN, Meaning
 from hpctrain.data.sources.source import Source
 from hpctrain.data.sources.storage import Box, Storage
 

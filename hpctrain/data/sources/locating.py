@@ -11,7 +11,7 @@ from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES, Axis, kind_of
 from hpctrain.data.sources.conventions import packing_of, text_in
 from hpctrain.data.sources.formats import source_of
-from hpctrain.data.sources.slices import Index, one_for_each_axis, sliced, split_index
+from hpctrain.data.sources.indexing import Index, one_for_each_axis, sliced, split_index
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars
 
 ELSEWHERE = "::"

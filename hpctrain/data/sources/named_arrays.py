@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.conventions import text_in
-from hpctrain.data.sources.meaning import Meaning
+from hpctrain.data.sources.field_metadata import Meaning
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars, natural_key
 from hpctrain.data.sources.storage import Storage
 

@@ -12,13 +12,13 @@ import numpy as np
 
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.data.fields import LENGTHS, Field
+from hpctrain.data.sources.axis_checks import is_shared, require_steps_in_time
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
 from hpctrain.data.sources.conventions import packing_of
+from hpctrain.data.sources.field_metadata import UNKNOWN, Meaning
 from hpctrain.data.sources.footprint import Footprint, has_bytes
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.locating import Located, Locator
-from hpctrain.data.sources.meaning import UNKNOWN, Meaning
-from hpctrain.data.sources.roles import is_shared, require_steps_in_time
 from hpctrain.data.sources.source import Found, Source, Stamp, Stars
 
 _PIECE_BYTES = 2**17

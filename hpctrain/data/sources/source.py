@@ -11,8 +11,8 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 
 from hpctrain.base.errors import DataChanged
-from hpctrain.data.sources.meaning import UNKNOWN, Meaning
-from hpctrain.data.sources.slices import View
+from hpctrain.data.sources.field_metadata import UNKNOWN, Meaning
+from hpctrain.data.sources.indexing import View
 from hpctrain.data.sources.storage import Box, Storage
 
 Kind = Literal["trajectory", "time", "space", ""]  # What an axis counts.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from hpctrain.base.errors import InputError
 from hpctrain.integrations.deepchem.model import DeepChemModel, is_of_deepchem
 from hpctrain.settings.checking import overlaid
-from hpctrain.settings.schema import Settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.values import is_object
 
 _ITS_OWN = ("loss", "objective", "loss_weights", "reduction", "standardize", "nan_as_missing")

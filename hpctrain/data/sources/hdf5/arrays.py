@@ -12,11 +12,11 @@ from h5py import h5a, h5d, h5f
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
+from hpctrain.data.sources.field_metadata import Meaning
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
 from hpctrain.data.sources.hdf5.frames import blocks_of, columns_of, is_frame, labels_in, own_values
 from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_storage
 from hpctrain.data.sources.hdf5.storage import constant_record, describe_storage
-from hpctrain.data.sources.meaning import Meaning
 from hpctrain.data.sources.source import Found, Source
 from hpctrain.data.sources.storage import Storage
 

@@ -12,7 +12,7 @@ from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
-from hpctrain.workflows.prediction_draft import Draft, Output, Plan
+from hpctrain.workflows.prediction_writer import Draft, Output, Plan
 
 _ROWS_AT_ONCE = 256
 

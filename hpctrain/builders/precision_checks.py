@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.moments import Moments
-from hpctrain.builders.survey import first_row, one_pass
+from hpctrain.builders.data_scan import first_row, one_pass
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch, place_of

@@ -7,7 +7,7 @@ from hpctrain.base.collectives import Communicator, run_on_root
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.data.comparing import matched, meanings_of, misfits, shared_files
-from hpctrain.data.sources.meaning import Agreement, Meaning
+from hpctrain.data.sources.field_metadata import Agreement, Meaning
 from hpctrain.data.sources.paths import Paths, files_without
 from hpctrain.loaders.indexed import ArrayLoader
 from hpctrain.loaders.loader import Loader

@@ -9,8 +9,8 @@ from hpctrain.base.log import logger
 from hpctrain.base.options import as_list, warn_of_repeats
 from hpctrain.distributed.group import Group
 from hpctrain.optim.factors import split_schedule
-from hpctrain.optim.lines import OptimizerLine, parse_optimizers, uses_jacobian
-from hpctrain.settings.schema import Settings, is_set
+from hpctrain.optim.spec_parser import OptimizerLine, parse_optimizers, uses_jacobian
+from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.values import is_object
 
 # Each setting that only tunes another, and that other one.

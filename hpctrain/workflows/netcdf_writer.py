@@ -13,8 +13,8 @@ from hpctrain.data.forecasting import axes_of, times_at
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.loaders.micro_batch import place_of
 from hpctrain.models.scaled import ScaledModel
-from hpctrain.settings.schema import Settings
-from hpctrain.workflows.prediction_draft import Draft, Plan
+from hpctrain.settings.definitions import Settings
+from hpctrain.workflows.prediction_writer import Draft, Plan
 
 
 class NetCDFDraft(Draft):

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.distributed.backends import Backend
-from hpctrain.loaders.checks import refuse_if
+from hpctrain.loaders.deferred_checks import refuse_if
 from hpctrain.tasks.task import Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, Sums, Term, Weighting, pooled, require_same_names
 

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import listing
 from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.optim.gathered import GatheredOptimizer
-from hpctrain.runs.hidden import Hidden
+from hpctrain.runs.hidden_text import Hidden
 from hpctrain.settings.run_spec import RunSpec, holds_text
 
 Description = dict[str, object]
