@@ -33,7 +33,7 @@ from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.settings.unused import warn_of_idle_settings, warn_of_other_ranks
 from hpctrain.settings.user_code import Code
 from hpctrain.settings.values import is_object
-from hpctrain.tasks.task import Moment
+from hpctrain.tasks.task import StepIndex
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.progress import History
 from hpctrain.workflows.fitting import fit
@@ -79,7 +79,7 @@ class DistributedTrainer:
         self.rank, self.size = self._group.rank, self._group.size
         self._scaled: ScaledModel | None = None
         self._loss_state: State = {}
-        self._reached = Moment(0, 0)
+        self._reached = StepIndex(0, 0)
         with failing_together(self._group):
             self._spec = RunSpec.of(
                 with_deepchem_model({"model": model, **settings}),
@@ -175,7 +175,7 @@ class DistributedTrainer:
     def _take_rest(self, saved: State) -> None:
         """What `evaluate` needs of a saved model besides its weights."""
         self._loss_state = saved.get("loss", {})
-        self._reached = Moment(*saved.get("reached", self._reached))
+        self._reached = StepIndex(*saved.get("reached", self._reached))
 
     def _current_model(self) -> ScaledModel:
         if self._scaled is not None:

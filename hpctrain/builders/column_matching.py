@@ -7,7 +7,7 @@ from hpctrain.base.collectives import Communicator, run_on_root
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.data.comparing import matched, meanings_of, misfits, shared_files
-from hpctrain.data.sources.field_metadata import Agreement, Meaning
+from hpctrain.data.sources.field_metadata import Agreement, FieldMetadata
 from hpctrain.data.sources.paths import Paths, files_without
 from hpctrain.loaders.indexed import ArrayLoader
 from hpctrain.loaders.loader import Loader
@@ -97,11 +97,11 @@ def _with_frames_matched(
 
 def _agreements(
     loader: ArrayLoader, known: Mapping[str, State], origin: str
-) -> Iterator[tuple[str, Agreement, Meaning]]:
+) -> Iterator[tuple[str, Agreement, FieldMetadata]]:
     """For each data frame: its place, what is known of that, and what the frame says."""
     for place, names in loader.columns.items():
-        ours = Meaning(columns=tuple(known.get(place, {}).get("columns", ())))
-        yield place, Agreement(ours, origin), Meaning(columns=names)
+        ours = FieldMetadata(columns=tuple(known.get(place, {}).get("columns", ())))
+        yield place, Agreement(ours, origin), FieldMetadata(columns=names)
 
 
 def _places(roles: FieldRoles) -> dict[str, str]:

@@ -14,7 +14,7 @@ from hpctrain.cluster import signals
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
-from hpctrain.models.scaled import Member, Members
+from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.losses import LabelRange, Loss
 from hpctrain.train.passes import over_all_rows
 
@@ -46,11 +46,11 @@ def first_row(loader: Loader, group: Group) -> MicroBatch:
     return found
 
 
-def scaled_inputs(inputs: Members, integers_too: bool) -> list[bool]:
+def scaled_inputs(inputs: Values, integers_too: bool) -> list[bool]:
     return [_is_real(values) and (values.is_floating_point() or integers_too) for values in inputs]
 
 
-def _is_real(values: Member) -> bool:
+def _is_real(values: Value) -> bool:
     return isinstance(values, Tensor) and not values.is_complex()
 
 

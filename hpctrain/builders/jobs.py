@@ -32,7 +32,7 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import enter_training_mode, load_weights
-from hpctrain.optim.schedule import Course, Schedule
+from hpctrain.optim.schedule import Schedule, ScheduleContext
 from hpctrain.parallel.gradient_hooks import warn_of_module_hooks
 from hpctrain.parallel.replicas import Replicas, start_alike
 from hpctrain.runs import model_file
@@ -43,7 +43,7 @@ from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.values import is_object
 from hpctrain.tasks.forward import Forward
-from hpctrain.tasks.task import Moment
+from hpctrain.tasks.task import StepIndex
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.best import InMemory, OnDisk
 from hpctrain.train.job import CallbackTimes, Job
@@ -162,7 +162,7 @@ class JobBuilder:
             if self._tasks.objective is None:
                 Forward(unscaled, torch.device("cpu"))(row.inputs)
             else:
-                task.run(row, Moment(1, 1))
+                task.run(row, StepIndex(1, 1))
         models.empty_unused_layers(unscaled.model)
 
     def _require_fit(self, scaled: ScaledModel, loader: Loader) -> None:
@@ -236,7 +236,7 @@ class JobBuilder:
             metrics=self._tasks.metrics,
             monitor=monitor,
             stopping=StopPolicy(
-                settings.epochs, settings.rel_loss_tol, settings.patience, spec.referee
+                settings.epochs, settings.rel_loss_tol, settings.patience, spec.should_continue
             ),
             interrupts=self._interrupts(),
             seed=settings.seed if task.draws_random_numbers or settings.slices else None,
@@ -248,7 +248,9 @@ class JobBuilder:
     def _schedule(self, assigned: list[Assigned], updates: int, monitor: Monitor) -> Schedule:
         settings, rated = self.spec.settings, [one.optimizer for one in assigned if one.has_rate]
         mode = ("max" if monitor.more_is_better else "min") if monitor.is_chosen else None
-        course = Course(settings.warmup, settings.batch_step, settings.epochs, updates, mode)
+        course = ScheduleContext(
+            settings.warmup, settings.batch_step, settings.epochs, updates, mode
+        )
         return Schedule(self.spec["schedule"], rated, course)
 
     def _is_exposed(self, to_callbacks: bool) -> bool:

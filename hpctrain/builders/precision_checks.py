@@ -16,7 +16,7 @@ from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch, place_of
 from hpctrain.loaders.weights import spread
-from hpctrain.models.scaled import Member, ScaledModel
+from hpctrain.models.scaled import ScaledModel, Value
 
 _FIRST_ROWS = 16
 # A column is lost once rounding has this share of its deviation,
@@ -34,7 +34,7 @@ class _Rounding(NamedTuple):
     overflows: bool
 
     @classmethod
-    def of(cls, member: Member, weights: Tensor | None) -> "_Rounding | None":
+    def of(cls, member: Value, weights: Tensor | None) -> "_Rounding | None":
         """None for what is not rounded. What is not a table has one column."""
         if not isinstance(member, Tensor) or member.dtype != torch.float64:
             return None

@@ -8,11 +8,11 @@ from hpctrain.distributed.group import Group
 from hpctrain.grids.layout import require_placeable
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.base import Shape, fixed_output_shapes, traits_of
-from hpctrain.models.scaled import Members, ScaledModel
+from hpctrain.models.scaled import ScaledModel, Values
 from hpctrain.tasks.losses import Loss
 
 
-def require_fitting_inputs(scaled: ScaledModel, inputs: Members) -> None:
+def require_fitting_inputs(scaled: ScaledModel, inputs: Values) -> None:
     if scaled.has_grid and scaled.layout:
         require_placeable("takes", scaled.layout.inputs, inputs)
     elif scaled.columns and traits_of(scaled.model).has_fixed_shapes:
@@ -41,7 +41,7 @@ def require_fitting_rows(scaled: ScaledModel, loss: Loss, loader: Loader, group:
         group.run_on_all(check)
 
 
-def _require_shapes(verb: str, shapes: Sequence[Shape | None], members: Members) -> None:
+def _require_shapes(verb: str, shapes: Sequence[Shape | None], members: Values) -> None:
     """A shape of None allows any."""
     found = [list(getattr(values, "shape", ())[1:]) for values in members]
     pairs = zip_longest(shapes, found[: len(shapes)])

@@ -12,7 +12,7 @@ from hpctrain.builders.optimizers import Assigned
 from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
 from hpctrain.kalman.adapter import GatheredAdapter
-from hpctrain.kalman.observations import Measurements
+from hpctrain.kalman.observations import Observations
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.parallel.replicas import Replicas
@@ -20,13 +20,13 @@ from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.parallel.slices import Slices
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.user_code import require_call
-from hpctrain.tasks.task import Moment, Task
+from hpctrain.tasks.task import StepIndex, Task
 from hpctrain.train.average import MovingAverage
-from hpctrain.train.gradients import Backpropagation, Followers
+from hpctrain.train.gradients import Backpropagation, LossGroup
 from hpctrain.train.step import LossScale, Stepper
-from hpctrain.train.term_weights import Balance
+from hpctrain.train.term_weights import TermWeights
 
-Action = Callable[[Moment], None]
+Action = Callable[[StepIndex], None]
 
 
 def build_stepper(
@@ -60,10 +60,10 @@ def build_stepper(
         settings, task.modules, parameters, optimizers, backend, is_watched, slicing
     )
     is_split = batching.working > 1 or batching.step_freq > 1 or (batching.slices or 1) > 1
-    balance = Balance(backend, task, is_split, is_exact=bool(slices))
-    measurements = Measurements(task.weighting, settings.loss_shares, settings.seed)
+    balance = TermWeights(backend, task, is_split, is_exact=bool(slices))
+    measurements = Observations(task.weighting, settings.loss_shares, settings.seed)
 
-    def seed(moment: Moment) -> None:
+    def seed(moment: StepIndex) -> None:
         if task.draws_random_numbers:
             seed_place(settings.seed, "model", moment.step - 1, group.rank)
 
@@ -105,7 +105,7 @@ def _edit(
     model: torch.nn.Module,
     replicas: Replicas,
     seed: int,
-    moment: Moment,
+    moment: StepIndex,
 ) -> None:
     seed_place(seed, "after_update", moment.step)
     with replicas.editing(), torch.no_grad():
@@ -127,8 +127,8 @@ def _require_sliceable(first_order: Sequence[GatheredAdapter]) -> None:
         )
 
 
-def _followers(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> list[Followers]:
-    by_loss: dict[str | None, Followers] = {}
+def _followers(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> list[LossGroup]:
+    by_loss: dict[str | None, LossGroup] = {}
     for one in assigned:
         name = None if one.loss_function == task.loss.name else one.loss_function
         if name and (settings.objective or settings.loss_weights):
@@ -138,6 +138,6 @@ def _followers(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> 
             )
         if name not in by_loss:
             own = make_loss(name, settings, task.forward.device) if name else task.loss
-            by_loss[name] = Followers(own, [])
+            by_loss[name] = LossGroup(own, [])
         by_loss[name].optimizers.append(one.optimizer)
     return list(by_loss.values())

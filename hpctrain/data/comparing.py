@@ -19,7 +19,7 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
-from hpctrain.data.sources.field_metadata import Agreement, Meaning
+from hpctrain.data.sources.field_metadata import Agreement, FieldMetadata
 from hpctrain.data.sources.paths import identity
 from hpctrain.data.sources.scan import scan_files
 
@@ -149,12 +149,12 @@ def _parts_of_files(data: ShardedDataset) -> dict[str, Fraction]:
     return {file.path: Fraction(some, rows) for file, some, rows in files if some}
 
 
-def _expected(data: ShardedDataset, meanings: Meanings) -> dict[str, Meaning]:
+def _expected(data: ShardedDataset, meanings: Meanings) -> dict[str, FieldMetadata]:
     return {name: _meaning(meanings[name]) for name in data._table.outputs if name in meanings}
 
 
-def _meaning(stored: Mapping[str, str | list[str]]) -> Meaning:
-    return Meaning(
+def _meaning(stored: Mapping[str, str | list[str]]) -> FieldMetadata:
+    return FieldMetadata(
         columns=tuple(stored.get("columns", ())),
         parts=tuple(stored.get("parts", ())),
         categories=tuple(stored.get("categories", ())),

@@ -9,7 +9,7 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import per_row
-from hpctrain.models.scaled import Member, Members, as_tuple
+from hpctrain.models.scaled import Value, Values, as_tuple
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.metrics import ErrorByLead
@@ -33,17 +33,17 @@ class Stepping(NamedTuple):
     fed: Mapping[int, int]
     forced: Sequence[int]
 
-    def forcings_in(self, inputs: Members) -> Forcings:
+    def forcings_in(self, inputs: Values) -> Forcings:
         """From inputs that hold all their steps."""
         return lambda at: {n: inputs[n][:, at : at + self.steps_in] for n in self.forced}
 
-    def first_inputs(self, inputs: Members) -> Members:
+    def first_inputs(self, inputs: Values) -> Values:
         first = self.forcings_in(inputs)(0)
         return tuple(first.get(index, values) for index, values in enumerate(inputs))
 
     def roll(
-        self, forward: Forward, inputs: Members, forcings: Forcings, count: int
-    ) -> Iterator[Members]:
+        self, forward: Forward, inputs: Values, forcings: Forcings, count: int
+    ) -> Iterator[Values]:
         """Each application's outputs, in scaled units."""
         now = list(inputs)
         for number in range(count):
@@ -59,7 +59,7 @@ class Stepping(NamedTuple):
                 for index, target in self.fed.items():
                     now[index] = _advanced(now[index], fields[target], forward.scaled.has_grid)
 
-    def _require_feedable(self, outputs: Members, inputs: Sequence[Tensor]) -> None:
+    def _require_feedable(self, outputs: Values, inputs: Sequence[Tensor]) -> None:
         for index, target in self.fed.items():
             wanted = (len(inputs[index]), self.steps_out, *inputs[index].shape[2:])
             found = getattr(outputs[target], "shape", ()) if target < len(outputs) else ()
@@ -86,9 +86,7 @@ class Rollout(Supervised):
         super().__init__(*arguments)
         self._stepping, self._longer_by = stepping, longer_by
 
-    def compare(
-        self, result: TaskResult, batch: MicroBatch, true: Members
-    ) -> dict[str, Comparison]:
+    def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
         found = super().compare(result, batch, true)
         for index, target in self._stepping.fed.items() if found else ():
             name = result.names[target]
@@ -98,13 +96,13 @@ class Rollout(Supervised):
     def rows_at_once(self, in_training: int) -> int:
         return max(1, int(super().rows_at_once(in_training) / max(1, self._longer_by)))
 
-    def model_inputs(self, batch: MicroBatch) -> Members:
+    def model_inputs(self, batch: MicroBatch) -> Values:
         return self._stepping.first_inputs(batch.inputs)
 
     def shortcut(self, gradients: Mapping[Tensor, Tensor]) -> Shortcut | None:
         return None
 
-    def _output_and_targets(self, batch: MicroBatch) -> tuple[Member, Members]:
+    def _output_and_targets(self, batch: MicroBatch) -> tuple[Value, Values]:
         stepping = self._stepping
         if (count := batch.targets[0].shape[1] // stepping.steps_out) <= 1:
             return super()._output_and_targets(batch)
@@ -113,12 +111,12 @@ class Rollout(Supervised):
         targets = self._by_application(self.forward.scaled.scale_targets, batch.targets)
         return outputs[0] if len(outputs) == 1 else outputs, targets
 
-    def _unscaled(self, outputs: Members) -> Members:
+    def _unscaled(self, outputs: Values) -> Values:
         if not any(self.forward.scaled.target_scales):
             return outputs
         return self._by_application(super()._unscaled, outputs)
 
-    def _by_application(self, change: Callable[[Members], Members], members: Members) -> Members:
+    def _by_application(self, change: Callable[[Values], Values], members: Values) -> Values:
         """A scale has the steps of one application."""
         folded = tuple(values.unflatten(1, (-1, self._stepping.steps_out)) for values in members)
         return tuple(values.flatten(1, 2) for values in change(folded))

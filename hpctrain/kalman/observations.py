@@ -12,7 +12,7 @@ from hpctrain.tasks.task import TaskResult
 from hpctrain.tasks.terms import Weighting
 
 
-class Measurements:
+class Observations:
     """`shares` says how much of a term an update draws. Those elements count for the rest."""
 
     def __init__(self, weighting: Weighting, shares: Mapping[str, float], seed: int) -> None:

@@ -12,7 +12,7 @@ from hpctrain.data.grids import Crop
 from hpctrain.data.order import Epoch
 from hpctrain.data.parts import Parts
 from hpctrain.data.sizing import ceil_div, share
-from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, Spot
+from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, SlicePosition
 from hpctrain.loaders.randomness import seed_place
 
 
@@ -29,7 +29,7 @@ ALONE = Place(0, 1)
 class Cut(NamedTuple):
     """Which of the rows that a rank is served make one micro-batch."""
 
-    place: Spot
+    place: SlicePosition
     rows: slice
 
 
@@ -135,6 +135,9 @@ class Batching:
             width = 1 if self.rows_alone else max(stop - start, 1)
             for slot in range(start, stop, width):
                 cuts.append(
-                    Cut(Spot(part, slot), slice(slot - first_served, slot - first_served + width))
+                    Cut(
+                        SlicePosition(part, slot),
+                        slice(slot - first_served, slot - first_served + width),
+                    )
                 )
         return cuts

@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from hpctrain.base.errors import InputError
 from hpctrain.data.reader.digests import checksum, pieces
 from hpctrain.loaders.nested import tensors_in
-from hpctrain.models.scaled import Member
+from hpctrain.models.scaled import Value
 
 Part = Callable[[], int]
 
@@ -21,7 +21,7 @@ _PART_ITEMS = 4096
 _DEEPEST = 40  # A batch may have 32 levels.
 
 
-def parts_of(data: Member) -> list[Part]:
+def parts_of(data: Value) -> list[Part]:
     """The parts of arrays and lists, also inside torch's own Datasets. Other Datasets have none."""
     if isinstance(data, np.ndarray | Tensor):
         runs = pieces(data, _PART_BYTES) if _is_dense(data) else [slice(None)]
@@ -57,11 +57,11 @@ def _is_dense(values: np.ndarray | Tensor) -> bool:
     return isinstance(values, np.ndarray) or values.layout == torch.strided
 
 
-def _checksum_of_rows(data: Member, rows: slice) -> int:
+def _checksum_of_rows(data: Value, rows: slice) -> int:
     return _checksum(data if rows == slice(None) else data[rows], 0)
 
 
-def _checksum(value: Member, before: int, depth: int = _DEEPEST) -> int:
+def _checksum(value: Value, before: int, depth: int = _DEEPEST) -> int:
     if not depth:
         raise InputError(f"The data is nested more than {_DEEPEST} deep. Does it contain itself?")
     if isinstance(value, Tensor):

@@ -22,9 +22,9 @@ from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.loaders.batching import Batching, Cut, Place
 from hpctrain.loaders.contents import Part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
-from hpctrain.loaders.micro_batch import MicroBatch, Spot, Steps, place_of, unmasked
+from hpctrain.loaders.micro_batch import MicroBatch, SlicePosition, Steps, place_of, unmasked
 from hpctrain.loaders.ragged import RaggedRows, collated
-from hpctrain.models.scaled import Member
+from hpctrain.models.scaled import Value
 
 _MOST_BYTES_CHECKED = 1 << 30  # a larger array may well be a file's map
 
@@ -73,7 +73,7 @@ class IndexedLoader(Loader):
     def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         rows = self._stretch(most, place)
         numbers = self._numbers[rows.start : rows.stop]
-        starts, whole = range(0, len(numbers), at_once), [Cut(Spot(), slice(None))]
+        starts, whole = range(0, len(numbers), at_once), [Cut(SlicePosition(), slice(None))]
         for step in self._fetch(Request(numbers[i : i + at_once], whole, 0, i) for i in starts):
             yield from step
 
@@ -129,7 +129,7 @@ class ArrayLoader(IndexedLoader):
     def _fetch(self, requests: Iterable[Request]) -> Steps:
         return ([self._rows(one.rows[rows], place) for place, rows in one.cuts] for one in requests)
 
-    def _rows(self, numbers: np.ndarray, place: Spot | None = None) -> MicroBatch:
+    def _rows(self, numbers: np.ndarray, place: SlicePosition | None = None) -> MicroBatch:
         arrays = self._arrays._replace(place=place) if place else self._arrays
         return arrays.map(lambda values: values[numbers], len(numbers))
 
@@ -151,7 +151,7 @@ def whole_arrays(given: MicroBatch) -> Arrays:
     return Arrays(arrays._replace(rows=counts[0]), columns)
 
 
-def _as_array(values: Member) -> np.ndarray | Tensor:
+def _as_array(values: Value) -> np.ndarray | Tensor:
     """numpy picks rows faster, and shares a tensor's memory."""
     if not isinstance(values, Tensor):
         return np.asarray(unmasked(values))
@@ -172,7 +172,7 @@ def _as_bytes(values: np.ndarray | Tensor) -> bytes:
 class DatasetLoader(IndexedLoader):
     """The items of a map-style Dataset, which worker processes may fetch."""
 
-    def __init__(self, dataset: Member, batching: Batching, chosen: np.ndarray | None) -> None:
+    def __init__(self, dataset: Value, batching: Batching, chosen: np.ndarray | None) -> None:
         super().__init__(len(dataset), batching, chosen)
         self._dataset = dataset
         self._sizes = dataset.sizes if isinstance(dataset, RaggedRows) else None
@@ -199,7 +199,7 @@ class DatasetLoader(IndexedLoader):
 
     def _probe(self) -> Iterable[MicroBatch]:
         numbers = self._numbers[:: max(1, self.rows // PROBED_ROWS)][:PROBED_ROWS]
-        cuts = [Cut(Spot(0, i), slice(i, i + 1)) for i in range(len(numbers))]
+        cuts = [Cut(SlicePosition(0, i), slice(i, i + 1)) for i in range(len(numbers))]
         (batches,) = self._fetch([Request(numbers, cuts, 0, 0)])
         return batches
 
@@ -207,7 +207,7 @@ class DatasetLoader(IndexedLoader):
 class _WholeSteps(Dataset[list[MicroBatch]]):
     """A dataset whose items are whole steps, seeded by their place and not by who loads them."""
 
-    def __init__(self, dataset: Member, batching: Batching) -> None:
+    def __init__(self, dataset: Value, batching: Batching) -> None:
         self._dataset, self._batching = dataset, batching
         self._collate = batching.collate_fn or _stack
         if batching.concatenate:
@@ -222,7 +222,7 @@ class _WholeSteps(Dataset[list[MicroBatch]]):
         return self._batching.roles.split(self._collate(items), len(items))
 
 
-def _stack(items: list[Member]) -> Member:
+def _stack(items: list[Value]) -> Value:
     try:
         return default_collate(list(map(_unmasked_item, items)))
     except (RuntimeError, TypeError) as error:
@@ -231,7 +231,7 @@ def _stack(items: list[Member]) -> Member:
         ) from None
 
 
-def _unmasked_item(item: Member) -> Member:
+def _unmasked_item(item: Value) -> Value:
     if type(item) in (tuple, list):
         return type(item)(map(_unmasked_item, item))
     if type(item) is dict:

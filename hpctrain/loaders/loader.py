@@ -24,7 +24,7 @@ from hpctrain.loaders.micro_batch import (
     on_device,
 )
 from hpctrain.loaders.nested import tensors_in
-from hpctrain.models.scaled import Member, as_tuple
+from hpctrain.models.scaled import Value, as_tuple
 
 PROBED_ROWS = 16
 
@@ -178,7 +178,7 @@ def _checksums(batches: Iterable[MicroBatch]) -> list[str]:
     """One for each member, in few digits, since another processor may compute it differently."""
     sums: dict[int, float] = defaultdict(float)
     for number, batch in enumerate(batches):
-        arrays: list[Member] = [one for m in batch.members() for one in tensors_in(m) or [m]]
+        arrays: list[Value] = [one for m in batch.members() for one in tensors_in(m) or [m]]
         for index, member in enumerate(arrays):
             if isinstance(member, torch.Tensor) and member.layout == torch.strided:
                 member = member.detach().cpu().real.double().numpy()

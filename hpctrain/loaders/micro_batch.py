@@ -14,14 +14,14 @@ from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.loaders.nested import map_nested
 from hpctrain.loaders.weights import without_missing, without_padding
 from hpctrain.models.ensemble import members_of
-from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple
+from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple
 
 NEXT = " (next)"  # Ends the name of a target that, with a window, is an input too.
 EVERY = range(sys.maxsize)  # position
 _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
-class Spot(NamedTuple):
+class SlicePosition(NamedTuple):
     """Where a micro-batch lies in its step: its slice, and its first row's slot."""
 
     part: int = 0
@@ -35,26 +35,26 @@ class MicroBatch(NamedTuple):
         place: Known with `slices`, and where each row is a micro-batch.
     """
 
-    inputs: Members
-    targets: Members
-    weights: Members
+    inputs: Values
+    targets: Values
+    weights: Values
     rows: int
-    place: Spot = Spot()
+    place: SlicePosition = SlicePosition()
 
-    def members(self) -> list[Member]:
+    def members(self) -> list[Value]:
         return [m for m in (*self.inputs, *self.targets, *self.weights) if m is not None]
 
-    def map(self, change: Callable[[Member], Member], rows: int | None = None) -> "MicroBatch":
+    def map(self, change: Callable[[Value], Value], rows: int | None = None) -> "MicroBatch":
         """The same with each member changed, which may leave another number of `rows`."""
 
-        def changed(members: Members) -> Members:
+        def changed(members: Values) -> Values:
             return tuple([None if member is None else change(member) for member in members])
 
         rows = self.rows if rows is None else rows
         members = changed(self.inputs), changed(self.targets), changed(self.weights)
         return MicroBatch(*members, rows, self.place)
 
-    def as_batch(self) -> tuple[Members, Member]:
+    def as_batch(self) -> tuple[Values, Value]:
         """The form that users see: the inputs, and the target or a tuple of several."""
         return self.inputs, self.targets[0] if len(self.targets) == 1 else self.targets
 
@@ -101,7 +101,7 @@ class FieldRoles:
             )
         return MicroBatch(inputs, targets, _one_each(weights, len(targets)), rows)
 
-    def _by_name(self, batch: Mapping[str, Member], rows: int) -> MicroBatch:
+    def _by_name(self, batch: Mapping[str, Value], rows: int) -> MicroBatch:
         try:
             inputs = tuple([batch[name] for name in self.inputs])
             targets = tuple([batch[name] for name in self.targets])
@@ -137,7 +137,7 @@ class Unsplit(FieldRoles):
 class WholeMappings(FieldRoles):
     """For a model that takes the dict that `collate_fn` made."""
 
-    def _by_name(self, batch: Mapping[str, Member], rows: int) -> MicroBatch:
+    def _by_name(self, batch: Mapping[str, Value], rows: int) -> MicroBatch:
         return MicroBatch((batch,), (), (), rows)
 
 
@@ -197,7 +197,7 @@ class Conversion:
             targets[i], weights[i] = without_missing(target, weights[i], self.nan_as_missing)
         return MicroBatch(batch.inputs, tuple(targets), tuple(weights), batch.rows, batch.place)
 
-    def _tensor(self, values: Member, to_float: bool, exact: bool) -> Member:
+    def _tensor(self, values: Value, to_float: bool, exact: bool) -> Value:
         if isinstance(values, np.ndarray):
             values = _from_array(values)
         elif isinstance(values, Tensor):
@@ -224,7 +224,7 @@ def place_of(role: str, index: int) -> str:
     return f"{role} {index + 1}"
 
 
-def unmasked(values: Member) -> Member:
+def unmasked(values: Value) -> Value:
     """With NaN for the masked values of a masked array, which numpy and torch would uncover."""
     if not isinstance(values, np.ma.MaskedArray):
         return values
@@ -246,7 +246,7 @@ def _from_array(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _one_each(weights: Members, targets: int) -> Members:
+def _one_each(weights: Values, targets: int) -> Values:
     if len(weights) == targets:
         return weights
     return (weights[0] if weights else None,) * targets
@@ -274,7 +274,7 @@ def _copied_ahead(steps: Steps, device: torch.device) -> Steps:
             sent.record_stream(computing)
         return sent
 
-    def send(value: Member) -> Member:
+    def send(value: Value) -> Value:
         if hasattr(value, "to") and not isinstance(value, Tensor):  # it knows best how to move
             return value.to(device)
         return map_nested(send_tensor, value)

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError
-from hpctrain.models.scaled import Member
+from hpctrain.models.scaled import Value
 
 _DEEPEST = 32
 
 Change = Callable[[Tensor], Tensor]
 
 
-def map_nested(change: Change, value: Member) -> Member:
+def map_nested(change: Change, value: Value) -> Value:
     """The same structure with each tensor changed. What holds no tensor is not copied.
 
     It looks into dicts, lists, tuples, data classes, PyTorch Geometric's graphs, and the attributes
@@ -27,7 +27,7 @@ def map_nested(change: Change, value: Member) -> Member:
     return _mapped(change, value, _DEEPEST, opens_objects=True)
 
 
-def tensors_in(value: Member) -> list[Tensor]:
+def tensors_in(value: Value) -> list[Tensor]:
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def tensors_in(value: Member) -> list[Tensor]:
     return found
 
 
-def _mapped(change: Change, value: Member, depth: int, opens_objects: bool) -> Member:
+def _mapped(change: Change, value: Value, depth: int, opens_objects: bool) -> Value:
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, str | int | float | type | nn.Module | None) or isroutine(value):
@@ -48,7 +48,7 @@ def _mapped(change: Change, value: Member, depth: int, opens_objects: bool) -> M
     if hasattr(value, "stores") and hasattr(value, "apply"):  # PyTorch Geometric's
         return copy.copy(value).apply(lambda part: _mapped(change, part, depth - 1, False))
 
-    def changes(parts: Mapping[Any, Member], opens: bool) -> dict[object, Member]:
+    def changes(parts: Mapping[Any, Value], opens: bool) -> dict[object, Value]:
         after = {key: _mapped(change, part, depth - 1, opens) for key, part in parts.items()}
         return {key: part for key, part in after.items() if part is not parts[key]}
 
@@ -68,7 +68,7 @@ def _mapped(change: Change, value: Member, depth: int, opens_objects: bool) -> M
     return value
 
 
-def _with(value: Member, changed: dict[object, Member], put: Callable[..., None]) -> Member:
+def _with(value: Value, changed: dict[object, Value], put: Callable[..., None]) -> Value:
     other = copy.copy(value) if changed else value
     for key, part in changed.items():
         put(other, key, part)

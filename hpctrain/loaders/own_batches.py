@@ -13,11 +13,11 @@ from hpctrain.base.errors import InputError
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.loaders.batching import Batching, Place
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
-from hpctrain.loaders.micro_batch import MicroBatch, Spot, Steps
+from hpctrain.loaders.micro_batch import MicroBatch, SlicePosition, Steps
 from hpctrain.loaders.randomness import seed_place
-from hpctrain.models.scaled import Member, Members, rows_of
+from hpctrain.models.scaled import Value, Values, rows_of
 
-Batches = Iterable[tuple[Members, Member]]
+Batches = Iterable[tuple[Values, Value]]
 
 
 class TestDataBase(ABC):
@@ -100,7 +100,9 @@ class OwnBatchLoader(Loader):
         for part in self.batching.parts().mine:
             number, within = divmod(part, slices)
             if number < len(step):
-                yield _slice(step[number], Place(within, slices))._replace(place=Spot(part, part))
+                yield _slice(step[number], Place(within, slices))._replace(
+                    place=SlicePosition(part, part)
+                )
 
     def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
         self._seed(0, -1)
@@ -132,7 +134,7 @@ def _slice(batch: MicroBatch, place: Place) -> MicroBatch:
         return batch
     mine = share(batch.rows, *place)
 
-    def cut(values: Member) -> Member:
+    def cut(values: Value) -> Value:
         if not isinstance(values, Tensor | np.ndarray) or values.shape[:1] != (batch.rows,):
             raise InputError(
                 f"Ranks share a batch by its first axis, so each member needs {batch.rows} rows. "

@@ -9,7 +9,7 @@ from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.data.fields import companions
 from hpctrain.data.ragged import end_to_end, held_apart, lengths_of
 from hpctrain.loaders.micro_batch import FieldRoles, unmasked
-from hpctrain.models.scaled import Member, as_tuple
+from hpctrain.models.scaled import Value, as_tuple
 
 
 class RaggedRows:
@@ -39,16 +39,16 @@ class RaggedRows:
     def __len__(self) -> int:
         return self._rows
 
-    def __getitem__(self, row: int) -> dict[str, Member]:
+    def __getitem__(self, row: int) -> dict[str, Value]:
         return {name: member[row] for name, member in self.members.items()}
 
 
 def collated(
     roles: FieldRoles,
     ragged: Sequence[str],
-    stack: Callable[[list[Member]], Member],
-    items: list[Member],
-) -> dict[str, Member]:
+    stack: Callable[[list[Value]], Value],
+    items: list[Value],
+) -> dict[str, Value]:
     """A batch by name, as the reader gives it."""
     named, batch = [_by_name(item, roles, ragged) for item in items], {}
     for name in named[0]:
@@ -63,7 +63,7 @@ def collated(
     return batch
 
 
-def _by_name(given: Member, roles: FieldRoles, ragged: Sequence[str]) -> dict[str, Member]:
+def _by_name(given: Value, roles: FieldRoles, ragged: Sequence[str]) -> dict[str, Value]:
     """Members without names come in the order of inputs, targets and weights."""
     owners = companions(ragged)
     wanted = (owners.get(name, name) for name in (*roles.inputs, *roles.targets, *roles.weights))
@@ -80,5 +80,5 @@ def _by_name(given: Member, roles: FieldRoles, ragged: Sequence[str]) -> dict[st
     return dict(zip(names, members, strict=False))
 
 
-def _as_array(row: Member) -> np.ndarray:
+def _as_array(row: Value) -> np.ndarray:
     return row.numpy(force=True) if isinstance(row, torch.Tensor) else np.asarray(unmasked(row))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError
-from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple
+from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple
 
 
 class Ensemble(nn.Module):
@@ -20,7 +20,7 @@ class Ensemble(nn.Module):
     def each(self) -> list[ScaledModel]:
         return cast(list[ScaledModel], list(self.members))
 
-    def forward(self, *inputs: Member) -> Member:
+    def forward(self, *inputs: Value) -> Value:
         outputs = [member(*_in_its_type(member, inputs)) for member in self.each()]
         means = tuple(stack.mean(0) for stack in stacked(outputs))
         if isinstance(first := outputs[0], Tensor):
@@ -28,7 +28,7 @@ class Ensemble(nn.Module):
         return first._make(means) if hasattr(first, "_make") else means
 
 
-def stacked(outputs: Sequence[Member]) -> list[Tensor]:
+def stacked(outputs: Sequence[Value]) -> list[Tensor]:
     """Each output of all members, along a new first axis, as floats."""
     each = list(map(as_tuple, outputs))
     if not all(isinstance(values, Tensor) for some in each for values in some):
@@ -45,7 +45,7 @@ def members_of(scaled: ScaledModel) -> list[ScaledModel]:
     return scaled.model.each() if isinstance(scaled.model, Ensemble) else [scaled]
 
 
-def _in_its_type(member: ScaledModel, inputs: Members) -> Members:
+def _in_its_type(member: ScaledModel, inputs: Values) -> Values:
     """One member's wide scale may ask for float64, where another's does not."""
     taken = list(inputs)
     for index, scale in enumerate(member.input_scales[: len(inputs)]):

@@ -12,8 +12,8 @@ from hpctrain.grids.layout import Layout, require_placeable
 
 # An input, a target or an output. Mostly an array or a tensor, but a user's data and model may
 # pass each other anything.
-Member = Any
-Members = tuple[Member, ...]
+Value = Any
+Values = tuple[Value, ...]
 State = dict[str, Any]  # as `state_dict` gives it: tensors and plain values, nested at will
 
 # Below this ratio of mean to deviation, float32 rounds values by under 0.0001 deviations.
@@ -118,7 +118,7 @@ class ScaledModel(nn.Module):
         self.input_scales, self.target_scales = list(input_scales), list(target_scales)
         self.scales = nn.ModuleList(filter(None, [*input_scales, *target_scales]))
 
-    def forward(self, *inputs: Member) -> Member:
+    def forward(self, *inputs: Value) -> Value:
         output = self.as_targets(self.model(*self.scale_inputs(inputs)), inputs)
         if not any(self.target_scales):
             return output
@@ -136,7 +136,7 @@ class ScaledModel(nn.Module):
             model, self.input_scales, self.target_scales, self.columns, self.fields, self.layout
         ).eval()
 
-    def scale_inputs(self, inputs: Members) -> Members:
+    def scale_inputs(self, inputs: Values) -> Values:
         """What the model is called with."""
         if not (self.has_grid and (layout := self.layout)):
             return _scale_each(Scale.forward, self.input_scales, inputs)
@@ -146,7 +146,7 @@ class ScaledModel(nn.Module):
         scaled = _scale_each(Scale.forward, self.input_scales, filled)
         return (layout.joined(scaled, dtype_of(self.model)),)
 
-    def as_targets(self, output: Member, inputs: Members) -> Member:
+    def as_targets(self, output: Value, inputs: Values) -> Value:
         """The model's output for these inputs, as the targets are once they are scaled."""
         if self.is_plain or not (layout := self.layout):
             return output
@@ -168,13 +168,13 @@ class ScaledModel(nn.Module):
             outputs[index] = change + (scale(last) if scale else last).to(change.dtype)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def scale_targets(self, targets: Members) -> Members:
+    def scale_targets(self, targets: Values) -> Values:
         return _scale_each(Scale.forward, self.target_scales, targets)
 
-    def unscale(self, outputs: Members) -> Members:
+    def unscale(self, outputs: Values) -> Values:
         return _scale_each(Scale.undo, self.target_scales, outputs)
 
-    def note_inputs(self, inputs: Members) -> None:
+    def note_inputs(self, inputs: Values) -> None:
         """Remember the first that it sees, so that predicting and exporting know their form."""
         if not self.columns and all(isinstance(values, Tensor) for values in inputs):
             self.columns = [InputSpec(tuple(v.shape[1:]), name_of(v.dtype)) for v in inputs]
@@ -203,18 +203,18 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def as_tuple(value: Member) -> Members:
+def as_tuple(value: Value) -> Values:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def rows_of(values: Member) -> int:
+def rows_of(values: Value) -> int:
     """The rows of an array, or of a dict of arrays."""
     return rows_of(next(iter(values.values()))) if isinstance(values, Mapping) else len(values)
 
 
 def _scale_each(
-    apply: Callable[[Scale, Tensor], Tensor], scales: list[Scale | None], values: Members
-) -> Members:
+    apply: Callable[[Scale, Tensor], Tensor], scales: list[Scale | None], values: Values
+) -> Values:
     if not scales:
         return values
     changed = list(values)

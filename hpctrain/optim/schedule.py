@@ -21,7 +21,7 @@ from hpctrain.optim.factors import (
 Scheduler = Any
 
 
-class Course(NamedTuple):
+class ScheduleContext(NamedTuple):
     """What a schedule knows of its run.
 
     Attributes:
@@ -46,7 +46,9 @@ class Course(NamedTuple):
 class Schedule:
     """`given` is None, a schedule's words, a factor, a scheduler, or a factory of schedulers."""
 
-    def __init__(self, given: object, optimizers: Sequence[Optimizer], course: Course) -> None:
+    def __init__(
+        self, given: object, optimizers: Sequence[Optimizer], course: ScheduleContext
+    ) -> None:
         self._course, self._optimizers, self._advances = course, optimizers, 0
         self._spans_run = isinstance(given, str) and "all" in parse_schedule(given)[1].values()
         schedulers, warmup = _schedulers(given, optimizers, course), course.warmup
@@ -110,7 +112,9 @@ def _stretch(cosine: LambdaLR, cooldown: int) -> None:
         vars(factor)["cooldown"] = cooldown
 
 
-def _schedulers(given: object, optimizers: Sequence[Optimizer], course: Course) -> list[Scheduler]:
+def _schedulers(
+    given: object, optimizers: Sequence[Optimizer], course: ScheduleContext
+) -> list[Scheduler]:
     warmup = course.warmup
     if given is None and not warmup:
         return []

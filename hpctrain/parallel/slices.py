@@ -14,7 +14,7 @@ from hpctrain.distributed.ordered_sum import exact_parts, rounded_sum
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.state import saved_buffers, set_buffers
-from hpctrain.tasks.task import Moment
+from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import Term
 
 _Packed = tuple[torch.Size, torch.dtype, np.ndarray]  # pickling a tensor takes far longer
@@ -38,7 +38,7 @@ class Slices:
         self._digests = {} if self._has_stepped else self._weights()
 
     @contextmanager
-    def running(self, batch: MicroBatch, moment: Moment) -> Iterator[None]:
+    def running(self, batch: MicroBatch, moment: StepIndex) -> Iterator[None]:
         if self._is_used:
             set_buffers(self._modules, self._before)
         self._is_used = True
@@ -53,7 +53,7 @@ class Slices:
         if self._digests:
             self._require_same_weights()
 
-    def finish(self, moment: Moment) -> tuple[float, float]:
+    def finish(self, moment: StepIndex) -> tuple[float, float]:
         """The sums of the loss and of its weights. All ranks get the same buffers. Collective."""
         self._has_stepped = True
         mine = (

@@ -41,7 +41,7 @@ class RunSpec:
     descriptions: Mapping[str, object] = field(default_factory=dict)
     code: Code = field(default_factory=Code)
     started: float | None = None
-    referee: Callable[[dict[str, Any]], bool] | None = None
+    should_continue: Callable[[dict[str, Any]], bool] | None = None
     check_identity: Callable[[dict[str, Any]], None] | None = None
 
     def __post_init__(self) -> None:

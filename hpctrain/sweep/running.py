@@ -81,7 +81,9 @@ class _Turn:
             spec = RunSpec(
                 settings,
                 started=started,
-                referee=partial(goes_on, sweep, number, self._coming) if sweep.prune else None,
+                should_continue=partial(goes_on, sweep, number, self._coming)
+                if sweep.prune
+                else None,
                 check_identity=partial(require_same_origins, sweep, number),
             )
             work = partial(_fit, spec, self._trial)

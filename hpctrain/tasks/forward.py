@@ -17,7 +17,7 @@ from hpctrain.base.torch_compat import map_tensors, uncompiled
 from hpctrain.loaders.weights import per_row
 from hpctrain.models import state
 from hpctrain.models.base import BuiltinModel, traits_of
-from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple, name_of
+from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple, name_of
 
 # How torch's layers refuse values of another size or type than they were built for.
 _MISFITS = re.compile(
@@ -63,7 +63,7 @@ class Forward:
         is_compiled = uncompiled(scaled.model) is not scaled.model
         self._is_unchecked = checks_scaling and bool(scaled.scales) and not is_compiled
 
-    def __call__(self, inputs: Members, **keywords: object) -> Member:
+    def __call__(self, inputs: Values, **keywords: object) -> Value:
         if self._is_unchecked:
             return self._checked(inputs, keywords)
         scaled = self.scaled
@@ -93,7 +93,7 @@ class Forward:
             return 0
         return model.rows_at_once()
 
-    def _checked(self, inputs: Members, keywords: dict[str, object]) -> Member:
+    def _checked(self, inputs: Values, keywords: dict[str, object]) -> Value:
         self._is_unchecked = False
         with _Derivatives() as derivatives:
             output = self(inputs, **keywords)
@@ -116,7 +116,7 @@ class _Derivatives(TorchFunctionMode):
         self,
         function: Callable[..., object],
         _: object,
-        arguments: Members = (),
+        arguments: Values = (),
         keywords: Any = None,
     ) -> object:
         self.were_taken |= function is torch.autograd.grad
@@ -128,7 +128,7 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def _ordinary_mistake(
-    model: nn.Module, inputs: Members, keywords: dict[str, object], error: Exception
+    model: nn.Module, inputs: Values, keywords: dict[str, object], error: Exception
 ) -> str | None:
     """Words for an error that comes from the data or the settings, not from the model's code."""
     if "more than 1 value per channel" in str(error):

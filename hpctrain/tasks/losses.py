@@ -14,7 +14,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import summed_squared_error
 from hpctrain.loaders.deferred_checks import refuse_if
 from hpctrain.loaders.weights import Weights, per_row
-from hpctrain.models.scaled import Member, Members, as_tuple, rows_of
+from hpctrain.models.scaled import Value, Values, as_tuple, rows_of
 from hpctrain.settings.user_code import find, require_call
 from hpctrain.tasks.terms import Term, weighted
 
@@ -84,7 +84,7 @@ class Loss:
     def classifies(self) -> bool:
         return self.kind in ("classes", "binary")
 
-    def terms(self, output: Member, targets: Members, weights: Weights) -> list[Term]:
+    def terms(self, output: Value, targets: Values, weights: Weights) -> list[Term]:
         """One for each target, or one in all if a user's loss does not tell them apart."""
         if self.kind == "own":
             return self._own(output, targets, weights)
@@ -122,7 +122,7 @@ class Loss:
             counts = counts * of_class[labels.where(counts > 0, 0)]
         return Term(weighted(losses, weight).total, weighted(counts, weight).total.detach())
 
-    def _own(self, output: Member, targets: Members, weights: Weights) -> list[Term]:
+    def _own(self, output: Value, targets: Values, weights: Weights) -> list[Term]:
         outputs = as_tuple(output)
         for one, target in zip(outputs, targets, strict=False):
             if isinstance(one, Tensor) and isinstance(target, Tensor):
@@ -149,7 +149,7 @@ class Loss:
             )
         return list(map(weighted, terms, weights))
 
-    def _spread_out(self, outputs: Members, targets: Members) -> Members:
+    def _spread_out(self, outputs: Values, targets: Values) -> Values:
         names = self._arguments
         if len(outputs) + len(targets) < len(names):
             raise InputError(
@@ -176,7 +176,7 @@ def _made(given: Any) -> object:
     return given()
 
 
-def _per_element(given: Any) -> tuple[Kind, Callable[..., Member]]:
+def _per_element(given: Any) -> tuple[Kind, Callable[..., Value]]:
     if isinstance(given, str):
         kind, function = _NAMED[given]
         return kind, partial(function, reduction="none")

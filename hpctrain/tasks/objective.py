@@ -15,12 +15,12 @@ from torch.jit import ScriptModule
 from hpctrain.base.errors import InputError, blaming, listing, near_choices
 from hpctrain.loaders.micro_batch import FieldRoles, MicroBatch, Unsplit
 from hpctrain.loaders.weights import require_not_negative, spread, without_missing
-from hpctrain.models.scaled import Member, Members
+from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.comparison import Comparison, compared
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.original_units import InOriginalUnits, inputs_taken, noting_calls
-from hpctrain.tasks.task import Moment, Task, TaskResult
+from hpctrain.tasks.task import StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, Term, pooled, weighted
 
 _FORMS = (
@@ -76,12 +76,12 @@ class Objective(Task):
         self._is_collated = isinstance(layout.roles, Unsplit)
         is_plain = forward.scaled.is_plain and not forward.precision
         self._model = forward.scaled.model if is_plain else InOriginalUnits(forward)
-        self._first_calls: list[Members] | None = None
+        self._first_calls: list[Values] | None = None
         if isinstance(function, nn.Module):
             both = loss.module and nn.ModuleDict({"objective": function, "loss": loss.module})
             self.criterion = both or function
 
-    def run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
+    def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
         numbers = {name: getattr(moment, name) for name in self._numbers}
         call = self._first_call if self._first_calls is None else self._function
         given = call(self._model, self._as_given(batch), **numbers)
@@ -102,9 +102,7 @@ class Objective(Task):
         outputs, targets, weights = zip(*pairs.values(), strict=True) if pairs else ((), (), ())
         return TaskResult(terms, outputs, targets, weights, list(pairs))
 
-    def compare(
-        self, result: TaskResult, batch: MicroBatch, true: Members
-    ) -> dict[str, Comparison]:
+    def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
         """One for each `Compare` term."""
         found = {}
         members = zip(result.names, result.output, result.targets, result.weights, strict=True)
@@ -119,7 +117,7 @@ class Objective(Task):
     def own_code(self) -> list[object]:
         return [*super().own_code(), self._function]
 
-    def model_inputs(self, batch: MicroBatch) -> Members:
+    def model_inputs(self, batch: MicroBatch) -> Values:
         """As many as the objective has given it."""
         passed = max(self._first_calls or (), key=len, default=None)
         if self._is_collated:
@@ -128,7 +126,7 @@ class Objective(Task):
             return inputs_taken(self.forward.scaled.model, batch.inputs)
         return batch.inputs[: len(list(takewhile(lambda one: not _is_option(one), passed)))]
 
-    def _first_call(self, model: object, batch: Member, **numbers: int) -> object:
+    def _first_call(self, model: object, batch: Value, **numbers: int) -> object:
         module = self.forward.scaled.model
         with noting_calls(module) as calls:
             given = self._function(model, batch, **numbers)
@@ -141,7 +139,7 @@ class Objective(Task):
         self._first_calls = [tuple(map(_without_rows, inputs)) for inputs in calls]
         return given
 
-    def _as_given(self, batch: MicroBatch) -> Member:
+    def _as_given(self, batch: MicroBatch) -> Value:
         if self._is_collated:
             return batch.inputs[0]
         roles, named = self._layout.roles, _Batch()
@@ -199,7 +197,7 @@ class Objective(Task):
         return Term(losses * rows, rows)
 
 
-class _Batch(dict[str, Member]):
+class _Batch(dict[str, Value]):
     def __missing__(self, name: str) -> NoReturn:
         raise InputError(
             f"The objective asks the batch for {name!r}, which is not among inputs, targets or "
@@ -210,7 +208,7 @@ class _Batch(dict[str, Member]):
 def _numbers_taken(function: Callable[..., object]) -> list[str]:
     """Which of `epoch` and `step` it has parameters for."""
     signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
-    names = [name for name in Moment._fields if name in signature.parameters]
+    names = [name for name in StepIndex._fields if name in signature.parameters]
     try:
         signature.bind("model", "batch", **dict.fromkeys(names))
     except TypeError as misfit:
@@ -236,13 +234,13 @@ def _is_option(argument: object) -> bool:
     return isinstance(argument, Real | str | None)
 
 
-def _without_rows(argument: Member) -> Member:
+def _without_rows(argument: Value) -> Value:
     if isinstance(argument, Tensor):
         return torch.empty(argument.shape, dtype=argument.dtype, device="meta")
     return argument if _is_option(argument) else type(argument)
 
 
-def _is_rounded_form(target: Tensor, exact: Member, weights: Tensor | None) -> bool:
+def _is_rounded_form(target: Tensor, exact: Value, weights: Tensor | None) -> bool:
     """Whether a term's target is this one of the data, wherever it has weight."""
     if not isinstance(exact, Tensor) or exact.shape != target.shape:
         return False

@@ -12,7 +12,7 @@ from torch.jit import ScriptModule
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import uncompiled
 from hpctrain.loaders.weights import per_row
-from hpctrain.models.scaled import Member, Members, Scale, ScaledModel, as_tuple
+from hpctrain.models.scaled import Scale, ScaledModel, Value, Values, as_tuple
 from hpctrain.tasks.forward import Forward
 
 
@@ -22,7 +22,7 @@ class InOriginalUnits:
     def __init__(self, forward: Forward) -> None:
         vars(self)["_forward"] = forward
 
-    def __call__(self, *inputs: Member, **keywords: object) -> Member:
+    def __call__(self, *inputs: Value, **keywords: object) -> Value:
         scaled: ScaledModel = self._forward.scaled
         if not scaled.has_grid:  # whose layout checks the fields
             inputs, keywords = _by_position(scaled.model, inputs, keywords)  # as the scales are
@@ -68,11 +68,11 @@ class InOriginalUnits:
 
 
 @contextmanager
-def noting_calls(model: nn.Module) -> Iterator[list[Members]]:
+def noting_calls(model: nn.Module) -> Iterator[list[Values]]:
     """Gives the arguments of the model's calls inside, in the order of its parameters."""
-    calls: list[Members] = []
+    calls: list[Values] = []
 
-    def note(_: nn.Module, inputs: Members, keywords: dict[str, object]) -> None:
+    def note(_: nn.Module, inputs: Values, keywords: dict[str, object]) -> None:
         with suppress(TypeError, ValueError):  # the call itself will say what is wrong
             calls.append(_by_position(model, inputs, keywords)[0])
 
@@ -84,15 +84,15 @@ def noting_calls(model: nn.Module) -> Iterator[list[Members]]:
 
 
 def _by_position(
-    model: nn.Module, inputs: Members, keywords: dict[str, object]
-) -> tuple[Members, dict[str, object]]:
+    model: nn.Module, inputs: Values, keywords: dict[str, object]
+) -> tuple[Values, dict[str, object]]:
     if not keywords:
         return inputs, keywords
     call = inspect.signature(uncompiled(model).forward).bind(*inputs, **keywords)
     return call.args, call.kwargs
 
 
-def inputs_taken(model: nn.Module, inputs: Members) -> Members:
+def inputs_taken(model: nn.Module, inputs: Values) -> Values:
     """The first ones, as many as the model has parameters for. An objective may use the others."""
     try:
         parameters = inspect.signature(uncompiled(model).forward).parameters.values()
@@ -103,7 +103,7 @@ def inputs_taken(model: nn.Module, inputs: Members) -> Members:
     return inputs[: sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)]
 
 
-def _require_scalable(role: str, scales: Sequence[Scale | None], members: Members) -> None:
+def _require_scalable(role: str, scales: Sequence[Scale | None], members: Values) -> None:
     """A scale would silently spread over values of another shape."""
     for number, (scale, values) in enumerate(zip(scales, members, strict=False), 1):
         if scale is None:

@@ -8,11 +8,11 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.models.base import BuiltinModel, traits_of
-from hpctrain.models.scaled import Member, Members, as_tuple, rows_of
+from hpctrain.models.scaled import Value, Values, as_tuple, rows_of
 from hpctrain.tasks.comparison import Comparison, compared
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import LabelRange, Loss, require_classes
-from hpctrain.tasks.task import Moment, Shortcut, Task, TaskResult
+from hpctrain.tasks.task import Shortcut, StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, pooled
 
 
@@ -34,7 +34,7 @@ class Supervised(Task):
         self.draws_random_numbers = is_own or traits.draws_random_numbers
         self.has_plain_loss = not (factors or is_own)
 
-    def run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
+    def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
         output, targets = self._output_and_targets(batch)
         terms = self.loss.terms(output, targets, batch.weights)
         for scores, labels in zip(as_tuple(output), self._labels, strict=False):
@@ -53,9 +53,7 @@ class Supervised(Task):
         proportions = _proportions(targets) if terms[0].from_mean else ()
         return TaskResult(named, output, targets, batch.weights, names, proportions)
 
-    def compare(
-        self, result: TaskResult, batch: MicroBatch, true: Members
-    ) -> dict[str, Comparison]:
+    def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
         """One for each target, or none at all if the outputs are not the targets'."""
         outputs = as_tuple(result.output)
         if len(outputs) != len(true) or not all(map(torch.is_tensor, outputs + true)):
@@ -90,11 +88,11 @@ class Supervised(Task):
 
         return Shortcut(differentiate, backward.is_current)
 
-    def _output_and_targets(self, batch: MicroBatch) -> tuple[Member, Members]:
+    def _output_and_targets(self, batch: MicroBatch) -> tuple[Value, Values]:
         """In scaled units."""
         return self.forward(batch.inputs), self.forward.scaled.scale_targets(batch.targets)
 
-    def _unscaled(self, outputs: Members) -> Members:
+    def _unscaled(self, outputs: Values) -> Values:
         return self.forward.scaled.unscale(outputs)
 
     def _names(self, targets: int) -> Sequence[str]:
@@ -104,7 +102,7 @@ class Supervised(Task):
         return [f"target_{number}" for number in range(1, targets + 1)]
 
 
-def _proportions(targets: Members) -> tuple[float, ...]:
+def _proportions(targets: Values) -> tuple[float, ...]:
     """They are all 1, unless rows of different sizes lie end to end."""
     lengths = [rows_of(target) for target in targets if getattr(target, "ndim", 0)]
     return tuple(length / max(lengths[0], 1) for length in lengths)

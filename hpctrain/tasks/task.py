@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import Weights
-from hpctrain.models.scaled import Member, Members
+from hpctrain.models.scaled import Value, Values
 from hpctrain.models.state import evaluating
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.forward import Forward
@@ -18,7 +18,7 @@ from hpctrain.tasks.metrics import Metric
 from hpctrain.tasks.terms import Term, Weighting
 
 
-class Moment(NamedTuple):
+class StepIndex(NamedTuple):
     """The epoch and step under way, from 1. In validation, those that have just ended."""
 
     epoch: int
@@ -47,8 +47,8 @@ class TaskResult(NamedTuple):
     """
 
     terms: dict[str, Term]
-    output: Member
-    targets: Members
+    output: Value
+    targets: Values
     weights: Weights
     names: Sequence[str] = ()
     proportions: tuple[float, ...] = ()
@@ -74,13 +74,11 @@ class Task(ABC):
         self.criterion: nn.Module | None = loss.module
 
     @abstractmethod
-    def run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
+    def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
         """Call the model, and work out the terms."""
 
     @abstractmethod
-    def compare(
-        self, result: TaskResult, batch: MicroBatch, true: Members
-    ) -> dict[str, Comparison]:
+    def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
         """By name. `true` has the batch's targets as they were before any rounding."""
 
     @property
@@ -103,7 +101,7 @@ class Task(ABC):
         """The user's functions and objects that it calls, whose state a callback may change."""
         return [self.loss.function]
 
-    def model_inputs(self, batch: MicroBatch) -> Members:
+    def model_inputs(self, batch: MicroBatch) -> Values:
         """After a `run`, what `predict` would give the model, if that is known."""
         return batch.inputs
 

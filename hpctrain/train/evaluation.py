@@ -10,7 +10,7 @@ from hpctrain.loaders.micro_batch import EVERY
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.tally import Metrics, Scorer, Tally
-from hpctrain.tasks.task import Moment, Task
+from hpctrain.tasks.task import StepIndex, Task
 from hpctrain.tasks.terms import Sums, sums_of
 from hpctrain.train.passes import over_all_rows
 from hpctrain.train.sample import MOST_COLUMNS, Sample
@@ -23,7 +23,7 @@ def evaluate(
     task: Task,
     loader: Loader,
     group: Group,
-    moment: Moment,
+    moment: StepIndex,
     metrics: Metrics = (),
     most: int | None = None,
     gives_up: Callable[[], object] = bool,
@@ -57,7 +57,7 @@ def evaluate(
 
 
 def sample_predictions(
-    task: Task, loader: Loader, group: Group, moment: Moment
+    task: Task, loader: Loader, group: Group, moment: StepIndex
 ) -> dict[str, object]:
     """For the report: `series` of points, `confusion` counts and `maps`. Collective, for rank 0."""
     kept_share = _MOST_POINTS / max(1, min(loader.rows, _MOST_SAMPLED_ROWS))
@@ -84,7 +84,7 @@ def sample_predictions(
 
 
 def _results(
-    task: Task, loader: Loader, moment: Moment, most: int | None
+    task: Task, loader: Loader, moment: StepIndex, most: int | None
 ) -> Iterator[tuple[int, dict[str, Sums], dict[str, Comparison]]]:
     """The loss is that of training. The comparisons are with the true values, never rounded."""
     conversion = loader.batching.conversion.for_model(task.forward.scaled)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import backward_hooks, with_gradient_hooks
 from hpctrain.kalman.adapter import GatheredAdapter
-from hpctrain.kalman.observations import Measurements
+from hpctrain.kalman.observations import Observations
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.nested import map_nested
 from hpctrain.models.scaled import as_tuple
@@ -21,14 +21,14 @@ from hpctrain.parallel import gradient_hooks
 from hpctrain.parallel.exchange import GradientExchange, Number
 from hpctrain.parallel.slices import Slices
 from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.task import Moment, Shortcut, Task, TaskResult
+from hpctrain.tasks.task import Shortcut, StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import Term, pooled
-from hpctrain.train.term_weights import Balance, require_as_counted
+from hpctrain.train.term_weights import TermWeights, require_as_counted
 
 _AS_IT_IS = nullcontext()
 
 
-class Followers(NamedTuple):
+class LossGroup(NamedTuple):
     """The optimizers that follow the gradient of one loss."""
 
     loss: Loss
@@ -51,13 +51,13 @@ class Backpropagation:
     def __init__(
         self,
         task: Task,
-        followers: Sequence[Followers],
+        followers: Sequence[LossGroup],
         gathered: Sequence[GatheredAdapter],
         exchange: GradientExchange,
-        balance: Balance,
-        measurements: Measurements,
+        balance: TermWeights,
+        measurements: Observations,
         is_exposed: bool,
-        seed: Callable[[Moment], None],
+        seed: Callable[[StepIndex], None],
         slices: Slices | None,
     ) -> None:
         self.slices = slices
@@ -83,7 +83,7 @@ class Backpropagation:
         self._module_hooks = list(filter(None, backward_hooks(modules)))
 
     def __call__(
-        self, batches: list[MicroBatch], moment: Moment, scale: float
+        self, batches: list[MicroBatch], moment: StepIndex, scale: float
     ) -> tuple[Number, Number]:
         """The sums of the loss and of its weights. The gradients are `scale` times too large."""
         self._seed(moment)
@@ -117,7 +117,7 @@ class Backpropagation:
                 sums[parameter].copy_(gradient_hooks.after_hooks(parameter, gradient)).mul_(divisor)
 
     def _through_autograd(
-        self, batches: list[MicroBatch], moment: Moment, scale: float
+        self, batches: list[MicroBatch], moment: StepIndex, scale: float
     ) -> tuple[Number, Number]:
         self._exchange.start()
         with torch.enable_grad():
@@ -131,7 +131,9 @@ class Backpropagation:
         self._exchange.collect()
         return loss, weight
 
-    def _for_gradients(self, batches: list[MicroBatch], moment: Moment, scale: float) -> list[Term]:
+    def _for_gradients(
+        self, batches: list[MicroBatch], moment: StepIndex, scale: float
+    ) -> list[Term]:
         parts: list[Term] = []
         later = self.slices.mine[1:] if self.slices else range(0)  # each has one to end before it
         for result in self._results(batches, moment):
@@ -154,7 +156,9 @@ class Backpropagation:
             later = later[1:]
         return later
 
-    def _for_filters_alone(self, batches: list[MicroBatch], moment: Moment, _: float) -> list[Term]:
+    def _for_filters_alone(
+        self, batches: list[MicroBatch], moment: StepIndex, _: float
+    ) -> list[Term]:
         """Measurements need no counts, so the ranks meet afterwards, only to report the loss."""
         counted = []
         for batch in batches:
@@ -166,12 +170,12 @@ class Backpropagation:
             self._balance.meet(counted)
         return list(map(self._balance.combined, counted))
 
-    def _offer_to_filters(self, result: TaskResult, moment: Moment, place: int) -> None:
+    def _offer_to_filters(self, result: TaskResult, moment: StepIndex, place: int) -> None:
         for adapter in self._filters:
             weights = self._measurements.weights(result, moment.step, place)
             adapter.offer_jacobian(as_tuple(result.output), result.targets, weights)
 
-    def _results(self, batches: list[MicroBatch], moment: Moment) -> Iterator[TaskResult]:
+    def _results(self, batches: list[MicroBatch], moment: StepIndex) -> Iterator[TaskResult]:
         """One at a time. Where the ranks must meet, they have before the first is given."""
         run, balance = partial(self._run, moment=moment), self._balance
         if not balance.needs_meeting:
@@ -183,7 +187,7 @@ class Backpropagation:
         else:
             yield from self._counted_first(batches, moment)
 
-    def _counted_first(self, batches: list[MicroBatch], moment: Moment) -> Iterator[TaskResult]:
+    def _counted_first(self, batches: list[MicroBatch], moment: StepIndex) -> Iterator[TaskResult]:
         """All graphs at once may not fit in memory, so each is made twice. One term needs none."""
         modules = self._task.modules
         buffers = copy_buffers(modules)
@@ -206,7 +210,7 @@ class Backpropagation:
             yield result
             del result
 
-    def _run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
+    def _run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
         with self.slices.running(batch, moment) if self.slices else _AS_IT_IS:
             result, scaled = self._task.run(batch, moment), self._task.forward.scaled
         if not scaled.columns:

@@ -9,7 +9,7 @@ from time import perf_counter
 
 from hpctrain.base.errors import InputError, RunError
 from hpctrain.base.log import logger
-from hpctrain.tasks.task import Moment
+from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import add_sums
 from hpctrain.train.epoch_record import measure, rehearse_validation
 from hpctrain.train.job import Job, Observer
@@ -58,7 +58,7 @@ def _train_epoch(
     steps_left = range(progress.epoch_step, loader.steps_per_epoch or 0)
     for _ in steps_left if loader.in_lockstep else count():
         lr = stepper.lr if step_observers else math.nan
-        moment = Moment(progress.epoch, progress.step + 1)
+        moment = StepIndex(progress.epoch, progress.step + 1)
         outcome = stepper.step(steps, moment, job.interrupts.requests, check)
         if outcome is None:
             break

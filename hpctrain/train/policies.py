@@ -35,14 +35,17 @@ class StopPolicy:
     epochs: int
     rel_loss_tol: float = 0.0
     patience: int | None = None
-    referee: Callable[[Record], bool] | None = None
+    should_continue: Callable[[Record], bool] | None = None
     is_pruned: bool = False
 
     def goes_on(self, progress: Progress, group: Group) -> bool:
         """Whether to train for another epoch, or for the rest of this one. Collective."""
-        referee, is_between = self.referee, progress.history and not progress.epoch_step
-        if referee and is_between and not self.reached(progress):
-            self.is_pruned = not group.run_on_root(lambda: referee(progress.history[-1]))
+        should_continue, is_between = (
+            self.should_continue,
+            progress.history and not progress.epoch_step,
+        )
+        if should_continue and is_between and not self.reached(progress):
+            self.is_pruned = not group.run_on_root(lambda: should_continue(progress.history[-1]))
         return not self.reached(progress)
 
     def reached(self, progress: Progress) -> str | None:

@@ -29,7 +29,7 @@ from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.state import saved_buffers, set_buffers
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.variables import Variables
-from hpctrain.tasks.task import Moment, Task
+from hpctrain.tasks.task import StepIndex, Task
 
 # None stands for a probe that says nothing: the job has no code of the user's, or that code gives
 # other numbers each time.
@@ -67,7 +67,7 @@ class Probe:
         """Read them now, and not in the middle of a pass over the same data. Collective."""
         _ = self._batch
 
-    def take(self, moment: Moment) -> Reading:
+    def take(self, moment: StepIndex) -> Reading:
         """This rank's reading, with the buffers that all ranks pool. Collective."""
         if (batch := self._batch) is None:
             return None
@@ -82,19 +82,19 @@ class Probe:
                         failure = type(error).__name__
         return {"failure": failure}
 
-    def note(self, moment: Moment) -> None:
+    def note(self, moment: StepIndex) -> None:
         """Take the reading for a checkpoint. Collective."""
         self.noted = self.take(moment) if moment.step else None
         if self._ranks_began_alike:
             self._require_agreement(self.noted)
 
-    def begin_comparing_ranks(self, moment: Moment) -> None:
+    def begin_comparing_ranks(self, moment: StepIndex) -> None:
         """Before any callback, since code may differ between ranks on purpose. Collective."""
         if self._compares_ranks:
             first, *others = self._group.allgather(self.take(moment))
             self._ranks_began_alike = all(_are_alike(first, one) for one in others)
 
-    def require_ranks_alike(self, moment: Moment) -> None:
+    def require_ranks_alike(self, moment: StepIndex) -> None:
         """Stop the run if a callback has changed what rank 0 alone computes. Collective."""
         if self._ranks_began_alike:
             self._require_agreement(self.take(moment))
@@ -166,7 +166,7 @@ class Probe:
         with borrowing_generators(), variables.preserved():
             yield variables
 
-    def _repeated(self, batch: MicroBatch, moment: Moment, variables: Variables) -> Reading:
+    def _repeated(self, batch: MicroBatch, moment: StepIndex, variables: Variables) -> Reading:
         """Code whose second call differs has a state or a source of chance beyond our reach."""
         modules = self._task.modules
         buffers = {n: b.clone() for n, b in saved_buffers(modules).items() if b is not None}
@@ -176,7 +176,7 @@ class Probe:
             set_buffers(modules, buffers)
         return readings[0] if readings[0] == readings[1] else None
 
-    def _reading(self, batch: MicroBatch, moment: Moment, variables: Variables) -> Reading:
+    def _reading(self, batch: MicroBatch, moment: StepIndex, variables: Variables) -> Reading:
         _seed(variables)
         undrawn = generator_states()
         result = self._task.run(self._as_in_training(deepcopy(batch)), moment)

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from hpctrain.tasks.task import Moment
+from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import WHOLE, Sums
 
 Record = dict[str, Any]  # one epoch's numbers
@@ -37,9 +37,9 @@ class Progress:
         return self.epoch if self.epoch_step else self.epoch - 1
 
     @property
-    def reached(self) -> Moment:
+    def reached(self) -> StepIndex:
         """The last step that was taken, and its epoch."""
-        return Moment(self.epochs_begun, self.step)
+        return StepIndex(self.epochs_begun, self.step)
 
     def state_dict(self) -> str:
         """As JSON, which loads far faster than pickled numbers."""

@@ -17,11 +17,11 @@ from hpctrain.loaders.deferred_checks import PutOff
 from hpctrain.loaders.micro_batch import MicroBatch, Steps
 from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.parallel.exchange import GradientExchange, Number
-from hpctrain.tasks.task import Moment
+from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import Sums
 from hpctrain.train.gradients import Backpropagation
 from hpctrain.train.policies import Requests
-from hpctrain.train.term_weights import Balance
+from hpctrain.train.term_weights import TermWeights
 
 T = TypeVar("T")
 _LATE_WEIGHTS = " (if the model reads its weights outside torch, set shard_optimizer to false)"
@@ -94,14 +94,14 @@ class Stepper:
         group: Group,
         differentiate: Backpropagation,
         exchange: GradientExchange,
-        balance: Balance,
+        balance: TermWeights,
         optimizers: Sequence[Optimizer],
         *,
         is_mean: bool,
         clip_grad: float | None,
         scale: LossScale,
         guarded: nn.Module | None,
-        after_update: Sequence[Callable[[Moment], None]],
+        after_update: Sequence[Callable[[StepIndex], None]],
     ) -> None:
         self.balance, self._after_update = balance, after_update
         self.optimizers, self.scale, self.clock = optimizers, scale, Clock()
@@ -144,7 +144,7 @@ class Stepper:
     def step(
         self,
         steps: Steps,
-        moment: Moment,
+        moment: StepIndex,
         requests: Callable[[], Requests],
         before_update: Callable[[bool], None] | None = None,
     ) -> Outcome | None:
@@ -200,7 +200,7 @@ class Stepper:
         return Outcome(sums, terms, gradient_norm, fault)
 
     def _compute(
-        self, batches: list[MicroBatch] | None, moment: Moment, error: BaseException | None
+        self, batches: list[MicroBatch] | None, moment: StepIndex, error: BaseException | None
     ) -> tuple[tuple[Number, ...], BaseException | None]:
         """This rank's StepStats but for its requests, and the error that it has met, if any."""
         self.balance.start()

@@ -37,7 +37,7 @@ class _Form(NamedTuple):
     proportions: tuple[float, ...] = ()
 
 
-class Balance:
+class TermWeights:
     """In a step that `needs_meeting`, each rank calls `meet` or `abandon` once, after `start`.
 
     `is_split` says whether a global batch goes through the model in several parts, and

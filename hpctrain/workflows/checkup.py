@@ -31,7 +31,7 @@ from hpctrain.runs import code_copy, lease
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.tasks.task import Moment
+from hpctrain.tasks.task import StepIndex
 from hpctrain.train.epoch_record import rehearse_validation
 from hpctrain.train.policies import Requests
 from hpctrain.workflows.summary import versions
@@ -180,7 +180,7 @@ class _Rehearsal:
             if number % per_epoch == 0:
                 rows = job.train.steps(1 + number // per_epoch, 0)
             started = time.perf_counter()
-            moment = Moment(1 + number // per_epoch, 1 + number)
+            moment = StepIndex(1 + number // per_epoch, 1 + number)
             outcome = job.stepper.step(
                 rows, moment, lambda: Requests(end=time.monotonic() > deadline)
             )

@@ -14,10 +14,10 @@ from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.loaders.micro_batch import place_of
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
-from hpctrain.workflows.prediction_writer import Draft, Plan
+from hpctrain.workflows.prediction_writer import Plan, PredictionWriter
 
 
-class NetCDFDraft(Draft):
+class NetCDFDraft(PredictionWriter):
     """A forecast's first dimension is the time of its last input step, and its second the lead."""
 
     _keeps_order = True

@@ -22,7 +22,7 @@ from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMap
 from hpctrain.loaders.own_batches import OwnBatchLoader
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.ensemble import stacked
-from hpctrain.models.scaled import Member, Members, ScaledModel, as_tuple, dtype_of
+from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple, dtype_of
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.forward import Forward
@@ -142,12 +142,12 @@ def predictions(
 
 def _applications(
     spec: RunSpec, forward: Forward, loader: Loader, batch: MicroBatch, rows: range
-) -> Iterator[Member]:
+) -> Iterator[Value]:
     """One model's output each time that it is applied, in scaled units."""
     stepping, count = stepping_of(spec.settings), spec.settings.rollout
     if count == 1:
         require_fitting_inputs(forward.scaled, batch.inputs)
-        each: Iterator[Member] = map(forward, [batch.inputs])
+        each: Iterator[Value] = map(forward, [batch.inputs])
     else:
         forcings = _forcings(stepping, count, loader, batch, rows)
         require_fitting_inputs(forward.scaled, stepping.first_inputs(batch.inputs))
@@ -164,7 +164,7 @@ def _applications(
         yield output
 
 
-def _with_deviations(of_members: Sequence[Members]) -> Members:
+def _with_deviations(of_members: Sequence[Values]) -> Values:
     if len(of_members) == 1:
         return of_members[0]
     stacks = [stack.detach() for stack in stacked(of_members)]

@@ -30,8 +30,8 @@ from hpctrain.workflows.predicting import (
     loader_of,
     predictions,
 )
-from hpctrain.workflows.prediction_writer import IDS, Draft, Plan
-from hpctrain.workflows.ragged_writer import RaggedDraft
+from hpctrain.workflows.prediction_writer import IDS, Plan, PredictionWriter
+from hpctrain.workflows.ragged_writer import RaggedWriter
 
 _BYTES_PER_ROUND = 16 << 20  # of all ranks together
 _BYTES_PER_ARRAY = 200  # what Python adds
@@ -101,7 +101,7 @@ def _require_no_source(out: Path, predictors: Sequence[Predictor]) -> None:
 
 def _draft(
     out: Path, plan: Plan, data: ShardedDataset, settings: Settings, scaled: ScaledModel
-) -> Draft:
+) -> PredictionWriter:
     if out.suffix.lower() == ".nc":
         from hpctrain.workflows.netcdf_writer import NetCDFDraft
 
@@ -111,10 +111,10 @@ def _draft(
     if settings.objective and not scaled.has_grid:  # It may compare the outputs with anything.
         plan = plan._replace(targets=())
     if ragged_fields(data):
-        return RaggedDraft(out, plan, data)
+        return RaggedWriter(out, plan, data)
     # Programs that go through all datasets of a table's predictions must find each only once.
     is_forecast = bool(scaled.layout or settings.window)
-    return Draft(out, plan._replace(has_aliases=is_forecast or plan.is_ensemble))
+    return PredictionWriter(out, plan._replace(has_aliases=is_forecast or plan.is_ensemble))
 
 
 def _open(

@@ -54,7 +54,7 @@ class Output(NamedTuple):
     target: int | None
 
 
-class Draft:
+class PredictionWriter:
     """An HDF5 file."""
 
     _keeps_order = False  # of its datasets, as netCDF asks

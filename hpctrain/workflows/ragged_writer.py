@@ -12,12 +12,12 @@ from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
-from hpctrain.workflows.prediction_writer import Draft, Output, Plan
+from hpctrain.workflows.prediction_writer import Output, Plan, PredictionWriter
 
 _ROWS_AT_ONCE = 256
 
 
-class RaggedDraft(Draft):
+class RaggedWriter(PredictionWriter):
     """Whether an output is for rows or for some input's elements shows only in its lengths.
 
     The first rows may be single atoms, which leaves that open. So each reading has a dataset, until

@@ -11,7 +11,7 @@ from hpctrain.data.fields import Field
 from hpctrain.data.order import Epoch, InLanes
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET, Blocks
 from hpctrain.data.reader.catalog import Catalog
-from hpctrain.data.reader.read_ahead import Leftovers
+from hpctrain.data.reader.read_ahead import ReadAhead
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.serving import slots_of
 from hpctrain.data.sources.columns import Column
@@ -43,7 +43,7 @@ def reads_of(catalog, blocks, rank, ranks):
     epoch = Epoch(len(catalog), ROWS_PER_RANK * ranks)
     slots, lanes = slots_of(epoch.batch_size, rank, ranks), blocks.default_lanes(epoch.batch_size)
     order = InLanes(epoch, slots, blocks.round_rows, blocks.edges, lanes)
-    rounds, leftovers = map(order.round, range(order.count)), Leftovers(blocks, order)
+    rounds, leftovers = map(order.round, range(order.count)), ReadAhead(blocks, order)
     runs = [p.run for plan in rounds for p in leftovers.pieces(plan.reads) if p.is_new]
     return np.array([(run.start, run.stop) for run in runs]).T
 

@@ -16,7 +16,7 @@ from hpctrain.data.ragged import COUNT, Elements
 from hpctrain.data.reader.orienting import Orientation, described
 from hpctrain.data.sizing import edges_of, share
 from hpctrain.data.sources.columns import TEXT, Column
-from hpctrain.data.sources.field_metadata import UNKNOWN, Agreement, Meaning
+from hpctrain.data.sources.field_metadata import UNKNOWN, Agreement, FieldMetadata
 from hpctrain.data.sources.locating import home_of
 from hpctrain.data.sources.paths import Paths, find_files, identity
 from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
@@ -36,7 +36,7 @@ class Output(NamedTuple):
     step_shape: tuple[int, ...]
     dtype: np.dtype
     gives_lengths: bool = False
-    meaning: Meaning = UNKNOWN
+    meaning: FieldMetadata = UNKNOWN
     text_bytes: int = 0  # The size of a typical string, and of the pointer to it.
     elements: Elements | None = None  # Of a concatenated field, whose rows are held as objects.
 
@@ -83,7 +83,7 @@ class Catalog:
         self,
         files: list[ScannedFile],
         fields: Mapping[str, Field],
-        expected: Mapping[str, Meaning] | None = None,
+        expected: Mapping[str, FieldMetadata] | None = None,
         origin: str = "",
     ) -> None:
         """All files are matched to each other, and to what `origin` says that fields mean."""
@@ -137,7 +137,7 @@ class Catalog:
         require_unchanged(file.stamps)
         return True
 
-    def _outputs(self, meanings: list[Meaning]) -> Iterator[tuple[str, Output]]:
+    def _outputs(self, meanings: list[FieldMetadata]) -> Iterator[tuple[str, Output]]:
         # An empty shard often has some other shape, such as (0,), which does no harm.
         groups = [(file, group) for file, group in self.groups if group.rows] or self.groups[:1]
         fields, lengths = self.fields, {}

@@ -7,7 +7,7 @@ import numpy as np
 from hpctrain.base.errors import InputError
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.field_metadata import Meaning
+from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.data.sources.indexing import sliced
 
 _BACKWARDS = slice(None, None, -1)
@@ -24,7 +24,7 @@ class Orientation:
         contrast: The first difference that no turning removes.
     """
 
-    def __init__(self, expected: Iterable[Meaning], origin: str) -> None:
+    def __init__(self, expected: Iterable[FieldMetadata], origin: str) -> None:
         self.contrast: str | None = None
         self._directions: dict[str, str] = {}
         self._seen: dict[object, tuple[Axis, str]] = {}
@@ -91,7 +91,7 @@ class Orientation:
             )
 
 
-def described(meaning: Meaning, column: Column) -> Meaning:
+def described(meaning: FieldMetadata, column: Column) -> FieldMetadata:
     """With the names and directions of a step's axes, if the file names any."""
     axes = [column.axes[number] for number in column.inner_axes] if column.axes else []
     if not (column.is_box and any(axis.name for axis in axes)):

@@ -20,7 +20,7 @@ class Piece(NamedTuple):
     is_new: bool  # Otherwise the lane holds the run already.
 
 
-class Leftovers:
+class ReadAhead:
     """Each lane reads on to its block's end, as far as its share of the budget allows.
 
     Coming back for the rest in the next round would decode chunks again, or make reads tiny.

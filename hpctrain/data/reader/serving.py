@@ -12,7 +12,7 @@ import numpy as np
 from hpctrain.base.errors import InputError
 from hpctrain.data.batch import Batch, copy_into, join, take, take_each, view
 from hpctrain.data.order import Epoch, InLanes, InOrder
-from hpctrain.data.reader.read_ahead import Leftovers, Piece
+from hpctrain.data.reader.read_ahead import Piece, ReadAhead
 from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, Request, Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import in_lists, share
@@ -125,7 +125,7 @@ def stream(
     else:
         order = InOrder(epoch, slots, blocks.round_rows, blocks.edges)
     numbers = range(steps[0] // order.steps_each, steps[-1] // order.steps_each + 1)
-    leftovers = Leftovers(blocks, order, pools=2 if readers else 1)
+    leftovers = ReadAhead(blocks, order, pools=2 if readers else 1)
     rows_at_once = max(leftovers.most_rows, order.pool_rows // len(order.lanes))
     if slots.start == 0 and (warning := blocks.thrashing(len(order.lanes), rows_at_once)):
         warnings.warn(warning, stacklevel=2)
@@ -138,7 +138,7 @@ class _RoundReader:
     """Loads a round's rows into a pool, and gives those of its batches that are among `steps`."""
 
     def __init__(
-        self, table: Table, order: InLanes | InOrder, leftovers: Leftovers, steps: range
+        self, table: Table, order: InLanes | InOrder, leftovers: ReadAhead, steps: range
     ) -> None:
         self._table, self._order, self._leftovers, self._steps = table, order, leftovers, steps
         self._kept: dict[int, Batch] = {}  # The rows of each lane's leftover.

@@ -6,7 +6,7 @@ import numpy as np
 
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.conventions import Packing
-from hpctrain.data.sources.field_metadata import UNKNOWN, Meaning
+from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
 from hpctrain.data.sources.source import Source
 from hpctrain.data.sources.storage import Box, Storage
 
@@ -37,7 +37,7 @@ class Column(NamedTuple):
     end_to_end: EndToEnd | None = None
     gives_lengths: bool = False  # Reads as each row's length, not its values.
     picks: int | tuple[int, ...] | None = None  # One place along the last axis, or a new order.
-    meaning: Meaning = UNKNOWN
+    meaning: FieldMetadata = UNKNOWN
     has_missing_marks: bool = False  # `pack` stored weights beside these targets.
     text_bytes: int = 0  # The size of a typical string, from a sample.
     axes: tuple[Axis, ...] = ()  # One for each of the array's, if the file says anything of them.

@@ -29,7 +29,7 @@ _STANDARD = re.compile(r"(?!ms)[GMkhcmn]?(m|s|g|K|Pa|eV)|deg[CF]|%|angstrom|bohr
 _SEVERAL_DIVISORS = re.compile(r"/\s*[^\s;]+[\s.*]+[^\W\d]")  # as in kg/m2 s
 
 
-class Meaning(NamedTuple):
+class FieldMetadata(NamedTuple):
     """Whatever is empty is not known, and agrees with anything.
 
     Attributes:
@@ -49,7 +49,7 @@ class Meaning(NamedTuple):
     directions: tuple[str, ...] = ()
 
 
-UNKNOWN = Meaning()
+UNKNOWN = FieldMetadata()
 
 
 class Agreement:
@@ -60,13 +60,13 @@ class Agreement:
         doubt: A warning of a difference that may lie only in the naming. Any other is refused.
     """
 
-    def __init__(self, meaning: Meaning = UNKNOWN, origin: str = "") -> None:
+    def __init__(self, meaning: FieldMetadata = UNKNOWN, origin: str = "") -> None:
         self.meaning = meaning
         self.contrast: str | None = None
         self.doubt: str | None = None
-        self._origins = dict.fromkeys(Meaning._fields, origin)
+        self._origins = dict.fromkeys(FieldMetadata._fields, origin)
 
-    def match(self, theirs: Meaning, origin: str) -> tuple[int, ...] | None:
+    def match(self, theirs: FieldMetadata, origin: str) -> tuple[int, ...] | None:
         """Where their columns are, if in another order. `origin` names the field and file."""
         news = {k: v for k, v in theirs._asdict().items() if v and not getattr(self.meaning, k)}
         if theirs.categories[:-1][: len(self.meaning.categories)] == self.meaning.categories:
@@ -94,7 +94,7 @@ class Agreement:
             raise InputError(f"{contrast} Convert one, or correct its attribute `units`.")
         self.doubt = f"{contrast} Unless these are the same, convert one: hpctrain does not."
 
-    def _places(self, theirs: Meaning, origin: str) -> tuple[int, ...] | None:
+    def _places(self, theirs: FieldMetadata, origin: str) -> tuple[int, ...] | None:
         ours = self.meaning
         for spell in (str, str.casefold):  # As in `pack`, letter case counts only if it must.
             wanted, given = (list(map(spell, side.columns)) for side in (ours, theirs))
@@ -110,7 +110,7 @@ class Agreement:
         self.doubt = f"{contrast} They are taken as the same, in this order."
         return None
 
-    def _contrast(self, what: str, theirs: Meaning, origin: str) -> str:
+    def _contrast(self, what: str, theirs: FieldMetadata, origin: str) -> str:
         given, wanted = getattr(theirs, what), getattr(self.meaning, what)
         self.contrast = (
             f"{origin} has the {what} {_telling(given, wanted)}, but {self._origins[what]} has "

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.conventions import text_in
-from hpctrain.data.sources.field_metadata import Meaning
+from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars, natural_key
 from hpctrain.data.sources.storage import Storage
 
@@ -45,5 +45,5 @@ class NamedArrays(Source):
             storage, attributes, _ = self._describe(path)
         except InputError as error:
             raise InputError(f"the field {path!r} {error}") from None
-        meaning = Meaning(units=text_in(attributes, "units").strip())
+        meaning = FieldMetadata(units=text_in(attributes, "units").strip())
         return Found(storage, "", attributes, is_netcdf=self.is_netcdf, meaning=meaning)

@@ -15,7 +15,7 @@ from hpctrain.data.fields import LENGTHS, Field
 from hpctrain.data.sources.axis_checks import is_shared, require_steps_in_time
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
 from hpctrain.data.sources.conventions import packing_of
-from hpctrain.data.sources.field_metadata import UNKNOWN, Meaning
+from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
 from hpctrain.data.sources.footprint import Footprint, has_bytes
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.locating import Located, Locator
@@ -69,7 +69,7 @@ class _Scanner:
         self._locator = Locator(self._has_windows)
         self._last_group = RowGroup((), 0, 0)
         self._last_columns: dict[tuple[Field, str], tuple[Found, Column]] = {}
-        self._meanings: dict[Meaning, Meaning] = {}
+        self._meanings: dict[FieldMetadata, FieldMetadata] = {}
         self._last: ScannedFile | None = None
         self._pattern: _Pattern | None = None
         self._sizes_tried: set[int] = set()

@@ -11,7 +11,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 
 from hpctrain.base.errors import DataChanged
-from hpctrain.data.sources.field_metadata import UNKNOWN, Meaning
+from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
 from hpctrain.data.sources.indexing import View
 from hpctrain.data.sources.storage import Box, Storage
 
@@ -29,7 +29,7 @@ class Found(NamedTuple):
     attributes: Mapping[str, object] | None = None
     fill: object = None  # What the format gives for values that were never written.
     is_netcdf: bool = False
-    meaning: Meaning = UNKNOWN
+    meaning: FieldMetadata = UNKNOWN
     pick: int | None = None  # The field is only this place along the last axis.
     has_missing_marks: bool = False  # These are the targets of `pack`, and it stored weights too.
     lengths: str | None = None  # Its rows lie end to end, and this array holds their lengths.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpctrain.base.errors import InputError
-from hpctrain.models.scaled import Member, as_tuple
+from hpctrain.models.scaled import Value, as_tuple
 
 
 class Rows(NamedTuple):
@@ -27,7 +27,7 @@ class Rows(NamedTuple):
 class Prepared(NamedTuple):
     """A batch as the module and the loss take it."""
 
-    inputs: Member
+    inputs: Value
     labels: list[Tensor]
     weights: list[Tensor]
 
@@ -100,12 +100,12 @@ class DeepChemModel:
         """A modular model's loss calls the module itself."""
         return self._model.loss_func(*batch) if self._is_modular else None
 
-    def loss(self, output: Member, batch: Prepared, rows: int) -> Tensor:
+    def loss(self, output: Value, batch: Prepared, rows: int) -> Tensor:
         """The mean over the batch."""
         outputs = self._chosen(output, self._model._loss_outputs, rows)
         return self._model._loss_fn(outputs, batch.labels, batch.weights)
 
-    def prediction(self, output: Member, rows: int) -> Member:
+    def prediction(self, output: Value, rows: int) -> Value:
         return next(iter(self._chosen(output, self._model._prediction_outputs, rows)), None)
 
     def predict(self, dataset: object) -> np.ndarray | tuple[np.ndarray, ...]:
@@ -114,14 +114,14 @@ class DeepChemModel:
         found = self._model.predict(dataset)
         return tuple(found) if isinstance(found, list) else found
 
-    def _chosen(self, output: Member, positions: list[int] | None, rows: int) -> list[Member]:
+    def _chosen(self, output: Value, positions: list[int] | None, rows: int) -> list[Value]:
         """Graph models give `batch_size` rows however few they get."""
         outputs = as_tuple(output)
         chosen = outputs if positions is None else [outputs[index] for index in positions]
         full = (self.batch_size,)
         return [one[:rows] if getattr(one, "shape", ())[:1] == full else one for one in chosen]
 
-    def _generated(self, rows: Rows, mode: str) -> tuple[Member, Member, Member]:
+    def _generated(self, rows: Rows, mode: str) -> tuple[Value, Value, Value]:
         """As one batch, also if the trainer's are larger than the model's own."""
         model, own_size = self._model, self._model.batch_size
         dataset = sys.modules["deepchem"].data.NumpyDataset(*rows)

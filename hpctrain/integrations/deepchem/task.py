@@ -7,11 +7,11 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.integrations.deepchem.model import DeepChemModel, Rows
 from hpctrain.loaders.micro_batch import MicroBatch
-from hpctrain.models.scaled import Member, Members
+from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.comparison import Comparison, of_classes, of_values
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.task import Moment, Task, TaskResult
+from hpctrain.tasks.task import StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, Term
 
 
@@ -22,7 +22,7 @@ class DeepChemTask(Task):
         super().__init__(forward, loss, {})
         self._model = model
 
-    def run(self, batch: MicroBatch, moment: Moment) -> TaskResult:
+    def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
         model, prediction = self._model, None
         prepared = model.prepare(_as_rows(batch), self.forward.device)
         if (loss := model.loss_without_outputs(prepared)) is None:
@@ -31,9 +31,7 @@ class DeepChemTask(Task):
             prediction = model.prediction(output, batch.rows)
         return TaskResult({WHOLE: Term(loss * batch.rows, batch.rows)}, prediction, (), ())
 
-    def compare(
-        self, result: TaskResult, batch: MicroBatch, true: Members
-    ) -> dict[str, Comparison]:
+    def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
         """If the prediction has a value, or a score for each class, for each label."""
         rows, prediction = _as_rows(batch._replace(targets=true)), result.output
         if not isinstance(prediction, Tensor) or rows.y is None or rows.y.dtype.kind not in "fiub":
@@ -52,7 +50,7 @@ class DeepChemTask(Task):
             scores, labels = scores[:, 0], labels[:, 0]
         return {"y": of_classes(scores.movedim(-1, 1), labels, weights, -100)}
 
-    def model_inputs(self, batch: MicroBatch) -> Members:
+    def model_inputs(self, batch: MicroBatch) -> Values:
         return ()
 
 
@@ -65,5 +63,5 @@ def _as_rows(batch: MicroBatch) -> Rows:
     return Rows(_as_array(batch.inputs[0]), _as_array(batch.targets[0]), weights)
 
 
-def _as_array(values: Member) -> np.ndarray:
+def _as_array(values: Value) -> np.ndarray:
     return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)

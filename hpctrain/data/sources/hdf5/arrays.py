@@ -12,7 +12,7 @@ from h5py import h5a, h5d, h5f
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
-from hpctrain.data.sources.field_metadata import Meaning
+from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
 from hpctrain.data.sources.hdf5.frames import blocks_of, columns_of, is_frame, labels_in, own_values
 from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_storage
@@ -69,7 +69,7 @@ def _dataset(file: Source, identifier: h5d.DatasetID, path: str, member: str) ->
         _refuse_masked(dataset.parent)
     if {"transposed", "value_type", "shape"} <= names:  # pandas' stand-in for an empty array
         storage = storage._replace(shape=(0, *storage.shape[1:]))
-    meaning = Meaning(
+    meaning = FieldMetadata(
         units=next(filter(None, (text_in(attributes, n).strip() for n in _UNITS)), "")
     )
     if names & {"transposed", f"{member}_kind"} or path.endswith("/codes"):
@@ -89,20 +89,20 @@ def _frame_column(file: Source, frame: h5py.Group, path: str, name: str) -> Foun
     block, place = columns[name]
     found = _dataset(file, frame[block.dataset].id, f"{path}/{block.dataset}", block.member)
     stands_alone = block.member and not found.storage.dtype[block.member].shape
-    meaning = Meaning(categories=block.categories, units=block.time_unit)
+    meaning = FieldMetadata(categories=block.categories, units=block.time_unit)
     if block.is_time:
         found = found._replace(attributes={"valid_min": _NOT_A_TIME + 1})
     return found._replace(meaning=meaning, pick=None if stands_alone else place)
 
 
-def _names_from_group(group: h5py.Group, dataset: str, member: str) -> Meaning | None:
+def _names_from_group(group: h5py.Group, dataset: str, member: str) -> FieldMetadata | None:
     """What pandas or AnnData say about one of the datasets that they keep in a group."""
     if text_in(group.attrs, "encoding-type") == "categorical":
-        return Meaning(categories=labels_in(own_values(group["categories"], group)[()]))
+        return FieldMetadata(categories=labels_in(own_values(group["categories"], group)[()]))
     with suppress(*HDF5_ERRORS):  # A block can be read without its names.
         for block in blocks_of(group) if is_frame(group) else ():
             if (block.dataset, block.member) == (dataset, member):
-                return Meaning(columns=block.names, categories=block.categories)
+                return FieldMetadata(columns=block.names, categories=block.categories)
     return None
 
 
