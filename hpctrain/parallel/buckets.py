@@ -11,7 +11,8 @@ from hpctrain.base.errors import plural
 from hpctrain.base.torch_compat import changes_of
 from hpctrain.distributed.backends import PIECE_BYTES_PER_RANK, Backend
 from hpctrain.parallel.buffer import real_size, type_for
-from hpctrain.parallel.exchange import GradientExchange, Number
+from hpctrain.parallel.exchange import GradientExchange
+from hpctrain.parallel.parallel import Number
 from hpctrain.parallel.readiness import Readiness
 from hpctrain.parallel.routes import Network, Route, Traffic
 from hpctrain.parallel.slice_sums import Slicing

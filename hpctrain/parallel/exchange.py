@@ -10,31 +10,12 @@ from torch.optim import Optimizer
 
 from hpctrain.distributed.backends import Backend
 from hpctrain.parallel.buffer import ALIGNMENT, GradientBuffer
+from hpctrain.parallel.parallel import Number, Parallel
 from hpctrain.parallel.slice_sums import BLOCK, PARAMETER_ALIGNMENT, SliceSums, Slicing
 
-Number = float | Tensor  # A tensor without axes stays on its device until the step's one read.
 
-
-class GradientExchange:
-    """All gradients lie in one buffer, with room for `stats` numbers, and take one all-reduce.
-
-    A step is `admit_unfrozen`, `start`, the backward passes, `collect`, `finish` and `update`.
-    With `slicing`, `end_slice` stands between the passes of two slices.
-    The first and the last two are collective. A rank that fails between them can `abandon` its
-    gradients and still meet the others.
-
-    Attributes:
-        description: For the header, if there is more to it than that.
-        is_sharded: Whether each rank updates only its share of the parameters.
-        runs_ahead: Whether the model starts before all of its new weights are there.
-        seconds_alone: What one exchange takes with nothing beside it, if some of it is hidden.
-        seconds_waited: For transfers outside `finish`, so far.
-    """
-
-    description: str | None = None
-    is_sharded = runs_ahead = False
-    seconds_alone: float | None = None
-    seconds_waited = 0.0
+class GradientExchange(Parallel):
+    """Sums all gradients, and `stats` numbers with them, in one all-reduce of one buffer."""
 
     def __init__(
         self,
@@ -54,20 +35,17 @@ class GradientExchange:
         return self._buffer.parameters
 
     def admit(self, parameters: Iterable[Tensor]) -> None:
-        """Let these take part from the next step on, if they do not yet. All ranks must alike."""
         known = set(self._all)
         new = [parameter for parameter in parameters if parameter not in known]
         self._all += new
         self._frozen += new
 
     def admit_unfrozen(self) -> None:
-        """Make room for parameters that have become trainable, as they must on all ranks alike."""
         if self._frozen and any(parameter.requires_grad for parameter in self._frozen):
             still_frozen = {p for p in self._frozen if not p.requires_grad}
             self._lay_out([parameter for parameter in self._all if parameter not in still_frozen])
 
     def start(self) -> None:
-        """Let the next backward pass begin from no gradients."""
         for parameter in self.parameters:
             parameter.grad = None
         if self._slices:
@@ -75,47 +53,27 @@ class GradientExchange:
             self._used_earlier = self._unused
 
     def end_slice(self) -> None:
-        """Keep the gradients so far, and let the next backward pass begin from none."""
         if self._slices:
-            self.settle()
+            self.wait_for_weights()
             self._buffer.take(range(len(self.parameters)), 1.0)
             self._slices.keep()
             self._used_earlier = self._used()
             for parameter in self.parameters:
                 parameter.grad = None
 
-    def before_backward(self, is_last: bool) -> None:
-        """The gradients of a step's last pass are final, and may leave as they come."""
-
     def collect(self, factor: float = 1.0) -> None:
-        """Take each parameter's `.grad`, times `factor`, as this rank's part."""
         self._buffer.take(range(len(self.parameters)), factor)
 
-    def abandon(self) -> None:
-        """Let this rank's part be zeros."""
-        self.collect(0.0)
-
     def destinations(self) -> dict[Tensor, Tensor]:
-        """Where a pass without autograd may write each parameter's gradient, if anywhere."""
         return dict(zip(self.parameters, self._buffer.views, strict=True))
 
     def count_as_written(self) -> None:
-        """Stands for `start` and `collect`, when all `destinations` have been written."""
         self._buffer.used = [True] * len(self.parameters)
 
     def has_gradients(self) -> bool:
-        """Whether this rank has used any parameter."""
         return any(self._used())
 
-    def were_weights_changed(self) -> bool:
-        """Whether the model has changed any in place in this step, if an update would hide that."""
-        return False
-
     def finish(self, stats: Sequence[Number], also: Tensor | None = None) -> list[float]:
-        """Sum the gradients, and give the sums of the `stats`, followed by the values of `also`.
-
-        This is where a step waits for its device, to read all of its numbers at once.
-        """
         self._buffer.write_tail(stats, self._used())
         if self._slices:  # With several ranks, they take the way through buckets.
             self._slices.finish_alone()
@@ -124,7 +82,6 @@ class GradientExchange:
         return self._read(also)
 
     def norm(self) -> float:
-        """Of the summed gradients. It is finite exactly if every one of them is."""
         if self._squares is None or self._squares == math.inf:
             values = self._whole()[: max((span.stop for span in self._buffer.spans), default=0)]
             largest = values.abs().max().item() if len(values) else 0.0
@@ -132,7 +89,6 @@ class GradientExchange:
         return math.sqrt(self._squares)
 
     def sums(self) -> dict[Tensor, Tensor]:
-        """Each used parameter's summed gradient, which may be changed in place. Collective."""
         self._whole()
         self._squares = None
         members = zip(self.parameters, self._buffer.views, self._users, strict=True)
@@ -150,17 +106,10 @@ class GradientExchange:
                 parameter.grad = view if buffer.views_fit else view.to(parameter)
 
     def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
-        """Step with the sums times `factor`."""
         keywords = {"factor": factor} if take_factor(optimizers) else {}
         self.deliver(1 if keywords else factor)
         for optimizer in optimizers:
             optimizer.step(**keywords)  # type: ignore[call-overload]
-
-    def settle(self) -> None:
-        """Wait for any weights that are still on their way."""
-
-    def gather_state(self, everywhere: bool) -> None:
-        """Make the optimizers' state whole until the next update, at least on rank 0."""
 
     def _lay_out(self, parameters: list[Tensor]) -> None:
         chosen = set(parameters)

@@ -11,7 +11,7 @@ from torch import Tensor
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.group import Group
 from hpctrain.parallel.buckets import BucketExchange, Bucketing
-from hpctrain.parallel.exchange import Number
+from hpctrain.parallel.parallel import Number
 from hpctrain.parallel.routes import Traffic
 
 

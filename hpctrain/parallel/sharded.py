@@ -60,7 +60,7 @@ class ShardedExchange(BucketExchange):
         super().before_backward(is_last)
 
     def collect(self, factor: float = 1.0) -> None:
-        self.settle()
+        self.wait_for_weights()
         super().collect(factor)
 
     def were_weights_changed(self) -> bool:
@@ -83,14 +83,14 @@ class ShardedExchange(BucketExchange):
         numbers = [number for number, buckets in enumerate(self._buckets_of) if buckets]
         self._arrivals.expect(numbers, self._may_run_ahead)
 
-    def settle(self) -> None:
-        self._arrivals.settle()
+    def wait_for_weights(self) -> None:
+        self._arrivals.wait_for_weights()
         while self._coming:  # such as a bucket that holds only padding
             self._receive()
         self._has_gradients = True  # as far as is known, since others may now use the model
 
     def gather_state(self, everywhere: bool) -> None:
-        self.settle()
+        self.wait_for_weights()
         if self._shares:
             self._shares.gather_state(everywhere)
 

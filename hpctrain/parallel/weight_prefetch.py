@@ -129,12 +129,12 @@ class Arrivals:
 
     def end_forward_pass(self) -> None:
         watch = self._watch
-        self.settle()
+        self.wait_for_weights()
         if watch:
             plain = (pair for pair in enumerate(self._parameters) if type(pair[1]) is nn.Parameter)
             self._may_be_late = {number for number, one in plain if watch.is_first(one)}
 
-    def settle(self) -> None:
+    def wait_for_weights(self) -> None:
         """Every parameter is plain and has its values."""
         if self._watch:
             self._watch.__exit__(None, None, None)
