@@ -12,7 +12,7 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.extras import require_extra
 from hpctrain.base.log import logger
 from hpctrain.data.fields import lengths_name, rows_name
-from hpctrain.loaders.micro_batch import place_of
+from hpctrain.loaders.schema import place_of
 from hpctrain.models.scaled import as_tuple, dtype_of
 from hpctrain.trainer import Model
 from hpctrain.workflows.loading import Predictor, Runs, load_runs

@@ -11,7 +11,8 @@ from hpctrain.data.sources.field_metadata import Agreement, FieldMetadata
 from hpctrain.data.sources.paths import Paths, files_without
 from hpctrain.loaders.indexed import ArrayLoader
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import FieldRoles, place_of
+from hpctrain.loaders.micro_batch import FieldRoles
+from hpctrain.loaders.schema import place_of
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.scaled import State
 

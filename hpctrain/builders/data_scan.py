@@ -14,6 +14,7 @@ from hpctrain.cluster import signals
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
+from hpctrain.loaders.schema import Schema
 from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.losses import LabelRange, Loss
 from hpctrain.train.passes import over_all_rows
@@ -27,6 +28,15 @@ _MOST_GUESSED_CLASSES = 20
 _SECONDS_AFTER_SIGNAL = 2.0
 
 
+def shared_schema(loader: Loader, group: Group) -> Schema:
+    """Return the schema of the lowest rank that has a row, on all ranks. Collective."""
+
+    def describe() -> Schema | None:
+        return loader.schema if loader.rows and loader.schema.inputs else None
+
+    return _from_lowest_rank(describe, loader, group)
+
+
 def first_row(loader: Loader, group: Group) -> MicroBatch:
     """On the CPU, from the lowest rank that has a row."""
 
@@ -37,6 +47,10 @@ def first_row(loader: Loader, group: Group) -> MicroBatch:
             lambda v: v[kept].cpu().clone() if isinstance(v, Tensor) else v, 1
         )
 
+    return _from_lowest_rank(read, loader, group)
+
+
+def _from_lowest_rank(read: Callable[[], T | None], loader: Loader, group: Group) -> T:
     if not loader.batching.per_rank:
         found = group.run_on_root(read)
     else:

@@ -14,7 +14,8 @@ from hpctrain.base.moments import Moments
 from hpctrain.builders.data_scan import first_row, one_pass
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import EVERY, MicroBatch, place_of
+from hpctrain.loaders.micro_batch import EVERY, MicroBatch
+from hpctrain.loaders.schema import place_of
 from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import ScaledModel, Value
 

@@ -16,7 +16,8 @@ from hpctrain.distributed.group import Group
 from hpctrain.grids.building import stepping_of
 from hpctrain.grids.layout import Layout
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import EVERY, MicroBatch, place_of
+from hpctrain.loaders.micro_batch import EVERY, MicroBatch
+from hpctrain.loaders.schema import place_of
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS

@@ -16,14 +16,14 @@ from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, Sli
 from hpctrain.loaders.randomness import seed_place
 
 
-class Place(NamedTuple):
+class RankPosition(NamedTuple):
     """One rank among those that share the data."""
 
     rank: int
     size: int
 
 
-ALONE = Place(0, 1)
+ALONE = RankPosition(0, 1)
 
 
 class Cut(NamedTuple):
@@ -70,8 +70,8 @@ class Batching:
     slices: int | None = None
 
     @property
-    def place(self) -> Place:
-        return ALONE if self.per_rank else Place(self.rank, self.working)
+    def place(self) -> RankPosition:
+        return ALONE if self.per_rank else RankPosition(self.rank, self.working)
 
     @property
     def rows_per_step(self) -> int:

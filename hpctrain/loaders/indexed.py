@@ -1,10 +1,10 @@
 """Loaders for data that is indexed by row: arrays in memory, and map-style torch Datasets."""
 
-import copy
 import hashlib
 import sys
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self, TypeGuard
 
@@ -19,17 +19,19 @@ from hpctrain.cluster import signals
 from hpctrain.data.batch import Batch
 from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.reader.serving import from_memory, serve
-from hpctrain.loaders.batching import Batching, Cut, Place
+from hpctrain.data.sources.field_metadata import FieldMetadata
+from hpctrain.loaders.batching import Batching, Cut, RankPosition
 from hpctrain.loaders.contents import Part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
-from hpctrain.loaders.micro_batch import MicroBatch, SlicePosition, Steps, place_of, unmasked
+from hpctrain.loaders.micro_batch import MicroBatch, SlicePosition, Steps, unmasked
 from hpctrain.loaders.ragged import RaggedRows, collated
+from hpctrain.loaders.schema import FieldSchema, Schema, place_of
 from hpctrain.models.scaled import Value
 
 _MOST_BYTES_CHECKED = 1 << 30  # a larger array may well be a file's map
 
 
-class Request(NamedTuple):
+class StepRows(NamedTuple):
     """The row numbers of a step, their micro-batches, and that step's place in the run."""
 
     rows: np.ndarray
@@ -48,7 +50,7 @@ class IndexedLoader(Loader):
         super().__init__(len(self._numbers), batching)
 
     @abstractmethod
-    def _fetch(self, requests: Iterable[Request]) -> Steps: ...
+    def _fetch(self, requests: Iterable[StepRows]) -> Steps: ...
 
     def _steps(self, epoch: int, start: int) -> Steps:
         if not self.rows:
@@ -60,21 +62,21 @@ class IndexedLoader(Loader):
             source, order, slots_for, start, batching.drop_last, batching.allow_duplicates
         )
 
-        def requests() -> Iterator[Request]:
+        def requests() -> Iterator[StepRows]:
             for step, batch in enumerate(batches, start):
                 if sizes is None:
                     cuts = batching.cuts(self.rows, len(batch.index))
                 else:
                     cuts = batching.cuts_by_size(sizes[batch.index])
-                yield Request(batch.index, cuts, epoch, step)
+                yield StepRows(batch.index, cuts, epoch, step)
 
         return self._fetch(requests())
 
-    def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
+    def _sample(self, most: int | None, at_once: int, place: RankPosition) -> Iterator[MicroBatch]:
         rows = self._stretch(most, place)
         numbers = self._numbers[rows.start : rows.stop]
         starts, whole = range(0, len(numbers), at_once), [Cut(SlicePosition(), slice(None))]
-        for step in self._fetch(Request(numbers[i : i + at_once], whole, 0, i) for i in starts):
+        for step in self._fetch(StepRows(numbers[i : i + at_once], whole, 0, i) for i in starts):
             yield from step
 
 
@@ -104,10 +106,24 @@ class ArrayLoader(IndexedLoader):
                 targets[index] = values[:, picks]
                 if weights[index] is not None and weights[index].shape == values.shape:
                     weights[index] = weights[index][:, picks]
-        other = copy.copy(self)
+        other = self.changed()
         other._arrays = MicroBatch(tuple(inputs), tuple(targets), tuple(weights), arrays.rows)
         other.columns = self.columns | {place: tuple(names[pick] for pick in picks)}
         return other
+
+    def _describe(self) -> Schema:
+        def describe(name: str, values: torch.Tensor) -> FieldSchema:
+            return FieldSchema(name, tuple(values.shape[1:]), values.dtype)
+
+        def with_columns(role: str, fields: Sequence[FieldSchema]) -> tuple[FieldSchema, ...]:
+            columns = [self.columns.get(place_of(role, index), ()) for index in range(len(fields))]
+            pairs = zip(fields, columns, strict=True)
+            return tuple(replace(field, metadata=FieldMetadata(names)) for field, names in pairs)
+
+        no_rows = self.batching.conversion.tensors(self._rows(self._numbers[:0]))
+        found = self._schema_of(no_rows, describe)
+        inputs, targets = with_columns("input", found.inputs), with_columns("target", found.targets)
+        return Schema(inputs, targets, found.weights)
 
     def _checksum_parts(self) -> list[Part]:
         return [part for values in self._arrays.members() for part in parts_of(values)]
@@ -126,7 +142,7 @@ class ArrayLoader(IndexedLoader):
                 found[f"checksum of member {number}"] = deflate.crc32(values.view(np.uint8).data)
         return found
 
-    def _fetch(self, requests: Iterable[Request]) -> Steps:
+    def _fetch(self, requests: Iterable[StepRows]) -> Steps:
         return ([self._rows(one.rows[rows], place) for place, rows in one.cuts] for one in requests)
 
     def _rows(self, numbers: np.ndarray, place: SlicePosition | None = None) -> MicroBatch:
@@ -181,7 +197,7 @@ class DatasetLoader(IndexedLoader):
         dataset = self._dataset
         return parts_of(dataset.members if isinstance(dataset, RaggedRows) else dataset)
 
-    def _fetch(self, requests: Iterable[Request]) -> Steps:
+    def _fetch(self, requests: Iterable[StepRows]) -> Steps:
         whole_steps = _WholeSteps(self._dataset, self.batching)
         if not self.batching.workers:
             return map(whole_steps.__getitem__, requests)
@@ -200,7 +216,7 @@ class DatasetLoader(IndexedLoader):
     def _probe(self) -> Iterable[MicroBatch]:
         numbers = self._numbers[:: max(1, self.rows // PROBED_ROWS)][:PROBED_ROWS]
         cuts = [Cut(SlicePosition(0, i), slice(i, i + 1)) for i in range(len(numbers))]
-        (batches,) = self._fetch([Request(numbers, cuts, 0, 0)])
+        (batches,) = self._fetch([StepRows(numbers, cuts, 0, 0)])
         return batches
 
 
@@ -213,7 +229,7 @@ class _WholeSteps(Dataset[list[MicroBatch]]):
         if batching.concatenate:
             self._collate = partial(collated, batching.roles, batching.concatenate, _stack)
 
-    def __getitem__(self, request: Request) -> list[MicroBatch]:
+    def __getitem__(self, request: StepRows) -> list[MicroBatch]:
         cuts = self._batching.seeded("items", request.epoch, request.step, request.cuts)
         return [self._micro_batch(request.rows[rows])._replace(place=place) for place, rows in cuts]
 

@@ -3,8 +3,9 @@
 import copy
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,19 +13,23 @@ import torch
 
 from hpctrain.base.collectives import Alone, Communicator, run_on_all
 from hpctrain.base.errors import InputError
+from hpctrain.data.fields import rows_name
 from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, digest
 from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import share
-from hpctrain.loaders.batching import ALONE, Batching, Place
+from hpctrain.loaders.batching import ALONE, Batching, RankPosition
 from hpctrain.loaders.micro_batch import (
     Conversion,
     MicroBatch,
     Steps,
     Unsplit,
     on_device,
+    one_each,
 )
 from hpctrain.loaders.nested import tensors_in
-from hpctrain.models.scaled import Value, as_tuple
+from hpctrain.loaders.randomness import borrowing_generators
+from hpctrain.loaders.schema import VARIES, FieldSchema, Schema, place_of
+from hpctrain.models.scaled import Value, Values, as_tuple
 
 PROBED_ROWS = 16
 
@@ -35,8 +40,14 @@ class Loader(ABC):
     Attributes:
         steps_per_epoch: As far as it is known.
         in_lockstep: Whether that number is exact and the same on all ranks.
+        reads_files: Whether the rows come through the reader, where no code of the user's can
+            change them.
+        interleaves_ranks: Whether `sample` gives each rank a part of every batch, in place of one
+            run of consecutive rows.
     """
 
+    reads_files = False
+    interleaves_ranks = False
     _digest: str | None = None
 
     def __init__(self, rows: int, batching: Batching) -> None:
@@ -45,6 +56,16 @@ class Loader(ABC):
             rows, batching.rows_per_step, batching.drop_last
         )
         self.in_lockstep = not batching.per_rank
+
+    @cached_property
+    def schema(self) -> Schema:
+        """The description of the rows. Asking for it is not collective, and draws no number."""
+        return self._describe()
+
+    @property
+    def streams(self) -> bool:
+        """Whether the reader has no room to keep the rows, and reads them in each epoch."""
+        return False
 
     def steps(self, epoch: int, start: int) -> Steps:
         """This rank's micro-batches for the steps of an epoch. Epochs count from 1."""
@@ -85,6 +106,18 @@ class Loader(ABC):
         """The same rows, for a pass that needs only the targets."""
         return self
 
+    def with_first_frames(self, of_inputs: int, of_others: int) -> "Loader":
+        """Return a loader of the same windows, cut to so many frames of inputs and other fields."""
+        return self
+
+    def with_single_frames(self) -> "Loader":
+        """Return a loader whose rows are the frames that the windows use, each of them once."""
+        return self
+
+    def read_frames(self, rows: range, frames: Mapping[str, range | None]) -> dict[str, np.ndarray]:
+        """Read these frames of the named fields, which must have `frames` in the schema."""
+        raise NotImplementedError("Only files have frames.")
+
     def padded_targets(self) -> list[int]:
         """The positions of those whose weights are 0 past each row's length."""
         return []
@@ -104,6 +137,7 @@ class Loader(ABC):
         """The same rows through another conversion, or with other roles."""
         other = copy.copy(self)
         other.batching = replace(self.batching, **batching)
+        vars(other).pop("schema", None)
         return other
 
     def converting(self, conversion: Conversion) -> Self:
@@ -122,6 +156,43 @@ class Loader(ABC):
             self._pin_values(Alone())
         found = self._sampled_fingerprint()
         return found | {DIGEST_KEY: self._digest} if self._digest else found
+
+    def _describe(self) -> Schema:
+        """Describe the first row. A loader that knows its fields overrides this."""
+        concatenated = self.batching.concatenate
+        with borrowing_generators():
+            first = next((batch for batch in self._sample(1, 1, ALONE) if batch.rows), None)
+        if first is None:
+            return Schema()
+        first = self.batching.conversion.tensors(first)
+        ragged = {*concatenated, *map(rows_name, concatenated)}
+
+        def describe(name: str, values: Value) -> FieldSchema:
+            shape = tuple(getattr(values, "shape", ())[1:])
+            dtype = values.dtype if isinstance(values, torch.Tensor) else None
+            if name in ragged:
+                shape = (VARIES, *shape)
+            return FieldSchema(name, shape, dtype)
+
+        return self._schema_of(first, describe)
+
+    def _schema_of(
+        self, members: MicroBatch, describe: Callable[[str, Value], FieldSchema]
+    ) -> Schema:
+        """Build a schema by calling `describe` with each member and its name."""
+        roles = self.batching.roles
+
+        def described(role: str, names: Values, values: Values) -> Values:
+            if len(names) != len(values) or None in names or isinstance(roles, Unsplit):
+                names = tuple(place_of(role, index) for index in range(len(values)))
+            pairs = zip(names, values, strict=True)
+            return tuple(None if one is None else describe(name, one) for name, one in pairs)
+
+        return Schema(
+            described("input", roles.inputs, members.inputs),
+            described("target", roles.targets, members.targets),
+            described("weight", one_each(roles.weights, len(members.targets)), members.weights),
+        )
 
     def _pin_values(self, comm: Communicator) -> None:
         parts = self._checksum_parts()
@@ -151,9 +222,11 @@ class Loader(ABC):
     def _steps(self, epoch: int, start: int) -> Steps: ...
 
     @abstractmethod
-    def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]: ...
+    def _sample(
+        self, most: int | None, at_once: int, place: RankPosition
+    ) -> Iterator[MicroBatch]: ...
 
-    def _stretch(self, most: int | None, place: Place) -> range:
+    def _stretch(self, most: int | None, place: RankPosition) -> range:
         return share(min(most or self.rows, self.rows), *place)
 
     def _prepared(self, epoch: int, start: int) -> Steps:
@@ -162,10 +235,12 @@ class Loader(ABC):
             batches = [conversion.tensors(batch) for batch in raw]
             if transform := batching.transform:
                 seeded = batching.seeded("transform", epoch, step, batches)
-                batches = [conversion.tensors(self._transformed(one, transform)) for one in seeded]
+                batches = [
+                    conversion.tensors(self.apply_transform(one, transform)) for one in seeded
+                ]
             yield [conversion.masked(batch) for batch in batches]
 
-    def _transformed(self, batch: MicroBatch, transform: Callable[..., object]) -> MicroBatch:
+    def apply_transform(self, batch: MicroBatch, transform: Callable[..., object]) -> MicroBatch:
         if isinstance(self.batching.roles, Unsplit):
             return batch.map(transform)
         result = transform(batch.as_batch())

@@ -99,13 +99,13 @@ class FieldRoles:
                 f"The data has {len(members)} member(s) of numbers, where (inputs, target"
                 f"{', weights' * bool(self.weights)}) is expected. {hint}"
             )
-        return MicroBatch(inputs, targets, _one_each(weights, len(targets)), rows)
+        return MicroBatch(inputs, targets, one_each(weights, len(targets)), rows)
 
     def _by_name(self, batch: Mapping[str, Value], rows: int) -> MicroBatch:
         try:
             inputs = tuple([batch[name] for name in self.inputs])
             targets = tuple([batch[name] for name in self.targets])
-            weights = _one_each(tuple([batch[name] for name in self.weights]), len(targets))
+            weights = one_each(tuple([batch[name] for name in self.weights]), len(targets))
         except KeyError as missing:
             name = missing.args[0]
             raise InputError(
@@ -117,8 +117,7 @@ class FieldRoles:
             if (owners := batch.get(rows_name(name))) is None:
                 fitted = without_padding(targets[index].shape, lengths, weights[index])
             elif (
-                self.weights
-                and rows_name(_one_each(self.weights, len(targets))[index]) not in batch
+                self.weights and rows_name(one_each(self.weights, len(targets))[index]) not in batch
             ):
                 fitted = weights[index][owners]
             else:
@@ -197,6 +196,16 @@ class Conversion:
             targets[i], weights[i] = without_missing(target, weights[i], self.nan_as_missing)
         return MicroBatch(batch.inputs, tuple(targets), tuple(weights), batch.rows, batch.place)
 
+    def dtypes(self, stored: MicroBatch) -> MicroBatch:
+        """Return the types that `tensors` gives to members of the numpy or torch types `stored`."""
+
+        def empty(dtype: np.dtype | torch.dtype) -> Value:
+            if isinstance(dtype, torch.dtype):
+                return torch.empty(0, dtype=dtype)
+            return np.empty(0, dtype)
+
+        return self.tensors(stored.map(empty)).map(lambda tensor: tensor.dtype)
+
     def _tensor(self, values: Value, to_float: bool, exact: bool) -> Value:
         if isinstance(values, np.ndarray):
             values = _from_array(values)
@@ -217,11 +226,6 @@ class Conversion:
             return dtype
         own = dtype if dtype.is_floating_point else torch.float64
         return torch.promote_types(own, self.dtype) if exact else self.dtype
-
-
-def place_of(role: str, index: int) -> str:
-    """Such as "input 1". A model knows a member by this, since other data may name it anew."""
-    return f"{role} {index + 1}"
 
 
 def unmasked(values: Value) -> Value:
@@ -246,7 +250,7 @@ def _from_array(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _one_each(weights: Values, targets: int) -> Values:
+def one_each(weights: Values, targets: int) -> Values:
     if len(weights) == targets:
         return weights
     return (weights[0] if weights else None,) * targets

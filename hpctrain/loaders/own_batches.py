@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError
 from hpctrain.data.sizing import ceil_div, share
-from hpctrain.loaders.batching import Batching, Place
+from hpctrain.loaders.batching import Batching, RankPosition
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, SlicePosition, Steps
 from hpctrain.loaders.randomness import seed_place
@@ -57,6 +57,8 @@ class TrainDataBase(TestDataBase):
 class OwnBatchLoader(Loader):
     """This rank's slices of the batches that a TestDataBase or TrainDataBase makes."""
 
+    interleaves_ranks = True
+
     def __init__(self, source: TestDataBase, batching: Batching) -> None:
         if batching.drop_last or batching.allow_duplicates:
             raise InputError(
@@ -100,11 +102,11 @@ class OwnBatchLoader(Loader):
         for part in self.batching.parts().mine:
             number, within = divmod(part, slices)
             if number < len(step):
-                yield _slice(step[number], Place(within, slices))._replace(
+                yield _slice(step[number], RankPosition(within, slices))._replace(
                     place=SlicePosition(part, part)
                 )
 
-    def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
+    def _sample(self, most: int | None, at_once: int, place: RankPosition) -> Iterator[MicroBatch]:
         self._seed(0, -1)
         batches = self._source.sample(self.batching.size, most and min(most, self.rows))
         return (_slice(batch, place) for batch in self._drawn(batches, 0))
@@ -129,7 +131,7 @@ class OwnBatchLoader(Loader):
         seed_place(self.batching.seed, "batches", epoch, number, owner)
 
 
-def _slice(batch: MicroBatch, place: Place) -> MicroBatch:
+def _slice(batch: MicroBatch, place: RankPosition) -> MicroBatch:
     if place.size == 1:
         return batch
     mine = share(batch.rows, *place)

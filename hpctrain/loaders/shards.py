@@ -1,26 +1,32 @@
 """The loader for files."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
+
+import numpy as np
+import torch
 
 from hpctrain.base.collectives import Communicator
 from hpctrain.data import ShardedDataset
 from hpctrain.data.batch import Batch, view
+from hpctrain.data.comparing import meanings_of
 from hpctrain.data.feeding import is_cut_by_size, pin_values, ragged_fields, supply_of
 from hpctrain.data.fields import lengths_name, rows_name
-from hpctrain.data.forecasting import cropped
+from hpctrain.data.forecasting import cropped, each_step, narrowed_in_time, read_windows
 from hpctrain.data.ragged import concatenated, sizes_of
 from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.reader.serving import serve
 from hpctrain.data.sizing import in_lists
-from hpctrain.loaders.batching import Batching, Place
+from hpctrain.loaders.batching import Batching, RankPosition
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import (
     MicroBatch,
     Steps,
+    one_each,
 )
 from hpctrain.loaders.nested import tensors_in
+from hpctrain.loaders.schema import FieldSchema, Schema, metadata_from
 from hpctrain.loaders.weights import laid_over
 
 _BURST_STEPS, _BURST_BYTES = 32, 1 << 17
@@ -29,11 +35,39 @@ _BURST_STEPS, _BURST_BYTES = 32, 1 << 17
 class ShardLoader(Loader):
     """Rows from files, through the reader."""
 
+    reads_files = True
+
     def __init__(self, data: ShardedDataset, batching: Batching) -> None:
         self._ragged = ragged_fields(data)
         super().__init__(len(data), replace(batching, concatenate=tuple(self._ragged)))
         self.data = data
         self._stretches: dict[range, ShardedDataset] = {}
+
+    @property
+    def streams(self) -> bool:
+        return self.data.streams
+
+    def with_first_frames(self, of_inputs: int, of_others: int) -> Loader:
+        fields, frames = self.data.fields, {}
+        for name, field in fields.items():
+            count = of_inputs if name in self.batching.roles.inputs else of_others
+            frames[name] = field.steps[:count] if field.steps else None
+        if all(frames[name] == field.steps for name, field in fields.items()):
+            return self
+        return ShardLoader(narrowed_in_time(self.data, frames), self.batching).head(self.rows)
+
+    def with_single_frames(self) -> Loader:
+        if not any(field.steps for field in self.data.fields.values()):
+            return self
+        weight_axes = {}
+        for target, (_, frame_axis, *others) in self.batching.weight_axes.items():
+            shift = 0 if frame_axis is None else 1  # The weights lose their axis of frames.
+            weight_axes[target] = (0, *(None if axis is None else axis - shift for axis in others))
+        frames = each_step(self.data.subset(0, self.rows))
+        return ShardLoader(frames, replace(self.batching, weight_axes=weight_axes))
+
+    def read_frames(self, rows: range, frames: Mapping[str, range | None]) -> dict[str, np.ndarray]:
+        return read_windows(self.data, rows, frames)
 
     def without_inputs(self) -> Loader:
         roles = replace(self.batching.roles, inputs=())
@@ -50,6 +84,26 @@ class ShardLoader(Loader):
 
     def fingerprint(self) -> Fingerprint:
         return self.data.fingerprint()
+
+    def _describe(self) -> Schema:
+        roles, data = self.batching.roles, self.data
+        fields, shapes, stored, metadata = data.fields, data.shapes, data.dtypes, meanings_of(data)
+        weights = one_each(roles.weights, len(roles.targets))
+        dtypes = MicroBatch(roles.inputs, roles.targets, weights, 0).map(stored.__getitem__)
+
+        def describe(name: str, dtype: torch.dtype) -> FieldSchema:
+            return FieldSchema(
+                name,
+                shapes[name],
+                dtype,
+                metadata_from(metadata.get(name, {})),
+                frames=fields[name].steps,
+                is_constant=fields[name].constant,
+                is_padded=lengths_name(name) in shapes and name not in self._ragged,
+                path=fields[name].path,
+            )
+
+        return self._schema_of(self.batching.conversion.dtypes(dtypes), describe)
 
     def _pin_values(self, comm: Communicator) -> None:
         pin_values(self.data, comm)
@@ -85,7 +139,7 @@ class ShardLoader(Loader):
             )
             yield [split(one)._replace(place=c.place) for one, c in zip(parts, cuts, strict=True)]
 
-    def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
+    def _sample(self, most: int | None, at_once: int, place: RankPosition) -> Iterator[MicroBatch]:
         if not (rows := self._stretch(most, place)):
             return
         # A small stretch stays in memory for the next epoch. Only the latest is kept.

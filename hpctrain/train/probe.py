@@ -25,7 +25,6 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch, on_device
 from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all
-from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.state import saved_buffers, set_buffers
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.variables import Variables
@@ -118,7 +117,7 @@ class Probe:
     def watching_rows(self) -> Iterator[None]:
         """Stop the run if rank 0 alone changes the training data inside. Collective."""
         is_shared = self._group.size > 1 and not self._loader.batching.per_rank
-        were_alike = is_shared and not isinstance(self._loader, ShardLoader) and self._rows_agree()
+        were_alike = is_shared and not self._loader.reads_files and self._rows_agree()
         yield
         if were_alike and not self._rows_agree():
             raise RunError(
@@ -138,7 +137,7 @@ class Probe:
         if not self._roots:
             return None
         # The user's data may have a state, which must stay the same on all ranks.
-        is_files = isinstance(self._loader, ShardLoader)
+        is_files = self._loader.reads_files
         batch = None if is_files and self._group.rank else self._first_rows()
         if self._group.size == 1:
             return batch
@@ -202,7 +201,7 @@ class Probe:
     def _as_in_training(self, batch: MicroBatch) -> MicroBatch:
         batching = self._loader.batching
         if batching.transform:
-            transformed = self._loader._transformed(batch, batching.transform)
+            transformed = self._loader.apply_transform(batch, batching.transform)
             batch = batching.conversion.tensors(transformed)
         ((ready,),) = on_device(iter([[batching.conversion.masked(batch)]]), batching.device)
         return ready

@@ -11,7 +11,7 @@ import numpy as np
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import axes_of, times_at
 from hpctrain.data.sources.axes import Axis, key_of
-from hpctrain.loaders.micro_batch import place_of
+from hpctrain.loaders.schema import place_of
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.prediction_writer import Plan, PredictionWriter

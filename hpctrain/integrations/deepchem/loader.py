@@ -15,7 +15,7 @@ from hpctrain.data.order import Epoch, InLanes, InOrder, cut
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.data.sizing import edges_of
 from hpctrain.integrations.deepchem.model import Rows, is_of_deepchem
-from hpctrain.loaders.batching import Batching, Place
+from hpctrain.loaders.batching import Batching, RankPosition
 from hpctrain.loaders.contents import Part, file_part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Steps, Unsplit
@@ -144,7 +144,7 @@ class DeepChemLoader(Loader):
                 self._micro_batch(take(batch, slots[rows]))._replace(place=n) for n, rows in cuts
             ]
 
-    def _sample(self, most: int | None, at_once: int, place: Place) -> Iterator[MicroBatch]:
+    def _sample(self, most: int | None, at_once: int, place: RankPosition) -> Iterator[MicroBatch]:
         return map(self._micro_batch, self._in_order(self._stretch(most, place), at_once))
 
     def _checksum_parts(self) -> list[Part]:
