@@ -55,7 +55,7 @@ def inputs_of(settings: Settings, scaled: ScaledModel) -> FieldRoles:
 def trained_shapes(roles: FieldRoles, scaled: ScaledModel) -> dict[str, Shape]:
     """A built-in model and the scaling take padded rows only at the length they know."""
     fixed = fixed_output_shapes(scaled.model)
-    if scaled.has_grid or not (fixed or scaled.scales):
+    if scaled.packs_fields or not (fixed or scaled.scales):
         return {}
     inputs = [column.shape for column in scaled.columns]
     known = [scale.mean.shape if scale else () for scale in scaled.target_scales]

@@ -5,7 +5,6 @@ from itertools import zip_longest
 
 from hpctrain.base.errors import InputError
 from hpctrain.distributed.group import Group
-from hpctrain.grids.layout import require_placeable
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.base import Shape, fixed_output_shapes, traits_of
 from hpctrain.models.scaled import ScaledModel, Values
@@ -13,8 +12,8 @@ from hpctrain.tasks.losses import Loss
 
 
 def require_fitting_inputs(scaled: ScaledModel, inputs: Values) -> None:
-    if scaled.has_grid and scaled.layout:
-        require_placeable("takes", scaled.layout.inputs, inputs)
+    if scaled.packs_fields and scaled.layout:
+        scaled.layout.require_inputs(inputs)
     elif scaled.columns and traits_of(scaled.model).has_fixed_shapes:
         _require_shapes("takes", [column.shape for column in scaled.columns], inputs)
     elif scaled.scales:
@@ -30,8 +29,8 @@ def require_fitting_rows(scaled: ScaledModel, loss: Loss, loader: Loader, group:
         if not (row := next(loader.sample(1), None)):
             return
         require_fitting_inputs(scaled, row.inputs)
-        if scaled.has_grid and scaled.layout:
-            require_placeable("gives", scaled.layout.targets, row.targets)
+        if scaled.packs_fields and scaled.layout:
+            scaled.layout.require_targets(row.targets)
         elif any(scales := scaled.target_scales):
             _require_shapes("gives", [s.mean.shape if s else None for s in scales], row.targets)
         elif outputs and loss.kind == "regression":

@@ -1,22 +1,25 @@
-"""How fields become what a model takes, and its output fields again: channels and residuals."""
+"""Fields on a grid as the channels of one tensor, and outputs that are changes of an input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError
+from hpctrain.models.field_layout import FieldLayout, Fields, Shapes
+from hpctrain.models.scaled import Value, as_tuple, dtype_of
 
 
 class Placement(NamedTuple):
-    """One field among the channels.
+    """Where one field lies among the channels. The order of the attributes is stored.
 
     Attributes:
-        steps: Of a row, or 0 if it has no axis for them.
-        shape: Of one step, in training.
-        grid: For each axis of the grid, that axis of a step, or None if it is spread over that.
+        steps: The number of frames in a row, or 0 if a row has no axis for frames.
+        shape: The shape of one frame in training.
+        grid: For each axis of the grid, the axis of a frame that runs along it. None means that
+            the field lacks that axis, and is repeated along it.
     """
 
     name: str
@@ -26,14 +29,14 @@ class Placement(NamedTuple):
 
     @property
     def grid_axes(self) -> list[int]:
-        """Those of a batch."""
+        """The axes of a batch that run along the grid."""
         return [1 + bool(self.steps) + axis for axis in self.grid if axis is not None]
 
     @property
     def row_shape(self) -> list[int | None]:
-        """With None for the sides of the grid, which may have any length."""
+        """The shape of a row, with None for the sides of the grid, which may have any length."""
         sides = (None if axis in self.grid else side for axis, side in enumerate(self.shape))
-        return [*[self.steps] * bool(self.steps), *sides]
+        return [self.steps, *sides] if self.steps else list(sides)
 
     @property
     def channel_shape(self) -> list[int]:
@@ -44,7 +47,7 @@ class Placement(NamedTuple):
         return math.prod(self.channel_shape)
 
     def to_channels(self, values: Tensor) -> Tensor:
-        """With a length of 1 along the axes of the grid that the field lacks."""
+        """Return [rows, channels, *grid], of length 1 along the axes that the field lacks."""
         others = len(self.channel_shape)
         values = values.permute(self._order)
         values = values.flatten(1, others) if others else values.unsqueeze(1)
@@ -63,13 +66,15 @@ class Placement(NamedTuple):
         return [*others, *self.grid_axes]
 
 
-class Layout(nn.Module):
-    """Without placements, fields reach the model as they are.
+class Layout(FieldLayout):
+    """The layout of `grid_axes` and `residual`.
 
     Attributes:
-        bases: For each target, the input to whose last step the model's output is added, or None.
-        is_pointwise: Whether the model takes each grid point as a row.
-        with_gaps: The inputs that had missing values in training.
+        inputs, targets: The fields' places among the channels. Both are empty without a grid, and
+            the fields then reach the module as they are.
+        bases: For each target, the input to whose last frame the module's output is added, or None.
+        is_pointwise: Whether the module takes each grid point as a row.
+        with_gaps: The names of the inputs that had missing values in training.
     """
 
     def __init__(
@@ -85,11 +90,43 @@ class Layout(nn.Module):
         self.inputs = [Placement(*placement) for placement in inputs]
         self.targets = [Placement(*placement) for placement in targets]
         self.bases, self.is_pointwise, self.with_gaps = list(bases), is_pointwise, list(with_gaps)
+        self.packs_fields = bool(self.inputs)
         for number, mean in enumerate(means):
             self.register_buffer(f"mean_{number}", mean)
 
+    def module_inputs(
+        self, inputs: Fields, scale: Callable[[Fields], Fields], module: nn.Module
+    ) -> Fields:
+        if not self.packs_fields:
+            return scale(inputs)
+        if not torch.jit.is_tracing():
+            self.require_inputs(inputs)
+        filled = tuple(self._filled(values, index) for index, values in enumerate(inputs))
+        return (self._packed(scale(filled), dtype_of(module)),)
+
+    def output_fields(
+        self, output: Value, inputs: Fields, scales: Sequence[nn.Module | None]
+    ) -> Value:
+        outputs = list(self._unpacked(output, inputs) if self.packs_fields else as_tuple(output))
+        for index, base in enumerate(self.bases):
+            if base is None:
+                continue
+            last = self._filled(inputs[base][:, -1:], base)
+            change = outputs[index] if index < len(outputs) else None
+            if (
+                not isinstance(change, Tensor)
+                or change.ndim != last.ndim
+                or change.shape[2:] != last.shape[2:]
+            ):
+                raise InputError(
+                    f"With residual, the model's output {index + 1} must be a tensor of the shape "
+                    f"[rows, steps{''.join(f', {side}' for side in last.shape[2:])}]."
+                )
+            scale = scales[index] if scales else None
+            outputs[index] = change + (scale(last) if scale else last).to(change.dtype)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
     def describe(self) -> dict[str, Any]:
-        """The arguments that make it again, as plain values and tensors."""
         return {
             "inputs": list(map(tuple, self.inputs)),
             "targets": list(map(tuple, self.targets)),
@@ -99,28 +136,57 @@ class Layout(nn.Module):
             "with_gaps": self.with_gaps,
         }
 
+    def summary(self) -> list[str]:
+        if not self.packs_fields:
+            return []
+        lines = [f"Grid: {' x '.join(map(str, self.grid))}"]
+        for way, placements in (("in", self.inputs), ("out", self.targets)):
+            lines.append(f"Channels {way}: {_channels(placements)} ({_in_words(placements)})")
+        lines += [f"Missing values of {name} are filled with its mean" for name in self.with_gaps]
+        return lines
+
+    def require_inputs(self, inputs: Fields) -> None:
+        require_placeable("takes", self.inputs, inputs)
+
+    def require_targets(self, targets: Fields) -> None:
+        require_placeable("gives", self.targets, targets)
+
+    def row_shapes(self) -> tuple[Shapes, Shapes]:
+        return [[_channels(self.inputs)]], [[_channels(self.targets)]]
+
+    def images(self, target: int, values: Tensor, has_frames: bool) -> Tensor:
+        """Cut a volume through its middle, and give a line a height of one."""
+        grid = tuple(self.targets[target].grid_axes)
+        values = values.movedim(grid, tuple(range(-len(grid), 0)))[0]
+        if has_frames:
+            values = values[-1]
+        for count in range(len(grid), 2, -1):
+            values = values.select(-count, values.shape[-count] // 2)
+        sides = (1, values.shape[-1]) if len(grid) == 1 else values.shape[-2:]
+        return values.reshape(-1, *sides)
+
     @property
     def grid(self) -> list[int]:
-        """Its sides in training."""
+        """The sides of the grid in training."""
         first = self.targets[0]
         return [first.shape[axis] for axis in first.grid if axis is not None]
 
-    def filled(self, values: Tensor, index: int) -> Tensor:
-        """That input, with its mean wherever it is missing."""
+    def _filled(self, values: Tensor, index: int) -> Tensor:
+        """Return an input with its training mean in place of missing values."""
         mean = getattr(self, f"mean_{index}", None)
         if mean is None or not values.is_floating_point():
             return values
         return torch.where(values.isnan(), mean.to(values.dtype), values)
 
-    def joined(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """[rows, channels, *grid], or for a pointwise model [points, channels]."""
+    def _packed(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """Return [rows, channels, *grid], or for a pointwise model [points, channels]."""
         grid = self._grid_of(inputs)
         parts = (one.to_channels(v).to(dtype) for one, v in zip(self.inputs, inputs, strict=True))
         joined = torch.cat([part.expand(-1, -1, *grid) for part in parts], 1)
         return joined.movedim(1, -1).flatten(0, -2) if self.is_pointwise else joined
 
-    def parted(self, output: object, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """The model's output for these inputs, as one tensor for each target."""
+    def _unpacked(self, output: object, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Return the module's output for these inputs as one tensor for each target."""
         grid, channels = self._grid_of(inputs), [target.channels for target in self.targets]
         if self.is_pointwise and isinstance(output, Tensor):
             output = output.reshape(-1, *grid, sum(channels)).movedim(-1, 1)
@@ -133,7 +199,7 @@ class Layout(nn.Module):
             raise InputError(
                 "With grid_axes, the model must give one tensor of "
                 f"{_shape(['rows', sum(channels), *grid])}, and it gives {_shape(found)}. The "
-                f"channels are {channels_in_words(self.targets)}."
+                f"channels are {_in_words(self.targets)}."
             )
         parts = zip(self.targets, output.split(channels, 1), strict=True)
         return tuple(target.from_channels(values) for target, values in parts)
@@ -148,7 +214,7 @@ class Layout(nn.Module):
 
 
 def require_placeable(verb: str, placements: Sequence[Placement], members: Sequence[Any]) -> None:
-    """The fields must be as in training, apart from the size of the grid that they share."""
+    """Refuse fields that differ from those of training in more than the size of their grid."""
     if len(members) != len(placements):
         raise InputError(
             f"The model {verb} {len(placements)} field(s), and the data has {len(members)}."
@@ -167,7 +233,11 @@ def require_placeable(verb: str, placements: Sequence[Placement], members: Seque
             )
 
 
-def channels_in_words(placements: Sequence[Placement]) -> str:
+def _channels(placements: Sequence[Placement]) -> int:
+    return sum(placement.channels for placement in placements)
+
+
+def _in_words(placements: Sequence[Placement]) -> str:
     return ", ".join(f"{placement.channels} of {placement.name}" for placement in placements)
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError
+from hpctrain.grids.error_by_lead import ErrorByLead
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import per_row
 from hpctrain.models.scaled import Value, Values, as_tuple
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.forward import Forward
-from hpctrain.tasks.metrics import ErrorByLead
 from hpctrain.tasks.supervised import Supervised
 from hpctrain.tasks.task import Shortcut, TaskResult
 
@@ -57,7 +57,7 @@ class Stepping(NamedTuple):
             if number + 1 < count:
                 fields = forward.scaled.unscale(outputs)
                 for index, target in self.fed.items():
-                    now[index] = _advanced(now[index], fields[target], forward.scaled.has_grid)
+                    now[index] = _advanced(now[index], fields[target], forward.scaled.packs_fields)
 
     def _require_feedable(self, outputs: Values, inputs: Sequence[Tensor]) -> None:
         for index, target in self.fed.items():

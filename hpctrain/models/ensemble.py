@@ -11,7 +11,7 @@ from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple
 
 
 class Ensemble(nn.Module):
-    """Each member has its own scaling, and takes and gives original units."""
+    """The mean of several models. Each has its own scales, and takes and gives original units."""
 
     def __init__(self, members: Sequence[ScaledModel]) -> None:
         super().__init__()
@@ -29,14 +29,14 @@ class Ensemble(nn.Module):
 
 
 def stacked(outputs: Sequence[Value]) -> list[Tensor]:
-    """Each output of all members, along a new first axis, as floats."""
+    """Stack each output of all members along a new first axis, as floats."""
     each = list(map(as_tuple, outputs))
     if not all(isinstance(values, Tensor) for some in each for values in some):
         raise InputError("The members of an ensemble must return tensors.")
     if not torch.jit.is_tracing():
         shapes = [[list(values.shape[1:]) for values in some] for some in each]
-        for theirs in (one for one in shapes if one != shapes[0]):
-            raise InputError(f"One run gives rows of shape {shapes[0]}, and another {theirs}.")
+        if others := [one for one in shapes if one != shapes[0]]:
+            raise InputError(f"One run gives rows of shape {shapes[0]}, and another {others[0]}.")
     stacks = map(torch.stack, zip(*each, strict=True))
     return [one if one.is_floating_point() or one.is_complex() else one.double() for one in stacks]
 
@@ -46,7 +46,7 @@ def members_of(scaled: ScaledModel) -> list[ScaledModel]:
 
 
 def _in_its_type(member: ScaledModel, inputs: Values) -> Values:
-    """One member's wide scale may ask for float64, where another's does not."""
+    """Round the inputs that came in float64 only because another member has a wide scale."""
     taken = list(inputs)
     for index, scale in enumerate(member.input_scales[: len(inputs)]):
         if scale and not scale.is_wide and inputs[index].dtype == torch.float64:

@@ -1,14 +1,14 @@
 """A model together with the scaling of its inputs and targets."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import own_buffers
-from hpctrain.grids.layout import Layout, require_placeable
+from hpctrain.models.field_layout import FieldLayout
 
 # An input, a target or an output. Mostly an array or a tensor, but a user's data and model may
 # pass each other anything.
@@ -23,19 +23,19 @@ _LARGEST_NARROW = 1e30
 
 
 class InputSpec(NamedTuple):
-    """What one row of an input is like."""
+    """The shape and the type of one row of an input."""
 
     shape: tuple[int, ...]
     dtype: str
 
 
 class Scale(nn.Module):
-    """From original units to those in which the training data has mean 0 and deviation 1.
+    """Maps original units to those in which the training data has mean 0 and deviation 1.
 
     Attributes:
-        mean: In the model's type, or in float64 if the scale is wide.
-        deviation: In the model's type.
-        unit: What `deviation` counts in, as float64, if the data lies beyond the model's type.
+        mean: The mean, in the model's type, or in float64 if the scale is wide.
+        deviation: The deviation, in the model's type.
+        unit: A float64 factor on `deviation`, if the data lies beyond the model's type.
     """
 
     mean: Tensor
@@ -50,7 +50,7 @@ class Scale(nn.Module):
 
     @classmethod
     def of(cls, mean: Tensor, deviation: Tensor, dtype: torch.dtype, is_wide: bool) -> "Scale":
-        """The scale for a model of `dtype`. A wide one keeps its mean in float64."""
+        """Return the scale for a model of `dtype`. A wide one keeps its mean in float64."""
         size, limits = torch.maximum(mean.abs(), deviation), torch.finfo(dtype)
         is_outside = (size > limits.max).any() or (deviation.to(dtype) == 0).any()
         if dtype != torch.float64 and (is_outside or exceeds_float32(mean, deviation)):
@@ -93,13 +93,15 @@ class Scale(nn.Module):
 
 
 class ScaledModel(nn.Module):
-    """Takes and gives original units, while `model` works in scaled ones.
+    """A module with its scales, which together take and give original units.
 
     Attributes:
-        model: A built-in model or the user's module.
-        columns: The inputs that it was trained on, once known.
+        model: A built-in model or the user's module, which works in scaled units.
+        columns: The shape and type of each input in training, once they are known.
         fields: What the training files said of each field, such as its columns' names.
-        layout: How fields become channels, and which outputs are changes, if any do or are.
+        layout: What lies between the fields and the module besides the scales, if anything.
+        packs_fields: Whether the layout packs all fields into one tensor for the module.
+        is_plain: Whether there is neither a scale nor a layout.
     """
 
     def __init__(
@@ -109,10 +111,10 @@ class ScaledModel(nn.Module):
         target_scales: Sequence[Scale | None] = (),
         columns: Sequence[InputSpec] = (),
         fields: Mapping[str, State] | None = None,
-        layout: Layout | None = None,
+        layout: FieldLayout | None = None,
     ) -> None:
         super().__init__()
-        self.layout, self.has_grid = layout, bool(layout and layout.inputs)
+        self.layout, self.packs_fields = layout, layout is not None and layout.packs_fields
         self.is_plain = not (layout or any(input_scales) or any(target_scales))
         self.model, self.columns, self.fields = model, list(columns), dict(fields or {})
         self.input_scales, self.target_scales = list(input_scales), list(target_scales)
@@ -127,46 +129,27 @@ class ScaledModel(nn.Module):
 
     @property
     def plain(self) -> nn.Module:
-        """The model itself if nothing lies around it."""
+        """The bare module if it has no scale and no layout, and otherwise this object."""
         return self.model if self.is_plain else self
 
     def around(self, model: nn.Module) -> "ScaledModel":
-        """The same scaling, for another form of the model."""
+        """Return the same scales and layout around another module, such as a compiled one."""
         return ScaledModel(
             model, self.input_scales, self.target_scales, self.columns, self.fields, self.layout
         ).eval()
 
     def scale_inputs(self, inputs: Values) -> Values:
-        """What the model is called with."""
-        if not (self.has_grid and (layout := self.layout)):
+        """Return the arguments of the module for inputs in original units."""
+        if (layout := self.layout) is None:
             return _scale_each(Scale.forward, self.input_scales, inputs)
-        if not torch.jit.is_tracing():
-            require_placeable("takes", layout.inputs, inputs)
-        filled = tuple(layout.filled(values, index) for index, values in enumerate(inputs))
-        scaled = _scale_each(Scale.forward, self.input_scales, filled)
-        return (layout.joined(scaled, dtype_of(self.model)),)
+        scale = partial(_scale_each, Scale.forward, self.input_scales)
+        return layout.module_inputs(inputs, scale, self.model)
 
     def as_targets(self, output: Value, inputs: Values) -> Value:
-        """The model's output for these inputs, as the targets are once they are scaled."""
-        if self.is_plain or not (layout := self.layout):
+        """Return the module's output for these inputs in the form of the scaled targets."""
+        if (layout := self.layout) is None:
             return output
-        outputs = list(layout.parted(output, inputs) if self.has_grid else as_tuple(output))
-        for index, base in enumerate(layout.bases):
-            if base is None:
-                continue
-            last = layout.filled(inputs[base][:, -1:], base)
-            change = outputs[index] if index < len(outputs) else None
-            if not isinstance(change, Tensor) or (change.ndim, change.shape[2:]) != (
-                last.ndim,
-                last.shape[2:],
-            ):
-                raise InputError(
-                    f"With residual, the model's output {index + 1} must be a tensor of the shape "
-                    f"[rows, steps{''.join(f', {side}' for side in last.shape[2:])}]."
-                )
-            scale = self.target_scales[index] if self.target_scales else None
-            outputs[index] = change + (scale(last) if scale else last).to(change.dtype)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        return layout.output_fields(output, inputs, self.target_scales)
 
     def scale_targets(self, targets: Values) -> Values:
         return _scale_each(Scale.forward, self.target_scales, targets)
@@ -175,13 +158,13 @@ class ScaledModel(nn.Module):
         return _scale_each(Scale.undo, self.target_scales, outputs)
 
     def note_inputs(self, inputs: Values) -> None:
-        """Remember the first that it sees, so that predicting and exporting know their form."""
+        """Remember the shapes and types of the first inputs, for predicting and exporting."""
         if not self.columns and all(isinstance(values, Tensor) for values in inputs):
             self.columns = [InputSpec(tuple(v.shape[1:]), name_of(v.dtype)) for v in inputs]
 
 
 def dtype_of(model: nn.Module) -> torch.dtype:
-    """What the model's inputs are converted to: the widest type among its parameters."""
+    """Return the widest type among the model's parameters, to which its inputs are converted."""
     real = [
         p.dtype.to_real() for p in model.parameters() if p.is_floating_point() or p.is_complex()
     ]
@@ -208,7 +191,7 @@ def as_tuple(value: Value) -> Values:
 
 
 def rows_of(values: Value) -> int:
-    """The rows of an array, or of a dict of arrays."""
+    """Return the number of rows of an array, or of a dict of arrays."""
     return rows_of(next(iter(values.values()))) if isinstance(values, Mapping) else len(values)
 
 

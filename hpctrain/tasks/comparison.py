@@ -1,5 +1,6 @@
 """An output beside its target, in the form that metrics and plots are made from."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,18 +11,18 @@ from hpctrain.tasks.losses import Loss, labels_for
 
 
 class Comparison(NamedTuple):
-    """All on the CPU, and in original units.
+    """An output and its target, on the CPU and in original units.
 
     Attributes:
         output: Values, or a classifier's raw scores.
-        target: As it is stored.
+        target: The target as it is stored.
         predicted: Values or classes. None if the output is not of the target's kind.
         true: The values or classes that were right.
-        weights: One for each of those, which is 0 where a target is missing.
+        weights: One weight for each element of `true`, which is 0 where a target is missing.
         are_classes: Whether the output holds scores.
-        frame_axes: The leading axes that count frames: rows, and a window's steps.
-        grid_axes: Those that are space, where that is known.
-        last_input: The step before the target's first, if the target is an input too.
+        frame_axes: The number of leading axes that count frames: rows, and a window's frames.
+        images: The layout's function that makes images of this target, if it has one.
+        last_input: The frame before the target's first, if the target is an input too.
     """
 
     output: Tensor
@@ -31,14 +32,14 @@ class Comparison(NamedTuple):
     weights: Tensor
     are_classes: bool
     frame_axes: int = 1
-    grid_axes: tuple[int, ...] = ()
+    images: Callable[[Tensor, bool], Tensor] | None = None
     last_input: Tensor | None = None
 
 
 def compared(
     loss: Loss, output: Tensor, target: Tensor, weights: Tensor | None, frame_axes: int = 1
 ) -> Comparison:
-    """The loss says whether the output holds values or scores."""
+    """Compare an output with its target, as values or as scores, whichever the loss takes."""
     output, target = output.detach().cpu(), target.detach().cpu()
     weights = None if weights is None else weights.cpu()
     if loss.kind == "classes":

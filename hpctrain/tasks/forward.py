@@ -89,7 +89,7 @@ class Forward:
     def rows_at_once(self) -> int:
         """More than in training where the memory that takes is known, and otherwise 0."""
         model = self.scaled.model
-        if self._differentiates or self.scaled.has_grid or not isinstance(model, BuiltinModel):
+        if self._differentiates or self.scaled.packs_fields or not isinstance(model, BuiltinModel):
             return 0
         return model.rows_at_once()
 
@@ -97,7 +97,7 @@ class Forward:
         self._is_unchecked = False
         with _Derivatives() as derivatives:
             output = self(inputs, **keywords)
-        if derivatives.were_taken and len(as_tuple(output)) > 1 and not self.scaled.has_grid:
+        if derivatives.were_taken and len(as_tuple(output)) > 1 and not self.scaled.packs_fields:
             raise InputError(_SCALED_APART)
         if derivatives.were_taken and self._warns:
             logger.warning(

@@ -58,7 +58,7 @@ class Mean(Metric[np.ndarray]):
         )
 
     def values(self, states: Sequence[np.ndarray]) -> dict[str, float]:
-        return {self.name: _ratio(*np.sum(states, axis=0).tolist())}
+        return {self.name: ratio(*np.sum(states, axis=0).tolist())}
 
 
 class _ErrorSums(NamedTuple):
@@ -70,7 +70,7 @@ class Errors(Metric[_ErrorSums]):
     """`rmse`, `mae` and `r2`."""
 
     def of(self, comparison: Comparison) -> _ErrorSums | None:
-        if (errors := _errors(comparison)) is None:
+        if (errors := absolute_errors(comparison)) is None:
             return None
         true, weights = _widened(comparison.true), comparison.weights
         sums = [weights, weights * errors, weights * errors**2]
@@ -87,9 +87,9 @@ class Errors(Metric[_ErrorSums]):
         weight, absolute, square = np.sum([state.sums for state in states], axis=0).tolist()
         spread = sum(float(one.squares.sum()) for state in states for one in state.truth.values())
         return {
-            "rmse": math.sqrt(_ratio(square, weight)),
-            "mae": _ratio(absolute, weight),
-            "r2": 1 - _ratio(square, spread),
+            "rmse": math.sqrt(ratio(square, weight)),
+            "mae": ratio(absolute, weight),
+            "r2": 1 - ratio(square, spread),
         }
 
 
@@ -97,7 +97,7 @@ class LargestError(Metric[float]):
     """NaN stays, so that it shows. Minus infinity stands for no element at all."""
 
     def of(self, comparison: Comparison) -> float | None:
-        if (errors := _errors(comparison)) is None:
+        if (errors := absolute_errors(comparison)) is None:
             return None
         return float(errors[comparison.weights > 0].numpy().max(initial=-math.inf))
 
@@ -107,32 +107,6 @@ class LargestError(Metric[float]):
     def values(self, states: Sequence[float]) -> dict[str, float]:
         largest = reduce(self.merged, states)
         return {self.name: math.nan if largest < 0 else largest}
-
-
-class ErrorByLead(Metric[np.ndarray]):
-    """For each target alone, the RMSE at each step ahead: the model's, or persistence's."""
-
-    def __init__(self, name: str, of_persistence: bool) -> None:
-        super().__init__(name)
-        self._of_persistence = of_persistence
-
-    def of(self, comparison: Comparison) -> np.ndarray | None:
-        weights = comparison.weights
-        if self._of_persistence:
-            if (last := comparison.last_input) is None:
-                return None
-            comparison, weights = comparison._replace(predicted=last), weights * ~last.isnan()
-        if (errors := _errors(comparison)) is None:
-            return None
-        others = [0, *range(2, errors.ndim)]
-        squares = weights * errors.where(weights > 0, 0) ** 2
-        return torch.stack([squares.sum(others), weights.sum(others)], 1).numpy()
-
-    def values(self, states: Sequence[np.ndarray]) -> dict[str, float]:
-        return {}
-
-    def values_of_one(self, state: np.ndarray) -> dict[str, Any]:
-        return {self.name: [math.sqrt(_ratio(*sums)) for sums in state.tolist()]}
 
 
 def is_right(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
@@ -172,7 +146,7 @@ class _Frames(NamedTuple):
 
     @classmethod
     def of(cls, comparison: Comparison) -> "_Frames | None":
-        if (errors := _errors(comparison)) is None:
+        if (errors := absolute_errors(comparison)) is None:
             return None
         points = math.prod(errors.shape[comparison.frame_axes :])
         members = errors, _widened(comparison.true), comparison.weights
@@ -185,7 +159,7 @@ class _Frames(NamedTuple):
         return (self.mean(self.errors**2) / (squares + _EPSILON)).sqrt()
 
 
-def _errors(comparison: Comparison) -> Tensor | None:
+def absolute_errors(comparison: Comparison) -> Tensor | None:
     """Their sizes, if the comparison is of values."""
     if comparison.are_classes or comparison.predicted is None:
         return None
@@ -203,5 +177,5 @@ def _moments(true: Tensor, weights: Tensor, width: int) -> Moments:
     return Moments.of(columns.numpy(), weights.numpy())
 
 
-def _ratio(numerator: float, denominator: float) -> float:
+def ratio(numerator: float, denominator: float) -> float:
     return numerator / denominator if denominator else math.nan

@@ -24,13 +24,13 @@ class InOriginalUnits:
 
     def __call__(self, *inputs: Value, **keywords: object) -> Value:
         scaled: ScaledModel = self._forward.scaled
-        if not scaled.has_grid:  # whose layout checks the fields
+        if not scaled.packs_fields:  # whose layout checks the fields
             inputs, keywords = _by_position(scaled.model, inputs, keywords)  # as the scales are
             _require_scalable("input", scaled.input_scales, inputs)
         output = self._forward(inputs, **keywords)
         if not any(scaled.target_scales):
             return output
-        if not scaled.has_grid:
+        if not scaled.packs_fields:
             _require_scalable("output", scaled.target_scales, as_tuple(output))
         outputs = scaled.unscale(as_tuple(output))
         return outputs[0] if isinstance(output, Tensor) else outputs

@@ -1,6 +1,7 @@
 """The usual task: the model maps inputs to targets, and a loss compares them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -67,9 +68,9 @@ class Supervised(Task):
             name: compared(self.loss, output, target, weights, self._frame_axes)
             for name, output, target, weights in members
         }
-        layout = self.forward.scaled.layout
-        for name, placement in zip(result.names, layout.targets if layout else (), strict=False):
-            found[name] = found[name]._replace(grid_axes=tuple(placement.grid_axes))
+        if (layout := self.forward.scaled.layout) and layout.packs_fields:
+            for index, name in enumerate(result.names):
+                found[name] = found[name]._replace(images=partial(layout.images, index))
         return found
 
     def shortcut(self, gradients: Mapping[Tensor, Tensor]) -> Shortcut | None:

@@ -32,7 +32,7 @@ class Scorer:
     def __init__(self, task: Task, asked: Metrics = ()) -> None:
         self._weighting, self._asked = task.weighting, asked
         self._metrics = [*_USUAL, *task.metrics, *asked]
-        self._names_each_target = bool(task.metrics) or task.forward.scaled.has_grid
+        self._names_each_target = bool(task.metrics) or task.forward.scaled.packs_fields
 
     def tally(self, rows: int, terms: dict[str, Sums], compared: Mapping[str, Comparison]) -> Tally:
         """Of one micro-batch."""

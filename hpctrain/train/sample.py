@@ -35,16 +35,14 @@ class Sample:
         predicted, true, weights = comparison.predicted, comparison.true, comparison.weights
         if predicted is None or not true.numel():
             return
-        if comparison.grid_axes and not comparison.are_classes and name not in self.points:
+        if comparison.images and not comparison.are_classes and name not in self.points:
             self._add_maps(name, comparison._replace(true=true.where(weights > 0, math.nan)))
         if comparison.are_classes:
             known_pairs = torch.stack([true, predicted], -1)[weights > 0]
             pairs, counts = known_pairs.unique(dim=0, return_counts=True)
             for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
                 self.confusion[tuple(pair)] += count
-        elif (
-            true.ndim == 2 and not comparison.grid_axes and 1 < true.shape[1] <= self._most_columns
-        ):
+        elif true.ndim == 2 and not comparison.images and 1 < true.shape[1] <= self._most_columns:
             for i in range(true.shape[1]):
                 self._add_points(f"{name}[{i}]", true[:, i], predicted[:, i], weights[:, i], rows)
         else:
@@ -60,7 +58,7 @@ class Sample:
     def _add_maps(self, name: str, comparison: Comparison) -> None:
         lead = comparison.true.shape[1] if comparison.frame_axes > 1 else None
         true, predicted = (
-            _pictures(side, comparison) for side in (comparison.true, comparison.predicted)
+            _small_images(side, comparison) for side in (comparison.true, comparison.predicted)
         )
         for number in range(min(len(true), _MOST_MAPS - len(self.maps))):
             label = f"{name}[{number}]" if len(true) > 1 else name
@@ -71,15 +69,10 @@ class Sample:
             }
 
 
-def _pictures(values: Tensor | None, comparison: Comparison) -> Tensor:
-    """[components, height, width]. A volume is cut through its middle, and a line is one high."""
-    assert values is not None
-    grid = comparison.grid_axes
-    values = values.movedim(grid, tuple(range(-len(grid), 0)))[0]
-    values = values[-1] if comparison.frame_axes > 1 else values
-    for count in range(len(grid), 2, -1):
-        values = values.select(-count, values.shape[-count] // 2)
-    values = values.reshape(-1, *((1, values.shape[-1]) if len(grid) == 1 else values.shape[-2:]))
+def _small_images(values: Tensor | None, comparison: Comparison) -> Tensor:
+    """Return [components, height, width], with few enough pixels for a page."""
+    assert values is not None and comparison.images
+    values = comparison.images(values, comparison.frame_axes > 1)
     down, across = (math.ceil(side / _MOST_PIXELS) for side in values.shape[1:])
     return values[:, ::down, ::across]
 

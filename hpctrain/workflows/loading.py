@@ -115,7 +115,7 @@ def _differences(first: Predictor, other: Predictor) -> dict[str, tuple[object, 
         for name in _SHARED
     }
     pairs["The kind of loss"] = _kind_of_loss(first), _kind_of_loss(other)
-    if first.scaled.columns and other.scaled.columns and not first.scaled.has_grid:
+    if first.scaled.columns and other.scaled.columns and not first.scaled.packs_fields:
         shapes = ([list(column.shape) for column in one.scaled.columns] for one in (first, other))
         pairs["The shape of the inputs' rows"] = next(shapes), next(shapes)
     for place, meaning in first.scaled.fields.items():

@@ -108,7 +108,7 @@ def _draft(
         if settings.concatenate:
             raise InputError("Rows of different lengths are written as HDF5. End --out in .h5.")
         return NetCDFDraft(out, plan, data, settings, scaled)
-    if settings.objective and not scaled.has_grid:  # It may compare the outputs with anything.
+    if settings.objective and not scaled.packs_fields:  # It may compare the outputs with anything.
         plan = plan._replace(targets=())
     if ragged_fields(data):
         return RaggedWriter(out, plan, data)

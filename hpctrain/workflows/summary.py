@@ -7,7 +7,6 @@ from dataclasses import asdict
 
 from hpctrain.base.version import __version__
 from hpctrain.builders.jobs import JobBuilder
-from hpctrain.grids.layout import Layout, channels_in_words
 from hpctrain.models.scaled import State
 from hpctrain.train.job import Job
 
@@ -30,22 +29,10 @@ def facts_of(job: Job, builder: JobBuilder) -> State:
         "valid_rows": sum(valid for _, valid in rows),
         "batch_size": job.train.batching.size,
         "parameters": sum(parameter.numel() for parameter in job.scaled.parameters()),
-        "layout": _layout_in_words(job.scaled.layout),
+        "layout": job.scaled.layout.summary() if job.scaled.layout else [],
         "optimizers": job.optimizer_names,
         "versions": versions(),
     }
-
-
-def _layout_in_words(layout: Layout | None) -> list[str]:
-    if not (layout and layout.inputs):
-        return []
-    lines = [f"Grid: {' x '.join(map(str, layout.grid))}"]
-    for way, placements in (("in", layout.inputs), ("out", layout.targets)):
-        total = sum(placement.channels for placement in placements)
-        lines.append(f"Channels {way}: {total} ({channels_in_words(placements)})")
-    return lines + [
-        f"Missing values of {name} are filled with its mean" for name in layout.with_gaps
-    ]
 
 
 def standing(job: Job) -> State:
