@@ -13,9 +13,10 @@ from hpctrain.base.units import parse_size
 from hpctrain.distributed.backends import Backend
 from hpctrain.kalman.adapter import GatheredAdapter
 from hpctrain.optim.builtin import FusedAdam
-from hpctrain.parallel.buckets import BucketExchange, Bucketing, bytes_of
+from hpctrain.parallel.buckets import BucketExchange, Bucketing, buffer_bytes
 from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.optimizer_shards import ELEMENTWISE, SHARED_MEMORY, share_memory
+from hpctrain.parallel.parallel import Parallel
 from hpctrain.parallel.sharded import ShardedExchange
 from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.settings.definitions import Settings
@@ -33,7 +34,7 @@ def build_exchange(
     backend: Backend,
     is_watched: bool,
     slicing: Slicing | None = None,
-) -> GradientExchange:
+) -> Parallel:
     """`is_watched` says whether the user's code may look at gradients between steps. Collective."""
     group, stats = backend.group, len(StepStats._fields)
     refusal = _why_not_to_shard(parameters, optimizers)
@@ -49,7 +50,7 @@ def build_exchange(
     shards = settings.shard_optimizer
     if shards == "auto":
         has_hooks = with_gradient_hooks(parameters) or any(map(has_step_hooks, optimizers))
-        is_large = bytes_of(trainable) >= _SMALLEST_SHARE * group.size
+        is_large = buffer_bytes(trainable) >= _SMALLEST_SHARE * group.size
         # Weights travel in full precision, so with compression they would be most of the bytes.
         pays = is_large and bucketing.overlaps and not settings.compression
         shards = all(group.allgather(pays and not (refusal or has_hooks or is_watched)))

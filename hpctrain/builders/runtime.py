@@ -1,6 +1,5 @@
 """This rank's threads, device and watchdog, set up for the length of a job."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from pathlib import Path
 import torch
 
 from hpctrain.base.units import parse_duration
-from hpctrain.cluster.devices import choose_device
+from hpctrain.cluster.device import choose_device
 from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.cores import count_threads
@@ -52,27 +51,13 @@ def running(settings: Settings, group: Group) -> Iterator[Runtime]:
             threads = count_threads(group, asked, threads_before)
             torch.set_num_threads(threads)
             device = group.run_on_all(lambda: choose_device(settings.device, group.local_rank))
-            if settings.slices and (device.type == "cuda" or threads > 1):
-                at_the_end.enter_context(_deterministic())
+            if settings.slices:
+                at_the_end.enter_context(device.deterministic())
             working = min(filter(None, (settings.parallel_processes, settings.slices, group.size)))
-            yield Runtime(group, device, threads, working, Pace(), settings.backend, at_the_end)
+            yield Runtime(
+                group, device.torch_device, threads, working, Pace(), settings.backend, at_the_end
+            )
     finally:
         group.phase, group.stall_timeout = "the caller's own code", None
         group.last_words = group.come_back = None
         torch.set_num_threads(threads_before)
-
-
-@contextmanager
-def _deterministic() -> Iterator[None]:
-    """torch then raises an error for any operation that has no such algorithm."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    cudnn = torch.backends.cudnn
-    benchmarked, cudnn.benchmark = cudnn.benchmark, False
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
-        cudnn.benchmark = benchmarked

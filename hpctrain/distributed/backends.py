@@ -92,8 +92,7 @@ class Backend:
         """The same for a few numbers in float64, which the group's own messages sum sooner."""
         if self.group.size == 1 or not flat.is_cpu:
             return self.all_reduce(flat)
-        numbers = flat.numpy()
-        return lambda: numbers.put(range(len(numbers)), self.group.sum(numbers.tolist()))
+        return partial(self.group.add_up, flat.numpy())
 
     def channel(self, name: str, device: torch.device) -> Channel:
         """For tensors on that device. One name is one order of collectives. Collective."""

@@ -58,7 +58,7 @@ def broadcast(group: Group, state: T | None) -> T:
     outlined = group.bcast(None if group.rank else map_tensors(outline, state))
     received = map_tensors(allocate, outlined) if group.rank else outlined
     for tensor in large:
-        for piece in bytes_of(tensor).split(_PIECE_BYTES):
+        for piece in byte_view(tensor).split(_PIECE_BYTES):
             content = group.bcast(None if group.rank else piece.numpy())
             if group.rank:
                 piece.numpy()[:] = content
@@ -81,7 +81,7 @@ def digest(tensor: Tensor) -> int:
     """A checksum of the values' bits, which costs about as much as reading them."""
     if tensor.layout != torch.strided:
         tensor = tensor.detach().to_sparse().coalesce().values()
-    return deflate.crc32(bytes_of(tensor).numpy().data)
+    return deflate.crc32(byte_view(tensor).numpy().data)
 
 
 def digest_of_all(state: Mapping[str, object]) -> str:
@@ -89,11 +89,11 @@ def digest_of_all(state: Mapping[str, object]) -> str:
     found = hashlib.sha256()
     for values in state.values():
         if isinstance(values, Tensor):
-            found.update(bytes_of(values.to_dense()).numpy().data)
+            found.update(byte_view(values.to_dense()).numpy().data)
     return found.hexdigest()[:16]
 
 
-def bytes_of(tensor: Tensor) -> Tensor:
+def byte_view(tensor: Tensor) -> Tensor:
     """A view, if the tensor is contiguous and on the CPU."""
     flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
     if len(flat) < 2:  # whose stride may be anything

@@ -78,10 +78,6 @@ class Group:
     def allgather_on_node(self, obj: T) -> list[T]:
         return self.wait("an all-gather", self._allgather_on_node, obj)
 
-    def sum(self, numbers: Sequence[float]) -> list[float]:
-        """Each number's sum over the ranks, in float64."""
-        return self.wait("a sum", self._sum, numbers)
-
     def exact_sums(self, columns: Sequence[Sequence[float]]) -> list[float]:
         """Each column's sum over the ranks, with the same bits however they share its numbers."""
         everyone = self.allgather(list(map(exact_parts, columns)))
@@ -122,9 +118,6 @@ class Group:
 
     def _allgather_on_node(self, obj: T) -> list[T]:
         return [obj]
-
-    def _sum(self, numbers: Sequence[float]) -> list[float]:
-        return list(numbers)
 
     def _add_up(self, values: "np.ndarray") -> None:
         pass

@@ -10,7 +10,7 @@ import os
 import pickle
 import time
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
@@ -80,11 +80,6 @@ class MpiGroup(Group):
 
     def _allgather_on_node(self, obj: T) -> list[T]:
         return _collect(self._node, obj, None)
-
-    def _sum(self, numbers: Sequence[float]) -> list[float]:
-        sums = array("d", numbers)
-        _complete(self.comm.Iallreduce(MPI.IN_PLACE, sums))
-        return sums.tolist()
 
     def _add_up(self, values: "np.ndarray") -> None:
         _complete(self.comm.Iallreduce(MPI.IN_PLACE, values))

@@ -2,9 +2,8 @@
 
 import importlib.util
 
-import torch
-
 from hpctrain.base.errors import InputError, near_choices
+from hpctrain.cluster.device import has_amd_gpus
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import HorovodBackend
@@ -21,8 +20,7 @@ def start_backend(name: str, group: Group) -> Backend:
     has_mpi = group.size == 1 or group.comm is not None
     installed = importlib.util.find_spec("horovod") is not None
     # Horovod is built for NVIDIA's GPUs or for none, and torch reaches AMD's through RCCL.
-    on_amd_gpus = bool(torch.version.hip) and torch.cuda.is_available()
-    if name == "auto" and has_mpi and not on_amd_gpus:
+    if name == "auto" and has_mpi and not has_amd_gpus():
         name = "horovod" if installed and not group.borrowed else "mpi"
     elif name == "auto":
         name = "torch"

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpctrain.base.torch_compat import nccl_options
+from hpctrain.cluster.device import device_of
 from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.torch_group import NO_TIMEOUT, is_lost_connection
@@ -23,16 +23,16 @@ class TorchBackend(Backend):
         return lambda: start().wait()
 
     def _channel(self, name: str, device: torch.device) -> Channel:
-        return _TorchChannel(self.group, name, device.type == "cuda")
+        return _TorchChannel(self.group, name, device.type)
 
 
 class _TorchChannel(Channel):
-    def __init__(self, group: Group, name: str, on_gpus: bool) -> None:
+    def __init__(self, group: Group, name: str, device_type: str) -> None:
         super().__init__(group)
+        self._on_gpus = device_type != "cpu"
         # The threads of a process group must end before Python does, so only the cache holds it.
-        self._ranks = partial(_process_group, group, "all" if on_gpus else name, on_gpus)
+        self._ranks = partial(_process_group, group, "all" if self._on_gpus else name, device_type)
         self._ranks()
-        self._on_gpus = on_gpus
 
     def all_reduce(self, flat: Tensor) -> Start:
         return self._started(lambda: self._ranks().allreduce([flat]))
@@ -64,7 +64,7 @@ class _TorchChannel(Channel):
 
 
 @cache
-def _process_group(group: Group, name: str, on_gpus: bool) -> Any:
+def _process_group(group: Group, name: str, device_type: str) -> Any:
     import torch.distributed as dist
 
     atexit.register(_process_group.cache_clear)
@@ -78,6 +78,5 @@ def _process_group(group: Group, name: str, on_gpus: bool) -> Any:
     # Before torch 2.8, a store with libuv takes no socket of ours.
     options: dict[str, Any] = {"master_listen_fd": descriptor, "use_libuv": False}
     store = dist.TCPStore(host, port, group.size, group.rank == 0, **options)
-    if on_gpus:
-        return dist.ProcessGroupNCCL(store, group.rank, group.size, nccl_options(NO_TIMEOUT))
-    return dist.ProcessGroupGloo(store, group.rank, group.size, NO_TIMEOUT)
+    device = device_of(torch.device(device_type))
+    return device.process_group(store, group.rank, group.size, NO_TIMEOUT)

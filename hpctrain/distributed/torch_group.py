@@ -3,7 +3,7 @@
 import atexit
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -91,11 +91,6 @@ class TorchGroup(Group):
     def _allgather_on_node(self, obj: T) -> list[T]:
         everyone = self._allgather(obj)
         return [everyone[rank] for rank in self._neighbours]
-
-    def _sum(self, numbers: Sequence[float]) -> list[float]:
-        sums = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(sums, group=self._objects)
-        return sums.tolist()
 
     def _add_up(self, values: np.ndarray) -> None:
         dist.all_reduce(torch.from_numpy(values), group=self._objects)

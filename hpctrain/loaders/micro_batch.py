@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError, near_choices
+from hpctrain.cluster.device import CopyTensor, device_of
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.loaders.nested import map_nested
 from hpctrain.loaders.weights import without_missing, without_padding
@@ -264,32 +265,13 @@ def _is_text(member: object) -> bool:
 
 def on_device(steps: Steps, device: torch.device) -> Steps:
     """On a GPU, each step's rows are copied from pinned memory while the step before computes."""
-    return steps if device.type == "cpu" else _copied_ahead(steps, device)
 
+    def move(micro_batches: list[MicroBatch], copy: CopyTensor) -> list[MicroBatch]:
+        def move_value(value: Value) -> Value:
+            if hasattr(value, "to") and not isinstance(value, Tensor):  # it knows best how to move
+                return value.to(device)
+            return map_nested(copy, value)
 
-def _copied_ahead(steps: Steps, device: torch.device) -> Steps:
-    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+        return [micro_batch.map(move_value) for micro_batch in micro_batches]
 
-    def send_tensor(tensor: Tensor) -> Tensor:
-        can_pin = tensor.is_cpu and tensor.layout == torch.strided
-        with torch.cuda.stream(copying):
-            sent = (tensor.pin_memory() if can_pin else tensor).to(device, non_blocking=True)
-        if can_pin:
-            sent.record_stream(computing)
-        return sent
-
-    def send(value: Value) -> Value:
-        if hasattr(value, "to") and not isinstance(value, Tensor):  # it knows best how to move
-            return value.to(device)
-        return map_nested(send_tensor, value)
-
-    ready = None
-    for micro_batches in steps:
-        computing.wait_stream(copying)
-        upcoming = [micro_batch.map(send) for micro_batch in micro_batches]
-        if ready is not None:
-            yield ready
-        ready = upcoming
-    if ready is not None:
-        computing.wait_stream(copying)
-        yield ready
+    return device_of(device).copy_ahead(steps, move)

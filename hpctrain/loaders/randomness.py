@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-import torch
+
+from hpctrain.cluster.device import devices_in_use
 
 
 def seed_all(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
+    for device in devices_in_use():
+        device.seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
@@ -28,11 +28,8 @@ def seed_place(seed: int, purpose: str, *place: int) -> None:
 
 def generator_states() -> object:
     """Something that stays equal until a number is drawn from a global generator."""
-    of_torch = [torch.get_rng_state()]
-    if torch.cuda.is_initialized():
-        of_torch.append(torch.cuda.get_rng_state())
     return (
-        [s.numpy().tobytes() for s in of_torch],
+        [device.generator_state().numpy().tobytes() for device in devices_in_use()],
         pickle.dumps(np.random.get_state()),
         random.getstate(),
     )
@@ -41,13 +38,12 @@ def generator_states() -> object:
 @contextmanager
 def borrowing_generators() -> Iterator[None]:
     """Leave the random state as it was."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    of_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    of_devices = [(device, device.generator_state()) for device in devices_in_use()]
+    of_numpy, of_python = np.random.get_state(), random.getstate()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
-        if of_gpu is not None:
-            torch.cuda.set_rng_state(of_gpu)
+        for device, state in of_devices:
+            device.set_generator_state(state)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)

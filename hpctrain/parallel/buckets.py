@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,9 +49,9 @@ class Bucketing(NamedTuple):
 
         A `size` that is given asks for overlap anywhere.
         """
-        group, total = backend.group, bytes_of(parameters)
+        group, total = backend.group, buffer_bytes(parameters)
         dtype = getattr(torch, compression) if compression else None
-        on_gpus = any(parameter.is_cuda for parameter in parameters)
+        on_gpus = any(not parameter.is_cpu for parameter in parameters)
         if size is None and not (backend.reaches_gpus if on_gpus else group.spans_nodes):
             return cls(PIECE_BYTES_PER_RANK * group.size, False, dtype)
         least = _GPU_BUCKET_BYTES if on_gpus else _BUCKET_BYTES * (2 if dtype else 1)
@@ -58,7 +59,8 @@ class Bucketing(NamedTuple):
         return cls(size, total > size and group.size > 1, dtype)
 
 
-def bytes_of(parameters: Sequence[Tensor]) -> int:
+def buffer_bytes(parameters: Sequence[Tensor]) -> int:
+    """Return the size of the parameters' gradients in the buffer, without padding."""
     return sum(map(real_size, parameters)) * type_for(parameters).itemsize
 
 
@@ -220,7 +222,7 @@ class BucketExchange(GradientExchange):
         readiness.end_step()
 
     def _time_alone(self) -> float:
-        self._group.sum([0.0])
+        self._group.add_up(np.zeros(1))  # so that all ranks start together
         started = perf_counter()
         for route in self._routes:
             self._traffic.start(route)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError, listing
-from hpctrain.distributed.broadcast import bytes_of, digest
+from hpctrain.distributed.broadcast import byte_view, digest
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.ordered_sum import exact_parts, rounded_sum
 from hpctrain.loaders.micro_batch import MicroBatch
@@ -56,6 +57,7 @@ class Slices:
     def finish(self, moment: StepIndex) -> tuple[float, float]:
         """The sums of the loss and of its weights. All ranks get the same buffers. Collective."""
         self._has_stepped = True
+        # These are `Group.exact_sums`, but with the buffers in the same message.
         mine = (
             exact_parts([float(term.total) for term in self._terms]),
             exact_parts([float(term.weight) for term in self._terms]),
@@ -65,9 +67,7 @@ class Slices:
         changed = {name: _unpacked(*packed) for some in changes for name, packed in some.items()}
         set_buffers(self._modules, self._before | changed)
         seed_place(self._seed, "update", moment.step)  # for optimizers and callbacks
-        return rounded_sum(n for ns in totals for n in ns), rounded_sum(
-            n for ns in weights for n in ns
-        )
+        return rounded_sum(chain(*totals)), rounded_sum(chain(*weights))
 
     def _buffers(self) -> dict[str, Tensor]:
         """Those that are never saved are caches, which a resumed run starts without."""
@@ -89,7 +89,7 @@ class Slices:
 
 def _changed(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> dict[str, _Packed]:
     return {
-        name: (values.shape, values.dtype, bytes_of(values).numpy())
+        name: (values.shape, values.dtype, byte_view(values).numpy())
         for name, values in after.items()
         if name not in before or (values.layout == torch.strided and not values.equal(before[name]))
     }
@@ -97,5 +97,5 @@ def _changed(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> dict[
 
 def _unpacked(shape: torch.Size, dtype: torch.dtype, content: np.ndarray) -> Tensor:
     values = torch.empty(shape, dtype=dtype)
-    bytes_of(values).numpy()[:] = content
+    byte_view(values).numpy()[:] = content
     return values

@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from torch import Tensor
 
 from hpctrain.base.errors import RunError, listing
 from hpctrain.base.torch_compat import uncompiled_calls
+from hpctrain.cluster.device import device_of
 from hpctrain.distributed.broadcast import digest
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
@@ -266,14 +266,7 @@ def _magnitude(targets: list[Tensor]) -> float:
 
 def _arithmetic(device: torch.device) -> str:
     """What decides how numbers are rounded and drawn."""
-    if device.type == "cuda":
-        return f"torch {torch.__version__} on {torch.cuda.get_device_name(device)}"
-    return f"torch {torch.__version__} on {torch.get_num_threads()} of {_processor()}"
-
-
-def _processor() -> str:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            if line.startswith(("model name", "CPU part")):
-                return line.partition(":")[2].strip()
-    return torch.backends.cpu.get_cpu_capability()
+    hardware = device_of(device).name()
+    if device.type == "cpu":
+        hardware = f"{torch.get_num_threads()} of {hardware}"
+    return f"torch {torch.__version__} on {hardware}"

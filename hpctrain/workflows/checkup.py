@@ -19,6 +19,7 @@ from hpctrain.base.units import format_duration, format_size, parse_size
 from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import Runtime, running
+from hpctrain.cluster.device import device_of
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed import cores, failure
 from hpctrain.distributed.backends import Backend
@@ -119,8 +120,8 @@ class _Rehearsal:
         words = f"{threads} thread(s) per rank, on {runtime.device.type}"
         if any(crowded for _, crowded in everyone):
             raise Doubt(f"{words}, but ranks share cores. Start fewer, or raise --cpus-per-task")
-        if runtime.device.type == "cuda":
-            gpus = group.allgather(str(torch.cuda.get_device_properties(runtime.device).uuid))
+        if gpu := device_of(runtime.device).unique_id():
+            gpus = group.allgather(gpu)
             if len(set(gpus)) < len(gpus):
                 raise Doubt(f"{words}, but ranks share a GPU. Ask for --gpus-per-task=1")
         return words
@@ -213,8 +214,8 @@ class _Rehearsal:
         peak = max(self._group.allgather(mine))
         per_node = math.ceil(1.25 * peak * self._group.local_size / 2**30)
         words = f"about {format_size(peak)} per rank. Ask for --mem={per_node}G"
-        if self._runtime.device.type == "cuda":
-            words += f". The GPU holds {format_size(torch.cuda.max_memory_reserved())}"
+        if (on_gpu := device_of(self._runtime.device).peak_memory()) is not None:
+            words += f". The GPU holds {format_size(on_gpu)}"
         return words
 
     def time(self) -> str:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from hpctrain.cluster.devices import gpu_of
+from hpctrain.cluster.device import gpu_of
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed.cores import fair_share
 from tests.support import PROGRAMS, ROOT, finish, hpctrain, python, start
