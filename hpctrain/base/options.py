@@ -1,27 +1,19 @@
-"""The one checker of what users type: numbers, truths, paths and `key=value` words.
+"""Helpers for what users type: paths, lists, numbers and hand-written files.
 
-Optimizer lines, schedules, settings and sweeps all read their values here, so that a spelling which
-works in one works in all. Values may come as text or as Python values.
+This module needs no pydantic, so the reader and a sweep's status can import it and start quickly.
 """
 
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 
-from hpctrain.base.errors import InputError, did_you_mean, file_errors
+from hpctrain.base.errors import InputError, file_errors
 from hpctrain.base.log import logger
 from hpctrain.base.units import format_size
-
-Value = bool | int | float | str
-Rule = Callable[[str, object], Value]
-"""Takes a key's name and what was given for it, and returns the checked value."""
-Alias = Callable[[object], dict[str, object]]
-"""Turns the value of a key's other spelling into canonical keys and their values."""
 
 REGRESSION_LOSSES = ("mse", "mae", "huber")
 CLASSIFICATION_LOSSES = ("cross_entropy", "bce")
@@ -31,10 +23,6 @@ MAX_FILE_BYTES = 16 << 20
 _MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095  # Linux's
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?", re.ASCII)
-_TRUTH = {
-    **dict.fromkeys(["true", "t", "yes", "on", "1"], True),
-    **dict.fromkeys(["false", "f", "no", "off", "0"], False),
-}
 
 
 def checked_path(text: str) -> str:
@@ -100,95 +88,3 @@ def as_float(given: object) -> float:
         with suppress(OverflowError):
             return float(given)
     return math.nan
-
-
-@dataclass(frozen=True)
-class Number:
-    """The rule for a finite number within bounds."""
-
-    at_least: float = -math.inf
-    above: float = -math.inf
-    at_most: float = math.inf
-    below: float = math.inf
-
-    def __call__(self, key: str, given: object) -> float:
-        number = as_float(given)
-        if self.at_least <= number <= self.at_most and self.above < number < self.below:
-            return number
-        bounds = " and ".join(
-            f"{name.replace('_', ' ')} {bound:g}"
-            for name, bound in vars(self).items()
-            if math.isfinite(bound)
-        )
-        wanted = f"a finite number that is {bounds}" if bounds else "a finite number"
-        raise InputError(f"{key} must be {wanted}, not {given!r}.")
-
-
-def whole_number(key: str, given: object, at_least: float = -math.inf) -> int:
-    """The rule for a whole number, which may be written like `1e3`."""
-    number = given if type(given) is int else as_float(given)  # a float would round a large int
-    if number % 1 == 0 and number >= at_least:
-        return int(number)
-    bound = f" of at least {at_least}" if math.isfinite(at_least) else ""
-    raise InputError(f"{key} must be a whole number{bound}, not {given!r}.")
-
-
-def truth(key: str, given: object) -> bool:
-    """The rule for true or false, also as Fortran writes them: `.true.`."""
-    if (text := str(given).lower().strip(".")) not in _TRUTH:
-        raise InputError(f"{key} must be true or false, not {given!r}.")
-    return _TRUTH[text]
-
-
-def one_of(*choices: str) -> Rule:
-    """The rule for one of these words, in any letter case."""
-
-    def read(key: str, given: object) -> str:
-        if (text := str(given).lower()) not in choices:
-            raise InputError(f"{key} must be {' or '.join(choices)}, not {given!r}.")
-        return text
-
-    return read
-
-
-def rule_like(default: object) -> Rule:
-    """The rule for values of the same type as `default`. None stands for an optional number."""
-    if isinstance(default, bool):
-        return truth
-    if isinstance(default, int):
-        return whole_number
-    if isinstance(default, str):
-        return lambda key, given: str(given)
-    return Number()
-
-
-@dataclass(frozen=True)
-class Keys:
-    """The keys that one kind of optimizer or schedule takes."""
-
-    rules: Mapping[str, Rule]
-    aliases: Mapping[str, Alias] = field(default_factory=dict)
-
-    @property
-    def names(self) -> list[str]:
-        return [*self.rules, *self.aliases]
-
-    def read(self, owner: str, pairs: Iterable[tuple[str, object]]) -> dict[str, Value]:
-        """The checked values under their canonical keys."""
-        values: dict[str, Value] = {}
-        spelled: dict[str, str] = {}
-        for name, given in pairs:
-            if name not in self.names:
-                hint = f"{did_you_mean(name, self.names)} The choices are: {', '.join(self.names)}."
-                raise InputError(f"{owner} has no key {name!r}. {hint.lstrip()}")
-            canonical = self.aliases[name](given) if name in self.aliases else {name: given}
-            for key, value in canonical.items():
-                if key in values:
-                    how = "" if spelled[key] == name else f", as {spelled[key]} and as {name}"
-                    raise InputError(f"{key} is given twice{how}. Keep one.")
-                values[key], spelled[key] = self.rules[key](key, value), name
-        return values
-
-
-POSITIVE = Number(above=0)
-NOT_NEGATIVE = Number(at_least=0)

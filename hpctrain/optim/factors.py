@@ -3,12 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
 from itertools import zip_longest
 from typing import Any
 
+from hpctrain.base.checker import NOT_NEGATIVE, Keys, number, or_words, whole_number
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.base.options import NOT_NEGATIVE, Keys, Number, whole_number
 
 
 class WarmedUp(ABC):
@@ -67,22 +66,15 @@ FACTORS: dict[str, Callable[..., WarmedUp]] = {
 }
 
 
-def _up_to_infinity(key: str, given: object) -> float:
-    return math.inf if given in ("inf", "infinity") else NOT_NEGATIVE(key, given)
-
-
-def _steps_or_all(key: str, given: object) -> int | str:
-    return "all" if given == "all" else whole_number(key, given, at_least=1)
-
-
+_UP_TO_INFINITY = or_words(NOT_NEGATIVE, inf=math.inf, infinity=math.inf)
 _KEYS = {
-    "inverse": Keys({"power": Number(at_least=0.5, at_most=1)}),
-    "exponential": Keys({"gamma": Number(at_least=0, at_most=1)}),
-    "cosine": Keys({"cooldown": _steps_or_all}),
+    "inverse": Keys({"power": number(at_least=0.5, at_most=1)}),
+    "exponential": Keys({"gamma": number(at_least=0, at_most=1)}),
+    "cosine": Keys({"cooldown": or_words(whole_number(at_least=1), all="all")}),
     "plateau": Keys(
-        {"factor": Number(at_least=0, below=1)}
-        | dict.fromkeys(["patience", "cooldown"], partial(whole_number, at_least=0))
-        | dict.fromkeys(["threshold", "min_lr"], _up_to_infinity)
+        {"factor": number(at_least=0, below=1)}
+        | dict.fromkeys(["patience", "cooldown"], whole_number(at_least=0))
+        | dict.fromkeys(["threshold", "min_lr"], _UP_TO_INFINITY)
     ),
 }
 

@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hpctrain.base.checker import Keys, Value, read_by
 from hpctrain.base.errors import InputError, blaming, listing
 from hpctrain.base.keyword_file import KeywordFile, split_lines
-from hpctrain.base.options import LOSSES, Keys, Value
+from hpctrain.base.options import LOSSES
 from hpctrain.optim.gathered import GatheredOptimizer
 from hpctrain.optim.gathered.registry import AVERAGED, REGISTERED, check_nesterov
 from hpctrain.optim.n2p2_keys import translated
@@ -119,7 +120,7 @@ def keys_of(kind: str) -> Keys:
         choices = ", ".join(kind_names())
         raise InputError(f"There is no optimizer type {kind!r}. The choices are: {choices}.")
     own = AVERAGED[kind] if kind in AVERAGED else REGISTERED[kind]._keys()
-    return Keys({**own.rules, _LOSS_KEY: _loss_name}, own.aliases)
+    return Keys({**own.rules, _LOSS_KEY: _LOSS_NAME}, own.aliases)
 
 
 @dataclass(frozen=True)
@@ -260,10 +261,13 @@ def uses_jacobian(kind: str) -> bool:
     return kind in REGISTERED and REGISTERED[kind].uses_jacobian
 
 
-def _loss_name(key: str, given: object) -> str:
+def _loss_name(given: object) -> str:
     text = str(given)
     if text.lower() in LOSSES:
         return text.lower()
     if re.fullmatch(r"[^\s=,#!]+:[A-Za-z_][\w.]*", text):
         return text
-    raise InputError(f"{key} must be {', '.join(LOSSES)} or module:name, not {given!r}.")
+    raise InputError(f"must be {', '.join(LOSSES)} or module:name, not {given!r}.")
+
+
+_LOSS_NAME = read_by(_loss_name)

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from hpctrain.atoms.presets import brought_by_hdnnp
+from hpctrain.base.checker import explanation
 from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import as_float, checked_path, merged_value
 from hpctrain.data.fields import companions
@@ -52,7 +52,8 @@ def make_settings(given: Mapping[str, object]) -> Settings:
         if settings.model in _PRESETS:
             settings = Settings.model_validate(values | _PRESETS[settings.model](settings))
     except ValidationError as invalid:
-        raise InputError(_explanation(invalid.errors()[0])) from None
+        error = invalid.errors()[0]
+        raise InputError(explanation(error["loc"][0], error)) from None
     _check_together(settings)
     return settings.model_copy(update=_resolved(settings))
 
@@ -63,7 +64,7 @@ def overlaid(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[
     for pair in ALTERNATIVES:
         for name, other in (pair, pair[::-1]):
             change = changes.get(name)
-            if str(change).lower() not in _UNSET and as_float(change) != 0:
+            if str(change).lower().strip(".") not in _UNSET and as_float(change) != 0:
                 merged.pop(other, None)
     for name, value in changes.items():
         merged[name] = merged_value(merged.get(name), value)
@@ -77,20 +78,6 @@ def require_setting(name: str, others: Iterable[str] = (), purpose: str = "") ->
         if name == "sweep":
             hint = "Run a sweep file with `hpctrain sweep`."
         raise InputError(f"There is no setting {name!r}{purpose}. {hint}")
-
-
-def _explanation(error: ErrorDetails) -> str:
-    name, cause = error["loc"][0], error.get("ctx", {}).get("error")
-    if cause is not None:
-        return f"{name}{' ' if str(cause).startswith(('must', 'cannot')) else ': '}{cause}"
-    if error["type"] == "invalid-json-value":
-        return (
-            f"{name} takes plain values, not {error['input']!r}. Bind that with functools.partial."
-        )
-    if error["type"] in ("too_short", "string_too_short"):
-        return f"{name} must not be empty."
-    problem = error["msg"].replace("Input should", "must").split(", ")[0]
-    return f"{name}{' ' if problem.startswith('must') else ': '}{problem}, not {error['input']!r}."
 
 
 def _check_together(settings: Settings) -> None:

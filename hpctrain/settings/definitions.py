@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from hpctrain.base.checker import Boolean, OptionalBoolean
 from hpctrain.base.options import DEFAULT_EPOCHS, LOSSES
 from hpctrain.base.scores import full_key
 from hpctrain.models.builtins import BUILTINS, FACTORIES
@@ -54,8 +55,8 @@ class Settings(BaseModel):
     inputs: Texts = _setting(["x"], "The fields that the model gets.", min_length=1)
     targets: Texts = _setting(["y"], "The fields that it should give. An objective may need none.")
     weights: Texts = _setting([], "A field of weights per row or element, or one for each target.")
-    nan_as_missing: bool = _setting(False, "Give targets that are NaN a weight of 0.")
-    per_rank: bool = _setting(False, "In Python, each rank brings its own data.")
+    nan_as_missing: Boolean = _setting(False, "Give targets that are NaN a weight of 0.")
+    per_rank: Boolean = _setting(False, "In Python, each rank brings its own data.")
 
     valid: Texts = _free([], "Files, folders or patterns to validate on.", "Validation")
     valid_fraction: Number = _setting(0.0, "Hold out this share of train for validation.", lt=1)
@@ -83,18 +84,22 @@ class Settings(BaseModel):
     lengths: dict[Text, Text] = _setting(
         {}, "FIELD=LENGTHS: the field's rows lie end to end, and that dataset holds their lengths."
     )
-    decode: bool = _setting(True, "Apply netCDF's packing and fill values, and heed coordinates.")
+    decode: Boolean = _setting(
+        True, "Apply netCDF's packing and fill values, and heed coordinates."
+    )
 
     window: Counts = _setting(
         [], "K M: rows are windows of K steps in and the next M out.", "Time and grids"
     )
-    series: bool = _setting(False, "The files are consecutive pieces of one trajectory.")
+    series: Boolean = _setting(False, "The files are consecutive pieces of one trajectory.")
     stride: Count = _setting(1, "The time steps between the starts of windows.")
     dilation: Count = _setting(1, "The time steps between a window's steps.")
     grid_axes: Axes = _setting(
         [], "Which axes of one step are space. The model then maps channels on that grid."
     )
-    residual: bool = _setting(False, "The model gives the change from a target's last input step.")
+    residual: Boolean = _setting(
+        False, "The model gives the change from a target's last input step."
+    )
     rollout: Count = _setting(1, "Apply the model this many times, feeding its outputs back.")
     valid_rollout: Count | None = _setting(None, "The same for validation. Unset, rollout.")
     crop: Counts = _setting([], "Train on a patch of this size. Validation takes whole fields.")
@@ -110,7 +115,7 @@ class Settings(BaseModel):
     init_from: Text | None = _setting(
         None, "Start from a run folder's weights and scaling, or from a .pt or .safetensors file."
     )
-    standardize: bool | None = _setting(
+    standardize: OptionalBoolean = _setting(
         None, "Scale inputs and regression targets. Unset, true for the mlp and with grid_axes."
     )
     dtype: Annotated[str, one_of("float32", "float64")] | None = _setting(
@@ -147,7 +152,7 @@ class Settings(BaseModel):
         None, "inverse, exponential, cosine or plateau, with KEY=VALUE words."
     )
     warmup: Natural = _setting(0, "Updates over which the learning rate rises.")
-    batch_step: bool = _setting(False, "After the warm-up, step the schedule per update.")
+    batch_step: Boolean = _setting(False, "After the warm-up, step the schedule per update.")
     clip_grad: Annotated[Number, Field(gt=0)] | None = _setting(
         None, "A cap on the norm of the global gradient."
     )
@@ -166,10 +171,12 @@ class Settings(BaseModel):
     )
     num_batches: Count | None = _setting(None, "Instead, about this many batches per epoch.")
     step_freq: Count = _setting(1, "Batches that one update accumulates.")
-    shuffle: bool = _setting(True, "Take the rows in a new order in each epoch.")
+    shuffle: Boolean = _setting(True, "Take the rows in a new order in each epoch.")
     seed: Natural = _setting(0, "Seeds the model, the shuffle and every random draw.")
-    drop_last: bool = _setting(False, "Leave out a short last batch.")
-    allow_duplicates: bool = _setting(False, "Fill a short last batch from the epoch's first rows.")
+    drop_last: Boolean = _setting(False, "Leave out a short last batch.")
+    allow_duplicates: Boolean = _setting(
+        False, "Fill a short last batch from the epoch's first rows."
+    )
     slices: Annotated[Count, Field(le=65536)] | None = _setting(
         None, "Cut each batch into this many, for the same bits on any number of ranks."
     )
@@ -205,12 +212,12 @@ class Settings(BaseModel):
         "30m", "Requeue or end the job when a rank is silent this long."
     )
 
-    print_loss: bool = _free(True, "Print epoch lines.", "Watching a run")
+    print_loss: Boolean = _free(True, "Print epoch lines.", "Watching a run")
     print_epoch_loss: Natural = _free(1, "Print epoch 1 and every k-th.")
-    show_progress: bool = _free(False, "A bar on a terminal, and the time left in a log file.")
+    show_progress: Boolean = _free(False, "A bar on a terminal, and the time left in a log file.")
     cb_freq: Count = _free(1, "Updates between step callbacks.")
-    tensorboard: bool = _free(False, "Write TensorBoard events into the run folder.")
-    report: bool = _free(True, "Write report.html at the end.")
+    tensorboard: Boolean = _free(False, "Write TensorBoard events into the run folder.")
+    report: Boolean = _free(True, "Write report.html at the end.")
 
     backend: Annotated[str, one_of("auto", "horovod", "mpi", "torch")] = _free(
         "auto",

@@ -1,15 +1,15 @@
 """The types of settings. Each takes a value as people type it, in a flag or in YAML."""
 
-import math
 import re
 from collections.abc import Callable
 from os import PathLike, fspath
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
+from hpctrain.base.checker import Boolean, Integer, Real, checked, must_be
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.base.options import as_float, as_list
+from hpctrain.base.options import as_list
 from hpctrain.base.scores import METRICS
 from hpctrain.base.units import parse_duration, parse_size
 from hpctrain.optim.factors import parse_schedule
@@ -40,14 +40,6 @@ def _listed(value: object) -> list[object]:
 
 def _numbers(value: object) -> list[object]:
     return re.findall(r"[^\s,\[\]]+", _words(value))
-
-
-def _number(value: object) -> object:
-    if isinstance(value, bool):
-        raise InputError(f"must be a number, not {str(value).lower()}.")
-    # pydantic reads the plain spellings, and keeps every digit of a large whole number.
-    has_exponent = isinstance(value, str) and re.search("[eEdD]", value)
-    return as_float(value) if has_exponent and not math.isnan(as_float(value)) else value
 
 
 def _plain(value: object) -> object:
@@ -96,12 +88,7 @@ def _steps_or_time(value: object) -> int | str:
 
 
 def _auto_or_bool(value: object) -> object:
-    if str(value).strip().lower() == "auto":
-        return "auto"
-    try:
-        return TypeAdapter(bool).validate_python(value)
-    except ValidationError:
-        raise InputError(f"must be auto, true or false, not {value!r}.") from None
+    return "auto" if str(value).strip().lower() == "auto" else checked("", Boolean, value)
 
 
 def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
@@ -126,12 +113,13 @@ def is_object(value: object) -> bool:
     return isinstance(value, str) and value.startswith("<")
 
 
-AutoOrBool = Annotated[bool | Literal["auto"], BeforeValidator(_auto_or_bool)]
-Integer = Annotated[int, BeforeValidator(_number)]
+AutoOrBool = Annotated[
+    bool | Literal["auto"], BeforeValidator(_auto_or_bool), must_be("auto, true or false")
+]
 Count = Annotated[Integer, Field(ge=1)]
 Axis = Annotated[Integer, Field(gt=-(2**31), lt=2**31)]
 Natural = Annotated[Integer, Field(ge=0, lt=2**63)]
-Number = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
+Number = Annotated[Real, Field(ge=0)]
 Counts = Annotated[list[Count], BeforeValidator(_numbers)]
 Axes = Annotated[list[Axis], BeforeValidator(_numbers)]
 Text = Annotated[str, BeforeValidator(_name), Field(min_length=1)]

@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from hpctrain.base.checker import checked, whole_number
 from hpctrain.base.errors import InputError
-from hpctrain.base.options import as_list, warn_of_repeats, whole_number
+from hpctrain.base.options import as_list, warn_of_repeats
 
 Options = dict[str, str | None]  # by sbatch's long name, with None for a bare flag
 
@@ -144,4 +145,6 @@ def _lines(name: str, value: object) -> list[str]:
 
 
 def _count(name: str, value: object) -> int | None:
-    return None if value is None else whole_number(name.replace("-", "_"), value, at_least=1)
+    return (
+        None if value is None else checked(name.replace("-", "_"), whole_number(at_least=1), value)
+    )

@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from hpctrain.atoms.presets import warn_of_unused_keys
+from hpctrain.base.checker import checked, whole_number
 from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import (
     CLASSIFICATION_LOSSES,
     REGRESSION_LOSSES,
     as_list,
-    whole_number,
     working_directory,
 )
 from hpctrain.base.scores import (
@@ -166,8 +166,8 @@ def _values(space: dict[str, object], options: dict[str, object]) -> tuple[_List
             f"{idle[0]} applies to ranges, and this sweep has only lists, which make a grid. "
             "Remove it, or write {choice: [...]} to draw from a list."
         )
-    samples = whole_number("samples", options.get("samples", 1), at_least=1)
-    seed = whole_number("sample_seed", options.get("sample_seed", 0), at_least=0)
+    samples = checked("samples", whole_number(at_least=1), options.get("samples", 1))
+    seed = checked("sample_seed", whole_number(at_least=0), options.get("sample_seed", 0))
     if (count := samples * math.prod(map(len, grid.values()))) > MAX_TRIALS:
         raise InputError(
             f"The sweep has {f'{count:,}' if count < 1e18 else 'far too many'} trials, and "
@@ -203,7 +203,7 @@ def _prune(given: object) -> dict[str, int]:
     for key in written.keys() - _PRUNE.keys():
         raise InputError(f"prune has no key {key!r}. {near_choices(key, _PRUNE)}")
     return {
-        key: whole_number(f"{key} of prune", written.get(key, 3), at_least=least)
+        key: checked(f"{key} of prune", whole_number(at_least=least), written.get(key, 3))
         for key, least in _PRUNE.items()
     }
 

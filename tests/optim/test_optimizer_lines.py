@@ -60,6 +60,7 @@ def test_the_default_line_fills_in_types_and_keys(lines):
         (["adam loss_function=My.Losses:Soft"], [(1, "adam", {}, "My.Losses:Soft")]),
         (["adamw betas=(0.8, 0.9)"], [(1, "adamw", {"beta1": 0.8, "beta2": 0.9})]),
         (["kalman epsilon=1D-2 ! as in n2p2"], [(1, "kalman", {"p_initial": 100.0})]),
+        (["adam lr=1_0"], [(1, "adam", {"lr": 10.0})]),
         (["kalman decoupled=.TRUE."], [(1, "kalman", {"decoupled": True})]),
         (
             ["default_optimizer lr=0.5 lambda=0.9", "optimizer 1 kalman", "optimizer 2 sgd"],
@@ -92,7 +93,7 @@ def test_accepted(lines, expected):
         (["adam lr=-1"], "lr must be .* at least 0"),
         (["adam lr=nan"], "finite"),
         (["adam lr=1e999"], "finite"),
-        (["adam lr=1_0"], "finite"),
+        (["adam lr=1__0"], "finite"),
         (["adam lr"], "key=value"),
         (["adam lr="], "key=value"),
         (["adam betas=0.9"], "two numbers"),

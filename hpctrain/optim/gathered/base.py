@@ -10,9 +10,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from hpctrain.base.checker import POSITIVE, Keys, Value, checked, rule_like
 from hpctrain.base.collectives import Communicator, Team, run_on_all, run_on_root
 from hpctrain.base.errors import InputError, require_at_least
-from hpctrain.base.options import POSITIVE, Keys, Value, rule_like
 from hpctrain.optim.gathered import rows
 
 Parameters = TypeVar("Parameters")
@@ -47,8 +47,10 @@ class GatheredOptimizer(ABC):
         if root not in range(ranks):
             raise InputError(f"root must be a rank from 0 to {ranks - 1}, not {root!r}.")
         self.comm, self.root = comm, int(root)
-        self.clip_norm = None if clip_norm is None else POSITIVE("clip_norm", clip_norm)
-        self.clip_value = None if clip_value is None else POSITIVE("clip_value", clip_value)
+        self.clip_norm = None if clip_norm is None else checked("clip_norm", POSITIVE, clip_norm)
+        self.clip_value = (
+            None if clip_value is None else checked("clip_value", POSITIVE, clip_value)
+        )
         self.state: dict[str, Any] = {}
         self._size = 0
         self.initialize_defaults()

@@ -6,8 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hpctrain.base.checker import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Boolean,
+    Keys,
+    Value,
+    checked,
+    choice,
+    number,
+)
 from hpctrain.base.errors import InputError
-from hpctrain.base.options import NOT_NEGATIVE, POSITIVE, Keys, Number, Value, one_of, truth
 from hpctrain.base.units import format_size
 from hpctrain.cluster.memory import available_memory
 from hpctrain.optim.gathered.base import GatheredOptimizer
@@ -18,12 +27,12 @@ if TYPE_CHECKING:
 
     from hpctrain.optim.gathered.covariance import Covariance
 
-_FRACTION = Number(above=0, at_most=1)
-_RATE = Number(at_least=0, at_most=100)
+_FRACTION = number(above=0, at_most=1)
+_RATE = number(at_least=0, at_most=100)
 _KEYS = Keys(
     {
-        "form": one_of("fading", "standard"),
-        "decoupled": truth,
+        "form": choice("fading", "standard"),
+        "decoupled": Boolean,
         **dict.fromkeys(["p_initial", "p_max", "eta", "etamax"], POSITIVE),
         **dict.fromkeys(["lambda", "nu"], _FRACTION),
         **dict.fromkeys(["q0", "qmin"], NOT_NEGATIVE),
@@ -31,7 +40,7 @@ _KEYS = Keys(
     },
     {
         "nue": lambda given: {"nu": given},
-        "epsilon": lambda given: {"p_initial": 1 / POSITIVE("epsilon", given)},
+        "epsilon": lambda given: {"p_initial": 1 / checked("epsilon", POSITIVE, given)},
     },
 )
 _OWN_KEYS = {

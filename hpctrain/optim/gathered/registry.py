@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
+from hpctrain.base.checker import NOT_NEGATIVE, Boolean, Keys, number
 from hpctrain.base.errors import InputError
-from hpctrain.base.options import NOT_NEGATIVE, Keys, Number, truth
 from hpctrain.optim.gathered.base import GatheredOptimizer
 
 
@@ -23,21 +23,21 @@ def check_nesterov(nesterov: object, momentum: object, dampening: object) -> Non
 
 
 _COMMON = {"lr": NOT_NEGATIVE, "weight_decay": NOT_NEGATIVE}
-_BETA = Number(at_least=0, below=1)
+_BETA = number(at_least=0, below=1)
 
 ADAM = Keys(
-    _COMMON | {"beta1": _BETA, "beta2": _BETA, "eps": NOT_NEGATIVE, "amsgrad": truth},
+    _COMMON | {"beta1": _BETA, "beta2": _BETA, "eps": NOT_NEGATIVE, "amsgrad": Boolean},
     {"betas": _split_betas},
 )
-SGD = Keys(_COMMON | {"momentum": NOT_NEGATIVE, "dampening": Number(), "nesterov": truth})
+SGD = Keys(_COMMON | {"momentum": NOT_NEGATIVE, "dampening": number(), "nesterov": Boolean})
 ADAGRAD = Keys(
     _COMMON | dict.fromkeys(["lr_decay", "initial_accumulator_value", "eps"], NOT_NEGATIVE)
 )
 RMSPROP = Keys(
     _COMMON
     # torch takes an alpha above 1 too, and then the root of a negative average.
-    | {"alpha": Number(at_least=0, at_most=1), "eps": NOT_NEGATIVE}
-    | {"momentum": NOT_NEGATIVE, "centered": truth}
+    | {"alpha": number(at_least=0, at_most=1), "eps": NOT_NEGATIVE}
+    | {"momentum": NOT_NEGATIVE, "centered": Boolean}
 )
 
 AVERAGED = {"adam": ADAM, "adamw": ADAM, "adagrad": ADAGRAD, "rmsprop": RMSPROP, "sgd": SGD}

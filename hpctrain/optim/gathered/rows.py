@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.checker import NOT_NEGATIVE, checked
 from hpctrain.base.errors import InputError
-from hpctrain.base.options import NOT_NEGATIVE
 
 
 class Rows(NamedTuple):
@@ -34,7 +34,7 @@ def checked_rows(
 ) -> Rows | None:
     """One rank's rows for `size` parameters, or None if it has none that weigh anything."""
     if count is not None:
-        count = NOT_NEGATIVE("count", _numbers("count", count)[()])
+        count = checked("count", NOT_NEGATIVE, _numbers("count", count)[()])
     if count == 0 or (gradients is None and loss is None and count is None):
         return None
     given = _finite("gradients", gradients)
