@@ -24,8 +24,6 @@ Labels = Sequence[LabelRange | None]  # each target's classes, or None if it hol
 
 _VALUES_AT_ONCE = 1 << 18
 _MOST_GUESSED_CLASSES = 20
-# A short pass is worth finishing after a signal, because then there is something to save.
-_SECONDS_AFTER_SIGNAL = 2.0
 
 
 def shared_schema(loader: Loader, group: Group) -> Schema:
@@ -180,7 +178,7 @@ def one_pass(
     def of_stretch(_: int, stretch: Loader) -> list[T] | None:
         found: list[T] | None = []
         for batch in stretch.sample(at_once=at_once):
-            if signals.pending_for(_SECONDS_AFTER_SIGNAL):
+            if signals.should_stop_first_pass():
                 return None
             found = both(found, of_batch(batch))
         return found

@@ -17,8 +17,11 @@ from hpctrain.settings.definitions import is_free
 from hpctrain.settings.run_spec import description_of
 
 
-def identity_of(builder: JobBuilder) -> State:
-    """Complete on rank 0. Collective."""
+def identity_of(builder: JobBuilder, with_data: bool = True) -> State:
+    """Return the run's identity, which is complete on rank 0. Collective.
+
+    `with_data` adds the data's fingerprints, which need the checksums of all values.
+    """
     spec, group = builder.spec, builder.runtime.group
     found = {name: value for name, value in spec.settings.model_dump().items() if not is_free(name)}
     found["memory_budget"] = parse_size(found["memory_budget"])
@@ -43,7 +46,7 @@ def identity_of(builder: JobBuilder) -> State:
     def of_data() -> State:
         facts: State = {"validation data": builder.valid is not None}
         for name, loader in (("training", builder.train), ("validation", builder.valid)):
-            for key, value in (loader.fingerprint() if loader else {}).items():
+            for key, value in (loader.fingerprint() if loader and with_data else {}).items():
                 facts[f"{key} ({name} data)"] = value
         return facts
 

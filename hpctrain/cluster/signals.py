@@ -14,6 +14,9 @@ WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # save, then requeue
 ENDINGS = (signal.SIGTERM, signal.SIGINT)  # save, and never requeue
 HANDLED = (*WARNINGS, *ENDINGS)
 
+# A short pass is worth finishing after a signal, because then there is something to save.
+_SHORT_PASS_SECONDS = 2.0
+
 # When each signal first came.
 received: dict[int, float] = {}
 # Warnings that came too late for one job of this program, and so are for the next.
@@ -89,8 +92,9 @@ def any_of(numbers: tuple[int, ...]) -> bool:
     return any(number in received for number in numbers)
 
 
-def pending_for(seconds: float) -> bool:
-    return bool(received) and time.monotonic() - min(received.values()) >= seconds
+def should_stop_first_pass() -> bool:
+    """Return whether a signal has waited so long that a pass before training must end."""
+    return bool(received) and time.monotonic() - min(received.values()) >= _SHORT_PASS_SECONDS
 
 
 def _note(number: int, _: FrameType | None) -> None:

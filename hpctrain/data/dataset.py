@@ -257,7 +257,7 @@ class ShardedDataset:
         Data that streams is read once for this, and later only its files that were touched.
         """
         if self.streams:
-            digests: Fingerprint = {DIGEST_KEY: digest_in_files(self._table, Alone())}
+            digests: Fingerprint = {DIGEST_KEY: digest_in_files(self._table)}
         else:
             digests = digests_in_memory(self._table, self._in_memory())
         memory = self._memory

@@ -4,7 +4,8 @@ from hpctrain.base.collectives import Communicator, run_on_all
 from hpctrain.data.dataset import ShardedDataset
 from hpctrain.data.order import Epoch
 from hpctrain.data.ragged import Elements
-from hpctrain.data.reader.fingerprint import digest_in_files
+from hpctrain.data.reader.checksums import ChecksumPass
+from hpctrain.data.reader.fingerprint import take_checksums
 from hpctrain.data.reader.serving import Supply
 
 
@@ -13,10 +14,12 @@ def supply_of(data: ShardedDataset, epoch: Epoch, readers: int, rank: int, ranks
     return data._supplier(epoch, readers, ranks, warns=rank == 0)
 
 
-def pin_values(data: ShardedDataset, comm: Communicator) -> None:
+def pin_values(
+    data: ShardedDataset, comm: Communicator, this_pass: ChecksumPass | None = None
+) -> None:
     """Read the data into memory, or take its checksums. A touch is then harmless. Collective."""
     if data.streams:
-        digest_in_files(data._table, comm)
+        take_checksums(data._table, comm, this_pass or ChecksumPass())
     else:
         run_on_all(comm, data._in_memory)
 

@@ -14,6 +14,7 @@ import torch
 from hpctrain.base.collectives import Alone, Communicator, run_on_all
 from hpctrain.base.errors import InputError
 from hpctrain.data.fields import rows_name
+from hpctrain.data.reader.checksums import ChecksumPass
 from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, digest
 from hpctrain.data.reader.serving import count_steps
 from hpctrain.data.sizing import share
@@ -143,17 +144,17 @@ class Loader(ABC):
     def converting(self, conversion: Conversion) -> Self:
         return self.changed(conversion=conversion)
 
-    def pin_values(self, comm: Communicator) -> None:
+    def pin_values(self, comm: Communicator, this_pass: ChecksumPass) -> None:
         """Note every value before a run, so that a later change is known. Collective."""
         if self.batching.per_rank:
-            run_on_all(comm, lambda: self._pin_values(Alone()))
+            run_on_all(comm, lambda: self._pin_values(Alone(), this_pass))
         else:
-            self._pin_values(comm)
+            self._pin_values(comm, this_pass)
 
     def fingerprint(self) -> Fingerprint:
         """What tells this data from other data. `pin_values` lets the ranks share the work."""
         if self._digest is None:
-            self._pin_values(Alone())
+            self._pin_values(Alone(), ChecksumPass())
         found = self._sampled_fingerprint()
         return found | {DIGEST_KEY: self._digest} if self._digest else found
 
@@ -194,12 +195,15 @@ class Loader(ABC):
             described("weight", one_each(roles.weights, len(members.targets)), members.weights),
         )
 
-    def _pin_values(self, comm: Communicator) -> None:
+    def _pin_values(self, comm: Communicator, this_pass: ChecksumPass) -> None:
         parts = self._checksum_parts()
         mine = share(len(parts), comm.rank, comm.size)
-        sums = run_on_all(comm, lambda: [parts[number]() for number in mine])
+        sums = run_on_all(comm, lambda: [parts[n]() for n in mine if not this_pass.should_stop()])
         sums = [one for theirs in comm.allgather(sums) for one in theirs]
-        self._digest = digest(sums) if sums else ""
+        if len(sums) < len(parts):
+            this_pass.was_stopped = True
+        else:
+            self._digest = digest(sums) if sums else ""
 
     def _checksum_parts(self) -> Sequence[Callable[[], int]]:
         """Functions that each give the checksum of some values, unless code makes the values."""

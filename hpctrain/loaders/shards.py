@@ -15,6 +15,7 @@ from hpctrain.data.feeding import is_cut_by_size, pin_values, ragged_fields, sup
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.data.forecasting import cropped, each_step, narrowed_in_time, read_windows
 from hpctrain.data.ragged import concatenated, sizes_of
+from hpctrain.data.reader.checksums import ChecksumPass
 from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.reader.serving import serve
 from hpctrain.data.sizing import in_lists
@@ -105,8 +106,8 @@ class ShardLoader(Loader):
 
         return self._schema_of(self.batching.conversion.dtypes(dtypes), describe)
 
-    def _pin_values(self, comm: Communicator) -> None:
-        pin_values(self.data, comm)
+    def _pin_values(self, comm: Communicator, this_pass: ChecksumPass) -> None:
+        pin_values(self.data, comm, this_pass)
 
     def _prepared(self, epoch: int, start: int) -> Steps:
         steps = super()._prepared(epoch, start)

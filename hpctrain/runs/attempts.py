@@ -14,6 +14,9 @@ from hpctrain.runs.lease import Claim
 Summary = dict[str, Any]
 Attempt = dict[str, Any]
 
+# Marks an attempt that added to the cache of checksums, so that the next has less to read.
+CACHED_CHECKSUMS = "cached_checksums"
+
 
 def with_new_attempt(summary: Summary, ranks: object, step: int) -> list[Attempt]:
     """One that never said how it ended was killed, or lost its node."""
@@ -89,9 +92,10 @@ def _reason_to_give_up(ours: list[Attempt], summary: Summary, most: int) -> str 
     if (used := sum(one["ended"] == "requeued" for one in ours)) >= most:
         return f"it has used its {used} requeues (max_requeues)"
     *earlier, now = ours
-    if earlier and summary.get("step", 0) <= now["from_step"]:
+    if earlier and summary.get("step", 0) <= now["from_step"] and not now.get(CACHED_CHECKSUMS):
         last = earlier[-1]
-        if last.get("error") or last["ended"] == "lost" or last["from_step"] == now["from_step"]:
+        got_nowhere = last["from_step"] == now["from_step"] and not last.get(CACHED_CHECKSUMS)
+        if last.get("error") or last["ended"] == "lost" or got_nowhere:
             return f"it has stopped again with no step saved since step {now['from_step']:,}"
     return None
 

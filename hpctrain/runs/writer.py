@@ -56,6 +56,7 @@ class RunWriter(Observer):
             raise InputError(f"Cannot use {settings.out} as out: {error.strerror}.") from None
         self.claim = self._lease.claim
         self.summary: State = {}
+        self.has_cached_checksums = False  # which counts as this attempt's progress
         try:
             self.summary = read_json(self.folder.summary)
         except DamagedJson as damage:
@@ -97,7 +98,7 @@ class RunWriter(Observer):
         return found
 
     def begin(self, facts: State, history: list[Record], step: int) -> None:
-        earlier_and_this = attempts.with_new_attempt(self.summary, facts.get("ranks"), step)
+        earlier_and_this = self._with_new_attempt(facts.get("ranks"), step)
         self.summary = {"status": "running", **facts, "attempts": earlier_and_this}
         try:
             self.folder.remove_leftovers()
@@ -108,6 +109,18 @@ class RunWriter(Observer):
         except OSError as error:
             raise RunError(f"Cannot write in {self.folder.path}: {error.strerror}.") from None
         self._has_begun = True
+
+    def begin_without_job(self, ranks: int) -> State:
+        """Record an attempt that was stopped before it had a job, and return where the run stands.
+
+        The identity may lack the data's fingerprints, so a run with results keeps all its files.
+        """
+        if self.folder.has_results():
+            earlier_and_this = self._with_new_attempt(ranks, self.summary.get("step", 0))
+            self.summary["attempts"], self._has_begun = earlier_and_this, True
+        else:
+            self.begin({"ranks": ranks}, [], 0)
+        return {key: self.summary.get(key, 0) for key in ("epochs", "step")}
 
     def epoch(self, record: Record) -> None:
         self._lease.require_held()
@@ -187,6 +200,12 @@ class RunWriter(Observer):
     def save_seconds(self) -> float | None:
         """What the latest whole checkpoint has taken."""
         return self._checkpoints.seconds
+
+    def _with_new_attempt(self, ranks: object, step: int) -> list[attempts.Attempt]:
+        found = attempts.with_new_attempt(self.summary, ranks, step)
+        if self.has_cached_checksums:
+            found[-1][attempts.CACHED_CHECKSUMS] = True
+        return found
 
     def _kept_code(self) -> code_copy.Record | None:
         """The record of the run's code, with the files that have been imported since the start."""

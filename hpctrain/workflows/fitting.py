@@ -12,6 +12,7 @@ from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import running
 from hpctrain.cluster import requeueing, signals, slurm
 from hpctrain.cluster.time_limit import warning_before
+from hpctrain.data.reader.checksums import ChecksumPass
 from hpctrain.distributed import failure
 from hpctrain.distributed.broadcast import broadcast, digest_of_all
 from hpctrain.distributed.group import Group
@@ -82,14 +83,21 @@ class _Run:
         settings, group = self._settings, self._group = builder.spec.settings, builder.runtime.group
         self.writer: RunWriter | None = None
         self._job: Job | None = None
+        checksums = ChecksumPass(signals.should_stop_first_pass)
         for loader in filter(None, (builder.train, builder.valid)):
-            loader.pin_values(group)
+            loader.pin_values(group, checksums)
+        stopped, cached = zip(
+            *group.allgather((checksums.was_stopped, checksums.has_cached_more)), strict=True
+        )
+        self._has_checksums = not any(stopped)
         if settings.out:
-            identity = identity_of(builder)
-            if check := builder.spec.check_identity:
+            identity = identity_of(builder, with_data=self._has_checksums)
+            if self._has_checksums and (check := builder.spec.check_identity):
                 group.run_on_root(partial(check, identity))
             claim_folder = partial(RunWriter, settings, identity, builder.spec.code)
             self.writer = group.run_on_all(lambda: None if group.rank else claim_folder())
+            if self.writer:
+                self.writer.has_cached_checksums = any(cached)
             claim = group.bcast(self.writer.claim if self.writer else None)
             folder = RunFolder(settings.out)
             group.last_words = partial(attempts.note_failure, folder, claim)
@@ -101,6 +109,11 @@ class _Run:
             self._job.stepper.exchange.gather_state(everywhere=True)
 
     def carry_out(self) -> Job:
+        if not self._has_checksums:
+            begin = self.writer.begin_without_job if self.writer else None
+            self._interrupt_before_job(
+                self._group.run_on_all(lambda: begin(self._group.size) if begin else {})
+            )
         job = self._job = self._resumed_or_new_job()
         group, writer = self._group, self.writer
         group.run_on_root(lambda: writer.add_to_identity(self._builder.made) if writer else None)
@@ -141,9 +154,12 @@ class _Run:
         try:
             return self._builder.new_job()
         except Interrupted:
-            ending = any(group.allgather(signals.any_of(signals.ENDINGS)))
             group.run_on_all(lambda: writer.begin({"ranks": group.size}, [], 0) if writer else None)
-            self._interrupt(Requests(end=ending, requeue=not ending), {"epochs": 0, "step": 0})
+            self._interrupt_before_job({"epochs": 0, "step": 0})
+
+    def _interrupt_before_job(self, summary: State) -> NoReturn:
+        ending = any(self._group.allgather(signals.any_of(signals.ENDINGS)))
+        self._interrupt(Requests(end=ending, requeue=not ending), summary)
 
     def _leave_as_it_is(self, limit: str) -> None:
         if not self.writer:

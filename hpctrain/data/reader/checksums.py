@@ -6,8 +6,9 @@ files whose size or times have changed since.
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from zipfile import BadZipFile
@@ -37,6 +38,21 @@ _BLOCKS_PER_TURN = 1024  # On each rank. After a turn, the cache has what was re
 _MOST_TURNS = 64
 
 
+@dataclass
+class ChecksumPass:
+    """A pass over all values for their checksums, which its caller may stop early.
+
+    Attributes:
+        should_stop: Asked before each block, on each rank.
+        was_stopped: Whether checksums are missing because some rank was told to stop.
+        has_cached_more: Whether this rank stored new checksums, which a later job need not take.
+    """
+
+    should_stop: Callable[[], bool] = lambda: False
+    was_stopped: bool = False
+    has_cached_more: bool = False
+
+
 class Checksums:
     """The checksums of a catalog's blocks, as far as they have been taken."""
 
@@ -50,13 +66,16 @@ class Checksums:
         # For each touched file: its latest stamps, and the blocks that were compared under them.
         self._compared: dict[str, tuple[tuple[Stamp, ...], set[int]]] = {}
 
-    def take(self, rows: Selection, comm: Communicator) -> str:
-        """Complete those of the blocks that hold these rows, and give their digest. Collective."""
-        blocks = np.flatnonzero(np.diff(rows.positions_of(self._edges)))
+    def take(self, rows: Selection, comm: Communicator, this_pass: ChecksumPass) -> None:
+        """Take the missing checksums of the blocks that hold these rows. Collective."""
+        blocks = self._blocks_of(rows)
         run_on_all(comm, partial(self._require_as_scanned, _my_share(blocks, comm)))
         if (self._sums[blocks] == _UNKNOWN).any():
-            self._complete(blocks, comm)
-        return digest(self._sums[blocks])
+            self._complete(blocks, comm, this_pass)
+
+    def digest_of(self, rows: Selection) -> str:
+        """Return the digest of the blocks that hold these rows, after a whole `take` of them."""
+        return digest(self._sums[self._blocks_of(rows)])
 
     def vouches_for(self, file: ScannedFile, rows: Iterable[np.ndarray]) -> bool:
         """Whether rows that were just read from a file are known to be as they were at first.
@@ -78,6 +97,9 @@ class Checksums:
         compared.update(new_blocks)
         return not new_blocks
 
+    def _blocks_of(self, rows: Selection) -> np.ndarray:
+        return np.flatnonzero(np.diff(rows.positions_of(self._edges)))
+
     def _require_as_scanned(self, blocks: np.ndarray) -> None:
         numbers, firsts = np.unique(self._owners[blocks], return_index=True)
         for number, some in zip(numbers.tolist(), np.split(blocks, firsts)[1:], strict=True):
@@ -94,7 +116,7 @@ class Checksums:
             found = checksum(values, found)
         return found
 
-    def _complete(self, blocks: np.ndarray, comm: Communicator) -> None:
+    def _complete(self, blocks: np.ndarray, comm: Communicator, this_pass: ChecksumPass) -> None:
         cache = self._cache(comm)
         if cache and (kept := run_on_root(comm, partial(cache.read, self._owners))) is not None:
             self._sums = np.where(self._sums == _UNKNOWN, kept, self._sums)
@@ -102,14 +124,19 @@ class Checksums:
             return
         turns = min(ceil_div(len(missing), _BLOCKS_PER_TURN * comm.size), _MOST_TURNS)
         for turn in np.array_split(missing, turns):
-            mine = run_on_all(comm, partial(self._first_checksums, _my_share(turn, comm)))
+            read = partial(self._first_checksums, _my_share(turn, comm), this_pass.should_stop)
+            mine = run_on_all(comm, read)
             self._sums[turn] = [one for theirs in comm.allgather(mine) for one in theirs]
-            if cache and comm.rank == 0:
-                cache.write(self._sums)
+            is_known = self._sums[turn] != _UNKNOWN
+            if cache and comm.rank == 0 and is_known.any():
+                this_pass.has_cached_more |= cache.write(self._sums)
+            if not is_known.all():
+                this_pass.was_stopped = True
+                return
 
-    def _first_checksums(self, blocks: np.ndarray) -> list[int]:
+    def _first_checksums(self, blocks: np.ndarray, should_stop: Callable[[], bool]) -> list[int]:
         try:
-            return list(map(self._checksum, blocks.tolist()))
+            return [_UNKNOWN if should_stop() else self._checksum(n) for n in blocks.tolist()]
         finally:
             for number in np.unique(self._owners[blocks]).tolist():
                 require_unchanged(self._files[number].stamps)
@@ -146,12 +173,15 @@ class _Cache:
             return np.where((kept["states"] == self._states)[owners], kept["sums"], _UNKNOWN)
         return None
 
-    def write(self, sums: np.ndarray) -> None:
+    def write(self, sums: np.ndarray) -> bool:
+        """Store the checksums, and return whether that worked."""
         with suppress(OSError, RuntimeError):  # The latter is for a user without a home.
             path = self._path.expanduser()
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with atomic.replacing(path) as draft, draft.open("wb") as file:
                 np.savez(file, states=self._states, sums=sums)
+            return True
+        return False
 
 
 def _my_share(blocks: np.ndarray, comm: Communicator) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hpctrain.base.collectives import Communicator
+from hpctrain.base.collectives import Alone, Communicator
 from hpctrain.data.batch import Batch
 from hpctrain.data.ragged import concatenated
-from hpctrain.data.reader.checksums import Checksums
+from hpctrain.data.reader.checksums import ChecksumPass, Checksums
 from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, checksum, digest, pieces
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.rows import Rows
@@ -67,8 +67,20 @@ def digests_in_memory(table: Table | WindowTable, memory: InMemory | Held) -> Fi
     return {DIGEST_KEY: digest(of_steps)}
 
 
-def digest_in_files(table: Table | WindowTable, comm: Communicator) -> str:
-    """The digest of every block from which the table takes values. Collective."""
+def take_checksums(table: Table | WindowTable, comm: Communicator, this_pass: ChecksumPass) -> None:
+    """Take the checksum of every block from which the table takes values. Collective."""
+    checksums, rows = _checksums_and_stored_rows(table)
+    checksums.take(rows, comm, this_pass)
+
+
+def digest_in_files(table: Table | WindowTable) -> str:
+    """Return the digest of every block from which the table takes values."""
+    checksums, rows = _checksums_and_stored_rows(table)
+    checksums.take(rows, Alone(), ChecksumPass())
+    return checksums.digest_of(rows)
+
+
+def _checksums_and_stored_rows(table: Table | WindowTable) -> tuple[Checksums, Selection]:
     if isinstance(table, Table):
         catalog, rows = table.catalog, table.selection
     else:
@@ -78,7 +90,7 @@ def digest_in_files(table: Table | WindowTable, comm: Communicator) -> str:
             np.append(steps.starts, firsts), np.append(steps.stops, firsts + 1)
         )
     catalog.checksums = catalog.checksums or Checksums(catalog)
-    return catalog.checksums.take(rows, comm)
+    return catalog.checksums, rows
 
 
 def _checksum_at(values: np.ndarray, places: np.ndarray | None) -> int:
