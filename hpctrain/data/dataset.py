@@ -27,7 +27,7 @@ from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.serving import (
-    InMemory,
+    RowsInMemory,
     Supply,
     from_memory,
     gathered,
@@ -39,16 +39,16 @@ from hpctrain.data.reader.serving_windows import WindowServer
 from hpctrain.data.reader.sharing import read_together
 from hpctrain.data.reader.splitting import (
     split_positions,
-    surprise,
+    warning_of_fraction,
 )
 from hpctrain.data.reader.timeline import in_time_order
-from hpctrain.data.reader.window_table import Held, WindowTable
+from hpctrain.data.reader.window_table import FramePools, WindowTable
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
 
 AnyTable = Table | WindowTable
-Memory = InMemory | Held
+Memory = RowsInMemory | FramePools
 
 
 class ShardedDataset:
@@ -261,7 +261,7 @@ class ShardedDataset:
         else:
             digests = digests_in_memory(self._table, self._in_memory())
         memory = self._memory
-        read = (memory if isinstance(memory, InMemory) else self._table).read
+        read = (memory if isinstance(memory, RowsInMemory) else self._table).read
         return fingerprint(self._table, read) | digests
 
     def _split(
@@ -269,7 +269,7 @@ class ShardedDataset:
     ) -> tuple["ShardedDataset", "ShardedDataset"]:
         """The held-out part comes from `longer`: the same steps, in windows of any length."""
         others, held_out = split_positions(self._table, longer._table, rule)
-        if self.rank == 0 and (warning := surprise(self._table, len(others), rule)):
+        if self.rank == 0 and (warning := warning_of_fraction(self._table, len(others), rule)):
             warnings.warn(warning, stacklevel=3)
         if not self.streams:
             self._share_if_small(comm)
@@ -307,7 +307,7 @@ class ShardedDataset:
         if not slots:
             return (table.allocate(0) for _ in steps)
         memory = None if self.streams else self._in_memory()
-        if isinstance(memory, InMemory):
+        if isinstance(memory, RowsInMemory):
             return from_memory(memory.rows, epoch, slots, steps, memory.places)
         if isinstance(table, WindowTable):
             server = WindowServer(table, self._crop, epoch, slots, steps)
@@ -322,13 +322,13 @@ class ShardedDataset:
         if isinstance(table := self._table, WindowTable):
             self._memory = table.load_together(comm)
         else:
-            self._memory = InMemory(read_together(table, comm))
+            self._memory = RowsInMemory(read_together(table, comm))
 
     def _in_memory(self) -> Memory:
         if self._memory is None and isinstance(table := self._table, WindowTable):
             self._memory = table.load(table.needs(table.selection.rows()))
         elif self._memory is None:
-            self._memory = InMemory(self._table.read(0, len(self)))
+            self._memory = RowsInMemory(self._table.read(0, len(self)))
         return self._memory
 
     def _rooms(self, first: int, second: int) -> tuple[int, int]:
@@ -349,7 +349,7 @@ class ShardedDataset:
                 raise InputError(f"There is no field {name!r}. {near_choices(name, table.outputs)}")
         outputs = {name: table.outputs[name] for name in names}
         selection, memory = table.selection.within(positions), self._memory
-        if isinstance(memory, InMemory):  # Windows find their steps by number.
+        if isinstance(memory, RowsInMemory):  # Windows find their steps by number.
             memory = memory.narrowed(positions, names)
         return self._with(
             table.changed(selection=selection, outputs=outputs, room=room or table.room), memory

@@ -13,17 +13,17 @@ from hpctrain.base.collectives import Communicator
 from hpctrain.data.dataset import Memory, ShardedDataset
 from hpctrain.data.grids import Crop, Step
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.reader.serving import InMemory
-from hpctrain.data.reader.splitting import steps_under
-from hpctrain.data.reader.timeline import clock_of, time_axis, times_of
+from hpctrain.data.reader.serving import RowsInMemory
+from hpctrain.data.reader.splitting import frames_under
+from hpctrain.data.reader.timeline import conversion_of, time_axis, times_of
 from hpctrain.data.reader.window_table import WindowTable
-from hpctrain.data.reader.windows import Windows, with_steps
+from hpctrain.data.reader.windows import Windows, with_frames
 from hpctrain.data.sources.axes import Axis
 
 
 def step_of(data: ShardedDataset, name: str) -> Step:
     output = data._table.outputs[name]
-    return Step(output.step_shape, output.meaning.axes, output.field.constant)
+    return Step(output.frame_shape, output.meaning.axes, output.field.constant)
 
 
 def other_grid(data: ShardedDataset) -> str | None:
@@ -35,7 +35,7 @@ def other_grid(data: ShardedDataset) -> str | None:
 def narrowed_in_time(data: ShardedDataset, steps: Mapping[str, range | None]) -> ShardedDataset:
     """The same windows with only these fields, and those with some of their steps."""
     table = data._table
-    outputs = {name: with_steps(table.outputs[name], some) for name, some in steps.items()}
+    outputs = {name: with_frames(table.outputs[name], some) for name, some in steps.items()}
     return data._with(table.changed(outputs=outputs), _memory(data))
 
 
@@ -77,7 +77,7 @@ def cropped(data: ShardedDataset, crop: Crop) -> ShardedDataset:
 def each_step(data: ShardedDataset) -> ShardedDataset:
     """The steps that the windows use as plain rows, each once, for one pass."""
     table = _windows(data)
-    windows, steps = table.catalog, steps_under(table, Selection.first(len(table)))
+    windows, steps = table.catalog, frames_under(table, Selection.first(len(table)))
     fields = {name: replace(field, steps=None) for name, field in windows.fields.items()}
     single = Windows(windows.stored, fields)
     outputs = {name: single.outputs[name] for name in table.outputs}
@@ -93,7 +93,7 @@ def read_windows(
     """These steps of some fields, for a few rows. They come from memory if the data is there."""
     table = _windows(data).only(steps)
     numbers, memory = table.selection.rows_at(np.array(rows)), _memory(data)
-    assert not isinstance(memory, InMemory)
+    assert not isinstance(memory, RowsInMemory)
     return table.cut(memory or table.load(table.needs(numbers)), numbers)
 
 
@@ -117,13 +117,13 @@ def times_at(data: ShardedDataset, step: int) -> Times | None:
     windows = _windows(data).catalog
     groups = [group for _, group in windows.groups if group.rows]
     axes = [axis for group in groups if (axis := time_axis(group)) and not axis.joins_files]
-    if len(axes) < len(groups) or len({clock_of(axis).scale for axis in axes}) > 1:
+    if len(axes) < len(groups) or len({conversion_of(axis).scale for axis in axes}) > 1:
         return None
     common = np.concatenate(
         [np.tile(t, g.trajectories) for g in groups if (t := times_of(g)) is not None]
     )
-    times, starts = clock_of(axes[0]).own(common), windows.starts(data._table.selection.rows())
-    steps = np.delete(np.diff(times), np.unique(windows.stretch_edges)[1:-1] - 1)
+    times, starts = conversion_of(axes[0]).own(common), windows.starts(data._table.selection.rows())
+    steps = np.delete(np.diff(times), np.unique(windows.segment_edges)[1:-1] - 1)
     is_even = len(steps) and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
     trajectories = windows.stored.trajectory_edges.searchsorted(starts, "right") - 1
     return Times(
@@ -139,7 +139,7 @@ def axes_of(data: ShardedDataset, name: str) -> list[Axis]:
     output = data._table.outputs[name]
     column = next(g for _, g in data._table.catalog.groups if g.rows).columns[output.column]
     if not (column.axes and column.is_box):
-        return [Axis()] * len(output.step_shape)
+        return [Axis()] * len(output.frame_shape)
     return [column.axes[number] for number in column.inner_axes]
 
 

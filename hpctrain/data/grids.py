@@ -73,12 +73,12 @@ class Crop:
     grid: Grid
     size: tuple[int, ...]
 
-    def shape_of(self, name: str, step_shape: Sequence[int]) -> tuple[int, ...]:
-        return tuple(map(len, self.box(name, step_shape, [0] * len(self.size))))
+    def shape_of(self, name: str, frame_shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(map(len, self.box(name, frame_shape, [0] * len(self.size))))
 
-    def box(self, name: str, step_shape: Sequence[int], corner: Sequence[int]) -> Box:
+    def box(self, name: str, frame_shape: Sequence[int], corner: Sequence[int]) -> Box:
         """The part of a field's step that lies in the patch with this corner."""
-        box = list(map(range, step_shape))
+        box = list(map(range, frame_shape))
         for axis, start, side in zip(self.grid.axes.get(name, ()), corner, self.size, strict=False):
             if axis is not None:
                 box[axis] = range(start, start + side)

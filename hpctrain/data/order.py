@@ -85,7 +85,7 @@ class Round(NamedTuple):
     picks: np.ndarray  # For each step and slot, a row of the pool.
 
 
-class _Stretch(NamedTuple):
+class _LanePath(NamedTuple):
     """A lane's part of the permuted blocks, when those are laid end to end."""
 
     lane: int
@@ -154,15 +154,15 @@ class InLanes(_Rounds):
         blocks = generator(epoch.seed, Purpose.BLOCKS, epoch.number).permutation(len(edges) - 1)
         sequence = edges_of(np.diff(edges)[blocks])
         self.lanes = range(self._lane_of(slots[0]), self._lane_of(slots[-1]) + 1)
-        self._stretches = []
+        self._paths = []
         for lane in self.lanes:
             served = share(epoch.batch_size, lane, lanes)
-            begin, end = self._stretch_start(served.start), self._stretch_start(served.stop)
+            begin, end = self._rows_before_slot(served.start), self._rows_before_slot(served.stop)
             mine = slice(sequence.searchsorted(begin, "right") - 1, sequence.searchsorted(end))
             places = sequence[mine.start : mine.stop + 1].copy().data
             shifts = (edges[blocks[mine]] - sequence[mine]).data
-            self._stretches.append(_Stretch(lane, served, begin, end, places, shifts))
-        self._lane_slots = range(self._stretches[0].slots.start, self._stretches[-1].slots.stop)
+            self._paths.append(_LanePath(lane, served, begin, end, places, shifts))
+        self._lane_slots = range(self._paths[0].slots.start, self._paths[-1].slots.stop)
         self.pool_rows = self.steps_each * len(self._lane_slots)
 
     def round(self, number: int) -> Round:
@@ -179,13 +179,13 @@ class InLanes(_Rounds):
         first_slot = self._lane_slots.start
         picks = np.empty((len(steps), len(self._lane_slots)), np.int64)
         reads, pooled = [], 0
-        for stretch in self._stretches:
-            slots = stretch.slots
-            start = stretch.begin + steps.start * len(slots)
-            stop = min(stretch.begin + steps.stop * len(slots), stretch.end)
-            reads.append(stretch.reads(start, stop))
+        for path in self._paths:
+            slots = path.slots
+            start = path.begin + steps.start * len(slots)
+            stop = min(path.begin + steps.stop * len(slots), path.end)
+            reads.append(path.reads(start, stop))
             rows, window = stop - start, np.zeros((len(steps), len(slots)), np.int64)
-            entry = int(entries[stretch.lane] * rows)
+            entry = int(entries[path.lane] * rows)
             shuffled = shuffle_twice_over(rows)[entry : entry + rows]
             np.add(shuffled, pooled, out=window.ravel()[:rows])
             picks[:, slots.start - first_slot : slots.stop - first_slot] = window
@@ -197,7 +197,7 @@ class InLanes(_Rounds):
         narrow, wide_lanes = divmod(self.epoch.batch_size, self._all_lanes)
         return max(slot // (narrow + 1), (slot - wide_lanes) // narrow)
 
-    def _stretch_start(self, slot: int) -> int:
+    def _rows_before_slot(self, slot: int) -> int:
         """How many rows the slots before this one serve in the whole epoch."""
         last_step = self.epoch.steps - 1
         return slot * last_step + self.epoch.filled(last_step, range(slot))

@@ -21,7 +21,7 @@ from hpctrain.data.sources.hdf5.files import (
     holds_values,
     root_of,
 )
-from hpctrain.data.sources.hdf5.frames import columns_of, is_frame
+from hpctrain.data.sources.hdf5.frames import columns_of, is_pandas_table
 from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_shape
 from hpctrain.data.sources.hdf5.storage import constant_record
@@ -140,8 +140,8 @@ def _datasets(
             continue
         if isinstance(node, h5py.Dataset):
             yield from _members(node, prefix + name)
-        elif is_frame(node):
-            yield from _frame_fields(node, prefix + name)
+        elif is_pandas_table(node):
+            yield from _table_fields(node, prefix + name)
         elif (axis := sparse_axis(node)) is not None:
             dtype, storage = node["data"].dtype, f"sparse by {'columns' if axis else 'rows'}"
             yield (
@@ -161,15 +161,15 @@ def _datasets(
             yield from _datasets(group[name], f"{prefix}{pattern}/", (*above, group))
 
 
-def _frame_fields(frame: h5py.Group, path: str) -> Iterator[tuple[str, DatasetInfo]]:
+def _table_fields(table: h5py.Group, path: str) -> Iterator[tuple[str, DatasetInfo]]:
     """A pandas table's columns. If they are many or nameless, its blocks of columns."""
     stored = (
-        name for name in sorted(frame, key=natural_key) if name.endswith(("_values", "table"))
+        name for name in sorted(table, key=natural_key) if name.endswith(("_values", "table"))
     )
-    datasets = (name for name in stored if isinstance(frame[name], h5py.Dataset))
-    blocks = dict(item for name in datasets for item in _members(frame[name], f"{path}/{name}"))
+    datasets = (name for name in stored if isinstance(table[name], h5py.Dataset))
+    blocks = dict(item for name in datasets for item in _members(table[name], f"{path}/{name}"))
     try:
-        columns = columns_of(frame)
+        columns = columns_of(table)
     except InputError:
         columns = {}
     if not 0 < len(columns) <= _MOST_COLUMNS:

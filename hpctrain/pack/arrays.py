@@ -85,7 +85,7 @@ def _read_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     return np.lib.format.read_array_header_2_0(stream)
 
 
-class NamedArrays(PackSource):
+class ArraySet(PackSource):
     """Arrays whose rows belong together, such as x and y."""
 
     def __init__(self, name: str, arrays: Mapping[str, NumpyArray]) -> None:
@@ -167,7 +167,7 @@ def deepchem_shards(folder: Path) -> list[PackSource]:
         arrays = {key: NumpyArray(files[key]) for key in _DEEPCHEM_ARRAYS if key in files}
         if "X" in arrays and arrays["X"].shape[:1] == (0,):
             continue
-        shard = NamedArrays(f"{folder} (shard {number})", arrays)
+        shard = ArraySet(f"{folder} (shard {number})", arrays)
         if "y" in shard.columns and shard.columns["y"].width == len(tasks):
             shard.labels["y"] = tasks
         shards.append(shard)

@@ -20,7 +20,7 @@ from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.hdf5.dimensions import TRAJECTORY_MARKS
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, open_file, root_of
-from hpctrain.data.sources.hdf5.frames import FrameBlock, columns_of, is_frame
+from hpctrain.data.sources.hdf5.frames import PandasBlock, columns_of, is_pandas_table
 from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.hdf5.sparse import sparse_axis
 from hpctrain.data.sources.paths import find_files, natural_key, size_of
@@ -32,10 +32,10 @@ from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSou
 def hdf5_sources(paths: list[Path], asked: Choice, row_axis: int) -> list[PackSource]:
     """Files that each hold one pandas table are tables, unless datasets are asked for by path."""
     files = find_files(paths)
-    if (frame := _only_frame(files[0])) and not row_axis:
+    if (table := _only_table(files[0])) and not row_axis:
         words = (word.lstrip("/") for words in asked.values() for word in words)
-        if not any(word.startswith((f"{frame}/", f"{frame}:", "*/")) for word in words):
-            return [FrameSource(file, _only_frame(file) or frame) for file in files]
+        if not any(word.startswith((f"{table}/", f"{table}:", "*/")) for word in words):
+            return [PandasSource(file, _only_table(file) or table) for file in files]
     return [ReaderSource(listing(paths, most=2), files, row_axis)]
 
 
@@ -82,27 +82,27 @@ class ReaderSource(PackSource):
         return np.unique(stored.trajectory_edges)[:-1]
 
 
-class FrameSource(PackSource):
+class PandasSource(PackSource):
     """A pandas table, whose columns are chosen like those of a text table."""
 
     is_table = True
     noun = "column"
 
-    def __init__(self, file: str, frame: str) -> None:
+    def __init__(self, file: str, table: str) -> None:
         super().__init__(file, Path(file).stat().st_size)
         try:
-            places = columns_of(root_of(open_file(file))[frame])
+            places = columns_of(root_of(open_file(file))[table])
         except InputError as error:
-            raise InputError(f"In {file}, {frame!r} {error}") from None
+            raise InputError(f"In {file}, {table!r} {error}") from None
         except HDF5_ERRORS as error:
-            raise InputError(f"In {file}, {frame!r} is no whole pandas table ({error}).") from None
+            raise InputError(f"In {file}, {table!r} is no whole pandas table ({error}).") from None
         check_width(file, len(places))
         self._outsiders: dict[str, str | None] = {}  # For each block.
         # Each block is read once, however many of its columns are taken.
-        self._places = {name: (b.path_in(frame), place) for name, (b, place) in places.items()}
+        self._places = {name: (b.path_in(table), place) for name, (b, place) in places.items()}
         types: dict[str, np.dtype | str] = {}
         for name, (block, _) in places.items():
-            path = block.path_in(frame)
+            path = block.path_in(table)
             if path not in types:
                 types[path] = self._type_of(block, path)
             if isinstance(dtype := types[path], str):
@@ -127,7 +127,7 @@ class FrameSource(PackSource):
         path, place = self._places[name]
         return batch[path].reshape(len(batch.index), -1)[:, place]
 
-    def _type_of(self, block: FrameBlock, path: str) -> np.dtype | str:
+    def _type_of(self, block: PandasBlock, path: str) -> np.dtype | str:
         """The type of the block's values, or why they cannot be used."""
         if block.is_pickled:
             return "pickled"
@@ -151,12 +151,12 @@ def _top_arrays(file: Source) -> Iterator[tuple[str, np.dtype]]:
             yield name, np.dtype(float)
 
 
-def _only_frame(file: str) -> str | None:
+def _only_table(file: str) -> str | None:
     if not isinstance(source_of(file), HDF5):
         return None
     root = root_of(open_file(file))
     names = list(root)
-    return names[0] if len(names) == 1 and is_frame(root.get(names[0])) else None
+    return names[0] if len(names) == 1 and is_pandas_table(root.get(names[0])) else None
 
 
 def _open(files: list[str], names: Iterable[str], row_axis: int = 0) -> ShardedDataset:

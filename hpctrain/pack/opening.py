@@ -8,8 +8,8 @@ from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.paths import is_data, natural_key, refuse_repeats
 from hpctrain.pack.arrays import (
     DEEPCHEM_INDEX,
+    ArraySet,
     ArrayTable,
-    NamedArrays,
     NumpyArray,
     deepchem_shards,
     npz_members,
@@ -36,7 +36,7 @@ def open_sources(
             case "npy":
                 yield from _npy_sources(run, asked)
             case "npz":
-                yield from (NamedArrays(str(path), npz_members(path)) for path in run)
+                yield from (ArraySet(str(path), npz_members(path)) for path in run)
             case "deepchem":
                 yield from (shard for path in run for shard in deepchem_shards(path))
             case "parquet":
@@ -84,13 +84,13 @@ def _npy_sources(paths: list[Path], asked: Choice) -> list[PackSource]:
     if not numbered and set(stems) & (words | {"x"}) and not arrays[0].dtype.names:
         if len(set(stems)) < len(stems):
             raise InputError("Two .npy files have the same name. Pack each set as an .npz file.")
-        return [NamedArrays(" ".join(map(str, paths)), {a.path.stem: a for a in arrays})]
+        return [ArraySet(" ".join(map(str, paths)), {a.path.stem: a for a in arrays})]
     if len({array.shape[1:] for array in arrays}) > 1:
         raise InputError(
             "The rows of the .npy files differ in shape. If the files belong side by side, "
             f"give their names, as in --inputs {paths[0].stem} --targets {paths[-1].stem}."
         )
     return [
-        ArrayTable(array) if ArrayTable.fits(array) else NamedArrays(str(array.path), {"x": array})
+        ArrayTable(array) if ArrayTable.fits(array) else ArraySet(str(array.path), {"x": array})
         for array in arrays
     ]

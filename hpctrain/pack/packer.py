@@ -53,7 +53,7 @@ def pack(
         bytes_before = 0
         for source, choice in zip(sources, choices, strict=True):
             first_row = summary.rows
-            for block in (rows := Rows(source, choice, types)):
+            for block in (rows := CheckedBlocks(source, choice, types)):
                 _tally(summary, source, block.fields)
                 yield block.fields
                 on_progress(bytes_before + block.share_read * source.size)
@@ -161,7 +161,7 @@ def common_types(
     return {**types, "w": common("w", np.float32)}
 
 
-class Rows:
+class CheckedBlocks:
     """The blocks of one source. Those with a missing target or given weights have a field w."""
 
     def __init__(self, source: PackSource, choice: Choice, types: dict[str, np.dtype]) -> None:

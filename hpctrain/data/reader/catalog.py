@@ -28,12 +28,12 @@ if TYPE_CHECKING:
 _BYTES_PER_TEXT = 80  # A short string, and the pointer to it.
 
 
-class Output(NamedTuple):
+class BatchField(NamedTuple):
     """A field as batches give it, whatever the single shards hold."""
 
     field: Field
     column: int  # Its place in each group's columns.
-    step_shape: tuple[int, ...]
+    frame_shape: tuple[int, ...]
     dtype: np.dtype
     gives_lengths: bool = False
     meaning: FieldMetadata = UNKNOWN
@@ -43,7 +43,7 @@ class Output(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         steps = self.field.steps
-        return self.step_shape if steps is None else (len(steps), *self.step_shape)
+        return self.frame_shape if steps is None else (len(steps), *self.frame_shape)
 
     @property
     def row_bytes(self) -> int:
@@ -56,10 +56,10 @@ class Output(NamedTuple):
     @property
     def measured_row_bytes(self) -> int:
         """With text as long as it is. The windows of one read share their strings."""
-        return max(self.row_bytes, math.prod(self.step_shape) * self.text_bytes)
+        return max(self.row_bytes, math.prod(self.frame_shape) * self.text_bytes)
 
 
-class Place(NamedTuple):
+class StoredRun(NamedTuple):
     """A run of rows within one trajectory, counted from its start."""
 
     file: ScannedFile
@@ -118,7 +118,7 @@ class Catalog:
         rows = self.trajectory_rows[number]
         return np.arange(first + rows - (first - self.group_edges[number]) % rows, last + 1, rows)
 
-    def locate(self, firsts: np.ndarray, counts: np.ndarray) -> list[Place]:
+    def locate(self, firsts: np.ndarray, counts: np.ndarray) -> list[StoredRun]:
         """Where runs of rows lie, none of which crosses a trajectory's end."""
         numbers = self.group_edges.searchsorted(firsts, "right") - 1
         in_group = firsts - self.group_edges[numbers]
@@ -127,7 +127,7 @@ class Catalog:
         places = []
         for number, trajectory, row, count in runs.tolist():
             file, group = self.groups[number]
-            places.append(Place(file, group, trajectory, range(row, row + count)))
+            places.append(StoredRun(file, group, trajectory, range(row, row + count)))
         return places
 
     def vouches_for(self, file: ScannedFile, rows: Iterable[np.ndarray]) -> bool:
@@ -137,7 +137,7 @@ class Catalog:
         require_unchanged(file.stamps)
         return True
 
-    def _outputs(self, meanings: list[FieldMetadata]) -> Iterator[tuple[str, Output]]:
+    def _outputs(self, meanings: list[FieldMetadata]) -> Iterator[tuple[str, BatchField]]:
         # An empty shard often has some other shape, such as (0,), which does no harm.
         groups = [(file, group) for file, group in self.groups if group.rows] or self.groups[:1]
         fields, lengths = self.fields, {}
@@ -148,7 +148,7 @@ class Catalog:
                 kinds.setdefault((column.row_shape, column.dtype), (file.path, column))
             examples = list(kinds.values())
             if examples[0][1].gives_lengths:
-                yield name, Output(field, place, (), COUNT, gives_lengths=True)
+                yield name, BatchField(field, place, (), COUNT, gives_lengths=True)
                 continue
             shape, is_padded = _common_shape(field, examples)
             dtype = _common_type(examples)
@@ -156,12 +156,17 @@ class Catalog:
             meaning = described(meanings[place], groups[0][1].columns[place])
             if field.concatenate:
                 elements = Elements(shape[1:], dtype, _mean_length(groups, place))
-                yield name, Output(field, place, (), TEXT, meaning=meaning, elements=elements)
+                yield name, BatchField(field, place, (), TEXT, meaning=meaning, elements=elements)
                 continue
-            yield name, Output(field, place, shape, dtype, meaning=meaning, text_bytes=text_bytes)
+            yield (
+                name,
+                BatchField(field, place, shape, dtype, meaning=meaning, text_bytes=text_bytes),
+            )
             if is_padded and lengths_name(name) not in fields:
                 measure = replace(field, path=lengths_name(field.path))
-                lengths[lengths_name(name)] = Output(measure, place, (), COUNT, gives_lengths=True)
+                lengths[lengths_name(name)] = BatchField(
+                    measure, place, (), COUNT, gives_lengths=True
+                )
         yield from lengths.items()
 
 

@@ -23,7 +23,7 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.digests import checksum, digest
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.reader.windows import with_steps
+from hpctrain.data.reader.windows import with_frames
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.data.sources.scan import ScannedFile
 from hpctrain.data.sources.source import Stamp, changed, require_unchanged, stamps_now
@@ -57,7 +57,7 @@ class Checksums:
     """The checksums of a catalog's blocks, as far as they have been taken."""
 
     def __init__(self, catalog: Catalog) -> None:
-        outputs = {name: with_steps(output, None) for name, output in catalog.outputs.items()}
+        outputs = {name: with_frames(output, None) for name, output in catalog.outputs.items()}
         rows = Selection.first(len(catalog))
         self._table = _Unchecked(catalog, rows, outputs, _BUDGET, version=_ORDER_VERSION)
         self._files, self._edges = catalog.files, self._table.blocks.edges

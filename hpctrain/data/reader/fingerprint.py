@@ -12,11 +12,11 @@ from hpctrain.data.ragged import concatenated
 from hpctrain.data.reader.checksums import ChecksumPass, Checksums
 from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, checksum, digest, pieces
 from hpctrain.data.reader.reading import Table
-from hpctrain.data.reader.rows import Rows
+from hpctrain.data.reader.rows import BaseTable
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.reader.serving import InMemory
-from hpctrain.data.reader.splitting import steps_under
-from hpctrain.data.reader.window_table import Held, WindowTable
+from hpctrain.data.reader.serving import RowsInMemory
+from hpctrain.data.reader.splitting import frames_under
+from hpctrain.data.reader.window_table import FramePools, WindowTable
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.paths import natural_key
 
@@ -24,7 +24,7 @@ _SAMPLED_RUNS = 16
 _BYTES_PER_RUN = 2**14
 
 
-def fingerprint(table: Rows[Any], read: Callable[[int, int], Batch]) -> Fingerprint:
+def fingerprint(table: BaseTable[Any], read: Callable[[int, int], Batch]) -> Fingerprint:
     """`read` gives the table's rows between two positions."""
     catalog, selection = table.catalog, table.selection
     paths = [natural_key(file.path) for file in catalog.files]
@@ -49,12 +49,12 @@ def fingerprint(table: Rows[Any], read: Callable[[int, int], Batch]) -> Fingerpr
     }
 
 
-def digests_in_memory(table: Table | WindowTable, memory: InMemory | Held) -> Fingerprint:
+def digests_in_memory(table: Table | WindowTable, memory: RowsInMemory | FramePools) -> Fingerprint:
     """The digest of every value that the table gives. A step of several windows counts once.
 
     Plain rows also get a checksum for each field, by which runs on other fields can be compared.
     """
-    if isinstance(memory, InMemory):
+    if isinstance(memory, RowsInMemory):
         sums = {name: _checksum_at(memory.rows[name], memory.places) for name in table.outputs}
         fields = {name: f"{one:08x}" for name, one in sums.items()}
         return {DIGEST_KEY: digest(sums.values()), "digests of the fields": fields}
@@ -84,7 +84,7 @@ def _checksums_and_stored_rows(table: Table | WindowTable) -> tuple[Checksums, S
     if isinstance(table, Table):
         catalog, rows = table.catalog, table.selection
     else:
-        catalog, steps = table.catalog.stored, steps_under(table, Selection.first(len(table)))
+        catalog, steps = table.catalog.stored, frames_under(table, Selection.first(len(table)))
         firsts = table.catalog.trajectory_starts(steps.starts)  # Constants are read there.
         rows = Selection.covering(
             np.append(steps.starts, firsts), np.append(steps.stops, firsts + 1)
@@ -102,7 +102,7 @@ def _checksum_at(values: np.ndarray, places: np.ndarray | None) -> int:
     return found
 
 
-def _sampled_runs(table: Rows[Any]) -> list[tuple[int, int]]:
+def _sampled_runs(table: BaseTable[Any]) -> list[tuple[int, int]]:
     """Evenly spread, from the first row to the last. They cover a small table entirely."""
     rows = len(table)
     outputs, counts_text = table.outputs.values(), table.blocks.counts_text

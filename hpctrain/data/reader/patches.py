@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctrain.data.batch import Batch, aligned
 from hpctrain.data.grids import Crop
-from hpctrain.data.reader.catalog import Output, Place
+from hpctrain.data.reader.catalog import BatchField, StoredRun
 from hpctrain.data.reader.reading import read_from, unreadable
 from hpctrain.data.reader.window_table import WindowTable
 from hpctrain.data.sources.columns import Column
@@ -16,13 +16,13 @@ from hpctrain.data.sources.source import Source
 from hpctrain.data.sources.storage import Box
 
 
-def pays(table: WindowTable, crop: Crop) -> bool:
+def reading_patches_pays(table: WindowTable, crop: Crop) -> bool:
     """Whether that reads less than whole steps do, which neighbouring windows share."""
     groups = [group for _, group in table.catalog.groups if group.rows]
     outputs = table.outputs.items()
     if not all(
         (column := group.columns[o.column]).is_box
-        and column.row_shape == o.step_shape
+        and column.row_shape == o.frame_shape
         and not o.gives_lengths
         for group in groups
         for _, o in outputs
@@ -35,11 +35,11 @@ def pays(table: WindowTable, crop: Crop) -> bool:
 def read_patches(table: WindowTable, rows: np.ndarray, crop: Crop, corners: np.ndarray) -> Batch:
     batch, wanted, places = Batch({}, rows), [], corners.tolist()
     for name, output, steps in table.steps(rows):
-        shape = crop.shape_of(name, output.step_shape)
+        shape = crop.shape_of(name, output.frame_shape)
         batch[name] = aligned((*steps.shape, *shape), output.dtype)
         patches = batch[name].reshape(len(rows), -1, 1, *shape)
         for row, its_steps in enumerate(steps.reshape(len(rows), -1).tolist()):
-            box = crop.box(name, output.step_shape, places[row])
+            box = crop.box(name, output.frame_shape, places[row])
             wanted += [
                 (step, output.column, box, out)
                 for step, out in zip(its_steps, patches[row], strict=True)
@@ -56,7 +56,9 @@ def read_patches(table: WindowTable, rows: np.ndarray, crop: Crop, corners: np.n
     return batch
 
 
-def _read_boxes(pairs: list[tuple[Place, tuple[int, int, Box, np.ndarray]]], file: Source) -> None:
+def _read_boxes(
+    pairs: list[tuple[StoredRun, tuple[int, int, Box, np.ndarray]]], file: Source
+) -> None:
     for place, (_, number, box, out) in pairs:
         column = place.group.columns[number]
         try:
@@ -65,9 +67,9 @@ def _read_boxes(pairs: list[tuple[Place, tuple[int, int, Box, np.ndarray]]], fil
             raise unreadable(file, column, place.rows, error) from error
 
 
-def _bytes_read(column: Column, name: str, output: Output, crop: Crop) -> float:
+def _bytes_read(column: Column, name: str, output: BatchField, crop: Crop) -> float:
     """For one window, on average. Without chunks, lines along the last axis are read whole."""
-    shape, patch = output.step_shape, crop.shape_of(name, output.step_shape)
+    shape, patch = output.frame_shape, crop.shape_of(name, output.frame_shape)
     chunks = column.storage.chunks
     tile = (
         [chunks[axis] for axis in column.inner_axes]

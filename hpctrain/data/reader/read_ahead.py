@@ -10,7 +10,7 @@ from hpctrain.data.sizing import ceil_div
 _MANY_CALLS = 8
 
 
-class Piece(NamedTuple):
+class NeededRun(NamedTuple):
     """Positions that a round needs, and the run that is read in one go to get them."""
 
     start: int
@@ -35,11 +35,11 @@ class ReadAhead:
         self.most_rows = most if blocks.is_chunked or completes_blocks or saves_many else 0
         self._held: dict[int, range] = {}
 
-    def pieces(self, reads: Iterable[Read]) -> Iterator[Piece]:
+    def pieces(self, reads: Iterable[Read]) -> Iterator[NeededRun]:
         """The same positions in the same order."""
         for start, stop, lane, until in reads:
             if start in (held := self._held.get(lane, range(0))):
-                yield Piece(start, min(stop, held.stop), lane, held, False)
+                yield NeededRun(start, min(stop, held.stop), lane, held, False)
                 start = held.stop
             if start >= stop:
                 continue
@@ -49,4 +49,4 @@ class ReadAhead:
                 length = ceil_div(until - start, ceil_div(until - start, self.most_rows))
                 if length > len(run):
                     run = self._held[lane] = range(start, start + length)
-            yield Piece(start, stop, lane, run, True)
+            yield NeededRun(start, stop, lane, run, True)

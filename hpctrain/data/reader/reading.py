@@ -17,8 +17,8 @@ from hpctrain.base.errors import InputError
 from hpctrain.data.batch import Batch, aligned
 from hpctrain.data.order import cut
 from hpctrain.data.ragged import held_apart
-from hpctrain.data.reader.catalog import Catalog, Output, Place
-from hpctrain.data.reader.rows import Rows
+from hpctrain.data.reader.catalog import BatchField, Catalog, StoredRun
+from hpctrain.data.reader.rows import BaseTable
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import ceil_div, in_lists
 from hpctrain.data.sources.columns import Column
@@ -108,7 +108,7 @@ class _Page:
         self.rows = [self.memory[start : start + row_bytes] for start in range(0, size, row_bytes)]
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """Positions within one block, and the rows that they go into, from `at` on."""
 
     start: int
@@ -117,10 +117,10 @@ class Request(NamedTuple):
     at: int
 
 
-_Run = tuple[Place, Request, int]  # With the number of its first row.
+_Run = tuple[StoredRun, ReadRequest, int]  # With the number of its first row.
 
 
-class Table(Rows[Catalog]):
+class Table(BaseTable[Catalog]):
     """Stored rows."""
 
     @property
@@ -144,7 +144,7 @@ class Table(Rows[Catalog]):
         edges = self.catalog.trajectory_edges
         edges = edges[slice(*edges.searchsorted([rows.starts[0], rows.stops[-1]]))]
         cuts = np.union1d(rows.positions_of(np.append(far, edges)), [0, len(rows)]).tolist()
-        requests = (Request(start, stop, into, start) for start, stop in pairwise(cuts))
+        requests = (ReadRequest(start, stop, into, start) for start, stop in pairwise(cuts))
         for some in in_lists(requests, self.requests_at_once):
             part._serve(some)
 
@@ -156,23 +156,23 @@ class Table(Rows[Catalog]):
     def read_into(self, rows: Batch, start: int) -> None:
         """Fill `rows` from this position on."""
         pieces = cut(self.blocks.edges.data, start, start + len(rows.index))
-        self.fill(Request(low, high, rows, low - start) for _, low, high in pieces)
+        self.fill(ReadRequest(low, high, rows, low - start) for _, low, high in pieces)
 
-    def fill(self, requests: Iterable[Request]) -> None:
+    def fill(self, requests: Iterable[ReadRequest]) -> None:
         """Serve requests in rising order, with one file open at a time."""
         if self.blocks.joins_trajectories:
             requests = chain.from_iterable(map(self._by_trajectory, requests))
         for some in in_lists(requests, self.requests_at_once):
             self._serve(some)
 
-    def _by_trajectory(self, request: Request) -> Iterator[Request]:
+    def _by_trajectory(self, request: ReadRequest) -> Iterator[ReadRequest]:
         first, last = self.selection.rows_at(np.array([request.start, request.stop - 1]))
         cuts = self.selection.positions_of(self.catalog.trajectory_starts(first, last))
         for start, stop in pairwise([request.start, *cuts.tolist(), request.stop]):
             if start < stop:
-                yield Request(start, stop, request.into, request.at + start - request.start)
+                yield ReadRequest(start, stop, request.into, request.at + start - request.start)
 
-    def _serve(self, requests: list[Request]) -> None:
+    def _serve(self, requests: list[ReadRequest]) -> None:
         ends = np.array([(request.start, request.stop - 1) for request in requests], np.int64)
         firsts, lasts = self.selection.rows_at(ends.reshape(-1, 2).T)
         places = self.catalog.locate(firsts, lasts - firsts + 1)
@@ -203,7 +203,7 @@ class Table(Rows[Catalog]):
         }
 
     def _read_fields(
-        self, readers: dict[str, "_FieldReader"], place: Place, request: Request, first: int
+        self, readers: dict[str, "_FieldReader"], place: StoredRun, request: ReadRequest, first: int
     ) -> None:
         into, rows, count = request.into, place.rows, request.stop - request.start
         part = slice(request.at, request.at + count)
@@ -248,14 +248,16 @@ def unreadable(file: Source, column: Column, rows: range, error: Exception) -> I
 class _FieldReader:
     """Reads one field of one group. What must pass through other arrays passes in pieces."""
 
-    def __init__(self, file: Source, column: Column, output: Output, scratch_bytes: int) -> None:
+    def __init__(
+        self, file: Source, column: Column, output: BatchField, scratch_bytes: int
+    ) -> None:
         self._file, self._output, self._scratch_bytes = file, output, scratch_bytes
         self._column = column._replace(gives_lengths=True) if output.gives_lengths else column
-        self._is_as_stored = self._column.is_stored_as(output.step_shape, output.dtype)
+        self._is_as_stored = self._column.is_stored_as(output.frame_shape, output.dtype)
         self._offset = column.storage.offset if self._is_as_stored else None
         self._trajectory = 0
 
-    def read(self, place: Place, kept: np.ndarray | None, out: np.ndarray | Scattered) -> None:
+    def read(self, place: StoredRun, kept: np.ndarray | None, out: np.ndarray | Scattered) -> None:
         """Where the selection has gaps, `kept` says which of the place's rows it holds."""
         self._trajectory, rows = place.trajectory, place.rows
         try:

@@ -10,28 +10,28 @@ from hpctrain.data.batch import Batch, aligned
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.ragged import Elements
 from hpctrain.data.reader.blocks import Blocks
-from hpctrain.data.reader.catalog import Catalog, Output
+from hpctrain.data.reader.catalog import BatchField, Catalog
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
 
 C = TypeVar("C", Catalog, Windows)
 
 
-class Rows(ABC, Generic[C]):
+class BaseTable(ABC, Generic[C]):
     """It holds no handles, so it forks and pickles."""
 
     def __init__(
         self,
         catalog: C,
         selection: Selection,
-        outputs: Mapping[str, Output],
+        outputs: Mapping[str, BatchField],
         budget: int,
         room: int | None = None,
         version: int = ORDER_VERSION,
     ) -> None:
         self.catalog: C = catalog
         self.selection = selection
-        self.outputs: Mapping[str, Output] = outputs
+        self.outputs: Mapping[str, BatchField] = outputs
         self.budget, self.room = budget, room or budget
         self.blocks = Blocks.plan(catalog, selection, budget, room, version)
 
@@ -60,6 +60,6 @@ class Rows(ABC, Generic[C]):
 
 
 def _arrays(
-    outputs: Mapping[str, Output], rows: int, without: Container[str]
+    outputs: Mapping[str, BatchField], rows: int, without: Container[str]
 ) -> dict[str, np.ndarray]:
     return {n: aligned((rows, *o.shape), o.dtype) for n, o in outputs.items() if n not in without}

@@ -12,8 +12,8 @@ import numpy as np
 from hpctrain.base.errors import InputError
 from hpctrain.data.batch import Batch, copy_into, join, take, take_each, view
 from hpctrain.data.order import Epoch, InLanes, InOrder
-from hpctrain.data.reader.read_ahead import Piece, ReadAhead
-from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, Request, Table
+from hpctrain.data.reader.read_ahead import NeededRun, ReadAhead
+from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, ReadRequest, Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import in_lists, share
 
@@ -22,7 +22,7 @@ Supply = Callable[[Epoch, range, range], Iterator[Batch]]
 _Copy = tuple[Batch, Batch]  # To, and from.
 
 
-class InMemory(NamedTuple):
+class RowsInMemory(NamedTuple):
     """Rows that are read once and kept. Parts of a data set share its rows, and copy none."""
 
     rows: Batch
@@ -33,14 +33,14 @@ class InMemory(NamedTuple):
             return view(self.rows, start, stop)
         return take(self.rows, self.places[start:stop])
 
-    def narrowed(self, positions: Selection, names: Iterable[str]) -> "InMemory":
+    def narrowed(self, positions: Selection, names: Iterable[str]) -> "RowsInMemory":
         """Some of the rows and fields."""
         rows = Batch({name: self.rows[name] for name in names}, self.rows.index)
         if self.places is not None:
-            return InMemory(rows, self.places[positions.rows()])
+            return RowsInMemory(rows, self.places[positions.rows()])
         if len(positions.starts) == 1:
-            return InMemory(view(rows, positions.starts[0], positions.stops[0]))
-        return InMemory(rows, positions.rows())
+            return RowsInMemory(view(rows, positions.starts[0], positions.stops[0]))
+        return RowsInMemory(rows, positions.rows())
 
 
 def from_memory(
@@ -188,7 +188,7 @@ class _RoundReader:
         return self._with_placed(batches, placed) if placed else batches
 
     def _fill(
-        self, requests: list[Request], threads: ThreadPoolExecutor | None, readers: int
+        self, requests: list[ReadRequest], threads: ThreadPoolExecutor | None, readers: int
     ) -> None:
         parts = [share(len(requests), reader, readers) for reader in range(readers)]
         mine, *others = [requests[part.start : part.stop] for part in parts]
@@ -205,21 +205,21 @@ class _RoundReader:
             yield Batch({name: batch[name] for name in self._table.outputs}, batch.index)
 
     def _requests(
-        self, pieces: list[Piece], pool: Batch, pooled: int
-    ) -> tuple[list[Request], list[_Copy]]:
+        self, pieces: list[NeededRun], pool: Batch, pooled: int
+    ) -> tuple[list[ReadRequest], list[_Copy]]:
         """What to read from files, and what to copy into the pool once that is read."""
-        requests: list[Request] = []
+        requests: list[ReadRequest] = []
         copies: list[_Copy] = []
         unread: set[int] = set()  # The lanes whose leftovers are only requested so far.
         for start, stop, lane, run, is_new in pieces:
             at, pooled = pooled, pooled + stop - start
             if is_new and run.stop == stop:
-                requests.append(Request(start, stop, pool, at))
+                requests.append(ReadRequest(start, stop, pool, at))
                 continue
             if is_new:
                 self._kept[lane] = self._table.allocate(len(run))
                 unread.add(lane)
-                requests.append(Request(run.start, run.stop, self._kept[lane], 0))
+                requests.append(ReadRequest(run.start, run.stop, self._kept[lane], 0))
             part = start - run.start, stop - run.start
             if lane in unread:
                 copies.append((view(pool, at, pooled), view(self._kept[lane], *part)))

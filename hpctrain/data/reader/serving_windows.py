@@ -10,7 +10,7 @@ from hpctrain.data.batch import Batch, view
 from hpctrain.data.grids import Crop
 from hpctrain.data.order import Epoch, InLanes
 from hpctrain.data.reader import patches
-from hpctrain.data.reader.window_table import Held, Map, WindowTable
+from hpctrain.data.reader.window_table import FramePools, Map, WindowTable
 from hpctrain.data.sizing import in_lists
 
 _CUT_BYTES = 2**18  # Small batches are cut out this much at a time.
@@ -30,7 +30,7 @@ class WindowServer:
             len(slots) * sum(o.measured_row_bytes for o in table.outputs.values()) or 1
         )
 
-    def from_memory(self, held: Held) -> Iterator[Batch]:
+    def from_memory(self, held: FramePools) -> Iterator[Batch]:
         for some in self._permuted(max(1, _CUT_BYTES // self._step_bytes)):
             yield from self._cut(held, some)
 
@@ -43,7 +43,7 @@ class WindowServer:
             rounds = self._permuted(max(1, blocks.round_rows // epoch.batch_size))
         # Two pools are alive while one is read ahead.
         room = int(self._table.room * (0.45 if readers else 0.8))
-        if self._crop and patches.pays(self._table, self._crop):
+        if self._crop and patches.reading_patches_pays(self._table, self._crop):
             at_once = max(1, room // 2 // self._step_bytes)
             loads = (
                 partial(self._patches, some)
@@ -91,7 +91,7 @@ class WindowServer:
         else:
             yield lambda parts, each: self._cut(self._table.load(needs, parts, each), steps)
 
-    def _cut(self, held: Held, steps: _Steps) -> Iterator[Batch]:
+    def _cut(self, held: FramePools, steps: _Steps) -> Iterator[Batch]:
         for some in in_lists(steps, max(1, _CUT_BYTES // self._step_bytes)):
             rows = np.concatenate(some)
             cut = (
@@ -121,7 +121,7 @@ class WindowServer:
         batch = self._table.allocate(0)
         if self._crop:
             for name, output, steps in self._table.steps(batch.index):
-                patch = self._crop.shape_of(name, output.step_shape)
+                patch = self._crop.shape_of(name, output.frame_shape)
                 batch[name] = batch[name].reshape(*steps.shape, *patch)
         return batch
 

@@ -21,14 +21,14 @@ def split_positions(
     """Those for training, and those for validation in `longer`: the same steps in any windows."""
     if isinstance(table, WindowTable) and any(f.steps for f in table.catalog.fields.values()):
         assert isinstance(longer, WindowTable)
-        steps = _held_out_steps(table, rule)
+        steps = _held_out_frames(table, rule)
         others = _positions_inside(table, steps.complement(len(table.catalog.stored)), "training")
         return others, _positions_inside(longer, steps, "validation")
     held_out = rule.positions(len(table))
     return held_out.complement(len(table)), held_out
 
 
-def surprise(table: Table | WindowTable, kept: int, rule: HoldOut) -> str | None:
+def warning_of_fraction(table: Table | WindowTable, kept: int, rule: HoldOut) -> str | None:
     """A warning, if the rows that are `kept` for training are far from those that were meant."""
     found = 1 - kept / len(table)
     if not (rule.fraction and _is_far_off(found, rule.fraction)):
@@ -44,7 +44,7 @@ def surprise(table: Table | WindowTable, kept: int, rule: HoldOut) -> str | None
     return None
 
 
-def steps_under(table: WindowTable, positions: Selection) -> Selection:
+def frames_under(table: WindowTable, positions: Selection) -> Selection:
     """From the first step of those windows to their last, within each trajectory."""
     windows, rows = table.catalog, table.selection.within(positions)
     cuts = np.union1d(rows.positions_of(windows.trajectory_edges), rows.positions_of(rows.starts))
@@ -52,18 +52,18 @@ def steps_under(table: WindowTable, positions: Selection) -> Selection:
     return Selection.covering(firsts, lasts + windows.span)
 
 
-def _held_out_steps(table: WindowTable, rule: HoldOut) -> Selection:
+def _held_out_frames(table: WindowTable, rule: HoldOut) -> Selection:
     if not (rule.folds or rule.groups):
-        return _share_of_steps(table, rule.fraction, rule.seed)
+        return _fraction_of_frames(table, rule.fraction, rule.seed)
     if rule.folds and table.catalog.series and not rule.groups:
         block = share(len(table), rule.fold, rule.folds)
-        return steps_under(table, Selection(np.array([block.start]), np.array([block.stop])))
+        return frames_under(table, Selection(np.array([block.start]), np.array([block.stop])))
     edges = table.selection.positions_of(table.catalog.trajectory_edges)
     rule = rule._replace(groups=rule.groups or Groups.between(edges, "trajectory"))
-    return steps_under(table, rule.positions(len(table)))
+    return frames_under(table, rule.positions(len(table)))
 
 
-def _share_of_steps(table: WindowTable, fraction: float, seed: int) -> Selection:
+def _fraction_of_frames(table: WindowTable, fraction: float, seed: int) -> Selection:
     """The end of a series, or else whole trajectories."""
     windows, selection = table.catalog, table.selection
     if windows.series:
@@ -76,8 +76,8 @@ def _share_of_steps(table: WindowTable, fraction: float, seed: int) -> Selection
     if _is_far_off(len(chosen) / len(table), fraction) and table.blocks.version > 1:
         by_length = hold_out_by_length(edges, fraction, seed)
         chosen = min(chosen, by_length, key=lambda rows: abs(len(rows) / len(table) - fraction))
-    stretches = windows.trajectory_edges.searchsorted(selection.rows_at(chosen.starts), "right") - 1
-    return Selection(windows.stretch_edges[stretches], windows.stretch_edges[stretches + 1])
+    segments = windows.trajectory_edges.searchsorted(selection.rows_at(chosen.starts), "right") - 1
+    return Selection(windows.segment_edges[segments], windows.segment_edges[segments + 1])
 
 
 def _positions_inside(table: WindowTable, steps: Selection, part: str) -> Selection:

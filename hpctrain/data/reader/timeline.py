@@ -23,7 +23,7 @@ _CALENDARS = {
 _IGNORING = "To take the steps as they are stored, set decode to false."
 
 
-class Clock(NamedTuple):
+class TimeConversion(NamedTuple):
     """Turns a file's times into ones that compare with those of any file on the same `scale`."""
 
     scale: str
@@ -44,8 +44,8 @@ def time_axis(group: RowGroup) -> Axis | None:
     return next(known, None)
 
 
-def clock_of(axis: Axis) -> Clock:
-    return _clock(
+def conversion_of(axis: Axis) -> TimeConversion:
+    return _conversion(
         axis.attributes.get("units", ""), axis.attributes.get("calendar", "standard").lower()
     )
 
@@ -53,7 +53,7 @@ def clock_of(axis: Axis) -> Clock:
 def times_of(group: RowGroup) -> np.ndarray | None:
     """On its clock's scale."""
     axis = time_axis(group)
-    return None if axis is None or axis.values is None else clock_of(axis).common(axis.values)
+    return None if axis is None or axis.values is None else conversion_of(axis).common(axis.values)
 
 
 def in_time_order(files: list[ScannedFile]) -> list[ScannedFile]:
@@ -65,7 +65,7 @@ def in_time_order(files: list[ScannedFile]) -> list[ScannedFile]:
                 f"series joins the files into one trajectory, but {file.path} holds "
                 f"{group.trajectories}. Leave series out, or take one with a slice such as u[0]."
             )
-    scales = {(axis := time_axis(g)) and clock_of(axis).scale: file.path for file, g in filled}
+    scales = {(axis := time_axis(g)) and conversion_of(axis).scale: file.path for file, g in filled}
     if len(scales) > 1:
         said = [f"{path} has {scale or 'no times'}" for scale, path in scales.items()]
         raise InputError(
@@ -143,7 +143,7 @@ def _are_jumps(steps: np.ndarray, usual: float) -> np.ndarray:
 
 
 @lru_cache(maxsize=4096)
-def _clock(units: str, calendar: str) -> Clock:
+def _conversion(units: str, calendar: str) -> TimeConversion:
     if " since " in units.lower():
         import cftime
 
@@ -154,5 +154,5 @@ def _clock(units: str, calendar: str) -> Clock:
             pass
         else:
             scale = f"dates of the {_CALENDARS.get(calendar, calendar)} calendar"
-            return Clock(scale, (dates[1] - dates[0]).total_seconds(), offset)
-    return Clock(f"times in {units}" if units else "times without a unit")
+            return TimeConversion(scale, (dates[1] - dates[0]).total_seconds(), offset)
+    return TimeConversion(f"times in {units}" if units else "times without a unit")

@@ -10,18 +10,18 @@ import numpy as np
 from hpctrain.base.collectives import Communicator
 from hpctrain.data.batch import Batch, aligned, view
 from hpctrain.data.grids import Crop
-from hpctrain.data.reader.catalog import Output
+from hpctrain.data.reader.catalog import BatchField
 from hpctrain.data.reader.reading import Table
-from hpctrain.data.reader.rows import Rows
+from hpctrain.data.reader.rows import BaseTable
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.sharing import read_together
-from hpctrain.data.reader.windows import Windows, with_steps
+from hpctrain.data.reader.windows import Windows, with_frames
 from hpctrain.data.sizing import share
 
 Map = Callable[[Callable[[int], None], range], Iterable[None]]  # such as an executor's
 
 
-class Pool(NamedTuple):
+class FramePool(NamedTuple):
     """Some steps of some fields, in order."""
 
     steps: Selection
@@ -29,10 +29,10 @@ class Pool(NamedTuple):
 
 
 # By the name of each field that others take their values from.
-Held = dict[str, Pool]
+FramePools = dict[str, FramePool]
 
 
-class WindowTable(Rows[Windows]):
+class WindowTable(BaseTable[Windows]):
     """Rows that are windows, or that will be cropped."""
 
     @cached_property
@@ -40,7 +40,7 @@ class WindowTable(Rows[Windows]):
         """All steps of the fields that are held."""
         windows = self.catalog
         names = dict.fromkeys(windows.sources[name] for name in self.outputs)
-        outputs = {name: with_steps(windows.outputs[name], None) for name in names}
+        outputs = {name: with_frames(windows.outputs[name], None) for name in names}
         return Table(windows.stored, Selection.first(len(windows.stored)), outputs, self.budget)
 
     def read(self, start: int, stop: int) -> Batch:
@@ -52,7 +52,7 @@ class WindowTable(Rows[Windows]):
         other = copy.copy(self)
         other.stored, other.outputs = (
             self.stored,
-            {n: with_steps(self.outputs[n], some) for n, some in steps.items()},
+            {n: with_frames(self.outputs[n], some) for n, some in steps.items()},
         )
         return other
 
@@ -63,7 +63,7 @@ class WindowTable(Rows[Windows]):
             ours = {n: o for n, o in self.outputs.items() if o.field.constant == is_constant}
             if ours and len(rows):
                 names = list(dict.fromkeys(self.catalog.sources[name] for name in ours))
-                found.append((self.catalog.steps_of(rows, ours.values()), names))
+                found.append((self.catalog.frames_of(rows, ours.values()), names))
         return found
 
     def size_of(self, needs: list[tuple[Selection, list[str]]]) -> int:
@@ -74,13 +74,15 @@ class WindowTable(Rows[Windows]):
 
     def load(
         self, needs: list[tuple[Selection, list[str]]], parts: int = 1, each: Map = map
-    ) -> Held:
+    ) -> FramePools:
         """`each` may read the parts at the same time."""
-        held: Held = {}
+        held: FramePools = {}
         for steps, names in needs:
-            pool = Pool(steps, self.stored.allocate(len(steps), self.stored.outputs.keys() - names))
+            pool = FramePool(
+                steps, self.stored.allocate(len(steps), self.stored.outputs.keys() - names)
+            )
 
-            def read_part(number: int, pool: Pool = pool) -> None:
+            def read_part(number: int, pool: FramePool = pool) -> None:
                 if mine := share(len(pool.steps), number, parts):
                     part = pool.steps.within(
                         Selection(np.array([mine.start]), np.array([mine.stop]))
@@ -91,18 +93,18 @@ class WindowTable(Rows[Windows]):
             held |= dict.fromkeys(names, pool)
         return held
 
-    def load_together(self, comm: Communicator) -> Held:
+    def load_together(self, comm: Communicator) -> FramePools:
         """All that the table needs, in one copy for each node. Collective."""
-        held: Held = {}
+        held: FramePools = {}
         for steps, names in self.needs(self.selection.rows()):
             outputs = {name: self.stored.outputs[name] for name in names}
             table = self.stored.changed(selection=steps, outputs=outputs)
-            held |= dict.fromkeys(names, Pool(steps, read_together(table, comm)))
+            held |= dict.fromkeys(names, FramePool(steps, read_together(table, comm)))
         return held
 
     def cut(
         self,
-        held: Held,
+        held: FramePools,
         rows: np.ndarray,
         crop: Crop | None = None,
         corners: np.ndarray | None = None,
@@ -115,14 +117,14 @@ class WindowTable(Rows[Windows]):
             if crop is None or corners is None:
                 batch[name] = values.take(places, axis=0)
                 continue
-            shape = (*places.shape, *crop.shape_of(name, output.step_shape))
+            shape = (*places.shape, *crop.shape_of(name, output.frame_shape))
             patches = batch[name] = aligned(shape, output.dtype)
             for row, corner in enumerate(corners.tolist()):
-                box = crop.box(name, output.step_shape, corner)
+                box = crop.box(name, output.frame_shape, corner)
                 patches[row] = values[(places[row], *(slice(s.start, s.stop) for s in box))]
         return batch
 
-    def steps(self, rows: np.ndarray) -> Iterator[tuple[str, Output, np.ndarray]]:
+    def steps(self, rows: np.ndarray) -> Iterator[tuple[str, BatchField, np.ndarray]]:
         """For each field, the stored step of each of its rows, or of each step of those."""
         starts = self.catalog.starts(rows)
         for name, output in self.outputs.items():

@@ -9,7 +9,7 @@ import numpy as np
 
 from hpctrain.base.errors import InputError, listing
 from hpctrain.data.fields import Field
-from hpctrain.data.reader.catalog import Catalog, Output
+from hpctrain.data.reader.catalog import BatchField, Catalog
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.timeline import Timeline, is_packed
 from hpctrain.data.sizing import edges_of
@@ -34,14 +34,14 @@ class Windows:
         self.stored, self.fields, self.series, self.stride = stored, fields, series, stride
         self.files, self.groups = stored.files, stored.groups
         self.outputs = {
-            name: with_steps(output, list(fields.values())[output.column].steps)
+            name: with_frames(output, list(fields.values())[output.column].steps)
             for name, output in stored.outputs.items()
         }
         self.span = max(field.steps[-1] + 1 if field.steps else 1 for field in fields.values())
         is_in_time = series or any(field.steps for field in fields.values())
         self.timeline = Timeline(stored.groups if is_in_time else [], series)
-        self.stretch_edges = self._stretch_edges() if is_in_time else stored.trajectory_edges
-        lengths = np.diff(self.stretch_edges)
+        self.segment_edges = self._segment_edges() if is_in_time else stored.trajectory_edges
+        lengths = np.diff(self.segment_edges)
         self.trajectory_edges = edges_of(np.maximum(lengths - self.span + stride, 0) // stride)
         if len(stored) and not len(self):
             raise InputError(
@@ -51,8 +51,8 @@ class Windows:
             )
         self.group_edges = self.before(stored.group_edges)
         # A stretch over several groups counts for the first.
-        is_as_stored = self.stretch_edges is stored.trajectory_edges
-        firsts = self.stretch_edges[:-1].searchsorted(stored.group_edges[:-1])
+        is_as_stored = self.segment_edges is stored.trajectory_edges
+        firsts = self.segment_edges[:-1].searchsorted(stored.group_edges[:-1])
         self.trajectories = (
             stored.trajectories if is_as_stored else np.diff(firsts, append=len(lengths))
         )
@@ -71,17 +71,15 @@ class Windows:
 
     def starts(self, rows: np.ndarray) -> np.ndarray:
         """The first step of each of these windows."""
-        stretches = self.trajectory_edges.searchsorted(rows, "right") - 1
-        return (
-            self.stretch_edges[stretches] + (rows - self.trajectory_edges[stretches]) * self.stride
-        )
+        segments = self.trajectory_edges.searchsorted(rows, "right") - 1
+        return self.segment_edges[segments] + (rows - self.trajectory_edges[segments]) * self.stride
 
     def before(self, steps: np.ndarray) -> np.ndarray:
         """How many windows start before each of these steps."""
         edges = self.trajectory_edges
-        stretches = np.minimum(self.stretch_edges.searchsorted(steps, "right"), len(edges) - 1) - 1
-        within = -((self.stretch_edges[stretches] - steps) // self.stride)
-        return np.minimum(edges[stretches] + within, edges[stretches + 1])
+        segments = np.minimum(self.segment_edges.searchsorted(steps, "right"), len(edges) - 1) - 1
+        within = -((self.segment_edges[segments] - steps) // self.stride)
+        return np.minimum(edges[segments] + within, edges[segments + 1])
 
     def inside(self, steps: Selection) -> Selection:
         """The windows that lie wholly in these steps."""
@@ -89,7 +87,7 @@ class Windows:
             self.before(steps.starts), self.before(np.maximum(steps.stops - self.span + 1, 0))
         )
 
-    def steps_of(self, rows: np.ndarray, outputs: Iterable[Output]) -> Selection:
+    def frames_of(self, rows: np.ndarray, outputs: Iterable[BatchField]) -> Selection:
         """Those that these windows need of these fields. A constant has its trajectory's first."""
         starts, offsets = self.starts(rows), _offsets(outputs := list(outputs))
         if outputs[0].field.constant:
@@ -112,14 +110,14 @@ class Windows:
         firsts: dict[object, str] = {}
         return {
             name: firsts.setdefault(
-                (with_steps(output, None)._replace(column=0), output.gives_lengths), name
+                (with_frames(output, None)._replace(column=0), output.gives_lengths), name
             )
             for name, output in self.outputs.items()
         }
 
     def row_bytes(self) -> int:
         """What a window takes on average, when each step and constant is held once."""
-        held = [with_steps(self.outputs[name], None) for name in set(self.sources.values())]
+        held = [with_frames(self.outputs[name], None) for name in set(self.sources.values())]
         offsets, counts = _offsets(self.outputs.values()), np.diff(self.trajectory_edges)
         counts = counts[counts > 0]
         # Once under way, a window adds a step for each place that its steps have within a stride.
@@ -131,7 +129,7 @@ class Windows:
         )
         return math.ceil(total / max(1, len(self)))
 
-    def _stretch_edges(self) -> np.ndarray:
+    def _segment_edges(self) -> np.ndarray:
         stored, timeline = self.stored, self.timeline
         if not (timeline.jumps or timeline.goes_on.any()):
             return stored.trajectory_edges
@@ -161,7 +159,7 @@ class Windows:
     def _unused(self) -> str | None:
         """Of files whose steps all lie in stretches that are shorter than a window."""
         is_used = np.diff(self.trajectory_edges) > 0
-        used = Selection(self.stretch_edges[:-1][is_used], self.stretch_edges[1:][is_used])
+        used = Selection(self.segment_edges[:-1][is_used], self.segment_edges[1:][is_used])
         edges = self.stored.file_edges
         unused = np.flatnonzero((np.diff(used.positions_of(edges)) == 0) & (np.diff(edges) > 0))
         if len(unused):
@@ -169,16 +167,16 @@ class Windows:
             return (
                 f"Nothing is used of {names}, whose steps are too few for a window of {self.span}."
             )
-        if short := int((~is_used & (np.diff(self.stretch_edges) > 0)).sum()):
+        if short := int((~is_used & (np.diff(self.segment_edges) > 0)).sum()):
             return f"{short:,} trajectories are shorter than a window of {self.span}, and not used."
         return None
 
 
-def with_steps(output: Output, steps: range | None) -> Output:
+def with_frames(output: BatchField, steps: range | None) -> BatchField:
     return output._replace(field=replace(output.field, steps=steps))
 
 
-def _offsets(outputs: Iterable[Output]) -> np.ndarray:
+def _offsets(outputs: Iterable[BatchField]) -> np.ndarray:
     """The steps that any of the fields takes, from a window's first."""
     taken = (range(1) if o.field.constant else o.field.steps or range(1) for o in outputs)
     return np.unique(np.concatenate([np.array(steps) for steps in taken]))

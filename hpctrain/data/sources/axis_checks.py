@@ -7,7 +7,7 @@ from hpctrain.data.fields import Field
 from hpctrain.data.sources.columns import Column
 
 
-def require_steps_in_time(field: Field, column: Column) -> None:
+def require_rows_in_time(field: Field, column: Column) -> None:
     """For windows. An InputError continues "the field PATH "."""
     kinds = [axis.kind for axis in column.axes]
     if (

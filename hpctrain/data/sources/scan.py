@@ -12,7 +12,7 @@ import numpy as np
 
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.data.fields import LENGTHS, Field
-from hpctrain.data.sources.axis_checks import is_shared, require_steps_in_time
+from hpctrain.data.sources.axis_checks import is_shared, require_rows_in_time
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
 from hpctrain.data.sources.conventions import packing_of
 from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
@@ -150,7 +150,7 @@ class _Scanner:
         try:
             column = _new_column(field, found)._replace(axes=axes, picked=picked, home=home)
             if self._has_windows:
-                require_steps_in_time(field, column)
+                require_rows_in_time(field, column)
             column = _measured(file, column)
         except InputError as error:
             raise InputError(f"the field {found.storage.path!r} {error}") from None

@@ -14,7 +14,13 @@ from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
 from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
-from hpctrain.data.sources.hdf5.frames import blocks_of, columns_of, is_frame, labels_in, own_values
+from hpctrain.data.sources.hdf5.frames import (
+    blocks_of,
+    columns_of,
+    is_pandas_table,
+    labels_in,
+    own_values,
+)
 from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_storage
 from hpctrain.data.sources.hdf5.storage import constant_record, describe_storage
 from hpctrain.data.sources.source import Found, Source
@@ -43,8 +49,8 @@ def describe(file: Source, root: h5f.FileID, match: Match) -> Found:
     node, path = match.dataset, match.path
     if not isinstance(node, h5py.Group):
         found = _dataset(file, node, path, match.member)
-    elif is_frame(node):
-        return _frame_column(file, node, path, match.member)
+    elif is_pandas_table(node):
+        return _table_column(file, node, path, match.member)
     elif sparse_axis(node) is not None:
         storage = sparse_storage(node, path, lambda n: _storage(file, node[n].id, f"{path}/{n}"))
         found = Found(storage, match.member)
@@ -81,13 +87,13 @@ def _dataset(file: Source, identifier: h5d.DatasetID, path: str, member: str) ->
     return found._replace(lengths=text_in(attributes, LENGTHS_ATTRIBUTE) or None)
 
 
-def _frame_column(file: Source, frame: h5py.Group, path: str, name: str) -> Found:
-    columns = columns_of(frame)
+def _table_column(file: Source, table: h5py.Group, path: str, name: str) -> Found:
+    columns = columns_of(table)
     if name not in columns:
         lacks = f"has no column {name!r}" if name else "is a pandas table, so add ':column' to it"
         raise InputError(f"{lacks}. {near_choices(name, columns)}")
     block, place = columns[name]
-    found = _dataset(file, frame[block.dataset].id, f"{path}/{block.dataset}", block.member)
+    found = _dataset(file, table[block.dataset].id, f"{path}/{block.dataset}", block.member)
     stands_alone = block.member and not found.storage.dtype[block.member].shape
     meaning = FieldMetadata(categories=block.categories, units=block.time_unit)
     if block.is_time:
@@ -100,7 +106,7 @@ def _names_from_group(group: h5py.Group, dataset: str, member: str) -> FieldMeta
     if text_in(group.attrs, "encoding-type") == "categorical":
         return FieldMetadata(categories=labels_in(own_values(group["categories"], group)[()]))
     with suppress(*HDF5_ERRORS):  # A block can be read without its names.
-        for block in blocks_of(group) if is_frame(group) else ():
+        for block in blocks_of(group) if is_pandas_table(group) else ():
             if (block.dataset, block.member) == (dataset, member):
                 return FieldMetadata(columns=block.names, categories=block.categories)
     return None

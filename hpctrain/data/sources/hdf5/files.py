@@ -12,7 +12,7 @@ import hdf5plugin  # noqa: F401  (importing it registers its filters)
 from h5py import h5d, h5f, h5l, h5p
 
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.data.sources.hdf5.frames import is_frame
+from hpctrain.data.sources.hdf5.frames import is_pandas_table
 from hpctrain.data.sources.hdf5.sparse import sparse_axis
 from hpctrain.data.sources.source import Stars, natural_key
 
@@ -99,7 +99,7 @@ def holds_values(node: h5py.HLObject) -> bool:
     """Whether this is a dataset, or a group that stands for an array or a table."""
     if not isinstance(node, h5py.Group):
         return isinstance(node, h5py.Dataset)
-    return is_constant_record(node) or is_frame(node) or sparse_axis(node) is not None
+    return is_constant_record(node) or is_pandas_table(node) or sparse_axis(node) is not None
 
 
 def is_constant_record(group: h5py.Group) -> bool:

@@ -13,7 +13,7 @@ from hpctrain.data.sources.conventions import text_in, texts_of
 _LITERALS = frozenset(["INT", "LONG", "FLOAT", "STRING", "UNICODE", "NONE"])
 
 
-class FrameBlock(NamedTuple):
+class PandasBlock(NamedTuple):
     """Columns that lie side by side in a dataset of the table's group, or in a member of it."""
 
     dataset: str
@@ -27,41 +27,41 @@ class FrameBlock(NamedTuple):
     def is_time(self) -> bool:
         return bool(self.time_unit)
 
-    def path_in(self, frame: str) -> str:
+    def path_in(self, table: str) -> str:
         """The field that reads the whole block."""
         return f"{frame}/{self.dataset}" + (f":{self.member}" if self.member else "")
 
 
-def is_frame(node: h5py.HLObject) -> bool:
+def is_pandas_table(node: h5py.HLObject) -> bool:
     """Whether this is a group that `DataFrame.to_hdf` wrote, in either of its formats."""
     kinds = ("frame", "frame_table")
     return isinstance(node, h5py.Group) and text_in(node.attrs, "pandas_type") in kinds
 
 
-def columns_of(frame: h5py.Group) -> dict[str, tuple[FrameBlock, int]]:
+def columns_of(table: h5py.Group) -> dict[str, tuple[PandasBlock, int]]:
     """Each column's block and its place there, in the table's order."""
-    places = {name: (b, place) for b in blocks_of(frame) for place, name in enumerate(b.names)}
-    if "table" in frame:
-        [(_, labels)] = _literal(frame.attrs["non_index_axes"])
+    places = {name: (b, place) for b in blocks_of(table) for place, name in enumerate(b.names)}
+    if "table" in table:
+        [(_, labels)] = _literal(table.attrs["non_index_axes"])
         names = tuple(map(_name, labels))
     else:
-        names = _index(frame, "axis0")
+        names = _index(table, "axis0")
     if len(set(names)) < len(names):
         raise InputError("is a pandas table in which two columns have one name. Rename one.")
     return {name: places[name] for name in names}
 
 
-def blocks_of(frame: h5py.Group) -> list[FrameBlock]:
+def blocks_of(table: h5py.Group) -> list[PandasBlock]:
     """The blocks, or an InputError if their columns' names cannot be read safely."""
-    if "table" in frame:
-        return [_table_block(frame, member) for member in _literal(frame.attrs["values_cols"])]
+    if "table" in table:
+        return [_table_block(table, member) for member in _literal(table.attrs["values_cols"])]
     blocks = []
-    for number in range(frame.attrs["nblocks"]):
-        dataset, names = f"block{number}_values", _index(frame, f"block{number}_items")
-        attributes = frame[dataset].attrs
+    for number in range(table.attrs["nblocks"]):
+        dataset, names = f"block{number}_values", _index(table, f"block{number}_items")
+        attributes = table[dataset].attrs
         unit = _time_unit(text_in(attributes, "value_type"))
         is_pickled = "PSEUDOATOM" in attributes
-        blocks.append(FrameBlock(dataset, "", names, time_unit=unit, is_pickled=is_pickled))
+        blocks.append(PandasBlock(dataset, "", names, time_unit=unit, is_pickled=is_pickled))
     return blocks
 
 
@@ -77,13 +77,13 @@ def own_values(dataset: h5py.Dataset, holder: h5py.Group) -> h5py.Dataset:
     return dataset
 
 
-def _table_block(frame: h5py.Group, member: str) -> FrameBlock:
-    attributes = frame["table"].attrs
+def _table_block(table: h5py.Group, member: str) -> PandasBlock:
+    attributes = table["table"].attrs
     names = tuple(map(_name, _literal(attributes[f"{member}_kind"])))
-    listed = frame.get(f"meta/{member}/meta/table")
-    categories = () if listed is None else labels_in(own_values(listed, frame)["values"])
+    listed = table.get(f"meta/{member}/meta/table")
+    categories = () if listed is None else labels_in(own_values(listed, table)["values"])
     unit = _time_unit(text_in(attributes, f"{member}_dtype"))
-    return FrameBlock("table", member, names, categories, unit)
+    return PandasBlock("table", member, names, categories, unit)
 
 
 def _time_unit(dtype: str) -> str:
@@ -93,17 +93,17 @@ def _time_unit(dtype: str) -> str:
     return unit[1] if (unit := re.search(r"\[(\w+)", dtype)) else "ns"
 
 
-def _index(frame: h5py.Group, key: str) -> tuple[str, ...]:
-    if text_in(frame.attrs, f"{key}_variety") == "multi":
+def _index(table: h5py.Group, key: str) -> tuple[str, ...]:
+    if text_in(table.attrs, f"{key}_variety") == "multi":
         levels = []
-        for level in range(frame.attrs[f"{key}_nlevels"]):
-            names = _index(frame, f"{key}_level{level}")
-            codes = own_values(frame[f"{key}_label{level}"], frame)[()]
+        for level in range(table.attrs[f"{key}_nlevels"]):
+            names = _index(table, f"{key}_level{level}")
+            codes = own_values(table[f"{key}_label{level}"], table)[()]
             levels.append([names[code] for code in codes])
         return tuple(map(_name, zip(*levels, strict=True)))
-    if "PSEUDOATOM" in frame[key].attrs:
+    if "PSEUDOATOM" in table[key].attrs:
         raise _pickled()
-    return labels_in(own_values(frame[key], frame)[()], text_in(frame.attrs, "encoding") or "utf-8")
+    return labels_in(own_values(table[key], table)[()], text_in(table.attrs, "encoding") or "utf-8")
 
 
 def _name(label: object) -> str:
