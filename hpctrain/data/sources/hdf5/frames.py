@@ -29,7 +29,7 @@ class PandasBlock(NamedTuple):
 
     def path_in(self, table: str) -> str:
         """The field that reads the whole block."""
-        return f"{frame}/{self.dataset}" + (f":{self.member}" if self.member else "")
+        return f"{table}/{self.dataset}" + (f":{self.member}" if self.member else "")
 
 
 def is_pandas_table(node: h5py.HLObject) -> bool:
