@@ -21,7 +21,7 @@ from hpctrain.data.sources.hdf5.files import (
     holds_values,
     root_of,
 )
-from hpctrain.data.sources.hdf5.frames import columns_of, is_pandas_table
+from hpctrain.data.sources.hdf5.pandas_tables import columns_of, is_pandas_table
 from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.hdf5.sparse import sparse_axis, sparse_shape
 from hpctrain.data.sources.hdf5.storage import constant_record

@@ -20,7 +20,7 @@ from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.hdf5.dimensions import TRAJECTORY_MARKS
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, open_file, root_of
-from hpctrain.data.sources.hdf5.frames import PandasBlock, columns_of, is_pandas_table
+from hpctrain.data.sources.hdf5.pandas_tables import PandasBlock, columns_of, is_pandas_table
 from hpctrain.data.sources.hdf5.source import HDF5
 from hpctrain.data.sources.hdf5.sparse import sparse_axis
 from hpctrain.data.sources.paths import find_files, natural_key, size_of

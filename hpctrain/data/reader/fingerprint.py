@@ -9,10 +9,10 @@ import numpy as np
 from hpctrain.base.collectives import Alone, Communicator
 from hpctrain.data.batch import Batch
 from hpctrain.data.ragged import concatenated
+from hpctrain.data.reader.base_table import BaseTable
 from hpctrain.data.reader.checksums import ChecksumPass, Checksums
 from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, checksum, digest, pieces
 from hpctrain.data.reader.reading import Table
-from hpctrain.data.reader.rows import BaseTable
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.serving import RowsInMemory
 from hpctrain.data.reader.splitting import frames_under

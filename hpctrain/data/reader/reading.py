@@ -17,8 +17,8 @@ from hpctrain.base.errors import InputError
 from hpctrain.data.batch import Batch, aligned
 from hpctrain.data.order import cut
 from hpctrain.data.ragged import held_apart
+from hpctrain.data.reader.base_table import BaseTable
 from hpctrain.data.reader.catalog import BatchField, Catalog, StoredRun
-from hpctrain.data.reader.rows import BaseTable
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.sizing import ceil_div, in_lists
 from hpctrain.data.sources.columns import Column

@@ -10,9 +10,9 @@ import numpy as np
 from hpctrain.base.collectives import Communicator
 from hpctrain.data.batch import Batch, aligned, view
 from hpctrain.data.grids import Crop
+from hpctrain.data.reader.base_table import BaseTable
 from hpctrain.data.reader.catalog import BatchField
 from hpctrain.data.reader.reading import Table
-from hpctrain.data.reader.rows import BaseTable
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.sharing import read_together
 from hpctrain.data.reader.windows import Windows, with_frames

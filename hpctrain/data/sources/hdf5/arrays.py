@@ -14,7 +14,7 @@ from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
 from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
-from hpctrain.data.sources.hdf5.frames import (
+from hpctrain.data.sources.hdf5.pandas_tables import (
     blocks_of,
     columns_of,
     is_pandas_table,

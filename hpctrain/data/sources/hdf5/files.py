@@ -12,7 +12,7 @@ import hdf5plugin  # noqa: F401  (importing it registers its filters)
 from h5py import h5d, h5f, h5l, h5p
 
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.data.sources.hdf5.frames import is_pandas_table
+from hpctrain.data.sources.hdf5.pandas_tables import is_pandas_table
 from hpctrain.data.sources.hdf5.sparse import sparse_axis
 from hpctrain.data.sources.source import Stars, natural_key
 
