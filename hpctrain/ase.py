@@ -13,6 +13,7 @@ from hpctrain.base.extras import require_extra
 from hpctrain.base.log import logger
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.loaders.schema import place_of
+from hpctrain.models.protocols import rows_outside_training_range
 from hpctrain.models.scaled import as_tuple, dtype_of
 from hpctrain.trainer import Model
 from hpctrain.workflows.loading import Predictor, Runs, load_runs
@@ -129,12 +130,8 @@ class Calculator(_calculators.Calculator):
         return np.array(stress)
 
     def _warn_of_extrapolation(self) -> None:
-        said = (
-            getattr(one.scaled.model, "outside_training_range", None) for one in self._predictors
-        )
-        outside = self.results["outside_training_range"] = any(
-            f is not None and f.any() for f in said
-        )
+        outside = any(rows_outside_training_range(one.scaled.model) for one in self._predictors)
+        self.results["outside_training_range"] = outside
         if outside and not self._has_warned:
             self._has_warned = True
             logger.warning(

@@ -10,9 +10,8 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
-from hpctrain.atoms.presets import warn_of_unused_keys
 from hpctrain.base.errors import InputError
-from hpctrain.builders import models
+from hpctrain.builders import models, subjects
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import optimizer_choices
 from hpctrain.builders.runtime import running
@@ -20,9 +19,8 @@ from hpctrain.builders.shape_checks import require_fitting_rows
 from hpctrain.builders.tasks import TaskBuilder
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.startup import join
-from hpctrain.integrations.deepchem.model import DeepChemModel
-from hpctrain.integrations.deepchem.presets import with_deepchem_model
 from hpctrain.loaders.randomness import borrowing_generators
+from hpctrain.models.library_model import LibraryModel
 from hpctrain.models.scaled import ScaledModel, State, dtype_of
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
@@ -82,7 +80,7 @@ class DistributedTrainer:
         self._reached = StepIndex(0, 0)
         with failing_together(self._group):
             self._spec = RunSpec.of(
-                with_deepchem_model({"model": model, **settings}),
+                subjects.with_presets({"model": model, **settings}),
                 transform=transform,
                 collate_fn=collate_fn,
                 step_callbacks=_several(step_callbacks),
@@ -92,7 +90,7 @@ class DistributedTrainer:
         warn_of_other_ranks(self._spec.settings.ranks, self._group)
         if self.rank == 0:
             warn_of_idle_settings([self._spec.settings])
-            warn_of_unused_keys({"model": model, **settings})
+            subjects.warn_of_unused_keys({"model": model, **settings})
 
     @classmethod
     def restore(
@@ -132,7 +130,7 @@ class DistributedTrainer:
                 history = self._fit_on_local_ranks(ranks, spec, train, valid)
             else:
                 history = self._fit_here(spec, train, valid)
-        if isinstance(spec["objective"], DeepChemModel):
+        if isinstance(spec["objective"], LibraryModel):
             spec["objective"].count_steps(self._reached.step, since_start=bool(spec.settings.out))
         return history
 
@@ -164,7 +162,7 @@ class DistributedTrainer:
 
         With windows, the model is applied `rollout` times, from starts that are `stride` apart.
         """
-        if isinstance(self._spec["objective"], DeepChemModel):
+        if isinstance(self._spec["objective"], LibraryModel):
             return self._spec["objective"].predict(data)
         with running(self._spec.settings, self._group) as runtime:
             outputs = predict(
@@ -224,8 +222,7 @@ def load_model(run: Runs, model: Model | None = None) -> nn.Module:
     module, or its factory or name.
     """
     given = {} if model is None else {"model": model}
-    loaded = load_runs(run, given, merge=lambda saved, ours: with_deepchem_model({**saved, **ours}))
-    return as_one(loaded).plain
+    return as_one(load_runs(run, given)).plain
 
 
 def _fit_as_a_local_rank(

@@ -33,7 +33,7 @@ _COUNTERPARTS = {
 }
 
 
-def brought_by_hdnnp(settings: Settings) -> dict[str, object]:
+def hdnnp_preset(settings: Settings) -> dict[str, object]:
     """Values for the settings that are not given, and `model_args` with the lines of its file."""
     if "input_nn" not in settings.model_args:
         raise InputError("hdnnp needs its description. Add --model_args input_nn=input.nn.")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.base.log import logger
 from hpctrain.base.torch_compat import uncompiled, uncompiled_name
-from hpctrain.builders import data_scan
+from hpctrain.builders import data_scan, subjects
 from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.scaling import Scaling, with_means
 from hpctrain.distributed.group import Group
@@ -19,8 +19,9 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.base import Shape, traits_of
-from hpctrain.models.builtins import BUILTINS, FACTORIES
+from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.ensemble import Ensemble
+from hpctrain.models.protocols import adapts_to_data
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_of
 from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
 from hpctrain.parallel.variables import Variables
@@ -50,7 +51,7 @@ def _as_made(spec: RunSpec) -> nn.Module | None:
         factory = given
         if isinstance(given, str):
             with spec.code.in_use():
-                factory = FACTORIES[given]() if given in FACTORIES else find("model", given)
+                factory = subjects.model_factory(given) or find("model", given)
         _require_arguments(factory, settings.model, settings.model_args)
         seed_all(settings.seed)
         given = factory(**settings.model_args)
@@ -104,7 +105,7 @@ def new_model(
 ) -> ScaledModel:
     """The user's `model` or else the built-in one, with its scaling for this data. Collective."""
     settings = spec.settings
-    if model is not None and hasattr(model, "measure_data"):
+    if adapts_to_data(model):
         data_scan.show_data_to(model, train, group)
     if model is not None and not (settings.standardize or layout):
         return ScaledModel(model)
@@ -186,7 +187,7 @@ def restore_model(
     if resizes_buffers:
         add_buffers(model, {n: weights[n] for n in saved.get("buffers", ()) if n in weights})
     load_weights(model, weights, resizes_buffers)
-    is_own = settings.model not in (*BUILTINS, *FACTORIES)
+    is_own = settings.model not in (*BUILTINS, *subjects.MODELS)
     if resizes_buffers and is_own and saved.get("knobs"):
         Variables({"model": uncompiled(model)}).set(dict(saved["knobs"]))
     if settings.model in BUILTINS and saved["settings"]["model"] == settings.model:

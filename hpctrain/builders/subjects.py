@@ -3,3 +3,97 @@
 Each function answers one question of the engine with an object of a declared type. A subject is
 imported only when a run needs it, and importing this module loads no torch.
 """
+
+import sys
+from collections.abc import Callable, Mapping, Set
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from hpctrain.settings.definitions import Settings
+
+
+# Models and presets
+
+
+class SubjectModel(NamedTuple):
+    """A model that the setting `model` can name, and that is made from `model_args` alone.
+
+    Attributes:
+        load: Imports the model's class.
+        preset: Returns the settings that the model brings along, given those of the user.
+        description_key: The key of `model_args` that names the file which describes the model.
+    """
+
+    load: Callable[[], Callable[..., "nn.Module"]]
+    preset: Callable[["Settings"], Mapping[str, object]]
+    description_key: str
+
+
+def _hdnnp() -> Callable[..., "nn.Module"]:
+    from hpctrain.atoms.hdnnp.potential import HDNNP
+
+    return HDNNP
+
+
+def _hdnnp_preset(settings: "Settings") -> Mapping[str, object]:
+    from hpctrain.atoms.presets import hdnnp_preset
+
+    return hdnnp_preset(settings)
+
+
+MODELS = {"hdnnp": SubjectModel(_hdnnp, _hdnnp_preset, description_key="input_nn")}
+
+
+def model_factory(name: str) -> Callable[..., "nn.Module"] | None:
+    """Return the class of a subject's model, or None for any other name."""
+    return MODELS[name].load() if name in MODELS else None
+
+
+def description_key(model: object) -> str | None:
+    """Return the key of `model_args` that names a subject's model's file, or else None."""
+    return MODELS[str(model)].description_key if str(model) in MODELS else None
+
+
+def with_presets(given: Mapping[str, object]) -> Mapping[str, object]:
+    """Add the settings that the given model brings along, and refuse an unknown model's name."""
+    from hpctrain.base.checker import checked
+    from hpctrain.settings.checking import parse_settings
+    from hpctrain.settings.run_spec import with_objects_described
+
+    if given.get("model") is None:
+        return given
+    if "deepchem" in sys.modules and not isinstance(given["model"], str):
+        from hpctrain.integrations.deepchem.presets import with_deepchem_model
+
+        given = with_deepchem_model(given)
+    described = with_objects_described(given)
+    name = checked("model", _known_models(), described["model"])
+    if name in MODELS:
+        return {**given, **MODELS[name].preset(parse_settings(described))}
+    return given
+
+
+@cache  # A sweep asks for each of its trials.
+def _known_models() -> object:
+    from hpctrain.models.builtins import BUILTINS
+    from hpctrain.settings.values import one_of
+
+    return Annotated[str, one_of(*BUILTINS, *MODELS, or_code=True)]
+
+
+def warn_of_unused_keys(given: Mapping[str, object]) -> None:
+    """Name the keys that nothing reads in a model's or an optimizer's input.nn."""
+    if given.get("optimizer_file") or description_key(given.get("model")):
+        from hpctrain.atoms import presets
+
+        presets.warn_of_unused_keys(given)
+
+
+def suggested_flags(fields: Set[str]) -> tuple[dict[str, list[str]], str] | None:
+    """Return the flags and the note with which `inspect` answers fields that a subject knows."""
+    from hpctrain.atoms.advice import advice_for_structures
+
+    return advice_for_structures(fields)

@@ -9,9 +9,9 @@ from typing import Any
 
 import psutil
 
-from hpctrain.atoms.presets import warn_of_unused_keys
 from hpctrain.base.errors import InputError
 from hpctrain.base.options import as_list
+from hpctrain.builders import subjects
 from hpctrain.settings.checking import make_settings, overlaid
 from hpctrain.settings.definitions import Settings, sections
 from hpctrain.settings.unused import warn_of_idle_settings
@@ -47,9 +47,9 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, object]:
         from hpctrain.settings.yaml_file import read_settings
 
         flags = overlaid(read_settings(arguments.config), flags)
-    settings = make_settings(flags)
+    settings = make_settings(subjects.with_presets(flags))
     warn_of_idle_settings([settings])
-    warn_of_unused_keys(flags)
+    subjects.warn_of_unused_keys(flags)
     return settings.model_dump(exclude_unset=True)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import format_size, parse_size
+from hpctrain.builders import subjects
 
 if TYPE_CHECKING:
     from hpctrain.inspection.contents import Entry, Family
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"The files have {len(families)} different sets of fields.\n")
     for family in families:
         _print_fields(family, None if args.all else _MOST_FIELDS)
-        advice = advise(family, budget)
+        advice = advise(family, budget, subjects.suggested_flags(family.entries.keys()))
         if advice.flags:
             flags = {"train": args.paths if is_one_data_set else _few(family.files), **advice.flags}
             if args.memory_budget:

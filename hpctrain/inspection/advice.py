@@ -19,7 +19,6 @@ _INPUT_NAMES = ("x", "inputs", "input", "features", "data", "images")
 _TARGET_NAMES = ("y", "targets", "target", "labels", "label", "outputs", "output", "energy")
 _WEIGHT_NAMES = ("w", "weights")
 _ROW_NAMES = ("index", "ids", "id")
-_STRUCTURE_FIELDS = {"numbers", "numbers_lengths", "positions", "cell", "pbc", "energy"}
 _TINY_CHUNK_BYTES = 4096
 _MANY_CHUNKS = 1000
 
@@ -33,21 +32,19 @@ class Advice:
     warnings: list[str] = field(default_factory=list)
 
 
-def advise(family: Family, budget: int) -> Advice:
-    """The flags are tried on every file, as far as that goes without reading rows."""
+def advise(family: Family, budget: int, known: tuple[dict[str, list[str]], str] | None) -> Advice:
+    """The flags are tried on every file, as far as that goes without reading rows.
+
+    `known` is a subject's flags and note, if it has recognised the fields.
+    """
     advice = Advice(warnings=[w for e in family.entries.values() if (w := _tiny_chunks(e))])
     usable = [entry for entry in family.entries.values() if _holds_samples(entry)]
     if not usable:
         advice.notes.append("No field holds rows of numbers that can be read.")
         return advice
-    if family.entries.keys() >= _STRUCTURE_FIELDS:
-        potential = {
-            "model": ["hdnnp"],
-            "model_args": ["input_nn=input.nn"],
-            "optimizer_file": ["input.nn"],
-        }
-        advice.flags = potential | ({} if "forces" in family.entries else {"targets": ["energy"]})
-        advice.notes.append("These are structures. Your input.nn describes the potential.")
+    if known:
+        advice.flags, note = known
+        advice.notes.append(note)
         return advice
     arrays = described(family)
     try:

@@ -1,11 +1,9 @@
-"""The tables of models that the setting `model` can name. Importing loads no torch."""
+"""The table of built-in models that take their shapes from the data. Importing loads no torch."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from torch import nn
-
     from hpctrain.models.base import BuiltinModel
 
 
@@ -32,13 +30,3 @@ def _mlp() -> type["BuiltinModel"]:
 BUILTINS = {
     "mlp": Builtin(_mlp, ("hidden", "activation"), {"standardize": True, "dtype": "float32"}),
 }
-
-
-def _hdnnp() -> Callable[..., "nn.Module"]:
-    from hpctrain.atoms.hdnnp.potential import HDNNP
-
-    return HDNNP
-
-
-# These need no shapes from the data, and are made from `model_args` as a user's model is.
-FACTORIES = {"hdnnp": _hdnnp}

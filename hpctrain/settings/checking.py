@@ -8,7 +8,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from hpctrain.atoms.presets import brought_by_hdnnp
 from hpctrain.base.checker import explanation
 from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import as_float, checked_path, merged_value
@@ -29,7 +28,6 @@ ALTERNATIVES = (
 )
 NAMING_CODE = ("model", "loss", "objective", "after_update")
 OF_WINDOWS = ("series", "stride", "dilation", "residual", "rollout", "valid_rollout")
-_PRESETS = {"hdnnp": brought_by_hdnnp}  # the settings that a model brings along
 _RANK_DEPENDENT = {
     "per_rank": "the rows of a batch then depend on the ranks",
     "compression": "each rank then rounds its own sum",
@@ -39,7 +37,14 @@ _UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")
 
 
 def make_settings(given: Mapping[str, object]) -> Settings:
-    """Checked settings, with defaults that depend on others filled in and paths made absolute."""
+    """Return checked settings, with dependent defaults filled in and paths made absolute."""
+    settings = parse_settings(given)
+    _check_together(settings)
+    return settings.model_copy(update=_resolved(settings))
+
+
+def parse_settings(given: Mapping[str, object]) -> Settings:
+    """Check each value alone. Whether the values go together is left to `make_settings`."""
     values = {}
     for name, value in given.items():
         require_setting(name)
@@ -48,14 +53,10 @@ def make_settings(given: Mapping[str, object]) -> Settings:
         if not (value is None or (is_none and may_be_empty)):
             values[name] = value
     try:
-        settings = Settings.model_validate(values)
-        if settings.model in _PRESETS:
-            settings = Settings.model_validate(values | _PRESETS[settings.model](settings))
+        return Settings.model_validate(values)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise InputError(explanation(error["loc"][0], error)) from None
-    _check_together(settings)
-    return settings.model_copy(update=_resolved(settings))
 
 
 def overlaid(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from hpctrain.base.checker import Boolean, OptionalBoolean
 from hpctrain.base.options import DEFAULT_EPOCHS, LOSSES
 from hpctrain.base.scores import full_key
-from hpctrain.models.builtins import BUILTINS, FACTORIES
 from hpctrain.settings.values import (
     AutoOrBool,
     Axes,
@@ -18,6 +17,7 @@ from hpctrain.settings.values import (
     Duration,
     Keywords,
     Metrics,
+    ModelName,
     Natural,
     Number,
     OptimizerLines,
@@ -104,7 +104,7 @@ class Settings(BaseModel):
     valid_rollout: Count | None = _setting(None, "The same for validation. Unset, rollout.")
     crop: Counts = _setting([], "Train on a patch of this size. Validation takes whole fields.")
 
-    model: Annotated[str, one_of(*BUILTINS, *FACTORIES, or_code=True)] = _setting(
+    model: ModelName = _setting(
         "mlp", "mlp, hdnnp, or a factory named as file.py:name or package.module:name.", "Model"
     )
     model_args: Keywords = _setting({}, "KEY=VALUE keywords for the factory.")

@@ -54,9 +54,8 @@ class RunSpec:
 
     @classmethod
     def of(cls, given: Mapping[str, object], **others: Any) -> "RunSpec":
-        objects = {name: given[name] for name in _MAY_BE_OBJECTS if _is_object(given.get(name))}
-        described = {name: description_of(value) for name, value in objects.items()}
-        return cls(make_settings({**given, **described}), objects, **others)
+        """Check what the user gave, which `subjects.with_presets` has already completed."""
+        return cls(make_settings(with_objects_described(given)), _objects_in(given), **others)
 
     def __getitem__(self, name: str) -> Any:
         """The object given for a setting, or else its value."""
@@ -70,6 +69,15 @@ class RunSpec:
         given = {name: value for name, value in data.items() if value is not None}
         found = make_settings({name: value for name, value in given.items() if are_paths(value)})
         return self.changed(**{name: getattr(found, name) for name in given})
+
+
+def with_objects_described(given: Mapping[str, object]) -> dict[str, object]:
+    """Return the given settings, with each Python object replaced by its description."""
+    return {**given, **{name: description_of(one) for name, one in _objects_in(given).items()}}
+
+
+def _objects_in(given: Mapping[str, object]) -> dict[str, object]:
+    return {name: given[name] for name in _MAY_BE_OBJECTS if _is_object(given.get(name))}
 
 
 def are_paths(data: object) -> TypeGuard[str | os.PathLike[str] | Sequence[str | os.PathLike[str]]]:

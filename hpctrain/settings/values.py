@@ -96,7 +96,7 @@ def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
 
     def choose(value: object) -> str:
         text = str(value).strip()
-        if or_code and (is_object(text) or re.fullmatch(r".+:[A-Za-z_][\w.]*", text)):
+        if or_code and _is_code(text):
             return text
         if (name := text.lower().removeprefix("torch.")) in names:
             return name
@@ -106,6 +106,16 @@ def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
         raise InputError(f"cannot be {text!r}. {near_choices(text, names)}{other}")
 
     return BeforeValidator(choose)
+
+
+def _is_code(text: str) -> bool:
+    return is_object(text) or bool(re.fullmatch(r".+:[A-Za-z_][\w.]*", text))
+
+
+def _model_name(value: object) -> str:
+    """Tidy a model's name. `builders/subjects.py` knows which names exist, and refuses others."""
+    text = str(value).strip()
+    return text if _is_code(text) else text.lower().removeprefix("torch.")
 
 
 def is_object(value: object) -> bool:
@@ -130,5 +140,6 @@ Duration = Annotated[str, BeforeValidator(_words), _checked_by(parse_duration)]
 StepsOrTime = Annotated[int | str, BeforeValidator(_steps_or_time)]
 ScheduleWords = Annotated[str, BeforeValidator(_words), _checked_by(parse_schedule)]
 OptimizerLines = Annotated[str | list[str], BeforeValidator(_optimizer_lines)]
+ModelName = Annotated[str, BeforeValidator(_model_name)]
 Code = Annotated[str, one_of(or_code=True)]
 Metrics = Annotated[list[Annotated[str, one_of(*METRICS, or_code=True)]], BeforeValidator(_listed)]

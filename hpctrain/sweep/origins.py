@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.options import as_list
+from hpctrain.builders import subjects
 from hpctrain.report.page import Record
 from hpctrain.runs.folder import CODE_FILES, KNOWN_BY, RunFolder, read_json
 from hpctrain.sweep.folder import Sweep, trial_name
@@ -84,7 +85,7 @@ class _Origins:
             for name, scope in scopes.items():
                 if (key := f"{name} ({data})") in identity:
                     yield f"the {data}", scope, key, identity[key]
-        if identity.get("model") == "hdnnp":  # whose arguments hold the lines of its input.nn
+        if subjects.description_key(identity.get("model")):  # model_args holds that file's lines
             arguments = repr([value for key, value in values.items() if key.startswith("model")])
             yield "the model's description", arguments, "", identity["model_args"]
         named = (str(one) for key in _NAMING_CODE if key in values for one in as_list(values[key]))

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from hpctrain.atoms.presets import warn_of_unused_keys
 from hpctrain.base.checker import checked, whole_number
 from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import (
@@ -26,6 +25,7 @@ from hpctrain.base.scores import (
     metric_name,
     metric_of,
 )
+from hpctrain.builders import subjects
 from hpctrain.optim.spec_parser import (
     OptimizerLine,
     parse_optimizers,
@@ -76,11 +76,10 @@ def make_sweep(source: dict[str, object], out: Path, runs_code: bool) -> Sweep:
     identity = {n: v for n, v in settings.items() if not is_free(n) or n in _FREE_BUT_DECISIVE}
     paths = [str(path) for name in _PATHS for path in all_of(name)]
     paths += [str(code) for name in NAMING_CODE for code in all_of(name) if ":" in str(code)]
-    paths += [
-        str(one["input_nn"])
-        for one in all_of("model_args")
-        if settings.get("model") == "hdnnp" and isinstance(one, dict) and "input_nn" in one
-    ]
+    if key := subjects.description_key(settings.get("model")):
+        paths += [
+            str(one[key]) for one in all_of("model_args") if isinstance(one, dict) and key in one
+        ]
     if not all(path.startswith(("/", "~")) for path in paths):
         # Counted from out, so that a project may move as a whole.
         identity["the working directory, seen from out,"] = os.path.relpath(
@@ -108,7 +107,7 @@ def make_sweep(source: dict[str, object], out: Path, runs_code: bool) -> Sweep:
     warn_of_repeated_options(sweep.slurm)
     with suppress(_NeedsCode):
         warn_of_idle_settings(_checked_trials(sweep, runs_code))
-    warn_of_unused_keys(settings)
+    subjects.warn_of_unused_keys(settings)
     if json.loads(json.dumps(source)) != source:
         raise InputError("A value is NaN, which cannot be stored. Quote it.")
     return sweep
@@ -230,7 +229,7 @@ def settings_of(sweep: Sweep, number: int, runs_code: bool = True) -> Settings:
     for name in ("model_args", "loss_weights", "loss_shares"):
         if entries := dict(_under(f"{name}.", values)):
             given = overlaid(given, {name: entries})
-    settings = make_settings(given)
+    settings = make_settings(subjects.with_presets(given))
     if not (options := _under("optimizer.", values)):
         return settings
     lines = [str(line) for line in _optimizers(settings, runs_code)]

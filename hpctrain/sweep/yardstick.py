@@ -4,6 +4,7 @@ import json
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.scores import METRICS, metric_of, part_of
+from hpctrain.builders import subjects
 from hpctrain.sweep.folder import Sweep
 
 # The rows that a metric is measured on, and the weight of each.
@@ -81,7 +82,7 @@ def _settings_behind(sweep: Sweep, metric: str) -> set[str]:
         names.update(_OF_THE_LOSS)
         if not part_of(metric):
             names.add("loss_weights")
-        if sweep.settings.get("model") == "hdnnp":  # whose arguments set its terms and scaling
+        if subjects.description_key(sweep.settings.get("model")):  # which sets terms and scaling
             names.add("model_args")
     elif metric_of(metric) not in METRICS:
         names.add("metrics")

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from hpctrain.base.errors import InputError
 from hpctrain.base.log import logger
 from hpctrain.base.options import CLASSIFICATION_LOSSES
+from hpctrain.builders import subjects
 from hpctrain.builders.models import other_parts, restore_model
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.ensemble import Ensemble
@@ -50,13 +51,13 @@ def load_runs(
     runs: Runs,
     given: Mapping[str, object],
     read: Callable[[str], State] = model_file.read_model,
-    merge: Callable[[State, Mapping[str, object]], Mapping[str, object]] = overlaid,
 ) -> list[Predictor]:
-    """`merge` lays the settings that the user has `given` over those of each run."""
+    """Load each run's model, with the settings that the user has `given` laid over its own."""
     loaded: list[Predictor] = []
     for path in (paths := paths_of(runs)):
         saved = read(path)
-        spec = RunSpec.of(merge(saved["settings"], given), code=saved["code"])
+        settings = subjects.with_presets(overlaid(saved["settings"], given))
+        spec = RunSpec.of(settings, code=saved["code"])
         with borrowing_generators():
             scaled = trained_model(saved, spec, given)
         if scaled.model is spec.objects.get("model") and len(paths) > 1:  # it gets the next weights

@@ -141,6 +141,7 @@ def spoil(here):
         ({"lr": "inf"}, "lr must be a finite number"),
         ({"hidden": "wide"}, "hidden must be a valid integer, not 'wide'"),
         ({"activation": "rleu"}, "Did you mean relu"),
+        ({"model": "hdnp"}, "model cannot be 'hdnp'. Did you mean hdnnp"),
         ({"optimizer": "adma"}, "adma.*adam"),
         ({"schedule": "cosine cool=3"}, "Did you mean cooldown"),
         ({"max_time": 60}, "max_time: '60' is not a time"),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpctrain.base.errors import InputError
+from hpctrain.models.library_model import LibraryModel
 from hpctrain.models.scaled import Value, as_tuple
 
 
@@ -40,7 +41,7 @@ def is_of_deepchem(thing: object, class_name: str) -> bool:
     )
 
 
-class DeepChemModel:
+class DeepChemModel(LibraryModel):
     """Whatever is trained through this is trained in the TorchModel itself."""
 
     def __init__(self, model: Any) -> None:
@@ -108,10 +109,10 @@ class DeepChemModel:
     def prediction(self, output: Value, rows: int) -> Value:
         return next(iter(self._chosen(output, self._model._prediction_outputs, rows)), None)
 
-    def predict(self, dataset: object) -> np.ndarray | tuple[np.ndarray, ...]:
-        if not is_of_deepchem(dataset, "Dataset"):
+    def predict(self, data: object) -> np.ndarray | tuple[np.ndarray, ...]:
+        if not is_of_deepchem(data, "Dataset"):
             raise InputError("A DeepChem model predicts on a DeepChem data set.")
-        found = self._model.predict(dataset)
+        found = self._model.predict(data)
         return tuple(found) if isinstance(found, list) else found
 
     def _chosen(self, output: Value, positions: list[int] | None, rows: int) -> list[Value]:
