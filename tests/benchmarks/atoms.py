@@ -11,7 +11,7 @@ from pathlib import Path
 import ase.io
 import numpy as np
 
-from tests.atoms import BOHR, HARTREE, carbon, oracle, silicon
+from tests.atoms.structures import BOHR, HARTREE, carbon, oracle, silicon
 from tests.benchmarks.measure import Ratio, interleave, seconds
 from tests.support import ROOT, finish, hpctrain, start
 from tests.training import flags, metrics

@@ -9,7 +9,7 @@ from torch import nn
 from hpctrain import Compare, DistributedTrainer, InputError
 from hpctrain.data import ShardWriter
 from hpctrain.optim.spec_parser import parse_optimizers, read_optimizer_lines
-from tests.atoms import carbon
+from tests.atoms.structures import carbon
 from tests.ranks import on_ranks
 from tests.train.sliced import Pooling, ragged_rows
 from tests.training import assert_close, flat, regression

@@ -20,7 +20,15 @@ from hpctrain.atoms.hdnnp.description import read_description
 from hpctrain.atoms.hdnnp.neighbours import Structure, find_pairs
 from hpctrain.atoms.hdnnp.potential import HDNNP
 from hpctrain.atoms.hdnnp.symmetry import SymmetryFunctions
-from tests.atoms import BOHR, TWO_ELEMENTS, carbon, inputs_of, oracle, read_runner, silicon
+from tests.atoms.structures import (
+    BOHR,
+    TWO_ELEMENTS,
+    carbon,
+    inputs_of,
+    oracle,
+    read_runner,
+    silicon,
+)
 
 
 def water(pbc=True, seed=0):

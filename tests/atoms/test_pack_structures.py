@@ -13,7 +13,7 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.atoms import BOHR, HARTREE, carbon, read_runner, silicon
+from tests.atoms.structures import BOHR, HARTREE, carbon, read_runner, silicon
 
 RUNNER = """\
 begin

@@ -15,7 +15,7 @@ from hpctrain import DistributedTrainer, InputError, load_model
 from hpctrain.ase import Calculator
 from hpctrain.cli.main import main
 from hpctrain.data import Field, ShardedDataset
-from tests.atoms import BOHR, HARTREE, TWO_ELEMENTS, carbon, inputs_of, read_runner
+from tests.atoms.structures import BOHR, HARTREE, TWO_ELEMENTS, carbon, inputs_of, read_runner
 from tests.support import hpctrain
 from tests.training import fit_here, flags, metrics, saved_weights, summary
 
