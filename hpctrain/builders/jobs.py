@@ -35,7 +35,7 @@ from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Schedule, ScheduleContext
 from hpctrain.parallel.gradient_hooks import warn_of_module_hooks
 from hpctrain.parallel.replicas import Replicas, start_alike
-from hpctrain.runs import model_file
+from hpctrain.runs import model_file, upgrade
 from hpctrain.runs.object_fingerprints import describe, describe_made
 from hpctrain.runs.weights_file import read_weights
 from hpctrain.runs.writer import order_version_of
@@ -45,7 +45,8 @@ from hpctrain.settings.values import is_object
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.task import StepIndex
 from hpctrain.train.average import MovingAverage
-from hpctrain.train.best import InMemory, OnDisk
+from hpctrain.train.best import BestInMemory, BestOnDisk
+from hpctrain.train.cadence import EveryNSteps, EveryPass
 from hpctrain.train.job import CallbackTimes, Job
 from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 
@@ -115,6 +116,7 @@ class JobBuilder:
             if scaled:
                 models.load_foreign_weights(scaled.model, saved, warns=group.rank == 0)
             else:
+                saved = upgrade.model(saved)
                 scaled = models.restore_model(saved, spec, self._model, resizes_buffers=False)
                 _require_same_roles(saved["settings"], spec.settings, group)
                 if group.rank == 0 and (changes := models.other_parts(saved, scaled.model)):
@@ -127,10 +129,11 @@ class JobBuilder:
     def resumed_job(self, checkpoint: State) -> Job:
         """It takes the weights out of `checkpoint`, so that they are not held twice."""
         scaled = models.restore_model(checkpoint["model"], self.spec, self._model)
-        of_loss = checkpoint.pop("model").get("loss")  # version 1 neither trained nor saved it
+        of_loss = checkpoint.pop("model")["loss"]
         job = self._job(scaled, trains_loss=of_loss is not None, resumes=True)
         if of_loss and job.task.criterion is not None:
             load_weights(job.task.criterion, of_loss)
+        upgrade.name_trainable_flags(checkpoint, job.named_parameters())
         job.load_state_dict(checkpoint)
         return job
 
@@ -194,7 +197,8 @@ class JobBuilder:
         for module in modules.values():
             start_alike(group, module)
 
-        updates = group.allgather(train.steps_per_epoch)
+        cadence = EveryPass() if spec.epoch_steps is None else EveryNSteps(spec.epoch_steps)
+        updates = group.allgather(cadence.steps_per_epoch(train.steps_per_epoch))
         of_loss = learned_by(task.criterion, model) if trains_loss else {}
         assigned = build_optimizers(spec, self._choices, model, of_loss, group, updates[0])
         made = [one.optimizer for one in assigned]
@@ -227,6 +231,7 @@ class JobBuilder:
             task=task,
             train=train,
             valid=self.valid and self._loaders.for_task(self.valid, scaled),
+            cadence=cadence,
             schedule=schedule,
             stepper=stepper,
             replicas=replicas,
@@ -292,8 +297,8 @@ def _require_same_roles(saved: State, settings: Settings, group: Group) -> None:
         theirs, ours = saved[name], getattr(settings, name)
         if theirs != ours and sorted(theirs) == sorted(ours):
             raise InputError(f"It was trained with the {name} {listing(theirs)}, in that order.")
-    for name, default in (("grid_axes", []), ("residual", False)):
-        if bool(theirs := saved.get(name, default)) != bool(getattr(settings, name)):
+    for name in ("grid_axes", "residual"):
+        if bool(theirs := saved[name]) != bool(getattr(settings, name)):
             raise InputError(
                 f"It was trained {'with' if theirs else 'without'} {name}. Do the same."
             )
@@ -311,9 +316,9 @@ def _require_same_roles(saved: State, settings: Settings, group: Group) -> None:
         )
 
 
-def _store_for_best(settings: Settings) -> InMemory | None:
+def _store_for_best(settings: Settings) -> BestInMemory | None:
     if not settings.patience:
         return None
     if settings.keep_best == "disk":
-        return OnDisk(Path(settings.out) if settings.out else None)
-    return InMemory()
+        return BestOnDisk(Path(settings.out) if settings.out else None)
+    return BestInMemory()

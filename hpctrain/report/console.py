@@ -8,10 +8,9 @@ from hpctrain.base.errors import listing
 from hpctrain.base.scores import USUAL_KEYS, by_lead, is_score, metric_label, metric_of, part_of
 from hpctrain.base.units import format_duration
 from hpctrain.cluster import signals
-from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import State
 from hpctrain.report.speed import PHASES
-from hpctrain.train.job import Observer
+from hpctrain.train.job import Job, Observer
 from hpctrain.train.policies import Monitor
 from hpctrain.train.progress import Progress, Record
 
@@ -126,8 +125,8 @@ class TimeLeft(Observer):
 
     watches_steps = True
 
-    def __init__(self, loader: Loader, epochs: int) -> None:
-        self._loader, self._epochs = loader, epochs
+    def __init__(self, job: Job, epochs: int) -> None:
+        self._job, self._epochs = job, epochs
         self._first: tuple[float, float] | None = None
         self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
         self._bar = None
@@ -138,7 +137,7 @@ class TimeLeft(Observer):
             self._bar = tqdm(total=epochs, bar_format=shape, leave=False)
 
     def step(self, progress: Progress, loss: float, lr: float, gradient_norm: float) -> None:
-        within = progress.epoch_step / (self._loader.steps_per_epoch or math.inf)
+        within = progress.epoch_step / (self._job.steps_per_epoch or math.inf)
         self._show(progress.epoch - 1 + min(within, 1), False)
 
     def epoch(self, record: Record) -> None:

@@ -11,11 +11,9 @@ from hpctrain.data.sources.paths import natural_key
 from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import State
-from hpctrain.runs import saving
+from hpctrain.runs import saving, upgrade
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.snapshots import Snapshots
-
-FORMAT = 3
 
 
 class Checkpoints:
@@ -55,7 +53,7 @@ class Checkpoints:
         """
         self.wait()
         target, started = self._folder / f"step-{step:09}.pt", monotonic()
-        state = {"format": FORMAT, **state}
+        state = {"format": upgrade.CHECKPOINT_FORMAT, **state}
         copy = None if wait else self._snapshots.take(state)
         if copy is None:
             self._write(state, target)
@@ -104,9 +102,14 @@ class Checkpoints:
             old.unlink()
 
 
+def read(path: Path, mapped: bool = False) -> State:
+    """Read a checkpoint of any version. If `mapped`, tensors are read only when they are used."""
+    return upgrade.checkpoint(saving.read(path, upgrade.CHECKPOINT_FORMAT, mapped))
+
+
 def read_on_root(group: Group, path: Path) -> State:
     """Rank 0 reads it, and the others get what they have a use for. Collective."""
-    state = group.run_on_all(lambda: {} if group.rank else saving.read(path, FORMAT))
+    state = group.run_on_all(lambda: {} if group.rank else read(path))
     shared = broadcast(group, _shared_part(state))
     return shared if group.rank else state
 

@@ -13,12 +13,12 @@ from hpctrain.distributed.group import Group
 from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import Scale, State
 from hpctrain.models.state import saved_buffers, weightless_parts, weights_of
-from hpctrain.runs import checkpoints, code_copy, saving
+from hpctrain.runs import checkpoints, code_copy, saving, upgrade
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
 from hpctrain.settings.definitions import Settings
 from hpctrain.train.job import CRITERION, Job
 
-FORMAT = 3
+FORMAT = upgrade.MODEL_FORMAT
 
 
 def describe(job: Job, settings: Settings, code: code_copy.Record | None = None) -> State:
@@ -37,6 +37,7 @@ def describe(job: Job, settings: Settings, code: code_copy.Record | None = None)
         "buffers": [uncompiled_name(name) for name in saved_buffers(model)],
         "buffer_types": {uncompiled_name(name): one.dtype for name, one in model.named_buffers()},
         "code": code,
+        "response": None,
         "knobs": [knob for knob in job.knobs.state_dict() if knob[0][0] == "model"],
         "parts": weightless_parts(model),
         "loss": {} if loss is None else _on_cpu(weights_of(loss)),
@@ -69,7 +70,7 @@ def _read_model(run: str | Path, quiet: bool) -> tuple[State, Path]:
                 logger.warning(
                     f"{run} has no finished model, so the weights are those of {path.name}."
                 )
-            checkpoint = saving.read(path, checkpoints.FORMAT, mapped=True)
+            checkpoint = checkpoints.read(path, mapped=True)
             return copy.deepcopy(_final_model(checkpoint)), path
         if not folder.model.exists():
             raise InputError(f"{run} holds no model.pt and no checkpoint. Give the out of a fit.")
@@ -80,16 +81,16 @@ def _read_model(run: str | Path, quiet: bool) -> tuple[State, Path]:
             advice = "The run's fit command, given again, repairs it."
             raise saving.Damaged(f"{damage} {advice}") from None
         raise
-    return saving.read(folder.model, FORMAT), folder.model
+    return upgrade.model(saving.read(folder.model, FORMAT)), folder.model
 
 
 def _final_model(checkpoint: State) -> State:
     """The model that the run would have if it ended here: the best, the average, or the last."""
     model = checkpoint["model"]
-    if best := checkpoint.get("best"):
+    if best := checkpoint["best"]:
         of_loss = {"loss": best.pop(CRITERION)} if CRITERION in best else {}
         return model | {"weights": best} | of_loss
-    return model | {"weights": model["weights"] | (checkpoint.get("average") or {})}
+    return model | {"weights": model["weights"] | (checkpoint["average"] or {})}
 
 
 def read_on_root(group: Group, run: str | Path, quiet: bool = False) -> State:

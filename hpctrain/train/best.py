@@ -12,8 +12,8 @@ from torch import Tensor
 from hpctrain.models.scaled import State
 
 
-class InMemory:
-    """As a copy on the CPU."""
+class BestInMemory:
+    """Keeps a copy of the best weights on the CPU."""
 
     def __init__(self) -> None:
         self._weights: State | None = None
@@ -28,8 +28,8 @@ class InMemory:
         return self._weights
 
 
-class OnDisk(InMemory):
-    """In a file without a name, so a killed job leaves nothing. Checkpoints hold a copy."""
+class BestOnDisk(BestInMemory):
+    """Keeps the best weights in a file without a name, so that a killed job leaves nothing."""
 
     def __init__(self, folder: Path | None) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class OnDisk(InMemory):
         self._file: IO[bytes] | None = None
 
     def keep(self, weights: State) -> None:
-        """In memory, if the disk is full."""
+        """Write the weights to the file, or keep them in memory if the disk is full."""
         self._forget()
         try:
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from torch import nn
+
 from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
@@ -15,7 +17,8 @@ from hpctrain.parallel.replicas import Replicas
 from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
 from hpctrain.train.average import MovingAverage
-from hpctrain.train.best import InMemory
+from hpctrain.train.best import BestInMemory
+from hpctrain.train.cadence import Cadence
 from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 from hpctrain.train.probe import Probe, Reading
 from hpctrain.train.progress import Progress, Record
@@ -25,7 +28,7 @@ CRITERION = ".loss"  # No name in a module starts with a dot.
 
 
 class Observer:
-    """Sees finished, global numbers on rank 0 alone, and so must call no collective."""
+    """A watcher of steps and epochs. It runs on rank 0 alone, and so must call no collective."""
 
     watches_steps = False
 
@@ -40,7 +43,12 @@ class Observer:
 
 
 class CallbackTimes(NamedTuple):
-    """When rank 0 calls code that may change the model: every so many steps, and after epochs."""
+    """The times at which rank 0 calls code that may change the model.
+
+    Attributes:
+        steps: The number of steps between two calls, or 0 if there are none.
+        epochs: Whether there is a call after each epoch.
+    """
 
     steps: int
     epochs: bool
@@ -51,10 +59,10 @@ class Job:
     """One rank's part of a run.
 
     Attributes:
-        optimizer_names: For the header.
-        seed: For the task's random draws. None if it makes none.
-        metrics: Those that were asked for.
-        best: Where the best weights go, if they are wanted.
+        optimizer_names: The optimizers in words, for the header.
+        seed: The seed of the task's random draws, or None if it makes none.
+        metrics: The metrics that the user has asked for.
+        best: The store of the best weights, if the run ends with those.
     """
 
     group: Group
@@ -63,6 +71,7 @@ class Job:
     valid: Loader | None
     stepper: Stepper
     optimizer_names: list[str]
+    cadence: Cadence
     schedule: Schedule
     replicas: Replicas
     callbacks: CallbackTimes
@@ -74,12 +83,17 @@ class Job:
     seed: int | None
     max_n: int | None
     skips_nonfinite: bool
-    best: InMemory | None
+    best: BestInMemory | None
     progress: Progress = field(default_factory=Progress)
 
     @property
     def scaled(self) -> ScaledModel:
         return self.task.forward.scaled
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The length of an epoch, as far as it is known."""
+        return self.cadence.steps_per_epoch(self.train.steps_per_epoch)
 
     @cached_property
     def knobs(self) -> Knobs:
@@ -98,11 +112,11 @@ class Job:
         return Probe(self.group, self.task, self.train, self.replicas, roots, has_callbacks)
 
     def take_probe(self) -> Reading:
-        """For `probe.agree`, to compare with a checkpoint's `probe`. Collective."""
+        """Take a reading that `probe.agree` can compare with a checkpoint's. Collective."""
         return self.probe.take(self.progress.reached)
 
     def _code(self) -> dict[str, object]:
-        """All that bears on a step and may be the user's, under names that a resume finds again."""
+        """Return the objects of a step that may be the user's, under names that never change."""
         return {
             "model": uncompiled(self.scaled.model),
             "criterion": self.task.criterion,
@@ -110,8 +124,12 @@ class Job:
             "others": tuple(self.replicas.others),
         }
 
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Return the parameters of the model and the criterion, under their stored names."""
+        return {uncompiled_name(n): p for n, p in self.replicas.named_parameters().items()}
+
     def weights(self) -> State:
-        """Those of the model, and under one more key those of the criterion."""
+        """Return the model's weights, with the criterion's under the key `CRITERION`."""
         criterion = self.task.criterion
         of_criterion = {} if criterion is None else {CRITERION: weights_of(criterion)}
         return weights_of(self.scaled.model) | of_criterion
@@ -123,9 +141,8 @@ class Job:
         load_weights(self.scaled.model, weights)
 
     def state_dict(self) -> State:
-        """All but the model's weights and scaling, which are saved as in a model file."""
-        parameters = self.replicas.named_parameters()
-        names = {parameter: uncompiled_name(name) for name, parameter in parameters.items()}
+        """Return a checkpoint's content, except for the model, which `model_file` describes."""
+        names = {parameter: name for name, parameter in self.named_parameters().items()}
         return {
             "progress": self.progress.state_dict(),
             "trainable": {name: parameter.requires_grad for parameter, name in names.items()},
@@ -145,19 +162,14 @@ class Job:
 
     def load_state_dict(self, saved: State) -> None:
         self.progress.load_state_dict(saved["progress"])
-        parameters = {uncompiled_name(n): p for n, p in self.replicas.named_parameters().items()}
-        flags = saved["trainable"]
-        if isinstance(flags, list):  # in version 1, by the model's order
-            flags = dict(zip(parameters, flags, strict=False))
+        parameters = self.named_parameters()
         for name, parameter in parameters.items():
-            parameter.requires_grad_(flags.get(name, parameter.requires_grad))
-        for optimizer, groups in zip(
-            self.stepper.optimizers, saved.get("groups", ()), strict=False
-        ):
+            parameter.requires_grad_(saved["trainable"].get(name, parameter.requires_grad))
+        for optimizer, groups in zip(self.stepper.optimizers, saved["groups"], strict=False):
             for names in groups[len(optimizer.param_groups) :]:  # which a callback has added
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
-        self.replicas.buffers.load_state_dict(saved.get("buffers", ()))
-        self.knobs.load_state_dict(saved.get("knobs", ()))
+        self.replicas.buffers.load_state_dict(saved["buffers"])
+        self.knobs.load_state_dict(saved["knobs"])
         self.stepper.refresh()
         for optimizer, state in zip(self.stepper.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import count
 from time import perf_counter
 
 from hpctrain.base.errors import InputError, RunError
 from hpctrain.base.log import logger
+from hpctrain.loaders.micro_batch import Steps
 from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import add_sums
+from hpctrain.train.cadence import UNLIMITED
 from hpctrain.train.epoch_record import measure, rehearse_validation
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.policies import Requests
@@ -23,17 +24,19 @@ _STEPS_PER_CHECKSUM = 64
 
 
 def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -> Requests | None:
-    """Train until the run is over, or return the request that stopped it before that.
+    """Train until the run is over, or return the request that stopped it before that. Collective.
 
-    `save` writes a checkpoint. It and this are collective.
+    `save` writes a checkpoint, and is collective too.
     """
     job.stepper.set_mode(training=True)
     job.probe.fetch_rows()
-    first_step, stop = job.progress.step + 1, None
+    walk, stop = _DataWalk(job, observers, save), None
     while not stop and job.stopping.goes_on(job.progress, job.group):
+        job.group.phase = f"training in epoch {job.progress.epoch}"
         job.replicas.buffers.unpool()
         try:
-            stop = _train_epoch(job, observers, save, first_step)
+            while not stop and (most := job.cadence.steps_left(job.progress)):
+                stop = walk.take_steps(most)
         finally:
             job.stepper.exchange.settle()
         stop = stop or _close_epoch(job, observers)
@@ -45,49 +48,72 @@ def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -
     return None
 
 
-def _train_epoch(
-    job: Job, observers: Sequence[Observer], save: Callable[[], object], first_step: int
-) -> Requests | None:
-    progress, stepper, loader = job.progress, job.stepper, job.train
-    job.group.phase = f"training in epoch {progress.epoch}"
-    step_observers = [observer for observer in observers if observer.watches_steps]
-    started = perf_counter() - progress.seconds
-    check = partial(_check_before_update, job, first_step) if stepper.exchange.is_sharded else None
+class _DataWalk:
+    """Takes steps through the training data, pass after pass. A pass stays open across epochs."""
 
-    steps = loader.steps(progress.epoch, progress.epoch_step)
-    steps_left = range(progress.epoch_step, loader.steps_per_epoch or 0)
-    for _ in steps_left if loader.in_lockstep else count():
-        lr = stepper.lr if step_observers else math.nan
-        moment = StepIndex(progress.epoch, progress.step + 1)
-        outcome = stepper.step(steps, moment, job.interrupts.requests, check)
-        if outcome is None:
-            break
-        sums = outcome.sums
-        _count(job, outcome)
-        if progress.step == first_step:
-            _check_first_step(job)
-        progress.seconds = perf_counter() - started
-        if outcome.gradient_norm is not None:
-            loss = sums.loss / sums.weight if job.task.loss.is_mean else sums.loss
-            job.schedule.after_update(loss)
-            is_due = job.callbacks.steps and progress.epoch_step % job.callbacks.steps == 0
-            if step_observers or is_due:
-                with _relaying(job, is_after_epoch=False) if is_due else nullcontext():
-                    for observer in step_observers:
-                        observer.step(progress, loss, lr, outcome.gradient_norm)
-            if is_due and progress.step // job.callbacks.steps % _CALLS_PER_PROBE == 0:
-                job.probe.require_ranks_alike(progress.reached)
-        if sums.end or sums.requeue:
-            return Requests(sums.end, sums.requeue)
-        if sums.save or job.interrupts.saves_after(progress.step):
-            save()
-    if not progress.epoch_step:
-        raise InputError(f"The training data gives no batch in epoch {progress.epoch}.")
-    return None
+    def __init__(self, job: Job, observers: Sequence[Observer], save: Callable[[], object]) -> None:
+        self._job, self._save = job, save
+        self._step_observers = [observer for observer in observers if observer.watches_steps]
+        self._first_step = job.progress.step + 1  # of this attempt
+        self._batches: Steps | None = None  # the rest of the pass under way
+
+    def take_steps(self, most: int) -> Requests | None:
+        """Take `most` steps, or fewer if the pass ends. Return the request to stop, if any."""
+        job, step_observers, first_step = self._job, self._step_observers, self._first_step
+        progress, stepper, loader = job.progress, job.stepper, job.train
+        started = perf_counter() - progress.seconds
+        check = None
+        if stepper.exchange.is_sharded:
+            check = partial(_check_before_update, job, first_step)
+        if self._batches is None:
+            self._batches = loader.steps(progress.data_pass, progress.pass_step)
+        left_in_pass = UNLIMITED
+        if loader.in_lockstep:
+            left_in_pass = (loader.steps_per_epoch or 0) - progress.pass_step
+
+        for _ in range(min(most, left_in_pass)):
+            lr = stepper.lr if step_observers else math.nan
+            index = StepIndex(progress.epoch, progress.step + 1)
+            outcome = stepper.step(self._batches, index, job.interrupts.requests, check)
+            if outcome is None:  # no rank has any data left
+                self._close_pass()
+                return None
+            sums = outcome.sums
+            _count(job, outcome)
+            if progress.step == first_step:
+                _check_first_step(job)
+            progress.seconds = perf_counter() - started
+            if outcome.gradient_norm is not None:
+                loss = sums.loss / sums.weight if job.task.loss.is_mean else sums.loss
+                job.schedule.after_update(loss)
+                is_due = job.callbacks.steps and progress.pass_step % job.callbacks.steps == 0
+                if step_observers or is_due:
+                    with _relaying(job, is_after_epoch=False) if is_due else nullcontext():
+                        for observer in step_observers:
+                            observer.step(progress, loss, lr, outcome.gradient_norm)
+                if is_due and progress.step // job.callbacks.steps % _CALLS_PER_PROBE == 0:
+                    job.probe.require_ranks_alike(progress.reached)
+            if sums.end or sums.requeue:
+                return Requests(sums.end, sums.requeue)
+            if sums.save or job.interrupts.saves_after(progress.step):
+                self._save()
+        if left_in_pass <= most:
+            self._close_pass()
+        return None
+
+    def _close_pass(self) -> None:
+        job, progress = self._job, self._job.progress
+        if not progress.pass_step:
+            raise InputError(f"The training data gives no batch in epoch {progress.epoch}.")
+        self._batches = None
+        # All ranks go on with rank 0's buffers, but keep the statistics of their own rows.
+        job.replicas.buffers.pool()
+        job.replicas.buffers.unpool(only_statistics=True)
+        progress.close_pass()
 
 
 def _check_first_step(job: Job) -> None:
-    """What is best found out early, in each attempt."""
+    """Run the checks that need one step, so that a mistake costs no epoch. Once per attempt."""
     job.stepper.exchange.settle()
     if job.progress.step == 1:
         if job.train.batching.per_rank:
@@ -100,7 +126,7 @@ def _check_first_step(job: Job) -> None:
 
 
 def _check_before_update(job: Job, first_step: int, has_changed_weights: bool) -> None:
-    """A sharded update makes all ranks alike again, so any drift must be seen before it.
+    """Check that the ranks' weights are the same, since a sharded update would hide any drift.
 
     Torch counts changes in place, except those through `.data`. Only a checksum finds these.
     """
@@ -114,7 +140,7 @@ def _check_before_update(job: Job, first_step: int, has_changed_weights: bool) -
 
 @contextmanager
 def _relaying(job: Job, is_after_epoch: bool) -> Iterator[None]:
-    """Callbacks run inside, on rank 0, and what they change reaches all ranks."""
+    """Repeat on all ranks what rank 0's callbacks change inside the block."""
     job.stepper.exchange.gather_state(everywhere=True)
     with job.replicas.relaying(job.knobs, is_after_epoch):
         yield
@@ -128,8 +154,10 @@ def _calling_back_after_epoch(job: Job) -> Iterator[None]:
 
 
 def _count(job: Job, outcome: Outcome) -> None:
+    """Add a step to the progress. A step that was not finite is skipped, or ends the run."""
     progress = job.progress
     progress.step += 1
+    progress.pass_step += 1
     progress.epoch_step += 1
     job.replicas.buffers.rows += job.stepper.rows
     progress.rows += round(outcome.sums.rows)
@@ -150,6 +178,7 @@ def _count(job: Job, outcome: Outcome) -> None:
 
 
 def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
+    """Validate, tell the observers and step the schedule. Return the request to stop, if any."""
     progress, rank = job.progress, job.group.rank
     job.group.phase = f"validation after epoch {progress.epoch}"
     job.replicas.buffers.pool()
@@ -172,7 +201,7 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
             observer.epoch(record)
     job.stepper.set_mode(training=True)
     job.probe.require_ranks_alike(progress.reached)
-    job.replicas.buffers.unpool(only_statistics=True)
+    job.replicas.buffers.unpool()
     job.schedule.after_epoch(watched)
     progress.close_epoch(record, watched if is_best else None)
     return None

@@ -1,4 +1,4 @@
-"""When a run is over, and when it saves or stops before that."""
+"""The policies that say when a run is over, and when it saves or stops before that."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,11 @@ from hpctrain.train.progress import Progress, Record
 
 
 class Monitor(NamedTuple):
-    """The number of an epoch's record by which epochs are compared. `is_chosen` by the user."""
+    """The number in an epoch's record by which epochs are compared.
+
+    Attributes:
+        is_chosen: Whether the user has named it.
+    """
 
     key: str
     more_is_better: bool = False
@@ -26,10 +30,10 @@ class Monitor(NamedTuple):
 
 @dataclass
 class StopPolicy:
-    """Decides between epochs, from the history that all ranks share.
+    """Decides between epochs whether the run is over, from the history that all ranks share.
 
     Attributes:
-        referee: Says on rank 0, from an epoch's record, whether the run may go on.
+        should_continue: Says on rank 0, from an epoch's record, whether the run may go on.
     """
 
     epochs: int
@@ -39,17 +43,15 @@ class StopPolicy:
     is_pruned: bool = False
 
     def goes_on(self, progress: Progress, group: Group) -> bool:
-        """Whether to train for another epoch, or for the rest of this one. Collective."""
-        should_continue, is_between = (
-            self.should_continue,
-            progress.history and not progress.epoch_step,
-        )
-        if should_continue and is_between and not self.reached(progress):
+        """Return whether to train for another epoch, or the rest of this one. Collective."""
+        should_continue = self.should_continue
+        is_between_epochs = bool(progress.history) and progress.epoch_step == 0
+        if should_continue and is_between_epochs and not self.reached(progress):
             self.is_pruned = not group.run_on_root(lambda: should_continue(progress.history[-1]))
         return not self.reached(progress)
 
     def reached(self, progress: Progress) -> str | None:
-        """The setting that ends the run here, if one does."""
+        """Return the name of the setting that ends the run here, if one does."""
         done = len(progress.history)
         if self.is_pruned:
             return "prune"
@@ -61,7 +63,7 @@ class StopPolicy:
 
 
 class Requests(NamedTuple):
-    """What a rank would like the job to do. The wishes add up in each step's exchange."""
+    """A rank's requests to save or stop. Each step's exchange adds up those of all ranks."""
 
     end: float = 0  # save and stop
     requeue: float = 0  # save, stop, and queue the job again
@@ -94,7 +96,7 @@ class InterruptPolicy:
         self._quiet_until = min(self._next_save, self._deadline)
 
     def saves_after(self, step: int) -> bool:
-        """The same on all ranks, so it needs no exchange."""
+        """Return whether a save is due after this step. All ranks agree without an exchange."""
         return self._save_steps > 0 and step % self._save_steps == 0
 
     def requests(self) -> Requests:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hpctrain.tasks.task import StepIndex
-from hpctrain.tasks.terms import WHOLE, Sums
+from hpctrain.tasks.terms import Sums
 
 Record = dict[str, Any]  # one epoch's numbers
 History = dict[str, list[float]]  # each number over the epochs
@@ -15,13 +15,24 @@ TIMINGS = ("seconds", "rows_per_second")
 
 @dataclass
 class Progress:
-    """The fields from `epoch_step` to `seconds` are sums over the epoch under way.
+    """The counters of a run, which are the same on all ranks except for the times.
 
-    `best_loss` is the best value of whatever is monitored.
+    Attributes:
+        epoch: The epoch under way, from 1.
+        step: The steps taken since the run began.
+        data_pass: The pass over the training data that is under way, from 1.
+        pass_step: The steps taken in that pass. With `data_pass`, it is the place in the data.
+        epoch_step: The steps taken in this epoch, which `terms`, `rows`, `skipped` and `seconds`
+            are sums over.
+        updates: The steps since the run began that have changed the weights.
+        best_loss: The best value so far of the monitored number, which need not be a loss.
+        history: The record of each finished epoch.
     """
 
     epoch: int = 1
     step: int = 0
+    data_pass: int = 1
+    pass_step: int = 0
     epoch_step: int = 0
     terms: dict[str, Sums] = field(default_factory=dict)
     rows: int = 0
@@ -42,19 +53,20 @@ class Progress:
         return StepIndex(self.epochs_begun, self.step)
 
     def state_dict(self) -> str:
-        """As JSON, which loads far faster than pickled numbers."""
+        """Return the counters as JSON, which loads far faster than pickled numbers."""
         return json.dumps(vars(self))
 
     def load_state_dict(self, saved: str) -> None:
         values = json.loads(saved)
-        if "terms" not in values:  # version 1, which did not count the updates either
-            values["terms"] = {WHOLE: (values.pop("loss"), values.pop("weight"))}
-            values["updates"] = values["step"]
         values["terms"] = {name: Sums(*sums) for name, sums in values["terms"].items()}
         vars(self).update(values)
 
+    def close_pass(self) -> None:
+        self.data_pass += 1
+        self.pass_step = 0
+
     def close_epoch(self, record: Record, best: float | None) -> None:
-        """`best` is the monitored value, if no epoch has had a better one."""
+        """Add an epoch's record. `best` is its monitored value if that is the best so far."""
         if best is not None:
             self.best_epoch, self.best_loss = self.epoch, best
         self.history.append(record)
@@ -63,7 +75,7 @@ class Progress:
         self.terms, self.seconds = {}, 0.0
 
     def columns(self) -> History:
-        """The history as one list for each number, without timings."""
+        """Return the history as one list for each number, without timings."""
         names = dict.fromkeys(name for record in self.history for name in record)
         return {
             name: [record.get(name, math.nan) for record in self.history]

@@ -1,4 +1,4 @@
-"""Who watches a job on rank 0: the console and the user's callbacks."""
+"""The observers of a job on rank 0: the console and the user's callbacks."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ class _Callbacks(Observer):
         self.watches_steps = bool(steps)
 
     def step(self, progress: Progress, loss: float, lr: float, gradient_norm: float) -> None:
-        if progress.epoch_step % self._every == 0:
+        if progress.pass_step % self._every == 0:
             for callback in self._steps:
                 callback(loss, lr, gradient_norm)
 
@@ -38,7 +38,7 @@ class _Callbacks(Observer):
 
 @contextmanager
 def observing(job: Job, spec: RunSpec) -> Iterator[list[Observer]]:
-    """Whatever happens inside, all observers and callbacks are closed, the train callbacks last."""
+    """Yield a job's observers, and close them however the block ends, the train callbacks last."""
     if job.group.rank:
         yield []
         return
@@ -49,13 +49,15 @@ def observing(job: Job, spec: RunSpec) -> Iterator[list[Observer]]:
     if settings.print_loss and settings.print_epoch_loss:
         observers.append(EpochLines(settings.print_epoch_loss))
     if settings.show_progress:
-        observers.append(TimeLeft(job.train, settings.epochs))
+        observers.append(TimeLeft(job, settings.epochs))
     observers.append(_Callbacks(job, spec.step_callbacks, epoch_callbacks, settings.cb_freq))
     with _closing(spec.train_callbacks):
         with _closing([*observers, *spec.step_callbacks, *epoch_callbacks]):
             yield observers
         progress, reason = job.progress, job.stopping.reached(job.progress)
-        for callback in spec.train_callbacks if reason else ():
+        if not reason:  # the run is not over
+            return
+        for callback in spec.train_callbacks:
             best = progress.best_epoch, progress.best_loss
             callback(len(progress.history), *best, reason == "epochs", progress.columns())
 

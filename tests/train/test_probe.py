@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from hpctrain import DistributedTrainer, InputError
-from hpctrain.train.best import OnDisk
+from hpctrain.train.best import BestOnDisk
 from hpctrain.train.probe import agree, vouches
 from tests.training import assert_close, flat, in_order, plain_loop, regression, small_net
 
@@ -150,14 +150,14 @@ def test_a_modules_backward_hook_may_reverse_gradients_and_not_clip_them():
 
 
 def test_the_best_weights_on_disk_may_have_extra_state(tmp_path):
-    best = OnDisk(tmp_path)
+    best = BestOnDisk(tmp_path)
     best.keep({"_extra_state": np.arange(2), "weight": torch.ones(1)})
     kept = {name: values.tolist() for name, values in best.weights().items()}
     assert kept == {"_extra_state": [0, 1], "weight": [1]}
 
 
 def test_the_best_weights_stay_in_memory_if_the_disk_is_full(tmp_path):
-    best, limits = OnDisk(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    best, limits = BestOnDisk(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     best.keep({"weight": torch.zeros(3)})
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
     try:
