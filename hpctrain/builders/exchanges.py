@@ -11,7 +11,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import has_own_step, has_step_hooks, with_gradient_hooks
 from hpctrain.base.units import parse_size
 from hpctrain.distributed.backends import Backend
-from hpctrain.kalman.adapter import GatheredAdapter
+from hpctrain.optim.assigned import class_name
 from hpctrain.optim.builtin import FusedAdam
 from hpctrain.parallel.buckets import BucketExchange, Bucketing, buffer_bytes
 from hpctrain.parallel.exchange import GradientExchange
@@ -66,7 +66,7 @@ def build_exchange(
 def _why_not_to_shard(parameters: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> str | None:
     for one in optimizers:
         if type(one) not in ELEMENTWISE or has_own_step(one):
-            kind = type(one.gathered if isinstance(one, GatheredAdapter) else one).__name__
+            kind = class_name(one)
             return (
                 "shard_optimizer needs an optimizer of torch's, unchanged, that updates each value "
                 f"by itself, such as adam or sgd. This {kind} is none. Set shard_optimizer to auto."

@@ -3,24 +3,27 @@
 import inspect
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from functools import partial
 from itertools import islice
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.base.log import logger
+from hpctrain.builders import subjects
 from hpctrain.distributed.group import Group
-from hpctrain.kalman.adapter import GatheredAdapter
 from hpctrain.models.scaled import State
+from hpctrain.optim.assigned import Assigned, class_name
 from hpctrain.optim.builtin import make_averaged, parameters_of
-from hpctrain.optim.gathered import GatheredOptimizer, Kalman
-from hpctrain.optim.gathered.coupled import CoupledFilters
-from hpctrain.optim.gathered.registry import AVERAGED
-from hpctrain.optim.spec_parser import OptimizerLine, gathered_class, keys_of, parse_optimizers
+from hpctrain.optim.spec_parser import (
+    OptimizerLine,
+    gathered_class,
+    is_gathered,
+    keys_of,
+    parse_optimizers,
+)
 from hpctrain.parallel.distributed_optimizer import DistributedOptimizer, require_plain_steps
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
@@ -30,27 +33,12 @@ from hpctrain.settings.values import is_object
 INDEX_ATTRIBUTE = "optimizer_index"
 _FOREIGN = "The optimizer holds parameters that are not the model's. Make it anew."
 
-# The weights from which a filter's products cost more than adding them up over the ranks.
-_SHARED_ON_A_NODE, _SHARED_ACROSS_NODES = 512, 4096
-
 # An optimizer line, an optimizer object, or a factory of one.
 Choice = Any
 
 
-class Assigned(NamedTuple):
-    """An optimizer that has its parameters, and the loss that its line names."""
-
-    optimizer: Optimizer
-    loss_function: str | None
-    description: str
-
-    @property
-    def has_rate(self) -> bool:
-        return self.optimizer.param_groups[0].get("lr") is not None
-
-
 def optimizer_choices(spec: RunSpec) -> dict[int, Choice]:
-    """By number."""
+    """Return the optimizers that the user has asked for, by their numbers."""
     given = spec["optimizer"]
     if "optimizer" in spec.objects:
         items = given if isinstance(given, list | tuple) else [given]
@@ -63,7 +51,7 @@ def optimizer_choices(spec: RunSpec) -> dict[int, Choice]:
 
 
 def needs_jacobian(choices: Mapping[int, Choice]) -> bool:
-    """Whether any is a filter."""
+    """Return whether any optimizer needs the derivative of each output by itself."""
     kinds = (
         gathered_class(c.kind) if isinstance(c, OptimizerLine) else getattr(c, "func", c)
         for c in choices.values()
@@ -72,7 +60,7 @@ def needs_jacobian(choices: Mapping[int, Choice]) -> bool:
 
 
 def runs_own_code(spec: RunSpec) -> bool:
-    """Whether an optimizer's line names a type or a loss of the user's."""
+    """Return whether an optimizer's line names a type or a loss of the user's."""
     lines = [one for one in optimizer_choices(spec).values() if isinstance(one, OptimizerLine)]
     kinds = filter(None, (gathered_class(line.kind) for line in lines))
     is_own_type = any(not kind.__module__.startswith("hpctrain.") for kind in kinds)
@@ -80,7 +68,7 @@ def runs_own_code(spec: RunSpec) -> bool:
 
 
 def main_loss(spec: RunSpec, choices: Mapping[int, Choice]) -> object:
-    """The loss that is reported: the setting, or else the one that all optimizers name."""
+    """Return the loss that is reported: the setting, or else the one that all optimizers name."""
     named = {getattr(choice, "loss_function", None) for choice in choices.values()}
     return (named.pop() or "mse") if spec["loss"] == "mse" and len(named) == 1 else spec["loss"]
 
@@ -93,17 +81,23 @@ def build_optimizers(
     group: Group,
     updates: int | None,
 ) -> list[Assigned]:
-    """The first that the trainer makes also gets the parameters `of_loss`. Collective."""
+    """Make the optimizers, each with its part of the model's parameters. Collective.
+
+    The first that is not an object already also gets the loss's parameters, `of_loss`.
+    """
     owned = _assign(choices, model, spec.settings.optimizer_of)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no trainable parameters.")
     made_here = (number for number, one in choices.items() if not isinstance(one, Optimizer))
     offered = owned | {number: {**owned[number], **of_loss} for number in islice(made_here, 1)}
-    built, team = [], None if spec.settings.slices else _team_for(choices, offered, group)
+    gathered = subjects.gathered_optimizers(choices, offered, spec.settings, group, updates)
+    built = []
     for number, choice in choices.items():
-        if not (
-            optimizer := _build(choice, offered[number], spec.settings.lr, group, team, updates)
-        ):
+        if is_gathered(choice):
+            optimizer = gathered.get(number)
+        else:
+            optimizer = _build(choice, list(offered[number].values()), spec.settings.lr)
+        if optimizer is None:
             if not offered[number] and group.rank == 0:
                 logger.warning(f"Optimizer {number} has no parameters, and so no effect.")
             continue
@@ -112,15 +106,15 @@ def build_optimizers(
         if is_line := isinstance(choice, OptimizerLine):
             name = str(choice).split(maxsplit=2)[2]  # without `optimizer N`
         else:
-            name = type(getattr(optimizer, "gathered", optimizer)).__name__
+            name = class_name(optimizer)
         count = sum(parameter.numel() for parameter in owned[number].values())
         description = name if len(choices) == 1 else f"{number} {name}, on {count:,} parameters"
         built.append(Assigned(optimizer, choice.loss_function if is_line else None, description))
-    return _with_filters_coupled(built, updates)
+    return subjects.couple_filters(built, updates) if gathered else built
 
 
 def learned_by(loss: nn.Module | None, model: nn.Module) -> dict[str, Tensor]:
-    """The loss's own parameters. Those of a network inside it, as in a perceptual loss, are not."""
+    """Return the loss's own parameters, without those of a network inside it."""
     if loss is None:
         return {}
     found: dict[str, Tensor] = dict(loss.named_parameters("loss", recurse=False))
@@ -132,7 +126,10 @@ def learned_by(loss: nn.Module | None, model: nn.Module) -> dict[str, Tensor]:
 
 
 def check_ownership(named: Mapping[str, Tensor], assigned: list[Assigned], group: Group) -> None:
-    """`named` has the parameters of the model and of the loss."""
+    """Refuse optimizers that hold foreign parameters, and warn of parameters that none holds.
+
+    `named` has the parameters of the model and of the loss.
+    """
     held = {parameter for one in assigned for parameter in parameters_of(one.optimizer)}
     if not held <= set(named.values()):
         raise InputError(_FOREIGN)
@@ -148,80 +145,21 @@ def check_ownership(named: Mapping[str, Tensor], assigned: list[Assigned], group
         )
 
 
-def _team_for(
-    choices: Mapping[int, Choice], offered: Mapping[int, Mapping[str, Tensor]], group: Group
-) -> Group | None:
-    """The ranks, if sharing the filters' update pays. A filter of the user's own stays whole."""
-    if group.size == 1 or not all(
-        getattr(c, "kind", None) in ("kalman", *AVERAGED) for c in choices.values()
-    ):
+def _build(choice: Choice, parameters: list[Tensor], lr: float) -> Optimizer | None:
+    """Make one of torch's optimizers, or return None if it would have nothing to update."""
+    if not parameters:
         return None
-    sizes = [
-        sum(parameter.numel() for parameter in offered[number].values())
-        for number, choice in choices.items()
-        if choice.kind == "kalman"
-    ]
-    least = _SHARED_ACROSS_NODES if group.spans_nodes else _SHARED_ON_A_NODE
-    return group if max(sizes, default=0) >= least else None
-
-
-def _with_filters_coupled(built: list[Assigned], updates: int | None) -> list[Assigned]:
-    named: dict[str, Tensor] = {}
-    filters, sizes, descriptions, others = [], [], [], []
-    for one in built:
-        adapter = one.optimizer
-        if isinstance(adapter, GatheredAdapter) and isinstance(adapter.gathered, Kalman):
-            filters.append(adapter.gathered)
-            sizes.append(sum(parameter.numel() for parameter in adapter.parameters))
-            named |= adapter.named
-            descriptions.append(one.description)
-        else:
-            others.append(one)
-    if len(filters) < 2:
-        return built
-    coupled = GatheredAdapter(CoupledFilters(filters, sizes), named, updates or None)
-    return [Assigned(coupled, None, ", coupled with ".join(descriptions)), *others]
-
-
-def _build(
-    choice: Choice,
-    named: dict[str, Tensor],
-    lr: float,
-    group: Group,
-    team: Group | None,
-    updates: int | None,
-) -> Optimizer | None:
-    """None if there is nothing for it to update."""
-    if not (parameters := list(named.values())):
-        return None
-    kind = getattr(choice, "func", choice)
     if isinstance(choice, OptimizerLine):
-        options: State = {"lr": lr} if "lr" in keys_of(choice.kind).rules else {}
-        options |= choice.options
-        if not (gathered := gathered_class(choice.kind)):
-            return make_averaged(choice.kind, parameters, options)
-        choice = gathered(**options)
-        choice._team = team if gathered is Kalman else None
-    elif isinstance(kind, type) and issubclass(kind, GatheredOptimizer):
-        keywords = choice.keywords if isinstance(choice, partial) else {}
-        choice = choice(**({"lr": lr} if "lr" in kind._keys().rules else {}) | keywords)
-    if isinstance(choice, GatheredOptimizer):
-        # Unlike torch's, it cannot take in parameters that are unfrozen later.
-        if not any(parameter.requires_grad for parameter in parameters):
-            return None
-        choice.comm, choice.root = group, 0
-        return GatheredAdapter(choice, named, updates or None)
+        defaults: State = {"lr": lr} if "lr" in keys_of(choice.kind).rules else {}
+        return make_averaged(choice.kind, parameters, defaults | choice.options)
     if isinstance(choice, Optimizer):
         return choice.optimizer if isinstance(choice, DistributedOptimizer) else choice
+    kind = getattr(choice, "func", choice)
     takes_lr = isinstance(kind, type) and "lr" in inspect.signature(kind).parameters
-    takes_lr = takes_lr and "lr" not in getattr(choice, "keywords", {})
-    made = (
-        choice(parameters, lr=lr)
-        if takes_lr
-        else choice(parameters)
-        if callable(choice)
-        else choice
-    )
+    if takes_lr and "lr" not in getattr(choice, "keywords", {}):
+        made = choice(parameters, lr=lr)
+    else:
+        made = choice(parameters) if callable(choice) else choice
     if not isinstance(made, Optimizer):
         raise InputError(
             f"optimizer must be a name, an optimizer or a factory of one, not {made!r}."
@@ -232,7 +170,7 @@ def _build(
 def _require_holding(
     optimizer: Optimizer, number: int, owned: Mapping[int, Mapping[str, Tensor]]
 ) -> None:
-    """An object or a factory chooses its own parameters, which must be those of its number."""
+    """Refuse an object or a factory that has chosen other parameters than those of its number."""
     held = set(parameters_of(optimizer))
     if left_out := [n for n, p in owned[number].items() if p.requires_grad and p not in held]:
         raise InputError(_unowned(left_out))
@@ -244,6 +182,7 @@ def _require_holding(
 def _assign(
     choices: Mapping[int, Choice], model: nn.Module, patterns: Mapping[str, int]
 ) -> dict[int, dict[str, Tensor]]:
+    """Return each optimizer's parameters. Every trainable parameter must have exactly one."""
     claims = _claims(choices, model, patterns)
     serves_all = len(choices) == 1 and not claims
     owned: dict[int, dict[str, Tensor]] = {number: {} for number in choices}
@@ -269,7 +208,10 @@ def _assign(
 def _claims(
     choices: Mapping[int, Choice], model: nn.Module, patterns: Mapping[str, int]
 ) -> dict[Tensor, set[int]]:
-    """The setting `optimizer_of` replaces what the modules say."""
+    """Return the numbers of the optimizers that claim each parameter.
+
+    The setting `optimizer_of`, given as `patterns`, replaces what the modules themselves say.
+    """
     parts: dict[str, list[Tensor]] = {n: list(m.parameters()) for n, m in model.named_modules()}
     parts |= {name: [parameter] for name, parameter in model.named_parameters()}
     claimed = [(parameters_of(s), n) for n, s in choices.items() if isinstance(s, Optimizer)]
@@ -282,19 +224,27 @@ def _claims(
                 f"{near_choices(pattern, filter(None, parts))}"
             )
         claimed += [(parts[name], number) for name in names]
-    for name, module in () if patterns else model.named_modules():
-        if isinstance(index := getattr(module, INDEX_ATTRIBUTE, None), Integral):
-            claimed.append((parts[name], int(index)))
-        elif index is not None:
-            raise InputError(
-                f"The {INDEX_ATTRIBUTE} of {name or 'the model'} must be an optimizer's number, "
-                f"not {index!r}."
-            )
+    if not patterns:
+        claimed += _claims_of_modules(model)
     claims: dict[Tensor, set[int]] = {}
     for parameters, number in claimed:
         for parameter in parameters:
             claims.setdefault(parameter, set()).add(number)
     return claims
+
+
+def _claims_of_modules(model: nn.Module) -> list[tuple[list[Tensor], int]]:
+    """Return the parameters of each module that names an optimizer, with that number."""
+    claimed: list[tuple[list[Tensor], int]] = []
+    for name, module in model.named_modules():
+        if isinstance(index := getattr(module, INDEX_ATTRIBUTE, None), Integral):
+            claimed.append((list(module.parameters()), int(index)))
+        elif index is not None:
+            raise InputError(
+                f"The {INDEX_ATTRIBUTE} of {name or 'the model'} must be an optimizer's number, "
+                f"not {index!r}."
+            )
+    return claimed
 
 
 def _shared(name: str, numbers: list[int]) -> str:

@@ -1,4 +1,4 @@
-"""From a task and its optimizers to the object that takes a step."""
+"""Builds the object that takes a run's steps, and chooses its update."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,14 +7,13 @@ from functools import partial
 import torch
 
 from hpctrain.base.errors import InputError
+from hpctrain.builders import subjects
 from hpctrain.builders.exchanges import build_exchange
-from hpctrain.builders.optimizers import Assigned
 from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
-from hpctrain.kalman.adapter import GatheredAdapter
-from hpctrain.kalman.observations import Observations
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.randomness import seed_place
+from hpctrain.optim.assigned import Assigned, Derivative, derivative_for
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.parallel.slices import Slices
@@ -25,6 +24,8 @@ from hpctrain.train.average import MovingAverage
 from hpctrain.train.gradients import Backpropagation, LossGroup
 from hpctrain.train.step import LossScale, Stepper
 from hpctrain.train.term_weights import TermWeights
+from hpctrain.train.update import GradientStep, Update
+from hpctrain.train.written_out import WrittenOutStep
 
 Action = Callable[[StepIndex], None]
 
@@ -40,45 +41,49 @@ def build_stepper(
     is_watched: bool,
     after_update: Sequence[Action],
 ) -> Stepper:
-    """`is_exposed` says whether any code of the user's can reach the model, and `is_watched`
-    whether any is called between steps. Collective.
+    """Build the exchange of gradients, the update, and the stepper around them. Collective.
+
+    `is_exposed` says whether any code of the user's can reach the model, and `is_watched` whether
+    any is called between steps.
     """
     group, optimizers = backend.group, [one.optimizer for one in assigned]
-    gathered = [optimizer for optimizer in optimizers if isinstance(optimizer, GatheredAdapter)]
-    filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
-    if filters:
-        _require_filterable(settings, task, only_filters=len(filters) == len(optimizers))
-    followers = _followers(settings, task, [a for a in assigned if a.optimizer not in filters])
-    parameters = [parameter for some in followers for parameter in some.parameters]
+    on_loss = [one for one in assigned if derivative_for(one.optimizer) is not Derivative.JACOBIAN]
+    loss_groups = _loss_groups(settings, task, on_loss)
+    parameters = [parameter for one in loss_groups for parameter in one.parameters]
     slicing = slices = None
     if batching.slices:
-        _require_sliceable([adapter for adapter in gathered if adapter not in filters])
         of_ranks = [replace(batching, rank=rank).parts() for rank in range(group.size)]
         slicing = Slicing(of_ranks[0].total, [parts.mine for parts in of_ranks])
         slices = Slices(group, task.modules, slicing.of_ranks[group.rank], settings.seed)
-    exchange = build_exchange(
+    parallel = build_exchange(
         settings, task.modules, parameters, optimizers, backend, is_watched, slicing
     )
     is_split = batching.working > 1 or batching.step_freq > 1 or (batching.slices or 1) > 1
-    balance = TermWeights(backend, task, is_split, is_exact=bool(slices))
-    measurements = Observations(task.weighting, settings.loss_shares, settings.seed)
-
-    def seed(moment: StepIndex) -> None:
-        if task.draws_random_numbers:
-            seed_place(settings.seed, "model", moment.step - 1, group.rank)
-
+    backpropagation = Backpropagation(
+        task,
+        loss_groups,
+        parallel,
+        TermWeights(backend, task, is_split, is_exact=bool(slices)),
+        unsummed=[one for one in optimizers if derivative_for(one) is Derivative.RANK_GRADIENTS],
+        slices=slices,
+        seed=settings.seed,
+        rank=group.rank,
+        is_exposed=is_exposed,
+    )
+    has_one_loss = [one.loss for one in loss_groups] == [task.loss]
+    update: Update
+    if any(derivative_for(one) is not Derivative.SUMMED_GRADIENT for one in optimizers):
+        update = subjects.gathered_update(optimizers, backpropagation, settings)
+    elif has_one_loss and not (is_exposed or slices) and WrittenOutStep.suits(task):
+        update = WrittenOutStep(optimizers, backpropagation)
+    else:
+        update = GradientStep(optimizers, backpropagation)
     return Stepper(
         group,
-        Backpropagation(
-            task, followers, gathered, exchange, balance, measurements, is_exposed, seed, slices
-        ),
-        exchange,
-        balance,
-        optimizers,
-        is_mean=task.loss.is_mean,
+        update,
         clip_grad=settings.clip_grad,
         scale=LossScale(2.0**10, adapts=True) if settings.precision == "float16" else LossScale(),
-        guarded=task.modules if settings.on_nonfinite == "skip" else None,
+        skips_nonfinite=settings.on_nonfinite == "skip",
         after_update=after_update,
     )
 
@@ -90,44 +95,31 @@ def actions_after_update(
     average: MovingAverage | None,
     seed: int,
 ) -> list[Action]:
-    """The user's function, which draws the same random numbers on all ranks, and the average."""
+    """Return what follows each update: the user's `after_update`, then the moving average."""
     actions: list[Action] = []
     if function is not None:
         require_call("after_update", function, "model")
-        actions.append(partial(_edit, function, model, replicas, seed))
+        actions.append(partial(_call_after_update, function, model, replicas, seed))
     if average is not None:
         actions.append(lambda _: average.update())
     return actions
 
 
-def _edit(
+def _call_after_update(
     function: Callable[[torch.nn.Module], object],
     model: torch.nn.Module,
     replicas: Replicas,
     seed: int,
     moment: StepIndex,
 ) -> None:
+    """Call the user's function, with the same random numbers on all ranks."""
     seed_place(seed, "after_update", moment.step)
     with replicas.editing(), torch.no_grad():
         function(model)
 
 
-def _require_filterable(settings: Settings, task: Task, only_filters: bool) -> None:
-    if task.loss.kind != "regression":
-        raise InputError("The Kalman filter fits squared errors of a regression. Set loss to mse.")
-    if settings.clip_grad and only_filters:
-        raise InputError("The Kalman filter takes no clip_grad. Give it the key clip_norm.")
-
-
-def _require_sliceable(first_order: Sequence[GatheredAdapter]) -> None:
-    for adapter in first_order:
-        raise InputError(
-            f"{type(adapter.gathered).__name__} gets a gradient from each rank, so its result "
-            "depends on them. With slices, use the Kalman filter or one of torch's."
-        )
-
-
-def _followers(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> list[LossGroup]:
+def _loss_groups(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> list[LossGroup]:
+    """Group the optimizers by the loss whose gradient they follow."""
     by_loss: dict[str | None, LossGroup] = {}
     for one in assigned:
         name = None if one.loss_function == task.loss.name else one.loss_function

@@ -5,14 +5,19 @@ imported only when a run needs it, and importing this module loads no torch.
 """
 
 import sys
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
 
+    from hpctrain.distributed.group import Group
+    from hpctrain.optim.assigned import Assigned
     from hpctrain.settings.definitions import Settings
+    from hpctrain.train.gradients import Backpropagation
+    from hpctrain.train.update import Update
 
 
 # Models and presets
@@ -97,3 +102,48 @@ def suggested_flags(fields: Set[str]) -> tuple[dict[str, list[str]], str] | None
     from hpctrain.atoms.advice import advice_for_structures
 
     return advice_for_structures(fields)
+
+
+# The Kalman filter and other gathered optimizers
+
+
+def gathered_optimizers(
+    choices: Mapping[int, object],
+    parameters: Mapping[int, Mapping[str, "Tensor"]],
+    settings: "Settings",
+    group: "Group",
+    updates_per_epoch: int | None,
+) -> dict[int, "Optimizer"]:
+    """Make the gathered optimizers among a run's choices, by their numbers. Collective."""
+    from hpctrain.optim.spec_parser import is_gathered
+
+    if not any(map(is_gathered, choices.values())):
+        return {}
+    from hpctrain.kalman.optimizers import build_gathered
+
+    return build_gathered(choices, parameters, settings, group, updates_per_epoch)
+
+
+def couple_filters(assigned: list["Assigned"], updates_per_epoch: int | None) -> list["Assigned"]:
+    """Replace several Kalman filters by one optimizer that couples them. Collective."""
+    from hpctrain.kalman import optimizers
+
+    return optimizers.couple_filters(assigned, updates_per_epoch)
+
+
+def gathered_update(
+    optimizers: Sequence["Optimizer"], backpropagation: "Backpropagation", settings: "Settings"
+) -> "Update":
+    """Return the update of a run in which any optimizer is a gathered one."""
+    from hpctrain.kalman.update import GatheredUpdate
+
+    return GatheredUpdate(optimizers, backpropagation, settings)
+
+
+def optimizer_state_for_other_ranks(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return an optimizer's saved state without the parts that only rank 0 needs."""
+    if "gathered" not in saved:
+        return saved
+    from hpctrain.kalman.adapter import without_covariance
+
+    return {**saved, "gathered": without_covariance(saved["gathered"])}

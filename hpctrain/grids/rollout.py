@@ -14,7 +14,7 @@ from hpctrain.models.scaled import Value, Values, as_tuple
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.supervised import Supervised
-from hpctrain.tasks.task import Shortcut, TaskResult
+from hpctrain.tasks.task import TaskResult
 
 # Gives the steps of the forcings for the application that starts so many steps into a window.
 Forcings = Callable[[int], Mapping[int, Tensor]]
@@ -98,9 +98,6 @@ class Rollout(Supervised):
 
     def model_inputs(self, batch: MicroBatch) -> Values:
         return self._stepping.first_inputs(batch.inputs)
-
-    def shortcut(self, gradients: Mapping[Tensor, Tensor]) -> Shortcut | None:
-        return None
 
     def _output_and_targets(self, batch: MicroBatch) -> tuple[Value, Values]:
         stepping = self._stepping

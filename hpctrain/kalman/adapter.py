@@ -9,13 +9,17 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.torch_compat import LeanOptimizer
+from hpctrain.optim.assigned import Derivative
 from hpctrain.optim.gathered import GatheredOptimizer
 
 _JACOBIAN_ROWS_AT_ONCE = 256
 
 
 class GatheredAdapter(LeanOptimizer):
-    """A step is any number of `offer_*` calls, then `step` or `discard`. `step` is collective."""
+    """Collects this rank's derivatives for a gathered optimizer, and writes back its weights.
+
+    A step is any number of `offer_*` calls, and then `step` or `discard`. `step` is collective.
+    """
 
     def __init__(
         self, gathered: GatheredOptimizer, named: Mapping[str, Tensor], updates: int | None
@@ -28,19 +32,22 @@ class GatheredAdapter(LeanOptimizer):
             )
         super().__init__(list(trainable.values()), {"lr": gathered.lr})
         self.gathered, self.named, self.parameters = gathered, trainable, list(trainable.values())
+        self.adapted_name = type(gathered).__name__
+        self.needs = Derivative.JACOBIAN if gathered.uses_jacobian else Derivative.RANK_GRADIENTS
         layers = groupby(trainable, lambda name: name.rpartition(".")[0])
         gathered.prepare([sum(trainable[n].numel() for n in names) for _, names in layers], updates)
         self._batches_rows = True
         self.discard()
 
     def discard(self) -> None:
+        """Forget what has been offered."""
         self._rows: list[Tensor] = []
         self._errors: list[Tensor] = []
         self._weights: list[Tensor] = []
         self._count = self._loss = 0.0
 
     def offer_gradient(self, loss: float, count: float) -> None:
-        """This rank's `.grad`s, which are sums over `count`."""
+        """Take the parameters' `.grad`. It and `loss` are sums over a weight of `count`."""
         if count:
             self._rows = [_joined([p.grad for p in self.parameters], self.parameters, 1) / count]
             self._count, self._loss = count, loss / count
@@ -48,7 +55,7 @@ class GatheredAdapter(LeanOptimizer):
     def offer_jacobian(
         self, outputs: Sequence[Tensor], targets: Sequence[Tensor], shares: Sequence[Tensor]
     ) -> None:
-        """One row for each output element that has weight. `shares` are the weights, in full."""
+        """Take a Jacobian row for each output element whose weight in `shares` is not zero."""
         output, weights = _by_sample(outputs), _by_sample(shares)
         errors = _by_sample(targets) - output.detach()
         trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
@@ -61,9 +68,8 @@ class GatheredAdapter(LeanOptimizer):
         self._weights.append(weights[kept])
 
     def scale_gradient(self, factor: float) -> None:
-        """Clip or unscale the gradient that was offered. Jacobian rows stay as they are."""
-        if not self.gathered.uses_jacobian:
-            self._rows = [rows * factor for rows in self._rows]
+        """Clip or unscale the gradient that was offered."""
+        self._rows = [rows * factor for rows in self._rows]
 
     def has_rows(self) -> bool:
         return bool(self._rows)
@@ -88,12 +94,15 @@ class GatheredAdapter(LeanOptimizer):
         sizes = [parameter.numel() for parameter in self.parameters]
         for parameter, values in zip(self.parameters, flat.split(sizes), strict=True):
             # As in torch, a parameter stays if it has been frozen, or no rank has used it.
-            if parameter.requires_grad if gathered.uses_jacobian else parameter.grad is not None:
+            moves = (
+                parameter.requires_grad if gathered.uses_jacobian else parameter.grad is not None
+            )
+            if moves:
                 parameter.detach().copy_(values.view(parameter.shape))
         self.discard()
 
     def gather_state(self) -> None:
-        """Before `state_dict`. Collective."""
+        """Bring the whole state to rank 0, before `state_dict`. Collective."""
         self.gathered._gather_state()
 
     def state_dict(self) -> dict[str, Any]:
@@ -121,8 +130,17 @@ class GatheredAdapter(LeanOptimizer):
         return torch.cat([joined(row(one), 1) for one in selector])
 
 
+def without_covariance(state: Any) -> Any:
+    """Return a gathered optimizer's saved state without the covariances, which rank 0 deals out."""
+    if isinstance(state, dict):
+        return {key: without_covariance(one) for key, one in state.items() if key != "covariance"}
+    if isinstance(state, list):
+        return list(map(without_covariance, state))
+    return state
+
+
 def _by_sample(tensors: Sequence[Tensor]) -> Tensor:
-    """All elements, in an order that does not depend on how the ranks divide the samples."""
+    """Join all elements, in an order that does not depend on how the ranks divide the samples."""
     if len(set(map(len, tensors))) > 1:  # of rows that lie end to end
         return torch.cat([tensor.reshape(-1) for tensor in tensors])
     return torch.cat(
@@ -131,7 +149,7 @@ def _by_sample(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _joined(parts: Sequence[Tensor | None], parameters: Sequence[Tensor], rows: int) -> Tensor:
-    """`rows` vectors over all parameters, in float64, with zeros for the missing parts."""
+    """Return `rows` vectors over all parameters, in float64, with zeros for missing parts."""
     columns = [
         p.new_zeros(rows, p.numel()) if part is None else part.detach().reshape(rows, -1)
         for part, p in zip(parts, parameters, strict=True)

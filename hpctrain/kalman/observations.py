@@ -13,13 +13,17 @@ from hpctrain.tasks.terms import Weighting
 
 
 class Observations:
-    """`shares` says how much of a term an update draws. Those elements count for the rest."""
+    """Weighs the elements of each target for a filter's update.
+
+    `shares` says what part of a term's elements an update draws at random. The drawn elements get
+    more weight, so that they stand for the rest.
+    """
 
     def __init__(self, weighting: Weighting, shares: Mapping[str, float], seed: int) -> None:
         self._weighting, self._shares, self._seed = weighting, shares, seed
 
     def weights(self, result: TaskResult, step: int, place: int) -> list[Tensor]:
-        """For each of the result's targets. They are the same on any ranks."""
+        """Return the weights of each target's elements, which are the same on any ranks."""
         self._require_comparisons(result)
         found = []
         members = zip(result.names, result.targets, result.weights, strict=True)
@@ -46,7 +50,8 @@ class Observations:
                 "The Kalman filter fits outputs to targets, so the objective must give "
                 f"{listing(others)} as Compare(output, target). A residual's target is zeros."
             )
-        for name in self._shares.keys() - names:
+        if unknown := [name for name in self._shares if name not in names]:
+            name = unknown[0]
             raise InputError(
                 f"loss_shares names {name!r}, which is no term. {near_choices(name, names)}"
             )

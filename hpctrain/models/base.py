@@ -1,28 +1,15 @@
-"""What the trainer may know of a model beyond `nn.Module`, and so the base of built-in ones."""
+"""The base class of built-in models, and the traits that the trainer may rely on."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 Shape = Sequence[int]
 
 
-class FastBackward(NamedTuple):
-    """A model's way around autograd.
-
-    Attributes:
-        run: From the inputs and the one target to the sum of squared errors. It writes that sum's
-            gradients.
-        is_current: Whether the model is still as it was when this was made.
-    """
-
-    run: Callable[[Sequence[Tensor], Tensor], Tensor]
-    is_current: Callable[[], bool]
-
-
 class Traits(NamedTuple):
-    """The defaults are what must be assumed of a user's module.
+    """Facts about a model that save work. The defaults are the safe ones, for a user's module.
 
     Attributes:
         has_fixed_shapes: It takes and gives rows of the shapes that it was built for, only.
@@ -40,7 +27,7 @@ class Traits(NamedTuple):
 
 
 class BuiltinModel(nn.Module):
-    """Built from the data's row shapes and its settings, which is all that is saved of its form."""
+    """A model that the data's row shapes and the settings define, so that no code is saved."""
 
     traits: ClassVar[Traits]
 
@@ -49,12 +36,8 @@ class BuiltinModel(nn.Module):
         self.output_shapes = [list(shape) for shape in output_shapes]
 
     def rows_at_once(self) -> int:
-        """How many rows surely fit in memory outside training, or 0 if that is not known."""
+        """Return how many rows surely fit in memory outside training, or 0 if that is not known."""
         return 0
-
-    def fast_backward(self, gradients: Mapping[Tensor, Tensor]) -> FastBackward | None:
-        """A way around autograd, if there is one, that fills each parameter's `gradients`."""
-        return None
 
 
 def traits_of(model: nn.Module) -> Traits:

@@ -12,7 +12,7 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.torch_compat import call_hooks
 from hpctrain.base.units import format_size
 from hpctrain.cluster.memory import available_memory
-from hpctrain.models.base import BuiltinModel, FastBackward, Shape, Traits
+from hpctrain.models.base import BuiltinModel, Shape, Traits
 from hpctrain.models.mlp_backward import ACTIVATIONS_IN_PLACE, DenseBackward
 
 _VALUES_AT_ONCE = 1 << 18
@@ -70,16 +70,17 @@ class MLP(BuiltinModel):
     def rows_at_once(self) -> int:
         return max(1, _VALUES_AT_ONCE // max(self._widths))
 
-    def fast_backward(self, gradients: Mapping[Tensor, Tensor]) -> FastBackward | None:
-        if self.activation not in ACTIVATIONS_IN_PLACE or len(self.output_shapes) != 1:
+    def written_out_backward(self, gradients: Mapping[Tensor, Tensor]) -> DenseBackward | None:
+        """Return a pass that writes the squared error's gradients into `gradients`, if one fits."""
+        fits = (
+            self.activation in ACTIVATIONS_IN_PLACE
+            and len(self.output_shapes) == 1
+            and all(one.requires_grad and one in gradients for one in self.parameters())
+            and not any(call_hooks(self.modules()))  # torch has hooks for all modules at once
+        )
+        if not fits:
             return None
-        if not all(type(layer) is nn.Linear and layer.bias is not None for layer in self.layers):
-            return None
-        is_untouched = _watch(self)
-        if not (is_untouched() and all(parameter in gradients for parameter in self.parameters())):
-            return None
-        backward = DenseBackward(self.layers, self.activation, gradients)
-        return FastBackward(lambda inputs, y: backward(self._joined(inputs), y), is_untouched)
+        return DenseBackward(self._joined, self.layers, self.activation, gradients)
 
     def _joined(self, inputs: Sequence[Tensor]) -> Tensor:
         if len(inputs) == 1 and inputs[0].ndim == 2 and inputs[0].is_floating_point():
@@ -88,25 +89,3 @@ class MLP(BuiltinModel):
         pairs = zip(inputs, self._input_sizes, strict=True)
         columns = [values.reshape(values.shape[0], size).to(dtype) for values, size in pairs]
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
-
-
-def _watch(mlp: MLP) -> Callable[[], bool]:
-    """Tells whether a call is still that of plain, trainable layers with these very weights."""
-    modules, activation = [mlp, *mlp.layers], mlp.activation
-    parameters = list(mlp.parameters())
-    views = [parameter.detach() for parameter in parameters]
-    classes = list(map(type, modules))
-
-    def is_untouched() -> bool:
-        now = [mlp, *mlp.layers]
-        weights = [tensor for layer in now[1:] for tensor in (layer.weight, layer.bias)]
-        return (
-            (now, list(map(type, now)), mlp.activation) == (modules, classes, activation)
-            and not any(call_hooks(modules))
-            and not any("forward" in vars(module) for module in modules)
-            and list(map(id, weights)) == list(map(id, parameters))
-            and all(parameter.requires_grad for parameter in parameters)
-            and all(map(Tensor.is_set_to, parameters, views))
-        )
-
-    return is_untouched

@@ -5,7 +5,7 @@ products, written straight into the buffer that the ranks exchange.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -24,19 +24,25 @@ _LARGE_PRODUCT = 1 << 22
 
 
 class DenseBackward:
-    """Takes a matrix of inputs and the target, writes the gradients, and gives the summed loss."""
+    """The forward and backward pass of dense layers. `join` turns the inputs into one matrix."""
 
     def __init__(
-        self, layers: Iterable[nn.Module], activation: str, gradients: Mapping[Tensor, Tensor]
+        self,
+        join: Callable[[Sequence[Tensor]], Tensor],
+        layers: Iterable[nn.Module],
+        activation: str,
+        gradients: Mapping[Tensor, Tensor],
     ) -> None:
+        self._join = join
         self._layers = [_Layer(layer, gradients) for layer in layers]
         self._activate = ACTIVATIONS_IN_PLACE[activation]
         self._slope_before = activation_slopes().get(activation, lambda slope, _: slope)
 
-    def __call__(self, inputs: Tensor, target: Tensor) -> Tensor:
+    def __call__(self, inputs: Sequence[Tensor], target: Tensor) -> Tensor:
+        """Return the sum of the squared errors, and write its gradients."""
         *hidden, last = self._layers
-        rows = inputs.shape[0]
-        layer_inputs = [inputs]
+        layer_inputs = [self._join(inputs)]
+        rows = layer_inputs[0].shape[0]
         for layer in hidden:
             layer_inputs.append(self._activate(layer.forward(layer_inputs[-1], rows)))
         errors = last.forward(layer_inputs[-1], rows).sub_(target.reshape(rows, -1))
@@ -83,6 +89,6 @@ class _Layer:
 
 @cache
 def _onednn_is_faster() -> bool:
-    """torch multiplies with MKL, which runs at half speed on AMD processors that have AVX-512."""
+    """Return whether this is an AMD processor with AVX-512, on which MKL runs at half speed."""
     processor = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     return "AMD" in processor.get("cpu_name", "") and processor.get("avx512_f", False)

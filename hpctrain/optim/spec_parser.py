@@ -256,6 +256,15 @@ def _quoted(text: str) -> str:
     return repr(text if len(text) <= 200 else text[:200] + "...")
 
 
+def is_gathered(choice: object) -> bool:
+    """Return whether a line, an object, a class or a partial names a gathered optimizer."""
+    if isinstance(choice, OptimizerLine):
+        return gathered_class(choice.kind) is not None
+    kind = getattr(choice, "func", choice)
+    is_class = isinstance(kind, type) and issubclass(kind, GatheredOptimizer)
+    return is_class or isinstance(choice, GatheredOptimizer)
+
+
 def uses_jacobian(kind: str) -> bool:
     """Whether the kind fits signed errors, which makes its loss the squared error."""
     return kind in REGISTERED and REGISTERED[kind].uses_jacobian

@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
 
 from hpctrain.base.errors import InputError
 from hpctrain.loaders.micro_batch import MicroBatch
-from hpctrain.models.base import BuiltinModel, traits_of
+from hpctrain.models.base import traits_of
 from hpctrain.models.scaled import Value, Values, as_tuple, rows_of
 from hpctrain.tasks.comparison import Comparison, compared
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import LabelRange, Loss, require_classes
-from hpctrain.tasks.task import Shortcut, StepIndex, Task, TaskResult
+from hpctrain.tasks.task import StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, pooled
 
 
@@ -72,22 +71,6 @@ class Supervised(Task):
             for index, name in enumerate(result.names):
                 found[name] = found[name]._replace(images=partial(layout.images, index))
         return found
-
-    def shortcut(self, gradients: Mapping[Tensor, Tensor]) -> Shortcut | None:
-        scaled = self.forward.scaled
-        is_plain = self.has_plain_loss and self.loss.name == "mse" and not self.forward.precision
-        if scaled.layout or not (is_plain and isinstance(scaled.model, BuiltinModel)):
-            return None
-        if not (backward := scaled.model.fast_backward(gradients)):
-            return None
-
-        def differentiate(batch: MicroBatch) -> tuple[Tensor, float] | None:
-            if batch.weights[0] is not None:
-                return None
-            (target,) = scaled.scale_targets(batch.targets)
-            return backward.run(scaled.scale_inputs(batch.inputs), target), target.numel()
-
-        return Shortcut(differentiate, backward.is_current)
 
     def _output_and_targets(self, batch: MicroBatch) -> tuple[Value, Values]:
         """In scaled units."""

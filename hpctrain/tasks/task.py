@@ -1,11 +1,11 @@
 """What training and validation both ask of a micro-batch. A task calls no collective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import Weights
@@ -23,19 +23,6 @@ class StepIndex(NamedTuple):
 
     epoch: int
     step: int
-
-
-class Shortcut(NamedTuple):
-    """A task's way around autograd.
-
-    Attributes:
-        run: Writes a micro-batch's gradients, and gives the sums of its loss and of its weights.
-            None leaves that micro-batch to autograd.
-        is_current: Whether the model is still as it was when this was made.
-    """
-
-    run: Callable[[MicroBatch], tuple[Tensor, float] | None]
-    is_current: Callable[[], bool]
 
 
 class TaskResult(NamedTuple):
@@ -104,7 +91,3 @@ class Task(ABC):
     def model_inputs(self, batch: MicroBatch) -> Values:
         """After a `run`, what `predict` would give the model, if that is known."""
         return batch.inputs
-
-    def shortcut(self, gradients: Mapping[Tensor, Tensor]) -> Shortcut | None:
-        """A faster way than `run` and autograd, if there is one, to fill these gradients."""
-        return None

@@ -1,7 +1,7 @@
-"""This rank's gradient sums for one step, left with the exchange."""
+"""The forward and backward passes over this rank's micro-batches of one step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -10,22 +10,39 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import backward_hooks, with_gradient_hooks
-from hpctrain.kalman.adapter import GatheredAdapter
-from hpctrain.kalman.observations import Observations
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.nested import map_nested
-from hpctrain.models.scaled import as_tuple
+from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.optim.builtin import parameters_of
 from hpctrain.parallel import gradient_hooks
-from hpctrain.parallel.exchange import GradientExchange, Number
+from hpctrain.parallel.parallel import Number, Parallel
 from hpctrain.parallel.slices import Slices
 from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.task import Shortcut, StepIndex, Task, TaskResult
+from hpctrain.tasks.task import StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import Term, pooled
 from hpctrain.train.term_weights import TermWeights, require_as_counted
 
-_AS_IT_IS = nullcontext()
+# Sees each micro-batch and its result, while the result still has its graph.
+AfterForward = Callable[[MicroBatch, TaskResult], None]
+
+
+@dataclass(slots=True)
+class RankLoss:
+    """One rank's part of the loss of a global batch.
+
+    Attributes:
+        total: The sum of the weighted losses.
+        weight: The sum of the weights.
+        has_derivatives: Whether the loss depends on any trainable parameter.
+        is_finite: False if the update holds derivatives, apart from the gradients that the ranks
+            sum, that are not finite.
+    """
+
+    total: Number = 0.0
+    weight: Number = 0.0
+    has_derivatives: bool = False
+    is_finite: bool = True
 
 
 class LossGroup(NamedTuple):
@@ -40,197 +57,221 @@ class LossGroup(NamedTuple):
 
 
 class Backpropagation:
-    """Runs the task on a step's micro-batches, and gives each optimizer what it needs.
+    """Runs the task on a step's micro-batches, and leaves their gradients with `parallel`.
 
     Args:
+        groups: The optimizers that need gradients, by the loss that they follow.
+        unsummed: Those among them that use each rank's own gradient. Hooks on their parameters
+            run in the backward pass, while other hooks wait for the sum over the ranks.
+        slices: The handler of a step's slices, if the setting `slices` is given.
+        seed: The run's seed.
+        rank: This process's rank, which gives it random numbers of its own.
         is_exposed: Whether any code of the user's can reach the model and change it.
-        slices: If the step is cut into those.
-        seed: Sets the global generators for a step, as far as the task needs them.
+
+    Attributes:
+        hooked: The parameters whose hooks were held back in the latest pass, for `run_hooks`.
     """
 
     def __init__(
         self,
         task: Task,
-        followers: Sequence[LossGroup],
-        gathered: Sequence[GatheredAdapter],
-        exchange: GradientExchange,
-        balance: TermWeights,
-        measurements: Observations,
-        is_exposed: bool,
-        seed: Callable[[StepIndex], None],
+        groups: Sequence[LossGroup],
+        parallel: Parallel,
+        term_weights: TermWeights,
+        *,
+        unsummed: Collection[Optimizer],
         slices: Slices | None,
+        seed: int,
+        rank: int,
+        is_exposed: bool,
     ) -> None:
+        self.task, self.parallel, self.term_weights = task, parallel, term_weights
         self.slices = slices
-        self._balance, self._measurements, self._seed = balance, measurements, seed
-        self._task, self._followers, self._exchange = task, followers, exchange
-        self._filters = [adapter for adapter in gathered if adapter.gathered.uses_jacobian]
-        self._first_order = [adapter for adapter in gathered if adapter not in self._filters]
-        self._has_one_backward = not self._filters and [f.loss for f in followers] == [task.loss]
-        self._is_exposed = is_exposed
-        self._hooked: list[Tensor] = []
-        self._shortcut: Shortcut | None = None
+        self.hooked: list[Tensor] = []
+        self._groups, self._unsummed, self._is_exposed = groups, unsummed, is_exposed
+        self._seed, self._rank = seed, rank
+        self._has_one_loss = [group.loss for group in groups] == [task.loss]
         self.refresh()
 
     def refresh(self) -> None:
         """Take in what has been done to the optimizers and the model since the last step."""
-        optimizers = [one for some in self._followers for one in some.optimizers]
-        self._exchange.admit(parameter for one in optimizers for parameter in parameters_of(one))
-        averaged = [one for one in optimizers if one not in self._first_order]
-        self._averaged = [parameter for one in averaged for parameter in parameters_of(one)]
-        self._may_have_shortcut = self._has_one_backward and not (self._first_order or self.slices)
+        optimizers = [one for group in self._groups for one in group.optimizers]
+        self.parallel.admit(parameter for one in optimizers for parameter in parameters_of(one))
+        summed = [one for one in optimizers if one not in self._unsummed]
+        self._summed = [parameter for one in summed for parameter in parameters_of(one)]
         # Only the gradient of a mean is divided after the backward pass.
-        modules = self._task.modules.modules() if self._task.loss.is_mean else ()
+        modules = self.task.modules.modules() if self.task.loss.is_mean else ()
         self._module_hooks = list(filter(None, backward_hooks(modules)))
 
-    def __call__(
-        self, batches: list[MicroBatch], moment: StepIndex, scale: float
-    ) -> tuple[Number, Number]:
-        """The sums of the loss and of its weights. The gradients are `scale` times too large."""
-        self._seed(moment)
+    def run(
+        self,
+        batches: list[MicroBatch],
+        moment: StepIndex,
+        scale: float,
+        after_forward: AfterForward | None = None,
+    ) -> RankLoss:
+        """Sum the gradients of the micro-batches' losses, times `scale`."""
+        self._seed_generators(moment)
         if self._is_exposed:
-            self._hooked = with_gradient_hooks(self._averaged)
-            if self._shortcut and not self._shortcut.is_current():
-                self._shortcut, self._may_have_shortcut = None, True
-        if self._may_have_shortcut and not self._shortcut:
-            self._shortcut = self._task.shortcut(self._exchange.destinations())
-            self._may_have_shortcut = False
-        if len(batches) == 1 and self._shortcut and (sums := self._shortcut.run(batches[0])):
-            self._exchange.count_as_written()
-            return sums
-        if not (self._hooked or self._module_hooks):
-            return self._through_autograd(batches, moment, scale)
+            self.hooked = with_gradient_hooks(self._summed)
+        if not (self.hooked or self._module_hooks):
+            return self._run_passes(batches, moment, scale, after_forward)
         with (
-            gradient_hooks.held_back(self._hooked),
+            gradient_hooks.held_back(self.hooked),
             gradient_hooks.held_to_proportion(self._module_hooks),
         ):
-            return self._through_autograd(batches, moment, scale)
-
-    def has_hooks(self) -> bool:
-        return bool(self._hooked)
+            return self._run_passes(batches, moment, scale, after_forward)
 
     def run_hooks(self, divisor: float) -> None:
-        """After the exchange. The global gradients are `divisor` times too large. Collective."""
-        sums = self._exchange.sums()
-        for parameter in self._hooked:
+        """Run the hooks that were held back, on the ranks' sums over `divisor`. Collective."""
+        sums = self.parallel.sums()
+        for parameter in self.hooked:
             if parameter in sums:
                 gradient = (sums[parameter] / divisor).to(parameter)
                 sums[parameter].copy_(gradient_hooks.after_hooks(parameter, gradient)).mul_(divisor)
 
-    def _through_autograd(
-        self, batches: list[MicroBatch], moment: StepIndex, scale: float
-    ) -> tuple[Number, Number]:
-        self._exchange.start()
+    def _seed_generators(self, moment: StepIndex) -> None:
+        if self.task.draws_random_numbers:
+            seed_place(self._seed, "model", moment.step - 1, self._rank)
+
+    def _run_passes(
+        self,
+        batches: list[MicroBatch],
+        moment: StepIndex,
+        scale: float,
+        after_forward: AfterForward | None,
+    ) -> RankLoss:
+        self.parallel.start()
         with torch.enable_grad():
-            differentiate = self._for_gradients if self._followers else self._for_filters_alone
-            parts = differentiate(batches, moment, scale)
+            if self._groups:
+                parts = self._forward_and_backward(batches, moment, scale, after_forward)
+            else:
+                parts = self._forward_only(batches, moment, after_forward)
         if self.slices:
             self.slices.note(parts)
-        loss, weight = pooled(parts)[:2] if parts else (0.0, 0.0)
-        for adapter in self._first_order:
-            adapter.offer_gradient(float(loss), float(weight))
-        self._exchange.collect()
-        return loss, weight
+        total, weight = pooled(parts)[:2] if parts else (0.0, 0.0)
+        self.parallel.collect()
+        return RankLoss(total, weight, self.parallel.has_gradients())
 
-    def _for_gradients(
-        self, batches: list[MicroBatch], moment: StepIndex, scale: float
+    def _forward_and_backward(
+        self,
+        batches: list[MicroBatch],
+        moment: StepIndex,
+        scale: float,
+        after_forward: AfterForward | None,
     ) -> list[Term]:
+        """Return each micro-batch's loss, without its graph."""
         parts: list[Term] = []
-        later = self.slices.mine[1:] if self.slices else range(0)  # each has one to end before it
+        has_one_backward = self._has_one_loss and not after_forward
+        slices_ahead = self.slices.mine[1:] if self.slices else range(0)
         for result in self._results(batches, moment):
-            place = batches[len(parts)].place
-            later = self._end_slices(later, place.part)
-            self._offer_to_filters(result, moment, place.slot)
-            term = self._balance.combined(result.terms)
+            batch = batches[len(parts)]
+            if slices_ahead:
+                slices_ahead = self._end_slices(slices_ahead, batch.place.part)
+            if after_forward:
+                after_forward(batch, result)
+            term = self.term_weights.combined(result.terms)
             parts.append(_detached(term))
-            is_last = self._has_one_backward and len(parts) == len(batches) and not later
-            self._exchange.before_backward(is_last)
-            self._backward(result, term.total, scale)
+            is_last = has_one_backward and len(parts) == len(batches) and not slices_ahead
+            self.parallel.before_backward(is_last)
+            if not has_one_backward:
+                self._backward_by_group(result, term.total, scale)
+            elif term.total.requires_grad:
+                (term.total if scale == 1 else term.total * scale).backward()
             del result, term  # or their graph would last through the next forward pass
-        self._end_slices(later, later.stop)
+        if slices_ahead:
+            self._end_slices(slices_ahead, slices_ahead.stop)
         return parts
 
-    def _end_slices(self, later: range, reached: int) -> range:
-        """Those before the slice `reached`, also if they have had no rows."""
-        while later and later[0] <= reached:
-            self._exchange.end_slice()
-            later = later[1:]
-        return later
+    def _end_slices(self, ahead: range, reached: int) -> range:
+        """End each slice before `reached`, even one without rows. Return those still to begin."""
+        while ahead and ahead[0] <= reached:
+            self.parallel.end_slice()
+            ahead = ahead[1:]
+        return ahead
 
-    def _for_filters_alone(
-        self, batches: list[MicroBatch], moment: StepIndex, _: float
+    def _forward_only(
+        self, batches: list[MicroBatch], moment: StepIndex, after_forward: AfterForward | None
     ) -> list[Term]:
-        """Measurements need no counts, so the ranks meet afterwards, only to report the loss."""
+        """Return each micro-batch's loss, where no optimizer needs its gradient.
+
+        The terms' global weights then serve only to report the loss, so the ranks meet last.
+        """
         counted = []
         for batch in batches:
-            result = self._run(batch, moment)
-            self._offer_to_filters(result, moment, batch.place.slot)
+            result = self._forward(batch, moment)
+            if after_forward:
+                after_forward(batch, result)
             counted.append(_without_graph(result))
             del result
-        if self._balance.needs_meeting:
-            self._balance.meet(counted)
-        return list(map(self._balance.combined, counted))
-
-    def _offer_to_filters(self, result: TaskResult, moment: StepIndex, place: int) -> None:
-        for adapter in self._filters:
-            weights = self._measurements.weights(result, moment.step, place)
-            adapter.offer_jacobian(as_tuple(result.output), result.targets, weights)
+        if self.term_weights.needs_meeting:
+            self.term_weights.meet(counted)
+        return list(map(self.term_weights.combined, counted))
 
     def _results(self, batches: list[MicroBatch], moment: StepIndex) -> Iterator[TaskResult]:
-        """One at a time. Where the ranks must meet, they have before the first is given."""
-        run, balance = partial(self._run, moment=moment), self._balance
-        if not balance.needs_meeting:
-            yield from map(run, batches)
+        """Yield one result at a time. Ranks that must meet do so before the first."""
+        if not self.term_weights.needs_meeting:
+            for batch in batches:
+                yield self._forward(batch, moment)
         elif len(batches) < 2:
-            results = list(map(run, batches))
-            balance.meet([result.terms for result in results])
+            results = [self._forward(batch, moment) for batch in batches]
+            self.term_weights.meet([result.terms for result in results])
             yield from results
         else:
             yield from self._counted_first(batches, moment)
 
     def _counted_first(self, batches: list[MicroBatch], moment: StepIndex) -> Iterator[TaskResult]:
-        """All graphs at once may not fit in memory, so each is made twice. One term needs none."""
-        modules = self._task.modules
+        """Run all micro-batches to count the terms' weights, and again to yield their results.
+
+        All graphs at once may not fit in memory. A loss of one term needs no count.
+        """
+        modules = self.task.modules
         buffers = copy_buffers(modules)
-        copies = (batch.map(partial(map_nested, Tensor.clone)) for batch in batches)
-        first = self._run(next(copies), moment)
+        copies = map(copy_batch, batches)
+        first = self._forward(next(copies), moment)
         counted = [_without_graph(first)]
         if len(first.terms) == 1:
-            self._balance.meet(counted)
+            self.term_weights.meet(counted)
             yield first
-            yield from (self._run(batch, moment) for batch in batches[1:])
+            yield from (self._forward(batch, moment) for batch in batches[1:])
             return
         del first
-        counted += [_without_graph(self._run(batch, moment)) for batch in copies]
-        self._balance.meet(counted)
+        counted += [_without_graph(self._forward(batch, moment)) for batch in copies]
+        self.term_weights.meet(counted)
         set_buffers(modules, buffers)
-        self._seed(moment)
+        self._seed_generators(moment)
         for batch, sums in zip(batches, counted, strict=True):
-            result = self._run(batch, moment)
+            result = self._forward(batch, moment)
             require_as_counted(result.terms, sums)
             yield result
             del result
 
-    def _run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
-        with self.slices.running(batch, moment) if self.slices else _AS_IT_IS:
-            result, scaled = self._task.run(batch, moment), self._task.forward.scaled
+    def _forward(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
+        if self.slices:
+            with self.slices.running(batch, moment):
+                result = self.task.run(batch, moment)
+        else:
+            result = self.task.run(batch, moment)
+        scaled = self.task.forward.scaled
         if not scaled.columns:
-            scaled.note_inputs(self._task.model_inputs(batch))
-        self._balance.check(result)
+            scaled.note_inputs(self.task.model_inputs(batch))
+        self.term_weights.check(result)
         return result
 
-    def _backward(self, result: TaskResult, total: Tensor, scale: float) -> None:
-        if self._has_one_backward:
-            if total.requires_grad:
-                (total if scale == 1 else total * scale).backward()
-            return
-        output, targets, weights = result.output, result.targets, result.weights
-        for followers in self._followers:
-            loss, parameters = followers.loss, followers.parameters
-            is_main = loss is self._task.loss
-            own = total if is_main else pooled(loss.terms(output, targets, weights)).total
-            trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    def _backward_by_group(self, result: TaskResult, total: Tensor, scale: float) -> None:
+        """Give each group's parameters the gradient of that group's loss, and of no other."""
+        for group in self._groups:
+            own = total
+            if group.loss is not self.task.loss:
+                own = pooled(group.loss.terms(result.output, result.targets, result.weights)).total
+            trainable = [parameter for parameter in group.parameters if parameter.requires_grad]
             if own.requires_grad and trainable:
                 (own * scale).backward(inputs=trainable, retain_graph=True)
+
+
+def copy_batch(batch: MicroBatch) -> MicroBatch:
+    """Return a copy for a pass that will be repeated, since a model may change its inputs."""
+    return batch.map(partial(map_nested, Tensor.clone))
 
 
 def _detached(term: Term) -> Term:
