@@ -107,23 +107,12 @@ def read(path: Path, mapped: bool = False) -> State:
     return upgrade.checkpoint(saving.read(path, upgrade.CHECKPOINT_FORMAT, mapped))
 
 
-def read_on_root(group: Group, path: Path) -> State:
-    """Rank 0 reads it, and the others get what they have a use for. Collective."""
+def read_on_root(group: Group, path: Path, for_other_ranks: Callable[[State], State]) -> State:
+    """Read a checkpoint on rank 0, and send the other ranks what they need of it. Collective.
+
+    They need no best weights. `for_other_ranks` gives their part of an optimizer's state.
+    """
     state = group.run_on_all(lambda: {} if group.rank else read(path))
-    shared = broadcast(group, _shared_part(state))
+    optimizers = list(map(for_other_ranks, state.get("optimizers", ())))
+    shared = broadcast(group, {**state, "optimizers": optimizers, "best": None})
     return shared if group.rank else state
-
-
-def _shared_part(state: State) -> State:
-    """Without the best weights and the Kalman filters' covariance, which rank 0 keeps or deals."""
-
-    def without_covariance(value: object) -> object:
-        if isinstance(value, dict):
-            return {k: without_covariance(v) for k, v in value.items() if k != "covariance"}
-        return list(map(without_covariance, value)) if isinstance(value, list) else value
-
-    optimizers = [
-        {**one, "gathered": without_covariance(one["gathered"])} if "gathered" in one else one
-        for one in state.get("optimizers", ())
-    ]
-    return {**state, "optimizers": optimizers, "best": None}

@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 
 from hpctrain.base.errors import DataChanged, InputError, Interrupted
 from hpctrain.base.log import logger
+from hpctrain.builders import subjects
 from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import running
@@ -150,7 +151,8 @@ class _Run:
     def _resumed_or_new_job(self) -> Job:
         group, writer = self._group, self.writer
         if path := group.run_on_root(lambda: writer.newest_checkpoint() if writer else None):
-            return resumed_job(self._builder, checkpoints.read_on_root(group, path))
+            saved = checkpoints.read_on_root(group, path, subjects.optimizer_state_for_other_ranks)
+            return resumed_job(self._builder, saved)
         try:
             return self._builder.new_job()
         except Interrupted:
