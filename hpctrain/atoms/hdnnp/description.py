@@ -35,7 +35,7 @@ _ONLY = {
 }
 
 
-class Function(NamedTuple):
+class SymmetryFunction(NamedTuple):
     """A symmetry function. Its fields come in the order by which n2p2 sorts them."""
 
     kind: int
@@ -47,7 +47,7 @@ class Function(NamedTuple):
     neighbours: tuple[int, ...]
 
 
-class Scaling(NamedTuple):
+class FunctionScaling(NamedTuple):
     """How symmetry functions are scaled: `by` "range", "deviation" or not at all."""
 
     by: str | None
@@ -59,11 +59,11 @@ class Scaling(NamedTuple):
 class Description(NamedTuple):
     """All by atomic number, from the lowest. `lines` alone would describe the same."""
 
-    functions: dict[int, list[Function]]
+    functions: dict[int, list[SymmetryFunction]]
     atom_energies: dict[int, float]
     cutoff_type: int
     cutoff_alpha: float
-    scaling: Scaling
+    scaling: FunctionScaling
     widths: list[int]
     activations: list[str]
     lines: list[str]
@@ -132,8 +132,8 @@ def _element(line: Line, index: int, among: Sequence[int]) -> int:
     return number
 
 
-def _functions(file: KeywordFile, elements: list[int]) -> dict[int, list[Function]]:
-    found: dict[int, set[Function]] = {element: set() for element in elements}
+def _functions(file: KeywordFile, elements: list[int]) -> dict[int, list[SymmetryFunction]]:
+    found: dict[int, set[SymmetryFunction]] = {element: set() for element in elements}
     keys = "symfunction_short", "element_symfunction_short", "global_symfunction_short"
     for line in file.every(*keys):
         for centre, function in _of_line(line, elements):
@@ -147,7 +147,7 @@ def _functions(file: KeywordFile, elements: list[int]) -> dict[int, list[Functio
     return {element: sorted(functions) for element, functions in found.items()}
 
 
-def _of_line(line: Line, elements: list[int]) -> Iterator[tuple[int, Function]]:
+def _of_line(line: Line, elements: list[int]) -> Iterator[tuple[int, SymmetryFunction]]:
     """RuNNer's global and element lines leave out elements, and then stand for all."""
     at = 0 if line.key.startswith("global") else 1
     centres = [_element(line, 0, elements)] if at else elements
@@ -169,10 +169,10 @@ def _of_line(line: Line, elements: list[int]) -> Iterator[tuple[int, Function]]:
     if cutoff <= 0 or eta < 0 or abs(sign) > 1 or (kind != RADIAL and zeta < 1):
         raise line.refusal("It needs rc > 0, eta >= 0, lambda from -1 to 1, and zeta >= 1.")
     for centre, others in product(centres, neighbours):
-        yield centre, Function(kind, cutoff, eta, shift, zeta, sign, others)
+        yield centre, SymmetryFunction(kind, cutoff, eta, shift, zeta, sign, others)
 
 
-def _scaling(file: KeywordFile) -> Scaling:
+def _scaling(file: KeywordFile) -> FunctionScaling:
     by_range = file.switched_on("scale_symmetry_functions")
     by_deviation = file.switched_on("scale_symmetry_functions_sigma")
     if by_range and by_deviation:
@@ -182,7 +182,9 @@ def _scaling(file: KeywordFile) -> Scaling:
     if ends[0] >= ends[1]:
         raise InputError(f"In {file.name}, scale_min_short must be below scale_max_short.")
     centres = bool(file.switched_on("center_symmetry_functions") or by_deviation)
-    return Scaling("range" if by_range else "deviation" if by_deviation else None, centres, *ends)
+    return FunctionScaling(
+        "range" if by_range else "deviation" if by_deviation else None, centres, *ends
+    )
 
 
 def _layers(file: KeywordFile) -> tuple[list[int], list[str]]:

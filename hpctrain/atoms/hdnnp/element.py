@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hpctrain.atoms.hdnnp.description import Description
-from hpctrain.atoms.hdnnp.statistics import Spread
+from hpctrain.atoms.hdnnp.statistics import ColumnStatistics
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "l": lambda x: x,
@@ -43,7 +43,7 @@ class ElementNetwork(nn.Module):
         for name in ("lowest", "highest", "mean", "deviation"):
             self.register_buffer(name, torch.zeros(self.width, dtype=torch.float64))
 
-    def adapt(self, spread: Spread) -> None:
+    def adapt(self, spread: ColumnStatistics) -> None:
         for name, buffer in self.named_buffers():
             if spread.count:
                 buffer.copy_(torch.from_numpy(getattr(spread, name)))

@@ -15,7 +15,7 @@ from hpctrain.atoms.hdnnp.chain_rule import by_positions
 from hpctrain.atoms.hdnnp.description import INPUTS, read_description
 from hpctrain.atoms.hdnnp.element import ElementNetwork
 from hpctrain.atoms.hdnnp.neighbours import Structure
-from hpctrain.atoms.hdnnp.statistics import Census, Spread
+from hpctrain.atoms.hdnnp.statistics import ColumnStatistics, DataStatistics
 from hpctrain.atoms.hdnnp.symmetry import Descriptors, SymmetryFunctions
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import parse_size
@@ -104,7 +104,7 @@ class HDNNP(nn.Module):
         forces = -by_positions(slope, slopes, centre, moved)
         return Prediction(energy if trains else energy.detach(), forces)
 
-    def measure_data(self, batch: Mapping[str, Tensor]) -> Census:
+    def measure_data(self, batch: Mapping[str, Tensor]) -> DataStatistics:
         values = self._descriptors(*(batch[name] for name in INPUTS), remember=True).values
         numbers, lengths = (
             batch[name].numpy(force=True) for name in ("numbers", "numbers:lengths")
@@ -117,27 +117,30 @@ class HDNNP(nn.Module):
         table = table[np.isfinite(energies)]
         forces = batch["forces"].numpy(force=True) if "forces" in batch else np.zeros(0)
         functions = [
-            Spread.of(values[numbers == n, : one.width]) for n, one in self._networks.items()
+            ColumnStatistics.of(values[numbers == n, : one.width])
+            for n, one in self._networks.items()
         ]
-        return Census(len(table), functions, table, Spread.of(forces[np.isfinite(forces), None]))
+        return DataStatistics(
+            len(table), functions, table, ColumnStatistics.of(forces[np.isfinite(forces), None])
+        )
 
-    def adapt_to_data(self, census: Census) -> None:
+    def adapt_to_data(self, statistics: DataStatistics) -> None:
         """After this, training goes the same way in any units."""
-        if not any(spread.highest.max() > 0 for spread in census.functions):
+        if not any(spread.highest.max() > 0 for spread in statistics.functions):
             raise InputError(
                 "No atom has a neighbour within the cutoff. Are the data and input.nn "
                 "in the same units?"
             )
-        for network, spread in zip(self._networks.values(), census.functions, strict=True):
+        for network, spread in zip(self._networks.values(), statistics.functions, strict=True):
             network.adapt(spread)
-        corrections, of_energies = census.fitted_energies()
+        corrections, of_energies = statistics.fitted_energies()
         self.atom_energies += torch.from_numpy(corrections).to(self.atom_energies)
         length = _TYPICAL_LENGTH * self._functions.cutoff
-        of_forces = census.forces.deviation.item()
+        of_forces = statistics.forces.deviation.item()
         scale = of_forces * length or of_energies or 1.0
         self.output_scale.fill_(scale)
         # An error in a structure's energy counts as much as one in a force does over that length.
-        atoms = sum(spread.count for spread in census.functions) / max(census.structures, 1)
+        atoms = sum(spread.count for spread in statistics.functions) / max(statistics.structures, 1)
         self.typical_errors[0] = _TYPICAL_ERROR * scale / atoms
         self.typical_errors[1] = _TYPICAL_ERROR * scale / length
 

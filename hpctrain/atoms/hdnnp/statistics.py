@@ -8,7 +8,7 @@ from hpctrain.base.moments import Moments
 
 
 @dataclass(frozen=True)
-class Spread:
+class ColumnStatistics:
     """Of each column of some rows."""
 
     moments: Moments
@@ -16,7 +16,7 @@ class Spread:
     highest: np.ndarray
 
     @classmethod
-    def of(cls, rows: np.ndarray) -> "Spread":
+    def of(cls, rows: np.ndarray) -> "ColumnStatistics":
         return cls(Moments.of(rows), rows.min(0, initial=np.inf), rows.max(0, initial=-np.inf))
 
     @property
@@ -32,8 +32,8 @@ class Spread:
         """Zero for a constant column."""
         return self.moments.deviation() * (self.moments.squares > 0)
 
-    def __add__(self, other: "Spread") -> "Spread":
-        return Spread(
+    def __add__(self, other: "ColumnStatistics") -> "ColumnStatistics":
+        return ColumnStatistics(
             self.moments + other.moments,
             np.minimum(self.lowest, other.lowest),
             np.maximum(self.highest, other.highest),
@@ -41,7 +41,7 @@ class Spread:
 
 
 @dataclass(frozen=True)
-class Census:
+class DataStatistics:
     """Of some structures.
 
     Attributes:
@@ -52,12 +52,12 @@ class Census:
     """
 
     structures: int
-    functions: list[Spread]
+    functions: list[ColumnStatistics]
     energies: np.ndarray
-    forces: Spread
+    forces: ColumnStatistics
 
-    def __add__(self, other: "Census") -> "Census":
-        return Census(
+    def __add__(self, other: "DataStatistics") -> "DataStatistics":
+        return DataStatistics(
             self.structures + other.structures,
             [ours + theirs for ours, theirs in zip(self.functions, other.functions, strict=True)],
             np.linalg.qr(np.vstack([self.energies, other.energies])).R,

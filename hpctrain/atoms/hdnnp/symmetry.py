@@ -14,12 +14,12 @@ import numpy as np
 from scipy import sparse
 
 from hpctrain.atoms.hdnnp.cutoffs import faded
-from hpctrain.atoms.hdnnp.description import NARROW, RADIAL, Description, Function
+from hpctrain.atoms.hdnnp.description import NARROW, RADIAL, Description, SymmetryFunction
 from hpctrain.atoms.hdnnp.neighbours import Pairs, Structure, find_pairs
 
 _TRIPLETS_AT_ONCE = 1 << 14  # so that the work stays in the processor's cache
 
-_Columns = dict[int, Function]
+_Columns = dict[int, SymmetryFunction]
 
 
 class Descriptors(NamedTuple):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.atoms.packing.frame import Frame
+from hpctrain.atoms.packing.frame import ParsedStructure
 from hpctrain.base.errors import InputError, listing, near_choices
 
 _FIRST = ("numbers", "positions", "cell", "pbc", "energy", "forces")
@@ -16,7 +16,7 @@ _PLAIN_NAME = re.compile(r"[A-Za-z_][\w-]*(?<!_lengths)")
 _MOST_FIELDS = 200
 
 
-class Form(NamedTuple):
+class FieldForm(NamedTuple):
     """Of one structure's value, or one atom's."""
 
     per_atom: bool
@@ -29,22 +29,28 @@ class Form(NamedTuple):
 
 
 _TARGETS = {
-    "energy": (Form(False, (), np.dtype(float)), re.compile(r"(.*[_-])?energy|e", re.IGNORECASE)),
-    "forces": (Form(True, (3,), np.dtype(float)), re.compile(r"(.*[_-])?forces?", re.IGNORECASE)),
+    "energy": (
+        FieldForm(False, (), np.dtype(float)),
+        re.compile(r"(.*[_-])?energy|e", re.IGNORECASE),
+    ),
+    "forces": (
+        FieldForm(True, (3,), np.dtype(float)),
+        re.compile(r"(.*[_-])?forces?", re.IGNORECASE),
+    ),
 }
 
 
 @dataclass
-class Schema:
+class FieldCollector:
     """`left_out` has the reason for each field that cannot be stored."""
 
-    forms: dict[str, Form] = field(default_factory=dict)
+    forms: dict[str, FieldForm] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     left_out: dict[str, str] = field(default_factory=dict)
     structures: int = 0
     atoms: int = 0
 
-    def take(self, frame: Frame) -> dict[str, np.ndarray]:
+    def take(self, frame: ParsedStructure) -> dict[str, np.ndarray]:
         """The frame's fields, as far as they agree with those before."""
         self.structures += 1
         self.atoms += len(frame.per_atom["numbers"])
@@ -59,7 +65,7 @@ class Schema:
                 fields[name] = values
         return fields
 
-    def settled(self, targets: Sequence[str]) -> dict[str, tuple[str, Form]]:
+    def settled(self, targets: Sequence[str]) -> dict[str, tuple[str, FieldForm]]:
         """For each field to store, its name in the files and its form."""
         forms = {name: form for name, form in self.forms.items() if name not in self.left_out}
         if len(targets) > len(_TARGETS):
@@ -73,7 +79,7 @@ class Schema:
         order = dict.fromkeys([*(name for name in _FIRST if name in sources), *sources])
         return {name: (sources[name], self._filled(name, sources[name])) for name in order}
 
-    def _filled(self, name: str, source: str) -> Form:
+    def _filled(self, name: str, source: str) -> FieldForm:
         form = self.forms[source]
         needs_floats = name in _TARGETS or self.counts[source] < self.structures
         return (
@@ -89,7 +95,7 @@ class Schema:
             return "not numbers"
         if name not in self.forms and len(self.forms) == _MOST_FIELDS:
             return f"past the limit of {_MOST_FIELDS} fields"
-        ours = Form(per_atom, values.shape[per_atom:], values.dtype)
+        ours = FieldForm(per_atom, values.shape[per_atom:], values.dtype)
         before = self.forms.get(name, ours)
         if ours[:2] != before[:2] or ours.dtype.hasobject != before.dtype.hasobject:
             return "of different forms"
@@ -111,11 +117,11 @@ def _as_array(given: object) -> np.ndarray | None:
     return None if wide is None else values.astype(wide)
 
 
-def _fits(target: str, form: Form) -> bool:
+def _fits(target: str, form: FieldForm) -> bool:
     return form[:2] == _TARGETS[target][0][:2] and form.dtype.kind in "if"
 
 
-def _source_of(target: str, asked: str | None, forms: dict[str, Form]) -> str | None:
+def _source_of(target: str, asked: str | None, forms: dict[str, FieldForm]) -> str | None:
     fitting = [name for name, form in forms.items() if _fits(target, form)]
     if asked:
         if asked not in fitting:

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from hpctrain.atoms.packing.frame import Frame
+from hpctrain.atoms.packing.frame import ParsedStructure
 from hpctrain.atoms.packing.runner import is_runner_data, runner_frames
 from hpctrain.atoms.packing.through_ase import ase_frames, xyz_frames
 from hpctrain.base.errors import InputError
@@ -29,7 +29,7 @@ class StructureFile(NamedTuple):
     text: TextFile
     kind: str | None
 
-    def frames(self) -> Iterator[Frame]:
+    def frames(self) -> Iterator[ParsedStructure]:
         if self.kind == RUNNER:
             return runner_frames(self.text)
         if self.kind in (XYZ, "xyz"):

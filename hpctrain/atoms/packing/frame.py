@@ -9,7 +9,7 @@ from hpctrain.base.errors import InputError
 MOST_ATOMS = 10_000_000
 
 
-class Frame(NamedTuple):
+class ParsedStructure(NamedTuple):
     """`place` says where it starts, for messages. The fields are arrays, numbers or text."""
 
     place: str
@@ -21,7 +21,7 @@ def place_in(path: object, number: int, line: int | None = None) -> str:
     return f"{path}, structure {number}" + (f", line {line}" if line else "")
 
 
-def require_sound(frame: Frame) -> None:
+def require_sound(frame: ParsedStructure) -> None:
     if not len(frame.per_atom["numbers"]):
         raise InputError(f"{frame.place}: it has no atoms.")
     cell, pbc = np.asarray(frame.whole["cell"]), np.asarray(frame.whole["pbc"])

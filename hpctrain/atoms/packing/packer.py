@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from hpctrain.atoms.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
-from hpctrain.atoms.packing.field_types import Form, Schema
+from hpctrain.atoms.packing.field_types import FieldCollector, FieldForm
 from hpctrain.atoms.packing.files import RUNNER, StructureFile
 from hpctrain.atoms.packing.frame import require_sound
 from hpctrain.base.errors import InputError, listing
@@ -53,7 +53,7 @@ def pack_structures(
     if 0 < len(of_runner) < len(files):
         raise InputError(f"{of_runner[0]} is in other units than ASE's formats. Pack it by itself.")
     units = ("hartree", "bohr") if of_runner or to_atomic else ("eV", "angstrom")
-    schema = Schema()
+    schema = FieldCollector()
     with out.staging() as staging, tempfile.TemporaryFile(dir=staging) as spool:
         for file in files:
             before = schema.structures
@@ -94,7 +94,7 @@ def _blocks(spool: IO[bytes], count: int) -> Iterator[list[_Fields]]:
 
 
 def _column(
-    block: list[_Fields], source: str, form: Form, factor: float | None
+    block: list[_Fields], source: str, form: FieldForm, factor: float | None
 ) -> list[np.ndarray] | np.ndarray:
     rows = [
         one[source].astype(form.dtype) if source in one else form.missing(len(one["numbers"]))
@@ -122,14 +122,16 @@ def _note_units(shard: Path, energy: str, length: str) -> None:
             file[name].attrs["units"] = spelled[_DIMENSIONS[name]]
 
 
-def _described(name: str, source: str, form: Form, schema: Schema) -> str:
+def _described(name: str, source: str, form: FieldForm, schema: FieldCollector) -> str:
     kind = "text" if form.dtype.hasobject else form.dtype.name
     shape = (schema.atoms if form.per_atom else schema.structures, *form.shape)
     origin = "" if source == name else f", from {source}"
     return f"{name}: {kind} {shape}{', for each atom' * form.per_atom}{origin}"
 
 
-def _notes(schema: Schema, layout: Mapping[str, tuple[str, Form]], to_atomic: bool) -> list[str]:
+def _notes(
+    schema: FieldCollector, layout: Mapping[str, tuple[str, FieldForm]], to_atomic: bool
+) -> list[str]:
     notes = []
     for name in ("energy", "forces"):
         if name not in layout:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hpctrain.atoms.chemistry import NUMBERS
-from hpctrain.atoms.packing.frame import MOST_ATOMS, Frame, place_in
+from hpctrain.atoms.packing.frame import MOST_ATOMS, ParsedStructure, place_in
 from hpctrain.base.errors import InputError
 from hpctrain.pack.text import TextFile
 
@@ -20,7 +20,7 @@ def is_runner_data(first_two_lines: list[str]) -> bool:
     return len(keys) == 2 and keys[0] == "begin" and keys[1] in _INSIDE
 
 
-def runner_frames(file: TextFile) -> Iterator[Frame]:
+def runner_frames(file: TextFile) -> Iterator[ParsedStructure]:
     number, current = 0, None
     for line in file.lines():
         if not (words := line.split()) or words[0].startswith("#"):
@@ -72,7 +72,7 @@ class _Structure:
                 f"A line starts with {key!r}, where one of {', '.join(_INSIDE)} belongs."
             )
 
-    def finished(self) -> Frame:
+    def finished(self) -> ParsedStructure:
         if len(self._lattice) not in (0, 3):
             raise InputError(f"It has {len(self._lattice)} lattice lines, and needs 3 or none.")
         table = np.array(self._atoms).reshape(-1, 8)
@@ -84,7 +84,7 @@ class _Structure:
             "energies": table[:, 4],
         }
         cell = np.array(self._lattice) if self._lattice else np.zeros((3, 3))
-        return Frame(
+        return ParsedStructure(
             self.place,
             per_atom,
             {"cell": cell, "pbc": np.full(3, bool(self._lattice)), **self._whole},

@@ -6,7 +6,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from hpctrain.atoms.packing.frame import MOST_ATOMS, Frame, place_in
+from hpctrain.atoms.packing.frame import MOST_ATOMS, ParsedStructure, place_in
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.base.extras import require_extra
 from hpctrain.pack.text import TextFile
@@ -14,7 +14,7 @@ from hpctrain.pack.text import TextFile
 _PER_ATOM = ("forces", "charges", "magmoms", "energies", "stresses")  # among a calculator's results
 
 
-def xyz_frames(file: TextFile) -> Iterator[Frame]:
+def xyz_frames(file: TextFile) -> Iterator[ParsedStructure]:
     """Cut here and not by ASE, which reads the whole file first, and knows no line numbers."""
     ase_io = require_extra("ase.io", "atoms", f"Reading {file.path}")
     lines = file.lines()
@@ -39,7 +39,7 @@ def xyz_frames(file: TextFile) -> Iterator[Frame]:
         yield _frame(place, atoms)
 
 
-def ase_frames(path: Path, kind: str | None) -> Iterator[Frame]:
+def ase_frames(path: Path, kind: str | None) -> Iterator[ParsedStructure]:
     ase_io = require_extra("ase.io", "atoms", f"Reading {path}")
     readable = [
         name for name, one in ase_io.formats.ioformats.items() if name == kind and one.can_read
@@ -87,7 +87,7 @@ def _cause(error: Exception) -> str:
     return f"ASE cannot read it ({str(error).strip()[:200] or type(error).__name__})."
 
 
-def _frame(place: str, atoms: Any) -> Frame:
+def _frame(place: str, atoms: Any) -> ParsedStructure:
     if len(atoms) > MOST_ATOMS:
         raise InputError(f"{place}: A structure may have up to {MOST_ATOMS:,} atoms.")
     results = dict(getattr(atoms.calc, "results", {}))
@@ -95,6 +95,6 @@ def _frame(place: str, atoms: Any) -> Frame:
         **atoms.arrays,
         **{name: results.pop(name) for name in _PER_ATOM if name in results},
     }
-    return Frame(
+    return ParsedStructure(
         place, per_atom, {**atoms.info, **results, "cell": atoms.cell.array, "pbc": atoms.pbc}
     )

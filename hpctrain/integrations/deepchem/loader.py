@@ -14,7 +14,7 @@ from hpctrain.data.batch import Batch, join, take
 from hpctrain.data.order import Epoch, InLanes, InOrder, cut
 from hpctrain.data.reader.serving import from_memory, serve
 from hpctrain.data.sizing import edges_of
-from hpctrain.integrations.deepchem.model import Rows, is_of_deepchem
+from hpctrain.integrations.deepchem.model import DatasetArrays, is_of_deepchem
 from hpctrain.loaders.batching import Batching, RankPosition
 from hpctrain.loaders.contents import Part, file_part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
@@ -59,14 +59,17 @@ class DeepChemShards:
                 f"Shard {number} of {data.data_dir} has {len(arrays[0])} rows, and its metadata "
                 f"says {len(index)}. Mend that with reshard."
             )
-        named = zip(Rows._fields, arrays, strict=True)
+        named = zip(DatasetArrays._fields, arrays, strict=True)
         shard = Batch({name: a for name, a in named if a is not None and len(a)}, index)
         if len(self.edges) == 2:
             self._only = shard
         return shard
 
     def checksum_parts(self) -> list[Part]:
-        data, names = self._dataset, [n for n in Rows._fields if n != "ids" or n in self._objects]
+        data, names = (
+            self._dataset,
+            [n for n in DatasetArrays._fields if n != "ids" or n in self._objects],
+        )
         if self._is_on_disk:
             files = (self._file(number, n) for number in range(len(self._entries)) for n in names)
             return [file_part(path) for path in files if path and path.exists()]
@@ -116,7 +119,7 @@ class DeepChemShards:
 class DeepChemLoader(Loader):
     """Shards are walked in lanes, as the reader's blocks are, so a rank reads only its lanes'.
 
-    With `Unsplit` roles and no `collate_fn`, a batch is `Rows`, for a DeepChem model.
+    With `Unsplit` roles and no `collate_fn`, a batch is `DatasetArrays`, for a DeepChem model.
     """
 
     def __init__(
@@ -201,7 +204,7 @@ class DeepChemLoader(Loader):
 
     def _micro_batch(self, batch: Batch) -> MicroBatch:
         roles, collate, count = self.batching.roles, self.batching.collate_fn, len(batch.index)
-        rows = Rows(batch["X"], batch.get("y"), batch.get("w"), batch.get("ids"))
+        rows = DatasetArrays(batch["X"], batch.get("y"), batch.get("w"), batch.get("ids"))
         if collate:
             members = [member for member in rows[:3] if member is not None]
             return roles.split(collate(list(zip(*members, strict=True))), count)

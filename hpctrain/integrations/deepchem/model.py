@@ -16,7 +16,7 @@ from hpctrain.models.library_model import LibraryModel
 from hpctrain.models.scaled import Value, as_tuple
 
 
-class Rows(NamedTuple):
+class DatasetArrays(NamedTuple):
     """Some of a DeepChem data set's. `X` may hold objects, such as graphs."""
 
     X: np.ndarray
@@ -87,7 +87,7 @@ class DeepChemModel(LibraryModel):
     def count_steps(self, steps: int, since_start: bool) -> None:
         self._model._global_step = steps + (0 if since_start else self._model._global_step)
 
-    def prepare(self, rows: Rows, device: torch.device) -> Prepared:
+    def prepare(self, rows: DatasetArrays, device: torch.device) -> Prepared:
         """Outside training, the inputs are those for predicting, which may turn dropout off."""
         inputs, labels, weights = self._generated(rows, "fit")
         if not self.module.training:
@@ -122,7 +122,7 @@ class DeepChemModel(LibraryModel):
         full = (self.batch_size,)
         return [one[:rows] if getattr(one, "shape", ())[:1] == full else one for one in chosen]
 
-    def _generated(self, rows: Rows, mode: str) -> tuple[Value, Value, Value]:
+    def _generated(self, rows: DatasetArrays, mode: str) -> tuple[Value, Value, Value]:
         """As one batch, also if the trainer's are larger than the model's own."""
         model, own_size = self._model, self._model.batch_size
         dataset = sys.modules["deepchem"].data.NumpyDataset(*rows)

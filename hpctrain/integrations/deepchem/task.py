@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError
-from hpctrain.integrations.deepchem.model import DeepChemModel, Rows
+from hpctrain.integrations.deepchem.model import DatasetArrays, DeepChemModel
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.comparison import Comparison, of_classes, of_values
@@ -54,13 +54,13 @@ class DeepChemTask(Task):
         return ()
 
 
-def _as_rows(batch: MicroBatch) -> Rows:
-    if isinstance(batch.inputs[0], Rows):
+def _as_rows(batch: MicroBatch) -> DatasetArrays:
+    if isinstance(batch.inputs[0], DatasetArrays):
         return batch.inputs[0]
     if (len(batch.inputs), len(batch.targets)) != (1, 1):
         raise InputError("A DeepChem model takes a DeepChem data set, or one input and one target.")
     weights = None if batch.weights[0] is None else _as_array(batch.weights[0])
-    return Rows(_as_array(batch.inputs[0]), _as_array(batch.targets[0]), weights)
+    return DatasetArrays(_as_array(batch.inputs[0]), _as_array(batch.targets[0]), weights)
 
 
 def _as_array(values: Value) -> np.ndarray:
