@@ -25,7 +25,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """These names import their module on first use, so that torch loads only when needed."""
+    """Import a public name's module on first use, so that torch loads only when needed."""
     if name in ("DistributedTrainer", "load_model"):
         from hpctrain import trainer
 

@@ -1,4 +1,4 @@
-"""`python -m hpctrain`."""
+"""Makes `python -m hpctrain` run the command line."""
 
 from hpctrain.cli.main import main
 

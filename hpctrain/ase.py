@@ -115,7 +115,7 @@ class Calculator(_calculators.Calculator):
         return energy.item(), forces.numpy(force=True)
 
     def _stress(self, atoms: Any, step: float = 1e-5) -> np.ndarray:
-        """By central differences, which any model allows."""
+        """Compute the stress by central differences, which works for any model."""
         if not atoms.pbc.all():
             raise _calculators.PropertyNotImplementedError("A stress needs a periodic cell.")
         stress = []

@@ -1,4 +1,4 @@
-"""`python -m hpctrain.fit`, which is `hpctrain fit`."""
+"""Makes `python -m hpctrain.fit` run `hpctrain fit`, for launchers that take a module."""
 
 import sys
 

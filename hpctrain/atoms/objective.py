@@ -10,7 +10,7 @@ from hpctrain.tasks.objective import Compare
 
 
 def energy_and_forces(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Compare]:
-    """The terms `energy`, per atom, and `forces`, per component, if the batch has those.
+    """Return the loss terms `energy`, per atom, and `forces` if the batch has forces.
 
     Their weights cancel in a mean. To a Kalman filter they say how large each kind of error is.
     """

@@ -1,4 +1,4 @@
-"""The settings that the model `hdnnp` brings along, and a word on the keys that nothing reads."""
+"""The settings that the model `hdnnp` brings along, and the warning of unused input.nn keys."""
 
 import os
 from collections.abc import Mapping
@@ -34,7 +34,10 @@ _COUNTERPARTS = {
 
 
 def hdnnp_preset(settings: Settings) -> dict[str, object]:
-    """Values for the settings that are not given, and `model_args` with the lines of its file."""
+    """Return values for the settings that the user left unset.
+
+    The result also has `model_args`, with the lines of input.nn in place of its path.
+    """
     if "input_nn" not in settings.model_args:
         raise InputError("hdnnp needs its description. Add --model_args input_nn=input.nn.")
     given: Any = settings.model_args["input_nn"]
@@ -67,7 +70,10 @@ def hdnnp_preset(settings: Settings) -> dict[str, object]:
 
 
 def warn_of_unused_keys(given: Mapping[str, Any]) -> None:
-    """One line for the files that settings name, as they were given. They have been checked."""
+    """Warn once for each input.nn that has keys which nothing reads.
+
+    `given` holds the settings as the user gave them, which must have passed their checks.
+    """
     arguments = given.get("model_args") if given.get("model") == "hdnnp" else None
     potential = arguments.get("input_nn") if isinstance(arguments, Mapping) else None
     readers = ((potential, describe), (given.get("optimizer_file"), optimizer_lines_in))
@@ -96,7 +102,7 @@ def warn_of_unused_keys(given: Mapping[str, Any]) -> None:
 
 
 def _optimizer_kinds(settings: Settings) -> dict[int, str]:
-    """By number. There are none for objects."""
+    """Return the type of each optimizer by its number, or nothing for optimizer objects."""
     file = settings.optimizer_file
     lines = read_optimizer_lines(file) if file else settings.optimizer
     with suppress(InputError):

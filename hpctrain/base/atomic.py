@@ -12,12 +12,12 @@ _OWNER = stat.S_IRUSR | stat.S_IWUSR
 
 
 def partial_name(target: Path) -> Path:
-    """A hidden name beside `target` that no other process picks."""
+    """Return a hidden name beside `target` that no other process picks."""
     return target.with_name(f".{target.name}.{os.urandom(6).hex()}.partial")
 
 
 def new_draft(target: Path, like: Path | None = None) -> Path:
-    """Make an empty hidden file beside `target`, which others can read only if they can read that.
+    """Make an empty hidden file beside `target`, with the permissions of `target`.
 
     If `target` does not exist, the draft follows the file `like`, and without one the umask.
     """
@@ -41,7 +41,7 @@ def publish(partial: Path, target: Path) -> None:
 
 @contextmanager
 def replacing(target: Path, like: Path | None = None) -> Iterator[Path]:
-    """Lend a `new_draft` to write to, which replaces `target` if the block raises no error."""
+    """Yield a new draft to write to, which replaces `target` if the block raises no error."""
     partial = new_draft(target, like)
     try:
         yield partial

@@ -52,7 +52,7 @@ class Alone:
 
 
 def _as_peer_failure(rank: int, error: BaseException) -> Exception:
-    """Bad input is the same error on all ranks."""
+    """Return the error for the other ranks to raise. Bad input keeps its type and message."""
     if isinstance(error, DataChanged):
         return DataChanged(str(error))
     if isinstance(error, InputError):
@@ -74,7 +74,7 @@ def raise_together(
 
 
 def run_on_all(comm: Communicator, work: Callable[[], T], relay: Relay = _as_peer_failure) -> T:
-    """This rank's result. If any rank's work raises an error, every rank raises one."""
+    """Do `work` on each rank and return its result. If any rank fails, all raise an error."""
     try:
         result = work()
     except (Exception, SystemExit) as error:
@@ -87,6 +87,6 @@ def run_on_all(comm: Communicator, work: Callable[[], T], relay: Relay = _as_pee
 def run_on_root(
     comm: Communicator, work: Callable[[], T], root: int = 0, relay: Relay = _as_peer_failure
 ) -> T:
-    """The root's result, or an error, on every rank."""
+    """Do `work` on the root, and give every rank its result or an error."""
     result = run_on_all(comm, lambda: work() if comm.rank == root else None, relay)
     return comm.bcast(result, root)

@@ -1,4 +1,4 @@
-"""The ways a run ends early, and help in wording them."""
+"""The errors that end a run early, and helpers for wording their messages."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -54,25 +54,25 @@ def listing(names: Iterable[object], most: int = 12) -> str:
 
 
 def plural(noun: str, count: int) -> str:
-    """The noun as it goes with that many."""
+    """Return the noun in the singular or the plural, as `count` needs."""
     return noun if count == 1 else f"{noun}s"
 
 
 def did_you_mean(wrong: str, choices: Iterable[str]) -> str:
-    """One sentence that offers the choices nearest to `wrong`, or nothing if none is near."""
+    """Return a sentence that offers the choices nearest to `wrong`, or "" if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(wrong.lower(), by_lower_case, n=3)
     return f"Did you mean {' or '.join(by_lower_case[name] for name in near)}?" if near else ""
 
 
 def near_choices(wrong: str, choices: Iterable[str]) -> str:
-    """One sentence that offers the choices nearest to `wrong`, or else all of them."""
+    """Return a sentence that offers the choices nearest to `wrong`, or else all of them."""
     names = list(dict.fromkeys(choices))
     return did_you_mean(wrong, names) or (f"The choices are: {listing(names)}." if names else "")
 
 
 def require_at_least(lowest: int, **values: int | None) -> None:
-    """Each value that is given must be a whole number of at least `lowest`."""
+    """Refuse any value that is neither None nor a whole number of at least `lowest`."""
     for name, value in values.items():
         if value is not None and not (isinstance(value, Integral) and value >= lowest):
             raise InputError(f"{name} must be a whole number of at least {lowest}, not {value!r}.")

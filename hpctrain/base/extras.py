@@ -1,4 +1,4 @@
-"""Packages that only some jobs need."""
+"""Imports the optional packages that only some jobs need."""
 
 import importlib
 from types import ModuleType
@@ -7,7 +7,7 @@ from hpctrain.base.errors import InputError
 
 
 def require_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """The module, or one line that says what to install. `purpose` starts that line."""
+    """Import a module, or refuse with a message that starts with `purpose` and names the extra."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -1,4 +1,4 @@
-"""Files of keywords and their values, one to a line, as RuNNer's and n2p2's input.nn."""
+"""Reads files with one keyword and its values on each line, such as RuNNer's input.nn."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from hpctrain.base.errors import InputError
 from hpctrain.base.options import as_float, checked_path, read_options_file
 
-# RuNNer's spellings, and n2p2's for the same.
+# Other spellings of a key in RuNNer or n2p2, and the one that is used here.
 _SYNONYMS = {
     "symfunction": "symfunction_short",
     "kalman_lambda_short": "kalman_lambda",
@@ -22,7 +22,7 @@ _OFF = ("0", "false", ".false.", "f", "no")
 
 
 class Line(NamedTuple):
-    """`key` is in lower case and in one spelling, and `text` is without its comment."""
+    """One line of a file. `key` is in lower case and one spelling, and `text` has no comment."""
 
     key: str
     words: list[str]
@@ -49,7 +49,7 @@ class Line(NamedTuple):
 
 
 class KeywordFile:
-    """It notes the keys that are asked for, so that the others can be named."""
+    """A file's lines by keyword. It notes which keys were asked for, to list the unused ones."""
 
     def __init__(self, texts: Iterable[str], name: str) -> None:
         self.name, self.lines = name, list(_lines(texts, name))
@@ -57,7 +57,7 @@ class KeywordFile:
 
     @classmethod
     def read(cls, path: str | os.PathLike[str], content: str) -> "KeywordFile":
-        """`content` says what it should hold, for messages."""
+        """Read a file. `content` says what the file should hold, for messages."""
         stored = read_options_file(Path(checked_path(os.fspath(path))), content)
         return cls(split_lines(stored.decode("utf-8-sig", errors="replace")), str(path))
 
@@ -89,7 +89,7 @@ class KeywordFile:
 
 
 def split_lines(text: str) -> list[str]:
-    """Without comments, and with single spaces."""
+    """Split text into lines, without comments and with single spaces between words."""
     lines = re.split(r"\r\n|\r|\n", text)
     return [" ".join(line.partition("#")[0].partition("!")[0].split()) for line in lines]
 

@@ -10,7 +10,7 @@ from typing import TextIO
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Whether a write has failed for lack of room, by the disk's size, a quota or a limit."""
+    """Return whether a write failed for lack of room: a full disk, a quota or a size limit."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -31,7 +31,7 @@ def discard(stream: TextIO) -> None:
 
 @cache
 def _spare_the_exit_status(stream: TextIO) -> None:
-    """Python exits with 120 if its last flush fails."""
+    """Discard what cannot be flushed at exit, where a failed flush would give status 120."""
 
     @atexit.register
     def flush_or_discard() -> None:
@@ -43,7 +43,7 @@ def _spare_the_exit_status(stream: TextIO) -> None:
 
 
 class _ToStandardError(logging.Handler):
-    """Unlike a StreamHandler, this follows `sys.stderr` when a program replaces it."""
+    """Writes to the current `sys.stderr`. A StreamHandler would keep one that was replaced."""
 
     def emit(self, record: logging.LogRecord) -> None:
         write_now(sys.stderr, f"hpctrain: {record.levelname.lower()}: {record.getMessage()}\n")

@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclass
 class Moments:
-    """For each element of a row: its total weight, mean and summed squared deviation."""
+    """The total weight, mean and summed squared deviation of each element of a row."""
 
     weight: np.ndarray
     mean: np.ndarray
@@ -15,7 +15,7 @@ class Moments:
 
     @classmethod
     def of(cls, values: np.ndarray, weights: np.ndarray | None = None) -> "Moments":
-        """Values that are not finite do not count."""
+        """Measure the rows of `values`. Values that are not finite do not count."""
         values = values.astype(np.float64)
         if weights is None and len(values) and np.isfinite(values.sum()):
             # Measured from one of the values, a constant column has no deviation at all.
@@ -38,7 +38,7 @@ class Moments:
         return Moments(weight, self.mean + gap * share, squares)
 
     def pooled(self, axes: tuple[int, ...]) -> "Moments":
-        """Over the elements along these axes, which keep a length of 1."""
+        """Merge the moments of the elements along `axes`, which keep a length of 1."""
         weight = self.weight.sum(axes, keepdims=True)
         origin = self.mean.max(axes, keepdims=True)  # so that equal means leave no deviation
         shift = ((self.mean - origin) * self.weight).sum(axes, keepdims=True) / np.maximum(
@@ -48,9 +48,9 @@ class Moments:
         return Moments(weight, origin + shift, (self.squares + between).sum(axes, keepdims=True))
 
     def varies(self) -> np.ndarray:
-        """Whether each element has had different values."""
+        """Return for each element whether it has had different values."""
         return (self.weight > 1) & (self.squares > 0)
 
     def deviation(self) -> np.ndarray:
-        """With n - 1 in the denominator, and 1 where that is zero or undefined."""
+        """Return the sample standard deviation, or 1 where that is zero or undefined."""
         return np.sqrt(np.where(self.varies(), self.squares / np.maximum(self.weight - 1, 1), 1))

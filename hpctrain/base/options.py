@@ -26,7 +26,7 @@ _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?", re.ASCII)
 
 
 def checked_path(text: str) -> str:
-    """The path or pattern with its `~` expanded, unless no file could ever have it."""
+    """Expand the `~` of a path or pattern, and refuse a name that no file could have."""
     if not text or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):  # no bytes spell these
         raise InputError(f"{text!r} cannot be the name of a file or folder.")
     path = os.path.expanduser(text)  # noqa: PTH111 (pathlib would also tidy a pattern)
@@ -41,13 +41,13 @@ def checked_path(text: str) -> str:
 
 
 def working_directory() -> Path:
-    """Where relative paths start. It may have been removed under a shell that is still in it."""
+    """Return the working directory, or refuse if it was removed while a shell was in it."""
     with file_errors("Cannot find the working directory", "Change to a folder that exists."):
         return Path.cwd()
 
 
 def read_options_file(path: Path, content: str) -> bytes:
-    """The bytes of a file that people write by hand. `content` says what it is, for messages."""
+    """Read a small file that people write by hand. `content` says what it is, for messages."""
     with file_errors(f"Cannot read {content} {path}"), path.open("rb") as file:
         found = file.read(MAX_FILE_BYTES + 1)
     if len(found) > MAX_FILE_BYTES:
@@ -56,7 +56,7 @@ def read_options_file(path: Path, content: str) -> bytes:
 
 
 def warn_of_repeats(pairs: Iterable[tuple[str, object]], place: str = "") -> None:
-    """One warning for each name that comes with different values, of which the last wins."""
+    """Warn of each name that is given with different values, of which the last wins."""
     by_name: dict[str, list[str]] = {}
     for name, value in pairs:
         by_name.setdefault(name, []).append(repr(value))
@@ -69,19 +69,19 @@ def warn_of_repeats(pairs: Iterable[tuple[str, object]], place: str = "") -> Non
 
 
 def as_list(given: object) -> list[object]:
-    """One value may stand for a list of one, and None for an empty one."""
+    """Return a list of what was given. A single value gives a list of one, and None no items."""
     if isinstance(given, list | tuple):
         return list(given)
     return [] if given is None else [given]
 
 
 def merged_value(old: object, new: object) -> object:
-    """`new` wins, but two mappings such as model_args are merged."""
+    """Return `new`, or the two merged if both are mappings, as model_args are."""
     return {**old, **new} if isinstance(old, Mapping) and isinstance(new, Mapping) else new
 
 
 def as_float(given: object) -> float:
-    """A real number, or one written as in C or Fortran (`1d-6`). Anything else gives NaN."""
+    """Read a real number, also as C or Fortran writes it (`1d-6`). Anything else gives NaN."""
     if isinstance(given, str) and _NUMBER.fullmatch(text := given.strip().lower()):
         return float(text.replace("d", "e"))
     if isinstance(given, Real) and not isinstance(given, bool):

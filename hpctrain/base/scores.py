@@ -32,7 +32,7 @@ USUAL_KEYS = (
 
 
 def full_key(given: str) -> str:
-    """People leave out `valid_`, and type built-in names in any letter case."""
+    """Complete a typed key, which may lack `valid_` or have a built-in name in capitals."""
     head, slash, part = given.partition("/")
     if metric_of(head.lower()) in (*METRICS, "loss", "rel_loss", "seconds", "rows_per_second"):
         head = head.lower()
@@ -41,7 +41,7 @@ def full_key(given: str) -> str:
 
 
 def metric_name(reference: str) -> str:
-    """Of an entry of the setting `metrics`. A function gives its own."""
+    """Return the name of an entry of the setting `metrics`. For code, that is the function's."""
     return reference.rpartition(":")[2].rpartition(".")[2]
 
 
@@ -51,13 +51,13 @@ def metric_of(key: str) -> str:
 
 
 def part_of(key: str) -> str:
-    """The term or target, or nothing for a number over all of them."""
+    """Return the term or target that a key is about, or "" for a number over all of them."""
     return key.partition("/")[2]
 
 
 @cache  # a sweep asks about the same few keys for each of its trials
 def is_score(key: str) -> bool:
-    """Whether it is one number that says how good the model is, and not how long the run."""
+    """Return whether a key is of a single number that says how good the model is."""
     return key.startswith(("train_", "valid_")) and metric_of(key) not in (
         "rows",
         "seconds",
@@ -74,7 +74,7 @@ def metric_label(key: str) -> str:
 
 
 def label(key: str) -> str:
-    """Such as `Validation RMSE of forces`."""
+    """Return a key's heading, such as `Validation RMSE of forces`."""
     if key in _OF_THE_EFFORT:
         return _OF_THE_EFFORT[key]
     data = "Validation" if key.startswith("valid_") else "Training"
@@ -82,13 +82,13 @@ def label(key: str) -> str:
 
 
 def place_of(key: str) -> tuple[int, str]:
-    """Sorts the usual keys into their order, behind any that were asked for."""
+    """Return a sort key that puts the usual keys in their order, after any others."""
     head = key.partition("/")[0]
     return USUAL_KEYS.index(head) if head in USUAL_KEYS else -1, key
 
 
 def by_lead(numbers: Mapping[str, Any]) -> dict[str, dict[str, list[float]]]:
-    """For each field, the lists of the model's and persistence's errors under their labels."""
+    """Return the model's and persistence's errors by lead, for each field and by label."""
     labels = dict(zip(BY_LEAD, ("RMSE", "Persistence"), strict=True))
     found: dict[str, dict[str, list[float]]] = {}
     for key, errors in numbers.items():

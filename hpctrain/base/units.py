@@ -1,4 +1,4 @@
-"""Sizes and times as people write them."""
+"""Parses and formats sizes and times as people write them."""
 
 import math
 import re
@@ -11,7 +11,7 @@ _TIME_PART = rf"({_NUMBER})\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|r
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes in `4096`, `256MiB` or `2 GB`. A bare K, M, G or T is binary, as in SLURM."""
+    """Return the bytes in `4096`, `256MiB` or `2 GB`. A bare K, M, G or T is binary."""
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(ib?|b)?|b)?", str(size).strip().lower())
     if match:
         number, prefix, suffix = match.groups()
@@ -23,7 +23,7 @@ def parse_size(size: int | str) -> int:
 
 
 def parse_duration(duration: str) -> float:
-    """Seconds in `90s`, `10m`, `1h30m`, or SLURM's `hours:minutes:seconds` and `days-h:m:s`."""
+    """Return the seconds in `90s`, `1h30m`, or SLURM's `h:m:s` and `days-h:m:s`."""
     text = duration.strip().lower()
     seconds = 0.0
     if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
@@ -37,7 +37,7 @@ def parse_duration(duration: str) -> float:
 
 
 def format_size(count: float) -> str:
-    """Three digits and a binary unit, such as `1.5 GiB`."""
+    """Write a size with three digits and a binary unit, such as `1.5 GiB`."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1000:
             return f"{count:.3g} {unit}"
@@ -46,6 +46,6 @@ def format_size(count: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """SLURM's `hours:minutes:seconds`."""
+    """Write a time as SLURM's `hours:minutes:seconds`."""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60:02}:{minutes % 60:02}:{rest:02}"

@@ -33,7 +33,7 @@ def _fit(spec: RunSpec) -> None:
 
 @cache
 def _load_fit() -> Callable[..., object]:
-    """torch's objects live to the end, so searching them for garbage would only slow the start."""
+    """Import `fit` with the garbage collector off, since torch's objects live to the end."""
     gc.disable()
     try:
         from hpctrain.workflows.fitting import fit

@@ -1,4 +1,4 @@
-"""The settings as flags."""
+"""Turns the settings into command-line flags, and parsed flags back into settings."""
 
 import argparse
 import time
@@ -20,7 +20,7 @@ _IN_WORDS = ("optimizer", "schedule", "memory_budget", "bucket_size")
 
 
 def add_settings(parser: argparse.ArgumentParser, only: Iterable[str] | None = None) -> None:
-    """A flag for each setting and `--config`, or else for `only` these, with no default shown."""
+    """Add `--config` and a flag for each setting, or flags without defaults for `only` these."""
     if only is None:
         parser.add_argument(
             "--config", type=Path, metavar="FILE", help="Settings in YAML. Flags win."
@@ -34,7 +34,10 @@ def add_settings(parser: argparse.ArgumentParser, only: Iterable[str] | None = N
 
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, object]:
-    """The flags. For a command that takes all settings, they are laid over its file and checked."""
+    """Return the settings that flags gave.
+
+    If the command takes all settings, they are also laid over its `--config` file, and checked.
+    """
     flags = {
         name: value for name, value in vars(arguments).items() if name in Settings.model_fields
     }
@@ -54,7 +57,7 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, object]:
 
 
 def default_text(name: str) -> str:
-    """A setting's default as one would type it after its flag."""
+    """Return a setting's default as one would type it after its flag."""
     default = Settings.model_fields[name].default
     if isinstance(default, list | dict):
         return " ".join(map(str, default))
@@ -64,7 +67,7 @@ def default_text(name: str) -> str:
 
 
 def process_start() -> float:
-    """On the clock of `time.monotonic`."""
+    """Return when this process started, on the clock of `time.monotonic`."""
     return time.monotonic() - max(0, time.time() - psutil.Process().create_time())
 
 
@@ -73,7 +76,8 @@ def _origin(name: str) -> object:
 
 
 def _options(name: str, with_default: bool) -> dict[str, Any]:
-    field, default = Settings.model_fields[name], with_default and default_text(name)
+    field = Settings.model_fields[name]
+    default = default_text(name) if with_default else ""
     options: dict[str, Any] = {
         "metavar": "VALUE",
         "help": f"{field.description} [{default}]" if default else field.description,
@@ -97,7 +101,7 @@ class _ExtendMapping(argparse.Action):
 
 
 def _pairs(name: str, word: str) -> Iterable[tuple[str, object]]:
-    """From `b=[2,3]`, or from a YAML or JSON mapping."""
+    """Read keys and values from a word like `b=[2,3]`, or from a YAML or JSON mapping."""
     from hpctrain.settings.yaml_file import NAMING, parse
 
     if word.lstrip().startswith("{") and isinstance(whole := parse(word, f"--{name}", name), dict):

@@ -63,8 +63,9 @@ def _print_fields(family: "Family", most: int | None) -> None:
     entries = list(family.entries.values())
     table = [["Field", "Shape", "Type", "Chunks", "Filters", ""], *map(_cells, entries[:most])]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table if entries else ():
-        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+    if entries:
+        for row in table:
+            print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
     if len(entries) >= len(table):
         print(f"  and {len(entries) - len(table) + 1:,} more, which --all lists")
     for problem in dict.fromkeys(entry.problem for entry in entries[:most] if entry.problem):
@@ -74,7 +75,7 @@ def _print_fields(family: "Family", most: int | None) -> None:
 def _cells(entry: "Entry") -> list[str]:
     datasets = [info for info in entry.datasets if all(info.shape)] or entry.datasets[:1]
     notes = [f"{len(entry.datasets):,} datasets"] if "*" in entry.path else []
-    packing = entry.column and entry.column.packing
+    packing = entry.column.packing if entry.column else None
     if packing and not datasets[0].is_auxiliary:
         is_packed = (packing.scale, packing.offset) != (1, 0) or packing.unsigned
         change = f"unpacked to {packing.dtype.name}" if is_packed else "fill values become NaN"
@@ -98,7 +99,7 @@ def _is_from_matlab(entry: "Entry") -> bool:
 
 
 def _shape(shapes: list[tuple[int, ...]], row_axis: int | None) -> str:
-    """One shape for many datasets: rows are added up, and other axes give their range."""
+    """Write one shape for many datasets: rows are added up, and other axes give their range."""
     if len({len(shape) for shape in shapes}) != 1:
         return "varies" if shapes else "-"
     axes = list(zip(*shapes, strict=True))

@@ -1,4 +1,4 @@
-"""The `ranks` setting on the command line."""
+"""Runs a command on as many local ranks as the setting `ranks` asks for."""
 
 from collections.abc import Callable
 

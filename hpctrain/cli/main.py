@@ -88,7 +88,7 @@ def _run(words: list[str], group: Group) -> int:
 
 
 def _module_of(name: str) -> ModuleType:
-    """Only the chosen command is imported, since each takes its time to load."""
+    """Import the chosen command's module, and no other, since each takes time to load."""
     command: ModuleType
     match name:
         case "fit":

@@ -137,7 +137,8 @@ def _pack_structures(
     from hpctrain.atoms.packing.packer import pack_structures
     from hpctrain.data.sources.paths import refuse_repeats
 
-    for path in (path for path, file in zip(args.sources, files, strict=True) if not file):
+    if None in files:
+        path = args.sources[files.index(None)]
         raise InputError(f"{path} is not a file of structures, as the other sources are.")
     for flag in ("inputs", "weights", "ids", "row_axis", "separator", "decimal", "header"):
         if getattr(args, flag):

@@ -1,4 +1,4 @@
-"""The parser of every command: what it asks of paths, and how it words a mistake."""
+"""The argument parser of every command, which checks paths and words mistakes plainly."""
 
 import argparse
 from contextlib import suppress
@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class _Store(argparse.Action):
-    """The action of each argument that names none."""
+    """The default action: it checks paths, stores the value, and notes it in `as_typed`."""
 
     def __call__(
         self, _: object, found: argparse.Namespace, values: object, flag: str | None = None
@@ -47,7 +47,7 @@ class _Store(argparse.Action):
 
 
 def _path(word: str) -> Path:
-    """It need not exist. But `exists` and `is_dir` raise an error where they may not look."""
+    """Check a path that need not exist, so that `exists` and `is_dir` cannot fail on it later."""
     try:
         path = Path(checked_path(word or "."))
         with file_errors(f"Cannot use {path}"), suppress(FileNotFoundError, NotADirectoryError):

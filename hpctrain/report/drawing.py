@@ -1,4 +1,4 @@
-"""Matplotlib figures as inline SVG, without pyplot and without a trace in the host program."""
+"""Draws Matplotlib figures as inline SVG, without pyplot or any effect on the host program."""
 
 import io
 import warnings
@@ -43,14 +43,14 @@ _STYLE: dict[Any, Any] = {
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Draw inside this. The host's own style neither reaches the page nor changes."""
+    """Apply the page's style within the block, and leave the host program's style as it was."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
         yield
 
 
 def new_axes(x_label: str, y_label: str, width: float = 5.0, height: float = 3.0) -> Axes:
-    """Fixed margins, since a layout engine draws everything twice."""
+    """Make a figure with one axes and fixed margins, since a layout engine draws all twice."""
     left, bottom = 0.85 / width, 0.5 / height
     figure = Figure(figsize=(width, height))
     axes = figure.add_axes((left, bottom, 1 - left - 0.25 / width, 1 - bottom - 0.28 / height))
@@ -60,20 +60,20 @@ def new_axes(x_label: str, y_label: str, width: float = 5.0, height: float = 3.0
 
 
 def legend_above(axes: Axes, reverse: bool = False) -> None:
-    """One row above the plot, where it hides no data."""
+    """Put the legend in one row above the plot, where it hides no data."""
     spacing = {"columnspacing": 1, "handlelength": 1.1, "handletextpad": 0.4}
     axes.legend(loc=(0, 1), ncols=8, reverse=reverse, **spacing)
 
 
 def whole_ticks(axis: Axis) -> None:
-    """For epochs and ranks, which have no fractions."""
+    """Put ticks only at whole numbers, for epochs and ranks."""
     axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
 def log_if_wide(
     axes: Axes, which: str, values: np.ndarray, ratio: float = 10, ticks: int = 8
 ) -> None:
-    """A log scale for positive values that span at least `ratio`."""
+    """Use a log scale if all values are positive and span at least `ratio`."""
     known = values[np.isfinite(values)]
     if not known.size or known.min() <= 0 or known.max() < ratio * known.min():
         return
@@ -88,13 +88,13 @@ def log_if_wide(
 
 
 def numbers(values: Sequence[float | None]) -> np.ndarray:
-    """With NaN, which leaves a gap, for what is missing or cannot be drawn."""
+    """Return an array with NaN, which leaves a gap, for missing and undrawable values."""
     found = np.array(values, dtype=float)
     return np.where(np.abs(found) < _LARGEST, found, np.nan)
 
 
 def thinned(values: np.ndarray, most: int) -> np.ndarray:
-    """The places of about `most` points that keep both ends, and each stretch's spikes."""
+    """Return the indices of about `most` points that keep a curve's ends and its spikes."""
     if len(values) <= most:
         return np.arange(len(values))
     size = -(-2 * len(values) // most)
@@ -106,20 +106,20 @@ def thinned(values: np.ndarray, most: int) -> np.ndarray:
 
 
 def plot_by_epoch(axes: Axes, values: np.ndarray, colour: str, label: str | None = None) -> None:
-    """One value for each epoch from 1, thinned if there are many."""
+    """Plot one value for each epoch from 1, thinned if there are many."""
     kept = thinned(values, MOST_POINTS)
     marker = "o" if len(values) == 1 else None
     axes.plot(kept + 1, values[kept], marker=marker, color=colour, label=label)
 
 
 def shortened(text: str, most: int) -> str:
-    """One line of at most `most` characters, cut in its middle."""
+    """Return one line of at most `most` characters, cut in its middle if need be."""
     line = one_line(text)
     return line if len(line) <= most else f"{line[: most // 2]}…{line[1 - most // 2 :]}"
 
 
 def to_svg(axes: Axes) -> Markup:
-    """The axes' figure as an element for a page."""
+    """Render the axes' figure as an SVG element for a page."""
     text, figure = io.StringIO(), axes.figure
     assert isinstance(figure, Figure)
     figure.savefig(

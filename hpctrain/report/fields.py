@@ -37,7 +37,7 @@ def errors_by_lead(latest: Record) -> dict[str, Markup]:
 
 
 def maps(comparison: Record) -> list[tuple[str, int | None, Markup]]:
-    """For each field or component: its name, the lead that is shown, and the figure."""
+    """Return the name, the lead that is shown, and a figure, for each field or component."""
     found = []
     for name, shown in comparison.get("maps", {}).items():
         true, predicted = (drawing.numbers(shown[side]) for side in ("true", "predicted"))
@@ -50,7 +50,7 @@ def maps(comparison: Record) -> list[tuple[str, int | None, Markup]]:
 
 
 def _pictures(true: np.ndarray, predicted: np.ndarray) -> Markup:
-    """Truth and prediction share their colours, and those of the error are even about 0."""
+    """Draw truth and prediction on one colour scale, and the error on one centred on 0."""
     figure, error = Figure(figsize=(10.5, 2.9)), predicted - true
     low, high, worst = np.nanmin(true), np.nanmax(true), np.nanmax(np.abs(error)) or 1
     panels = [

@@ -40,7 +40,7 @@ def write_page(folder: Path, template: str, **values: object) -> Path:
 
 
 def _require_replaceable(target: Path) -> None:
-    """Refuse to replace anything but an earlier report, which its title gives away."""
+    """Refuse to replace any file but an earlier report, which is known by its title."""
     if not target.exists():
         return
     if target.is_file():
@@ -52,24 +52,24 @@ def _require_replaceable(target: Path) -> None:
 
 
 def number(value: float | None) -> str:
-    """Four digits, or all the whole ones of a large number. Nothing for None."""
+    """Format a number with four digits, or a large one in full. None gives ""."""
     if value is None:
         return ""
     return f"{value:,.0f}" if isinstance(value, int) or 1e3 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
 def duration(seconds: float | None) -> str:
-    """Seconds below a minute, and a clock's time above. Nothing for None."""
+    """Format a time in seconds, or from a minute up as h:m:s. None gives ""."""
     if seconds is None:
         return ""
     return f"{seconds:.2f} s" if seconds < 60 else format_duration(seconds)
 
 
 def one_line(text: str) -> str:
-    """With spaces for line breaks and all else that does not print."""
+    """Replace line breaks and other unprintable characters by spaces."""
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def as_text(value: object) -> str:
-    """A setting's value as one would write it in YAML."""
+    """Write a setting's value as it would be in YAML."""
     return str(value) if type(value) in (str, int, float) else _to_json(value)

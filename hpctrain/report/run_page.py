@@ -1,4 +1,4 @@
-"""A run's `report.html`, from whatever its folder holds so far."""
+"""Writes a run's `report.html`, from whatever its folder holds so far."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -34,7 +34,7 @@ def write_run_page(folder: Path) -> Path:
     if status == "running" and not (is_alive or is_in_use(run.path)):
         status, error = "failed", "The job died without saying why. The same command resumes it."
     epochs = run.read_metrics()
-    # One that an earlier finish left would belong to other weights.
+    # A comparison that an earlier finish left would belong to other weights.
     comparison = read_json(run.comparison) if status == "finished" else {}
     settings = read_settings(run.config) if run.config.exists() else {}
     clocks, stragglers = summary.get("rank_seconds") or [], speed.stragglers(summary)
@@ -70,7 +70,10 @@ def write_run_page(folder: Path) -> Path:
 
 
 def _latest(summary: Record, epochs: list[Record]) -> Record:
-    """The summary is only as new as the last checkpoint, so an unfinished run shows its epochs."""
+    """Return a run's newest numbers.
+
+    An unfinished run's summary is only as new as its last checkpoint, so its epochs are used.
+    """
     if summary["status"] == "finished" or not epochs:
         return summary
     seconds, rows = (sum(epoch[name] for epoch in epochs) for name in ("seconds", "rows"))
@@ -87,7 +90,7 @@ def _headline(latest: Record, epochs: list[Record]) -> dict[str, str]:
 
 
 def _by_part(latest: Record) -> dict[str, dict[str, str]]:
-    """For each term or target, its numbers under their headings."""
+    """Return the formatted numbers of each term or target, under their headings."""
     keys = [key for key in latest if is_score(key) and part_of(key)]
     heads = sorted({key.partition("/")[0] for key in keys}, key=place_of)
     return {
@@ -129,8 +132,10 @@ def _losses(epochs: list[Record], summary: Record) -> Markup | None:
 
 
 def _other_curves(epochs: list[Record]) -> dict[str, Markup]:
-    """By heading: each term's loss, and the metrics that were asked for."""
-    keys = [key for key in (epochs[-1] if epochs else ()) if is_score(key)]
+    """Draw each term's loss and each metric that was asked for, and key them by heading."""
+    if not epochs:
+        return {}
+    keys = [key for key in epochs[-1] if is_score(key)]
     figures: dict[str, dict[str, str]] = {}
     for key in keys:
         data = "Validation" if key.startswith("valid_") else "Training"
@@ -176,7 +181,7 @@ def _predictions(comparison: Record) -> list[Markup]:
 
 
 def _confusion(comparison: Record) -> Confusion | None:
-    """The rarest classes of a large problem share one row and column."""
+    """Build the confusion matrix. With many classes, the rarest share one row and column."""
     if not (cells := comparison.get("confusion")):
         return None
     seen: Counter[int] = Counter()
@@ -185,7 +190,9 @@ def _confusion(comparison: Record) -> Confusion | None:
         seen.update({predicted: 0})
     shown = sorted(one for one, _ in seen.most_common(_MOST_CLASSES))
     places = {one: place for place, one in enumerate(shown)}
-    labels = [*map(str, shown), *["others"] * (len(seen) > len(shown))]
+    labels = list(map(str, shown))
+    if len(seen) > len(shown):
+        labels.append("others")
     counts = [[0] * len(labels) for _ in labels]
     for true, predicted, count in cells:
         counts[places.get(true, -1)][places.get(predicted, -1)] += count

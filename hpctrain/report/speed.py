@@ -1,4 +1,4 @@
-"""What the ranks' clocks say about a run's speed."""
+"""Finds what limits a run's speed, from the times that its ranks measured."""
 
 from statistics import fmean, median_low
 
@@ -20,7 +20,7 @@ _SLOWER, _SHARE = 1.25, 0.1
 
 
 def stragglers(summary: Record) -> list[int]:
-    """The working ranks that the others wait for, slowest first."""
+    """Return the working ranks that the others wait for, slowest first."""
     clocks = _working(summary)
     if len(clocks) < 2:
         return []
@@ -31,7 +31,7 @@ def stragglers(summary: Record) -> list[int]:
 
 
 def limit_sentence(summary: Record) -> str | None:
-    """None until a step has been timed."""
+    """Say what limits the speed and what would help, or return None if no step was timed."""
     clocks = _working(summary)
     if not any(map(_total, clocks)):
         return None
@@ -58,7 +58,7 @@ def limit_sentence(summary: Record) -> str | None:
 
 
 def hidden_sentence(summary: Record) -> str | None:
-    """How much of the exchange ran beside the model. None for one rank, or if that is not known."""
+    """Say how much of the exchange overlapped the model's work, if several ranks measured it."""
     if summary.get("ranks", 1) == 1 or "hidden_exchange" not in summary:
         return None
     if (hidden := summary["hidden_exchange"]) is None:

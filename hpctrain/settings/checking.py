@@ -1,4 +1,4 @@
-"""From what the user gave to valid settings, or to one message about what is wrong."""
+"""Turns what the user gave into valid settings, or into one message about what is wrong."""
 
 import glob
 import os
@@ -32,7 +32,7 @@ _RANK_DEPENDENT = {
     "per_rank": "the rows of a batch then depend on the ranks",
     "compression": "each rank then rounds its own sum",
 }
-_MOST_STEPS = 10**8
+_MOST_FRAMES = 10**8
 _UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")
 
 
@@ -60,7 +60,10 @@ def parse_settings(given: Mapping[str, object]) -> Settings:
 
 
 def overlaid(base: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:
-    """`changes` win, also over a setting's alternative. Mappings such as model_args are merged."""
+    """Lay `changes` over `base`. Mappings such as model_args are merged.
+
+    A setting that is switched on in `changes` also removes its alternative from `base`.
+    """
     merged = dict(base)
     for pair in ALTERNATIVES:
         for name, other in (pair, pair[::-1]):
@@ -137,11 +140,10 @@ def _check_time_and_grid(settings: Settings) -> None:
         raise InputError(
             "grid_axes needs rows of one shape, and so goes with neither pad nor lengths."
         )
-    if (
-        span := sum(settings.window) * settings.dilation * most_applications(settings)
-    ) > _MOST_STEPS:
+    span = sum(settings.window) * settings.dilation * most_applications(settings)
+    if span > _MOST_FRAMES:
         raise InputError(
-            f"window, dilation and rollout make {span:,} steps, and the limit is {_MOST_STEPS:,}."
+            f"window, dilation and rollout make {span:,} steps, and the limit is {_MOST_FRAMES:,}."
         )
     repeats = most_applications(settings) > 1
     for name, is_used in (("residual", settings.residual), ("A rollout", repeats)):
@@ -161,11 +163,12 @@ def _resolved(settings: Settings) -> dict[str, object]:
     update: dict[str, object] = {
         "train": [_absolute_pattern("train", path) for path in settings.train],
         "valid": [_absolute_pattern("valid", path) for path in settings.valid],
-        "out": settings.out and _absolute("out", settings.out),
-        "init_from": settings.init_from and _absolute("init_from", settings.init_from),
+        "out": _absolute("out", settings.out) if settings.out else None,
+        "init_from": _absolute("init_from", settings.init_from) if settings.init_from else None,
     }
     for name in NAMING_CODE:
-        update[name] = getattr(settings, name) and absolute_code(name, getattr(settings, name))
+        reference = getattr(settings, name)
+        update[name] = absolute_code(name, reference) if reference else None
     update["metrics"] = [absolute_code("metrics", name) for name in dict.fromkeys(settings.metrics)]
     builtin = BUILTINS.get(settings.model)
     for name, value in {
@@ -190,7 +193,7 @@ def _absolute(setting: str, path: str) -> str:
 
 
 def absolute_code(setting: str, reference: str) -> str:
-    """A reference to code, with the absolute path of its file if it names one."""
+    """Return a reference to code with its file's path made absolute, if it names a file."""
     source, _, member = reference.rpartition(":")
     if source.endswith(".py") and not is_object(source):
         return f"{_absolute(setting, source)}:{member}"
@@ -198,7 +201,7 @@ def absolute_code(setting: str, reference: str) -> str:
 
 
 def _absolute_pattern(setting: str, path: str) -> str:
-    """The working directory's own name is never taken as a pattern."""
+    """Make a path or pattern absolute, without taking the working directory as a pattern."""
     whole = _absolute(setting, path)
     if os.path.lexists(whole) or not glob.has_magic(path) or path.startswith(("/", "~")):
         return whole

@@ -35,7 +35,7 @@ _ACTIVATIONS = ("relu", "sigmoid", "tanh", "elu", "gelu", "silu", "linear")
 def _setting(
     default: object, meaning: str, section: str = "", free: bool = False, **rules: Any
 ) -> Any:
-    """A `section` runs until the next one. A `free` setting may change when a run resumes."""
+    """Declare a setting. A `section` runs until the next, and `free` ones may change on resume."""
     extra: dict[str, Any] = {"section": section, "free": free}
     return Field(default, description=meaning, json_schema_extra=extra, **rules)
 
@@ -261,17 +261,17 @@ def _extra(name: str, key: str) -> object:
 
 
 def is_free(name: str) -> bool:
-    """Whether the setting may change when a run resumes."""
+    """Return whether the setting may change when a run resumes."""
     return bool(_extra(name, "free"))
 
 
 def is_set(settings: Settings, name: str) -> bool:
-    """Whether the setting differs from its default."""
+    """Return whether the setting differs from its default."""
     return getattr(settings, name) != Settings.model_fields[name].default
 
 
 def sections() -> dict[str, list[str]]:
-    """The settings' names under their headings."""
+    """Return the settings' names under their headings."""
     found: dict[str, list[str]] = {}
     for name in Settings.model_fields:
         if heading := _extra(name, "section"):

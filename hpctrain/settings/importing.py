@@ -86,7 +86,7 @@ class Importer:
         return self._import_module(None, name)
 
     def spec_of(self, full_name: str) -> ModuleSpec | None:
-        """None leaves the module to Python's own finders, as for a compiled one."""
+        """Return a module's spec, or None to leave it to Python's finders, as for compiled ones."""
         _, _, name = full_name.partition(".")
         if not name:
             return ModuleSpec(full_name, None, is_package=True)
@@ -128,7 +128,7 @@ class Importer:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        """`__import__` for the modules that lie in `folder`."""
+        """Stand in for `__import__` in the modules that lie in `folder`."""
         top = name.partition(".")[0]
         is_from_c = fromlist == []  # C code, such as pickle's, then looks in sys.modules
         if not (level or is_from_c) and self._owns(top, folder):
@@ -144,13 +144,13 @@ class Importer:
     def _import_module(
         self, folder: Path | None, name: str, package: str | None = None
     ) -> ModuleType:
-        """`importlib.import_module` for the modules that lie in `folder`."""
+        """Stand in for `importlib.import_module` in the modules that lie in `folder`."""
         top = name.partition(".")[0]
         is_own = top and self._owns(top, folder)
         return importlib.import_module(f"{self._package}.{name}" if is_own else name, package)
 
     def _owns(self, name: str, folder: Path | None) -> bool:
-        """Whether a top-level module is the user's, which is then among the sources."""
+        """Return whether a top-level module is the user's, and if so add it to the sources."""
         if (name, folder) not in self._is_own:
             known = self.sources.get(name)
             if not known or known.read_from == known.path:
@@ -168,7 +168,7 @@ class Importer:
         return self._is_own[name, folder]
 
     def _free_name(self, path: Path) -> str:
-        """The file's own name, unless that would hide a library or another file."""
+        """Return a module name for a file: its own, unless that hides a library or a file."""
         stem = re.sub(r"\W|^(?=\d)", "_", path.stem)
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
         return next(n for n in names if n not in self.sources and not _is_library(n))
@@ -184,7 +184,7 @@ class _Finder:
 
 
 def all_importers() -> list[Importer]:
-    """Another process must unpickle these before any object whose class they have imported."""
+    """Return the importers, which another process must unpickle before the user's objects."""
     return [importer for importer in _IMPORTERS.values() if importer.sources]
 
 
@@ -195,7 +195,7 @@ def _received(sources: Mapping[str, Source], package: str) -> Importer:
 
 
 def _read(path: Path) -> Source:
-    """A namespace package has no `__init__.py`, and counts as having an empty one."""
+    """Read a source file. The missing `__init__.py` of a namespace package counts as empty."""
     return Source(path, path.read_bytes() if path.exists() else b"", path)
 
 
@@ -205,7 +205,7 @@ def _extend_path(folder: str) -> None:
 
 
 def _users_file(name: str, folder: Path | None) -> Path | None:
-    """The source of a top-level module, in `folder` or else on `sys.path`. None for a library."""
+    """Find a top-level module's file in `folder` or on `sys.path`. A library gives None."""
     if _is_library(name):
         return None
     specs = [PathFinder.find_spec(name, [str(folder)]) if folder else None, _usual_spec(name)]
@@ -215,13 +215,13 @@ def _users_file(name: str, folder: Path | None) -> Path | None:
 
 
 def _is_rival(path: Path, folder: Path | None, known: Source) -> bool:
-    """Whether a module's neighbour differs from the file that the run has under that name."""
+    """Return whether a file in `folder` differs from the one that the run has under its name."""
     is_beside = folder == path.parents[path.name == "__init__.py"]
     return is_beside and path != known.path and _read(path).content != known.content
 
 
 def _is_library(name: str) -> bool:
-    """Whether a top-level module is installed, compiled, or the program that is running."""
+    """Return whether a top-level module is installed, compiled, or the running program."""
     if name in ("hpctrain", "__main__", *sys.stdlib_module_names) or name.startswith(_PREFIX):
         return True
     if not (spec := _usual_spec(name)):

@@ -1,4 +1,4 @@
-"""Settings that are valid, but that the others leave without an effect. They get a warning."""
+"""Warns of settings that are valid, but have no effect because of other settings."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -26,7 +26,7 @@ _NEEDS = {
 
 
 def warn_of_idle_settings(runs: Iterable[Settings]) -> None:
-    """For one run, or for the trials of a sweep, where it is enough to have an effect in one."""
+    """Warn of each setting that has no effect in any of these runs: one, or a sweep's trials."""
     idle: dict[str, str] = {}
     working: set[str] = set()
     schedules = set()
@@ -43,13 +43,13 @@ def warn_of_idle_settings(runs: Iterable[Settings]) -> None:
 
 
 def warn_of_other_ranks(ranks: int | None, group: Group) -> None:
-    """The ranks that a launcher has started win over the setting."""
+    """Warn if `ranks` differs from the number that a launcher started, which wins."""
     if group.rank == 0 and group.size > 1 and ranks not in (None, group.size):
         logger.warning(f"ranks is {ranks}, but the launcher has started {group.size}, which count.")
 
 
 def _reasons(settings: Settings) -> dict[str, str]:
-    """The settings that would have no effect, each with words that say why."""
+    """Return the settings that would have no effect, each with words that say why."""
     found = {
         name: f"without {need}" for name, need in _NEEDS.items() if not getattr(settings, need)
     }
@@ -68,7 +68,7 @@ def _reasons(settings: Settings) -> dict[str, str]:
 
 @lru_cache(maxsize=1024)  # a sweep's trials mostly share them
 def _known_lines(*texts: str) -> list[OptimizerLine]:
-    """No lines for an object, or for a type that the model's file has yet to register."""
+    """Parse optimizer lines. An object, or a type that is not yet registered, gives none."""
     with suppress(InputError):
         return parse_optimizers(texts)
     return []

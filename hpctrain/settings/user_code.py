@@ -47,7 +47,7 @@ class Code:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Inside, `find` looks in this code."""
+        """Make `find` look in this code for the duration of the block."""
         token = _IN_USE.set(self)
         try:
             yield
@@ -60,7 +60,7 @@ class Code:
             self.allowed |= references_in(given)
 
     def sources(self) -> dict[str, Source]:
-        """The files that the references in use have come from, by module name."""
+        """Return the files that the references in use have come from, by module name."""
         found = dict(self.copy.sources) if self.copy and self.used & self.copied else {}
         for name, source in self.originals.sources.items():
             if found.setdefault(name, source).content != source.content:
@@ -91,7 +91,7 @@ class Code:
 
 
 def references_in(settings: Mapping[str, Any]) -> frozenset[str]:
-    """All the code that some settings name, checked or as they were given."""
+    """Return all references to code in the settings, which need not have been checked."""
     texts = list(_texts([settings.get(name) for name in (*NAMING_CODE, "metrics")]))
     lines = list(_texts(settings.get("optimizer")))
     if file := settings.get("optimizer_file"):
@@ -110,7 +110,7 @@ def _texts(value: object) -> Iterator[str]:
 
 
 def find(setting: str, reference: str) -> Callable[..., Any]:
-    """The function or class that `reference` names, in the code in use or else imported afresh."""
+    """Import the function or class that `reference` names, from the code in use if there is any."""
     if is_object(reference):
         raise InputError(
             f"This run was given its {setting} as a Python object, {reference}. Name it again: "
@@ -139,7 +139,7 @@ def find(setting: str, reference: str) -> Callable[..., Any]:
 
 
 def require_call(setting: str, function: Any, *arguments: str) -> None:
-    """Refuse a function or module that cannot be called with these."""
+    """Refuse a function or module that cannot be called with these arguments."""
     try:
         inspect.signature(getattr(function, "forward", function)).bind(*arguments)
     except TypeError as misfit:

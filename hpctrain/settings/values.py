@@ -30,7 +30,7 @@ def _many(value: object) -> list[object]:
 
 
 def _listed(value: object) -> list[object]:
-    """Names may also come in one text, between commas or spaces, as paths and objects may not."""
+    """Split names at commas and spaces. References to code and to objects stay whole."""
     items = map(str, _many(value))
     parts = (
         [item] if is_object(item) or ":" in item else re.split(r"[\s,]+", item) for item in items
@@ -43,7 +43,7 @@ def _numbers(value: object) -> list[object]:
 
 
 def _plain(value: object) -> object:
-    """Tuples, paths and numpy's numbers as what YAML can hold."""
+    """Turn tuples, paths and numpy's numbers into values that YAML can hold."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -56,7 +56,7 @@ def _words(value: object) -> str:
 
 
 def _optimizer_lines(value: object) -> object:
-    """A shell splits one line into words, and those are joined again."""
+    """Return the optimizer lines, joining again the words into which a shell split a line."""
     items = [line for item in _many(value) for line in str(item).splitlines() if line.strip()]
     lines: list[str] = []
     for item in items:
@@ -68,7 +68,7 @@ def _optimizer_lines(value: object) -> object:
 
 
 def _checked_by(parse: Callable[[str], object]) -> AfterValidator:
-    """Keeps the value as it was written, if it parses."""
+    """Return a validator that keeps a value as it was written, provided that it parses."""
 
     def check(value: str) -> str:
         if not is_object(value):
@@ -92,7 +92,7 @@ def _auto_or_bool(value: object) -> object:
 
 
 def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
-    """One of `names` in any letter case. With `or_code`, a reference to the user's code too."""
+    """Return a validator of `names` in any letter case, and with `or_code` of the user's code."""
 
     def choose(value: object) -> str:
         text = str(value).strip()
@@ -119,7 +119,7 @@ def _model_name(value: object) -> str:
 
 
 def is_object(value: object) -> bool:
-    """A Python object stands in the settings as its description in angle brackets."""
+    """Return whether a setting holds a Python object's description, in angle brackets."""
     return isinstance(value, str) and value.startswith("<")
 
 

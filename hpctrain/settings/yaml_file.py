@@ -1,4 +1,4 @@
-"""Settings as YAML. Reading builds plain values only, and takes names as they are written."""
+"""Reads and writes settings as YAML. Reading builds only plain values, and keeps names as text."""
 
 import io
 import re
@@ -18,7 +18,7 @@ MAX_DEPTH = 32
 # What a value starts after. Counting these takes a moment, where parsing would take a minute.
 _BEFORE_A_VALUE = re.compile(rb"[,\[{]|[-?:]\0?\s")
 
-# The settings that name files or fields, where `007`, `1.10` or `true` is no number or truth.
+# The settings that name files or fields, where `007`, `1.10` or `true` is no number or boolean.
 # The schema knows them too, but a sweep's status has no time to import it.
 NAMING = (
     *("train", "valid", "out", "init_from", "optimizer_file"),
@@ -33,14 +33,14 @@ _AS_WRITTEN: dict[str, tuple[type, ...]] = {
 
 
 class _Unquoted(NamedTuple):
-    """A word that YAML takes for a number, a truth or a date."""
+    """A word that YAML takes for a number, a boolean or a date."""
 
     text: str
     value: object
 
 
 class _TooLarge(Exception):
-    """There are more values or levels than the limits allow."""
+    """A document has more values or levels than the limits allow."""
 
 
 class _KeepingText(SafeConstructor):
@@ -61,12 +61,12 @@ for _type in ("bool", "int", "float", "timestamp"):
 
 
 def setting_name(key: str) -> str:
-    """Files may spell it with capitals and dashes."""
+    """Return the setting that a key names, which a file may spell with capitals and dashes."""
     return key.lower().replace("-", "_")
 
 
 def read_settings(path: Path) -> dict[str, object]:
-    """The file's mapping, with its keys in lower case and with underscores for dashes."""
+    """Read a file's settings, with their keys in lower case and underscores for dashes."""
     found = parse(read_options_file(path, "the settings file"), str(path))
     if not isinstance(found, dict | None):
         raise InputError(f"{path} must hold lines such as `batch_size: 128`, with that space.")
@@ -77,7 +77,7 @@ def read_settings(path: Path) -> dict[str, object]:
 
 
 def parse(content: str | bytes, source: str, setting: str | None = None) -> object:
-    """The plain value of one setting, or else a mapping of them. `source` is for messages."""
+    """Parse the value of `setting`, or else a mapping of settings. `source` is for messages."""
     try:
         stored = content.encode(errors="replace") if isinstance(content, str) else content
         if next(islice(_BEFORE_A_VALUE.finditer(stored), MAX_VALUES, None), None):
@@ -99,7 +99,7 @@ def parse(content: str | bytes, source: str, setting: str | None = None) -> obje
 
 
 def to_text(values: Mapping[str, object]) -> str:
-    """YAML that `read_settings` turns back into these values."""
+    """Write the values as YAML that `read_settings` reads back unchanged."""
     text = io.StringIO()
     _yaml().dump(dict(values), text)
     return text.getvalue()
@@ -114,7 +114,7 @@ def _yaml() -> YAML:
 
 
 def _require_small(document: Node) -> None:
-    """Count before anything is built, since a few aliases or merges can stand for billions."""
+    """Count the values before any is built, since a few aliases can stand for billions."""
     level, values = [document], 1
     for _ in range(MAX_DEPTH + 1):
         below = islice(chain.from_iterable(map(_children, level)), MAX_VALUES + 1 - values)
@@ -131,7 +131,10 @@ def _children(node: Node) -> Iterable[Node]:
 
 
 def _plain(value: object, setting: str | None, source: str) -> object:
-    """A copy without shared parts. `setting` owns the value, or is None for a mapping of them."""
+    """Copy a value so that it has no shared parts, and decide what its unquoted words mean.
+
+    `setting` is the setting that has this value, or None for a mapping of settings.
+    """
     if isinstance(value, dict):
         found = {}
         for written, item in value.items():

@@ -1,4 +1,4 @@
-"""Keeps the descriptors of training data, which never change, in a file without a name."""
+"""Caches the descriptors of training structures, which never change, in a temporary file."""
 
 import hashlib
 import os
@@ -19,7 +19,10 @@ _Form = tuple[tuple[int, ...], np.dtype]
 
 
 class DescriptorCache:
-    """What does not fit into `most_bytes` or on the disk is computed anew each time."""
+    """Computes a structure's descriptors once, and reads them from disk afterwards.
+
+    Structures that do not fit into `most_bytes` or on the disk are computed anew each time.
+    """
 
     def __init__(self, compute: Callable[[Structure], Descriptors], most_bytes: int) -> None:
         self._compute, self._most_bytes = compute, most_bytes
@@ -28,7 +31,7 @@ class DescriptorCache:
         self._size = 0
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A copy of a model starts with an empty one."""
+        """Give a copy of the model an empty cache."""
         return DescriptorCache, (self._compute, self._most_bytes)
 
     def __call__(self, structure: Structure) -> Descriptors:

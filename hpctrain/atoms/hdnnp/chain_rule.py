@@ -1,4 +1,4 @@
-"""From the energy's slope by the symmetry functions to its slope by the positions.
+"""Turns the energy's gradient by the symmetry functions into its gradient by the positions.
 
 That is a fixed linear map. Autograd would go through all its blocks for each row of a Kalman
 filter's Jacobian, where a force needs only those of its own atom.
@@ -12,12 +12,12 @@ from torch.autograd import Function
 
 
 def by_positions(by_functions: Tensor, slopes: Tensor, centre: Tensor, moved: Tensor) -> Tensor:
-    """From [atoms, functions] to [atoms, 3], through the blocks of `Descriptors`."""
+    """Map gradients of [atoms, functions] to [atoms, 3], through the blocks of `Descriptors`."""
     return _ToPositions.apply(by_functions, slopes, centre, moved)
 
 
 class _ThroughBlocks(Function):
-    """Linear in its first argument, so the backward pass needs only the others."""
+    """A map that is linear in its first argument, so its backward pass saves only the others."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -38,7 +38,7 @@ class _ToPositions(_ThroughBlocks):
 
 
 class _ToFunctions(_ThroughBlocks):
-    """The transposed map."""
+    """The transpose of `_ToPositions`, and so its backward pass."""
 
     @staticmethod
     def forward(moves: Tensor, slopes: Tensor, centre: Tensor, moved: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class _ToFunctions(_ThroughBlocks):
         centre: Tensor,
         moved: Tensor,
     ) -> tuple[Tensor, int]:
-        """Visits only the blocks of the moves that are not zero."""
+        """Apply the map to a batch of moves, and visit only the blocks of nonzero moves."""
         moves = moves.movedim(axes[0], 0)
         (rows, atoms, _), device = moves.shape, moves.device
         row, atom, axis = moves.nonzero().T.contiguous()

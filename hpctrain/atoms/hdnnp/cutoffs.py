@@ -14,7 +14,10 @@ _POLYNOMIALS = {
 
 
 def faded(kind: int, alpha: float, cutoff: float, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For distances below the cutoff. Types 1 and 4 to 8 are 1 up to `alpha` times that."""
+    """Return a cutoff function's values and derivatives at distances below the cutoff.
+
+    Types 1 and 4 to 8 stay at 1 up to `alpha` times the cutoff.
+    """
     if kind == 0:
         return np.ones_like(r), np.zeros_like(r)
     if kind in (2, 3):

@@ -1,4 +1,4 @@
-"""What an input.nn says about the potential itself."""
+"""Reads the description of the potential from an input.nn."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from hpctrain.atoms.chemistry import NUMBERS, SYMBOLS
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.keyword_file import KeywordFile, Line
 
-INPUTS = ("numbers", "positions", "cell", "pbc", "numbers:lengths")  # the fields that it takes
+INPUTS = ("numbers", "positions", "cell", "pbc", "numbers:lengths")  # the model's input fields
 RADIAL, NARROW, WIDE = 2, 3, 9
 ACTIVATIONS = "ltsprgcSeh"
 CUTOFF_TYPES = range(9)
@@ -48,7 +48,7 @@ class SymmetryFunction(NamedTuple):
 
 
 class FunctionScaling(NamedTuple):
-    """How symmetry functions are scaled: `by` "range", "deviation" or not at all."""
+    """How symmetry functions are scaled: `by` "range", by "deviation", or not at all."""
 
     by: str | None
     centres: bool
@@ -57,7 +57,11 @@ class FunctionScaling(NamedTuple):
 
 
 class Description(NamedTuple):
-    """All by atomic number, from the lowest. `lines` alone would describe the same."""
+    """A potential's symmetry functions, scaling and network layers.
+
+    The dicts are keyed by atomic number, from the lowest. `lines` holds the lines of input.nn that
+    were used, and is enough to build the same description again.
+    """
 
     functions: dict[int, list[SymmetryFunction]]
     atom_energies: dict[int, float]
@@ -70,7 +74,7 @@ class Description(NamedTuple):
 
 
 def read_description(input_nn: str | os.PathLike[str] | Sequence[str]) -> Description:
-    """From a path, or from such a file's lines."""
+    """Read a description from the path of an input.nn, or from a list of its lines."""
     if isinstance(input_nn, str | os.PathLike):
         return describe(KeywordFile.read(input_nn, "the potential from"))
     if not (isinstance(input_nn, Sequence) and all(isinstance(line, str) for line in input_nn)):
@@ -148,7 +152,10 @@ def _functions(file: KeywordFile, elements: list[int]) -> dict[int, list[Symmetr
 
 
 def _of_line(line: Line, elements: list[int]) -> Iterator[tuple[int, SymmetryFunction]]:
-    """RuNNer's global and element lines leave out elements, and then stand for all."""
+    """Yield each centre element and symmetry function that a line defines.
+
+    RuNNer's global and element lines leave out elements, and then stand for all of them.
+    """
     at = 0 if line.key.startswith("global") else 1
     centres = [_element(line, 0, elements)] if at else elements
     if (kind := line.whole(at)) not in (RADIAL, NARROW, WIDE):

@@ -25,7 +25,10 @@ _SAME = 1e-12  # Functions that vary less, beside their size, are taken for cons
 
 
 class ElementNetwork(nn.Module):
-    """The buffers say how each function varied in training, as n2p2's scaling.data does."""
+    """The network that gives the energy of one element's atoms.
+
+    Its buffers hold the statistics of each function in training, as n2p2's scaling.data does.
+    """
 
     lowest: Tensor
     highest: Tensor
@@ -61,6 +64,6 @@ class ElementNetwork(nn.Module):
         return x[:, 0]
 
     def is_outside(self, functions: Tensor) -> Tensor:
-        """For each atom, whether any of its functions lies beyond what training saw."""
+        """Return for each atom whether any of its functions is beyond the range of training."""
         slack = 1e3 * torch.finfo(functions.dtype).eps * (1 + self.highest)
         return ((functions < self.lowest - slack) | (functions > self.highest + slack)).any(1)

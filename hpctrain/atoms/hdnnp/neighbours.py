@@ -14,6 +14,8 @@ _WRONG_UNITS = "Are the data and input.nn in the same units?"
 
 
 class Structure(NamedTuple):
+    """The atoms of one structure, with its cell and which of the cell's axes are periodic."""
+
     numbers: np.ndarray
     positions: np.ndarray
     cell: np.ndarray  # with its vectors as rows
@@ -21,7 +23,10 @@ class Structure(NamedTuple):
 
 
 class Pairs(NamedTuple):
-    """Each pair in both directions, sorted by centre. `other` may be seen as a periodic image."""
+    """Pairs of neighbours, each in both directions and sorted by centre atom.
+
+    A vector may point to a periodic image of the atom `other`.
+    """
 
     centre: np.ndarray
     other: np.ndarray
@@ -33,6 +38,7 @@ class Pairs(NamedTuple):
 
 
 def find_pairs(structure: Structure, cutoff: float) -> Pairs:
+    """Return all pairs of atoms that are closer than the cutoff."""
     if not (np.isfinite(structure.positions).all() and np.isfinite(structure.cell).all()):
         raise InputError("A structure's positions or cell hold NaN or infinity.")
     positions, images, owners = _with_images(structure, cutoff)
@@ -48,13 +54,14 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
     vectors = images[found["j"]] - positions[centre]
     pairs = Pairs(centre, other, vectors, np.linalg.norm(vectors, axis=1))
     coincide = pairs.distances < 1e-9 * cutoff
-    for pair in np.flatnonzero(coincide & (centre != other))[:1]:
+    if (clashes := np.flatnonzero(coincide & (centre != other))).size:
+        pair = clashes[0]
         raise InputError(f"Atoms {centre[pair] + 1} and {other[pair] + 1} of a structure coincide.")
     return pairs.picked(~coincide & (pairs.distances < cutoff))
 
 
 def _with_images(structure: Structure, cutoff: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The atoms inside the cell, all points near it, and the atom that each is an image of."""
+    """Return the atoms wrapped into the cell, their images near it, and each image's atom."""
     positions, lattice = structure.positions, structure.cell[structure.pbc]
     owners = np.arange(len(positions))
     if not len(lattice):

@@ -20,12 +20,14 @@ from hpctrain.atoms.hdnnp.symmetry import Descriptors, SymmetryFunctions
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import parse_size
 
-# These two suited both a solid and molecules.
+# These two values worked well both for a solid and for molecules.
 _TYPICAL_LENGTH = 0.1  # of the cutoff
 _TYPICAL_ERROR = 1 / 3  # of the forces' deviation
 
 
 class Prediction(NamedTuple):
+    """The potential's output, whose names become those of the datasets that `predict` writes."""
+
     energy: Tensor  # of each structure
     forces: Tensor  # on each atom, end to end
 
@@ -38,10 +40,10 @@ class HDNNP(nn.Module):
         cache: How much disk each rank may fill with the symmetry functions of training data.
 
     Attributes:
-        atom_energies: Of each element, added to its network's output.
+        atom_energies: Each element's energy, which is added to its network's output.
         output_scale: The energy that an output of 1 stands for.
-        typical_errors: Of an energy per atom and of a force, which weigh them for a Kalman filter.
-        outside_training_range: For each structure of the last call outside training.
+        typical_errors: The errors of energy per atom and of force that a filter weighs alike.
+        outside_training_range: A boolean for each structure of the last call in evaluation mode.
     """
 
     atom_energies: Tensor
@@ -76,7 +78,10 @@ class HDNNP(nn.Module):
         lengths: Tensor,
         remember: bool = False,
     ) -> Prediction:
-        """The atoms of all structures lie end to end. `remember` is for those that come again."""
+        """Return energies and forces for structures whose atoms lie end to end.
+
+        `remember` caches the descriptors, which pays for structures that will come again.
+        """
         found = self._descriptors(numbers, positions, cell, pbc, lengths, remember=remember)
         device, dtype = self.output_scale.device, self.output_scale.dtype
         values, slopes = (torch.from_numpy(array).to(device, dtype) for array in found[:2])
@@ -125,7 +130,7 @@ class HDNNP(nn.Module):
         )
 
     def adapt_to_data(self, statistics: DataStatistics) -> None:
-        """After this, training goes the same way in any units."""
+        """Set the scaling and the atoms' energies, so that training is the same in any units."""
         if not any(spread.highest.max() > 0 for spread in statistics.functions):
             raise InputError(
                 "No atom has a neighbour within the cutoff. Are the data and input.nn "

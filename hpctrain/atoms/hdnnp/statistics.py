@@ -1,4 +1,4 @@
-"""What a potential must know of its training data. The parts of the data add up with `+`."""
+"""The statistics that a potential needs of its training data. They add up with `+`."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from hpctrain.base.moments import Moments
 
 @dataclass(frozen=True)
 class ColumnStatistics:
-    """Of each column of some rows."""
+    """The mean, deviation and range of each column of a table."""
 
     moments: Moments
     lowest: np.ndarray
@@ -29,7 +29,7 @@ class ColumnStatistics:
 
     @property
     def deviation(self) -> np.ndarray:
-        """Zero for a constant column."""
+        """The standard deviation of each column, which is zero for a constant one."""
         return self.moments.deviation() * (self.moments.squares > 0)
 
     def __add__(self, other: "ColumnStatistics") -> "ColumnStatistics":
@@ -42,13 +42,13 @@ class ColumnStatistics:
 
 @dataclass(frozen=True)
 class DataStatistics:
-    """Of some structures.
+    """The statistics of a set of structures.
 
     Attributes:
-        functions: For each element.
+        functions: The statistics of each element's symmetry functions.
         energies: A row for each structure, with its share of each element and then its energy per
             atom, or any rows with the same least squares.
-        forces: Of their components.
+        forces: The statistics of all force components.
     """
 
     structures: int
@@ -65,7 +65,10 @@ class DataStatistics:
         )
 
     def fitted_energies(self) -> tuple[np.ndarray, float]:
-        """The smallest energies of the elements that fit best, and the error per atom."""
+        """Fit an energy to each element, and return those with the remaining error per atom.
+
+        Where several fits are equally good, the one with the smallest norm is taken.
+        """
         shares, energies = self.energies[:, :-1], self.energies[:, -1]
         fitted = np.linalg.lstsq(shares, energies, rcond=1e-8)[0]
         return fitted, float(

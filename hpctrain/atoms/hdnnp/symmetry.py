@@ -23,7 +23,9 @@ _Columns = dict[int, SymmetryFunction]
 
 
 class Descriptors(NamedTuple):
-    """An element with fewer functions than another has zeros for the rest.
+    """A structure's symmetry functions and their derivatives.
+
+    The rows of an element that has fewer functions than another are padded with zeros.
 
     Attributes:
         values: [atoms, functions].
@@ -38,7 +40,10 @@ class Descriptors(NamedTuple):
 
 
 class SymmetryFunctions:
-    """Functions that see the same neighbours form a group, and share its geometry."""
+    """Computes a structure's descriptors.
+
+    Functions that see the same neighbours form a group, whose geometry is computed once.
+    """
 
     def __init__(self, description: Description) -> None:
         self._fading = description.cutoff_type, description.cutoff_alpha
@@ -70,7 +75,7 @@ class SymmetryFunctions:
         return Descriptors(values, *_by_atoms(pairs, by_pair, len(numbers)))
 
     def _radial(self, pairs: Pairs, columns: _Columns) -> tuple[np.ndarray, np.ndarray]:
-        """Each pair's part of its centre's functions, and the slopes by its vector."""
+        """Return each pair's term in its centre's functions, and the slopes by its vector."""
         r = pairs.distances[:, None]
         eta, shift = np.array([(one.eta, one.shift) for one in columns.values()]).T
         g, slope = _gaussian(r, eta, shift, *self._faded(columns, r))
@@ -79,7 +84,10 @@ class SymmetryFunctions:
     def _angular(
         self, pairs: Pairs, kinds: np.ndarray | None, columns: _Columns
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The same. With `kinds`, only two neighbours of different elements make an angle."""
+        """Return each pair's term in its centre's angular functions, and the slopes.
+
+        If `kinds` is given, only two neighbours of different elements make an angle.
+        """
         functions = list(columns.values())
         angles = _Angles(pairs, kinds, functions[0].cutoff if functions[0].kind == NARROW else None)
         fade = self._faded(columns, pairs.distances)
@@ -91,7 +99,7 @@ class SymmetryFunctions:
         for eta, shift in dict.fromkeys((f.eta, f.shift) for f in functions):
             alike = [n for n, f in enumerate(functions) if (f.eta, f.shift) == (eta, shift)]
             factors = np.stack([of_angle[functions[n].sign, functions[n].zeta] for n in alike], -1)
-            across = fade_across and _gaussian(angles.across, eta, shift, *fade_across)
+            across = _gaussian(angles.across, eta, shift, *fade_across) if fade_across else None
             sums = angles.summed(_gaussian(pairs.distances, eta, shift, *fade), across, factors)
             terms[:, alike], slopes[:, :, alike] = sums[:, 0], sums[:, 1:]
         return terms, slopes
@@ -101,7 +109,7 @@ class SymmetryFunctions:
 
 
 class _Angles:
-    """Every two pairs with one centre, `first` and `second`. Vectors are stored as [3, angles]."""
+    """The angles between every two pairs that share a centre. Vectors are [3, angles]."""
 
     def __init__(self, pairs: Pairs, kinds: np.ndarray | None, within: float | None) -> None:
         count = self._count = len(pairs.centre)
@@ -136,7 +144,9 @@ class _Angles:
         across: tuple[np.ndarray, np.ndarray] | None,
         factors: np.ndarray,
     ) -> np.ndarray:
-        """[pairs, 4, functions], for functions that differ only in their factor of the angle.
+        """Sum the angles of functions that differ only in their angular factor.
+
+        The result is [pairs, 4, functions]: each pair's term, and its slope along each axis.
 
         `factors` is [2, angles, functions]: that factor, and its slope by the cosine. The result
         is linear in them, so one sparse product serves all the functions.
@@ -165,21 +175,21 @@ def _gaussian(
     fade: np.ndarray,
     fade_slope: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """g and its slope."""
+    """Return g(r), the Gaussian times the cutoff function, and its slope."""
     offset = r - shift
     bell = np.exp(-eta * offset * offset)
     return bell * fade, bell * (fade_slope - 2 * eta * offset * fade)
 
 
 def _angle_factor(cosine: np.ndarray, sign: float, zeta: float) -> np.ndarray:
-    """2^(1 - zeta) (1 + lambda cos)^zeta, and below it the slope by the cosine."""
+    """Return 2^(1 - zeta) (1 + lambda cos)^zeta, stacked on its slope by the cosine."""
     half = 0.5 + (0.5 * sign) * cosine
     lower = half ** (zeta - 1)
     return np.stack([2 * half * lower, (zeta * sign) * lower])
 
 
 def _by_centres(seen: np.ndarray, centre: np.ndarray) -> Iterator[np.ndarray]:
-    """Those pairs in pieces, each with all of some centres."""
+    """Split the pairs `seen` into pieces of bounded work, keeping each centre's together."""
     counts = np.bincount(centre[seen])
     pieces = ((counts * counts // 2).cumsum() // _TRIPLETS_AT_ONCE)[centre[seen]]
     edges = [*np.flatnonzero(np.diff(pieces, prepend=-1)), len(seen)]
@@ -187,7 +197,10 @@ def _by_centres(seen: np.ndarray, centre: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _by_atoms(pairs: Pairs, by_pair: np.ndarray, atoms: int) -> tuple[np.ndarray, ...]:
-    """A pair's vector grows with the other atom's position, and shrinks with the centre's."""
+    """Turn slopes by the pairs' vectors into blocks of slopes by the atoms' positions.
+
+    A pair's vector grows with the other atom's position, and shrinks with the centre's.
+    """
     count, shape = len(by_pair), by_pair.shape[1:]
     keys = np.concatenate([pairs.other, pairs.centre]) * atoms + np.tile(pairs.centre, 2)
     blocks, block = np.unique(keys, return_inverse=True)

@@ -1,1 +1,1 @@
-"""Files of atoms and molecules."""
+"""Packs files of atoms and molecules into shards."""

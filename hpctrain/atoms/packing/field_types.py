@@ -1,4 +1,4 @@
-"""The fields that a run of structures has, which only the last of them settles."""
+"""Finds the fields to store, and their types, while structures are read one after another."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ _MOST_FIELDS = 200
 
 
 class FieldForm(NamedTuple):
-    """Of one structure's value, or one atom's."""
+    """The shape and type of a field's value for one structure, or for one atom."""
 
     per_atom: bool
     shape: tuple[int, ...]
@@ -42,7 +42,10 @@ _TARGETS = {
 
 @dataclass
 class FieldCollector:
-    """`left_out` has the reason for each field that cannot be stored."""
+    """Collects the fields of the structures read so far.
+
+    `left_out` holds the reason for each field that cannot be stored.
+    """
 
     forms: dict[str, FieldForm] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
@@ -51,7 +54,7 @@ class FieldCollector:
     atoms: int = 0
 
     def take(self, frame: ParsedStructure) -> dict[str, np.ndarray]:
-        """The frame's fields, as far as they agree with those before."""
+        """Count a structure, and return its fields that agree with those of earlier ones."""
         self.structures += 1
         self.atoms += len(frame.per_atom["numbers"])
         fields = {}
@@ -66,7 +69,7 @@ class FieldCollector:
         return fields
 
     def settled(self, targets: Sequence[str]) -> dict[str, tuple[str, FieldForm]]:
-        """For each field to store, its name in the files and its form."""
+        """Return each field to store, with its name in the source files and its form."""
         forms = {name: form for name, form in self.forms.items() if name not in self.left_out}
         if len(targets) > len(_TARGETS):
             raise InputError("For structures, --targets names the energy, and then the forces.")
@@ -89,6 +92,7 @@ class FieldCollector:
         )
 
     def _admit(self, name: str, values: np.ndarray | None, per_atom: bool) -> str | None:
+        """Note a field's form, or else return the reason why the field cannot be stored."""
         if not _PLAIN_NAME.fullmatch(name):
             return "not a plain name"
         if values is None or (per_atom and values.dtype.hasobject) or 0 in values.shape:

@@ -1,4 +1,4 @@
-"""Tells which files hold structures, and reads those."""
+"""Recognises files of structures, and picks the reader for each."""
 
 import re
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _ASE_NAME = re.compile(
 
 
 class StructureFile(NamedTuple):
-    """`kind` is a format's name, or None for ASE to tell."""
+    """A file of structures. `kind` is its format's name, or None to let ASE find it."""
 
     text: TextFile
     kind: str | None
@@ -38,7 +38,10 @@ class StructureFile(NamedTuple):
 
 
 def as_structures(path: Path, kind: str | None, encoding: str) -> StructureFile | None:
-    """None for any other file. Clouds of points are named .xyz too, and tables .data."""
+    """Return the file as a StructureFile, or None if it holds something else.
+
+    The content is checked as well as the name: point clouds are named .xyz too, and tables .data.
+    """
     text = TextFile(path, TableFormat(encoding=encoding))
     if not path.is_file():
         return None

@@ -10,7 +10,10 @@ MOST_ATOMS = 10_000_000
 
 
 class ParsedStructure(NamedTuple):
-    """`place` says where it starts, for messages. The fields are arrays, numbers or text."""
+    """One structure's fields, which are arrays, numbers or text.
+
+    `place` says where the structure starts in its file, for messages.
+    """
 
     place: str
     per_atom: dict[str, np.ndarray]
@@ -22,6 +25,7 @@ def place_in(path: object, number: int, line: int | None = None) -> str:
 
 
 def require_sound(frame: ParsedStructure) -> None:
+    """Refuse a structure without atoms, with NaN in its geometry, or with a flat cell."""
     if not len(frame.per_atom["numbers"]):
         raise InputError(f"{frame.place}: it has no atoms.")
     cell, pbc = np.asarray(frame.whole["cell"]), np.asarray(frame.whole["pbc"])

@@ -29,7 +29,7 @@ _DIMENSIONS = {
 
 
 class Packed(NamedTuple):
-    """For the command to print."""
+    """A summary of what was packed, which the command prints."""
 
     structures: int
     fields: list[str]
@@ -46,7 +46,10 @@ def pack_structures(
     on_structure: Callable[[], object],
     new_writer: Callable[..., ShardWriter],
 ) -> Packed:
-    """The files are read into a spool, since a field may first appear in the last structure."""
+    """Write the structures of the files as shards in `out`.
+
+    They first go to a temporary file, since a field may first appear in the last structure.
+    """
     of_runner = [file.text.path for file in files if file.kind == RUNNER]
     if of_runner and to_atomic:
         raise InputError(f"{of_runner[0]} is in atomic units already. Remove --units.")
@@ -126,7 +129,8 @@ def _described(name: str, source: str, form: FieldForm, schema: FieldCollector) 
     kind = "text" if form.dtype.hasobject else form.dtype.name
     shape = (schema.atoms if form.per_atom else schema.structures, *form.shape)
     origin = "" if source == name else f", from {source}"
-    return f"{name}: {kind} {shape}{', for each atom' * form.per_atom}{origin}"
+    per_atom = ", for each atom" if form.per_atom else ""
+    return f"{name}: {kind} {shape}{per_atom}{origin}"
 
 
 def _notes(

@@ -1,4 +1,4 @@
-"""RuNNer's and n2p2's input.data."""
+"""Reads RuNNer's and n2p2's input.data."""
 
 import math
 from collections.abc import Iterator

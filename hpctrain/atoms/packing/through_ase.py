@@ -1,4 +1,4 @@
-"""Extended XYZ, and the other formats that ASE reads."""
+"""Reads extended XYZ, and the other formats that ASE knows."""
 
 import io
 from collections.abc import Iterator
@@ -15,7 +15,10 @@ _PER_ATOM = ("forces", "charges", "magmoms", "energies", "stresses")  # among a 
 
 
 def xyz_frames(file: TextFile) -> Iterator[ParsedStructure]:
-    """Cut here and not by ASE, which reads the whole file first, and knows no line numbers."""
+    """Yield the structures of an XYZ file.
+
+    The file is split here, since ASE would read all of it first and knows no line numbers.
+    """
     ase_io = require_extra("ase.io", "atoms", f"Reading {file.path}")
     lines = file.lines()
     for number, first in enumerate(filter(str.strip, lines), 1):
@@ -28,9 +31,8 @@ def xyz_frames(file: TextFile) -> Iterator[ParsedStructure]:
         header, *rows = [*islice(lines, int(first) + 1)] or [""]
         if len(rows) < int(first):
             raise InputError(f"{place}: the file ends after {len(rows)} of its {int(first)} atoms.")
-        header = (
-            header if "=" in header else "\n"
-        )  # ASE would take each word of a comment for a key
+        if "=" not in header:
+            header = "\n"  # ASE would take each word of a comment for a key
         try:
             atoms = _parsed(ase_io, header, rows)
         except Exception as error:
@@ -67,7 +69,10 @@ def _parsed(ase_io: Any, header: str, rows: list[str]) -> Any:
 
 
 def _first_broken(ase_io: Any, header: str, rows: list[str]) -> int:
-    """Counted from the line with the number of atoms. If no row can be read, it is the header."""
+    """Return the first unreadable line, counted from the line with the number of atoms.
+
+    If no atom's line can be read, the header is to blame.
+    """
 
     def is_broken(row: str) -> bool:
         try:

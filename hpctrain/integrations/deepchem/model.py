@@ -1,4 +1,4 @@
-"""DeepChem's TorchModel, as the pieces that its own `fit` puts together.
+"""Takes DeepChem's TorchModel apart into the pieces that its own `fit` puts together.
 
 Nothing here imports DeepChem, and all of its private names that hpctrain uses are here.
 """
@@ -17,7 +17,7 @@ from hpctrain.models.scaled import Value, as_tuple
 
 
 class DatasetArrays(NamedTuple):
-    """Some of a DeepChem data set's. `X` may hold objects, such as graphs."""
+    """Some rows of a DeepChem data set. `X` may hold objects, such as graphs."""
 
     X: np.ndarray
     y: np.ndarray | None
@@ -34,7 +34,7 @@ class Prepared(NamedTuple):
 
 
 def is_of_deepchem(thing: object, class_name: str) -> bool:
-    """Whether it is an instance of DeepChem's class of that name."""
+    """Return whether `thing` is an instance of DeepChem's class of that name."""
     return any(
         kind.__name__ == class_name and kind.__module__.startswith("deepchem.")
         for kind in type(thing).__mro__
@@ -42,7 +42,7 @@ def is_of_deepchem(thing: object, class_name: str) -> bool:
 
 
 class DeepChemModel(LibraryModel):
-    """Whatever is trained through this is trained in the TorchModel itself."""
+    """Wraps a TorchModel. Training updates that model's own module and optimizer."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -58,7 +58,7 @@ class DeepChemModel(LibraryModel):
         model._ensure_built()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy on another rank must not remove the original's folder when it ends."""
+        """Keep a copy on another rank from removing the original's folder when it ends."""
         vars(self).update(state)
         self._model.model_dir_is_temp = False
 
@@ -76,19 +76,19 @@ class DeepChemModel(LibraryModel):
 
     @property
     def scheduler(self) -> object:
-        """It steps after each update. None for a constant rate."""
+        """The scheduler, which steps after each update, or None for a constant rate."""
         return self._model._lr_schedule
 
     @property
     def may_use_ids(self) -> bool:
-        """Whether it makes batches in its own way, as TextCNNModel does from the ids."""
+        """Whether the model makes its own batches, as TextCNNModel does from the ids."""
         return self._model.default_generator.__qualname__ != "TorchModel.default_generator"
 
     def count_steps(self, steps: int, since_start: bool) -> None:
         self._model._global_step = steps + (0 if since_start else self._model._global_step)
 
     def prepare(self, rows: DatasetArrays, device: torch.device) -> Prepared:
-        """Outside training, the inputs are those for predicting, which may turn dropout off."""
+        """Turn rows into a batch. In evaluation mode the inputs are those for predicting."""
         inputs, labels, weights = self._generated(rows, "fit")
         if not self.module.training:
             inputs, _, _ = self._generated(rows, "predict")
@@ -98,11 +98,11 @@ class DeepChemModel(LibraryModel):
         return Prepared(inputs[0] if is_alone else inputs, labels, weights)
 
     def loss_without_outputs(self, batch: Prepared) -> Tensor | None:
-        """A modular model's loss calls the module itself."""
+        """Return the loss of a modular model, which calls the module itself, or else None."""
         return self._model.loss_func(*batch) if self._is_modular else None
 
     def loss(self, output: Value, batch: Prepared, rows: int) -> Tensor:
-        """The mean over the batch."""
+        """Return the model's loss, which is a mean over the batch."""
         outputs = self._chosen(output, self._model._loss_outputs, rows)
         return self._model._loss_fn(outputs, batch.labels, batch.weights)
 
@@ -116,14 +116,14 @@ class DeepChemModel(LibraryModel):
         return tuple(found) if isinstance(found, list) else found
 
     def _chosen(self, output: Value, positions: list[int] | None, rows: int) -> list[Value]:
-        """Graph models give `batch_size` rows however few they get."""
+        """Pick the outputs at `positions`, without the rows that graph models pad them with."""
         outputs = as_tuple(output)
         chosen = outputs if positions is None else [outputs[index] for index in positions]
         full = (self.batch_size,)
         return [one[:rows] if getattr(one, "shape", ())[:1] == full else one for one in chosen]
 
     def _generated(self, rows: DatasetArrays, mode: str) -> tuple[Value, Value, Value]:
-        """As one batch, also if the trainer's are larger than the model's own."""
+        """Have the model make one batch of the rows, even if they exceed its batch size."""
         model, own_size = self._model, self._model.batch_size
         dataset = sys.modules["deepchem"].data.NumpyDataset(*rows)
         model.batch_size = max(own_size, len(rows.X))

@@ -1,4 +1,4 @@
-"""A DeepChem model as the settings that it stands for."""
+"""Turns a DeepChem model into the settings that it stands for."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,18 @@ from hpctrain.settings.checking import overlaid
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.values import is_object
 
-_ITS_OWN = ("loss", "objective", "loss_weights", "reduction", "standardize", "nan_as_missing")
+_FIXED_BY_THE_MODEL = (
+    "loss",
+    "objective",
+    "loss_weights",
+    "reduction",
+    "standardize",
+    "nan_as_missing",
+)
 
 
 def with_deepchem_model(given: Mapping[str, object]) -> Mapping[str, object]:
-    """A TorchModel gives the module and the objective, and the defaults for the optimizer."""
+    """Replace a TorchModel by its module, its objective and its optimizer's defaults."""
     if not is_of_deepchem(given["model"], "TorchModel"):
         return given
     model = DeepChemModel(given["model"])
@@ -23,7 +30,7 @@ def with_deepchem_model(given: Mapping[str, object]) -> Mapping[str, object]:
     def is_changed(name: str) -> bool:
         return given.get(name) not in (None, False, Settings.model_fields[name].default)
 
-    for name in filter(is_changed, _ITS_OWN):
+    if name := next(filter(is_changed, _FIXED_BY_THE_MODEL), None):
         raise InputError(
             f"A DeepChem model prepares its batches and has its loss, so {name} cannot be set. To "
             "train its module in another way, give that: .model."
