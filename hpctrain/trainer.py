@@ -145,7 +145,7 @@ class DistributedTrainer:
             tasks = self._group.run_on_all(lambda: TaskBuilder(spec, choices, device))
             loaders = LoaderBuilder(spec, runtime, dtype, tasks.loss)
             loader = loaders.for_task(loaders.for_one_pass(data, scaled), scaled)
-            if tasks.objective is None:
+            if tasks.maps_inputs_to_targets:
                 require_fitting_rows(scaled, tasks.loss, loaders.by_roles(loader), self._group)
             task = tasks.task(scaled, loader)
             if self._loss_state and task.criterion is not None:

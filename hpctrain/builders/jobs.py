@@ -9,8 +9,8 @@ import torch
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.units import parse_duration
-from hpctrain.builders import models
-from hpctrain.builders.data_scan import Labels, first_row, survey_labels
+from hpctrain.builders import models, subjects
+from hpctrain.builders.data_scan import Labels, first_row, shared_schema, survey_labels
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -27,7 +27,7 @@ from hpctrain.builders.steps import actions_after_update, build_stepper
 from hpctrain.builders.tasks import TaskBuilder, own_function
 from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.grids.building import layout_for, one_application
+from hpctrain.grids.building import one_application
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.scaled import ScaledModel, State
@@ -42,8 +42,6 @@ from hpctrain.runs.writer import order_version_of
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.values import is_object
-from hpctrain.tasks.forward import Forward
-from hpctrain.tasks.task import StepIndex
 from hpctrain.train.average import MovingAverage
 from hpctrain.train.best import BestInMemory, BestOnDisk
 from hpctrain.train.cadence import EveryNSteps, EveryPass
@@ -139,7 +137,7 @@ class JobBuilder:
 
     def _labels(self) -> Labels:
         """An objective compares what it likes, so then only a built-in model's size needs them."""
-        if self._tasks.objective is not None and self._model is not None:
+        if not self._tasks.maps_inputs_to_targets and self._model is not None:
             return ()
         valid = self.valid and self._loaders.by_roles(self.valid)
         return survey_labels(
@@ -149,7 +147,7 @@ class JobBuilder:
     def _new_model(self, labels: Labels, rows: Loader) -> ScaledModel:
         spec, group, model, loss = self.spec, self._group, self._model, self._tasks.loss
         split = self._loaders.by_roles(rows)
-        layout = layout_for(spec.settings, loss, split, group)
+        layout = subjects.new_layout(spec.settings, loss, lambda: shared_schema(split, group))
         if model is not None and models.is_lazy(model):
             self._call_once(ScaledModel(model, layout=layout), one_application(rows, spec.settings))
         scaled = models.new_model(spec, model, layout, loss, labels, split, group)
@@ -160,17 +158,12 @@ class JobBuilder:
         """On the same row on all ranks, and on the CPU, where a seed gives the same weights."""
         row = first_row(self._loaders.for_task(rows, unscaled), self._group)
         seed_all(self.spec.settings.seed)
-        task = self._tasks.task(unscaled, rows)
-        with task.evaluating():
-            if self._tasks.objective is None:
-                Forward(unscaled, torch.device("cpu"))(row.inputs)
-            else:
-                task.run(row, StepIndex(1, 1))
+        self._tasks.task(unscaled, rows).initialize(row)
         models.empty_unused_layers(unscaled.model)
 
     def _require_fit(self, scaled: ScaledModel, loader: Loader) -> None:
         """An objective's own calls of a user's model are checked as they come."""
-        if self._tasks.objective is None or self._model is None:
+        if self._tasks.maps_inputs_to_targets or self._model is None:
             require_fitting_rows(
                 scaled, self._tasks.loss, self._loaders.by_roles(loader), self._group
             )

@@ -13,8 +13,8 @@ from hpctrain.base.moments import Moments
 from hpctrain.builders.data_scan import one_pass
 from hpctrain.data.forecasting import each_step
 from hpctrain.distributed.group import Group
-from hpctrain.grids.building import stepping_of
 from hpctrain.grids.layout import Layout
+from hpctrain.grids.stepping import Stepping
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.loaders.schema import place_of
@@ -78,7 +78,7 @@ class Scaling:
         self._settings, self._group, self._row = settings, group, row
         self._loader, self._dtype = loader.converting(exact), exact.dtype
         self._placed = [*layout.inputs, *layout.targets] if layout else []
-        self._first_target, self._fed = len(row.inputs), stepping_of(settings).fed
+        self._first_target, self._fed = len(row.inputs), Stepping.of(settings).fed
         self._members = (*row.inputs, *row.targets)
 
     def statistics(self, wanted: Sequence[bool]) -> dict[int, Statistics]:

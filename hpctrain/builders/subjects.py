@@ -14,8 +14,14 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from hpctrain.distributed.group import Group
+    from hpctrain.loaders.schema import Schema
+    from hpctrain.models.field_layout import FieldLayout
     from hpctrain.optim.assigned import Assigned
     from hpctrain.settings.definitions import Settings
+    from hpctrain.tasks.forward import Forward
+    from hpctrain.tasks.losses import Loss
+    from hpctrain.tasks.supervised import Supervised
+    from hpctrain.tasks.task import Task
     from hpctrain.train.gradients import Backpropagation
     from hpctrain.train.update import Update
 
@@ -147,3 +153,46 @@ def optimizer_state_for_other_ranks(saved: dict[str, Any]) -> dict[str, Any]:
     from hpctrain.kalman.adapter import without_covariance
 
     return {**saved, "gathered": without_covariance(saved["gathered"])}
+
+
+# Layouts and tasks
+
+
+def new_layout(
+    settings: "Settings", loss: "Loss", describe: Callable[[], "Schema"]
+) -> "FieldLayout | None":
+    """Return the layout that the settings ask for, if any. `describe` gives the data's schema."""
+    if not (settings.grid_axes or settings.residual):
+        return None
+    from hpctrain.grids.building import layout_for
+
+    return layout_for(settings, loss, describe)
+
+
+def task_to_train(task: "Supervised", settings: "Settings") -> "Task":
+    """Wrap the task in a rollout if the run trains or validates a forecast."""
+    forecasts = settings.grid_axes or settings.residual or settings.valid_rollout
+    if not (settings.window and (forecasts or settings.rollout > 1)):
+        return task
+    from hpctrain.grids.building import rollout_of
+
+    return rollout_of(task, settings)
+
+
+def task_to_predict(task: "Supervised", settings: "Settings") -> "Task":
+    """Wrap the task in a rollout if the model is to be applied more than once."""
+    return task_to_train(task, settings) if settings.rollout > 1 else task
+
+
+def is_library_model(objective: object) -> bool:
+    """Whether the objective is another library's model, which brings its own task."""
+    from hpctrain.integrations.deepchem.model import DeepChemModel
+
+    return isinstance(objective, DeepChemModel)
+
+
+def library_task(objective: Any, forward: "Forward", loss: "Loss") -> "Task":
+    """Return the task of an objective for which `is_library_model` holds."""
+    from hpctrain.integrations.deepchem.task import DeepChemTask
+
+    return DeepChemTask(forward, loss, objective)

@@ -10,12 +10,9 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.options import as_list
 from hpctrain.base.scores import METRICS, USUAL_METRICS, metric_name, metric_of, more_is_better
+from hpctrain.builders import subjects
 from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.optimizers import main_loss
-from hpctrain.grids.building import stepping_of
-from hpctrain.grids.rollout import Rollout
-from hpctrain.integrations.deepchem.model import DeepChemModel
-from hpctrain.integrations.deepchem.task import DeepChemTask
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT
 from hpctrain.models.scaled import ScaledModel
@@ -43,11 +40,12 @@ _BUILT_IN: dict[str, Callable[[str], metrics.Metric[Any]]] = {
 
 
 class TaskBuilder:
-    """Making one finds the user's code. Nothing here is collective.
+    """Finds the user's loss, objective and metrics, and builds tasks from them. Not collective.
 
     Attributes:
-        objective: The user's function, a DeepChem model, or None.
-        metrics: Those that were asked for.
+        objective: The user's function, another library's model that brings its loss, or None.
+        maps_inputs_to_targets: What the tasks will say of themselves, known before any is built.
+        metrics: The metrics that were asked for.
     """
 
     def __init__(self, spec: RunSpec, choices: Mapping[int, object], device: torch.device) -> None:
@@ -56,6 +54,7 @@ class TaskBuilder:
             self.loss = make_loss(main_loss(spec, choices), spec.settings, device)
             self.objective = own_function(spec, "objective")
             self._given_metrics = _named_metrics(spec["metrics"])
+        self.maps_inputs_to_targets = self.objective is None
         if isinstance(self.objective, torch.nn.Module):
             self.objective.to(device, getattr(torch, spec.settings.dtype or "float32"))
         self.metrics: Metrics = [_metric(*named) for named in self._given_metrics.items()]
@@ -63,31 +62,30 @@ class TaskBuilder:
     def task(
         self, scaled: ScaledModel, loader: Loader, labels: Labels = (), **checks: bool
     ) -> Task:
-        """For batches like those of `loader`. `checks` are options of `Forward`."""
+        """Build the task for batches like those of `loader`. `checks` are options of `Forward`."""
         settings, roles = self._settings, loader.batching.roles
         differentiates = self.objective is not None
         forward = Forward(
             scaled, self._device, settings.precision, differentiates=differentiates, **checks
         )
         factors, frame_axes = settings.loss_weights, 2 if settings.window else 1
-        if isinstance(self.objective, DeepChemModel):
-            return DeepChemTask(forward, self.loss, self.objective)
-        if self.objective is not None:
-            # Weights that no setting names mark the missing targets of `pack` or of DeepChem.
-            has_marks = roles.weights and not settings.weights
-            gaps = range(len(roles.targets)) if has_marks else loader.padded_targets()
-            layout = BatchLayout(roles, gaps, settings.nan_as_missing, frame_axes, loader.is_ragged)
-            return Objective(forward, self.loss, factors, self.objective, layout)
-        names = [name.removesuffix(NEXT) for name in roles.targets]
-        arguments = forward, self.loss, factors, names, labels, frame_axes
-        forecasts = settings.grid_axes or settings.residual or settings.valid_rollout
-        if settings.window and (forecasts or settings.rollout > 1):
-            longer_by = (settings.valid_rollout or settings.rollout) / settings.rollout
-            return Rollout(stepping_of(settings), longer_by, *arguments)
-        return Supervised(*arguments)
+        if self.objective is None:
+            names = [name.removesuffix(NEXT) for name in roles.targets]
+            task = Supervised(forward, self.loss, factors, names, labels, frame_axes)
+            return subjects.task_to_train(task, settings)
+        if not callable(self.objective):
+            return subjects.library_task(self.objective, forward, self.loss)
+        # Weights that no setting names mark the missing targets of `pack` or of another library.
+        has_marks = roles.weights and not settings.weights
+        gaps = range(len(roles.targets)) if has_marks else loader.padded_targets()
+        layout = BatchLayout(roles, gaps, settings.nan_as_missing, frame_axes, loader.is_ragged)
+        return Objective(forward, self.loss, factors, self.objective, layout)
 
     def monitor(self, validates: bool, warns: bool, resumes: bool) -> Monitor:
-        """A run of an earlier release that `resumes` keeps its guess that lower is better."""
+        """Choose the number that judges a run, and whether more or less of it is better.
+
+        A run that `resumes` may have begun without `monitor_mode`, and then lower is better.
+        """
         key, mode = self._settings.monitor, self._settings.monitor_mode
         if self.metrics and warns and not validates:
             logger.warning("metrics has no effect without validation data.")
@@ -95,7 +93,7 @@ class TaskBuilder:
             return Monitor("valid_loss" if validates else "train_loss")
         if mode:
             return Monitor(key, mode == "max", is_chosen=True)
-        # One with several results has a key for each, which starts with its name.
+        # A metric with several results has a key for each, which starts with its name.
         names = [
             name for name in self._given_metrics if f"{metric_of(key)}_".startswith(f"{name}_")
         ]
@@ -106,16 +104,26 @@ class TaskBuilder:
         return Monitor(key, more_is_better(key) if higher is None else higher, is_chosen=True)
 
 
+def task_to_predict(settings: Settings, scaled: ScaledModel, device: torch.device) -> Task:
+    """Build the task of a trained model, for `predict`.
+
+    The run's own loss and objective are not needed for that, and their code may be gone.
+    """
+    forward = Forward(scaled.to(device), device, settings.precision)
+    task = Supervised(forward, make_loss("mse", settings, device), {}, settings.targets, (), 1)
+    return subjects.task_to_predict(task, settings)
+
+
 def make_loss(given: object, settings: Settings, device: torch.device) -> Loss:
     return Loss(given, settings.reduction, device, getattr(torch, settings.dtype or "float32"))
 
 
 def own_function(spec: RunSpec, setting: str) -> Any:
-    """What a setting names or was given, or None. Of a class, an instance."""
+    """Return the function that a setting names or holds, or None. A class is instantiated."""
     given = spec[setting]
     with spec.code.in_use():
         found = _instance(setting, find(setting, given) if isinstance(given, str) else given)
-    if not (callable(found) or isinstance(found, DeepChemModel | None)):
+    if not (found is None or callable(found) or subjects.is_library_model(found)):
         raise InputError(f"{setting} must be a function, not {found!r}.")
     return found
 
@@ -128,7 +136,7 @@ def _instance(setting: str, found: object) -> object:
 
 
 def _named_metrics(given: Any) -> dict[str, object]:
-    """By name: the word for a built-in one, or the user's object."""
+    """Map each metric's name to the word for a built-in metric, or to the user's object."""
     entries = given.items() if hasattr(given, "items") else [("", one) for one in as_list(given)]
     named: dict[str, object] = {}
     for number, (name, one) in enumerate(entries, 1):
@@ -153,7 +161,7 @@ def _named_metrics(given: Any) -> dict[str, object]:
 
 
 def _name_of(metric: object) -> str:
-    """Nothing for a lambda."""
+    """Return the name of a function or an object's class, which is empty for a lambda."""
     metric = getattr(metric, "func", metric)
     if name := getattr(metric, "__name__", None):
         return name if name.isidentifier() else ""

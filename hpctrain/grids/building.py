@@ -1,34 +1,22 @@
-"""From the settings for grids and time, and the data's shapes, to layouts, crops and rollouts."""
+"""From the settings for grids and time, and the data's schema, to layouts and rollouts."""
 
-from collections.abc import Sequence
-
-from torch import Tensor
+from collections.abc import Callable, Sequence
 
 from hpctrain.base.errors import InputError
-from hpctrain.builders.data_scan import first_row
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import narrowed_in_time, step_of
 from hpctrain.data.grids import Crop, Grid, GridAxes, Step
-from hpctrain.distributed.group import Group
 from hpctrain.grids.layout import Layout, Placement
-from hpctrain.grids.rollout import Stepping
+from hpctrain.grids.rollout import Rollout
+from hpctrain.grids.stepping import Stepping
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
+from hpctrain.loaders.schema import Schema
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.settings.definitions import Settings
 from hpctrain.tasks.losses import Loss
-
-
-def stepping_of(settings: Settings) -> Stepping:
-    varying = {n: name for n, name in enumerate(settings.inputs) if name not in settings.constants}
-    fed = {
-        n: settings.targets.index(name) for n, name in varying.items() if name in settings.targets
-    }
-    steps_in, steps_out = settings.window or (0, 0)
-    return Stepping(
-        steps_in, steps_out, fed if settings.window else {}, [n for n in varying if n not in fed]
-    )
+from hpctrain.tasks.supervised import Supervised
 
 
 def one_application(loader: Loader, settings: Settings) -> Loader:
@@ -47,42 +35,42 @@ def one_application(loader: Loader, settings: Settings) -> Loader:
     return ShardLoader(narrowed_in_time(loader.data, steps), loader.batching).head(loader.rows)
 
 
-def layout_for(settings: Settings, loss: Loss, loader: Loader, group: Group) -> Layout | None:
-    """Without the means, which take a pass over the data. Collective."""
-    if not (settings.grid_axes or settings.residual):
-        return None
+def layout_for(settings: Settings, loss: Loss, describe: Callable[[], Schema]) -> Layout:
+    """Return the layout of a new model, still without the means that take a pass over the data."""
     if loss.kind == "classes" or (settings.residual and loss.classifies):
         raise InputError(
             "grid_axes and residual are for fields of values, and the loss is for classes."
         )
-    inputs_of = {target: index for index, target in stepping_of(settings).fed.items()}
-    bases = [inputs_of.get(n) for n in range(len(settings.targets))] if settings.residual else []
+    bases = []
+    if settings.residual:
+        input_of = {target: index for index, target in Stepping.of(settings).fed.items()}
+        bases = [input_of.get(target) for target in range(len(settings.targets))]
     if not settings.grid_axes:
         return Layout(bases=bases)
-    row, roles = first_row(loader, group), loader.batching.roles
-    members = (*row.inputs, *row.targets)
-    if not all(isinstance(values, Tensor) and not values.is_complex() for values in members):
+    schema = describe()
+    placed, inputs = _placements(schema, settings.grid_axes), len(schema.inputs)
+    return Layout(placed[:inputs], placed[inputs:], bases, settings.model in BUILTINS)
+
+
+def _placements(schema: Schema, grid_axes: Sequence[int]) -> list[Placement]:
+    """Find where each input, and then each target, lies on the grid."""
+    if not all(field.is_real for field in schema.fields):
         raise InputError("grid_axes takes arrays of real numbers. Slice complex ones in a model.")
-    if isinstance(loader, ShardLoader):
-        names, fields = [*roles.inputs, *roles.targets], loader.data.fields
-        steps = {name: step_of(loader.data, name) for name in names}
-        counts = [len(fields[name].steps or ()) for name in names]
-    else:
-        names = [
-            f"{role} {n + 1}"
-            for role, some in (("input", row.inputs), ("target", row.targets))
-            for n in range(len(some))
-        ]
-        steps = {name: Step(tuple(v.shape[1:])) for name, v in zip(names, members, strict=True)}
-        counts = [0] * len(names)
-    grid = Grid.of(steps, settings.grid_axes, names[len(row.inputs) :])
-    placed = [
-        Placement(name.removesuffix(NEXT), count, steps[name].shape, grid.axes[name])
-        for name, count in zip(names, counts, strict=True)
+    # Data that is given in Python is named by its place, as in "input 1".
+    names = [place if f.path is None else f.name for place, f in schema.by_place().items()]
+    fields = list(zip(names, schema.fields, strict=True))
+    frames = {name: Step(f.frame_shape, f.metadata.axes, f.is_constant) for name, f in fields}
+    grid = Grid.of(frames, grid_axes, names[len(schema.inputs) :])
+    return [
+        Placement(name.removesuffix(NEXT), len(f.frames or ()), f.frame_shape, grid.axes[name])
+        for name, f in fields
     ]
-    return Layout(
-        placed[: len(row.inputs)], placed[len(row.inputs) :], bases, settings.model in BUILTINS
-    )
+
+
+def rollout_of(task: Supervised, settings: Settings) -> Rollout:
+    """Wrap a task in the stepping that the settings ask for."""
+    longer_by = (settings.valid_rollout or settings.rollout) / settings.rollout
+    return Rollout(task, Stepping.of(settings), settings.rollout, longer_by)
 
 
 def crop_of(data: ShardedDataset, roles: FieldRoles, settings: Settings) -> Crop:

@@ -1,6 +1,6 @@
 """The usual task: the model maps inputs to targets, and a loss compares them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -17,7 +17,15 @@ from hpctrain.tasks.terms import WHOLE, pooled
 
 
 class Supervised(Task):
-    """With `factors`, each target is a term. `labels` has each target's classes, where known."""
+    """Applies a loss to the model's outputs and the targets, in scaled units.
+
+    Args:
+        factors: The weight of each target in the loss. If there are any, each target is a term.
+        labels: The range of each target's classes, where it is known.
+        frame_axes: The number of a target's leading axes that count frames.
+    """
+
+    maps_inputs_to_targets = True
 
     def __init__(
         self,
@@ -35,7 +43,11 @@ class Supervised(Task):
         self.has_plain_loss = not (factors or is_own)
 
     def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
-        output, targets = self._output_and_targets(batch)
+        output = self.forward(batch.inputs)
+        return self.score(output, self.forward.scaled.scale_targets(batch.targets), batch)
+
+    def score(self, output: Value, targets: Values, batch: MicroBatch) -> TaskResult:
+        """Compute the terms for an output and the batch's targets, both in scaled units."""
         terms = self.loss.terms(output, targets, batch.weights)
         for scores, labels in zip(as_tuple(output), self._labels, strict=False):
             if labels:
@@ -54,14 +66,23 @@ class Supervised(Task):
         return TaskResult(named, output, targets, batch.weights, names, proportions)
 
     def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
-        """One for each target, or none at all if the outputs are not the targets'."""
+        return self.compare_unscaled(self.forward.scaled.unscale, result, batch, true)
+
+    def compare_unscaled(
+        self,
+        unscale: Callable[[Values], Values],
+        result: TaskResult,
+        batch: MicroBatch,
+        true: Values,
+    ) -> dict[str, Comparison]:
+        """Compare each target with its output, or nothing if the outputs do not match them."""
         outputs = as_tuple(result.output)
         if len(outputs) != len(true) or not all(map(torch.is_tensor, outputs + true)):
             return {}
         scaled = zip(self.forward.scaled.target_scales, outputs, true, strict=False)
         if any(scale and output.shape != target.shape for scale, output, target in scaled):
             return {}
-        unscaled = self._unscaled(tuple(output.detach() for output in outputs))
+        unscaled = unscale(tuple(output.detach() for output in outputs))
         members = zip(result.names, unscaled, true, batch.weights, strict=True)
         found = {
             name: compared(self.loss, output, target, weights, self._frame_axes)
@@ -72,21 +93,19 @@ class Supervised(Task):
                 found[name] = found[name]._replace(images=partial(layout.images, index))
         return found
 
-    def _output_and_targets(self, batch: MicroBatch) -> tuple[Value, Values]:
-        """In scaled units."""
-        return self.forward(batch.inputs), self.forward.scaled.scale_targets(batch.targets)
-
-    def _unscaled(self, outputs: Values) -> Values:
-        return self.forward.scaled.unscale(outputs)
+    def initialize(self, row: MicroBatch) -> None:
+        """Leave out the loss and the run's precision, which the sizes do not depend on."""
+        with self.evaluating():
+            Forward(self.forward.scaled, torch.device("cpu"))(row.inputs)
 
     def _names(self, targets: int) -> Sequence[str]:
-        """Arrays in a tuple need no names."""
+        """Return the targets' names. Arrays that were given in a tuple are numbered instead."""
         if len(self._target_names) == targets:
             return self._target_names
         return [f"target_{number}" for number in range(1, targets + 1)]
 
 
 def _proportions(targets: Values) -> tuple[float, ...]:
-    """They are all 1, unless rows of different sizes lie end to end."""
+    """Return each target's length relative to the first, which is 1 unless rows are ragged."""
     lengths = [rows_of(target) for target in targets if getattr(target, "ndim", 0)]
     return tuple(length / max(lengths[0], 1) for length in lengths)

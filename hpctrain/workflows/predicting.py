@@ -14,18 +14,15 @@ from hpctrain.builders.fields import inputs_of
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.shape_checks import require_fitting_inputs
-from hpctrain.data.forecasting import read_windows
-from hpctrain.grids.building import one_application, stepping_of
-from hpctrain.grids.rollout import Forcings, Stepping
+from hpctrain.builders.tasks import task_to_predict
+from hpctrain.grids.building import one_application
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
-from hpctrain.loaders.own_batches import OwnBatchLoader
-from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.ensemble import stacked
-from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple, dtype_of
+from hpctrain.models.scaled import ScaledModel, Values, dtype_of
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
-from hpctrain.tasks.forward import Forward
+from hpctrain.tasks.task import BatchOrigin, Prediction, Task
 from hpctrain.workflows.loading import Predictor
 
 Arrays = tuple[np.ndarray, ...]
@@ -62,7 +59,7 @@ def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) 
     """All predictions on every rank, or with `per_rank` each rank's own. Collective."""
     loader, group = loader_of(spec, runtime, scaled, data), runtime.group
     # Ranks would interleave the rows of an object's own batches, so each takes them all.
-    alone = isinstance(loader, OwnBatchLoader) or spec.settings.per_rank
+    alone = loader.interleaves_ranks or spec.settings.per_rank
     pieces = group.run_on_all(
         lambda: list(predictions([Predictor(spec, scaled)], runtime, loader, alone))
     )
@@ -107,61 +104,34 @@ def predictions(
     The members of an ensemble share one pass over the data, and each is rolled out by itself.
     """
     device, spec, conversion = runtime.device, predictors[0].spec, loader.batching.conversion
-    forwards = [
-        Forward(scaled.to(device), device, own.settings.precision) for own, scaled in predictors
-    ]
+    tasks = [task_to_predict(own.settings, scaled, device) for own, scaled in predictors]
     loaders = [loader.converting(conversion.for_model(scaled)) for _, scaled in predictors]
     shared = (
         loaders[0]
         if len(loaders) == 1
         else loader.converting(replace(conversion, exact_inputs=EVERY))
     )
-    at_once = min(_rows_at_once(forward, loader, spec) for forward in forwards)
+    at_once = min(_rows_at_once(task, loader, spec) for task in tasks)
     first = 0 if whole else loader.first_sampled
     for batch in one_application(shared, spec.settings).sample(None, at_once, whole):
         rows = range(first, first := first + batch.rows)
-        each = [
-            _applications(
-                spec,
-                forward,
-                own,
-                batch if own is shared else own.batching.conversion.tensors(batch),
-                rows,
-            )
-            for forward, own in zip(forwards, loaders, strict=True)
-        ]
-        for application, outputs in enumerate(zip(*each, strict=True)):
-            names = getattr(outputs[0], "_fields", ())
-            unscaled = [
-                one.scaled.unscale(as_tuple(output))
-                for one, output in zip(forwards, outputs, strict=True)
-            ]
-            arrays = tuple(map(_as_array, _with_deviations(unscaled)))
-            yield Piece(arrays, application, batch.rows, names, _outside(predictors, rows))
+        of_tasks = []
+        for task, own in zip(tasks, loaders, strict=True):
+            converted = batch if own is shared else own.batching.conversion.tensors(batch)
+            of_tasks.append(_checked_predictions(task, converted, BatchOrigin(own, rows)))
+        for application, members in enumerate(zip(*of_tasks, strict=True)):
+            arrays = tuple(map(_as_array, _with_deviations([one.outputs for one in members])))
+            outside = _outside(predictors, rows)
+            yield Piece(arrays, application, batch.rows, members[0].names, outside)
 
 
-def _applications(
-    spec: RunSpec, forward: Forward, loader: Loader, batch: MicroBatch, rows: range
-) -> Iterator[Value]:
-    """One model's output each time that it is applied, in scaled units."""
-    stepping, count = stepping_of(spec.settings), spec.settings.rollout
-    if count == 1:
-        require_fitting_inputs(forward.scaled, batch.inputs)
-        each: Iterator[Value] = map(forward, [batch.inputs])
-    else:
-        forcings = _forcings(stepping, count, loader, batch, rows)
-        require_fitting_inputs(forward.scaled, stepping.first_inputs(batch.inputs))
-        each = stepping.roll(forward, batch.inputs, forcings, count)
-    lengths = {(batch.rows,), *(values.shape[:1] for values in batch.inputs if loader.is_ragged)}
-    for _ in range(count):
-        with forward.evaluating():
-            output = next(each)
-        if not all(torch.is_tensor(one) and one.shape[:1] in lengths for one in as_tuple(output)):
-            raise InputError(
-                "To predict, the model must return tensors with a row for each input row"
-                f"{', or for each element of a concatenated input' * loader.is_ragged}."
-            )
-        yield output
+def _checked_predictions(
+    task: Task, batch: MicroBatch, origin: BatchOrigin
+) -> Iterator[Prediction]:
+    """Refuse inputs that do not fit, after the task's own checks and before the model's call."""
+    pending = task.predict(batch, origin)
+    require_fitting_inputs(task.forward.scaled, task.model_inputs(batch))
+    return pending
 
 
 def _with_deviations(of_members: Sequence[Values]) -> Values:
@@ -187,40 +157,9 @@ def warn_of_outside(count: int, first: Sequence[int], rows: int) -> None:
         )
 
 
-def _forcings(
-    stepping: Stepping, count: int, loader: Loader, batch: MicroBatch, rows: range
-) -> Forcings:
-    """Files are read as the rollout goes, and other data must hold all the steps."""
-    batching = loader.batching
-    names = {index: batching.roles.inputs[index] for index in stepping.forced}
-    needed = stepping.steps_in + (count - 1) * stepping.steps_out
-    if not isinstance(loader, ShardLoader):
-        for index, name in names.items():
-            if batch.inputs[index].shape[1:2] != (needed,):
-                raise InputError(
-                    f"For this rollout, each row of {name!r} must hold {needed} steps."
-                )
-        return stepping.forcings_in(batch.inputs)
-
-    def read(at: int) -> dict[int, torch.Tensor]:
-        fields = loader.data.fields
-        steps = {
-            name: (fields[name].steps or range(0))[at : at + stepping.steps_in]
-            for name in names.values()
-        }
-        if any(len(some) < stepping.steps_in for some in steps.values()):
-            raise InputError(f"For this rollout, {listing(steps)} must have {needed} steps.")
-        arrays = read_windows(loader.data, rows, steps)
-        raw = batch._replace(inputs=tuple(arrays.get(name) for name in batching.roles.inputs))
-        inputs = batching.conversion.tensors(raw).inputs
-        return {index: inputs[index].to(batching.device) for index in names}
-
-    return read if names else stepping.forcings_in(batch.inputs)
-
-
-def _rows_at_once(forward: Forward, loader: Loader, spec: RunSpec) -> int:
+def _rows_at_once(task: Task, loader: Loader, spec: RunSpec) -> int:
     """As many as the model likes, but under a small budget fewer, down to those of training."""
-    liked = forward.rows_at_once()
+    liked = task.forward.rows_at_once()
     afforded = liked * parse_size(spec.settings.memory_budget) // _AMPLE_BUDGET
     return min(liked, max(afforded, loader.batching.rows_per_micro_batch))
 

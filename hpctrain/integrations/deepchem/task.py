@@ -1,5 +1,7 @@
 """The task of a DeepChem model: its own batch preparation and loss."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,12 +13,15 @@ from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.comparison import Comparison, of_classes, of_values
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.task import StepIndex, Task, TaskResult
+from hpctrain.tasks.task import BatchOrigin, StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, Term
 
 
 class DeepChemTask(Task):
-    """Its loss is a mean over rows, with any penalty added, and so counts once for each row."""
+    """Trains with DeepChem's loss, which is a mean over rows plus any penalty.
+
+    The term is that loss times the rows, so that micro-batches add up.
+    """
 
     def __init__(self, forward: Forward, loss: Loss, model: DeepChemModel) -> None:
         super().__init__(forward, loss, {})
@@ -32,12 +37,12 @@ class DeepChemTask(Task):
         return TaskResult({WHOLE: Term(loss * batch.rows, batch.rows)}, prediction, (), ())
 
     def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
-        """If the prediction has a value, or a score for each class, for each label."""
+        """Compare the prediction if it has a value, or a score for each class, for each label."""
         rows, prediction = _as_rows(batch._replace(targets=true)), result.output
         if not isinstance(prediction, Tensor) or rows.y is None or rows.y.dtype.kind not in "fiub":
             return {}
         prediction, labels = prediction.detach().cpu(), torch.tensor(rows.y)
-        # As in its own `evaluate`, weights that balance the classes bear on no metric.
+        # As in DeepChem's `evaluate`, weights that balance the classes bear on no metric.
         weights = None if rows.w is None else torch.tensor(rows.w != 0).double()
         if prediction.numel() == labels.numel():
             return {"y": of_values(prediction.reshape(labels.shape), labels, weights, 1)}
@@ -52,6 +57,16 @@ class DeepChemTask(Task):
 
     def model_inputs(self, batch: MicroBatch) -> Values:
         return ()
+
+    def _outputs(self, batch: MicroBatch, origin: BatchOrigin) -> Iterator[Value]:
+        rows = _as_rows(batch) if batch.targets else _without_labels(batch)
+        prepared = self._model.prepare(rows, self.forward.device)
+        yield self._model.prediction(self.forward((prepared.inputs,)), batch.rows)
+
+
+def _without_labels(batch: MicroBatch) -> Rows:
+    (inputs,) = batch.inputs
+    return inputs if isinstance(inputs, Rows) else Rows(_as_array(inputs), None, None)
 
 
 def _as_rows(batch: MicroBatch) -> DatasetArrays:
