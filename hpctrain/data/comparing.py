@@ -13,8 +13,9 @@ import numpy as np
 
 from hpctrain.base.collectives import Communicator, run_on_all
 from hpctrain.base.errors import InputError
-from hpctrain.data.dataset import ShardedDataset
+from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.fields import Field
+from hpctrain.data.order import RULES_BY_VERSION
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
@@ -38,7 +39,7 @@ def meanings_of(data: ShardedDataset) -> dict[str, dict[str, str | list[str]]]:
             for key, value in output.meaning._asdict().items()
             if value
         }
-        for name, output in data._table.outputs.items()
+        for name, output in data.reader.table.outputs.items()
         if any(output.meaning)
     }
 
@@ -49,7 +50,7 @@ def misfits(data: ShardedDataset, meanings: Meanings, origin: str) -> dict[str, 
     for name, meaning in _expected(data, meanings).items():
         agreement = Agreement(meaning, origin)
         with suppress(InputError):
-            agreement.match(data._table.outputs[name].meaning, repr(data.fields[name].path))
+            agreement.match(data.reader.table.outputs[name].meaning, repr(data.fields[name].path))
         if agreement.contrast:
             found[name] = agreement.contrast
     return found
@@ -62,7 +63,7 @@ def matched(
 
     `origin` says whose meanings they are, as in "the training data". Collective.
     """
-    table, expected = data._table, _expected(data, meanings)
+    table, expected = data.reader.table, _expected(data, meanings)
     if all(meaning == table.outputs[name].meaning for name, meaning in expected.items()):
         return data
     kept = {name: output.meaning for name, output in table.catalog.outputs.items()}
@@ -77,29 +78,20 @@ def matched(
     catalog: Catalog | Windows = stored
     if isinstance(old, Windows):
         catalog = Windows(stored, old.fields, old.series, old.stride)
-    outputs = {name: catalog.outputs[name] for name in table.outputs}
-    is_alike = isinstance(old, Catalog) and all(
-        kept[name].columns in ((), output.meaning.columns)
-        and kept[name].directions in ((), output.meaning.directions)
-        for name, output in outputs.items()
+    has_same_values = isinstance(old, Catalog) and all(
+        kept[name].columns in ((), catalog.outputs[name].meaning.columns)
+        and kept[name].directions in ((), catalog.outputs[name].meaning.directions)
+        for name in table.outputs
     )
-    other = data._with(
-        table.changed(catalog=catalog, outputs=outputs), data._memory if is_alike else None
-    )
-    other._share_if_small(comm)
-    if data._memory is not None and not other.streams:  # It stays independent of its files.
-        run_on_all(comm, other._in_memory)
-    return other
+    return with_reader(data, data.reader.with_catalog(catalog, has_same_values, comm))
 
 
 def in_order(data: ShardedDataset, version: int, comm: Communicator) -> ShardedDataset:
-    """The same rows in that version of the order. Collective."""
-    old = data._table
-    if old.blocks.version == version:
+    """Return the same rows in that version of the order. Collective."""
+    rules = RULES_BY_VERSION[version]
+    if rules == data.reader.table.blocks.rules:
         return data
-    other = data._with(old.changed(version=version), data._memory)
-    other._share_if_small(comm)
-    return other
+    return with_reader(data, data.reader.with_rules(rules, comm))
 
 
 def shared_files(data: ShardedDataset, other: ShardedDataset) -> list[str]:
@@ -115,8 +107,8 @@ def taken_from_outside(data: ShardedDataset, name: str) -> str | None:
 
     Whoever sent the file chose where it points, so such a field is copied only if it was named.
     """
-    place = data._table.outputs[name].column
-    for file, group in data._table.catalog.groups:
+    place = data.reader.table.outputs[name].column
+    for file, group in data.reader.table.catalog.groups:
         if outsider := (storage := group.columns[place].storage).outsider:
             return f"{file.path} takes {storage.path!r} from {outsider}, outside its folder."
     return None
@@ -127,7 +119,7 @@ def has_packed_gaps(data: ShardedDataset, target: str, comm: Communicator) -> bo
 
     This reads the targets and weights of packed shards that have both, up to the first such 0.
     """
-    table = data._table
+    table = data.reader.table
     place = table.outputs[target].column
     marked = [f.path for f, group in table.catalog.groups if group.columns[place].has_missing_marks]
 
@@ -143,14 +135,16 @@ def has_packed_gaps(data: ShardedDataset, target: str, comm: Communicator) -> bo
 
 def _parts_of_files(data: ShardedDataset) -> dict[str, Fraction]:
     """How much of each file's rows the data holds."""
-    catalog = data._table.catalog
-    held = np.diff(data._table.selection.positions_of(catalog.file_edges)).tolist()
+    catalog = data.reader.table.catalog
+    held = np.diff(data.reader.table.selection.positions_of(catalog.file_edges)).tolist()
     files = zip(catalog.files, held, np.diff(catalog.file_edges).tolist(), strict=True)
     return {file.path: Fraction(some, rows) for file, some, rows in files if some}
 
 
 def _expected(data: ShardedDataset, meanings: Meanings) -> dict[str, FieldMetadata]:
-    return {name: _meaning(meanings[name]) for name in data._table.outputs if name in meanings}
+    return {
+        name: _meaning(meanings[name]) for name in data.reader.table.outputs if name in meanings
+    }
 
 
 def _meaning(stored: Mapping[str, str | list[str]]) -> FieldMetadata:

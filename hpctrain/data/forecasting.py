@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from hpctrain.base.collectives import Communicator
-from hpctrain.data.dataset import Memory, ShardedDataset
+from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.grids import Crop, Step
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.reader.serving import RowsInMemory
 from hpctrain.data.reader.splitting import frames_under
 from hpctrain.data.reader.timeline import conversion_of, time_axis, times_of
 from hpctrain.data.reader.window_table import WindowTable
@@ -22,26 +21,26 @@ from hpctrain.data.sources.axes import Axis
 
 
 def step_of(data: ShardedDataset, name: str) -> Step:
-    output = data._table.outputs[name]
+    output = data.reader.table.outputs[name]
     return Step(output.frame_shape, output.meaning.axes, output.field.constant)
 
 
 def other_grid(data: ShardedDataset) -> str | None:
     """Words for files that hold a field at different coordinates."""
-    catalog = data._table.catalog
+    catalog = data.reader.table.catalog
     return (catalog.stored if isinstance(catalog, Windows) else catalog).other_grid
 
 
 def narrowed_in_time(data: ShardedDataset, steps: Mapping[str, range | None]) -> ShardedDataset:
     """The same windows with only these fields, and those with some of their steps."""
-    table = data._table
+    table = data.reader.table
     outputs = {name: with_frames(table.outputs[name], some) for name, some in steps.items()}
-    return data._with(table.changed(outputs=outputs), _memory(data))
+    return with_reader(data, data.reader.with_outputs(outputs))
 
 
 def with_longer_windows(data: ShardedDataset, steps: Mapping[str, range | None]) -> ShardedDataset:
     """The same stored steps, in windows that have these."""
-    table = _windows(data)
+    table = data.reader.windows
     old = table.catalog
     fields = {
         name: replace(field, steps=steps.get(name, field.steps))
@@ -51,50 +50,45 @@ def with_longer_windows(data: ShardedDataset, steps: Mapping[str, range | None])
     longer = table.changed(
         catalog=windows, selection=Selection.first(len(windows)), outputs=windows.outputs
     )
-    return data if fields == old.fields else data._with(longer, None)
+    return data if fields == old.fields else with_reader(data, data.reader.of_table(longer))
 
 
 def croppable(data: ShardedDataset, comm: Communicator) -> ShardedDataset:
     """Plain rows become windows of one step, since only windows can be cropped. Collective."""
-    table = data._table
+    table = data.reader.table
     if isinstance(table, WindowTable):
         return data
     windows = Windows(table.catalog, table.catalog.fields)
-    other = data._with(
-        WindowTable(windows, table.selection, table.outputs, table.budget, table.room), None
+    reader = data.reader.of_table(
+        WindowTable(windows, table.selection, table.outputs, table.budget, table.room)
     )
-    other._share_if_small(comm)
-    return other
+    reader.share_if_small(comm)
+    return with_reader(data, reader)
 
 
 def cropped(data: ShardedDataset, crop: Crop) -> ShardedDataset:
     """Its batches hold a patch of each row, placed by their seed and epoch."""
-    other = data._with(data._table, _memory(data))
-    other._crop = crop
-    return other
+    return with_reader(data, data.reader.cropped(crop))
 
 
 def each_step(data: ShardedDataset) -> ShardedDataset:
     """The steps that the windows use as plain rows, each once, for one pass."""
-    table = _windows(data)
-    windows, steps = table.catalog, frames_under(table, Selection.first(len(table)))
+    table = data.reader.windows
+    windows, used = table.catalog, frames_under(table, Selection.first(len(table)))
     fields = {name: replace(field, steps=None) for name, field in windows.fields.items()}
     single = Windows(windows.stored, fields)
     outputs = {name: single.outputs[name] for name in table.outputs}
-    return data._with(
-        table.changed(catalog=single, selection=steps, outputs=outputs, room=table.room // 4 + 1),
-        None,
+    frames = table.changed(
+        catalog=single, selection=used, outputs=outputs, room=table.room // 4 + 1
     )
+    return with_reader(data, data.reader.of_table(frames))
 
 
 def read_windows(
     data: ShardedDataset, rows: range, steps: Mapping[str, range | None]
 ) -> dict[str, np.ndarray]:
     """These steps of some fields, for a few rows. They come from memory if the data is there."""
-    table = _windows(data).only(steps)
-    numbers, memory = table.selection.rows_at(np.array(rows)), _memory(data)
-    assert not isinstance(memory, RowsInMemory)
-    return table.cut(memory or table.load(table.needs(numbers)), numbers)
+    return data.reader.read_windows(rows, steps)
 
 
 class Times(NamedTuple):
@@ -114,7 +108,7 @@ class Times(NamedTuple):
 
 def times_at(data: ShardedDataset, step: int) -> Times | None:
     """Those of that step of every window, if all files give theirs on one scale."""
-    windows = _windows(data).catalog
+    windows = data.reader.windows.catalog
     groups = [group for _, group in windows.groups if group.rows]
     axes = [axis for group in groups if (axis := time_axis(group)) and not axis.joins_files]
     if len(axes) < len(groups) or len({conversion_of(axis).scale for axis in axes}) > 1:
@@ -122,7 +116,10 @@ def times_at(data: ShardedDataset, step: int) -> Times | None:
     common = np.concatenate(
         [np.tile(t, g.trajectories) for g in groups if (t := times_of(g)) is not None]
     )
-    times, starts = conversion_of(axes[0]).own(common), windows.starts(data._table.selection.rows())
+    times, starts = (
+        conversion_of(axes[0]).own(common),
+        windows.starts(data.reader.table.selection.rows()),
+    )
     steps = np.delete(np.diff(times), np.unique(windows.segment_edges)[1:-1] - 1)
     is_even = len(steps) and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
     trajectories = windows.stored.trajectory_edges.searchsorted(starts, "right") - 1
@@ -136,18 +133,8 @@ def times_at(data: ShardedDataset, step: int) -> Times | None:
 
 def axes_of(data: ShardedDataset, name: str) -> list[Axis]:
     """Those of one step of a field in the first file, turned as the batches are."""
-    output = data._table.outputs[name]
-    column = next(g for _, g in data._table.catalog.groups if g.rows).columns[output.column]
+    output = data.reader.table.outputs[name]
+    column = next(g for _, g in data.reader.table.catalog.groups if g.rows).columns[output.column]
     if not (column.axes and column.is_box):
         return [Axis()] * len(output.frame_shape)
     return [column.axes[number] for number in column.inner_axes]
-
-
-def _memory(data: ShardedDataset) -> Memory | None:
-    """Read now if it is to be kept, so that all views of the data share it."""
-    return None if data.streams else data._in_memory()
-
-
-def _windows(data: ShardedDataset) -> WindowTable:
-    assert isinstance(data._table, WindowTable)
-    return data._table

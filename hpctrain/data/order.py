@@ -6,6 +6,7 @@ permuted blocks. The epoch proceeds in *rounds* of a fixed number of steps; in e
 reads the rows that it will need and serves them shuffled.
 """
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,8 +20,32 @@ import numpy as np
 from hpctrain.data.sizing import ceil_div, edges_of, share
 
 # Checkpoints record this. It rises with any change to the rows that a batch holds.
-# Version 2 differs from 1 only in how `reader/blocks.py` sizes blocks and lanes.
 ORDER_VERSION = 2
+
+
+class OrderRules(NamedTuple):
+    """The rules in which the versions of the order differ. A run keeps those that it began with.
+
+    Attributes:
+        measures_text: Long text counts against the budget at its real length.
+        shares_frames: A frame that several windows share counts against the budget once.
+        joins_trajectories: A block may hold several trajectories, if there are very many.
+        adds_lanes: A large batch gets more lanes.
+        splits_by_length: Trajectories are held out by length, if their count misses the fraction.
+    """
+
+    measures_text: bool
+    shares_frames: bool
+    joins_trajectories: bool
+    adds_lanes: bool
+    splits_by_length: bool
+
+
+RULES_BY_VERSION = {
+    1: OrderRules(False, False, False, False, False),
+    2: OrderRules(True, True, True, True, True),
+}
+CURRENT_RULES = RULES_BY_VERSION[ORDER_VERSION]
 
 
 class Purpose(IntEnum):
@@ -84,6 +109,12 @@ class Round(NamedTuple):
     reads: Iterator[Read]  # Laid end to end, they make the round's pool of rows.
     picks: np.ndarray  # For each step and slot, a row of the pool.
 
+    def only(self, steps: range) -> "Round":
+        """Return the round without the steps that are not among `steps`. Its pool is the same."""
+        first, stop = max(self.steps.start, steps.start), min(self.steps.stop, steps.stop)
+        picks = self.picks[first - self.steps.start : stop - self.steps.start]
+        return Round(range(first, stop), self.reads, picks)
+
 
 class _LanePath(NamedTuple):
     """A lane's part of the permuted blocks, when those are laid end to end."""
@@ -101,20 +132,37 @@ class _LanePath(NamedTuple):
             yield Read(low + shift, high + shift, self.lane, until + shift)
 
 
-class _Rounds:
-    """The rounds of one epoch, as seen by whoever serves `slots`."""
+class Rounds(ABC):
+    """The rounds of one epoch, as seen by whoever serves `slots`.
+
+    Attributes:
+        lanes: The lanes that feed those slots.
+        pool_rows: The most rows that one round reads.
+    """
+
+    lanes: range
+    pool_rows: int
 
     def __init__(self, epoch: Epoch, slots: range, round_rows: int) -> None:
         self.epoch, self.slots = epoch, slots
         self.count = ceil_div(epoch.steps, max(1, round_rows // epoch.batch_size))
         self.steps_each = ceil_div(epoch.steps, self.count)
 
+    @abstractmethod
+    def round(self, number: int) -> Round:
+        """Plan what to read for that round, and where its steps find their rows."""
+
+    def walk(self, steps: range) -> Iterator[Round]:
+        """Yield each round that holds some of `steps`, with only those steps and their picks."""
+        for number in range(steps[0] // self.steps_each, steps[-1] // self.steps_each + 1):
+            yield self.round(number).only(steps)
+
     def _steps(self, number: int) -> range:
         first = number * self.steps_each
         return range(first, min(first + self.steps_each, self.epoch.steps))
 
 
-class InOrder(_Rounds):
+class InOrder(Rounds):
     """Batch t is positions tB to tB + B - 1."""
 
     def __init__(self, epoch: Epoch, slots: range, round_rows: int, edges: np.ndarray) -> None:
@@ -127,7 +175,6 @@ class InOrder(_Rounds):
         self.pool_rows = self.steps_each * (len(slots) if self._reads_slices else epoch.batch_size)
 
     def round(self, number: int) -> Round:
-        """What to read for that round, and where its steps find their rows."""
         steps, size, slots = self._steps(number), self.epoch.batch_size, self.slots
         if self._reads_slices:
             firsts, length = steps, len(slots)
@@ -143,7 +190,7 @@ class InOrder(_Rounds):
         return Round(steps, reads, np.arange(len(steps))[:, None] * stride + np.arange(len(slots)))
 
 
-class InLanes(_Rounds):
+class InLanes(Rounds):
     """Each batch mixes as many distant places as there are lanes."""
 
     def __init__(
@@ -201,6 +248,13 @@ class InLanes(_Rounds):
         """How many rows the slots before this one serve in the whole epoch."""
         last_step = self.epoch.steps - 1
         return slot * last_step + self.epoch.filled(last_step, range(slot))
+
+
+def rounds_of(epoch: Epoch, slots: range, round_rows: int, edges: np.ndarray, lanes: int) -> Rounds:
+    """Return the rounds of an epoch over the blocks between `edges`, shuffled or not."""
+    if epoch.shuffle:
+        return InLanes(epoch, slots, round_rows, edges, lanes)
+    return InOrder(epoch, slots, round_rows, edges)
 
 
 def cut(edges: memoryview, start: int, stop: int) -> Iterator[tuple[int, int, int]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from hpctrain.base.collectives import Communicator, run_on_all
 from hpctrain.base.errors import InputError
-from hpctrain.data.dataset import ShardedDataset
+from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog, scan_together
 from hpctrain.data.reader.groups import Groups, HoldOut
@@ -23,31 +23,34 @@ def split_off(
     data: ShardedDataset, rule: HoldOut, comm: Communicator, longer: ShardedDataset | None = None
 ) -> tuple[ShardedDataset, ShardedDataset]:
     """The rest, and the held-out part, which may be in the windows of `longer`. Collective."""
-    return data._split(rule, comm, data if longer is None else longer)
+    longer = data if longer is None else longer
+    rest, held_out = data.reader.split(rule, comm, longer.reader, data.rank == 0)
+    return with_reader(data, rest), with_reader(longer, held_out)
 
 
 def groups_by_place(data: ShardedDataset, place: str) -> Groups:
     """Each file, or each group: a match of a pattern, or a trajectory."""
-    catalog = data._table.catalog
+    catalog = data.reader.table.catalog
     if place == "file":
         edges = catalog.file_edges
     elif isinstance(catalog, Windows):
         edges = catalog.before(catalog.stored.trajectory_edges)
     else:
         edges = catalog.trajectory_edges
-    return Groups.between(data._table.selection.positions_of(edges), place)
+    return Groups.between(data.reader.table.selection.positions_of(edges), place)
 
 
 def groups_by_field(data: ShardedDataset, label: Field, comm: Communicator) -> Groups:
     """The field need not be among the data's. Each rank reads a stretch. Collective."""
-    table, catalog = data._table, data._table.catalog
+    table, catalog = data.reader.table, data.reader.table.catalog
     fields = {**catalog.fields, _LABEL: label}
     stored = Catalog(scan_together([file.path for file in catalog.files], fields, comm), fields)
     if isinstance(catalog, Windows):
         wider: Catalog | Windows = Windows(stored, fields, catalog.series, catalog.stride)
     else:
         wider = stored
-    labels = data._with(table.changed(catalog=wider, outputs={_LABEL: wider.outputs[_LABEL]}), None)
+    of_labels = table.changed(catalog=wider, outputs={_LABEL: wider.outputs[_LABEL]})
+    labels = with_reader(data, data.reader.of_table(of_labels))
     mine = share(len(data), comm.rank, comm.size)
     batches = labels.subset(mine.start, mine.stop).batches(
         _LABELS_AT_ONCE, 0, False, rank=0, size=1

@@ -50,7 +50,11 @@ def advise(family: Family, budget: int, known: tuple[dict[str, list[str]], str] 
     try:
         if found := forecast(family, arrays, budget):
             advice.flags, advice.notes = found.flags, found.notes
-            return _with_size(advice, found.data._table.catalog, budget) if found.data else advice
+            return (
+                _with_size(advice, found.data.reader.table.catalog, budget)
+                if found.data
+                else advice
+            )
     except InputError as error:
         return Advice({}, [f"The fields cannot be read together. {error}"], advice.warnings)
     maps = [array for array in arrays if array.places("space")]

@@ -182,13 +182,13 @@ def _is_series(files: list[str], fields: dict[str, Field]) -> bool:
 
 
 def _has_gaps(data: ShardedDataset, targets: list[Described]) -> bool:
-    rows = [data._table.read(row, row + 1) for row in (0, len(data) - 1)]
+    rows = [data.reader.table.read(row, row + 1) for row in (0, len(data) - 1)]
     return any(np.isnan(row[array.path]).any() for row in rows for array in targets)
 
 
 def _validation(data: ShardedDataset, span: int, series: bool) -> dict[str, list[object]]:
     """As many leads as leave the validation half of its starts."""
-    windows = np.diff(data._table.catalog.trajectory_edges)
+    windows = np.diff(data.reader.table.catalog.trajectory_edges)
     windows = windows[windows > 0]
     starts = min(round(_HELD_OUT * len(data)) - span, windows[-1]) if series else windows.min()
     if starts < 1 or not (series or len(windows) > 1):

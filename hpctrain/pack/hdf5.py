@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from hpctrain.base.errors import InputError, listing
@@ -18,14 +17,10 @@ from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.formats import source_of
-from hpctrain.data.sources.hdf5.dimensions import TRAJECTORY_MARKS
-from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, open_file, root_of
-from hpctrain.data.sources.hdf5.pandas_tables import PandasBlock, columns_of, is_pandas_table
+from hpctrain.data.sources.hdf5.pandas_tables import PandasBlock
 from hpctrain.data.sources.hdf5.source import HDF5
-from hpctrain.data.sources.hdf5.sparse import sparse_axis
-from hpctrain.data.sources.paths import find_files, natural_key, size_of
+from hpctrain.data.sources.paths import find_files, size_of
 from hpctrain.data.sources.scan import scan_files
-from hpctrain.data.sources.source import Source
 from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSource, check_width
 
 
@@ -49,7 +44,7 @@ class ReaderSource(PackSource):
         self._files, self._row_axis = files, row_axis
         self._outsiders: dict[str, str | None] = {}  # For each field that was scanned.
         with closing(source_of(files[0])) as file:  # Only `find` knows what is read.
-            self.columns |= {name: ColumnType(dtype) for name, dtype in _top_arrays(file)}
+            self.columns |= {name: ColumnType(dtype) for name, dtype in file.top_arrays()}
 
     def find(self, word: str) -> list[str]:
         """Any field that the reader knows, in whose paths * stands for groups."""
@@ -75,7 +70,7 @@ class ReaderSource(PackSource):
 
     def _starts(self, data: ShardedDataset) -> np.ndarray:
         """Those of files and groups, and the rows after a jump in time."""
-        stored = data._table.catalog
+        stored = data.reader.table.catalog
         fields = {name: replace(field, steps=range(1)) for name, field in stored.fields.items()}
         with suppress(InputError):  # Then rows are no steps in time.
             stored = Windows(Catalog(scan_files(self._files, fields.values()), fields), fields)
@@ -90,12 +85,8 @@ class PandasSource(PackSource):
 
     def __init__(self, file: str, table: str) -> None:
         super().__init__(file, Path(file).stat().st_size)
-        try:
-            places = columns_of(root_of(open_file(file))[table])
-        except InputError as error:
-            raise InputError(f"In {file}, {table!r} {error}") from None
-        except HDF5_ERRORS as error:
-            raise InputError(f"In {file}, {table!r} is no whole pandas table ({error}).") from None
+        with closing(HDF5(file)) as source:
+            places = source.pandas_columns(table)
         check_width(file, len(places))
         self._outsiders: dict[str, str | None] = {}  # For each block.
         # Each block is read once, however many of its columns are taken.
@@ -136,27 +127,9 @@ class PandasSource(PackSource):
         return data.dtypes[path]
 
 
-def _top_arrays(file: Source) -> Iterator[tuple[str, np.dtype]]:
-    if not isinstance(file, HDF5):
-        for name in sorted(file.paths(), key=natural_key):
-            with suppress(InputError):
-                if (storage := file.find(name)[()].storage).shape:
-                    yield name, storage.dtype
-        return
-    root = root_of(file.open())
-    for name in sorted(root.keys() - {TRAJECTORY_MARKS}, key=natural_key):
-        if isinstance(node := root.get(name), h5py.Dataset) and node.shape:
-            yield name, node.dtype
-        elif sparse_axis(node) is not None:
-            yield name, np.dtype(float)
-
-
-def _only_table(file: str) -> str | None:
-    if not isinstance(source_of(file), HDF5):
-        return None
-    root = root_of(open_file(file))
-    names = list(root)
-    return names[0] if len(names) == 1 and is_pandas_table(root.get(names[0])) else None
+def _only_table(path: str) -> str | None:
+    with closing(source_of(path)) as file:
+        return file.only_pandas_table()
 
 
 def _open(files: list[str], names: Iterable[str], row_axis: int = 0) -> ShardedDataset:

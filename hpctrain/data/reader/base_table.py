@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 
 from hpctrain.data.batch import Batch, aligned
-from hpctrain.data.order import ORDER_VERSION
+from hpctrain.data.order import CURRENT_RULES, OrderRules
 from hpctrain.data.ragged import Elements
 from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.reader.catalog import BatchField, Catalog
@@ -27,13 +27,13 @@ class BaseTable(ABC, Generic[C]):
         outputs: Mapping[str, BatchField],
         budget: int,
         room: int | None = None,
-        version: int = ORDER_VERSION,
+        rules: OrderRules = CURRENT_RULES,
     ) -> None:
         self.catalog: C = catalog
         self.selection = selection
         self.outputs: Mapping[str, BatchField] = outputs
         self.budget, self.room = budget, room or budget
-        self.blocks = Blocks.plan(catalog, selection, budget, room, version)
+        self.blocks = Blocks.plan(catalog, selection, budget, room, rules)
 
     def __len__(self) -> int:
         return len(self.selection)
@@ -46,7 +46,7 @@ class BaseTable(ABC, Generic[C]):
         """With other values for some arguments of the constructor."""
         names = ("catalog", "selection", "outputs", "budget", "room")
         same: dict[str, Any] = {name: getattr(self, name) for name in names}
-        same["version"] = self.blocks.version
+        same["rules"] = self.blocks.rules
         return type(self)(**same | changes)
 
     def allocate(self, rows: int, without: Container[str] = ()) -> Batch:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hpctrain.base.units import format_size
-from hpctrain.data.order import ORDER_VERSION
+from hpctrain.data.order import CURRENT_RULES, OrderRules
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
@@ -43,7 +43,7 @@ class Blocks:
         cuts_chunks: Whether chunks are too large for the budget, so that a block is part of one.
         counts_text: Whether text is counted as long as it is, and not as short.
         joins_trajectories: Whether a block may hold several, because they are so many.
-        version: Of the order.
+        rules: The rules of the order's version.
         warning: Why reading will be slow, if it will.
     """
 
@@ -56,7 +56,7 @@ class Blocks:
     cuts_chunks: bool
     counts_text: bool
     joins_trajectories: bool
-    version: int
+    rules: OrderRules
     warning: str | None
 
     @classmethod
@@ -66,7 +66,7 @@ class Blocks:
         selection: Selection,
         budget: int,
         room: int | None = None,
-        version: int = ORDER_VERSION,
+        rules: OrderRules = CURRENT_RULES,
     ) -> "Blocks":
         """A third of the budget is served, a third is read ahead, and a third holds leftovers.
 
@@ -78,11 +78,11 @@ class Blocks:
         measured = _BOOKKEEPING_PER_ROW + sum(output.measured_row_bytes for output in outputs)
         # The order that `assumed` gives is that of version 1, so it stands unless it is far out.
         held = min(len(selection) * assumed, budget) * measured / assumed
-        counts_text = version > 1 and held > _TOLERATED_EXCESS * budget
+        counts_text = rules.measures_text and held > _TOLERATED_EXCESS * budget
         row_bytes = measured if counts_text else assumed
         chunk_rows, heaviest = _chunk_rows(catalog)
         overlap = 0  # The rows' worth of steps that a block of windows shares with the next.
-        if isinstance(catalog, Windows) and version > 1:
+        if isinstance(catalog, Windows) and rules.shares_frames:
             row_bytes = _BOOKKEEPING_PER_ROW + catalog.row_bytes()
             chunk_rows = -(-chunk_rows // catalog.stride)
             overlap = (catalog.span - 1) // catalog.stride
@@ -101,7 +101,7 @@ class Blocks:
         most_trajectories = max(_FEW_BLOCKS, budget // _BYTES_PER_PLANNED_BLOCK)
         trajectories = int(catalog.trajectories.sum())
         are_many = trajectories > max(most_trajectories, len(catalog.groups))
-        joins_trajectories = version > 1 and are_many
+        joins_trajectories = rules.joins_trajectories and are_many
         edges = selection.positions_of(_block_edges(catalog, block_rows, joins_trajectories))
         edges = edges[np.append(True, edges[1:] > edges[:-1])]
 
@@ -128,7 +128,7 @@ class Blocks:
             cuts_chunks=bool(cuts.max() > 1),
             counts_text=counts_text,
             joins_trajectories=joins_trajectories,
-            version=version,
+            rules=rules,
             warning=warning,
         )
 
@@ -154,7 +154,7 @@ class Blocks:
         breaks_budget = batch_size // lanes >= 3 * (self.round_rows + 1)
         # Ranks would decode chunks that are cut more than once in any case.
         is_large = batch_size > _LARGE_BATCH and not self.cuts_chunks
-        if self.version == 1 or not (is_large or breaks_budget):
+        if not self.rules.adds_lanes or not (is_large or breaks_budget):
             return lanes
         # Where a step takes a whole block, lanes may be narrower at no cost to few ranks.
         slots = min(_MOST_SLOTS_PER_LANE, 1 << (self.typical_rows - 1).bit_length())

@@ -19,6 +19,7 @@ from hpctrain.base import atomic
 from hpctrain.base.collectives import Communicator, run_on_all, run_on_root
 from hpctrain.base.errors import InputError
 from hpctrain.base.version import __version__
+from hpctrain.data.order import RULES_BY_VERSION
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.digests import checksum, digest
 from hpctrain.data.reader.reading import Table
@@ -31,7 +32,7 @@ from hpctrain.data.sources.source import Stamp, changed, require_unchanged, stam
 FEWEST_CACHED_BYTES = 2**28  # Less is read in a moment.
 
 # These shape the blocks, and so the digests that runs have stored. They are not the job's own.
-_BUDGET, _ORDER_VERSION = 2**28, 2
+_BUDGET, _RULES = 2**28, RULES_BY_VERSION[2]
 
 _UNKNOWN = -1
 _BLOCKS_PER_TURN = 1024  # On each rank. After a turn, the cache has what was read so far.
@@ -59,7 +60,7 @@ class Checksums:
     def __init__(self, catalog: Catalog) -> None:
         outputs = {name: with_frames(output, None) for name, output in catalog.outputs.items()}
         rows = Selection.first(len(catalog))
-        self._table = _Unchecked(catalog, rows, outputs, _BUDGET, version=_ORDER_VERSION)
+        self._table = _Unchecked(catalog, rows, outputs, _BUDGET, rules=_RULES)
         self._files, self._edges = catalog.files, self._table.blocks.edges
         self._owners = catalog.file_edges.searchsorted(self._edges[:-1], "right") - 1
         self._sums = np.full(len(self._edges) - 1, _UNKNOWN)

@@ -59,12 +59,12 @@ def digests_in_memory(table: Table | WindowTable, memory: RowsInMemory | FramePo
         fields = {name: f"{one:08x}" for name, one in sums.items()}
         return {DIGEST_KEY: digest(sums.values()), "digests of the fields": fields}
     assert isinstance(table, WindowTable)
-    of_steps = (
-        _checksum_at(memory[name].values[name], memory[name].steps.positions_of(steps.rows()))
-        for steps, names in table.needs(table.selection.rows())
+    of_frames = (
+        _checksum_at(memory[name].values[name], memory[name].frames.positions_of(frames.rows()))
+        for frames, names in table.needs(table.selection.rows())
         for name in names
     )
-    return {DIGEST_KEY: digest(of_steps)}
+    return {DIGEST_KEY: digest(of_frames)}
 
 
 def take_checksums(table: Table | WindowTable, comm: Communicator, this_pass: ChecksumPass) -> None:
@@ -84,10 +84,10 @@ def _checksums_and_stored_rows(table: Table | WindowTable) -> tuple[Checksums, S
     if isinstance(table, Table):
         catalog, rows = table.catalog, table.selection
     else:
-        catalog, steps = table.catalog.stored, frames_under(table, Selection.first(len(table)))
-        firsts = table.catalog.trajectory_starts(steps.starts)  # Constants are read there.
+        catalog, frames = table.catalog.stored, frames_under(table, Selection.first(len(table)))
+        firsts = table.catalog.trajectory_starts(frames.starts)  # Constants are read there.
         rows = Selection.covering(
-            np.append(steps.starts, firsts), np.append(steps.stops, firsts + 1)
+            np.append(frames.starts, firsts), np.append(frames.stops, firsts + 1)
         )
     catalog.checksums = catalog.checksums or Checksums(catalog)
     return catalog.checksums, rows

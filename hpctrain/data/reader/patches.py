@@ -34,24 +34,24 @@ def reading_patches_pays(table: WindowTable, crop: Crop) -> bool:
 
 def read_patches(table: WindowTable, rows: np.ndarray, crop: Crop, corners: np.ndarray) -> Batch:
     batch, wanted, places = Batch({}, rows), [], corners.tolist()
-    for name, output, steps in table.steps(rows):
+    for name, output, frames in table.frames(rows):
         shape = crop.shape_of(name, output.frame_shape)
-        batch[name] = aligned((*steps.shape, *shape), output.dtype)
+        batch[name] = aligned((*frames.shape, *shape), output.dtype)
         patches = batch[name].reshape(len(rows), -1, 1, *shape)
-        for row, its_steps in enumerate(steps.reshape(len(rows), -1).tolist()):
+        for row, its_frames in enumerate(frames.reshape(len(rows), -1).tolist()):
             box = crop.box(name, output.frame_shape, places[row])
             wanted += [
-                (step, output.column, box, out)
-                for step, out in zip(its_steps, patches[row], strict=True)
+                (frame, output.column, box, out)
+                for frame, out in zip(its_frames, patches[row], strict=True)
             ]
     wanted.sort(key=lambda one: one[0])
-    steps = np.array([step for step, *_ in wanted])
+    frames = np.array([frame for frame, *_ in wanted])
     stored = table.catalog.stored
-    located = zip(stored.locate(steps, np.ones_like(steps)), wanted, strict=True)
+    located = zip(stored.locate(frames, np.ones_like(frames)), wanted, strict=True)
     for _, in_one_file in groupby(located, lambda pair: pair[0].file.path):
         pairs = list(in_one_file)
-        scanned, its_steps = pairs[0][0].file, [step for _, (step, *_) in pairs]
-        is_sound = partial(stored.vouches_for, scanned, [np.array(its_steps)])
+        scanned, its_frames = pairs[0][0].file, [frame for _, (frame, *_) in pairs]
+        is_sound = partial(stored.vouches_for, scanned, [np.array(its_frames)])
         read_from(scanned, partial(_read_boxes, pairs), is_sound)
     return batch
 
@@ -77,5 +77,5 @@ def _bytes_read(column: Column, name: str, output: BatchField, crop: Crop) -> fl
         else [*[1] * (len(shape) - 1), *shape[-1:]]
     )
     covered = math.prod(min(n, p + t - 1) for n, p, t in zip(shape, patch, tile, strict=True))
-    steps = len(output.field.steps or range(1)) * column.rows_per_chunk
-    return covered * steps * output.dtype.itemsize
+    frames = len(output.field.steps or range(1)) * column.rows_per_chunk
+    return covered * frames * output.dtype.itemsize

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from hpctrain.data.order import InLanes, InOrder, Read
+from hpctrain.data.order import Read, Rounds
 from hpctrain.data.reader.blocks import Blocks
 from hpctrain.data.sizing import ceil_div
 
@@ -26,7 +26,7 @@ class ReadAhead:
     Coming back for the rest in the next round would decode chunks again, or make reads tiny.
     """
 
-    def __init__(self, blocks: Blocks, order: InLanes | InOrder, pools: int = 1) -> None:
+    def __init__(self, blocks: Blocks, order: Rounds, pools: int = 1) -> None:
         lanes = len(order.lanes)
         most = blocks.spare_rows(pools * order.pool_rows + 2 * len(order.slots)) // lanes
         # Without chunks, keeping costs a copy and saves only calls.

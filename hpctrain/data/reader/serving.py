@@ -2,8 +2,9 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from itertools import cycle
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -11,10 +12,11 @@ import numpy as np
 
 from hpctrain.base.errors import InputError
 from hpctrain.data.batch import Batch, copy_into, join, take, take_each, view
-from hpctrain.data.order import Epoch, InLanes, InOrder
+from hpctrain.data.order import Epoch, Round, Rounds, rounds_of
 from hpctrain.data.reader.read_ahead import NeededRun, ReadAhead
 from hpctrain.data.reader.reading import SMALLEST_SCATTERED_ROW, Pages, ReadRequest, Table
 from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.threads import InParts, LoadedRounds, serve_rounds
 from hpctrain.data.sizing import in_lists, share
 
 # Gives, for each of the steps, the rows in the slots.
@@ -117,30 +119,23 @@ def _filled(batch: Batch, supply: Supply, epoch: Epoch, slots: range) -> Batch:
 def stream(
     table: Table, epoch: Epoch, slots: range, steps: range, lanes: int, readers: int
 ) -> Iterator[Batch]:
-    """The rows in `slots` for each of `steps`. With `readers`, threads read a round ahead."""
+    """Yield the rows in `slots` for each of `steps`, read from the files round by round."""
     blocks = table.blocks
-    order: InLanes | InOrder
-    if epoch.shuffle:
-        order = InLanes(epoch, slots, blocks.round_rows, blocks.edges, lanes)
-    else:
-        order = InOrder(epoch, slots, blocks.round_rows, blocks.edges)
-    numbers = range(steps[0] // order.steps_each, steps[-1] // order.steps_each + 1)
-    leftovers = ReadAhead(blocks, order, pools=2 if readers else 1)
+    order = rounds_of(epoch, slots, blocks.round_rows, blocks.edges, lanes)
+    pools = 2 if readers else 1
+    leftovers = ReadAhead(blocks, order, pools)
     rows_at_once = max(leftovers.most_rows, order.pool_rows // len(order.lanes))
     if slots.start == 0 and (warning := blocks.thrashing(len(order.lanes), rows_at_once)):
         warnings.warn(warning, stacklevel=2)
-    rounds = _RoundReader(table, order, leftovers, steps)
-    for batches in rounds.ahead(numbers, readers) if readers else rounds.on_demand(numbers):
-        yield from batches
+    loader = _RoundLoader(table, order, leftovers)
+    yield from serve_rounds(partial(loader.load_each, steps, pools), readers)
 
 
-class _RoundReader:
-    """Loads a round's rows into a pool, and gives those of its batches that are among `steps`."""
+class _RoundLoader:
+    """Reads each round's rows into a pool, from which its batches are then picked."""
 
-    def __init__(
-        self, table: Table, order: InLanes | InOrder, leftovers: ReadAhead, steps: range
-    ) -> None:
-        self._table, self._order, self._leftovers, self._steps = table, order, leftovers, steps
+    def __init__(self, table: Table, order: Rounds, leftovers: ReadAhead) -> None:
+        self._table, self._order, self._leftovers = table, order, leftovers
         self._kept: dict[int, Batch] = {}  # The rows of each lane's leftover.
         self._pages = {
             name: Pages(output.shape, output.dtype, order.steps_each, len(order.slots))
@@ -148,30 +143,16 @@ class _RoundReader:
             if output.row_bytes >= SMALLEST_SCATTERED_ROW and not output.dtype.hasobject
         }
 
-    def on_demand(self, numbers: range) -> Iterator[Iterator[Batch]]:
-        pool = self._table.allocate(self._order.pool_rows, without=self._pages)
-        return (self._load(number, pool) for number in numbers)
+    def load_each(self, steps: range, pools: int, in_parts: InParts) -> LoadedRounds:
+        """Return the rounds that hold `steps`, which take turns in so many pools."""
+        rows = self._order.pool_rows
+        turns = cycle([self._table.allocate(rows, without=self._pages) for _ in range(pools)])
+        return map(partial(self._load, in_parts), self._order.walk(steps), turns)
 
-    def ahead(self, numbers: range, readers: int) -> Iterator[Iterator[Batch]]:
-        """Load each round in the background while the one before it is served."""
-        pools = [self._table.allocate(self._order.pool_rows, without=self._pages) for _ in range(2)]
-        with ThreadPoolExecutor(readers, "hpctrain-reader") as threads:
-            coming = threads.submit(self._load, numbers[0], pools[numbers[0] % 2], threads, readers)
-            for number in numbers[1:]:
-                ready = coming.result()
-                coming = threads.submit(self._load, number, pools[number % 2], threads, readers)
-                yield ready
-            yield coming.result()
-
-    def _load(
-        self, number: int, pool: Batch, threads: ThreadPoolExecutor | None = None, readers: int = 1
-    ) -> Iterator[Batch]:
-        plan = self._order.round(number)
-        first = max(plan.steps.start, self._steps.start)
-        stop = min(plan.steps.stop, self._steps.stop)
+    def _load(self, in_parts: InParts, plan: Round, pool: Batch) -> Iterator[Batch]:
+        slots, picks = self._order.slots, plan.picks
         # Only the epoch's last step can be short.
-        short = len(self._order.slots) - self._order.epoch.filled(stop - 1, self._order.slots)
-        picks = plan.picks[first - plan.steps.start : stop - plan.steps.start]
+        short = len(slots) - self._order.epoch.filled(plan.steps[-1], slots)
         targets: dict[str, Any] = dict(pool)  # `Scattered` rows stand in for some arrays.
         placed = {}
         for name, pages in self._pages.items():
@@ -180,22 +161,16 @@ class _RoundReader:
         whole_pool, pooled = Batch(targets, pool.index), 0
         for pieces in in_lists(self._leftovers.pieces(plan.reads), self._table.requests_at_once):
             requests, copies = self._requests(pieces, whole_pool, pooled)
-            self._fill(sorted(requests, key=attrgetter("start")), threads, readers)
+            in_parts(partial(self._fill, sorted(requests, key=attrgetter("start"))))
             for target, source in copies:
                 copy_into(target, source)
             pooled += sum(piece.stop - piece.start for piece in pieces)
         batches = _picked(pool, picks, short)
         return self._with_placed(batches, placed) if placed else batches
 
-    def _fill(
-        self, requests: list[ReadRequest], threads: ThreadPoolExecutor | None, readers: int
-    ) -> None:
-        parts = [share(len(requests), reader, readers) for reader in range(readers)]
-        mine, *others = [requests[part.start : part.stop] for part in parts]
-        helping = [threads.submit(self._table.fill, part) for part in others] if threads else []
-        self._table.fill(mine)
-        for future in helping:
-            future.result()
+    def _fill(self, requests: list[ReadRequest], part: int, parts: int) -> None:
+        mine = share(len(requests), part, parts)
+        self._table.fill(requests[mine.start : mine.stop])
 
     def _with_placed(
         self, batches: Iterator[Batch], placed: dict[str, Iterator[np.ndarray]]

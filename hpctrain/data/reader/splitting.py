@@ -21,9 +21,9 @@ def split_positions(
     """Those for training, and those for validation in `longer`: the same steps in any windows."""
     if isinstance(table, WindowTable) and any(f.steps for f in table.catalog.fields.values()):
         assert isinstance(longer, WindowTable)
-        steps = _held_out_frames(table, rule)
-        others = _positions_inside(table, steps.complement(len(table.catalog.stored)), "training")
-        return others, _positions_inside(longer, steps, "validation")
+        frames = _held_out_frames(table, rule)
+        others = _positions_inside(table, frames.complement(len(table.catalog.stored)), "training")
+        return others, _positions_inside(longer, frames, "validation")
     held_out = rule.positions(len(table))
     return held_out.complement(len(table)), held_out
 
@@ -73,20 +73,20 @@ def _fraction_of_frames(table: WindowTable, fraction: float, seed: int) -> Selec
         return Selection(np.array([end - max(1, round((end - first) * fraction))]), np.array([end]))
     edges = np.unique(selection.positions_of(windows.trajectory_edges))
     chosen = hold_out_trajectories(edges, fraction, seed)
-    if _is_far_off(len(chosen) / len(table), fraction) and table.blocks.version > 1:
+    if _is_far_off(len(chosen) / len(table), fraction) and table.blocks.rules.splits_by_length:
         by_length = hold_out_by_length(edges, fraction, seed)
         chosen = min(chosen, by_length, key=lambda rows: abs(len(rows) / len(table) - fraction))
     segments = windows.trajectory_edges.searchsorted(selection.rows_at(chosen.starts), "right") - 1
     return Selection(windows.segment_edges[segments], windows.segment_edges[segments + 1])
 
 
-def _positions_inside(table: WindowTable, steps: Selection, part: str) -> Selection:
+def _positions_inside(table: WindowTable, frames: Selection, part: str) -> Selection:
     """Those of the table's windows that lie wholly in these steps."""
-    rows, selection = table.catalog.inside(steps), table.selection
+    rows, selection = table.catalog.inside(frames), table.selection
     found = Selection(selection.positions_of(rows.starts), selection.positions_of(rows.stops))
     if not len(found):
         raise InputError(
-            f"The split leaves {len(steps):,} steps for {part}, and no window of "
+            f"The split leaves {len(frames):,} steps for {part}, and no window of "
             f"{table.catalog.span} fits in them. Change valid_fraction or folds, or "
             "shorten the window or the rollout."
         )

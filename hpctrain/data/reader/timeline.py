@@ -107,21 +107,21 @@ class Timeline:
         self.jumps: dict[int, np.ndarray] = {}
         self.goes_on = np.zeros(len(groups), bool)
         for number, own in times.items():
-            steps = np.diff(own)
-            if len(steps) and (steps < 0).all():
+            gaps = np.diff(own)
+            if len(gaps) and (gaps < 0).all():
                 raise InputError(
                     f"In {groups[number][0].path}, time runs backwards. Turn the fields round with "
                     f"a slice such as u[::-1]. {_IGNORING}"
                 )
-            usual = 1.0 if is_packed(groups[number][1]) else self.interval or _usual(steps)
-            if usual and len(places := np.flatnonzero(_are_jumps(steps, usual))):
+            usual = 1.0 if is_packed(groups[number][1]) else self.interval or _usual(gaps)
+            if usual and len(places := np.flatnonzero(_are_jumps(gaps, usual))):
                 self.jumps[number] = places + 1
         for before, number in pairwise(numbers):
             are_packed = is_packed(groups[before][1]) and is_packed(groups[number][1])
             if are_packed or (series and times):
-                step = times[number][:1] - times[before][-1]
+                gap = times[number][:1] - times[before][-1]
                 self.goes_on[number] = not _are_jumps(
-                    step, 1.0 if are_packed else self.interval or 1.0
+                    gap, 1.0 if are_packed else self.interval or 1.0
                 )[0]
             else:
                 self.goes_on[number] = series
@@ -132,14 +132,14 @@ def is_packed(group: RowGroup) -> bool:
     return bool((axis := time_axis(group)) and axis.joins_files)
 
 
-def _usual(steps: np.ndarray) -> float | None:
+def _usual(gaps: np.ndarray) -> float | None:
     """The lower quartile, so that even most steps may be gaps."""
-    forward = steps[steps > 0]
+    forward = gaps[gaps > 0]
     return float(np.quantile(forward, 0.25, method="lower")) if len(forward) else None
 
 
-def _are_jumps(steps: np.ndarray, usual: float) -> np.ndarray:
-    return (steps > usual * _TOLERATED) | (steps < usual / _TOLERATED)
+def _are_jumps(gaps: np.ndarray, usual: float) -> np.ndarray:
+    return (gaps > usual * _TOLERATED) | (gaps < usual / _TOLERATED)
 
 
 @lru_cache(maxsize=4096)

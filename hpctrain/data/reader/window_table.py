@@ -1,8 +1,8 @@
 """Windows in memory: each step is read and held once, and a window is copied out of those."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,16 +15,17 @@ from hpctrain.data.reader.catalog import BatchField
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.sharing import read_together
+from hpctrain.data.reader.threads import InParts, in_one_part
 from hpctrain.data.reader.windows import Windows, with_frames
 from hpctrain.data.sizing import share
 
-Map = Callable[[Callable[[int], None], range], Iterable[None]]  # such as an executor's
+Needs = list[tuple[Selection, list[str]]]  # Frames to read, each with the names of their fields.
 
 
 class FramePool(NamedTuple):
     """Some steps of some fields, in order."""
 
-    steps: Selection
+    frames: Selection
     values: Batch
 
 
@@ -47,16 +48,16 @@ class WindowTable(BaseTable[Windows]):
         rows = self.selection.rows_at(np.arange(start, stop))
         return self.cut(self.load(self.needs(rows)), rows) if len(rows) else self.allocate(0)
 
-    def only(self, steps: Mapping[str, range | None]) -> "WindowTable":
+    def only(self, frames: Mapping[str, range | None]) -> "WindowTable":
         """For reading other steps of some fields, without a new plan."""
         other = copy.copy(self)
         other.stored, other.outputs = (
             self.stored,
-            {n: with_frames(self.outputs[n], some) for n, some in steps.items()},
+            {n: with_frames(self.outputs[n], some) for n, some in frames.items()},
         )
         return other
 
-    def needs(self, rows: np.ndarray) -> list[tuple[Selection, list[str]]]:
+    def needs(self, rows: np.ndarray) -> Needs:
         """The steps that these windows take, of the fields that vary and of the constants."""
         found = []
         for is_constant in (False, True):
@@ -66,40 +67,34 @@ class WindowTable(BaseTable[Windows]):
                 found.append((self.catalog.frames_of(rows, ours.values()), names))
         return found
 
-    def size_of(self, needs: list[tuple[Selection, list[str]]]) -> int:
+    def size_of(self, needs: Needs) -> int:
         outputs = self.stored.outputs
         return sum(
-            len(steps) * outputs[n].measured_row_bytes for steps, names in needs for n in names
+            len(frames) * outputs[n].measured_row_bytes for frames, names in needs for n in names
         )
 
-    def load(
-        self, needs: list[tuple[Selection, list[str]]], parts: int = 1, each: Map = map
-    ) -> FramePools:
-        """`each` may read the parts at the same time."""
+    def load(self, needs: Needs, in_parts: InParts = in_one_part) -> FramePools:
+        """Read the frames that `needs` lists."""
         held: FramePools = {}
-        for steps, names in needs:
-            pool = FramePool(
-                steps, self.stored.allocate(len(steps), self.stored.outputs.keys() - names)
-            )
-
-            def read_part(number: int, pool: FramePool = pool) -> None:
-                if mine := share(len(pool.steps), number, parts):
-                    part = pool.steps.within(
-                        Selection(np.array([mine.start]), np.array([mine.stop]))
-                    )
-                    self.stored.read_rows(part, view(pool.values, mine.start, mine.stop))
-
-            list(each(read_part, range(parts)))
+        for frames, names in needs:
+            values = self.stored.allocate(len(frames), self.stored.outputs.keys() - names)
+            pool = FramePool(frames, values)
+            in_parts(partial(self._read_part, pool))
             held |= dict.fromkeys(names, pool)
         return held
+
+    def _read_part(self, pool: FramePool, part: int, parts: int) -> None:
+        if mine := share(len(pool.frames), part, parts):
+            frames = pool.frames.within(Selection(np.array([mine.start]), np.array([mine.stop])))
+            self.stored.read_rows(frames, view(pool.values, mine.start, mine.stop))
 
     def load_together(self, comm: Communicator) -> FramePools:
         """All that the table needs, in one copy for each node. Collective."""
         held: FramePools = {}
-        for steps, names in self.needs(self.selection.rows()):
+        for frames, names in self.needs(self.selection.rows()):
             outputs = {name: self.stored.outputs[name] for name in names}
-            table = self.stored.changed(selection=steps, outputs=outputs)
-            held |= dict.fromkeys(names, FramePool(steps, read_together(table, comm)))
+            table = self.stored.changed(selection=frames, outputs=outputs)
+            held |= dict.fromkeys(names, FramePool(frames, read_together(table, comm)))
         return held
 
     def cut(
@@ -111,9 +106,9 @@ class WindowTable(BaseTable[Windows]):
     ) -> Batch:
         """A copy of these windows, or of the patch of each at its corner."""
         batch = Batch({}, rows)
-        for name, output, steps in self.steps(rows):
+        for name, output, frames in self.frames(rows):
             pool = held[source := self.catalog.sources[name]]
-            values, places = pool.values[source], pool.steps.positions_of(steps)
+            values, places = pool.values[source], pool.frames.positions_of(frames)
             if crop is None or corners is None:
                 batch[name] = values.take(places, axis=0)
                 continue
@@ -124,13 +119,13 @@ class WindowTable(BaseTable[Windows]):
                 patches[row] = values[(places[row], *(slice(s.start, s.stop) for s in box))]
         return batch
 
-    def steps(self, rows: np.ndarray) -> Iterator[tuple[str, BatchField, np.ndarray]]:
+    def frames(self, rows: np.ndarray) -> Iterator[tuple[str, BatchField, np.ndarray]]:
         """For each field, the stored step of each of its rows, or of each step of those."""
         starts = self.catalog.starts(rows)
         for name, output in self.outputs.items():
-            steps, is_constant = output.field.steps, output.field.constant
+            frames, is_constant = output.field.steps, output.field.constant
             firsts = self.catalog.trajectory_starts(starts) if is_constant else starts
-            if steps is None:
+            if frames is None:
                 yield name, output, firsts
             else:
-                yield name, output, firsts[:, None] + np.array(steps) * (not is_constant)
+                yield name, output, firsts[:, None] + np.array(frames) * (not is_constant)

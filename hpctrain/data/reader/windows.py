@@ -74,17 +74,17 @@ class Windows:
         segments = self.trajectory_edges.searchsorted(rows, "right") - 1
         return self.segment_edges[segments] + (rows - self.trajectory_edges[segments]) * self.stride
 
-    def before(self, steps: np.ndarray) -> np.ndarray:
+    def before(self, frames: np.ndarray) -> np.ndarray:
         """How many windows start before each of these steps."""
         edges = self.trajectory_edges
-        segments = np.minimum(self.segment_edges.searchsorted(steps, "right"), len(edges) - 1) - 1
-        within = -((self.segment_edges[segments] - steps) // self.stride)
+        segments = np.minimum(self.segment_edges.searchsorted(frames, "right"), len(edges) - 1) - 1
+        within = -((self.segment_edges[segments] - frames) // self.stride)
         return np.minimum(edges[segments] + within, edges[segments + 1])
 
-    def inside(self, steps: Selection) -> Selection:
+    def inside(self, frames: Selection) -> Selection:
         """The windows that lie wholly in these steps."""
         return Selection(
-            self.before(steps.starts), self.before(np.maximum(steps.stops - self.span + 1, 0))
+            self.before(frames.starts), self.before(np.maximum(frames.stops - self.span + 1, 0))
         )
 
     def frames_of(self, rows: np.ndarray, outputs: Iterable[BatchField]) -> Selection:
@@ -100,9 +100,9 @@ class Windows:
             runs.starts[:, None] + reach.starts, runs.stops[:, None] + reach.stops - 1
         )
 
-    def trajectory_starts(self, steps: np.ndarray) -> np.ndarray:
+    def trajectory_starts(self, frames: np.ndarray) -> np.ndarray:
         edges = self.stored.trajectory_edges
-        return edges[edges.searchsorted(steps, "right") - 1]
+        return edges[edges.searchsorted(frames, "right") - 1]
 
     @cached_property
     def sources(self) -> dict[str, str]:
@@ -122,10 +122,10 @@ class Windows:
         counts = counts[counts > 0]
         # Once under way, a window adds a step for each place that its steps have within a stride.
         added = len(np.unique(offsets % self.stride))
-        steps = np.minimum((counts - 1) * added + self.span, counts * len(offsets)).sum()
+        frames = np.minimum((counts - 1) * added + self.span, counts * len(offsets)).sum()
         trajectories = min(len(self), int(self.stored.trajectories.sum()))
         total = sum(
-            o.measured_row_bytes * int(trajectories if o.field.constant else steps) for o in held
+            o.measured_row_bytes * int(trajectories if o.field.constant else frames) for o in held
         )
         return math.ceil(total / max(1, len(self)))
 
@@ -141,7 +141,7 @@ class Windows:
         return np.unique(np.concatenate(edges))
 
     def _jumps(self) -> str | None:
-        places = [(n, int(steps[0]), len(steps)) for n, steps in self.timeline.jumps.items()]
+        places = [(n, int(frames[0]), len(frames)) for n, frames in self.timeline.jumps.items()]
         if self.series:
             filled = np.flatnonzero(self.stored.trajectory_rows)[1:].tolist()
             places += [(number, 0, 1) for number in filled if not self.timeline.goes_on[number]]
@@ -149,11 +149,11 @@ class Windows:
             places = [p for p in places if not is_packed(self.groups[p[0]][1])]
         if not places:
             return None
-        (number, step, _), count = min(places), sum(count for *_, count in places)
-        others = f", and in {count - 1:,} more place(s)" * (count > 1)
+        (number, frame, _), count = min(places), sum(count for *_, count in places)
+        others = f", and in {count - 1:,} more place(s)" if count > 1 else ""
         return (
-            f"In {self.groups[number][0].path}, time jumps before step {step:,}{others}. No window "
-            "spans a jump. To take the steps as they are stored, set decode to false."
+            f"In {self.groups[number][0].path}, time jumps before step {frame:,}{others}. No "
+            "window spans a jump. To take the steps as they are stored, set decode to false."
         )
 
     def _unused(self) -> str | None:
@@ -172,11 +172,11 @@ class Windows:
         return None
 
 
-def with_frames(output: BatchField, steps: range | None) -> BatchField:
-    return output._replace(field=replace(output.field, steps=steps))
+def with_frames(output: BatchField, frames: range | None) -> BatchField:
+    return output._replace(field=replace(output.field, steps=frames))
 
 
 def _offsets(outputs: Iterable[BatchField]) -> np.ndarray:
     """The steps that any of the fields takes, from a window's first."""
     taken = (range(1) if o.field.constant else o.field.steps or range(1) for o in outputs)
-    return np.unique(np.concatenate([np.array(steps) for steps in taken]))
+    return np.unique(np.concatenate([np.array(frames) for frames in taken]))

@@ -3,10 +3,14 @@
 import posixpath
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
 
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.conventions import text_in
+from hpctrain.data.sources.dataset_info import DatasetInfo, is_auxiliary_name, type_name
 from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars, natural_key
 from hpctrain.data.sources.storage import Storage
@@ -38,6 +42,30 @@ class NamedArrays(Source):
         return tuple(
             Dimension(name, coordinate=self._found(path) if name and self.has(path) else None)
             for name, path in zip(names, paths, strict=True)
+        )
+
+    def contents(self) -> Iterator[tuple[str, DatasetInfo | None]]:
+        return ((path, self._info(path)) for path in sorted(self.paths(), key=natural_key))
+
+    def top_arrays(self) -> Iterator[tuple[str, np.dtype]]:
+        for path in sorted(self.paths(), key=natural_key):
+            with suppress(InputError):
+                if (storage := self._found(path).storage).shape:
+                    yield path, storage.dtype
+
+    def _info(self, path: str) -> DatasetInfo | None:
+        try:
+            found = self._found(path)
+        except InputError:
+            return None
+        storage, names = found.storage, [dimension.name for dimension in self.dimensions(found)]
+        is_coordinate = names == [posixpath.basename(path)]
+        return DatasetInfo(
+            storage.shape,
+            type_name(storage.dtype),
+            storage.dtype.itemsize,
+            storage.chunks,
+            is_auxiliary=is_coordinate or is_auxiliary_name(path),
         )
 
     def _found(self, path: str) -> Found:

@@ -4,7 +4,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,7 +16,6 @@ from hpctrain.data.sources.axis_checks import is_shared, require_rows_in_time
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
 from hpctrain.data.sources.conventions import packing_of
 from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
-from hpctrain.data.sources.footprint import Footprint, has_bytes
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.locating import Located, Locator
 from hpctrain.data.sources.source import Found, Source, Stamp, Stars
@@ -51,18 +50,8 @@ def scan_files(paths: Iterable[str], fields: Iterable[Field]) -> list[ScannedFil
     return list(map(_Scanner(list(fields)).scan, paths))
 
 
-class _Pattern(NamedTuple):
-    """A file that stands for all of its size that hold these runs of bytes."""
-
-    file: ScannedFile
-    runs: list[tuple[int, bytes]]
-
-
 class _Scanner:
-    """Most shards are laid out like the one before, and then share its description.
-
-    If they are alike to the byte, apart from their values, comparing those bytes is all it takes.
-    """
+    """Scans one file after another. A shard that is laid out like the last shares its columns."""
 
     def __init__(self, fields: list[Field]) -> None:
         self._fields, self._has_windows = fields, any(field.steps for field in fields)
@@ -70,43 +59,8 @@ class _Scanner:
         self._last_group = RowGroup((), 0, 0)
         self._last_columns: dict[tuple[Field, str], tuple[Found, Column]] = {}
         self._meanings: dict[FieldMetadata, FieldMetadata] = {}
-        self._last: ScannedFile | None = None
-        self._pattern: _Pattern | None = None
-        self._sizes_tried: set[int] = set()
 
     def scan(self, path: str) -> ScannedFile:
-        if like_pattern := self._like_pattern(path):
-            return like_pattern
-        last, scanned = self._last, self._scan(path)
-        self._last, size = scanned, scanned.stamps[0].size
-        if last and _share_a_description(last, scanned) and size not in self._sizes_tried:
-            self._sizes_tried.add(size)
-            self._pattern = self._pattern_of(scanned)
-        return scanned
-
-    def _like_pattern(self, path: str) -> ScannedFile | None:
-        if not self._pattern:
-            return None
-        file, runs = self._pattern
-        with suppress(OSError):
-            if (stamp := Stamp.of(path)).size != file.stamps[0].size:
-                return None
-            if has_bytes(path, runs):
-                return ScannedFile(file.source, (stamp,), file.groups)
-        self._pattern = None  # Such as for times in the headers, which will differ again.
-        return None
-
-    def _pattern_of(self, scanned: ScannedFile) -> _Pattern | None:
-        """Scans the file once more, to see which bytes that takes."""
-        file = scanned.source(scanned.path)
-        with suppress(InputError, *file.errors), Footprint(file.path) as stream, closing(file):
-            if file.open_through(stream):
-                again = scanned._replace(groups=tuple(self._groups(file)))
-                if _share_a_description(scanned, again) and (runs := stream.runs()):
-                    return _Pattern(scanned, runs)
-        return None
-
-    def _scan(self, path: str) -> ScannedFile:
         with closing(source_of(path)) as file:
             file.open()
             try:
@@ -157,13 +111,6 @@ class _Scanner:
         if is_plain and column.dtype != TEXT:
             self._last_columns[key] = found, column
         return column
-
-
-def _share_a_description(first: ScannedFile, second: ScannedFile) -> bool:
-    """Only plain columns are shared, so no value has gone into it."""
-    if not all(len(file.stamps) == len(file.groups) == 1 for file in (first, second)):
-        return False
-    return first.groups[0] is second.groups[0] and first.stamps[0].size == second.stamps[0].size
 
 
 def _placed(column: Column, group: list[Column]) -> Column:

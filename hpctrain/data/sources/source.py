@@ -1,6 +1,5 @@
 """What a file format must offer the reader. `formats.SOURCES` lists those that do."""
 
-import io
 import os
 import re
 from abc import ABC, abstractmethod
@@ -11,6 +10,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 
 from hpctrain.base.errors import DataChanged
+from hpctrain.data.sources.dataset_info import DatasetInfo
 from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
 from hpctrain.data.sources.indexing import View
 from hpctrain.data.sources.storage import Box, Storage
@@ -69,10 +69,6 @@ class Source(ABC):
     def open(self) -> object:
         """Open the file now, or raise an InputError that names it and says why not."""
 
-    def open_through(self, stream: io.RawIOBase) -> bool:
-        """Open the file so that `find` reads only from `stream`, if the format allows that."""
-        return False
-
     @abstractmethod
     def has(self, path: str) -> bool:
         """Whether there is an array at exactly this path, readable or not."""
@@ -84,6 +80,18 @@ class Source(ABC):
     @abstractmethod
     def paths(self) -> Iterable[str]:
         """Those of all its arrays."""
+
+    @abstractmethod
+    def contents(self) -> Iterable[tuple[str, DatasetInfo | None]]:
+        """List the fields for `inspect`, with None for each that cannot be described."""
+
+    @abstractmethod
+    def top_arrays(self) -> Iterable[tuple[str, np.dtype]]:
+        """List the names and types of the arrays with rows among which `pack` chooses."""
+
+    def only_pandas_table(self) -> str | None:
+        """Return the name of the pandas table, if the file holds one and nothing else."""
+        return None
 
     @abstractmethod
     def dimensions(self, found: Found) -> tuple[Dimension, ...]:

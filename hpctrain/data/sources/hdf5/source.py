@@ -1,6 +1,5 @@
 """HDF5 as a source: finding arrays, and reading boxes by the fastest route that storage allows."""
 
-import io
 import itertools
 import math
 import os
@@ -10,9 +9,10 @@ from pathlib import Path
 import deflate
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5fd, h5p, h5s, h5z
+from h5py import h5d, h5f, h5p, h5s, h5z
 
 from hpctrain.base.errors import InputError
+from hpctrain.data.sources.dataset_info import DatasetInfo
 from hpctrain.data.sources.hdf5.arrays import describe
 from hpctrain.data.sources.hdf5.dimensions import dimensions_of
 from hpctrain.data.sources.hdf5.files import (
@@ -24,6 +24,8 @@ from hpctrain.data.sources.hdf5.files import (
     open_file,
     root_of,
 )
+from hpctrain.data.sources.hdf5.listing import contents_of, top_arrays_of
+from hpctrain.data.sources.hdf5.pandas_tables import PandasBlock, columns_of, is_pandas_table
 from hpctrain.data.sources.hdf5.sparse import Sparse
 from hpctrain.data.sources.hdf5.virtual import VirtualMap, most_open_files, require_spare_descriptor
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars, run_start
@@ -60,12 +62,6 @@ class HDF5(Source):
             self._file = open_file(self.path)
         return self._file
 
-    def open_through(self, stream: io.RawIOBase) -> bool:
-        access = h5p.create(h5p.FILE_ACCESS)
-        access.set_fileobj_driver(h5fd.fileobj_driver, stream)
-        self._file = h5f.open(os.fsencode(self.path), h5f.ACC_RDONLY, access)
-        return True
-
     def close(self) -> None:
         super().close()
         self._datasets.clear()
@@ -85,6 +81,28 @@ class HDF5(Source):
 
     def paths(self) -> Iterable[str]:
         return datasets_in(root_of(self.open()))
+
+    def contents(self) -> Iterable[tuple[str, DatasetInfo | None]]:
+        return contents_of(root_of(self.open()))
+
+    def top_arrays(self) -> Iterable[tuple[str, np.dtype]]:
+        return top_arrays_of(root_of(self.open()))
+
+    def only_pandas_table(self) -> str | None:
+        root = root_of(self.open())
+        names = list(root)
+        return names[0] if len(names) == 1 and is_pandas_table(root.get(names[0])) else None
+
+    def pandas_columns(self, table: str) -> dict[str, tuple[PandasBlock, int]]:
+        """Return the block of each column of a pandas table, and the column's place in it."""
+        try:
+            return columns_of(root_of(self.open())[table])
+        except InputError as error:
+            raise InputError(f"In {self.path}, {table!r} {error}") from None
+        except HDF5_ERRORS as error:
+            raise InputError(
+                f"In {self.path}, {table!r} is no whole pandas table ({error})."
+            ) from None
 
     def dimensions(self, found: Found) -> tuple[Dimension, ...]:
         def described(dataset: h5py.Dataset) -> Found:
