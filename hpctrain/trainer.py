@@ -172,8 +172,8 @@ class DistributedTrainer:
 
     def _take_rest(self, saved: State) -> None:
         """What `evaluate` needs of a saved model besides its weights."""
-        self._loss_state = saved.get("loss", {})
-        self._reached = StepIndex(*saved.get("reached", self._reached))
+        self._loss_state = saved["loss"] or {}
+        self._reached = StepIndex(*saved["reached"])
 
     def _current_model(self) -> ScaledModel:
         if self._scaled is not None:

@@ -33,12 +33,12 @@ from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Schedule, ScheduleContext
+from hpctrain.optim.spec_parser import OptimizerLine
 from hpctrain.parallel.gradient_hooks import warn_of_module_hooks
 from hpctrain.parallel.replicas import Replicas, start_alike
-from hpctrain.runs import model_file, upgrade
+from hpctrain.runs import identity, model_file, upgrade
 from hpctrain.runs.object_fingerprints import describe, describe_made
 from hpctrain.runs.weights_file import read_weights
-from hpctrain.runs.writer import order_version_of
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.values import is_object
@@ -69,6 +69,9 @@ class JobBuilder:
     ) -> None:
         self.runtime, self._start = runtime, start
         group = self._group = runtime.group
+        self._resumed_identity = group.run_on_root(lambda: identity.of_run_in(spec.settings.out))
+        if self._resumed_identity:
+            spec = spec.changed(**upgrade.former_values(spec.settings, self._resumed_identity))
         # The model comes first, because its file may register an optimizer. A built-in one is
         # None for now, as it needs the data.
         self._model = start.model if start else group.run_on_all(lambda: models.own_model(spec))
@@ -86,7 +89,7 @@ class JobBuilder:
         self._after_update = group.run_on_all(lambda: own_function(spec, "after_update"))
         if is_object(spec["schedule"]):
             raise InputError(f"This run was given the schedule {spec['schedule']}. Pass it again.")
-        self.order_version = group.run_on_root(lambda: order_version_of(spec.settings.out))
+        self.order_version = identity.order_version(self._resumed_identity)
         self._loaders = LoaderBuilder(
             spec, runtime, dtype, self._tasks.loss, order_version=self.order_version
         )
@@ -94,6 +97,14 @@ class JobBuilder:
             train, valid, needs_jacobian(self._choices)
         )
         self.backend = runtime.backend()
+
+    def run_identity(self, with_data: bool = True) -> State:
+        """Return what a resume must match. Without `with_data`, the data's values are left out."""
+        choices, lines = self._choices.values(), None
+        if all(isinstance(choice, OptimizerLine) for choice in choices):
+            lines = "; ".join(map(str, choices))
+        found = identity.of_spec(self.spec, lines, self.descriptions, self.order_version)
+        return found | identity.of_data(self._group, self.train, self.valid, with_data)
 
     def new_job(self, scaling_rows: Loader | None = None) -> Job:
         """At step 0. The scaling comes from all training rows, unless others are given."""

@@ -162,7 +162,7 @@ def restore_model(
 ) -> ScaledModel:
     """The spec's model, unless one is given, with the saved weights and scaling."""
     settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
-    layout = Layout(**saved["layout"]) if saved.get("layout") else None
+    layout = Layout(**saved["layout"]) if saved["layout"] else None
     if model is None and (model := _as_made(spec)) is None:
         if saved["output_shapes"] is None:
             raise InputError(
@@ -175,7 +175,7 @@ def restore_model(
         [Scale(**scale) if scale else None for scale in saved["input_scales"]],
         [Scale(**scale) if scale else None for scale in saved["target_scales"]],
         columns,
-        saved.get("fields"),
+        saved["fields"],
         layout,
     )
     weights, trained_in = saved["weights"], saved["settings"]["dtype"]
@@ -185,10 +185,10 @@ def restore_model(
         _take_types(model, saved)
     scaled = _with_scales_in(scaled, dtype_name)
     if resizes_buffers:
-        add_buffers(model, {n: weights[n] for n in saved.get("buffers", ()) if n in weights})
+        add_buffers(model, {n: weights[n] for n in saved["buffers"] if n in weights})
     load_weights(model, weights, resizes_buffers)
     is_own = settings.model not in (*BUILTINS, *subjects.MODELS)
-    if resizes_buffers and is_own and saved.get("knobs"):
+    if resizes_buffers and is_own and saved["knobs"]:
         Variables({"model": uncompiled(model)}).set(dict(saved["knobs"]))
     if settings.model in BUILTINS and saved["settings"]["model"] == settings.model:
         for name in BUILTINS[settings.model].settings:
@@ -200,7 +200,7 @@ def restore_model(
 def _take_types(model: nn.Module, saved: State) -> None:
     """Give each tensor the type that it was trained in, which need not be that of the others."""
     types = {n: w.dtype for n, w in saved["weights"].items() if isinstance(w, Tensor)}
-    types |= saved.get("buffer_types", {})
+    types |= saved["buffer_types"]
     dtype = getattr(torch, saved["settings"]["dtype"])
     # Earlier releases did not store the types of buffers outside the state dict.
     usual = {} if dtype_of(model) == dtype else _conversions(dtype)
@@ -212,7 +212,7 @@ def _take_types(model: nn.Module, saved: State) -> None:
 
 def other_parts(saved: State, model: nn.Module) -> str:
     """The parts without weights that differ, in words. The weights of a net with tanh fit ReLU."""
-    theirs = saved.get("parts", {})
+    theirs = saved["parts"]
     changes = [
         f"{name} was {theirs[name]} and is now {kind}"
         for name, kind in weightless_parts(model).items()

@@ -1,19 +1,24 @@
 """A folder of checkpoints, of which any that has its name is whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
 
+import torch
+from torch import Tensor
+
 from hpctrain.base import atomic
 from hpctrain.base.log import is_disk_full, logger
+from hpctrain.cluster.memory import available_memory
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving, upgrade
 from hpctrain.runs.folder import RunFolder
-from hpctrain.runs.snapshots import Snapshots
+
+_SHARE_OF_FREE_MEMORY = 0.25  # the node's other ranks count on the rest
 
 
 class Checkpoints:
@@ -116,3 +121,48 @@ def read_on_root(group: Group, path: Path, for_other_ranks: Callable[[State], St
     optimizers = list(map(for_other_ranks, state.get("optimizers", ())))
     shared = broadcast(group, {**state, "optimizers": optimizers, "best": None})
     return shared if group.rank else state
+
+
+class Snapshots:
+    """One at a time. Each takes over the memory of the last, since fresh pages cost the most."""
+
+    def __init__(self) -> None:
+        self._copies: list[Tensor] = []
+
+    def take(self, state: object) -> object | None:
+        """The state in storable form and on the host, or None if memory is short."""
+        tensors: dict[Hashable, Tensor] = {}  # tied weights are copied once, and stay tied
+        saving.storable(state, lambda tensor: tensors.setdefault(_identity(tensor), tensor))
+        spare = dict(enumerate(self._copies))
+        needed = sum(map(_bytes, tensors.values())) - sum(map(_bytes, self._copies))
+        if needed > 0 and needed > _SHARE_OF_FREE_MEMORY * available_memory():
+            self._copies = []
+            return None
+        self._copies = [_copied(t, spare.pop(n, None)) for n, t in enumerate(tensors.values())]
+        copies = dict(zip(tensors, self._copies, strict=True))
+        return saving.storable(state, lambda tensor: copies[_identity(tensor)])
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    if not _is_plain(tensor):
+        return id(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
+
+
+def _form(tensor: Tensor) -> Hashable:
+    return tensor.shape, tensor.dtype, tensor.layout
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.nbytes if _is_plain(tensor) else 0
+
+
+def _copied(tensor: Tensor, spare: Tensor | None) -> Tensor:
+    tensor = tensor.detach()
+    if spare is not None and _is_plain(tensor) and _form(spare) == _form(tensor):
+        return spare.copy_(tensor)
+    return tensor.to("cpu", copy=True)

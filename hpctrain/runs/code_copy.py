@@ -53,7 +53,7 @@ def keep(folder: RunFolder, code: Code, settings: Settings, last: Record | None)
 
 def code_of(folder: RunFolder, saved: Mapping[str, Any], file: Path) -> Code:
     """The code of the model that `file` holds. What it may not import is refused at that time."""
-    settings, record = saved["settings"], saved.get("code")
+    settings, record = saved["settings"], saved["code"]
     if not _is_well_formed(record):
         raise InputError(f"{file} was not written by hpctrain.")
     if not (references := references_in(settings)):

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 Stored = dict[str, Any]
 
-# The settings whose default has changed, or whose default is not what runs did before the setting
-# existed. Each has the value that stands for a stored run which does not name it.
+# The settings of a run's identity whose default has changed, or whose default is not what runs did
+# before the setting existed. Each has the value that stands for a stored run which lacks it.
 FORMER_DEFAULTS: Stored = {}
 
 
@@ -101,10 +101,10 @@ def identity(saved: Stored, defaults: Mapping[str, object]) -> Stored:
     return {**defaults, **FORMER_DEFAULTS, **saved}
 
 
-def settings_as_begun(settings: "Settings", stored_identity: Stored) -> "Settings":
-    """Give a resumed run its own values of the changed defaults, where the user has set none."""
+def former_values(settings: "Settings", stored_identity: Stored) -> Stored:
+    """Return a resumed run's own values of the changed defaults, where the user has set none."""
     names = FORMER_DEFAULTS.keys() - settings.model_fields_set
-    return settings.model_copy(update={name: stored_identity[name] for name in names})
+    return {name: stored_identity[name] for name in names}
 
 
 def _upgraded(saved: Stored, upgrades: Sequence[Callable[[Stored], Stored]]) -> Stored:

@@ -1,6 +1,5 @@
 """Rank 0's care of the run folder: claiming it, and everything that is written there."""
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -8,35 +7,26 @@ from pathlib import Path
 import torch
 
 from hpctrain.base import atomic
-from hpctrain.base.errors import InputError, RunError, listing
+from hpctrain.base.errors import InputError, RunError
 from hpctrain.base.log import logger
-from hpctrain.data.order import ORDER_VERSION
 from hpctrain.models.scaled import State
 from hpctrain.runs import attempts, code_copy, model_file, saving
 from hpctrain.runs.checkpoints import Checkpoints
 from hpctrain.runs.folder import (
     CODE_FILES,
-    KNOWN_BY,
     DamagedJson,
     RunFolder,
     read_json,
-    strict,
     write_json,
 )
 from hpctrain.runs.hidden_text import Hidden
+from hpctrain.runs.identity import require_own_folder
 from hpctrain.runs.lease import Lease
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.user_code import Code
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
-
-ORDER_KEY = "the version of the row order"
-
-_WITHOUT_IDENTITY = (
-    "Without it the run cannot resume. Restore it, or set another out, with init_from to start "
-    "from this run's weights."
-)
 
 
 class RunWriter(Observer):
@@ -256,61 +246,6 @@ class RunWriter(Observer):
             f"{os.strerror(error.errno) if error.errno else error}. "
             + (f"The last good one, {kept[0].name}, is intact." if kept else "There is none yet.")
         )
-
-
-def require_own_folder(folder: RunFolder, identity: State) -> None:
-    """Another run's results are never overwritten. A failed start that left none may be."""
-    try:
-        theirs = read_json(folder.identity).get("identity")
-    except DamagedJson as damage:
-        raise InputError(f"{damage} {_WITHOUT_IDENTITY}") from None
-    if theirs is None:
-        if folder.has_checkpoints():
-            raise InputError(f"{folder.identity} is missing. {_WITHOUT_IDENTITY}")
-        names = (folder.config, folder.metrics, folder.summary, folder.model, folder.checkpoints)
-        if taken := [path.name for path in names if path.exists()]:
-            raise InputError(
-                f"{folder.path} holds {listing(taken)} from something else. Set another out."
-            )
-    elif folder.has_results() and (changes := _differences(theirs, identity)):
-        raise InputError(
-            f"{folder.path} holds another run: {'; '.join(changes[:8])}. "
-            "Put those back to resume it, or set another out."
-        )
-
-
-def order_version_of(out: str | None) -> int:
-    """A run keeps the order that it began with. Claiming the folder reports what is wrong there."""
-    with suppress(InputError, OSError):
-        if out and (folder := RunFolder(out)).has_results():
-            version = (read_json(folder.identity).get("identity") or {}).get(ORDER_KEY)
-            if isinstance(version, int) and 1 <= version < ORDER_VERSION:
-                return version
-    return ORDER_VERSION
-
-
-def _differences(theirs: State, ours: State) -> list[str]:
-    """What a later release added is absent from an older run, which had a setting's default."""
-    theirs = {name: field.default for name, field in Settings.model_fields.items()} | theirs
-    return [
-        _change_in_words(name, theirs[name], value)
-        for name, value in ours.items()
-        if name in theirs and name != CODE_FILES and not _are_same(theirs[name], value)
-    ]
-
-
-def _change_in_words(name: str, theirs: object, ours: object) -> str:
-    if isinstance(ours, Hidden):
-        return f"{name} has changed"
-    return f"{name} was {json.dumps(theirs)} and is now {json.dumps(ours)}"
-
-
-def _are_same(theirs: object, ours: object) -> bool:
-    if isinstance(ours, Hidden):
-        return ours.matches(theirs)
-    if isinstance(theirs, dict) and isinstance(ours, dict) and KNOWN_BY in ours:
-        return bool(set(theirs.get(KNOWN_BY, ())) & set(ours[KNOWN_BY]))
-    return json.dumps(theirs, sort_keys=True) == json.dumps(strict(ours), sort_keys=True)
 
 
 def require_storable(job: Job, settings: Settings) -> None:

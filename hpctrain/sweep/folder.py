@@ -14,10 +14,10 @@ from hpctrain.base.errors import InputError, file_errors
 from hpctrain.base.options import DEFAULT_EPOCHS, as_float, merged_value
 from hpctrain.base.scores import full_key, more_is_better
 from hpctrain.report.page import Record
+from hpctrain.runs import upgrade
 from hpctrain.runs.folder import FORMAT, read_json
+from hpctrain.runs.upgrade import SWEEP_FORMAT
 
-# Of sweep.json. Version 1 had neither prune nor average_over, and 2 kept decisions in OUT itself.
-SWEEP_FORMAT = 3
 _USUAL = ("valid_rmse", "valid_accuracy", "valid_loss")
 _OPENINGS = {
     "results.csv": "rank,trial,state,",
@@ -179,8 +179,7 @@ class SweepFolder:
         """The stored sweep, or None if the folder holds none."""
         if not (stored := read_json(self.manifest, SWEEP_FORMAT)):
             return None
-        if stored["format"] == 1:
-            stored = {"prune": {}, "average_over": []} | stored
+        stored = upgrade.sweep(stored)
         if missing := [name for name in _STORED if name not in stored]:
             raise InputError(f"{self.manifest} lacks {missing[0]}. Remove it, and use the file.")
         stored["average_over"] = with_splits(stored["average_over"], stored["keys"])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hpctrain.base.errors import listing, plural
 from hpctrain.sweep.folder import Sweep
 from hpctrain.sweep.origins import unequal_origins
-from hpctrain.sweep.states import OVER, STATES, Standing, survey
+from hpctrain.sweep.states import OVER, STATES, Standing, trial_states
 from hpctrain.sweep.yardstick import unequal_yardstick
 
 # A group is in the first of these that any of its trials is in.
@@ -53,7 +53,7 @@ class Ranking:
 
 def rank(sweep: Sweep) -> Ranking:
     """The trials as they stand now, by the sweep's metric or monitor, or by a usual one."""
-    trials = survey(sweep)
+    trials = trial_states(sweep)
     metric = sweep.metric_among(lambda name: any(name in trial.scores for trial in trials))
     sign = sweep.sign_of(metric)
     objection = unequal_yardstick(sweep, metric) or unequal_origins(

@@ -21,13 +21,13 @@ from hpctrain.settings.unused import warn_of_other_ranks
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 from hpctrain.sweep.origins import require_same_origins
 from hpctrain.sweep.pruning import goes_on
-from hpctrain.sweep.states import OVER, Queue, how_it_ended, new_summary, own_files, survey
+from hpctrain.sweep.states import OVER, Queue, how_it_ended, new_summary, own_files, trial_states
 from hpctrain.sweep.trials import settings_of
 
 
 def trials_left(sweep: Sweep) -> list[int]:
     """Those that failed come last, since a crash ends the process and would block the rest."""
-    left = [trial for trial in survey(sweep) if trial.state not in OVER]
+    left = [trial for trial in trial_states(sweep) if trial.state not in OVER]
     return [trial.number for trial in sorted(left, key=lambda trial: trial.state == "failed")]
 
 

@@ -20,7 +20,7 @@ _LOG_BYTES = 4096
 
 _OF_THE_EFFORT = ("epochs", "train_seconds", "rows_per_second")
 
-Judges = Callable[[str], Judge]  # by metric, so that a survey reads each record once
+Judges = Callable[[str], Judge]  # by metric, so that each record is read once
 
 
 class Standing(NamedTuple):
@@ -92,7 +92,7 @@ class Queue:
         return f" See logs/{log.name}" + (f": {errors[-1]}" if is_its_own else ".")
 
 
-def survey(sweep: Sweep, live: dict[str, str] | None = None) -> list[Standing]:
+def trial_states(sweep: Sweep, live: dict[str, str] | None = None) -> list[Standing]:
     """Each trial's standing. `live` is SLURM's list of jobs, if the caller has asked for it."""
     queue, judges = Queue(sweep.out, live), cache(partial(Judge, sweep))
     return [standing_of(sweep, number, queue, judges) for number in range(sweep.count)]

@@ -15,7 +15,7 @@ from hpctrain.cluster import slurm
 from hpctrain.runs.lease import Lease
 from hpctrain.sweep.folder import Sweep, SweepFolder
 from hpctrain.sweep.resources import Options, Resources
-from hpctrain.sweep.states import OVER, survey
+from hpctrain.sweep.states import OVER, trial_states
 from hpctrain.sweep.trials import settings_of
 
 _USUAL_MAX_ARRAY_SIZE = 1001
@@ -121,7 +121,7 @@ def _submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) -
         logger.warning(f"{error} The script assumes an empty queue and the usual MaxArraySize.")
         live, ids, size = {}, _USUAL_MAX_ARRAY_SIZE, _USUAL_MAX_ARRAY_SIZE
     done = (*OVER, "running", "queued")
-    numbers = [trial.number for trial in survey(sweep, live) if trial.state not in done]
+    numbers = [trial.number for trial in trial_states(sweep, live) if trial.state not in done]
     if not numbers:
         print(f"Nothing to submit: all {sweep.count:,} trials are finished, running or queued.")
         return

@@ -1,5 +1,7 @@
 """Everything that the loop works with, and the state of it that a checkpoint holds."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -139,6 +141,23 @@ class Job:
         if (of_criterion := weights.pop(CRITERION, None)) and self.task.criterion is not None:
             load_weights(self.task.criterion, of_criterion)
         load_weights(self.scaled.model, weights)
+
+    @contextmanager
+    def ready_to_save(self, writes: bool) -> Iterator[None]:
+        """Make rank 0's model and `state_dict()` stand for all ranks inside the block. Collective.
+
+        Training then goes on as if there had been no save. `writes` is false without a run folder.
+        """
+        self.stepper.exchange.settle()
+        self.replicas.require_same()
+        if not writes:
+            yield
+            return
+        with self.replicas.buffers.pooled():
+            self.probe.note(self.progress.reached)
+            self.replicas.buffers.gather()
+            self.stepper.gather_state()
+            yield
 
     def state_dict(self) -> State:
         """Return a checkpoint's content, except for the model, which `model_file` describes."""

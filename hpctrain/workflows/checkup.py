@@ -16,7 +16,6 @@ import torch
 
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import format_duration, format_size, parse_size
-from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import Runtime, running
 from hpctrain.cluster.device import device_of
@@ -30,7 +29,8 @@ from hpctrain.loaders.shards import ShardLoader
 from hpctrain.report.speed import hidden_sentence
 from hpctrain.runs import code_copy, lease
 from hpctrain.runs.folder import RunFolder, read_json
-from hpctrain.runs.writer import require_no_model, require_own_folder, require_storable
+from hpctrain.runs.identity import require_own_folder
+from hpctrain.runs.writer import require_no_model, require_storable
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.tasks.task import StepIndex
 from hpctrain.train.epoch_record import rehearse_validation
@@ -145,7 +145,7 @@ class _Rehearsal:
 
     def folder(self) -> str:
         folder = RunFolder(self._spec.settings.out or "")
-        identity = self.builder and identity_of(self.builder)
+        identity = self.builder and self.builder.run_identity()
 
         def look() -> str:
             existing = next(path for path in (folder.path, *folder.path.parents) if path.exists())

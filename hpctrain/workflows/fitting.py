@@ -8,7 +8,6 @@ from typing import NamedTuple, NoReturn
 from hpctrain.base.errors import DataChanged, InputError, Interrupted
 from hpctrain.base.log import logger
 from hpctrain.builders import subjects
-from hpctrain.builders.identity import identity_of
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import running
 from hpctrain.cluster import requeueing, signals, slurm
@@ -24,7 +23,6 @@ from hpctrain.runs import attempts, checkpoints, code_copy
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.writer import RunWriter, require_storable
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.train.before_save import ready_to_save
 from hpctrain.train.evaluation import sample_predictions
 from hpctrain.train.job import Job
 from hpctrain.train.loop import train
@@ -92,7 +90,7 @@ class _Run:
         )
         self._has_checksums = not any(stopped)
         if settings.out:
-            identity = identity_of(builder, with_data=self._has_checksums)
+            identity = builder.run_identity(with_data=self._has_checksums)
             if self._has_checksums and (check := builder.spec.check_identity):
                 group.run_on_root(partial(check, identity))
             claim_folder = partial(RunWriter, settings, identity, builder.spec.code)
@@ -184,7 +182,7 @@ class _Run:
     def _save(self, job: Job, wait: bool = False) -> State:
         phase, job.group.phase = job.group.phase, "a save"
         writer = self.writer
-        with ready_to_save(job, writes=bool(self._settings.out)):
+        with job.ready_to_save(writes=bool(self._settings.out)):
             summary = standing(job)
             job.group.run_on_all(lambda: writer.save(job, summary, wait) if writer else None)
         if seconds := job.group.bcast(self.writer and self.writer.save_seconds):

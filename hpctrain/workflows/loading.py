@@ -80,7 +80,7 @@ def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> S
     is_as_saved = all(
         getattr(spec.settings, n) == saved["settings"][n] for n in ("model_args", "dtype")
     )
-    if not changes and is_as_saved and responds_otherwise(scaled, saved.get("response")):
+    if not changes and is_as_saved and responds_otherwise(scaled, saved["response"]):
         changes = (
             "this one gives other outputs with the same weights, so its code or a value differs"
         )

@@ -21,9 +21,9 @@ _NEW_RUN = "set another out, with init_from to start from this run's weights"
 
 def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
     """The job at its checkpoint, unless it would now compute something else. Collective."""
-    spec, record = builder.spec, checkpoint["model"].get("code")
+    spec, record = builder.spec, checkpoint["model"]["code"]
     job = builder.resumed_job(checkpoint)
-    saved = checkpoint.get("probe")
+    saved = checkpoint["probe"]
     now = job.take_probe() if saved else None
 
     def compare() -> None:

@@ -36,3 +36,19 @@ def test_a_run_resumes_in_the_middle_of_a_pass(version, tmp_path):
     trainer = DistributedTrainer.restore(kept / "interrupted", train=FORMATS / "1/shards")
     assert_close(trainer.fit()["valid_loss"], expected["valid_loss"])
     assert_close(flat(trainer.model), expected["weights"])
+
+
+def test_a_resumed_run_keeps_a_default_that_has_changed_since(tmp_path, monkeypatch):
+    """Both runs stand for ones that began when the default of clip_grad was 0.01."""
+    settings = {"train": FORMATS / "1/shards", "report": False, "epochs": 2}
+    expected = DistributedTrainer(clip_grad=0.01, **settings).fit()
+    monkeypatch.setitem(upgrade.FORMER_DEFAULTS, "clip_grad", 0.01)
+    for name in ("stores it", "began before the setting"):
+        DistributedTrainer(clip_grad=0.01, out=tmp_path / name, **settings | {"epochs": 1}).fit()
+        if name == "began before the setting":
+            stored = json.loads((file := tmp_path / name / "run.json").read_text())
+            del stored["identity"]["clip_grad"]
+            file.write_text(json.dumps(stored))
+        resumed = DistributedTrainer(out=tmp_path / name, **settings).fit()
+        assert resumed["train_loss"] == expected["train_loss"]
+    assert DistributedTrainer(**settings).fit()["train_loss"] != expected["train_loss"]

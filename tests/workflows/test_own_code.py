@@ -17,7 +17,7 @@ from torch import nn
 from hpctrain import DistributedTrainer, InputError, Interrupted, load_model
 from hpctrain.cli.main import main
 from hpctrain.runs import saving, signing
-from hpctrain.runs.snapshots import Snapshots
+from hpctrain.runs.checkpoints import Snapshots
 from tests.support import write_h5
 from tests.training import (
     assert_close,

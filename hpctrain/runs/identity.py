@@ -1,0 +1,154 @@
+"""A run's identity: the settings, objects and data that a resume must match.
+
+`run.json` stores the identity. Only keys that both sides have are compared, so a key that is
+reworded is no longer checked for older runs.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.units import parse_size
+from hpctrain.data.order import ORDER_VERSION
+from hpctrain.distributed.group import Group
+from hpctrain.loaders.loader import Loader
+from hpctrain.models.scaled import State
+from hpctrain.runs import code_copy, saving, upgrade
+from hpctrain.runs.folder import CODE_FILES, KNOWN_BY, DamagedJson, RunFolder, read_json, strict
+from hpctrain.runs.hidden_text import Hidden
+from hpctrain.settings.checking import NAMING_CODE
+from hpctrain.settings.definitions import Settings, is_free
+from hpctrain.settings.run_spec import RunSpec, description_of
+
+_ORDER_KEY = "the version of the row order"
+_WITHOUT_IDENTITY = (
+    "Without it the run cannot resume. Restore it, or set another out, with init_from to start "
+    "from this run's weights."
+)
+
+
+def of_spec(
+    spec: RunSpec, optimizer_lines: str | None, descriptions: Mapping[str, object], order: int
+) -> State:
+    """Return the part of an identity that does not depend on the data.
+
+    Args:
+        optimizer_lines: The optimizers in their standard wording, unless one is an object.
+        descriptions: What the user's objects were built with.
+        order: The version of the row order.
+    """
+    found = {name: value for name, value in spec.settings.model_dump().items() if not is_free(name)}
+    found["memory_budget"] = parse_size(found["memory_budget"])
+    for name in (*NAMING_CODE, "init_from"):  # a project may move to another folder
+        if found[name]:
+            found[name] = Path(found[name]).name
+    for name in found.keys() & spec.objects.keys():
+        if (whole := description_of(spec[name], with_text=True)) != getattr(spec.settings, name):
+            found[name] = Hidden(Path(whole).name if name in NAMING_CODE else whole)
+    if optimizer_lines is not None:
+        found["optimizer"] = optimizer_lines
+    if source := spec.settings.init_from:  # which may have been moved, trained on or removed since
+        file = Path(source) if Path(source).is_file() else RunFolder(source).model
+        checksum = saving.checksum(file)
+        found["the source of init_from"] = {KNOWN_BY: [source, checksum] if checksum else [source]}
+    found |= descriptions
+    found[CODE_FILES] = code_copy.digests_of(spec.code)
+    found["a transform"] = spec.transform is not None
+    found[_ORDER_KEY] = order
+    return _as_stored(found)
+
+
+def of_data(group: Group, train: Loader, valid: Loader | None, with_values: bool) -> State:
+    """Return the part of an identity that describes the data. Collective.
+
+    `with_values` adds the data's fingerprints, which need the checksums of all values.
+    """
+
+    def of_this_rank() -> State:
+        facts: State = {"validation data": valid is not None}
+        for name, loader in (("training", train), ("validation", valid)):
+            if loader and with_values:
+                facts |= {f"{key} ({name} data)": v for key, v in loader.fingerprint().items()}
+        return facts
+
+    if not train.batching.per_rank:
+        return _as_stored(group.run_on_root(of_this_rank))
+    everyone = group.allgather(group.run_on_all(of_this_rank))
+    return _as_stored({key: [facts.get(key) for facts in everyone] for key in everyone[0]})
+
+
+def of_run_in(out: str | None) -> State:
+    """Return the identity of the run that would be resumed in `out`, or else an empty dict.
+
+    Errors are left to `require_own_folder`, which explains them.
+    """
+    with suppress(InputError, OSError):
+        if out and (folder := RunFolder(out)).has_results():
+            return _read(folder) or {}
+    return {}
+
+
+def order_version(stored: State) -> int:
+    """Return the version of the row order. A run keeps the one that it began with."""
+    version = stored.get(_ORDER_KEY)
+    return version if isinstance(version, int) and 1 <= version < ORDER_VERSION else ORDER_VERSION
+
+
+def require_own_folder(folder: RunFolder, identity: State) -> None:
+    """Refuse a folder with the results of another run. A failed start may be overwritten."""
+    try:
+        theirs = _read(folder)
+    except DamagedJson as damage:
+        raise InputError(f"{damage} {_WITHOUT_IDENTITY}") from None
+    if theirs is None:
+        if folder.has_checkpoints():
+            raise InputError(f"{folder.identity} is missing. {_WITHOUT_IDENTITY}")
+        names = (folder.config, folder.metrics, folder.summary, folder.model, folder.checkpoints)
+        if taken := [path.name for path in names if path.exists()]:
+            raise InputError(
+                f"{folder.path} holds {listing(taken)} from something else. Set another out."
+            )
+    elif folder.has_results() and (changes := _differences(theirs, identity)):
+        raise InputError(
+            f"{folder.path} holds another run: {'; '.join(changes[:8])}. "
+            "Put those back to resume it, or set another out."
+        )
+
+
+def _read(folder: RunFolder) -> State | None:
+    if (stored := read_json(folder.identity).get("identity")) is None:
+        return None
+    defaults = {name: field.default for name, field in Settings.model_fields.items()}
+    return upgrade.identity(stored, defaults)
+
+
+def _as_stored(identity: State) -> State:
+    """Convert values as JSON does, such as tuples to lists."""
+    return {
+        key: value if isinstance(value, Hidden) else json.loads(json.dumps(value))
+        for key, value in identity.items()
+    }
+
+
+def _differences(theirs: State, ours: State) -> list[str]:
+    return [
+        _change_in_words(name, theirs[name], value)
+        for name, value in ours.items()
+        if name in theirs and name != CODE_FILES and not _are_same(theirs[name], value)
+    ]
+
+
+def _change_in_words(name: str, theirs: object, ours: object) -> str:
+    if isinstance(ours, Hidden):
+        return f"{name} has changed"
+    return f"{name} was {json.dumps(theirs)} and is now {json.dumps(ours)}"
+
+
+def _are_same(theirs: object, ours: object) -> bool:
+    if isinstance(ours, Hidden):
+        return ours.matches(theirs)
+    if isinstance(theirs, dict) and isinstance(ours, dict) and KNOWN_BY in ours:
+        return bool(set(theirs.get(KNOWN_BY, ())) & set(ours[KNOWN_BY]))
+    return json.dumps(theirs, sort_keys=True) == json.dumps(strict(ours), sort_keys=True)
