@@ -1,4 +1,4 @@
-"""Training from Python."""
+"""The Python interface for training, evaluating, predicting and loading models."""
 
 import os
 import time
@@ -83,9 +83,9 @@ class DistributedTrainer:
                 subjects.with_presets({"model": model, **settings}),
                 transform=transform,
                 collate_fn=collate_fn,
-                step_callbacks=_several(step_callbacks),
-                epoch_callbacks=_several(epoch_callbacks),
-                train_callbacks=_several(train_callbacks),
+                step_callbacks=_as_sequence(step_callbacks),
+                epoch_callbacks=_as_sequence(epoch_callbacks),
+                train_callbacks=_as_sequence(train_callbacks),
             )
         warn_of_other_ranks(self._spec.settings.ranks, self._group)
         if self.rank == 0:
@@ -96,7 +96,7 @@ class DistributedTrainer:
     def restore(
         cls, path: str | os.PathLike[str], model: Model | None = None, **changes: Any
     ) -> Self:
-        """The trainer of a run folder, with its weights. `fit` goes on where the run stopped.
+        """Return the trainer of a run folder, with its weights. `fit` then resumes the run.
 
         Objects that the run was given are needed again, and so is data that was not given as paths.
         """
@@ -108,12 +108,12 @@ class DistributedTrainer:
             trainer._spec = replace(trainer._spec, code=saved["code"])
             with training(trainer._spec):
                 trainer._scaled = trained_model(saved, trainer._spec, changes)
-            trainer._take_rest(saved)
+            trainer._restore_evaluation_state(saved)
         return trainer
 
     @property
     def model(self) -> nn.Module:
-        """A module in original units: the model itself, or with `standardize` a wrapper of it."""
+        """The model in original units: the module itself, or with `standardize` a wrapper."""
         return self._current_model().plain
 
     def fit(self, train: object = None, valid: object = None) -> History:
@@ -135,7 +135,7 @@ class DistributedTrainer:
         return history
 
     def evaluate(self, data: object) -> dict[str, float]:
-        """`loss`, `rows` and the metrics, as validation gives them but without `valid_`."""
+        """Return `loss`, `rows` and the metrics, as validation does but without `valid_`."""
         with running(self._spec.settings, self._group) as runtime:
             scaled, device = self._current_model().to(runtime.device), runtime.device
             dtype = dtype_of(scaled.model)
@@ -158,7 +158,7 @@ class DistributedTrainer:
     def predict(
         self, data: object, rollout: int = 1, stride: int = 1
     ) -> np.ndarray | tuple[np.ndarray, ...]:
-        """One row for each of the data's, in order and in original units, on every rank.
+        """Return one row for each input row, in order and in original units, on every rank.
 
         With windows, the model is applied `rollout` times, from starts that are `stride` apart.
         """
@@ -170,8 +170,8 @@ class DistributedTrainer:
             )
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _take_rest(self, saved: State) -> None:
-        """What `evaluate` needs of a saved model besides its weights."""
+    def _restore_evaluation_state(self, saved: State) -> None:
+        """Take from a saved model what `evaluate` needs besides the weights."""
         self._loss_state = saved["loss"] or {}
         self._reached = StepIndex(*saved["reached"])
 
@@ -205,7 +205,7 @@ class DistributedTrainer:
         work = partial(_fit_as_a_local_rank, all_importers(), spec, train, valid, self._scaled)
         code, saved, states, history = run_on_ranks(ranks, work)
         self._spec = replace(spec, code=code).changed(dtype=saved["settings"]["dtype"])
-        self._take_rest(saved)
+        self._restore_evaluation_state(saved)
         with borrowing_generators():
             self._scaled = models.restore_model(
                 saved, self._spec, self._scaled.model if self._scaled else None
@@ -216,7 +216,7 @@ class DistributedTrainer:
 
 
 def load_model(run: Runs, model: Model | None = None) -> nn.Module:
-    """A run's model on the CPU, in evaluation mode, taking and giving original units.
+    """Load a run's model onto the CPU, in evaluation mode, taking and giving original units.
 
     For a list of runs it gives their mean. A run that was given a model object needs `model`: that
     module, or its factory or name.
@@ -228,7 +228,10 @@ def load_model(run: Runs, model: Model | None = None) -> nn.Module:
 def _fit_as_a_local_rank(
     _: Sequence[Importer], spec: RunSpec, train: object, valid: object, scaled: ScaledModel | None
 ) -> tuple[Code, State, list[State], History]:
-    """The importers come first, so that the classes of the other arguments can be unpickled."""
+    """Train on one local rank, and return what the parent process needs of the result.
+
+    The importers come first, so that the classes of the other arguments can be unpickled.
+    """
     spec, job = fit(spec, join(), train, valid, scaled)
     states = [thing.state_dict() for thing in _stateful_objects(spec)]
     return spec.code, model_file.describe(job, spec.settings), states, job.progress.columns()
@@ -236,8 +239,8 @@ def _fit_as_a_local_rank(
 
 def _stateful_objects(spec: RunSpec) -> list[Any]:
     given = [
-        *_several(spec.objects.get("optimizer", ())),
-        *_several(spec.objects.get("schedule", ())),
+        *_as_sequence(spec.objects.get("optimizer", ())),
+        *_as_sequence(spec.objects.get("schedule", ())),
         spec.objects.get("loss"),
         spec.objects.get("objective"),
     ]
@@ -246,5 +249,5 @@ def _stateful_objects(spec: RunSpec) -> list[Any]:
     ]
 
 
-def _several(things: Any) -> Sequence[Any]:
+def _as_sequence(things: Any) -> Sequence[Any]:
     return things if isinstance(things, list | tuple) else [] if things is None else [things]

@@ -1,4 +1,4 @@
-"""Every private name of torch and Horovod that hpctrain uses, and nowhere else.
+"""The only module that uses private names of torch and Horovod.
 
 Where the name is only a faster way, a release that lacks it gets the public way.
 """
@@ -43,19 +43,19 @@ class LeanOptimizer(Optimizer):
 
 
 def fused_adam_kernel(decoupled: bool) -> Callable[..., None] | None:
-    """The kernel of AdamW or Adam. Without it, torch's own class does the job."""
+    """Return the fused kernel of AdamW or Adam, or None if this torch lacks it."""
     return getattr(torch, "_fused_adamw_" if decoupled else "_fused_adam_", None)
 
 
 def onednn_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
-    """`functional.linear` through oneDNN, if this torch has it."""
+    """Return a `functional.linear` that runs on oneDNN, or None if this torch lacks it."""
     if (kernel := getattr(torch.ops.mkldnn, "_linear_pointwise", None)) is None:
         return None
     return lambda values, weight, bias: kernel.default(values, weight, bias, "none", [], "")
 
 
 def activation_slopes() -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
-    """For each activation, the gradient before it from the gradient and the value after it."""
+    """Return each activation's backward function, which takes the gradient and the output."""
     aten = torch.ops.aten
     threshold = aten.threshold_backward.default
     return {
@@ -66,7 +66,7 @@ def activation_slopes() -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
 
 
 def summed_squared_error(output: Tensor, target: Tensor) -> Tensor:
-    """`mse_loss` of tensors of one shape, without the Python that doubles its cost."""
+    """Compute a summed `mse_loss` of equal shapes, without the Python that doubles its cost."""
     return torch.ops.aten.mse_loss.default(output, target, _SUM)
 
 
@@ -80,28 +80,28 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], structure: T) -> T:
-    """The same nested tuples, lists and dicts, with each tensor changed."""
+    """Apply `change` to each tensor in nested tuples, lists and dicts."""
     return tree_map_only(Tensor, change, structure)
 
 
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor]:
-    """For code in which a module's attributes are too slow."""
+    """Return a module's own buffers, faster than its attributes give them."""
     return module.__dict__.get("_buffers") or dict(module.named_buffers(recurse=False))
 
 
 def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
-    """The very table in which the module registers its buffers."""
+    """Return the dict in which the module registers its buffers, and not a copy."""
     return module._buffers
 
 
 def persistent_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own, also those that are None. torch has no public way to list them."""
+    """Return a module's own persistent buffers, including those that are None."""
     passing = module._non_persistent_buffers_set
     return {name: buffer for name, buffer in module._buffers.items() if name not in passing}
 
 
 def module_behind(named_parameters: object) -> nn.Module | None:
-    """The module whose `named_parameters()` this is, if nothing has been taken from it yet."""
+    """Return the module that made this `named_parameters()` generator, if it is unstarted."""
     if not (isinstance(named_parameters, GeneratorType) and named_parameters.gi_frame):
         return None
     if named_parameters.gi_code.co_name != "named_parameters":
@@ -111,7 +111,7 @@ def module_behind(named_parameters: object) -> nn.Module | None:
 
 
 def gradient_hooks(parameter: Tensor) -> tuple[Hooks, Hooks]:
-    """The very tables of the hooks that run before and after `.grad` is set."""
+    """Return the live dicts of the hooks that run before and after `.grad` is set."""
     return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
 
 
@@ -125,7 +125,7 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def has_own_step(optimizer: Optimizer) -> bool:
-    """Whether anyone but one of torch's schedulers has replaced this object's `step`."""
+    """Return whether anything but one of torch's schedulers has replaced the `step` method."""
     if (step := vars(optimizer).get("step")) is None:
         return False
     is_of_a_scheduler = getattr(step, "_wrapped_by_lr_sched", False)
@@ -133,30 +133,30 @@ def has_own_step(optimizer: Optimizer) -> bool:
 
 
 def past_subclasses() -> AbstractContextManager[object]:
-    """Inside, no tensor's `__torch_function__` is called."""
+    """Return a context in which no tensor's `__torch_function__` is called."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
 def outside_transforms() -> AbstractContextManager[object]:
-    """Inside, tensors may be changed in place even under torch.func's grad or vmap."""
+    """Return a context that allows in-place changes even under torch.func's grad or vmap."""
     return torch._C._DisableFuncTorch()
 
 
 def has_compiled() -> bool:
-    """Whether torch.compile has been run on anything in this process."""
+    """Return whether torch.compile has been run on anything in this process."""
     compiler = sys.modules.get("torch._dynamo.convert_frame")
     return compiler is not None and bool(getattr(compiler, "FRAME_COUNTER", True))
 
 
 def uncompiled_calls() -> AbstractContextManager[object]:
-    """Inside, compiled code runs as it was written, so that a new shape compiles nothing."""
+    """Return a context in which compiled code runs eagerly, so new shapes compile nothing."""
     if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
         return torch.compiler.set_stance("force_eager")
     return nullcontext()
 
 
 def call_hooks(modules: Iterable[nn.Module]) -> list[Mapping[int, object]]:
-    """The very tables of all hooks that a call of these modules would run, global ones too."""
+    """Return the live dicts of all hooks, global ones too, that these modules' calls run."""
     names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
     tables = [getattr(torch.nn.modules.module, f"_global_{name}") for name in names]
     return tables + [getattr(module, f"_{name}") for module in modules for name in names]
@@ -167,7 +167,7 @@ def backward_hooks(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
 
 
 def changes_of(tensor: Tensor) -> int:
-    """Rises with each change in place, unless that goes through `.data`."""
+    """Return a count of the tensor's in-place changes, except those made through `.data`."""
     return tensor._version
 
 
@@ -176,7 +176,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def uncompiled_name(name: str) -> str:
-    """A state dict's key as it would be without torch.compile."""
+    """Return a state dict's key as it would be without torch.compile."""
     return name.replace(f"{_COMPILED_MODULE}.", "")
 
 

@@ -33,13 +33,13 @@ def print_header(facts: State, step: int) -> None:
     )
     say(
         f"Rows: {facts['train_rows']:,}",
-        facts["valid_rows"] and f"Validation rows: {facts['valid_rows']:,}",
+        f"Validation rows: {facts['valid_rows']:,}" if facts["valid_rows"] else None,
         f"Batch: {facts['batch_size']:,}",
         f"Parameters: {facts['parameters']:,}",
     )
     if facts["slices"]:
         idle = facts["idle_share"]
-        say(f"Slices: {facts['slices']}", idle and f"Idle: {idle:.0%} of the ranks' time")
+        say(f"Slices: {facts['slices']}", f"Idle: {idle:.0%} of the ranks' time" if idle else None)
     for line in facts["layout"]:
         say(line)
     for optimizer in facts["optimizers"]:
@@ -61,7 +61,7 @@ def print_close(summary: State, monitor: Monitor) -> None:
     hidden = summary["hidden_exchange"]
     say(
         *(f"{n.capitalize()}: {mine[n]:.2f} s" for n in PHASES),
-        hidden is not None and f"Hidden: {hidden:.0%} of the exchange",
+        f"Hidden: {hidden:.0%} of the exchange" if hidden is not None else None,
     )
     lines: dict[str, list[str]] = {}
     for key in filter(is_score, summary):
@@ -86,7 +86,7 @@ def _plain_label(key: str) -> str:
 
 
 def _details(record: Record) -> list[str]:
-    """Each term's losses, the metrics that were asked for, and one metric for each target."""
+    """Format each term's losses, the metrics that were asked for, and a metric per target."""
     fields = []
     for key in filter(is_score, record):
         metric, part = metric_of(key), part_of(key)
@@ -95,7 +95,8 @@ def _details(record: Record) -> list[str]:
             fields.append(f"{name}/{part}: {record[key]:.4g}")
         elif metric in ("rmse", "accuracy") if part else key not in USUAL_KEYS:
             name = _plain_label(key)
-            fields.append(f"{name[0].upper()}{name[1:]}{'/' * bool(part)}{part}: {record[key]:.4g}")
+            suffix = f"/{part}" if part else ""
+            fields.append(f"{name[0].upper()}{name[1:]}{suffix}: {record[key]:.4g}")
     return fields if len(fields) <= _MOST_IN_A_LINE else [*fields[:_MOST_IN_A_LINE], "..."]
 
 
@@ -112,16 +113,18 @@ class EpochLines(Observer):
                 f"Epoch: {record['epoch']}",
                 f"Loss: {record['train_loss']:.6g}",
                 f"Rel. loss: {record['rel_loss']:.6g}",
-                not math.isnan(record["valid_loss"]) and f"Valid. loss: {record['valid_loss']:.6g}",
-                "valid_accuracy" in record and f"Accuracy: {record['valid_accuracy']:.4f}",
+                f"Valid. loss: {record['valid_loss']:.6g}"
+                if not math.isnan(record["valid_loss"])
+                else None,
+                f"Accuracy: {record['valid_accuracy']:.4f}" if "valid_accuracy" in record else None,
                 *_details(record),
-                record["skipped"] and f"Skipped steps: {record['skipped']}",
+                f"Skipped steps: {record['skipped']}" if record["skipped"] else None,
                 f"Rows/s: {record['rows_per_second']:.0f}",
             )
 
 
 class TimeLeft(Observer):
-    """A bar on a terminal. In a log file, a line after the first epoch and then every minute."""
+    """Shows the time left: as a bar on a terminal, and as a line a minute in a log file."""
 
     watches_steps = True
 

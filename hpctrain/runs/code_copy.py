@@ -19,7 +19,7 @@ from hpctrain.cluster import slurm
 from hpctrain.runs import signing
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.settings.definitions import Settings
-from hpctrain.settings.importing import Importer, Source
+from hpctrain.settings.importing import Importer, SourceFile
 from hpctrain.settings.user_code import Code, references_in
 from hpctrain.settings.yaml_file import read_settings
 
@@ -128,7 +128,7 @@ def _is_signed(record: Record) -> bool:
     return signing.is_signed(_signed_part(record), record.get("signature"))
 
 
-def _write(source: Source, target: Path) -> None:
+def _write(source: SourceFile, target: Path) -> None:
     if target.is_file() and target.read_bytes() == source.content:
         return
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -162,7 +162,7 @@ def _importer(folder: RunFolder, record: Record) -> Importer:
         # The original does as well while it is unchanged, as when only model.pt was passed on.
         for path in (copy, original):
             if os.access(path, os.R_OK) and path.is_file():
-                source = Source(original, path.read_bytes(), path)
+                source = SourceFile(original, path.read_bytes(), path)
                 if source.digest == entry["sha256"]:
                     sources[name] = source
                     break

@@ -28,7 +28,7 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _IMPORTERS: dict[str, "Importer"] = {}
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     """A source file as it was when a run imported it.
 
     Attributes:
@@ -56,7 +56,7 @@ class Importer:
         sources: By module name. A file is read once, and never if it is given at the start.
     """
 
-    def __init__(self, sources: Mapping[str, Source] | None = None, package: str = "") -> None:
+    def __init__(self, sources: Mapping[str, SourceFile] | None = None, package: str = "") -> None:
         self.sources = dict(sources or {})
         self._package = package or _PREFIX + os.urandom(4).hex()
         self._is_own: dict[tuple[str, Path | None], bool] = {}
@@ -188,15 +188,15 @@ def all_importers() -> list[Importer]:
     return [importer for importer in _IMPORTERS.values() if importer.sources]
 
 
-def _received(sources: Mapping[str, Source], package: str) -> Importer:
+def _received(sources: Mapping[str, SourceFile], package: str) -> Importer:
     importer = _IMPORTERS.get(package) or Importer(package=package)
     importer.sources = {**sources, **importer.sources}
     return importer
 
 
-def _read(path: Path) -> Source:
+def _read(path: Path) -> SourceFile:
     """Read a source file. The missing `__init__.py` of a namespace package counts as empty."""
-    return Source(path, path.read_bytes() if path.exists() else b"", path)
+    return SourceFile(path, path.read_bytes() if path.exists() else b"", path)
 
 
 def _extend_path(folder: str) -> None:
@@ -214,7 +214,7 @@ def _users_file(name: str, folder: Path | None) -> Path | None:
     return _source_path(by_rank[0]) if by_rank else None
 
 
-def _is_rival(path: Path, folder: Path | None, known: Source) -> bool:
+def _is_rival(path: Path, folder: Path | None, known: SourceFile) -> bool:
     """Return whether a file in `folder` differs from the one that the run has under its name."""
     is_beside = folder == path.parents[path.name == "__init__.py"]
     return is_beside and path != known.path and _read(path).content != known.content

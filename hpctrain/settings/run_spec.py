@@ -23,7 +23,7 @@ class RunSpec:
     """What a user asks for.
 
     Attributes:
-        objects: By the name of the setting that holds their description.
+        objects: The Python objects, by the name of the setting that holds their description.
         descriptions: What those objects were built with, from before any training.
         code: Where the code that the settings name comes from.
         started: When `max_time` began to count, by `time.monotonic`.
@@ -60,14 +60,14 @@ class RunSpec:
         return cls(make_settings(with_objects_described(given)), _objects_in(given), **others)
 
     def __getitem__(self, name: str) -> Any:
-        """The object given for a setting, or else its value."""
+        """Return the object that was given for a setting, or else the setting's value."""
         return self.objects.get(name, getattr(self.settings, name))
 
     def changed(self, **settings: object) -> "RunSpec":
         return replace(self, settings=self.settings.model_copy(update=settings))
 
     def with_paths(self, **data: object) -> "RunSpec":
-        """Data that is given as paths goes into the settings, so that the run can be repeated."""
+        """Copy data that is given as paths into the settings, so that the run can be repeated."""
         given = {name: value for name, value in data.items() if value is not None}
         found = make_settings({name: value for name, value in given.items() if are_paths(value)})
         return self.changed(**{name: getattr(found, name) for name in given})
@@ -96,7 +96,7 @@ def _is_object(value: object) -> bool:
 
 
 def description_of(value: object, with_text: bool = False) -> str:
-    """What stands for an object in the settings.
+    """Return the text that stands for an object in the settings.
 
     Text that was passed to code other than torch's may be a secret, and is left out by default.
     """
@@ -109,7 +109,7 @@ def holds_text(value: object) -> bool:
 
 
 def _describe(value: Any, with_text: bool) -> str:
-    """The same in every process, and different where the result is known to be."""
+    """Describe an object alike in every process, with the options that change the result."""
     if isinstance(value, list | tuple | dict):
         return ", ".join(_describe(item, with_text) for item in value)
     if isinstance(value, WarmedUp | str):

@@ -13,7 +13,7 @@ from typing import Any
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.optim.spec_parser import read_optimizer_lines
 from hpctrain.settings.checking import NAMING_CODE, absolute_code
-from hpctrain.settings.importing import Importer, Source
+from hpctrain.settings.importing import Importer, SourceFile
 from hpctrain.settings.values import is_object
 
 _BUILT_IN = {"hpctrain:energy_and_forces"}
@@ -59,7 +59,7 @@ class Code:
         if self.allowed is not None:
             self.allowed |= references_in(given)
 
-    def sources(self) -> dict[str, Source]:
+    def sources(self) -> dict[str, SourceFile]:
         """Return the files that the references in use have come from, by module name."""
         found = dict(self.copy.sources) if self.copy and self.used & self.copied else {}
         for name, source in self.originals.sources.items():
