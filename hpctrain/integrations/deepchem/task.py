@@ -64,9 +64,13 @@ class DeepChemTask(Task):
         yield self._model.prediction(self.forward((prepared.inputs,)), batch.rows)
 
 
-def _without_labels(batch: MicroBatch) -> Rows:
+def _without_labels(batch: MicroBatch) -> DatasetArrays:
     (inputs,) = batch.inputs
-    return inputs if isinstance(inputs, Rows) else Rows(_as_array(inputs), None, None)
+    return (
+        inputs
+        if isinstance(inputs, DatasetArrays)
+        else DatasetArrays(_as_array(inputs), None, None)
+    )
 
 
 def _as_rows(batch: MicroBatch) -> DatasetArrays:
