@@ -15,7 +15,7 @@ from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import copy_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
-from hpctrain.settings.importing import Source
+from hpctrain.settings.importing import SourceFile
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import references_in
 from hpctrain.train.response import responds_otherwise
@@ -98,7 +98,7 @@ def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> S
     return scaled
 
 
-def _is_edited(source: Source) -> bool:
+def _is_edited(source: SourceFile) -> bool:
     return os.access(source.path, os.R_OK) and source.path.read_bytes() != source.content
 
 
