@@ -2,6 +2,7 @@
 
 Each value has a key of its own. So one that a later torch adds is absent from older runs, and is
 no difference. What else decides the loss, such as closures and attributes, is left to the probe.
+The probe does not call `after_update`, so that function is described by its code and its numbers.
 """
 
 import inspect
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import listing
 from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.optim.gathered import GatheredOptimizer
+from hpctrain.runs.function_fingerprints import code_and_values
 from hpctrain.runs.hidden_text import Hidden
 from hpctrain.settings.run_spec import RunSpec, holds_text
 
@@ -93,6 +95,9 @@ def _as_it_is(role: str, thing: object) -> Description:
     found = dict(_entries(role, thing))
     if isinstance(thing, nn.Module) and role in ("loss", "objective"):
         found |= _weights_of_loss(thing)
+    if role == "after_update":
+        function = thing.func if isinstance(thing, partial) else thing
+        found |= _numbers(code_and_values(function))
     return found
 
 
@@ -146,6 +151,12 @@ def _arguments(role: str, thing: object, prefix: str) -> Iterator[tuple[str, obj
         yield from ((key, value) for key, value in entries if isinstance(value, int | float))
     elif role not in _PROBED:
         yield from _hiding_text(entries)
+
+
+def _numbers(values: Mapping[str, object]) -> Description:
+    """Select the numbers and tuples of numbers. A list may be a log, and text a file's name."""
+    fixed = {name: value for name, value in values.items() if not isinstance(value, list)}
+    return {name: value for name, value in _plain_ones(fixed, "{}") if not holds_text(value)}
 
 
 def _hiding_text(entries: Iterator[tuple[str, object]]) -> Iterator[tuple[str, object]]:

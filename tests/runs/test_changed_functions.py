@@ -1,0 +1,79 @@
+"""A run does not resume with Python functions that compute something else than before."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from hpctrain import DistributedTrainer, InputError
+from tests.training import flat, regression, small_net
+
+DATA = regression(12)
+QUIET = {"print_loss": False, "report": False, "lr": 0.05, "batch_size": 4}
+
+
+def fit(**settings):
+    DistributedTrainer(model := small_net(), **QUIET | settings).fit(DATA)
+    return flat(model)
+
+
+def clamp(model, limit):
+    model[0].weight.clamp_(-limit, limit)
+
+
+def in_a_closure(limit):
+    calls = []
+    return lambda model: (calls.append(1), clamp(model, limit))
+
+
+def in_options(limit):
+    options = SimpleNamespace(limit=limit, unused=object())
+    return lambda model: clamp(model, options.limit)
+
+
+class Clamper:
+    def __init__(self, limit):
+        self.bound = limit
+
+    def __call__(self, model):
+        clamp(model, self.bound)
+
+
+def in_a_script(text):
+    def make(limit):
+        exec(text.format(limit), script := {"clamp": clamp})
+        return script["edit"]
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        in_a_closure,
+        in_options,
+        Clamper,
+        lambda limit: partial(clamp, limit=limit),
+        in_a_script("def edit(model): clamp(model, {})"),
+        in_a_script("LIMIT = {}\ndef edit(model): clamp(model, LIMIT)"),
+        in_a_script("def limit(): return {}\ndef edit(model): clamp(model, limit())"),
+    ],
+)
+def test_a_changed_after_update_is_refused_and_the_same_one_resumes(make, tmp_path):
+    fit(after_update=make(0.2), epochs=1, out=tmp_path)
+    for epochs in (1, 2):  # the first would count as already finished
+        with pytest.raises(InputError, match=r"holds another run: .*after_update"):
+            fit(after_update=make(0.3), epochs=epochs, out=tmp_path)
+    resumed = fit(after_update=make(0.2), epochs=2, out=tmp_path)
+    np.testing.assert_array_equal(resumed, fit(after_update=make(0.2), epochs=2))
+
+
+def test_an_after_update_may_count_its_calls_and_gain_comments(tmp_path):
+    text = "calls = 0\ndef edit(model):\n{}\n    global calls\n    calls += 1"
+    make = in_a_script(text)
+    fit(after_update=(edit := make("")), epochs=1, out=tmp_path)
+    fit(after_update=edit, epochs=2, out=tmp_path)
+    assert edit.__globals__["calls"] == 6
+    fit(after_update=(edit := make("    # A comment.\n")), epochs=3, out=tmp_path)
+    assert edit.__globals__["calls"] == 3
