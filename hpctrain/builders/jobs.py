@@ -37,7 +37,7 @@ from hpctrain.optim.spec_parser import OptimizerLine
 from hpctrain.parallel.gradient_hooks import warn_of_module_hooks
 from hpctrain.parallel.replicas import Replicas, start_alike
 from hpctrain.runs import identity, model_file, upgrade
-from hpctrain.runs.object_fingerprints import describe, describe_made
+from hpctrain.runs.object_fingerprints import describe, describe_bound_numbers, describe_made
 from hpctrain.runs.weights_file import read_weights
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
@@ -103,7 +103,11 @@ class JobBuilder:
         choices, lines = self._choices.values(), None
         if all(isinstance(choice, OptimizerLine) for choice in choices):
             lines = "; ".join(map(str, choices))
-        found = identity.of_spec(self.spec, lines, self.descriptions, self.order_version)
+        numbers = describe_bound_numbers(self.spec).items()
+        stored_numbers = {key: value for key, value in numbers if key in self._resumed_identity}
+        found = identity.of_spec(
+            self.spec, lines, self.descriptions | stored_numbers, self.order_version
+        )
         return found | identity.of_data(self._group, self.train, self.valid, with_data)
 
     def new_job(self, scaling_rows: Loader | None = None) -> Job:

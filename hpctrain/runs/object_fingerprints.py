@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from types import FunctionType
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import listing
 from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.optim.gathered import GatheredOptimizer
-from hpctrain.runs.function_fingerprints import code_and_values
+from hpctrain.runs.function_fingerprints import bound_values, code_and_values
 from hpctrain.runs.hidden_text import Hidden
 from hpctrain.settings.run_spec import RunSpec, holds_text
 
@@ -74,6 +75,23 @@ def describe_made(role: str, given: object, made: Sequence[object]) -> Descripti
                     samples = [f"{float(factor(step)):.6g}" for step in _SAMPLED_STEPS]
                     entries[f"factors in group {group}"] = samples
             found |= {f"the made {role} {number}'s {key}": v for key, v in entries.items()}
+    return found
+
+
+def describe_bound_numbers(spec: RunSpec) -> Description:
+    """Describe the numbers in the functions that are given as the loss or an optimizer.
+
+    Runs of checkpoint format 2 have these in their identity, and no probe to stand in for them.
+    """
+    found: Description = {}
+    for role, thing in _given(spec):
+        function = thing.func if isinstance(thing, partial) else thing
+        if role.startswith(("loss", "optimizer")) and isinstance(function, FunctionType):
+            numbers = _numbers(bound_values(function))
+            if function.__name__ == "<lambda>":
+                constants = function.__code__.co_consts
+                numbers["numbers"] = [one for one in constants if isinstance(one, int | float)]
+            found |= {f"the {role}'s {name}": value for name, value in numbers.items()}
     return found
 
 

@@ -96,6 +96,7 @@ def sweep(saved: Stored) -> Stored:
 def identity(saved: Stored, defaults: Mapping[str, object]) -> Stored:
     """Upgrade the identity in a `run.json`. A run had the default of each setting that it lacks."""
     saved = dict(saved)
+    # The key of the numbers in a lambda once began with a mark for changes that only warned.
     if (literals := saved.pop("perhaps the loss's numbers", None)) is not None:
         saved["the loss's numbers"] = literals
     return {**defaults, **FORMER_DEFAULTS, **saved}

@@ -1,5 +1,7 @@
 """A run does not resume with Python functions that compute something else than before."""
 
+import json
+import shutil
 from functools import partial
 from types import SimpleNamespace
 
@@ -7,7 +9,8 @@ import numpy as np
 import pytest
 
 from hpctrain import DistributedTrainer, InputError
-from tests.training import flat, regression, small_net
+from tests.support import ROOT
+from tests.training import assert_close, flat, regression, small_net
 
 DATA = regression(12)
 QUIET = {"print_loss": False, "report": False, "lr": 0.05, "batch_size": 4}
@@ -77,3 +80,20 @@ def test_an_after_update_may_count_its_calls_and_gain_comments(tmp_path):
     assert edit.__globals__["calls"] == 6
     fit(after_update=(edit := make("    # A comment.\n")), epochs=3, out=tmp_path)
     assert edit.__globals__["calls"] == 3
+
+
+def scaled_error(factor, doubled=True):
+    if doubled:
+        return lambda output, target: (factor * (output - target)).square().mean() * 2.0
+    return lambda output, target: (factor * (output - target)).square().mean() * 3.0
+
+
+def test_a_run_without_a_probe_compares_the_numbers_of_its_loss(tmp_path):
+    """The sample was trained for one epoch with scaled_error(0.5), before there was a probe."""
+    kept = shutil.copytree(ROOT / "tests/formats/2-lambda", tmp_path / "kept")
+    with pytest.raises(InputError, match=r"the loss's factor was 0\.5 and is now 0\.7"):
+        fit(loss=scaled_error(0.7), epochs=2, out=kept / "run")
+    with pytest.raises(InputError, match=r"the loss's numbers was \[2\.0\] and is now \[3\.0\]"):
+        fit(loss=scaled_error(0.5, doubled=False), epochs=2, out=kept / "run")
+    resumed = fit(loss=scaled_error(0.5), epochs=2, out=kept / "run")
+    assert_close(resumed, json.loads((kept / "expected.json").read_text())["weights"])
