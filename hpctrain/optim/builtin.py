@@ -1,4 +1,4 @@
-"""The optimizers that hpctrain makes by name and steps with averaged gradients."""
+"""The optimizers of torch that a line can name, and a faster way to call Adam's kernel."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -38,11 +38,11 @@ def make_averaged(kind: str, parameters: Sequence[Tensor], options: dict[str, An
 
 
 class _Operands(NamedTuple):
-    """What the kernel takes for the parameters that have a gradient, which seldom change."""
+    """The kernel's arguments for the parameters that have a gradient, kept from step to step."""
 
     used: list[int]
     parameters: list[Tensor]
-    values: list[Tensor]  # views of them, or copies of those that lie otherwise than their gradient
+    values: list[Tensor]  # views of the parameters, or copies in their gradient's memory order
     copies: list[tuple[Tensor, Tensor]]
     averages: list[Tensor]
     squares: list[Tensor]
@@ -51,8 +51,8 @@ class _Operands(NamedTuple):
     ones: Tensor
     state: object  # the optimizer's, which loading or sharding replaces
 
-    def serve(self, used: list[int], state: object) -> bool:
-        """Not if someone has pointed a parameter to other memory, and never with copies."""
+    def are_valid(self, used: list[int], state: object) -> bool:
+        """Return whether these can be used again: the same parameters, memory and state."""
         is_same = used == self.used and state is self.state
         return is_same and all(map(Tensor.is_set_to, self.parameters, self.values))
 
@@ -84,7 +84,7 @@ class FusedAdam(LeanOptimizer):
             return
         first = group["params"][0]
         operands = self._operands.get(first)
-        if operands is None or not operands.serve(used, self.state):
+        if operands is None or not operands.are_valid(used, self.state):
             operands = self._operands[first] = self._gather(group["params"], used)
         beta1, beta2 = group["betas"]
         operands.all_steps.add_(operands.ones)
@@ -146,10 +146,10 @@ def _divisor(factor: float, device: torch.device) -> Tensor:
 
 
 def lie_alike(first: Tensor, second: Tensor) -> bool:
-    """Whether the memory of both holds their elements in one order."""
+    """Return whether two tensors hold their elements in the same order in memory."""
     return first.stride() == second.stride() or (first.is_contiguous() and second.is_contiguous())
 
 
 def _laid_out_like(gradient: Tensor, values: Tensor) -> Tensor:
-    """The kernel walks through all its operands' memory in one order, whatever their strides."""
+    """Return `values` in the gradient's memory order, since the kernel ignores strides."""
     return values if lie_alike(values, gradient) else torch.empty_like(gradient).copy_(values)

@@ -27,7 +27,7 @@ class WarmedUp(ABC):
 
 
 class LinearInverse(WarmedUp):
-    """After `warmup` steps, falls as 1 / steps ** `power`. The power is kept within 0.5 and 1."""
+    """Falls as 1 / steps ** `power` after `warmup` steps. The power is kept within 0.5 and 1."""
 
     def __init__(self, warmup: int = 0, power: float = 0.5) -> None:
         super().__init__(warmup)
@@ -38,7 +38,7 @@ class LinearInverse(WarmedUp):
 
 
 class LinearExponential(WarmedUp):
-    """After `warmup` steps, falls by `gamma` on each step. Gamma is kept within 0 and 1."""
+    """Falls by `gamma` on each step after `warmup` steps. Gamma is kept within 0 and 1."""
 
     def __init__(self, warmup: int = 0, gamma: float = 0.95) -> None:
         super().__init__(warmup)
@@ -49,7 +49,7 @@ class LinearExponential(WarmedUp):
 
 
 class LinearCosine(WarmedUp):
-    """After `warmup` steps, follows half a cosine for `cooldown` steps, and stays just above 0."""
+    """Follows half a cosine for `cooldown` steps after `warmup`, and then stays just above 0."""
 
     def __init__(self, warmup: int = 0, cooldown: int = 100) -> None:
         super().__init__(warmup)
@@ -80,14 +80,14 @@ _KEYS = {
 
 
 def split_schedule(text: str) -> tuple[str, list[tuple[str, str]]]:
-    """The name and the pairs in words such as `cosine cooldown=50` or `cosine cooldown 1_000`."""
+    """Split `cosine cooldown=50` or `cosine cooldown 1_000` into a name and key-value pairs."""
     name, *words = text.lower().replace("=", " ").split() or [""]
     values = [word.replace("_", "") for word in words[1::2]]
     return name, list(zip_longest(words[::2], values, fillvalue=""))
 
 
 def parse_schedule(text: str) -> tuple[str, dict[str, Any]]:
-    """The schedule's name and its checked options. Of a key that is repeated, the last wins."""
+    """Return the schedule's name and its checked options. A repeated key has its last value."""
     name, pairs = split_schedule(text)
     if name not in _KEYS:
         raise InputError(f"There is no schedule {name!r}. {near_choices(name, _KEYS)}")

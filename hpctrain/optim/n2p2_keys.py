@@ -1,4 +1,4 @@
-"""From the keys by which n2p2 and RuNNer choose and tune an optimizer to optimizer lines."""
+"""Translates the optimizer keys of an n2p2 or RuNNer input.nn into optimizer lines."""
 
 from collections.abc import Mapping
 
@@ -29,7 +29,7 @@ PREFIXES = (
 
 
 def translated(file: KeywordFile) -> list[str]:
-    """One line, one for each element if the file asks for that, or none without such keys."""
+    """Return one line, one for each element if the file asks, or none if it has no such keys."""
     if not (optimizer := _optimizer(file)):
         return []
     is_per_element = _choice(file, "update_strategy", {0: "combined", 1: "each"}) == "each"
@@ -39,12 +39,7 @@ def translated(file: KeywordFile) -> list[str]:
 
 
 def _optimizer(file: KeywordFile) -> str | None:
-    kind = _choice(file, "updater_type", {0: "gradient", 1: "kalman"})
-    for key in () if kind else ("optmode_short_energy", "optmode_short_force"):
-        chosen = _choice(file, key, {1: "kalman", 3: "steepest descent"})
-        if kind and chosen not in (None, kind):
-            raise file.needed(key).refusal("Energies and forces take the same optimizer.")
-        kind = kind or chosen
+    kind = _choice(file, "updater_type", {0: "gradient", 1: "kalman"}) or _runner_kind(file)
     if kind == "steepest descent":
         return _with_keys("sgd", file, {"steepest_descent_step_energy_short": "lr"})
     if kind == "gradient":
@@ -58,6 +53,17 @@ def _optimizer(file: KeywordFile) -> str | None:
     form = _choice(file, "kalman_type", {0: "standard", 1: "fading"}) or implied
     own = _STANDARD if form == "standard" else _FADING
     return _with_keys(f"kalman form={form}", file, _OF_BOTH_FORMS | own)
+
+
+def _runner_kind(file: KeywordFile) -> str | None:
+    """Return the optimizer that RuNNer's keys name for energies and forces."""
+    kind = None
+    for key in ("optmode_short_energy", "optmode_short_force"):
+        chosen = _choice(file, key, {1: "kalman", 3: "steepest descent"})
+        if kind and chosen not in (None, kind):
+            raise file.needed(key).refusal("Energies and forces take the same optimizer.")
+        kind = kind or chosen
+    return kind
 
 
 def _choice(file: KeywordFile, key: str, meanings: Mapping[int, str]) -> str | None:

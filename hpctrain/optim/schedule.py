@@ -1,4 +1,4 @@
-"""When the learning-rate schedulers step: per update while warming up, and then per epoch."""
+"""Steps the learning-rate schedulers: after each update while warming up, then after each epoch."""
 
 import inspect
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from hpctrain.optim.factors import (
     parse_schedule,
 )
 
-# One of torch's, or anything of a user's with `step`, `state_dict` and `load_state_dict`.
+# A scheduler of torch's, or any object with `step`, `state_dict` and `load_state_dict`.
 Scheduler = Any
 
 
@@ -26,7 +26,7 @@ class ScheduleContext(NamedTuple):
 
     Attributes:
         batch_step: Whether it steps after each update, and not after each epoch.
-        monitor_mode: min or max, if the user has chosen what a plateau is a plateau of.
+        monitor_mode: min or max, if the user has chosen the score that a plateau schedule watches.
     """
 
     warmup: int
@@ -44,34 +44,37 @@ class ScheduleContext(NamedTuple):
 
 
 class Schedule:
-    """`given` is None, a schedule's words, a factor, a scheduler, or a factory of schedulers."""
+    """A run's schedulers, and the count of their steps.
+
+    `given` is None, a schedule's words, a factor, a scheduler, or a factory of schedulers.
+    """
 
     def __init__(
-        self, given: object, optimizers: Sequence[Optimizer], course: ScheduleContext
+        self, given: object, optimizers: Sequence[Optimizer], context: ScheduleContext
     ) -> None:
-        self._course, self._optimizers, self._advances = course, optimizers, 0
+        self._context, self._optimizers, self._advances = context, optimizers, 0
         self._spans_run = isinstance(given, str) and "all" in parse_schedule(given)[1].values()
-        schedulers, warmup = _schedulers(given, optimizers, course), course.warmup
+        schedulers, warmup = _schedulers(given, optimizers, context), context.warmup
         factors = [f for s in schedulers for f in getattr(s, "lr_lambdas", ())]
         own_warmups = [factor.warmup for factor in factors if isinstance(factor, WarmedUp)]
         self._warmup = warmup or max(own_warmups, default=0)
-        self._blind = [scheduler for scheduler in schedulers if not _takes_metric(scheduler)]
-        self._watching = [scheduler for scheduler in schedulers if _takes_metric(scheduler)]
+        self._by_count = [scheduler for scheduler in schedulers if not _takes_metric(scheduler)]
+        self._by_score = [scheduler for scheduler in schedulers if _takes_metric(scheduler)]
         # A scheduler that watches the loss has no warm-up of its own.
         ramp = LinearExponential(warmup, 1)
-        self._ramps = [LambdaLR(s.optimizer, ramp) for s in self._watching if warmup]
+        self._ramps = [LambdaLR(s.optimizer, ramp) for s in self._by_score if warmup]
 
     def after_update(self, loss: float) -> None:
-        if self._course.batch_step or self._advances < self._warmup:
-            self._advance(None if self._course.monitor_mode else loss)
+        if self._context.batch_step or self._advances < self._warmup:
+            self._advance(None if self._context.monitor_mode else loss)
 
     def after_epoch(self, watched: float) -> None:
         if self._advances < self._warmup:
             return
-        if not self._course.batch_step:
+        if not self._context.batch_step:
             self._advance(watched)
-        elif self._course.monitor_mode:  # which only an epoch has
-            self._watch(watched)
+        elif self._context.monitor_mode:  # the monitored score is known only after an epoch
+            self._step_with_score(watched)
 
     def state_dict(self) -> dict[str, Any]:
         return {"advances": self._advances, "schedulers": [s.state_dict() for s in self.schedulers]}
@@ -80,30 +83,34 @@ class Schedule:
         self._advances = saved["advances"]
         for scheduler, state in zip(self.schedulers, saved["schedulers"], strict=True):
             scheduler.load_state_dict(state)
-        for scheduler in self._blind if self._spans_run else ():
-            _stretch(scheduler, max(self._course.rates_after_warmup, 1))
+        if self._spans_run:
+            for scheduler in self._by_count:
+                _set_cooldown(scheduler, max(self._context.rates_after_warmup, 1))
 
     @property
     def schedulers(self) -> list[Scheduler]:
-        return [*self._blind, *self._watching, *self._ramps]
+        return [*self._by_count, *self._by_score, *self._ramps]
 
     def _advance(self, watched: float | None) -> None:
         for optimizer in self._optimizers:
             count_as_stepped(optimizer)  # even if all updates were skipped
         warming_up = self._advances < self._warmup
-        for scheduler in [*self._blind, *(self._ramps if warming_up else ())]:
+        for scheduler in self._by_count:
             scheduler.step()
-        if not warming_up and watched is not None:
-            self._watch(watched)
+        if warming_up:
+            for ramp in self._ramps:
+                ramp.step()
+        elif watched is not None:
+            self._step_with_score(watched)
         self._advances += 1
 
-    def _watch(self, value: float) -> None:
-        for scheduler in self._watching:
+    def _step_with_score(self, value: float) -> None:
+        for scheduler in self._by_score:
             scheduler.step(value)
 
 
-def _stretch(cosine: LambdaLR, cooldown: int) -> None:
-    """A run that is resumed with other epochs goes on along the cosine of its new length."""
+def _set_cooldown(cosine: LambdaLR, cooldown: int) -> None:
+    """Fit a cosine to the new length of a run that is resumed with another number of epochs."""
     groups = cosine.optimizer.param_groups
     for group, factor, base in zip(groups, cosine.lr_lambdas, cosine.base_lrs, strict=False):
         if isinstance(factor, LinearCosine) and factor.cooldown != cooldown:
@@ -113,9 +120,9 @@ def _stretch(cosine: LambdaLR, cooldown: int) -> None:
 
 
 def _schedulers(
-    given: object, optimizers: Sequence[Optimizer], course: ScheduleContext
+    given: object, optimizers: Sequence[Optimizer], context: ScheduleContext
 ) -> list[Scheduler]:
-    warmup = course.warmup
+    warmup = context.warmup
     if given is None and not warmup:
         return []
     if not optimizers:
@@ -125,17 +132,17 @@ def _schedulers(
     if isinstance(given, str):
         name, options = parse_schedule(given)
         if name == "plateau":
-            options["mode"] = course.monitor_mode or "min"
+            options["mode"] = context.monitor_mode or "min"
             return [ReduceLROnPlateau(optimizer, **options) for optimizer in optimizers]
         if options.get("cooldown") == "all":
-            options["cooldown"] = course.rates_after_warmup
+            options["cooldown"] = context.rates_after_warmup
         given = FACTORS[name](warmup, **options)
     if isinstance(given, type) and issubclass(given, WarmedUp):
         given = given(warmup)
     if isinstance(given, WarmedUp):
         return [LambdaLR(optimizer, given) for optimizer in optimizers]
     if isinstance(given, list | tuple):
-        return [one for item in given for one in _schedulers(item, optimizers, course)]
+        return [one for item in given for one in _schedulers(item, optimizers, context)]
     if isinstance(given, LRScheduler):
         steered = given.optimizer
         if getattr(steered, "optimizer", steered) not in optimizers and steered not in optimizers:

@@ -48,9 +48,9 @@ class OptimizerLine:
 
 
 def parse_optimizers(lines: Sequence[str]) -> list[OptimizerLine]:
-    """The optimizers of the `optimizer` setting, by index.
+    """Return the optimizers of the `optimizer` setting, in the order of their numbers.
 
-    It holds optimizer lines, or one short form such as `sgd momentum=0.9`, which is optimizer 1.
+    The setting holds optimizer lines, or one short form such as `sgd momentum=0.9`.
     """
     texts = _whole_lines([lines] if isinstance(lines, str) else lines)
     for text in texts:
@@ -63,7 +63,7 @@ def parse_optimizers(lines: Sequence[str]) -> list[OptimizerLine]:
 
 
 def read_optimizer_lines(path: str | os.PathLike[str]) -> list[str]:
-    """The checked optimizer lines of a file of up to 16 MiB, or else what its n2p2 keys mean."""
+    """Return the checked optimizer lines of a file, or else those that its n2p2 keys mean."""
     return optimizer_lines_in(KeywordFile.read(path, "optimizer lines from"))
 
 
@@ -84,7 +84,7 @@ def optimizer_lines_in(file: KeywordFile) -> list[str]:
 def with_option(
     lines: Sequence[str], key: str, value: object, index: int | None = None
 ) -> list[str]:
-    """Canonical lines with `key` set on optimizer `index`, or on all whose type has that key."""
+    """Return the lines with `key` set on optimizer `index`, or on all whose type has that key."""
     optimizers, key = parse_optimizers(lines), key.lower()
     if index is None:
         # If none has the key, reading it for the first one lists the choices.
@@ -105,17 +105,17 @@ def with_option(
 
 
 def kind_names() -> list[str]:
-    """The types that a line can name now."""
+    """Return the types that a line can name now."""
     return [*AVERAGED, *REGISTERED]
 
 
 def gathered_class(kind: str) -> type[GatheredOptimizer] | None:
-    """The class of a gathered kind, or None for a kind that averages its gradients."""
+    """Return the class of a gathered kind, or None for a kind that averages its gradients."""
     return REGISTERED.get(kind)
 
 
 def keys_of(kind: str) -> Keys:
-    """The keys that a line of this kind takes."""
+    """Return the keys that a line of this kind takes."""
     if kind not in kind_names():
         choices = ", ".join(kind_names())
         raise InputError(f"There is no optimizer type {kind!r}. The choices are: {choices}.")
@@ -139,7 +139,7 @@ def _has_keyword(text: str) -> bool:
 
 
 def _whole_lines(items: Sequence[str]) -> list[str]:
-    """The items' lines, joined again where a shell split one into words."""
+    """Return the items' lines, joined again where a shell split one into words."""
     texts: list[str] = []
     for item in items:
         if not isinstance(item, str):
@@ -204,7 +204,7 @@ def _resolved(lines: list[_Fields]) -> list[OptimizerLine]:
 
 
 def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> None:
-    """Each key must suit the default line's own type or, if it names none, a type in use."""
+    """Refuse a default key that suits neither the line's type nor, without one, any in use."""
     kind = default.kind or _DEFAULT_KIND
     others = set() if default.kind else kinds_in_use - {kind}
     pairs = [pair for pair in default.pairs if not any(_inherits(k, pair[0]) for k in others)]
@@ -221,7 +221,7 @@ def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> Non
 
 
 def _inherits(kind: str, key: str) -> bool:
-    """Whether a key that is meant for all optimizers reaches one of this kind."""
+    """Return whether a key that is meant for all optimizers reaches one of this kind."""
     return key in keys_of(kind).names and not (key == _LOSS_KEY and uses_jacobian(kind))
 
 
@@ -230,7 +230,7 @@ def _values(line: OptimizerLine) -> dict[str, Value]:
 
 
 def _checked(index: int, kind: str, values: dict[str, Value]) -> OptimizerLine:
-    """The line, unless its values are each valid but do not go together."""
+    """Make the line, and refuse values that are each valid but do not go together."""
     options = {key: value for key, value in values.items() if key != _LOSS_KEY}
     loss_function = str(values[_LOSS_KEY]) if _LOSS_KEY in values else None
     if uses_jacobian(kind) and loss_function not in (None, "mse"):
@@ -266,7 +266,7 @@ def is_gathered(choice: object) -> bool:
 
 
 def uses_jacobian(kind: str) -> bool:
-    """Whether the kind fits signed errors, which makes its loss the squared error."""
+    """Return whether the kind fits signed errors, which makes its loss the squared error."""
     return kind in REGISTERED and REGISTERED[kind].uses_jacobian
 
 

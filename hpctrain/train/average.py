@@ -12,7 +12,7 @@ from hpctrain.models.state import assign
 
 
 class MovingAverage:
-    """Of the parameters. Buffers, such as running statistics, are averages already."""
+    """A moving average of the parameters. Buffers such as BatchNorm's are averages already."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._model, self._blend = model, get_ema_multi_avg_fn(decay)
@@ -26,7 +26,7 @@ class MovingAverage:
         self._blend(list(self._averages.values()), list(map(_precise, self._averages)), None)
 
     def named(self) -> dict[str, Tensor]:
-        """By the names that the parameters have now, which pruning changes."""
+        """Return the averages by the parameters' present names, which pruning may have changed."""
         parameters = self._model.named_parameters()
         return {uncompiled_name(n): self._averages[p] for n, p in parameters if p in self._averages}
 
@@ -35,12 +35,13 @@ class MovingAverage:
             average.copy_(saved[name])
 
     def put_in(self) -> None:
+        """Replace the model's weights by their averages."""
         for parameter, average in self._averages.items():
             assign(parameter, average)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Inside, the model has the average for its weights."""
+        """Give the model the averaged weights inside the block, and its own again afterwards."""
         trained = {parameter: parameter.detach().clone() for parameter in self._averages}
         self.put_in()
         try:
@@ -51,5 +52,5 @@ class MovingAverage:
 
 
 def _precise(parameter: Tensor) -> Tensor:
-    """In half precision, a step of a thousandth of the gap would be rounded away."""
+    """Return the values in float32 or more. Half precision would round small steps away."""
     return parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32))

@@ -31,15 +31,16 @@ rank's mean then counts wrongly. Set objective in place of loss, which gives eac
 
 
 class _Form(NamedTuple):
-    """What all micro-batches must agree in."""
+    """The terms' names and the targets' proportions, in which all micro-batches must agree."""
 
     names: tuple[str, ...]
     proportions: tuple[float, ...] = ()
 
 
 class TermWeights:
-    """In a step that `needs_meeting`, each rank calls `meet` or `abandon` once, after `start`.
+    """Combines the terms of a loss into one, with weights from the whole global batch.
 
+    In a step that `needs_meeting`, each rank calls `start`, and then `meet` or `abandon` once.
     `is_split` says whether a global batch goes through the model in several parts, and
     `is_exact` whether the sums must have the same bits on any ranks.
     """
@@ -56,14 +57,14 @@ class TermWeights:
 
     @property
     def names(self) -> Sequence[str]:
-        """Of the terms, once a step has shown them."""
+        """The names of the terms, once a step has shown them."""
         return self._form.names if self._form else ()
 
     def start(self) -> None:
         self._has_met = False
 
     def check(self, result: TaskResult) -> None:
-        """Refuse terms that differ from those before."""
+        """Refuse terms that differ from those of earlier micro-batches."""
         if self._is_plain:
             return
         form = _Form(tuple(result.terms), result.proportions if self._is_split else ())
@@ -72,7 +73,7 @@ class TermWeights:
 
     @property
     def unread(self) -> Tensor | None:
-        """What `terms` needs the values of."""
+        """The terms' sums, still on the device. The step reads them and passes them to `terms`."""
         return self._several.sums.view(-1) if self._several else None
 
     def meet(self, mine: Sequence[Mapping[str, Term]]) -> None:
@@ -84,13 +85,13 @@ class TermWeights:
             self._several.add_up(mine, self._is_exact)
 
     def abandon(self) -> None:
-        """For a rank that has failed, which the others may still be waiting for."""
+        """Join the meeting with no terms after a failure, since the other ranks wait for it."""
         if self.needs_meeting and not self._has_met:
             with suppress(InputError):  # the others raise it too
                 self.meet([])
 
     def combined(self, terms: Mapping[str, Term]) -> Term:
-        """A term whose total over its weight, both summed over all micro-batches, is the loss."""
+        """Return one term. Summed over all micro-batches, its total over its weight is the loss."""
         if self._is_plain:
             return terms[WHOLE]
         if len(terms) == 1:
@@ -101,7 +102,7 @@ class TermWeights:
         return self._several.combined(terms)
 
     def terms(self, loss: float, weight: float, read: Sequence[float]) -> dict[str, Sums]:
-        """Those of the step's global batch, from the sums of its combined terms."""
+        """Return each term's sums over the global batch. `read` has the values of `unread`."""
         if self._is_plain:
             return {WHOLE: Sums(loss, weight)}
         if len(names := self.names) == 1:
@@ -109,7 +110,7 @@ class TermWeights:
         return dict(zip(names, map(Sums, read[::2], read[1::2]), strict=True))
 
     def not_finite(self, terms: Mapping[str, Sums]) -> list[str]:
-        """Those that have spoiled the step's loss, if there are several."""
+        """Return the names of the trained terms that are not finite, if the loss has several."""
         counted = [name for name in terms if self._several and self._factor(name)]
         return [name for name in counted if not math.isfinite(terms[name].total)]
 
@@ -144,7 +145,7 @@ class TermWeights:
 
 
 class _SeveralTerms:
-    """Their global sums and weights, and the shares that follow. All of it stays on the device."""
+    """The global sums and weights of several terms, and their factors, all on the device."""
 
     def __init__(
         self, names: Sequence[str], weighting: Weighting, backend: Backend, device: torch.device
@@ -192,6 +193,7 @@ class _SeveralTerms:
 
 
 def require_as_counted(terms: Mapping[str, Term], counted: Mapping[str, Term]) -> None:
+    """Refuse terms whose weights differ from those that the first pass has counted."""
     for name, term in terms.items():
         first, then = counted[name].weight, term.weight
         refuse_if(

@@ -1,4 +1,4 @@
-"""`Update`, the declared type for how a step turns its global batch into new weights."""
+"""The declared type for how a step turns its global batch into new weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The step that all gathered optimizers share."""
+"""The base class of optimizers that update from each rank's gradients, gathered on one rank."""
 
 import copy
 import pickle
@@ -115,14 +115,14 @@ class GatheredOptimizer(ABC):
         Only the root's parameters count. If no rank takes part, nothing changes anywhere.
         """
 
-        def contribute() -> tuple[int, rows.Rows | None]:
+        def contribute() -> tuple[int, rows.GradientRows | None]:
             size = len(rows.writable_view(parameters))
             if not update_flag:
                 return size, None
             jacobian = self.uses_jacobian
             return size, rows.checked_rows(size, gradients, loss, count, weights, jacobian)
 
-        def combine(parts: list[tuple[int, rows.Rows | None]]) -> np.ndarray | None:
+        def combine(parts: list[tuple[int, rows.GradientRows | None]]) -> np.ndarray | None:
             if len(sizes := sorted({size for size, _ in parts})) > 1:
                 raise InputError(f"Every rank must pass as many parameters, not {sizes}.")
             self._require_size(sizes[0])
@@ -135,7 +135,7 @@ class GatheredOptimizer(ABC):
         return parameters
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of all that a resumed run needs besides the keys. Only the root's matters."""
+        """Return a copy of what a resumed run needs besides the keys. Only the root's matters."""
         saved = {"kind": type(self).__name__, "size": self._size, "state": self.state}
         return copy.deepcopy(saved | ({} if self.lr is None else {"lr": float(self.lr)}))
 
@@ -156,7 +156,7 @@ class GatheredOptimizer(ABC):
 
     @classmethod
     def _keys(cls) -> Keys:
-        """The attributes that `initialize_defaults` sets, and the keys for clipping."""
+        """Return the keys that `initialize_defaults` sets, and those for clipping."""
         probe = cls.__new__(cls)
         probe.state = {}
         probe.initialize_defaults()
@@ -192,7 +192,7 @@ class GatheredOptimizer(ABC):
         """Bring a team's state to the root, for `state_dict`. Collective."""
 
     def _plan(self, layers: list[int], updates_per_epoch: int | None) -> None:  # noqa: B027
-        """The root's part of `prepare`."""
+        """Do the root's part of `prepare`."""
 
     def _require_size(self, size: int) -> None:
         if self._size and size != self._size:
@@ -201,7 +201,7 @@ class GatheredOptimizer(ABC):
                 "Make a new one for another model."
             )
 
-    def _updated(self, current: np.ndarray, parts: list[rows.Rows]) -> np.ndarray:
+    def _updated(self, current: np.ndarray, parts: list[rows.GradientRows]) -> np.ndarray:
         if not np.isfinite(current).all():
             raise InputError("NaN or infinity in parameters. Check how they were initialized.")
         gathered = rows.joined(parts)
@@ -223,7 +223,7 @@ class GatheredOptimizer(ABC):
 
 
 def _as_it_is(rank: int, error: BaseException) -> Exception:
-    """The error itself if it survives pickling, and otherwise its words."""
+    """Return the error itself if it survives pickling, and otherwise one with its message."""
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:
@@ -237,5 +237,5 @@ def _naming_the_rank(rank: int, error: BaseException) -> Exception:
 
 
 def _key(name: str) -> str:
-    """The key for an attribute or argument, such as `lambda` for `lambda_`."""
+    """Return the key for an attribute or argument, such as `lambda` for `lambda_`."""
     return name[:-1] if name.endswith("_") and iskeyword(name[:-1]) else name

@@ -10,13 +10,13 @@ import torch
 from hpctrain.optim.gathered.base import GatheredOptimizer
 from hpctrain.optim.gathered.covariance import factored
 from hpctrain.optim.gathered.kalman import Kalman
-from hpctrain.optim.gathered.rows import Rows, clip_errors
+from hpctrain.optim.gathered.rows import GradientRows, clip_errors
 
 _ROWS_AT_ONCE = 512
 
 
 class CoupledFilters(GatheredOptimizer):
-    """Each filter keeps its keys and covariance, and counts the others' uncertainty as noise.
+    """Updates several filters together. Each counts the others' uncertainty as noise.
 
     Left alone, each would correct the whole error, and three or more would diverge. Filters with
     the same keys add up to one decoupled filter, and those that share no prediction do not meet.
@@ -30,7 +30,7 @@ class CoupledFilters(GatheredOptimizer):
         self._columns = [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def initialize_defaults(self) -> None:
-        """The keys are the filters' own."""
+        """Set no keys, since each filter has its own."""
 
     def update(
         self, parameters: np.ndarray, gradients: np.ndarray, losses: np.ndarray, weights: np.ndarray
@@ -38,7 +38,7 @@ class CoupledFilters(GatheredOptimizer):
         # For each filter, its Jacobian and then the errors, with the weights multiplied in.
         tables = []
         for kalman, columns in zip(self._filters, self._columns, strict=True):
-            own = Rows(gradients[:, columns], losses.copy(), weights)
+            own = GradientRows(gradients[:, columns], losses.copy(), weights)
             clip_errors(own, kalman.clip_norm, kalman.clip_value)
             # A copy, as the rounding of a matrix product depends on the alignment.
             tables.append(

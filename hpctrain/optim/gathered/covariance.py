@@ -21,12 +21,12 @@ _ANCHOR_DEPTH = 0.1
 
 
 def stored_bytes(blocks: Sequence[int]) -> int:
-    """The memory that a Covariance with these blocks takes."""
+    """Return the bytes that a Covariance with these blocks takes."""
     return sum(4 * size * (size + min(size, _STRIP_ROWS)) for size in blocks)
 
 
 def factored(innovation: torch.Tensor, noise: float) -> torch.Tensor:
-    """L, where L L' = innovation + noise I. It overwrites `innovation`."""
+    """Return the Cholesky factor of `innovation` + noise I, and overwrite `innovation`."""
     # Repeated rows make H P H' singular, and rounding can then outweigh a small noise.
     innovation.diagonal().mul_(1 + 4 * len(innovation) * math.ulp(1.0)).add_(noise)
     factor, failed = torch.linalg.cholesky_ex(innovation)
@@ -61,7 +61,7 @@ class Covariance:
             strip.diagonal.fill_(variance)
 
     def copied(self) -> list[np.ndarray]:
-        """All the stored values, which of a team only rank 0 gets."""
+        """Return a copy of all strips. In a team, only rank 0 gets them."""
         mine = {n: strip.values.numpy() for n, strip in zip(self._mine, self._strips, strict=True)}
         if not self._team:
             return [values.copy() for values in mine.values()]
@@ -69,7 +69,7 @@ class Covariance:
         return [whole[number] for number in sorted(whole)]
 
     def load(self, copied: Sequence[np.ndarray]) -> None:
-        """Of a team, only rank 0 needs to have them."""
+        """Fill the strips from the result of `copied`. In a team, only rank 0 needs to pass it."""
         team = self._team
         if (team.bcast(len(copied)) if team else len(copied)) != self._count:
             raise InputError("The saved covariance of the Kalman filter is not whole.")
@@ -80,11 +80,11 @@ class Covariance:
                 mine[number].values.numpy()[...] = values
 
     def dense(self) -> np.ndarray:
-        """A copy of P as one n-by-n array."""
+        """Return a copy of P as one n-by-n array."""
         return self._times(torch.eye(self.size, dtype=torch.float64, device="cpu")).numpy()
 
     def seen_through(self, rows: torch.Tensor) -> torch.Tensor:
-        """H P H'."""
+        """Return H P H', the covariance of the predictions whose Jacobian H is `rows`."""
         return self._times(rows) @ rows.T
 
     def absorb(
@@ -132,14 +132,14 @@ class Covariance:
             self._subtract_square(self._gain(rows, ceiling * _ANCHOR_DEPTH)[1], 1.0)
 
     def _gain(self, rows: torch.Tensor, noise: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """L and G, where L L' = H P H' + noise I and G = L^-1 H P. The Kalman gain is G' L^-1."""
+        """Return L and G, where L L' = H P H' + noise I and G = L^-1 H P. The gain is G' L^-1."""
         spread = self._times(rows)
         factor = factored(spread @ rows.T, noise)
         # Solving from the right keeps the rows contiguous, which spares two transposed copies.
         return factor, torch.linalg.solve_triangular(factor.T, spread.T, upper=True, left=False).T
 
     def _times(self, rows: torch.Tensor) -> torch.Tensor:
-        """rows @ P."""
+        """Return rows @ P."""
         product = rows.new_zeros(rows.shape)
         for strip in self._strips:
             product[:, strip.columns].addmm_(rows[:, strip.rows], strip.values)
@@ -148,7 +148,7 @@ class Covariance:
         return self._summed(product)
 
     def _subtract_square(self, gain: torch.Tensor, growth: float) -> None:
-        """P = growth * (P - gain' gain)."""
+        """Set P to growth * (P - gain' gain)."""
         for strip in self._strips:
             mine, others = gain[:, strip.rows], gain[:, strip.columns]
             strip.values.addmm_(mine.T, others, beta=growth, alpha=-growth)
@@ -171,7 +171,7 @@ class Covariance:
 
 
 def _dealt(sizes: Sequence[int], ranks: int) -> list[list[int]]:
-    """Each rank's strips. The largest that is left goes to the rank that has the least."""
+    """Divide the strips among the ranks: the largest left goes to the rank with the least."""
     hands: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for number in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):

@@ -128,11 +128,11 @@ class Kalman(GatheredOptimizer):
         return self._scheduled()[0]
 
     def uncertainty(self, rows: "Tensor") -> "Tensor":
-        """The covariance of the predictions that have these Jacobian rows. On the root only."""
+        """Return the covariance of the predictions with these Jacobian rows. On the root only."""
         return (self._covariance or self._start(rows.shape[1])).seen_through(rows)
 
     def covariance(self) -> np.ndarray | None:
-        """A copy of the n-by-n covariance. It exists on the root, from the first update on."""
+        """Return a copy of the n-by-n covariance, which the root has from the first update on."""
         return None if self._covariance is None else self._covariance.dense()
 
     def state_dict(self) -> dict[str, Any]:
@@ -193,7 +193,7 @@ class Kalman(GatheredOptimizer):
         return self._covariance
 
     def _scheduled(self) -> tuple[float, float, dict[str, float]]:
-        """The next update's noise and growth, and the state after it."""
+        """Return the next update's noise and growth, and the state after it."""
         if self.form == "fading":
             memory = self.state.get("lambda", self.lambda_)
             return memory, 1 / memory, {"lambda": self.nu * memory + 1 - self.nu}

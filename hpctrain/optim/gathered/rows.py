@@ -1,4 +1,4 @@
-"""What the ranks contribute to a step: its checks, its joining and its clipping."""
+"""Checks, joins and clips the rows that the ranks contribute to a gathered optimizer's step."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +9,8 @@ from hpctrain.base.checker import NOT_NEGATIVE, checked
 from hpctrain.base.errors import InputError
 
 
-class Rows(NamedTuple):
-    """m gradients or Jacobian rows, with m losses or errors and m weights above zero."""
+class GradientRows(NamedTuple):
+    """A matrix of m gradients or Jacobian rows, with m losses or errors and m positive weights."""
 
     gradients: np.ndarray
     losses: np.ndarray
@@ -18,7 +18,7 @@ class Rows(NamedTuple):
 
 
 def writable_view(parameters: object) -> np.ndarray:
-    """The parameters' own memory as a flat array."""
+    """Return the parameters' own memory as a flat array."""
     view = _numbers("parameters", parameters)
     is_a_copy = isinstance(parameters, list | tuple)
     if is_a_copy or view.ndim != 1 or view.dtype.kind != "f" or not view.flags.writeable:
@@ -31,8 +31,8 @@ def writable_view(parameters: object) -> np.ndarray:
 
 def checked_rows(
     size: int, gradients: object, loss: object, count: object, weights: object, jacobian: bool
-) -> Rows | None:
-    """One rank's rows for `size` parameters, or None if it has none that weigh anything."""
+) -> GradientRows | None:
+    """Check one rank's rows for `size` parameters. Return None if none has any weight."""
     if count is not None:
         count = checked("count", NOT_NEGATIVE, _numbers("count", count)[()])
     if count == 0 or (gradients is None and loss is None and count is None):
@@ -52,23 +52,25 @@ def checked_rows(
     if count is not None and not (jacobian and given.ndim == 2):
         shares = shares * (count / length)
     if shares.all():
-        return Rows(matrix, losses, shares)
+        return GradientRows(matrix, losses, shares)
     kept = shares > 0
-    return Rows(matrix[kept], losses[kept], shares[kept]) if kept.any() else None
+    return GradientRows(matrix[kept], losses[kept], shares[kept]) if kept.any() else None
 
 
-def joined(parts: Sequence[Rows]) -> Rows:
-    """All ranks' rows in rank order, as new float64 arrays."""
-    return Rows(*(np.concatenate(arrays, dtype=np.float64) for arrays in zip(*parts, strict=True)))
+def joined(parts: Sequence[GradientRows]) -> GradientRows:
+    """Join all ranks' rows in rank order, as new float64 arrays."""
+    return GradientRows(
+        *(np.concatenate(arrays, dtype=np.float64) for arrays in zip(*parts, strict=True))
+    )
 
 
 def weighted_mean(gradients: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The mean of the m rows, each by its weight."""
+    """Return the weighted mean of the m rows."""
     # einsum, unlike @, wakes no BLAS threads to compete with torch's.
     return np.einsum("m,mn->n", weights / weights.sum(), gradients)
 
 
-def clip_mean(rows: Rows, norm: float | None, value: float | None) -> None:
+def clip_mean(rows: GradientRows, norm: float | None, value: float | None) -> None:
     """Scale the gradients in place so that their mean is clipped as torch clips a gradient."""
     if value is not None:
         mean = weighted_mean(rows.gradients, rows.weights)
@@ -78,7 +80,7 @@ def clip_mean(rows: Rows, norm: float | None, value: float | None) -> None:
         rows.gradients[...] *= min(1, norm / (np.sqrt(np.square(mean).sum()) + 1e-6))
 
 
-def clip_errors(rows: Rows, norm: float | None, value: float | None) -> None:
+def clip_errors(rows: GradientRows, norm: float | None, value: float | None) -> None:
     """Shrink each error in place until its gradient, error times Jacobian row, is within limits.
 
     Shrinking the Jacobian instead would make the step longer.
