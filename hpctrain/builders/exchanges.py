@@ -1,4 +1,4 @@
-"""The choice of how a job's gradients travel, and of who updates what."""
+"""Chooses the `Parallel` of a job: how gradients travel, and which rank updates what."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from hpctrain.optim.assigned import class_name
 from hpctrain.optim.builtin import FusedAdam
 from hpctrain.parallel.buckets import BucketExchange, Bucketing, buffer_bytes
 from hpctrain.parallel.exchange import GradientExchange
-from hpctrain.parallel.optimizer_shards import ELEMENTWISE, SHARED_MEMORY, share_memory
+from hpctrain.parallel.optimizer_shards import ELEMENTWISE, SHARED_MEMORY, overlap_in_memory
 from hpctrain.parallel.parallel import Parallel
 from hpctrain.parallel.sharded import ShardedExchange
 from hpctrain.parallel.slice_sums import Slicing
@@ -35,7 +35,10 @@ def build_exchange(
     is_watched: bool,
     slicing: Slicing | None = None,
 ) -> Parallel:
-    """`is_watched` says whether the user's code may look at gradients between steps. Collective."""
+    """Return the plain, bucketed or sharded exchange that suits the job. Collective.
+
+    `is_watched` says whether the user's code may look at gradients between steps.
+    """
     group, stats = backend.group, len(StepStats._fields)
     refusal = _why_not_to_shard(parameters, optimizers)
     if slicing and not refusal:
@@ -71,11 +74,14 @@ def _why_not_to_shard(parameters: Sequence[Tensor], optimizers: Sequence[Optimiz
                 "shard_optimizer needs an optimizer of torch's, unchanged, that updates each value "
                 f"by itself, such as adam or sgd. This {kind} is none. Set shard_optimizer to auto."
             )
-    return SHARED_MEMORY if share_memory(parameters) else None
+    return SHARED_MEMORY if overlap_in_memory(parameters) else None
 
 
 def _why_pieces_differ(parameters: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> str | None:
-    """Threads cut a tensor by its size, and torch may round the ends of their parts differently."""
+    """Return why sharding would change the bits that `slices` promises, or None.
+
+    Threads cut a tensor by its size, and torch may round the ends of their parts differently.
+    """
     is_threaded = torch.get_num_threads() > 1 and any(p.is_cpu for p in parameters)
     if is_threaded and not all(isinstance(one, FusedAdam) for one in optimizers):
         return (

@@ -1,4 +1,4 @@
-"""This rank's threads, device and watchdog, set up for the length of a job."""
+"""Sets up a rank's threads, device and watchdog for the length of a job."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,7 +21,7 @@ from hpctrain.settings.definitions import Settings
 
 @dataclass(frozen=True)
 class Runtime:
-    """What this rank works with. `working` ranks take rows, and the others idle."""
+    """The ranks, device and threads of a job. `working` ranks take rows, and the others idle."""
 
     group: Group
     device: torch.device
@@ -32,7 +32,7 @@ class Runtime:
     _at_the_end: ExitStack
 
     def backend(self) -> Backend:
-        """Start it, until the job ends. Collective."""
+        """Start the backend, which is closed when the job ends. Collective."""
         backend = start_backend(self._backend_name, self.group)
         self._at_the_end.callback(backend.close)
         return backend
@@ -40,7 +40,10 @@ class Runtime:
 
 @contextmanager
 def running(settings: Settings, group: Group) -> Iterator[Runtime]:
-    """Inside, a failure of one rank ends all. Afterwards the host program has what it had."""
+    """Yield a job's `Runtime`. Inside, a failure of one rank ends all.
+
+    Afterwards the host program has its own thread count and random state back.
+    """
     threads_before = torch.get_num_threads()
     group.phase, group.stall_timeout = "start-up", parse_duration(settings.stall_timeout)
     group.stall_folder = Path(settings.out or "")

@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BaseException as error:
         if group.size == 1 and isinstance(error, KeyboardInterrupt):
             return 128 + signal.SIGINT
-        if group.size == 1 and isinstance(error, SystemExit) and not failure.is_settled(error):
+        if group.size == 1 and isinstance(error, SystemExit) and not failure.has_verdict(error):
             raise
         return failure.report(group, error)
 

@@ -1,4 +1,4 @@
-"""`Device`, the declared type for what a rank computes on, with the CPU and an accelerator.
+"""The declared type for what a rank computes on, and its two kinds: CPU and accelerator.
 
 Tensors and modules take a `torch.device`. Anything else that differs between devices is asked of
 `device_of(torch_device)`, so that no other module has to know a vendor.

@@ -1,4 +1,4 @@
-"""What the program that started this process says about the job. Nothing here starts MPI."""
+"""Finds the launcher that started this process, from its variables. Nothing here starts MPI."""
 
 import os
 import sys
@@ -54,7 +54,7 @@ class Launcher(NamedTuple):
 
 
 def find_launcher(env: Mapping[str, str] = os.environ) -> Launcher:
-    """For one of the `UNCOUNTED`, `tasks` is only as many as there must be."""
+    """Return the innermost launcher. For one of the `UNCOUNTED`, `tasks` is a lower bound."""
     for telltale, name, tasks, task in _LAUNCHERS:
         if name == "torchrun" and task not in env:  # a script for DDP has left the others
             continue
@@ -71,9 +71,10 @@ def find_launcher(env: Mapping[str, str] = os.environ) -> Launcher:
 
 
 def _is_typed_into_a_shell(env: Mapping[str, str]) -> bool:
-    """The shell of `srun --pty` keeps its step's variables, though the other tasks have ended.
+    """Return whether this command was typed into the shell of `srun --pty`.
 
-    An srun in that shell passes them on, but its task is this command, or a script that runs it.
+    That shell keeps its step's variables, though the other tasks have ended. An srun in the shell
+    passes them on, but its task is this command, or a script that runs it.
     """
     pid = env.get("SLURM_TASK_PID", "")
     if "SLURM_PTY_PORT" not in env or not pid.isdigit() or int(pid) == os.getpid():
@@ -88,11 +89,12 @@ def _is_typed_into_a_shell(env: Mapping[str, str]) -> bool:
 
 
 def offers_pmi() -> bool:
-    """Whether srun gave MPI a way to find the other tasks."""
+    """Return whether srun gave MPI a way to find the other tasks."""
     return any(name.startswith(("PMI_", "PMIX_")) for name in os.environ)
 
 
 def mismatch(launcher: Launcher, ranks: int) -> str:
+    """Return the message for a launcher whose tasks MPI does not see as one world."""
     count = f"at least {launcher.tasks}" if launcher.name in UNCOUNTED else launcher.tasks
     remedy = (
         "Pick a plugin that this MPI supports from `srun --mpi=list`, as in `srun --mpi=pmix`"
@@ -106,7 +108,7 @@ def mismatch(launcher: Launcher, ranks: int) -> str:
 
 
 def local_environment() -> dict[str, str]:
-    """The environment for an mpirun whose ranks stay on this node. The user's values win."""
+    """Return the environment for an mpirun whose ranks stay on this node. The user's values win."""
     outside_job = {k: v for k, v in os.environ.items() if not k.startswith(JOB_VARIABLES)}
     cpus = {k: v for k, v in os.environ.items() if k == "SLURM_CPUS_ON_NODE"}  # for binding
     return {**_ON_THIS_NODE, **outside_job, **cpus}

@@ -1,4 +1,4 @@
-"""How much more memory this process may take."""
+"""Finds how much more memory this process may take."""
 
 import os
 from collections.abc import Iterator
@@ -8,14 +8,14 @@ import psutil
 
 
 def available_memory() -> int:
-    """Bytes: the machine's free memory, or what a cgroup or SLURM leaves if that is less."""
+    """Return the machine's free bytes, or what a cgroup or SLURM leaves if that is less."""
     used = psutil.Process().memory_info().rss
     limits = [*cgroup_limits(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")), *_slurm_limits()]
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
 
 
 def cgroup_limits(membership: Path, mount: Path) -> Iterator[int]:
-    """The memory limits of this process's control groups and of those above them."""
+    """Yield the memory limits of this process's control groups and of their ancestors."""
     for line in _text(membership).splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         if controllers and "memory" not in controllers.split(","):

@@ -14,7 +14,7 @@ _WORKING = ("idle", "idle~", "mixed", "mixed-", "allocated", "allocated+", "comp
 
 
 def obstacle(facts: JobFacts | None) -> str | None:
-    """Why the job must not or cannot be requeued, as far as SLURM has said."""
+    """Return why the job must not or cannot be requeued, if SLURM has given a reason."""
     if facts is None:
         return None
     if _is_over(facts):
@@ -25,7 +25,7 @@ def obstacle(facts: JobFacts | None) -> str | None:
 
 
 def is_ended_to_come_back() -> bool:
-    """Whether the TERM that this job has got is for its time limit, or a preemption that requeues.
+    """Return whether this job's TERM is for its time limit, or for a preemption that requeues.
 
     A job misses its limit if its node's clock is behind, since squeue counts with that clock.
     Before SLURM 24.05, a preempted job that exits within its grace time just ends.
@@ -41,7 +41,7 @@ def is_ended_to_come_back() -> bool:
 
 
 def avoidable(hosts: Collection[str]) -> list[str]:
-    """The nodes of these hosts, if enough others like them work for the job to do without."""
+    """Return the nodes of these hosts, if enough similar nodes work to do without them."""
     if not hosts:
         return []
     found, components = set(), slurm.components()
@@ -54,7 +54,10 @@ def avoidable(hosts: Collection[str]) -> list[str]:
 
 
 def requeue() -> None:
-    """Ask until SLURM answers. A request that got no answer may have been carried out."""
+    """Requeue this job, and ask again until SLURM answers.
+
+    A request that got no answer may still have been carried out.
+    """
     has_asked = False
 
     def request() -> None:
@@ -83,12 +86,12 @@ def exclude(nodes: Collection[str], in_place_of: Collection[str]) -> None:
 
 
 def _is_over(facts: JobFacts) -> bool:
-    """Requeueing would bring even a cancelled job back."""
+    """Return whether the job has ended for good. A requeue would revive even a cancelled job."""
     return facts.State != "RUNNING" and not slurm.has_timed_out()
 
 
 def _avoidable_in(components: list[JobFacts], hosts: Collection[str]) -> set[str]:
-    """The components share one partition."""
+    """Return the `avoidable` nodes for components that share one partition."""
     shape = "--format=%N|%n|%T|%c %m %f %G"
     table = slurm.ask("sinfo", "-hN", f"--partition={components[0].Partition}", shape)
     nodes = [line.split("|") for line in table.splitlines()]

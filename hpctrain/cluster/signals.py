@@ -1,4 +1,4 @@
-"""Signals only leave a note here. The loop reads it, and the ranks agree on what to do."""
+"""Records the signals that arrive. The loop reads them, and the ranks agree on what to do."""
 
 import signal
 import sys
@@ -78,12 +78,12 @@ def write_out(text: str) -> None:
 
 
 def discard_output() -> None:
-    """For a closed pipe, on which even Python's last flush would fail."""
+    """Drop all further output, since even Python's last flush would fail on a closed pipe."""
     log.discard(sys.stdout)
 
 
 def ignore(_worker: int = 0) -> None:
-    """For loader processes, which must outlive a signal until their rank has saved."""
+    """Ignore the signals in a loader process, which must live until its rank has saved."""
     for number in HANDLED:
         signal.signal(number, signal.SIG_IGN)
 

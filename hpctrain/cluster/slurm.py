@@ -41,7 +41,7 @@ class Unanswered(RunError):
 
 
 class JobFacts(NamedTuple):
-    """What squeue says of a job, or of a heterogeneous job's component, by its columns' names."""
+    """The squeue columns of a job, or of one component of a heterogeneous job."""
 
     JobArrayID: str
     State: str
@@ -66,7 +66,7 @@ _latest: dict[str, _Answer] = {}
 
 
 def command(*words: str) -> str:
-    """The output of a SLURM command, run once. Its failure is a RunError with SLURM's own words."""
+    """Run a SLURM command once and return its output. A failure is a RunError in SLURM's words."""
     hidden = _FILTERS + (_OF_A_JOB if "SLURM_JOB_ID" in os.environ else ())
     env = {
         name: value
@@ -95,7 +95,7 @@ def command(*words: str) -> str:
 
 
 def ask(*words: str) -> str:
-    """The output of a SLURM command that does no harm if it is repeated."""
+    """Return the output of a SLURM command that is safe to repeat until SLURM answers."""
     return patiently(lambda: command(*words))
 
 
@@ -114,13 +114,16 @@ def patiently(call: Callable[[], T]) -> T:
 
 
 def own_id() -> str | None:
-    """What means this job alone to SLURM. One array task's plain id means the whole array."""
+    """Return the id that means this job alone. One array task's plain id means the whole array."""
     job = os.environ.get("SLURM_JOB_ID")
     return _as_array_task() if job and job == os.environ.get("SLURM_ARRAY_JOB_ID") else job
 
 
 def this_job() -> str | None:
-    """Its name in the queue. A job inherits the array variables of the one that submitted it."""
+    """Return this job's id as the queue shows it.
+
+    The array variables alone cannot tell, since a job inherits those of the job that submitted it.
+    """
     job, task = own_id(), _as_array_task()
     if job and task and job != task and (facts := _lasting_facts()):
         return _whole_job(facts.JobArrayID)
@@ -128,7 +131,7 @@ def this_job() -> str | None:
 
 
 def components(max_age: float = _RECENT_SECONDS) -> list[JobFacts]:
-    """The facts of this job's components, the leader first. Only a heterogeneous job has several.
+    """Return this job's components, the leader first. Only a heterogeneous job has several.
 
     The list is empty outside a job, and if SLURM does not say. An answer serves for `max_age`
     seconds, since sites limit how often a user may ask.
@@ -137,32 +140,32 @@ def components(max_age: float = _RECENT_SECONDS) -> list[JobFacts]:
 
 
 def facts_now() -> JobFacts | None:
-    """The facts of this job or of its leader. None outside a job, and if SLURM does not say."""
+    """Return fresh facts of this job or its leader. None outside a job, or without an answer."""
     return next(iter(components(max_age=0)), None)
 
 
 def excluded_nodes() -> dict[str, str]:
-    """The nodes that each component does without. Not every squeue has a long name for them."""
+    """Return each component's excluded nodes, for which not every squeue has a long column name."""
     table = _squeue("--states=all", f"--jobs={own_id()}", "--format=%i|%x")
     return dict(line.strip().split("|") for line in table.splitlines())
 
 
 def has_timed_out() -> bool:
-    """Whether SLURM is ending this job for its time limit. The state says only COMPLETING."""
+    """Return whether SLURM is ending this job for its time limit. Its state is just COMPLETING."""
     with suppress(RunError):
         return "TimeLimit" in _squeue("--states=all", f"--jobs={own_id()}", "--format=%r").split()
     return False
 
 
 def restarts() -> int:
-    """How often this job has been requeued. Its variable may be inherited, so SLURM is asked."""
+    """Return how often this job was requeued. SLURM is asked, as the variable may be inherited."""
     facts = _lasting_facts()
     count = facts.RestartCnt if facts else os.environ.get("SLURM_RESTART_COUNT", "")
     return int(count) if count.isdecimal() else 0
 
 
 def seconds_left() -> float | None:
-    """The time until this job's limit, or until the first limit of its running components."""
+    """Return the time until this job's limit, or the first limit of its running components."""
     answer = _answer(_RECENT_SECONDS)
     times = (_in_seconds(one.TimeLeft) for one in answer.components if one.State not in _ENDED)
     if limits := [seconds for seconds in times if seconds is not None]:
@@ -172,31 +175,34 @@ def seconds_left() -> float | None:
 
 
 def cpus_on_node() -> int | None:
-    """Those that the job or step has here, whether or not it is confined to them."""
+    """Return how many CPUs the job or job step has on this node, confined to them or not."""
     count = os.environ.get("SLURM_CPUS_ON_NODE", "")
     return int(count) if count.isdecimal() else None
 
 
 def configured(name: str) -> str:
-    """One of the cluster's settings."""
+    """Return the value of a setting in the cluster's configuration."""
     found = re.search(rf"^{name}\s*=\s*(\S+)", ask("scontrol", "show", "config"), re.M)
     return found[1] if found else ""
 
 
 def cluster_name() -> str | None:
-    """Clusters that share a file system count their jobs apart."""
+    """Return the cluster's name, since clusters that share a file system reuse job ids."""
     return os.environ.get("SLURM_CLUSTER_NAME") or _cluster_of(os.environ.get("SLURM_CONF"))
 
 
 def live_jobs() -> dict[str, str]:
-    """The state of each job and array task of this user that has not ended."""
+    """Return the state of each job and array task of this user that has not ended."""
     table = _squeue("--array", f"--user={os.getuid()}", "--format=%i %T")
     states = dict(line.split() for line in table.splitlines())
     return {_whole_job(job): state for job, state in states.items() if state not in _ENDED}
 
 
 def has_ended(job: str, is_mine: bool) -> bool:
-    """True only if SLURM says so. It forgets ended jobs, but may also hide those of others."""
+    """Return whether SLURM says that a job has ended.
+
+    An unknown id counts only for the user's own job, since SLURM may hide other users' jobs.
+    """
     try:
         states = _squeue("--states=all", f"--jobs={job}", "--format=%T").split()
     except RunError as error:
@@ -214,7 +220,7 @@ def _as_array_task() -> str | None:
 
 
 def _whole_job(name: str) -> str:
-    """squeue calls the components of a heterogeneous job 7+0, 7+1 and so on."""
+    """Return the job's id without a component's number: squeue writes 7+0, 7+1 and so on."""
     return name.partition("+")[0]
 
 
@@ -226,7 +232,7 @@ def _in_seconds(text: str) -> int | None:
 
 
 def _lasting_facts() -> JobFacts | None:
-    """The job's name and its restarts stay as they are, so an answer of any age will do."""
+    """Return this job's facts from an answer of any age, for columns that never change."""
     return next(iter(components(max_age=float("inf"))), None)
 
 

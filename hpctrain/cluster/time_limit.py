@@ -16,7 +16,7 @@ _TICK_SECONDS = 0.25
 
 
 class Pace:
-    """How long the job takes to notice a warning, and then to save.
+    """The time that the job takes to notice a warning, and then to save.
 
     Attributes:
         save_seconds: What the slowest save has taken, or else a guess.
@@ -28,7 +28,7 @@ class Pace:
         self._longest_gap, self._last_look = 0.0, float("inf")
 
     def look(self, now: float) -> None:
-        """The job is looking for signals."""
+        """Record that the job looks for signals now, to learn the longest gap between two looks."""
         self._longest_gap, self._last_look = max(self._longest_gap, now - self._last_look), now
 
     def expect_save(self, size: int) -> None:
@@ -39,12 +39,12 @@ class Pace:
         self._has_saved = True
 
     def seconds_needed(self) -> float:
-        """A last save may have to wait for one that is still being written."""
+        """Return the time needed to stop. The last save may have to wait for an earlier one."""
         return _SECONDS_TO_LEAVE + 2 * self._longest_gap + 3 * self.save_seconds
 
 
 def head_start(seconds_left: float) -> float:
-    """How many seconds earlier this job stops, so that jobs that began together end apart.
+    """Return how many seconds early this job stops, so that jobs that began together end apart.
 
     A site may allow a user two calls a second, which is what one requeue takes. Jobs and array
     tasks that start together have consecutive ids, so each gets a second of its own.
@@ -56,7 +56,7 @@ def head_start(seconds_left: float) -> float:
 
 @contextmanager
 def warning_before(seconds_left: float | None, pace: Pace) -> Iterator[None]:
-    """Inside, USR1 is noted once there is just time to stop. None means no limit."""
+    """Record a USR1 inside, once there is just enough time left to stop. None means no limit."""
     if seconds_left is None:
         yield
         return

@@ -1,4 +1,4 @@
-"""What every backend offers: sums that block, and channels whose transfers run beside the model."""
+"""Backends, whose sums block, and their channels, whose transfers run beside the model."""
 
 import os
 from abc import ABC, abstractmethod
@@ -44,18 +44,18 @@ class Channel(ABC):
 
     @abstractmethod
     def all_reduce(self, flat: Tensor) -> Start:
-        """Sums in place."""
+        """Prepare the sum of `flat` over the ranks, in place."""
 
     @abstractmethod
     def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Start:
-        """Sends each rank its share."""
+        """Prepare to send each rank its share of `outgoing`, and to receive into `incoming`."""
 
     @abstractmethod
     def all_gather(self, flat: Tensor) -> Start:
-        """Fills in the shares of the other ranks."""
+        """Prepare to fill in the other ranks' shares of `flat`."""
 
     def reduce_scatter(self, flat: Tensor) -> Start:
-        """Puts the sum in this rank's share alone."""
+        """Prepare the sum over the ranks of this rank's share of `flat` alone."""
         incoming = torch.empty_like(flat)
         swap = self.all_to_all(flat, incoming)
         add = partial(add_rows, incoming.view(self._group.size, -1), self.share(flat))
@@ -66,7 +66,10 @@ class Channel(ABC):
 
 
 class Backend:
-    """One rank has nothing to exchange. Subclasses supply `_all_reduce` and `_channel`."""
+    """The library through which ranks sum tensors. This base class serves a single rank.
+
+    Subclasses supply `_all_reduce` and `_channel`.
+    """
 
     reaches_gpus = False
 
@@ -74,7 +77,7 @@ class Backend:
         self.name, self.group = name, group
 
     def all_reduce(self, flat: Tensor) -> AllReduce:
-        """A function that sums `flat` over the ranks. Making and calling it are collective.
+        """Return a function that sums `flat` over the ranks. Making and calling it are collective.
 
         On a GPU it may only queue the sum.
         """
@@ -89,13 +92,13 @@ class Backend:
         return lambda: (on_host.copy_(flat), sum_on_host(), flat.copy_(on_host, non_blocking=True))
 
     def small_all_reduce(self, flat: Tensor) -> AllReduce:
-        """The same for a few numbers in float64, which the group's own messages sum sooner."""
+        """Return an `all_reduce` for a few float64 numbers, which the group sums sooner."""
         if self.group.size == 1 or not flat.is_cpu:
             return self.all_reduce(flat)
         return partial(self.group.add_up, flat.numpy())
 
     def channel(self, name: str, device: torch.device) -> Channel:
-        """For tensors on that device. One name is one order of collectives. Collective."""
+        """Return a channel for tensors on `device`. Each name keeps its own order. Collective."""
         if device.type == "cpu" or self.reaches_gpus:
             return self._channel(name, device)
         return _ThroughHost(self.group, self._channel(name, torch.device("cpu")))
@@ -126,13 +129,13 @@ def add_rows(rows: Tensor, into: Tensor) -> None:
 
 
 def poll(is_done: Callable[[], bool]) -> None:
-    """A wait that leaves the core, and the interpreter lock, to the threads that have work."""
+    """Wait for `is_done`, and leave the core and the interpreter lock to other threads."""
     while not is_done():
         os.sched_yield()
 
 
 class _ThroughHost(Channel):
-    """For a backend that does not reach GPUs."""
+    """A channel that copies GPU tensors through the host, for a backend that cannot reach them."""
 
     def __init__(self, group: Group, on_host: Channel) -> None:
         super().__init__(group)
@@ -148,7 +151,7 @@ class _ThroughHost(Channel):
         return self._staged(self._on_host.all_gather, flat)
 
     def _staged(self, collective: Callable[..., Start], *tensors: Tensor) -> Start:
-        """It reads the first tensor, and writes the last."""
+        """Run a collective on host copies. It reads the first tensor, and writes the last."""
         copies = [_on_host(tensor) for tensor in tensors]
         start = collective(*copies)
 

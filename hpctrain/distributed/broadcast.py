@@ -39,7 +39,7 @@ def require_same_layout(group: Group, tensors: Mapping[str, Tensor]) -> None:
 
 
 def broadcast(group: Group, state: T | None) -> T:
-    """Rank 0's tensors and plain values, nested at will. The other ranks get them on the CPU."""
+    """Return rank 0's nested tensors and plain values. The other ranks get them on the CPU."""
     large: list[Tensor] = []
 
     def outline(tensor: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ def broadcast(group: Group, state: T | None) -> T:
 
 
 def broadcast_parameters(group: Group, parameters: Mapping[str, Tensor]) -> None:
-    """In place, for parameters that have the same layout on all ranks."""
+    """Copy rank 0's values into parameters that have the same layout on all ranks."""
     if group.size == 1:
         return
     small = [tensor for tensor in parameters.values() if tensor.nbytes <= _SMALL_BYTES]
@@ -78,14 +78,17 @@ def broadcast_parameters(group: Group, parameters: Mapping[str, Tensor]) -> None
 
 
 def digest(tensor: Tensor) -> int:
-    """A checksum of the values' bits, which costs about as much as reading them."""
+    """Return a checksum of the values' bits, which costs about as much as reading them."""
     if tensor.layout != torch.strided:
         tensor = tensor.detach().to_sparse().coalesce().values()
     return deflate.crc32(byte_view(tensor).numpy().data)
 
 
 def digest_of_all(state: Mapping[str, object]) -> str:
-    """For people to compare two models by. Names do not count, since compiling changes them."""
+    """Return a short hash by which people can compare two models' weights.
+
+    Names do not count, since compiling changes them.
+    """
     found = hashlib.sha256()
     for values in state.values():
         if isinstance(values, Tensor):
@@ -94,7 +97,7 @@ def digest_of_all(state: Mapping[str, object]) -> str:
 
 
 def byte_view(tensor: Tensor) -> Tensor:
-    """A view, if the tensor is contiguous and on the CPU."""
+    """Return a tensor's bytes: a view if it is contiguous and on the CPU, and otherwise a copy."""
     flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
     if len(flat) < 2:  # whose stride may be anything
         flat = flat.as_strided(flat.shape, (1,))

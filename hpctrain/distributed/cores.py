@@ -30,7 +30,7 @@ def bind(group: Group) -> None:
 
 
 def count_threads(group: Group, asked: int | None, present: int) -> int:
-    """How many threads this rank computes with. A user's own number wins. Collective.
+    """Return how many threads this rank computes with. A user's own number wins. Collective.
 
     One rank alone keeps the `present` number, which is torch's choice or the user's.
     """
@@ -45,7 +45,7 @@ def count_threads(group: Group, asked: int | None, present: int) -> int:
 
 
 def _allocated(group: Group) -> Iterator[int]:
-    """SLURM's bounds on this rank's CPUs."""
+    """Yield SLURM's bounds on this rank's CPUs."""
     if on_node := slurm.cpus_on_node():
         yield on_node // group.local_size
     per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
@@ -54,13 +54,13 @@ def _allocated(group: Group) -> Iterator[int]:
 
 
 def fair_share(cores_of_ranks: list[list[int]], rank: int) -> int:
-    """A core that k ranks may use counts as 1/k for each. Zero means too many ranks."""
+    """Return a rank's whole cores, where a core that k ranks may use counts as 1/k for each."""
     users = Counter(core for cores in cores_of_ranks for core in cores)
     return int(sum(1 / users[core] for core in cores_of_ranks[rank]) + 1e-9)
 
 
 def is_crowded(group: Group) -> bool:
-    """Whether this rank has less than a core to itself. Collective."""
+    """Return whether this rank has less than a core to itself. Collective."""
     return fair_share(group.allgather_on_node(_allowed()), group.local_rank) == 0
 
 

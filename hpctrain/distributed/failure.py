@@ -1,4 +1,4 @@
-"""When a rank fails: end all of them, and say why once."""
+"""Ends all ranks when one of them fails, and reports the reason once."""
 
 import sys
 import time
@@ -18,6 +18,8 @@ _VERDICT = "hpctrain_verdict"
 
 
 class Verdict(NamedTuple):
+    """The exit status and the message for a failure."""
+
     status: int
     reason: str  # one line
     report: str  # with the traceback, if that helps
@@ -31,7 +33,7 @@ def failing_together(group: Group) -> Iterator[None]:
     except Interrupted:
         raise
     except BaseException as error:
-        verdict = settle(group, error)
+        verdict = agree_on_error(group, error)
         if isinstance(error, SystemExit) and group.size > 1:  # Python would leave without a word
             failed = RunError(verdict.reason)
             setattr(failed, _VERDICT, verdict)
@@ -39,9 +41,9 @@ def failing_together(group: Group) -> Iterator[None]:
         raise
 
 
-def settle(group: Group, error: BaseException) -> Verdict:
-    """The one verdict on an error that all ranks share. Does not return if some do not."""
-    if not is_settled(error):
+def agree_on_error(group: Group, error: BaseException) -> Verdict:
+    """Return the ranks' common verdict on an error. Abort the job if only some have failed."""
+    if not has_verdict(error):
         mine = _judge(error)
         everyone = group.fellow_failures((isinstance(error, PeerFailure), mine), _GRACE_SECONDS)
         if everyone is None:
@@ -56,13 +58,13 @@ def settle(group: Group, error: BaseException) -> Verdict:
     return getattr(error, _VERDICT)
 
 
-def is_settled(error: BaseException) -> bool:
+def has_verdict(error: BaseException) -> bool:
     return hasattr(error, _VERDICT)
 
 
 def report(group: Group, error: BaseException) -> int:
-    """Print the verdict on rank 0, and give its exit status."""
-    verdict = settle(group, error)
+    """Print the verdict on rank 0, and return its exit status."""
+    verdict = agree_on_error(group, error)
     if group.rank == 0:
         _print(verdict)
     return verdict.status
@@ -78,7 +80,10 @@ def abort(group: Group, verdict: Verdict) -> NoReturn:
 
 
 def abort_for_silence(group: Group, reason: str, hosts: Sequence[str] | None) -> NoReturn:
-    """The fault is the machine's, so the job may come back. None means that no file is touched."""
+    """Abort because ranks have stopped answering, and let the job requeue itself.
+
+    `hosts` are those of the silent ranks. With None they are unknown, and no file is touched.
+    """
     _last_words(group, Verdict(1, reason, ""))
     if group.come_back:
         with suppress(Exception):
@@ -94,7 +99,7 @@ def _last_words(group: Group, verdict: Verdict) -> None:
 
 
 def guard_uncaught_errors(group: Group) -> None:
-    """An error in the caller's own code ends the job too. The first group to ask takes charge."""
+    """Make an uncaught error in the caller's code end the job. Only the first call counts."""
     if sys.excepthook is not sys.__excepthook__:
         return
 

@@ -18,7 +18,9 @@ T = TypeVar("T")
 
 
 class Group:
-    """One rank alone. Subclasses supply the methods that start with an underscore, and `abort`.
+    """The ranks of a job and their small collectives. This base class is a single rank.
+
+    Subclasses supply the methods that start with an underscore, and `abort`.
 
     Attributes:
         comm: The group's own MPI communicator, if its ranks talk through MPI.
@@ -60,13 +62,13 @@ class Group:
             self.waits += 1
 
     def wait_to_be_ended(self) -> NoReturn:
-        """For a collective that can never finish, also one that was only being looked at."""
+        """Block as if in a collective that never finishes, so that the watchdog ends the job."""
         self.waits |= 1
         while True:
             time.sleep(1)
 
     def bcast(self, obj: T | None, root: int = 0) -> T:
-        """The root's `obj`. The others may pass None."""
+        """Return the root's `obj`. The others may pass None."""
         return cast(T, self.wait("a broadcast", self._bcast, obj, root))
 
     def gather(self, obj: T, root: int = 0) -> list[T] | None:
@@ -79,7 +81,7 @@ class Group:
         return self.wait("an all-gather", self._allgather_on_node, obj)
 
     def exact_sums(self, columns: Sequence[Sequence[float]]) -> list[float]:
-        """Each column's sum over the ranks, with the same bits however they share its numbers."""
+        """Return each column's sum over the ranks, with the same bits however it is divided."""
         everyone = self.allgather(list(map(exact_parts, columns)))
         return [rounded_sum(chain(*parts)) for parts in zip(*everyone, strict=True)]
 
@@ -88,19 +90,19 @@ class Group:
         self.wait("a sum", self._add_up, values)
 
     def run_on_all(self, work: Callable[[], T]) -> T:
-        """This rank's result. If any rank's work raises an error, every rank raises one."""
+        """Run `work` on each rank and return its result. If any rank raises, all ranks do."""
         return collectives.run_on_all(self, work)
 
     def run_on_root(self, work: Callable[[], T]) -> T:
-        """Rank 0's result, or an error, on every rank."""
+        """Run `work` on rank 0, and return its result or raise its error on every rank."""
         return collectives.run_on_root(self, work)
 
     def fellow_failures(self, mine: T, seconds: float) -> list[T] | None:
-        """What each rank passed, if all of them call this within `seconds`."""
+        """Return what each rank passed, or None unless all ranks call this within `seconds`."""
         return [mine]
 
     def departed(self) -> int | None:
-        """A rank that has exited without joining the collective that this one waits in."""
+        """Return a rank that has exited without joining the collective that this one waits in."""
         return None
 
     def abort(self, status: int) -> NoReturn:

@@ -40,6 +40,8 @@ def import_horovod() -> ModuleType:
 
 
 class HorovodBackend(Backend):
+    """Sums through Horovod, which reaches GPUs only if it was built with NCCL."""
+
     # Horovod serves one communicator at a time, and knows tensors by name.
     _serving: Group | None = None
     _numbers = itertools.count()
@@ -116,14 +118,14 @@ class HorovodBackend(Backend):
 
 
 class HorovodChannel(Channel):
-    """Horovod matches collectives by their names, in any order."""
+    """A channel on Horovod, which matches collectives by their names, in any order."""
 
     def __init__(self, group: Group, hvd: ModuleType) -> None:
         super().__init__(group)
         self._hvd = hvd
 
     def all_reduce(self, flat: Tensor) -> Start:
-        """As a group of one, which Horovod then joins with no other."""
+        """Prepare the sum as a group of one tensor, which Horovod then fuses with no other."""
         return self._started(partial(self._hvd.grouped_allreduce_async_, [flat], op=self._hvd.Sum))
 
     def all_to_all(self, outgoing: Tensor, incoming: Tensor) -> Start:
@@ -148,7 +150,7 @@ class HorovodChannel(Channel):
 
 
 class _BesideMpi(Channel):
-    """On CPUs, Horovod does the all-reduces, and MPI moves shares between the ranks by itself.
+    """A channel for CPUs on which Horovod does the all-reduces, and MPI the other collectives.
 
     Horovod runs one collective at a time and negotiates each, which leaves a link idle in between.
     """
@@ -168,7 +170,10 @@ class _BesideMpi(Channel):
 
 
 def _shut_down(hvd: ModuleType, starter: int) -> None:
-    """Not from Horovod's own thread, which ends MPI if a script's `hvd.init()` started it."""
+    """Shut Horovod down, unless the caller is Horovod's own thread.
+
+    That thread ends MPI, and so comes here, if a script's `hvd.init()` started MPI.
+    """
     if threading.get_ident() in (starter, threading.main_thread().ident):
         hvd.shutdown()
 

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class RanksFailed(RunError):
-    """The ranks have printed why."""
+    """The local ranks have failed, and have already printed the reason."""
 
     def __init__(self, status: int) -> None:
         super().__init__(f"The local ranks ended with status {status}, for the reason above.")
@@ -39,9 +39,9 @@ class RanksFailed(RunError):
 
 
 def run_on_ranks(ranks: int, work: Callable[[], T], saves: bool = True) -> T:
-    """Rank 0's result. The ranks never outlive this process.
+    """Run `work` on new local ranks, and return rank 0's result. They never outlive this process.
 
-    If the work `saves` on a signal, those to this process go on to the ranks.
+    `saves` says that the work saves on a signal. Signals to this process then go on to the ranks.
     """
     if not shutil.which("mpirun"):
         raise InputError(f"ranks={ranks} needs mpirun on PATH. Install or load an MPI.")
@@ -74,9 +74,10 @@ def run_on_ranks(ranks: int, work: Callable[[], T], saves: bool = True) -> T:
 
 
 def _supervise(ranks: int, address: str, pids: list[int]) -> int:
-    """Signals go around mpirun, which would kill its ranks a second later.
+    """Run mpirun, pass on signals and output, and return its exit status.
 
-    Its output comes through this process, because it crashes on a closed pipe.
+    Signals go straight to the ranks, since mpirun would kill them a second later. The output comes
+    through this process, since mpirun crashes on a closed pipe.
     """
     words = ["mpirun", "-n", str(ranks), sys.executable, "-m", __name__, address]
     decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -141,9 +142,9 @@ def _be_a_rank(address: str) -> None:
     except (InputError, Interrupted) as error:
         outcome = error
     except BaseException as error:
-        outcome = RunError(failure.settle(group, error).reason)
+        outcome = RunError(failure.agree_on_error(group, error).reason)
         if group.rank == 0:
-            sys.stderr.write(failure.settle(group, error).report)
+            sys.stderr.write(failure.agree_on_error(group, error).report)
     if group.rank == 0:
         parent.send_bytes(cloudpickle.dumps(outcome))
     dismissal.join()

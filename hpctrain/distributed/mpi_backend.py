@@ -52,7 +52,7 @@ class _MpiChannel(Channel):
 
 
 class _Progress:
-    """Over TCP, MPI moves a message only inside its own calls. So a thread keeps making them."""
+    """A thread that keeps calling MPI, which over TCP moves messages only inside its own calls."""
 
     def __init__(self) -> None:
         from mpi4py import MPI

@@ -27,7 +27,7 @@ _MOST_BYTES = 1 << 30  # MPI counts in 32 bits
 
 
 class MpiGroup(Group):
-    """Works on copies of `comm`, so that its messages never meet the host program's."""
+    """A group on copies of `comm`, so that its messages never meet the host program's."""
 
     comm: MPI.Intracomm
 
@@ -120,7 +120,9 @@ def _collect(comm: MPI.Comm, obj: T, root: int | None) -> list[T]:
     _complete(
         comm.Iallgatherv(content, into) if root is None else comm.Igatherv(content, into, root)
     )
-    edges = accumulate(sizes, initial=0) if wanted else ()
+    if not wanted:
+        return []
+    edges = accumulate(sizes, initial=0)
     return [pickle.loads(joined[start:stop]) for start, stop in pairwise(edges)]
 
 

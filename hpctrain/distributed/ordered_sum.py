@@ -18,10 +18,10 @@ class Node(NamedTuple, Generic[T]):
 class Tree(Generic[T]):
     """Merges neighbours in the order of a binary tree over all leaves, and never in another.
 
-    A stretch of leaves thus becomes at most 2 log2(leaves) nodes, and all of them become one.
+    A range of leaves thus becomes at most 2 log2(leaves) nodes, and all of them become one.
 
     Attributes:
-        nodes: Those that still lack their sibling, from left to right.
+        nodes: The nodes that still lack their sibling, from left to right.
     """
 
     def __init__(self, leaves: int, merged: Callable[[T, T], T]) -> None:
@@ -32,7 +32,7 @@ class Tree(Generic[T]):
         self.add([Node(leaf, leaf + 1, value)])
 
     def add(self, nodes: Iterable[Node[T]]) -> None:
-        """Each must start where the one before has stopped."""
+        """Add nodes, of which each starts where the one before has stopped."""
         for node in nodes:
             while self.nodes and self._are_siblings(self.nodes[-1], node):
                 left = self.nodes.pop()
@@ -44,25 +44,25 @@ class Tree(Generic[T]):
         return left.start % (2 * width) == 0 and right.stop == min(left.stop + width, self._leaves)
 
 
-def cover(stretch: range, leaves: int) -> list[Node[None]]:
-    """The nodes that a stretch of leaves becomes."""
+def cover(span: range, leaves: int) -> list[Node[None]]:
+    """Return the nodes that a range of leaves merges into."""
     tree = Tree[None](leaves, lambda *_: None)
-    for leaf in stretch:
+    for leaf in span:
         tree.add_leaf(leaf, None)
     return tree.nodes
 
 
-def most_nodes(stretch: range, leaves: int) -> int:
-    """How many nodes a tree holds at most, while a stretch of leaves is added to it."""
+def most_nodes(span: range, leaves: int) -> int:
+    """Return how many nodes a tree holds at most, while a range of leaves is added to it."""
     tree, most = Tree[None](leaves, lambda *_: None), 0
-    for leaf in stretch:
+    for leaf in span:
         tree.add_leaf(leaf, None)
         most = max(most, len(tree.nodes))
     return most
 
 
 def exact_parts(numbers: Sequence[float]) -> list[float]:
-    """A few numbers with exactly the same sum."""
+    """Return a few numbers that have exactly the same sum as `numbers`."""
     parts: list[float] = []
     while rest := rounded_sum([*numbers, *(-part for part in parts)]):
         parts.append(rest)
@@ -72,7 +72,7 @@ def exact_parts(numbers: Sequence[float]) -> list[float]:
 
 
 def rounded_sum(numbers: Iterable[float]) -> float:
-    """Rounded once, and so the same in any order."""
+    """Return the exact sum rounded once, which is the same in any order."""
     try:
         return math.fsum(numbers)
     except (OverflowError, ValueError):  # such as infinities of both signs

@@ -14,7 +14,7 @@ BACKENDS = {"horovod": HorovodBackend, "mpi": MpiBackend, "torch": TorchBackend}
 
 
 def start_backend(name: str, group: Group) -> Backend:
-    """Collective, and cheap after the first time."""
+    """Start the named backend, or the best one for `auto`. Collective, and cheap if repeated."""
     if name != "auto" and name not in BACKENDS:
         raise InputError(f"There is no backend {name!r}. {near_choices(name, ['auto', *BACKENDS])}")
     has_mpi = group.size == 1 or group.comm is not None

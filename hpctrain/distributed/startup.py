@@ -1,4 +1,4 @@
-"""Finds the other ranks, and starts MPI if that takes it."""
+"""Finds the other ranks, and starts MPI if that is needed."""
 
 import os
 import sys
@@ -25,7 +25,7 @@ _TUNING = {YIELD: "1"} | {f"OMPI_MCA_btl_tcp_{name}": str(5 << 20) for name in _
 
 
 def join(comm: object = None) -> Group:
-    """The ranks of an mpi4py communicator, or else all that the launcher started. Collective."""
+    """Return the group of an mpi4py communicator, or else of all launched ranks. Collective."""
     if comm is None:
         return _launched()
     from mpi4py import MPI
@@ -97,9 +97,9 @@ def _guarded(group: Group) -> Group:
 
 
 def _refuse(launcher: Launcher, message: str) -> NoReturn:
-    """The tasks cannot talk, so the first one speaks and the others give it time to.
+    """End tasks that cannot reach each other. The first prints `message`, and the others wait.
 
-    Without a count, task 0 may not know that there are others, so task 1 speaks too.
+    Without a task count, task 0 may not know that there are others, so task 1 prints it too.
     """
     if launcher.task == (1 if launcher.name in UNCOUNTED and launcher.task else 0):
         raise InputError(message)

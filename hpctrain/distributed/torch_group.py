@@ -21,7 +21,7 @@ NO_TIMEOUT = timedelta(days=365)  # the watchdog decides when to give up
 
 
 def is_lost_connection(error: RuntimeError) -> bool:
-    """Gloo has no type for that."""
+    """Return whether Gloo's error means a lost connection, for which it has no error type."""
     signs = ("by peer", "Broken pipe", "No route to host", "Connection timed out")
     return any(sign in str(error) for sign in signs)
 

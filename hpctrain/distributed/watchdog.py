@@ -23,7 +23,7 @@ _TIME_TO_REPORT, _TIME_TO_REQUEUE = 10.0, 90.0
 
 
 def start(group: Group) -> None:
-    """Collective."""
+    """Start this rank's watchdog thread. Collective."""
     folder_name = group.bcast(f".stalled-{os.urandom(6).hex()}")
     hosts = group.allgather(socket.gethostname())
     threading.Thread(target=_watch, args=(group, folder_name, hosts), daemon=True).start()
@@ -56,7 +56,10 @@ def _watch(group: Group, folder_name: str, hosts: list[str]) -> None:
 
 
 def _patience(group: Group) -> float:
-    """How long a rank waits for another to report. SLURM may be slow, and is not asked by all."""
+    """Return how long this rank waits for another one to report a stall.
+
+    A requeue may be slow. The first and last ranks give up sooner, so that not all ask SLURM.
+    """
     if not (group.come_back and slurm.own_id()):
         return _TIME_TO_REPORT
     return _TIME_TO_REQUEUE * (1 if group.rank in (0, group.size - 1) else 2)

@@ -43,7 +43,7 @@ int main() {
 
 @dataclass(frozen=True)
 class Nccl:
-    """Where NVIDIA's library of collectives is."""
+    """The paths of NCCL, NVIDIA's library of collectives."""
 
     header: Path
     library: Path
@@ -183,7 +183,7 @@ def _build_environment(tools: Toolchain, scratch: Path) -> dict[str, str]:
 
 
 def _cmake_with(definitions: dict[str, str | Path], cmake: Path, scratch: Path) -> Path:
-    """A cmake that configures with `definitions`, since Horovod's setup.py passes none on."""
+    """Write a cmake wrapper that adds `definitions`, since Horovod's setup.py passes none on."""
     flags = shlex.join(f"-D{name}={value}" for name, value in definitions.items())
     run = f'exec {shlex.quote(str(cmake))} "$@"'
     return _script(scratch / "cmake", f'[ "$1" = --build ] && {run}\n{run} {flags}')
@@ -201,7 +201,7 @@ def _jobs() -> int:
 
 
 def find_toolchain() -> Toolchain:
-    """The tools on PATH. Raises one InputError that lists all that is missing."""
+    """Return the tools on PATH, or raise one InputError that lists all that is missing."""
     # `pip install cmake` counts even if the virtual environment is not activated.
     cmake = shutil.which("cmake") or shutil.which("cmake", path=sysconfig.get_path("scripts"))
     mpicxx = shutil.which("mpicxx")
@@ -225,7 +225,7 @@ def find_toolchain() -> Toolchain:
 
 
 def find_cuda() -> Path | None:
-    """The CUDA toolkit to build with, if torch is a CUDA build."""
+    """Return the CUDA toolkit to build with, if torch is a CUDA build."""
     if not torch.version.cuda:
         return None
     nvcc = shutil.which("nvcc")
@@ -243,7 +243,7 @@ def find_cuda() -> Path | None:
 
 
 def find_nccl() -> Nccl | None:
-    """The NCCL to build with, if there is a CUDA toolkit too."""
+    """Return the NCCL to build with, if there is a CUDA toolkit too."""
     if not (cuda := find_cuda()):
         return None
     for home in _folders(
@@ -266,7 +266,7 @@ def _folders(*names: str | Path | None) -> list[Path]:
 
 
 def _mpi_version(mpicxx: str) -> str:
-    """The MPI that `mpicxx` links. It shares a process with mpi4py's, so they must match."""
+    """Return the version of the MPI that `mpicxx` links, which must also be mpi4py's."""
     with tempfile.TemporaryDirectory() as folder:
         source, program = Path(folder, "version.cc"), Path(folder, "version")
         source.write_text(_PRINT_MPI_VERSION)

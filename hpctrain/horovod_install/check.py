@@ -14,7 +14,7 @@ _SECONDS = 180  # the first import of torch from a parallel file system can take
 
 
 def find_fault() -> str | None:
-    """Why the installed Horovod cannot be trusted, or None if its all-reduce is right."""
+    """Return why the installed Horovod cannot be trusted, or None if its all-reduce is right."""
     if not importlib.util.find_spec("horovod"):
         return "Horovod is not installed."
     if not shutil.which("mpirun"):

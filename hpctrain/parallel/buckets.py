@@ -1,4 +1,4 @@
-"""The exchange in buckets, which leave while the backward pass goes on."""
+"""The gradient exchange in buckets, which are sent while the backward pass goes on."""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -15,7 +15,7 @@ from hpctrain.parallel.buffer import real_size, type_for
 from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.parallel import Number
 from hpctrain.parallel.readiness import Readiness
-from hpctrain.parallel.routes import Network, Route, Traffic
+from hpctrain.parallel.routes import ChannelPair, Route, Traffic
 from hpctrain.parallel.slice_sums import Slicing
 
 _BUCKET_BYTES = 512 << 10  # on the wire
@@ -26,11 +26,12 @@ _LONGEST_PAUSE = 256  # steps
 
 
 class Bucketing(NamedTuple):
-    """How gradients travel.
+    """The size of the gradient buckets, whether they overlap, and their type on the wire.
 
     Attributes:
         size: The bytes of one bucket.
-        overlaps: Whether transfers run beside the model.
+        overlaps: Whether transfers run while the model computes.
+        compression: The half-precision type in which gradients are sent, if any.
     """
 
     size: int
@@ -45,8 +46,9 @@ class Bucketing(NamedTuple):
         size: int | None = None,
         compression: str | None = None,
     ) -> "Bucketing":
-        """Within a node, CPUs do the sums themselves, and so there is nothing to hide them behind.
+        """Choose the bucket size, and whether transfers overlap with the backward pass.
 
+        Within a node, the CPUs that compute also do the sums, so overlap gains nothing there.
         A `size` that is given asks for overlap anywhere.
         """
         group, total = backend.group, buffer_bytes(parameters)
@@ -65,11 +67,13 @@ def buffer_bytes(parameters: Sequence[Tensor]) -> int:
 
 
 class BucketExchange(GradientExchange):
-    """The buffer is cut evenly, in the parameters' order, so no sum depends on any timing.
+    """Sums the gradients bucket by bucket, and sends each bucket as soon as it is complete.
+
+    The buffer is cut evenly, in the parameters' order, so no sum depends on any timing.
 
     All ranks start the buckets in one order: that in which rank 0 has seen them become complete.
     A rank without a gradient starts the same ones with zeros. If a gradient changes after it has
-    left, that rides along, and all ranks send everything again.
+    been sent, a flag among the stats says so, and all ranks send everything again.
 
     `name` keeps apart the exchanges of one program that may be under way at once.
     """
@@ -131,7 +135,7 @@ class BucketExchange(GradientExchange):
             self._backend.channel(f"{self._name} {way}", buffer.values.device)
             for way in ("inward", "outward")
         )
-        self._network = Network(
+        self._channels = ChannelPair(
             next(channels), next(channels), group.size, group.rank, self._bucketing.compression
         )
         granules = len(buffer.values) // granule
@@ -158,19 +162,20 @@ class BucketExchange(GradientExchange):
         self._begin_round()
 
     def _described(self) -> str:
-        count, (_, overlaps, dtype) = len(self._buckets), self._bucketing
-        words = [
-            f"{count} {plural('bucket', count)}",
-            overlaps and "overlapped",
-            self.is_sharded and "sharded",
-            dtype and f"in {str(dtype).removeprefix('torch.')}",
-        ]
-        return ", ".join(word for word in words if word)
+        count = len(self._buckets)
+        words = [f"{count} {plural('bucket', count)}"]
+        if self._bucketing.overlaps:
+            words.append("overlapped")
+        if self.is_sharded:
+            words.append("sharded")
+        if dtype := self._bucketing.compression:
+            words.append(f"in {str(dtype).removeprefix('torch.')}")
+        return ", ".join(words)
 
     def _route(self, values: Tensor) -> Route:
         if self._slices:
-            return self._slices.to_all(self._network, values)
-        return self._network.to_all(values)
+            return self._slices.to_all(self._channels, values)
+        return self._channels.to_all(values)
 
     def _sum_tail(self) -> None:
         self._all_reduce()
@@ -207,7 +212,10 @@ class BucketExchange(GradientExchange):
         return any(mark and mark != self._mark(number) for number, mark in self._taken.items())
 
     def _learn(self, readiness: Readiness, was_stale: bool) -> None:
-        """Where guesses keep failing, ever more steps go without any."""
+        """Adapt to the step that has ended, and learn the order in which buckets are complete.
+
+        Each time that a bucket was sent too early, sending early pauses for twice as many steps.
+        """
         if was_stale:
             readiness.attach()
             self._is_ordered = False

@@ -1,4 +1,4 @@
-"""One flat tensor with a place for each parameter's gradient, and for what rides along."""
+"""The flat tensor that holds all gradients, and the numbers that are summed with them."""
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
@@ -14,12 +14,15 @@ ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
 
 
 class GradientBuffer:
-    """Each gradient starts at a multiple of `alignment`, and all take up one of `multiple`.
+    """A flat tensor with a place for each parameter's gradient, followed by the step's stats.
+
+    Each gradient starts at a multiple of `alignment`. Their total length is padded to a multiple
+    of `multiple`.
 
     Attributes:
         values: The gradients, with zeros between them.
-        views: Of `values`, each in the shape of its parameter.
-        spans: Where those lie in `values`.
+        views: Each parameter's part of `values`, in the parameter's shape.
+        spans: The positions of the views in `values`.
         tail: The stats, whether each parameter was used, and at the end `squares`.
         squares: The place for the sum of the squared values.
         whole: `values` and `tail`.
@@ -65,11 +68,12 @@ class GradientBuffer:
                 views.append(self.views[number])
                 gradients.append(gradient)
         copy_each(views, gradients)
-        for view in views if factor != 1 else ():
-            view.mul_(factor)
+        if factor != 1:
+            for view in views:
+                view.mul_(factor)
 
     def write_tail(self, stats: Sequence[float | Tensor], used: Sequence[bool]) -> None:
-        """Without waiting for the device."""
+        """Write the stats and the flags of used parameters, without waiting for the device."""
         on_host = [0.0 if isinstance(stat, Tensor) else stat for stat in stats]
         self._tail_array[:] = [*on_host, *used, 0.0]
         if self._host_tail is not self.tail:
@@ -80,9 +84,12 @@ class GradientBuffer:
 
 
 def type_for(parameters: Sequence[Tensor]) -> torch.dtype:
-    """No backend has bfloat16 or complex sums, and counts need float32's digits."""
+    """Return the buffer's type, which is real and at least float32.
+
+    No backend has bfloat16 or complex sums, and counts need float32's digits.
+    """
     if not parameters:
-        return torch.float64  # for the stats of a Kalman run
+        return torch.float64  # The buffer then holds only stats.
     return reduce(torch.promote_types, (p.dtype.to_real() for p in parameters), torch.float32)
 
 
@@ -91,7 +98,7 @@ def real_size(parameter: Tensor) -> int:
 
 
 def shaped_like(parameter: Tensor, values: Tensor) -> Tensor:
-    """A view of flat real values that lies in memory as the parameter does."""
+    """Return a view of flat real values with the parameter's shape and memory layout."""
     if parameter.is_complex():
         values = torch.view_as_complex(values.view(-1, 2))
     if parameter.is_contiguous():

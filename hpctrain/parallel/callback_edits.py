@@ -1,4 +1,4 @@
-"""What a callback has done to the modules and optimizers on one rank, in a form to do on others.
+"""Finds a callback's changes to the modules and optimizers on one rank, and repeats them on others.
 
 A callback may do anything: change values, freeze, prune, add hooks, set an attribute or a learning
 rate. So all of an object's attributes are compared before and after, and those that differ travel.
@@ -29,7 +29,7 @@ _DEEPEST = 4
 
 
 class Edits(NamedTuple):
-    """Pickled changes, and apart from them the tensors that they hold.
+    """A callback's changes as pickles, and separately the tensors that the changes refer to.
 
     Attributes:
         unsent: The attributes whose changes could not be pickled.
@@ -40,7 +40,7 @@ class Edits(NamedTuple):
     unsent: list[str]
 
 
-class Objects:
+class JobObjects:
     """The modules, parameters, optimizers and other code of a job, which all ranks number alike."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Objects:
         self._device = next(together.parameters()).device
 
     def marks(self) -> list[dict[str, object]]:
-        """For each object and attribute, something that is equal as long as it stays the same."""
+        """Return for each object and attribute a mark that is equal until the attribute changes."""
         return [
             {
                 name: self._mark(value, _DEEPEST, reads_tensors=not isinstance(thing, Optimizer))
@@ -65,10 +65,12 @@ class Objects:
         ]
 
     def edits_since(self, before: list[dict[str, object]]) -> Edits | None:
-        """None if nothing has changed."""
+        """Return the changes since `marks` gave `before`, or None if there are none."""
         edits = Edits([], [], [])
         for thing, old, new in zip(self._all, before, self.marks(), strict=True):
-            for name in [] if old == new else old | new:
+            if old == new:
+                continue
+            for name in old | new:
                 if name in old and name in new and old[name] == new[name]:
                     continue
                 values = [_attributes(thing)[name]] if name in new else []
@@ -98,7 +100,7 @@ class Objects:
                 (thing if isinstance(thing, dict) else vars(thing)).pop(name, None)
 
     def _pickled(self, edit: object, tensors: list[Tensor]) -> bytes:
-        """The job's objects go by their numbers, and other tensors by their place in `tensors`."""
+        """Pickle an edit, with the job's objects as numbers and other tensors put in `tensors`."""
         content, numbers = io.BytesIO(), self._numbers
 
         class Pickler(cloudpickle.Pickler):
@@ -112,7 +114,11 @@ class Objects:
         return content.getvalue()
 
     def _mark(self, value: object, depth: int, reads_tensors: bool) -> object:
-        """An optimizer's state is too large to read each time, and so its changes are counted."""
+        """Return a mark of `value` that compares unequal once the value has changed.
+
+        Without `reads_tensors`, changes in place are counted and no checksum is taken, since an
+        optimizer's state is too large to read each time.
+        """
         if value is None or isinstance(value, int | float | str):
             return value
         if id(value) in self._numbers or not depth:
@@ -136,7 +142,7 @@ class Objects:
 
 
 class _Same:
-    """Equal for one and the same object, which it keeps alive so that no other takes its id."""
+    """A mark that compares by identity. It keeps its object alive, so that no id is reused."""
 
     def __init__(self, value: object) -> None:
         self._value = value
@@ -146,7 +152,7 @@ class _Same:
 
 
 def _holds_settings(value: object) -> bool:
-    """Whether it is a plain object, and not code, a data set, a logger or the like."""
+    """Return whether `value` is a plain object, and not code, a data set, a logger or the like."""
     if isinstance(value, SimpleNamespace | argparse.Namespace):
         return True
     if callable(value) or hasattr(value, "__len__") or not hasattr(value, "__dict__"):
@@ -156,7 +162,7 @@ def _holds_settings(value: object) -> bool:
 
 
 def _holders(code: object) -> list[object]:
-    """The objects in which a function or a callable object keeps its state."""
+    """Return the objects in which a function or a callable object keeps its state."""
     if isinstance(code, partial):
         return [code.keywords, *_holders(code.func)]
     if isinstance(code, MethodType):
@@ -167,7 +173,7 @@ def _holders(code: object) -> list[object]:
 
 
 def _variables(function: FunctionType) -> dict[str, object]:
-    """Those around it that it uses."""
+    """Return the globals and closure variables that a function reads."""
     with suppress(ValueError):  # one that it closes over is not set yet
         found = inspect.getclosurevars(function)
         return {**found.globals, **found.nonlocals}

@@ -1,4 +1,4 @@
-"""For people who keep their own training loop."""
+"""The optimizer wrapper that averages gradients over ranks in a user's own training loop."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from hpctrain.distributed.startup import join
 from hpctrain.optim.builtin import parameters_of
 from hpctrain.parallel.buckets import Bucketing
 from hpctrain.parallel.exchange import GradientExchange
-from hpctrain.parallel.own_loop_overlap import GuessingExchange
+from hpctrain.parallel.own_loop_overlap import OwnLoopExchange
 
 
 def require_plain_steps(optimizer: Optimizer) -> None:
@@ -144,7 +144,7 @@ class DistributedOptimizer(Optimizer):
             self.optimizer.step()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Gradients always become None, so that a parameter left unused is known as such."""
+        """Set all gradients to None, never to zeros, so that an unused parameter is recognized."""
         self._total = None
         for parameter in self._parameters():
             parameter.grad = None
@@ -159,7 +159,7 @@ class DistributedOptimizer(Optimizer):
         self.optimizer.load_state_dict(state_dict)
 
     def _share_buffers(self, model: nn.Module) -> None:
-        """Those of the state dict. Any others are each rank's own."""
+        """Give all ranks rank 0's buffers of the state dict. Other buffers stay each rank's own."""
         buffers = {
             f"{prefix}.{name}".removeprefix("."): buffer
             for prefix, module in model.named_modules()
@@ -177,7 +177,7 @@ class DistributedOptimizer(Optimizer):
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         bucketing = Bucketing.choose(trainable, self._backend, bucket_size)
         if bucketing.overlaps:
-            return GuessingExchange(parameters, self._backend, 1, bucketing)
+            return OwnLoopExchange(parameters, self._backend, 1, bucketing)
         return GradientExchange(parameters, self._backend, stats=1)
 
     def _parameters(self) -> list[Tensor]:

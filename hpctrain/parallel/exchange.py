@@ -1,4 +1,4 @@
-"""How the gradients of a step become their sums over the ranks, in the simplest way."""
+"""The plain gradient exchange, which the bucketed and the sharded ones build on."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -75,7 +75,7 @@ class GradientExchange(Parallel):
 
     def finish(self, stats: Sequence[Number], also: Tensor | None = None) -> list[float]:
         self._buffer.write_tail(stats, self._used())
-        if self._slices:  # With several ranks, they take the way through buckets.
+        if self._slices:  # Several ranks sum their slices in a `BucketExchange`.
             self._slices.finish_alone()
         self._all_reduce()
         self._measure()
@@ -123,16 +123,18 @@ class GradientExchange(Parallel):
         self._all_reduce = self._backend.all_reduce(self._buffer.whole)
 
     def _allocate(self, parameters: list[Tensor], shares: int = 1) -> int:
-        """Makes the buffer. Gives the fewest values that can be cut into that many shares."""
+        """Make the buffer. Return the fewest values that can be cut into `shares` aligned parts."""
         granule = shares * (BLOCK if self._slicing else ALIGNMENT)
         alignment = PARAMETER_ALIGNMENT if self._slicing else ALIGNMENT
         self._buffer = GradientBuffer(parameters, self._stats, granule, alignment)
-        self._slices = self._slicing and SliceSums(self._slicing, self._group, self._buffer.values)
+        self._slices: SliceSums | None = None
+        if self._slicing:
+            self._slices = SliceSums(self._slicing, self._group, self._buffer.values)
         self._used_earlier = self._unused = [False] * len(parameters)
         return granule
 
     def _used(self) -> list[bool]:
-        """Whether this rank has used each parameter, in any slice."""
+        """Return whether this rank has used each parameter, in any slice."""
         if not self._slices:
             return self._buffer.used
         return list(map(or_, self._buffer.used, self._used_earlier))
@@ -152,10 +154,10 @@ class GradientExchange(Parallel):
         return numbers[: self._stats] + numbers[end:]
 
     def _whole(self) -> Tensor:
-        """All sums, in one flat tensor."""
+        """Return all summed gradients, in one flat tensor."""
         return self._buffer.values
 
 
 def take_factor(optimizers: Sequence[Optimizer]) -> bool:
-    """Whether all of them scale the gradients in their own pass over those."""
+    """Return whether every optimizer can scale the gradients itself, as part of its step."""
     return all(getattr(optimizer, "takes_factor", False) for optimizer in optimizers)

@@ -19,7 +19,7 @@ from hpctrain.loaders.nested import tensors_in
 
 @contextmanager
 def held_back(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """Inside, a backward pass calls none of their hooks."""
+    """Keep the backward passes inside from calling the parameters' gradient hooks."""
     kept = [(hooks, dict(hooks)) for p in parameters for hooks in gradient_hooks(p)]
     for hooks, _ in kept:
         hooks.clear()
@@ -32,6 +32,7 @@ def held_back(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 @torch.no_grad()
 def after_hooks(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """Run the parameter's gradient hooks on `gradient`, and return the result."""
     before_accumulating, after_accumulating = gradient_hooks(parameter)
     for hook in list(before_accumulating.values()):
         if (changed := hook(gradient)) is not None:
@@ -43,7 +44,7 @@ def after_hooks(parameter: Tensor, gradient: Tensor) -> Tensor:
 
 
 def warn_of_module_hooks(model: nn.Module) -> None:
-    """They run inside the backward pass, and so cannot wait for the exchange."""
+    """Warn of backward hooks on modules, which run before the gradients are exchanged."""
     if any(backward_hooks(model.modules())):
         logger.warning(
             "Backward hooks on modules see the gradients of one rank's summed loss, which are "
@@ -53,7 +54,7 @@ def warn_of_module_hooks(model: nn.Module) -> None:
 
 @contextmanager
 def held_to_proportion(tables: Iterable[dict[int, Any]]) -> Iterator[None]:
-    """Inside, these backward hooks of modules may only do what is right at any scale."""
+    """Refuse, inside, a module's backward hook whose result is not proportional to its input."""
     kept = [(table, dict(table)) for table in tables]
     for table, content in kept:
         table.update({key: partial(_in_proportion, hook) for key, hook in content.items()})

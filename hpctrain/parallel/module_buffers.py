@@ -20,11 +20,13 @@ from hpctrain.models.state import saved_buffers, set_buffer, set_buffers
 _Mark = tuple[torch.Size, int]  # a shape and a checksum
 
 
-class Buffers:
-    """Between `pool` and `unpool` all ranks have the same buffers, and their own are put aside.
+class ModuleBuffers:
+    """The modules' buffers on one rank, which can be swapped for buffers common to all ranks.
+
+    Between `pool` and `unpool` all ranks have the same buffers, and their own are put aside.
 
     Attributes:
-        rows: How many this rank has trained on, which is its weight in the statistics.
+        rows: How many rows this rank has trained on, which is its weight in the statistics.
     """
 
     def __init__(self, group: Group, modules: nn.Module) -> None:
@@ -36,7 +38,7 @@ class Buffers:
         self._unsaved = {n: (b, _mark(b)) for n, b in modules.named_buffers() if n not in saved}
 
     def pool(self) -> None:
-        """Collective."""
+        """Give all ranks the same buffers, and put this rank's own aside. Collective."""
         if self._own is not None or self._group.size == 1:
             return
         ours, saved = dict(self._modules.named_buffers()), saved_buffers(self._modules)
@@ -45,7 +47,7 @@ class Buffers:
         if names:
             common = broadcast(self._group, {name: ours.get(name) for name in names})
             common |= self._statistics(names)
-        # One that is never saved and has another shape here is a cache, made for this rank's rows.
+        # An unsaved buffer that has another shape here is a cache, made for this rank's rows.
         fitting = {
             name: values
             for name, values in common.items()
@@ -69,7 +71,7 @@ class Buffers:
 
     @contextmanager
     def pooled(self) -> Iterator[None]:
-        """Afterwards all is as it was. Collective."""
+        """Pool the buffers inside, and leave them afterwards as they were before. Collective."""
         was_pooled = self._own is not None
         self.pool()
         try:
@@ -79,10 +81,13 @@ class Buffers:
                 self.unpool()
 
     def require_independent_of_rows(self) -> None:
-        """For ranks with data of their own, where rank 0's rows are no fair sample. Collective."""
+        """Refuse buffers that follow a rank's rows and cannot be pooled. Collective.
+
+        This is for ranks with data of their own, where rank 0's rows are no fair sample.
+        """
         norms, saved = self._norms(), saved_buffers(self._modules).items()
         marks = {n: _mark(b) for n, b in saved if b is not None and b.is_floating_point()}
-        everyone = [one for one in self._group.allgather(self.rows and marks) if one]
+        everyone = [one for one in self._group.allgather(marks if self.rows else {}) if one]
         names = [n for n in _differing(everyone or [{}]) if n.rpartition(".")[0] not in norms]
         if names:
             raise InputError(
@@ -94,7 +99,7 @@ class Buffers:
     def gather(self) -> None:
         """Bring rank 0 what `state_dict` needs, while the buffers are pooled. Collective."""
         now, own = dict(self._modules.named_buffers()), self._own or {}
-        # A buffer outside the state dict is a cache if it is replaced, and runs if it changes.
+        # An unsaved buffer that was replaced is a cache. One that changed in place holds state.
         running = {
             name: own.get(name, buffer)
             for name, (buffer, mark) in self._unsaved.items()
@@ -106,11 +111,14 @@ class Buffers:
         self._gathered = self._group.gather({"rows": self.rows, "buffers": mine}) or []
 
     def state_dict(self) -> list[State]:
-        """What each rank has that the model's state dict lacks."""
+        """Return each rank's row count and own buffers, which the model's state dict lacks."""
         return self._gathered
 
     def load_state_dict(self, ranks: Sequence[State]) -> None:
-        """After the model's weights. Another number of ranks goes on from the pooled buffers."""
+        """Restore each rank's own buffers, once the model's weights have been loaded.
+
+        Another number of ranks goes on from the pooled buffers.
+        """
         names = {uncompiled_name(name): name for name, _ in self._modules.named_buffers()}
 
         def buffers_of(rank: int) -> dict[str, Tensor]:
@@ -132,7 +140,7 @@ class Buffers:
         return {n: one for n, one in self._modules.named_modules() if isinstance(one, RunningNorm)}
 
     def _statistics(self, differing: Sequence[str]) -> dict[str, Tensor]:
-        """The mean and the variance of all ranks' rows, for each layer whose ranks differ."""
+        """Return the mean and variance of all ranks' rows, for each layer that differs by rank."""
         owners = {name.rpartition(".")[0] for name in differing}
         norms = {name: norm for name, norm in self._norms().items() if name in owners}
         mine = {

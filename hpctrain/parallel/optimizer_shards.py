@@ -33,7 +33,7 @@ _GATHERED_AT_ONCE = 16  # parameters
 
 
 class _Piece(NamedTuple):
-    """A run of one parameter's values, in the order of their memory."""
+    """Consecutive values of one parameter, in memory order, that this rank updates."""
 
     number: int
     run: int
@@ -49,9 +49,10 @@ class _Part(NamedTuple):
     on_device: set[str]
 
 
-class Shares:
-    """`runs` are the stretches of the buffer that this rank updates.
+class OptimizerShard:
+    """The part of the optimizers' work and state that belongs to this rank.
 
+    `runs` are the ranges of the gradient buffer that this rank updates, one for each bucket.
     The optimizers stay the user's objects, with their groups and schedules. Only inside `step` do
     they hold pieces in place of parameters.
     """
@@ -81,7 +82,7 @@ class Shares:
         self._is_lent = False
 
     def prepare(self) -> None:
-        """Before each update, take in what has been done to the optimizers and parameters."""
+        """Take in any changes to the optimizers and parameters, before each update."""
         self._take_back()
         self._follow_parameters()
 
@@ -124,7 +125,7 @@ class Shares:
             self._states = []
 
     def _take_back(self) -> None:
-        """Cut up the state that the optimizers hold, or drop what was only lent to them."""
+        """Cut the optimizers' whole state into pieces, or drop it if it was a copy for a save."""
         if self._states and not self._is_lent:
             return
         states = []
@@ -132,14 +133,15 @@ class Shares:
             states.append(state := defaultdict[Tensor, State](dict))
             for parameter in self._numbers.keys() & optimizer.state.keys():
                 whole, view = optimizer.state.pop(parameter), self._view_of(parameter)
-                for piece in () if self._is_lent else self._pieces[parameter]:
-                    state[piece.values] = _cut(whole, view, piece.part)
+                if not self._is_lent:
+                    for piece in self._pieces[parameter]:
+                        state[piece.values] = _cut(whole, view, piece.part)
         self._states, self._is_lent = self._states or states, False  # type: ignore[assignment]
 
     def _follow_parameters(self) -> None:
-        """Someone may have pointed a parameter to other memory."""
+        """Point the pieces to the parameters' memory, which other code may have replaced."""
         moved = [p for p, alias in self._aliases.items() if not p.is_set_to(alias)]
-        if moved and share_memory(self._numbers):
+        if moved and overlap_in_memory(self._numbers):
             raise InputError(SHARED_MEMORY)
         for parameter in moved:
             values, view = parameter.detach(), self._view_of(parameter)
@@ -173,8 +175,8 @@ class Shares:
         return self._buffer.views[self._numbers[parameter]]
 
 
-def share_memory(parameters: Iterable[Tensor]) -> bool:
-    """Whether two of them overlap, so that each one's update would also change the other."""
+def overlap_in_memory(parameters: Iterable[Tensor]) -> bool:
+    """Return whether two parameters overlap, so that updating one would also change the other."""
     spans = sorted(
         (p.data_ptr(), p.data_ptr() + p.nbytes) for p in parameters if p.numel() and not p.is_sparse
     )
@@ -186,7 +188,7 @@ def _in_memory_order(dense: Tensor) -> Tensor:
 
 
 def _is_count(key: str, value: object) -> bool:
-    """Whether an entry of a state is one number for the whole parameter."""
+    """Return whether an entry of an optimizer's state is one number for the whole parameter."""
     return not isinstance(value, Tensor) or key in ("step", "mu_product", "eta", "mu")
 
 

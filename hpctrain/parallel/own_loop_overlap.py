@@ -1,4 +1,4 @@
-"""Overlap in a loop of the user's, which tells nothing of its backward passes beforehand."""
+"""The overlapped exchange for a user's own loop, which does not announce its backward passes."""
 
 import itertools
 import weakref
@@ -15,8 +15,8 @@ from hpctrain.parallel.parallel import Number
 from hpctrain.parallel.routes import Traffic
 
 
-class GuessingExchange(BucketExchange):
-    """Takes each step to be like those before: in its backward passes, and in its count.
+class OwnLoopExchange(BucketExchange):
+    """Sends buckets early, on the guess that a step has the passes and row count of those before.
 
     A wrong guess costs a second exchange, and never changes the result.
     """
@@ -34,7 +34,7 @@ class GuessingExchange(BucketExchange):
         self.before_backward(is_last=True)
 
     def admit_unfrozen(self) -> None:
-        """Buckets of the old layout may have left some ranks, so all see them through."""
+        """Finish the old layout's buckets first, since some ranks may have sent them already."""
         if any(parameter.requires_grad for parameter in self._frozen):
             for number in range(len(self.parameters)):
                 self._own_gradient(number)
@@ -48,7 +48,10 @@ class GuessingExchange(BucketExchange):
         return numbers
 
     def _on_gradient(self) -> None:
-        """NCCL needs one order over all exchanges, which a rank without rows would not keep."""
+        """Send complete buckets early, except on GPUs when the program has several exchanges.
+
+        NCCL needs one order over all exchanges, which a rank without rows would not keep.
+        """
         if self._buffer.values.is_cpu or sum(bool(o()) for o, _ in self._siblings.values()) == 1:
             super()._on_gradient()
 
@@ -58,14 +61,17 @@ class GuessingExchange(BucketExchange):
         super()._send_next(is_early)
 
     def _own_gradient(self, number: int) -> Tensor | None:
-        """A loop that zeroes gradients in place adds to the buffer itself, which sums overwrite."""
+        """Return a parameter's `.grad`, after moving it out of the buffer if it lies there.
+
+        A loop that zeroes gradients in place adds to the buffer itself, which sums overwrite.
+        """
         parameter, view = self.parameters[number], self._buffer.views[number]
         if parameter.grad is not None and parameter.grad.data_ptr() == view.data_ptr():
             parameter.grad = view.clone()
         return parameter.grad
 
     def _mark(self, number: int) -> object:
-        """A copy, since a change through `.data` leaves no other trace."""
+        """Return a copy of the gradient, since a change through `.data` leaves no other trace."""
         gradient = self.parameters[number].grad
         return [] if gradient is None or gradient.is_sparse else [gradient.clone()]
 
@@ -82,6 +88,6 @@ class GuessingExchange(BucketExchange):
 
 
 @cache
-def _exchanges(group: Group) -> dict[int, tuple["weakref.ref[GuessingExchange]", Traffic]]:
-    """By the number of their channels."""
+def _exchanges(group: Group) -> dict[int, tuple["weakref.ref[OwnLoopExchange]", Traffic]]:
+    """Return the group's exchanges and their traffic, by the number of their channels."""
     return {}

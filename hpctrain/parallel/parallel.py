@@ -1,19 +1,24 @@
-"""`Parallel`, the declared type for how the ranks of a job share a step."""
+"""The declared type for how the ranks of a job share a step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from hpctrain.distributed.group import Group
+from hpctrain.parallel.replicas import start_alike
 
 Number = float | Tensor  # A tensor without axes stays on its device until the step's one read.
 
 
 class Parallel(ABC):
-    """Sums the ranks' gradients, gives their norm, applies the update, and makes state whole.
+    """Places a model, sums its gradients, gives their norm, updates it and gathers its state.
 
-    A step calls, in this order:
+    A job calls `place`, then makes its optimizers, and then makes its `Parallel`. A step calls, in
+    this order:
 
     1. `admit_unfrozen` and `start`.
     2. For each micro-batch: the forward pass, `before_backward` and the backward pass. With the
@@ -43,6 +48,14 @@ class Parallel(ABC):
     is_sharded = runs_ahead = False
     seconds_alone: float | None = None
     seconds_waited = 0.0
+
+    @classmethod
+    def place(cls, module: nn.Module, device: torch.device, group: Group) -> None:
+        """Put the module on the device, with rank 0's values on all ranks. Collective.
+
+        No optimizer holds the parameters yet, so an implementation may still replace them here.
+        """
+        start_alike(group, module.to(device))
 
     # Which parameters take part
 
@@ -107,7 +120,7 @@ class Parallel(ABC):
 
     @abstractmethod
     def norm(self) -> float:
-        """Return the norm of the summed gradients, which is finite exactly if they all are."""
+        """Return the norm of the summed gradients, finite exactly if they all are. Collective."""
 
     @abstractmethod
     def sums(self) -> dict[Tensor, Tensor]:
@@ -121,9 +134,6 @@ class Parallel(ABC):
 
     def wait_for_weights(self) -> None:  # noqa: B027
         """Wait for any weights that are still on their way."""
-
-    def settle(self) -> None:
-        self.wait_for_weights()
 
     def gather_state(self, everywhere: bool) -> None:  # noqa: B027
         """Make the weights and the optimizers' state whole until the next update. Collective.

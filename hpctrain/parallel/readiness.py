@@ -15,7 +15,7 @@ _STEPS_REMEMBERED = 32
 class Readiness:
     """Counts how often autograd adds to each bucket, which may be any number of times.
 
-    It only guesses. Whoever relies on it must see to gradients that change after all.
+    The result is a guess. A caller must handle gradients that change after they seemed complete.
 
     Args:
         buckets_of: For each parameter, the buckets that hold a part of it.
@@ -53,7 +53,7 @@ class Readiness:
         return self._counts[bucket] >= (self._most[bucket] if any(self._most) else math.inf)
 
     def order(self) -> list[int] | None:
-        """That in which the buckets have become complete, if any has."""
+        """Return the order in which the buckets have become complete, or None if none has."""
         unused = [bucket for bucket in range(len(self._counts)) if bucket not in self._latest]
         return [*self._latest, *unused] if self._latest else None
 

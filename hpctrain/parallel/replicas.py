@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,17 +20,22 @@ from hpctrain.distributed.broadcast import (
 from hpctrain.distributed.group import Group
 from hpctrain.models.state import saved_buffers, set_buffer
 from hpctrain.optim.builtin import parameters_of
-from hpctrain.parallel.callback_edits import Edits, Objects
-from hpctrain.parallel.callback_values import Knobs
-from hpctrain.parallel.module_buffers import Buffers
+from hpctrain.parallel.callback_edits import Edits, JobObjects
+from hpctrain.parallel.callback_values import CallbackValues
+from hpctrain.parallel.module_buffers import ModuleBuffers
 from hpctrain.parallel.variables import Path
-from hpctrain.train.average import MovingAverage
 
 # Ranks with other processors or thread counts may round an update differently. Gaps up to so
 # many roundings of a parameter's largest value, and never more than this share of it, are closed.
 _ROUNDINGS, _LARGEST_SHARE = 256, 1e-4
 
 _Form = tuple[torch.Size, torch.dtype, bool]  # the last says whether the parameter is trained
+
+
+class NamedTensors(Protocol):
+    """Further values for the parameters, such as their moving average."""
+
+    def named(self) -> Mapping[str, Tensor]: ...
 
 
 def start_alike(group: Group, module: nn.Module) -> None:
@@ -57,11 +63,11 @@ class Replicas:
         modules: Mapping[str, nn.Module],
         optimizers: Sequence[Optimizer],
         others: Sequence[object],
-        average: MovingAverage | None,
+        average: NamedTensors | None,
     ) -> None:
         self.others, self._average = others, average
         self._group, self._modules, self._optimizers = group, modules, optimizers
-        self.buffers = Buffers(group, nn.ModuleList(modules.values()))
+        self.buffers = ModuleBuffers(group, nn.ModuleList(modules.values()))
         self.unsent: list[str] = []
         self._has_warned = False
 
@@ -69,8 +75,11 @@ class Replicas:
         named = (module.named_parameters(prefix) for prefix, module in self._modules.items())
         return dict(chain.from_iterable(named))
 
-    def settle_first_step(self) -> None:
-        """Some layers set their own parameters from the first batch that they see."""
+    def sync_first_step(self) -> None:
+        """Give all ranks rank 0's parameters, and warn if they differed. Collective.
+
+        Some layers set their own parameters from the first batch that they see.
+        """
         if self._group.size == 1:
             return
         if (names := self._realign()) and self._group.rank == 0:
@@ -81,6 +90,7 @@ class Replicas:
             )
 
     def require_same(self) -> None:
+        """Stop the run if the ranks' parameters differ by more than rounding. Collective."""
         if names := self._realign():
             raise RunError(
                 f"The ranks' weights have drifted apart, in {listing(names, 4)}. The model, the "
@@ -90,25 +100,25 @@ class Replicas:
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        """For changes that every rank makes by itself. Alone among these, it is not collective."""
+        """Let every rank change the model by itself inside. This is not collective."""
         parameters = self.named_parameters()
         forms = _forms(parameters)
         yield
         self._adopt_replacements(parameters, forms)
 
     @contextmanager
-    def relaying(self, knobs: Knobs, is_after_epoch: bool) -> Iterator[None]:
-        """What rank 0 does inside to the modules, optimizers and knobs is done on all ranks."""
+    def relaying(self, callback_values: CallbackValues, is_after_epoch: bool) -> Iterator[None]:
+        """Repeat on all ranks what rank 0 does inside to the job's objects. Collective."""
         group, parameters = self._group, self.named_parameters()
         forms = _forms(parameters)
         roots = list(self._modules.values())
-        objects = Objects(roots, self._optimizers, self.others) if group.size > 1 else None
+        objects = JobObjects(roots, self._optimizers, self.others) if group.size > 1 else None
         before = objects.marks() if objects and group.rank == 0 else []
-        turned: dict[Path, object] = {}
+        changed: dict[Path, object] = {}
         if group.rank:
             yield
         else:
-            with knobs.watching(is_after_epoch) as turned:
+            with callback_values.watching(is_after_epoch) as changed:
                 yield
 
         def find_edits() -> Edits | None:
@@ -116,20 +126,20 @@ class Replicas:
             return objects.edits_since(before) if objects else None
 
         found = group.run_on_all(lambda: None if group.rank else find_edits())
-        edits, turned = broadcast(group, (found, turned))
+        edits, changed = broadcast(group, (found, changed))
         if edits:
             self.unsent += [name for name in edits.unsent if name not in self.unsent]
         if objects and group.rank:
             if edits:
                 objects.apply(edits)
-            knobs.turn(turned)
+            callback_values.set_values(changed)
 
     def _adopt_replacements(
         self,
         known: Mapping[str, nn.Parameter],
         forms: Mapping[str, _Form],
     ) -> None:
-        """The optimizers hold the old objects, so those take the values and places of new ones."""
+        """Put each replaced parameter back with the new values, since the optimizers hold it."""
         held = {parameter for one in self._optimizers for parameter in parameters_of(one)}
         old_ones = set(known.values())
         for name, parameter in self.named_parameters().items():
@@ -201,7 +211,7 @@ def _share_buffers(group: Group, module: nn.Module) -> None:
         return
     ours, saved = dict(module.named_buffers()), saved_buffers(module)
     for name, values in broadcast(group, ours).items():
-        # One that is never saved and has another shape here is a cache, made for this rank's rows.
+        # An unsaved buffer that has another shape here is a cache, made for this rank's rows.
         if group.rank and (name in saved or (name in ours and ours[name].shape == values.shape)):
             set_buffer(module, name, values)
 

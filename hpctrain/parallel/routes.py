@@ -17,8 +17,8 @@ _LARGEST_EXPONENT = 14  # of a scaled value. float16 ends below 2**16.
 _WIDEST_SCALING = 120  # which float32 can hold as a power, and bfloat16 as a whole number
 
 
-class Network(NamedTuple):
-    """One channel on which ranks get their shares, and one on which they spread them."""
+class ChannelPair(NamedTuple):
+    """The channel on which ranks receive their shares, and the one on which they spread them."""
 
     inward: Channel
     outward: Channel
@@ -27,7 +27,7 @@ class Network(NamedTuple):
     compression: torch.dtype | None
 
     def to_shares(self, values: Tensor) -> Route:
-        """Each rank gets the sums of its own share."""
+        """Return the route that gives each rank the sums of its own share of `values`."""
         if self.compression is None:
             start = self.inward.reduce_scatter(values)
             return lambda: iter([start()])
@@ -43,7 +43,7 @@ class Network(NamedTuple):
         return route
 
     def to_all(self, values: Tensor) -> Route:
-        """Every rank gets all sums, with the same bits."""
+        """Return the route that gives every rank all sums of `values`, with the same bits."""
         if self.compression is None:
             start = self.inward.all_reduce(values)
             return lambda: iter([start()])
@@ -62,7 +62,7 @@ class Network(NamedTuple):
         return route
 
     def _swapped(self, values: Tensor, compression: torch.dtype) -> Route:
-        """For two ranks, these are as many bytes as by way of shares, in one transfer."""
+        """Return the route on which two ranks swap all values: the same bytes, in one transfer."""
         packed = _Packed(values.expand(2, -1), compression)
         swap = self.inward.all_gather(packed.content)
 
@@ -88,7 +88,7 @@ class Traffic:
         self._legs[0].append((next(transfers), transfers))
 
     def advance(self, wait: bool) -> None:
-        """As far as is possible now, or with `wait` to the end."""
+        """Move the routes on as far as is possible now, or with `wait` to their end."""
         for leg, following in zip(self._legs, self._legs[1:], strict=False):
             while leg and (wait or leg[0][0].is_done()):
                 transfer, transfers = leg.popleft()

@@ -1,6 +1,6 @@
-"""The exchange in which each rank gets the sums of its share, updates that, and spreads it.
+"""The exchange in which each rank gets the sums of its shard, updates it, and sends the weights.
 
-Those are the bytes of an all-reduce. But a rank does only its share of the optimizer's work, and
+This moves as many bytes as an all-reduce. But a rank does only a part of the optimizer's work, and
 the second half of the bytes can travel during the next forward pass.
 """
 
@@ -14,16 +14,20 @@ from torch.optim import Optimizer
 
 from hpctrain.distributed.backends import Backend, Transfer
 from hpctrain.parallel.buckets import BucketExchange, Bucketing
-from hpctrain.parallel.optimizer_shards import Shares
+from hpctrain.parallel.optimizer_shards import OptimizerShard
 from hpctrain.parallel.routes import Route
 from hpctrain.parallel.slice_sums import Slicing
-from hpctrain.parallel.weight_prefetch import Arrivals
+from hpctrain.parallel.weight_prefetch import WeightPrefetch
 
 _UPDATED_FIRST = 6  # one in so many buckets
 
 
 class ShardedExchange(BucketExchange):
-    """The parameters have no `.grad`, and the optimizers no state outside `gather_state`."""
+    """Divides the update among the ranks, and lets the new weights arrive during the next step.
+
+    After an update the parameters have no `.grad`. The optimizers hold state only from
+    `gather_state` until the next update.
+    """
 
     is_sharded = True
 
@@ -38,7 +42,7 @@ class ShardedExchange(BucketExchange):
         slicing: Slicing | None = None,
     ) -> None:
         self._optimizers, self._may_run_ahead = optimizers, may_run_ahead and bucketing.overlaps
-        self._shares: Shares | None = None
+        self._shard: OptimizerShard | None = None
         self._coming: deque[tuple[int, Transfer]] = deque()
         self._has_gradients = True
         self._stages: list[list[int]] = []
@@ -46,17 +50,17 @@ class ShardedExchange(BucketExchange):
 
     @property
     def runs_ahead(self) -> bool:  # type: ignore[override]
-        return self._arrivals.runs_ahead
+        return self._prefetch.runs_ahead
 
     def start(self) -> None:
         if self._has_gradients:  # otherwise there are none, and a late parameter would wait
             super().start()
-            self._arrivals.accept_changes()
+            self._prefetch.accept_changes()
         self._has_gradients = True
-        self._arrivals.begin_forward_pass()
+        self._prefetch.begin_forward_pass()
 
     def before_backward(self, is_last: bool) -> None:
-        self._arrivals.end_forward_pass()
+        self._prefetch.end_forward_pass()
         super().before_backward(is_last)
 
     def collect(self, factor: float = 1.0) -> None:
@@ -64,53 +68,53 @@ class ShardedExchange(BucketExchange):
         super().collect(factor)
 
     def were_weights_changed(self) -> bool:
-        return self._arrivals.were_changed()
+        return self._prefetch.were_changed()
 
     def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
-        assert self._shares
+        assert self._shard
         if not self._stages:
             # The first layers' weights keep the link busy while the others are updated.
             order = self._order[::-1]
             first = -(-len(order) // _UPDATED_FIRST) if self._bucketing.overlaps else len(order)
             self._stages = [stage for stage in (order[:first], order[first:]) if stage]
-        self._shares.prepare()
+        self._shard.prepare()
         for stage in self._stages:
-            self._shares.step(set(stage), self._users, factor)
+            self._shard.step(set(stage), self._users, factor)
             self._coming.extend((bucket, self._spreads[bucket]()) for bucket in stage)
         super().start()
         self._has_gradients = False
         self._lacking = [len(buckets) for buckets in self._buckets_of]
         numbers = [number for number, buckets in enumerate(self._buckets_of) if buckets]
-        self._arrivals.expect(numbers, self._may_run_ahead)
+        self._prefetch.expect(numbers, self._may_run_ahead)
 
     def wait_for_weights(self) -> None:
-        self._arrivals.wait_for_weights()
+        self._prefetch.wait_for_weights()
         while self._coming:  # such as a bucket that holds only padding
             self._receive()
         self._has_gradients = True  # as far as is known, since others may now use the model
 
     def gather_state(self, everywhere: bool) -> None:
         self.wait_for_weights()
-        if self._shares:
-            self._shares.gather_state(everywhere)
+        if self._shard:
+            self._shard.gather_state(everywhere)
 
     def _connect(self, parameters: list[Tensor]) -> None:
-        if self._shares:
+        if self._shard:
             self.gather_state(everywhere=True)
         self._squares_of_shares: list[Tensor] = []
         super()._connect(parameters)
-        outward, buffer = self._network.outward, self._buffer
+        outward, buffer = self._channels.outward, self._buffer
         self._spreads = list(map(outward.all_gather, self._buckets))
         shares = map(outward.share, self._buckets)
         runs = [range(one.storage_offset(), one.storage_offset() + len(one)) for one in shares]
-        self._shares = Shares(self._group, self._optimizers, buffer, runs)
+        self._shard = OptimizerShard(self._group, self._optimizers, buffer, runs)
         self._stages = []
-        self._arrivals = Arrivals(parameters, buffer.views, self._receive)
+        self._prefetch = WeightPrefetch(parameters, buffer.views, self._receive)
 
     def _route(self, values: Tensor) -> Route:
         if self._slices:
-            return self._slices.to_shares(self._network, values)
-        to_shares, share = self._network.to_shares(values), self._network.inward.share(values)
+            return self._slices.to_shares(self._channels, values)
+        to_shares, share = self._channels.to_shares(values), self._channels.inward.share(values)
         self._squares_of_shares.append(squares := values.new_zeros(()))
 
         def route() -> Iterator[Transfer]:
@@ -130,7 +134,7 @@ class ShardedExchange(BucketExchange):
         return self._buffer.values
 
     def _receive(self) -> list[int]:
-        """Wait for the next bucket of weights, and give the parameters that it completes."""
+        """Wait for the next bucket of weights, and return the parameters that it completes."""
         bucket, transfer = self._coming.popleft()
         started = perf_counter()
         self._group.wait("the exchange of weights", transfer.wait)

@@ -13,7 +13,7 @@ from torch import Tensor
 from hpctrain.distributed.backends import Transfer
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.ordered_sum import Node, Tree, cover, most_nodes
-from hpctrain.parallel.routes import Network, Route
+from hpctrain.parallel.routes import ChannelPair, Route
 
 BLOCK = 1024  # values, which have one norm. Shares consist of whole blocks.
 # A kernel may round the values after its last full vectors differently. With this alignment, those
@@ -22,26 +22,28 @@ PARAMETER_ALIGNMENT = 64
 
 
 class Slicing(NamedTuple):
-    """How many slices a step has, and those of each rank."""
+    """The number of slices in a step, and the slices that each rank computes."""
 
     total: int
     of_ranks: Sequence[range]
 
 
 class SliceSums:
-    """`values` holds each slice's gradient in turn, and in the end the last one's.
+    """Adds up the gradients of a step's slices in the order of one binary tree.
 
-    Sending leaves the earlier ones as they are, so that it can be repeated.
+    `values` holds each slice's gradient in turn, and in the end the last one's. Sending leaves the
+    earlier slices' gradients as they are, so that it can be repeated.
     """
 
     def __init__(self, slicing: Slicing, group: Group, values: Tensor) -> None:
         self._total, self._group, self._values = slicing.total, group, values
         self._mine = mine = slicing.of_ranks[group.rank]
-        self._covers = [cover(stretch, slicing.total) for stretch in slicing.of_ranks]
+        self._covers = [cover(slices, slicing.total) for slices in slicing.of_ranks]
         depth = most_nodes(mine[:-1], self._total)
         self._stack = [torch.zeros_like(values) for _ in range(depth)]
         self._earlier = len(cover(mine[:-1], self._total))
-        self._apart = len(self._covers[group.rank][:-1])  # of the earlier, which the last leaves
+        # How many of the earlier slices' nodes the last slice does not merge with.
+        self._apart = len(self._covers[group.rank][:-1])
         self._norms: list[Tensor] = []
         self.start()
 
@@ -50,25 +52,25 @@ class SliceSums:
         self._leaves = iter(self._mine)
 
     def keep(self) -> None:
-        """Take in `values`, which are those of a slice that is not the last."""
+        """Add `values` to the tree, as the gradient of a slice that is not this rank's last."""
         self._tree.add_leaf(next(self._leaves), self._values)
         if (node := self._tree.nodes[-1]).value is self._values:
             place = self._stack[len(self._tree.nodes) - 1]
             self._tree.nodes[-1] = node._replace(value=place.copy_(self._values))
 
     def finish_alone(self) -> None:
-        """For a rank that has all the slices."""
+        """Leave the whole sum in `values`, on a rank that has all the slices."""
         self._add_earlier(self._values)
         self._norms = [_block_norms(self._values)]
 
-    def to_shares(self, network: Network, values: Tensor) -> Route:
-        """As the network's own. `values` is a bucket."""
+    def to_shares(self, channels: ChannelPair, values: Tensor) -> Route:
+        """Return the route that gives each rank the ordered sums of its share of a bucket."""
         outgoing = [_part_like(values, node) for node in self._stack[: self._apart]]
         outgoing += [values] * (max(map(len, self._covers)) - len(outgoing))
         incoming = [torch.empty_like(values) for _ in outgoing]
-        swaps = list(map(network.inward.all_to_all, outgoing, incoming))
-        share = network.inward.share(values)
-        additions = self._additions([one.view(network.ranks, -1) for one in incoming], share)
+        swaps = list(map(channels.inward.all_to_all, outgoing, incoming))
+        share = channels.inward.share(values)
+        additions = self._additions([one.view(channels.ranks, -1) for one in incoming], share)
         self._norms.append(norms := share.new_zeros(len(share) // BLOCK))
 
         def route() -> Iterator[Transfer]:
@@ -80,8 +82,8 @@ class SliceSums:
 
         return route
 
-    def to_all(self, network: Network, values: Tensor) -> Route:
-        to_shares, spread = self.to_shares(network, values), network.outward.all_gather(values)
+    def to_all(self, channels: ChannelPair, values: Tensor) -> Route:
+        to_shares, spread = self.to_shares(channels, values), channels.outward.all_gather(values)
 
         def route() -> Iterator[Transfer]:
             yield from to_shares()
@@ -90,7 +92,7 @@ class SliceSums:
         return route
 
     def squares(self) -> float:
-        """Of all the sums. Collective."""
+        """Return the squared norm of the summed gradients. Collective."""
         mine = torch.cat(self._norms).double().square().tolist() if self._norms else []
         return self._group.exact_sums([mine])[0]
 
@@ -99,7 +101,7 @@ class SliceSums:
             values.add_(_part_like(values, node))
 
     def _additions(self, received: list[Tensor], share: Tensor) -> list[tuple[Tensor, ...]]:
-        """The rest of the tree, as two terms and the place for their sum. The last is `share`."""
+        """Return the tree's remaining additions as (left, right, out). The last writes `share`."""
         additions: list[tuple[Tensor, ...]] = []
 
         def note(left: Tensor, right: Tensor) -> Tensor:

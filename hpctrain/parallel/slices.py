@@ -22,7 +22,9 @@ _Packed = tuple[torch.Size, torch.dtype, np.ndarray]  # pickling a tensor takes 
 
 
 class Slices:
-    """Each micro-batch starts from the step's buffers and its own seed. The first's buffers stay.
+    """Starts each micro-batch of a step from the step's buffers and from a seed of its own.
+
+    After the step, all ranks keep the buffers that the first micro-batch has left.
 
     Attributes:
         mine: This rank's slices of a step.
@@ -49,13 +51,13 @@ class Slices:
             self._after = self._buffers()
 
     def note(self, terms: Sequence[Term]) -> None:
-        """The loss of each of this rank's micro-batches."""
+        """Record the loss of each of this rank's micro-batches."""
         self._terms = terms
         if self._digests:
             self._require_same_weights()
 
     def finish(self, moment: StepIndex) -> tuple[float, float]:
-        """The sums of the loss and of its weights. All ranks get the same buffers. Collective."""
+        """Return the sums of the loss and its weights, and make all buffers alike. Collective."""
         self._has_stepped = True
         # These are `Group.exact_sums`, but with the buffers in the same message.
         mine = (
@@ -70,7 +72,7 @@ class Slices:
         return rounded_sum(chain(*totals)), rounded_sum(chain(*weights))
 
     def _buffers(self) -> dict[str, Tensor]:
-        """Those that are never saved are caches, which a resumed run starts without."""
+        """Copy the saved buffers. The others are caches, which a resumed run starts without."""
         saved = saved_buffers(self._modules).items()
         return {name: values.detach().clone() for name, values in saved if values is not None}
 

@@ -40,7 +40,7 @@ _ABSENT = object()
 
 
 class Variables:
-    """All that can be reached from the roots now, each under the first path that leads to it."""
+    """The variables that the roots lead to now, each under the first path that reaches it."""
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._holders: dict[Path, _Holder] = {}
@@ -60,11 +60,11 @@ class Variables:
                 )
 
     def read(self) -> list[dict[Any, object]]:
-        """The objects that the variables hold now, for `changes_since`."""
+        """Return the objects that the variables hold now, for `changes_since`."""
         return [holder.read() for holder in self._holders.values()]
 
     def changes_since(self, before: list[dict[Any, object]]) -> tuple[dict[Path, object], bool]:
-        """The variables that have new plain values, and whether any has another new object.
+        """Return the variables with new plain values, and whether any has a new other object.
 
         A value that changed beside such an object may be the key of a cache, and is wrong without
         it. So it is left out.
@@ -83,7 +83,7 @@ class Variables:
         return changes, has_new_objects
 
     def get(self, paths: Iterable[Path]) -> dict[Path, object]:
-        """The values of those that still exist and are plain."""
+        """Return the values of the variables at `paths` that still exist and are plain."""
         held = {
             path: self._holders[path[:-1]].read() for path in paths if path[:-1] in self._holders
         }
@@ -91,7 +91,7 @@ class Variables:
         return {path: value for path, value in values.items() if _is_plain(value)}
 
     def set(self, values: Mapping[Path, object]) -> None:
-        """Set those of the variables whose holders exist here."""
+        """Set the given variables, except where their holder does not exist on this rank."""
         for path, value in values.items():
             if (holder := self._holders.get(path[:-1])) and _is_plain(value):
                 holder.write(path[-1], value)
@@ -135,7 +135,7 @@ class Variables:
                 _put_back(array, values)
 
     def _enter(self, path: Path, thing: object) -> list[tuple[Any, object]]:
-        """Take note of a thing, and give what it leads to."""
+        """Record an object, and return the keys and objects that it leads to."""
         if isinstance(thing, Tensor | np.ndarray):
             if _is_dense(thing) and thing.nbytes <= _MOST_BYTES:
                 self._arrays[id(thing)] = thing
@@ -185,7 +185,7 @@ class _Holder:
 
 
 class _Module(_Holder):
-    """Its attributes and, since they may be caches that go with those, its unsaved buffers."""
+    """A module's attributes, and its unsaved buffers, which may be caches that go with them."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(vars(module))
@@ -227,7 +227,7 @@ class _Class(_Holder):
 
 
 class _Function(_Holder):
-    """The variables of its closure, and the globals that its code names."""
+    """A function's closure variables, and the globals that its code names."""
 
     def __init__(self, function: FunctionType) -> None:
         super().__init__(function.__globals__)
@@ -272,7 +272,7 @@ def _holder_of(thing: object) -> _Holder | None:
 
 
 def _is_followed(thing: object) -> bool:
-    """Whether an object holds the user's settings or state, and no other thread works on it."""
+    """Return whether an object holds the user's settings or state, and no thread works on it."""
     module = str(type(thing).__module__)
     if callable(thing):  # such as a loss or a transform from a library
         is_open = not _is_of_the_platform(module)
@@ -286,7 +286,7 @@ def _is_followed(thing: object) -> bool:
 
 
 def _fixed_parts(thing: object) -> list[tuple[Any, object]]:
-    """What a thing leads to, other than through its variables."""
+    """Return what an object leads to other than through its variables, such as its class."""
     if isinstance(thing, MethodType):
         return [("__self__", thing.__self__), ("__func__", thing.__func__)]
     if isinstance(thing, partial):
@@ -329,7 +329,7 @@ def _is_users_module(name: str) -> bool:
 
 @cache
 def _is_users_file(name: str) -> bool:
-    """Whether it belongs neither to Python, nor to an installed library, nor to hpctrain."""
+    """Return whether a file belongs to none of Python, an installed library and hpctrain."""
     ours = sys.modules["hpctrain"].__path__[0] + "/"
     libraries = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
     return not (name.startswith((ours, "<frozen", *libraries)) or "/site-packages/" in name)

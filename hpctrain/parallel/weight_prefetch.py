@@ -29,6 +29,8 @@ _waits: dict[int, Callable[[], None]] = {}  # by the id of each parameter that i
 
 
 class _Late(nn.Parameter):
+    """The class that a parameter has while its new values are on their way."""
+
     def __new__(cls, *arguments: Any) -> Any:
         return nn.Parameter(*arguments)  # a copy of a late one is not late
 
@@ -46,7 +48,7 @@ class _Late(nn.Parameter):
 
 
 class _FirstUses(TorchFunctionMode):
-    """Notes for each stretch of memory the first tensor through which a function has used it."""
+    """Records for each storage the first tensor through which a torch function has used it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -55,9 +57,10 @@ class _FirstUses(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, _: object, arguments: Sequence[object] = (), keywords: Any = None
     ) -> Any:
-        for tensor in () if function in _ABOUT_NO_VALUE else _tensors_among(arguments, keywords):
-            with suppress(RuntimeError):  # sparse ones and those of torch.func have no storage
-                self._first.setdefault(tensor.untyped_storage().data_ptr(), id(tensor))
+        if function not in _ABOUT_NO_VALUE:
+            for tensor in _tensors_among(arguments, keywords):
+                with suppress(RuntimeError):  # sparse ones and those of torch.func have no storage
+                    self._first.setdefault(tensor.untyped_storage().data_ptr(), id(tensor))
         return function(*arguments, **(keywords or {}))
 
     def is_first(self, tensor: Tensor) -> bool:
@@ -72,8 +75,8 @@ def _tensors_among(arguments: Iterable[object], keywords: Any = None) -> Iterato
             yield from _tensors_among(argument)
 
 
-class Arrivals:
-    """The parameters of one model, whose new values come in parts.
+class WeightPrefetch:
+    """Copies a model's new weights into its parameters as they arrive, bucket by bucket.
 
     Compiled code and old views read a parameter without a wait. So one forward pass is watched
     with all values in place, and only the parameters that it first uses by themselves may be late.
@@ -102,7 +105,7 @@ class Arrivals:
         return bool(self._may_be_late) and not has_compiled()
 
     def expect(self, numbers: Iterable[int], may_run_ahead: bool) -> None:
-        """New values are on their way for these parameters."""
+        """Mark these parameters as late, and wait at once for any that may not be late."""
         self._missing = set(numbers)
         self._wants_to_watch = may_run_ahead and self._may_be_late is None and not has_compiled()
         late = self._may_be_late if self._may_be_late and self.runs_ahead else set()
@@ -115,12 +118,12 @@ class Arrivals:
             parameter.__class__ = _Late
 
     def accept_changes(self) -> None:
-        """Take the parameters as they are now for those that have arrived."""
+        """Take the parameters' current values as the baseline for `were_changed`."""
         with past_subclasses():
             self._changes = list(map(changes_of, self._parameters))
 
     def were_changed(self) -> bool:
-        """Whether anything has changed a parameter in place since it arrived. None may be late."""
+        """Return whether a parameter was changed in place since it arrived. None may be late."""
         return self._changes != list(map(changes_of, self._parameters))
 
     def begin_forward_pass(self) -> None:
@@ -135,7 +138,7 @@ class Arrivals:
             self._may_be_late = {number for number, one in plain if watch.is_first(one)}
 
     def wait_for_weights(self) -> None:
-        """Every parameter is plain and has its values."""
+        """Wait until every parameter is a plain one again, with its new values."""
         if self._watch:
             self._watch.__exit__(None, None, None)
             self._watch = None

@@ -38,7 +38,7 @@ def describe(job: Job, settings: Settings, code: code_copy.Record | None = None)
         "buffer_types": {uncompiled_name(name): one.dtype for name, one in model.named_buffers()},
         "code": code,
         "response": None,
-        "knobs": [knob for knob in job.knobs.state_dict() if knob[0][0] == "model"],
+        "knobs": [pair for pair in job.callback_values.state_dict() if pair[0][0] == "model"],
         "parts": weightless_parts(model),
         "loss": {} if loss is None else _on_cpu(weights_of(loss)),
         "input_scales": [_of_scale(scale) for scale in scaled.input_scales],

@@ -103,7 +103,7 @@ class _Turn:
             )
             return failed.status
         except (Exception, SystemExit) as error:
-            self._end("failed", failure.settle(group, error).reason)
+            self._end("failed", failure.agree_on_error(group, error).reason)
             return failure.report(group, error)
         finally:
             if self._lease:

@@ -14,7 +14,8 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.optim.schedule import Schedule
-from hpctrain.parallel.callback_values import Knobs
+from hpctrain.parallel.callback_values import CallbackValues
+from hpctrain.parallel.parallel import Parallel
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
@@ -89,6 +90,10 @@ class Job:
     progress: Progress = field(default_factory=Progress)
 
     @property
+    def parallel(self) -> Parallel:
+        return self.stepper.parallel
+
+    @property
     def scaled(self) -> ScaledModel:
         return self.task.forward.scaled
 
@@ -98,8 +103,8 @@ class Job:
         return self.cadence.steps_per_epoch(self.train.steps_per_epoch)
 
     @cached_property
-    def knobs(self) -> Knobs:
-        return Knobs(self._code())
+    def callback_values(self) -> CallbackValues:
+        return CallbackValues(self._code())
 
     @cached_property
     def probe(self) -> Probe:
@@ -148,16 +153,16 @@ class Job:
 
         Training then goes on as if there had been no save. `writes` is false without a run folder.
         """
-        self.stepper.exchange.settle()
-        self.replicas.require_same()
-        if not writes:
-            yield
-            return
-        with self.replicas.buffers.pooled():
-            self.probe.note(self.progress.reached)
-            self.replicas.buffers.gather()
-            self.stepper.gather_state()
-            yield
+        with self.parallel.whole_weights():
+            self.replicas.require_same()
+            if not writes:
+                yield
+                return
+            with self.replicas.buffers.pooled():
+                self.probe.note(self.progress.reached)
+                self.replicas.buffers.gather()
+                with self.stepper.whole_state():
+                    yield
 
     def state_dict(self) -> State:
         """Return a checkpoint's content, except for the model, which `model_file` describes."""
@@ -175,7 +180,7 @@ class Job:
             "average": self.average.named() if self.average else None,
             "best": self.best.weights() if self.best else None,
             "buffers": self.replicas.buffers.state_dict(),
-            "knobs": self.knobs.state_dict(),
+            "knobs": self.callback_values.state_dict(),
             "probe": self.probe.noted,
         }
 
@@ -188,7 +193,7 @@ class Job:
             for names in groups[len(optimizer.param_groups) :]:  # which a callback has added
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
         self.replicas.buffers.load_state_dict(saved["buffers"])
-        self.knobs.load_state_dict(saved["knobs"])
+        self.callback_values.load_state_dict(saved["knobs"])
         self.stepper.refresh()
         for optimizer, state in zip(self.stepper.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)

@@ -34,11 +34,9 @@ def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -
     while not stop and job.stopping.goes_on(job.progress, job.group):
         job.group.phase = f"training in epoch {job.progress.epoch}"
         job.replicas.buffers.unpool()
-        try:
+        with job.parallel.stepping():
             while not stop and (most := job.cadence.steps_left(job.progress)):
                 stop = walk.take_steps(most)
-        finally:
-            job.stepper.exchange.settle()
         stop = stop or _close_epoch(job, observers)
     job.replicas.buffers.pool()
     if stop:
@@ -63,7 +61,7 @@ class _DataWalk:
         progress, stepper, loader = job.progress, job.stepper, job.train
         started = perf_counter() - progress.seconds
         check = None
-        if stepper.exchange.is_sharded:
+        if job.parallel.is_sharded:
             check = partial(_check_before_update, job, first_step)
         if self._batches is None:
             self._batches = loader.steps(progress.data_pass, progress.pass_step)
@@ -114,15 +112,15 @@ class _DataWalk:
 
 def _check_first_step(job: Job) -> None:
     """Run the checks that need one step, so that a mistake costs no epoch. Once per attempt."""
-    job.stepper.exchange.settle()
-    if job.progress.step == 1:
-        if job.train.batching.per_rank:
-            job.replicas.buffers.require_independent_of_rows()
-        job.replicas.buffers.pool()
-        job.replicas.buffers.unpool(only_statistics=True)
-        job.replicas.settle_first_step()
-    job.probe.begin_comparing_ranks(job.progress.reached)
-    rehearse_validation(job)
+    with job.parallel.whole_weights():
+        if job.progress.step == 1:
+            if job.train.batching.per_rank:
+                job.replicas.buffers.require_independent_of_rows()
+            job.replicas.buffers.pool()
+            job.replicas.buffers.unpool(only_statistics=True)
+            job.replicas.sync_first_step()
+        job.probe.begin_comparing_ranks(job.progress.reached)
+        rehearse_validation(job)
 
 
 def _check_before_update(job: Job, first_step: int, has_changed_weights: bool) -> None:
@@ -133,7 +131,7 @@ def _check_before_update(job: Job, first_step: int, has_changed_weights: bool) -
     step = job.progress.step
     is_due = step <= first_step or not job.progress.epoch_step or step % _STEPS_PER_CHECKSUM == 0
     if not step:
-        job.replicas.settle_first_step()
+        job.replicas.sync_first_step()
     elif is_due or has_changed_weights:
         job.replicas.require_same()
 
@@ -141,8 +139,10 @@ def _check_before_update(job: Job, first_step: int, has_changed_weights: bool) -
 @contextmanager
 def _relaying(job: Job, is_after_epoch: bool) -> Iterator[None]:
     """Repeat on all ranks what rank 0's callbacks change inside the block."""
-    job.stepper.exchange.gather_state(everywhere=True)
-    with job.replicas.relaying(job.knobs, is_after_epoch):
+    with (
+        job.parallel.whole_state(everywhere=True),
+        job.replicas.relaying(job.callback_values, is_after_epoch),
+    ):
         yield
     job.stepper.refresh()
 

@@ -1,7 +1,8 @@
 """One training step: read the rows, evaluate the global batch, and apply the update."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -116,7 +117,7 @@ class Stepper:
     ) -> None:
         passes = self._backpropagation = update.backpropagation
         self.update, self.optimizers = update, update.optimizers
-        self.exchange, self.balance = passes.parallel, passes.term_weights
+        self.parallel, self.balance = passes.parallel, passes.term_weights
         self.scale, self.clock, self.rows = scale, StepTimes(), 0
         self._group, self._clip_grad, self._after_update = group, clip_grad, after_update
         self._modules, self._is_mean = passes.task.modules, passes.task.loss.is_mean
@@ -133,19 +134,21 @@ class Stepper:
 
     def hidden_share(self) -> float | None:
         """Return the share of the exchange's time that computing hid, if any does. Collective."""
-        if not (self.exchange.seconds_alone and self._steps_taken):
+        if not (self.parallel.seconds_alone and self._steps_taken):
             return None
         waited = min(self._group.allgather(self.clock.exchanging))  # others also wait for that rank
-        return max(0.0, 1 - waited / self._steps_taken / self.exchange.seconds_alone)
+        return max(0.0, 1 - waited / self._steps_taken / self.parallel.seconds_alone)
 
     def refresh(self) -> None:
         """Take in what a callback or a checkpoint has changed in the model or the optimizers."""
         self._backpropagation.refresh()
 
-    def gather_state(self) -> None:
-        """Make the optimizers' state whole on rank 0, until the next update. Collective."""
-        self.exchange.gather_state(everywhere=False)
-        self.update.gather_state()
+    @contextmanager
+    def whole_state(self) -> Iterator[None]:
+        """Make the weights and the optimizers' state whole on rank 0 inside. Collective."""
+        with self.parallel.whole_state():
+            self.update.gather_state()
+            yield
 
     def set_mode(self, training: bool) -> None:
         """Switch optimizers that have modes. Schedule-free ones evaluate with other weights."""
@@ -166,7 +169,7 @@ class Stepper:
         An error on one rank is raised on all. `before_update` is told whether the model is known
         to have changed its own weights.
         """
-        parallel, update = self.exchange, self.update
+        parallel, update = self.parallel, self.update
         started, waited = perf_counter(), parallel.seconds_waited
         self._seconds_in_finish = 0.0
         buffers = {}
@@ -230,7 +233,7 @@ class Stepper:
 
         A rank that has met an error still joins the exchange, which tells the others.
         """
-        parallel, term_weights, slices = self.exchange, self.balance, self._backpropagation.slices
+        parallel, term_weights, slices = self.parallel, self.balance, self._backpropagation.slices
         if slices:
             slices.start()
         own, error = self._differentiate(batches or [], moment, error)
@@ -276,7 +279,7 @@ class Stepper:
                 except (Exception, SystemExit) as failure:
                     error = failure
         self.balance.abandon()
-        self.exchange.abandon()
+        self.parallel.abandon()
         return RankLoss(), error
 
     def _global_loss(self, sums: StepStats) -> GlobalLoss:
@@ -284,7 +287,7 @@ class Stepper:
         divisor = sums.weight if self._is_mean and sums.weight else 1.0
         if sums.weight and sums.has_hooks:
             self._run_hooks(divisor * self.scale.value, sums.has_hooks < self._group.size)
-        norm_of_sum = self.exchange.norm() / self.scale.value
+        norm_of_sum = self.parallel.norm() / self.scale.value
         norm = norm_of_sum / divisor
         clipping = min(1.0, self._clip_grad / (norm + 1e-6)) if self._clip_grad else 1.0
         return GlobalLoss(
@@ -297,7 +300,7 @@ class Stepper:
 
     def _run_hooks(self, divisor: float, some_lack_them: bool) -> None:
         self._backpropagation.run_hooks(divisor)
-        if some_lack_them and len(set(self._group.allgather(repr(self.exchange.norm())))) > 1:
+        if some_lack_them and len(set(self._group.allgather(repr(self.parallel.norm())))) > 1:
             raise RunError(
                 "A hook changes a gradient on some ranks only, since others have not run the code "
                 "that registers it. Register it when the model is built."
@@ -305,7 +308,7 @@ class Stepper:
 
     def _describe_fault(self, terms: dict[str, Sums]) -> str:
         """Say what is not finite, and on which ranks. Collective."""
-        mine = float(self._own_loss.total), self.exchange.runs_ahead
+        mine = float(self._own_loss.total), self.parallel.runs_ahead
         losses, have_run_ahead = zip(*self._group.allgather(mine), strict=True)
         if not (ranks := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]):
             return "the gradient is not finite"

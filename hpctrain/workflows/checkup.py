@@ -43,19 +43,19 @@ _SLOW_EXCHANGE_SECONDS = 0.01
 
 
 class Finding(NamedTuple):
-    """One line of the output. The verdict is ok, warn, skip or FAIL."""
+    """A line of the check's output. The verdict is ok, warn, skip or FAIL."""
 
     verdict: str
     subject: str
     words: str
 
 
-class Doubt(Exception):
-    """The job would run, but not well."""
+class CheckWarning(Exception):
+    """Raised by a check when the job would run, but not well."""
 
 
 def check(spec: RunSpec, group: Group) -> Iterator[Finding]:
-    """A failure skips only the checks that need what failed. Collective."""
+    """Yield each check's finding. A failure skips only the checks that depend on it. Collective."""
     yield _attempt("Launcher and MPI", group, lambda: _launcher(group))
     yield (backend := _attempt("Backend", group, lambda: _backend(spec, group)))
     if backend.verdict == "FAIL":
@@ -82,10 +82,10 @@ def check(spec: RunSpec, group: Group) -> Iterator[Finding]:
 def _attempt(subject: str, group: Group, test: Callable[[], str]) -> Finding:
     try:
         return Finding("ok", subject, test())
-    except Doubt as doubt:
-        return Finding("warn", subject, str(doubt))
+    except CheckWarning as warning:
+        return Finding("warn", subject, str(warning))
     except Exception as error:
-        return Finding("FAIL", subject, failure.settle(group, error).reason)
+        return Finding("FAIL", subject, failure.agree_on_error(group, error).reason)
 
 
 def _launcher(group: Group) -> str:
@@ -119,11 +119,13 @@ class _Rehearsal:
         threads = low if low == high else f"{low} to {high}"
         words = f"{threads} thread(s) per rank, on {runtime.device.type}"
         if any(crowded for _, crowded in everyone):
-            raise Doubt(f"{words}, but ranks share cores. Start fewer, or raise --cpus-per-task")
+            raise CheckWarning(
+                f"{words}, but ranks share cores. Start fewer, or raise --cpus-per-task"
+            )
         if gpu := device_of(runtime.device).unique_id():
             gpus = group.allgather(gpu)
             if len(set(gpus)) < len(gpus):
-                raise Doubt(f"{words}, but ranks share a GPU. Ask for --gpus-per-task=1")
+                raise CheckWarning(f"{words}, but ranks share a GPU. Ask for --gpus-per-task=1")
         return words
 
     def exchange(self) -> str:
@@ -134,7 +136,9 @@ class _Rehearsal:
         small, large = self._group.bcast([_seconds_of_sum(backend, values) for values in samples])
         words = f"{small * 1e3:.2f} ms for 4 KiB, {large * 1e3:.2f} ms for 4 MiB"
         if small > _SLOW_EXCHANGE_SECONDS:
-            raise Doubt(f"{words}, which is slow. Give each rank a core, and check MPI's fabric")
+            raise CheckWarning(
+                f"{words}, which is slow. Give each rank a core, and check MPI's fabric"
+            )
         return words
 
     def data(self) -> str:
@@ -193,11 +197,11 @@ class _Rehearsal:
                 )
             if outcome.sums.end or len(seconds) == _MOST_STEPS:
                 break
-        job.stepper.exchange.settle()
-        rehearse_validation(job)
+        with job.parallel.whole_weights():
+            rehearse_validation(job)
         self._exchange_facts = {
             "ranks": self._group.size,
-            "exchange": job.stepper.exchange.description,
+            "exchange": job.parallel.description,
             "hidden_exchange": job.stepper.hidden_share(),
         }
         warm = seconds[len(seconds) // 4 :]
@@ -210,7 +214,8 @@ class _Rehearsal:
 
     def memory(self) -> str:
         mine = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
-        mine += parse_size(self._spec.settings.memory_budget) * self._streams()
+        if self._streams():
+            mine += parse_size(self._spec.settings.memory_budget)
         peak = max(self._group.allgather(mine))
         per_node = math.ceil(1.25 * peak * self._group.local_size / 2**30)
         words = f"about {format_size(peak)} per rank. Ask for --mem={per_node}G"

@@ -67,7 +67,8 @@ def _fit(builder: JobBuilder) -> Trained:
         if not isinstance(error, Interrupted):
             if run.writer:
                 run.writer.end("failed", {"error": failure.reason_for(error)})
-            failure.settle(builder.runtime.group, error)  # which returns only if all ranks are here
+            # This returns only if all ranks have failed, and so can all go on below.
+            failure.agree_on_error(builder.runtime.group, error)
         run.give_back_state()
         raise
     run.give_back_state()
@@ -105,7 +106,7 @@ class _Run:
     def give_back_state(self) -> None:
         """The user may go on with their own optimizer, however the run has ended. Collective."""
         if self._job and self._builder.spec.objects.get("optimizer"):
-            self._job.stepper.exchange.gather_state(everywhere=True)
+            self._job.parallel.gather_state(everywhere=True)
 
     def carry_out(self) -> Job:
         if not self._has_checksums:

@@ -22,7 +22,7 @@ def facts_of(job: Job, builder: JobBuilder) -> State:
         "slices": job.train.batching.slices,
         "idle_share": job.train.batching.idle_share(job.group.size),
         "backend": builder.backend.name,
-        "exchange": job.stepper.exchange.description,
+        "exchange": job.parallel.description,
         "threads": builder.runtime.threads,
         "device": builder.runtime.device.type,
         "train_rows": sum(train for train, _ in rows),
