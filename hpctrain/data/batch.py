@@ -1,4 +1,4 @@
-"""Rows in memory."""
+"""A batch of rows in memory, and ways to pick, view, copy and join its rows."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ class Batch(dict[str, np.ndarray]):
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype, alignment: int = _ALIGNMENT) -> np.ndarray:
-    """An empty array whose rows straddle as few cache lines as they can."""
+    """Return an empty array whose rows straddle as few cache lines as they can."""
     if dtype.hasobject:
         return np.empty(shape, dtype)
     padded = np.empty(math.prod(shape) * dtype.itemsize + alignment, np.uint8)
@@ -32,13 +32,13 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype, alignment: int = _ALIGNMENT
 
 
 def take(batch: Batch, picks: np.ndarray) -> Batch:
-    """A copy of the picked rows."""
+    """Return a copy of the picked rows."""
     arrays = {name: array.take(picks, axis=0) for name, array in batch.items()}
     return Batch(arrays, batch.index.take(picks))
 
 
 def take_each(batch: Batch, picks: np.ndarray) -> Iterator[Batch]:
-    """One batch for each row of `picks`. They share no row with `batch` or with each other."""
+    """Yield a batch for each row of `picks`. No two batches share memory for a row."""
     row_bytes = sum(array[:1].nbytes for array in (*batch.values(), batch.index))
     most_bytes = _GATHERED_BYTES // (1 if row_bytes * len(batch.index) > _LARGE_POOL else 2)
     at_once = max(1, most_bytes // max(1, row_bytes * picks.shape[1]))
@@ -50,7 +50,7 @@ def take_each(batch: Batch, picks: np.ndarray) -> Iterator[Batch]:
 
 
 def view(batch: Batch, start: int, stop: int) -> Batch:
-    """A range of the rows, without a copy."""
+    """Return a range of the rows, without a copy."""
     return Batch({name: a[start:stop] for name, a in batch.items()}, batch.index[start:stop])
 
 
@@ -62,6 +62,6 @@ def copy_into(target: Batch, source: Batch) -> None:
 
 
 def join(batches: Sequence[Batch]) -> Batch:
-    """The rows of all the batches, in order."""
+    """Return the rows of all the batches as one batch, in order."""
     arrays = {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
     return Batch(arrays, np.concatenate([batch.index for batch in batches]))

@@ -1,7 +1,4 @@
-"""What the trainer must know to use one data set beside another, a trained model or a run.
-
-This is the reader's inner door: it is not public, and it looks inside a ShardedDataset.
-"""
+"""Compares a data set with another, a trained model or a run, for hpctrain's own use."""
 
 import warnings
 from collections.abc import Mapping
@@ -32,7 +29,7 @@ _MARKED = {"y": Field("y"), MARKS: Field(MARKS)}
 
 
 def meanings_of(data: ShardedDataset) -> dict[str, dict[str, str | list[str]]]:
-    """What the files say that each field means, as plain values that can be stored."""
+    """Return what the files say that each field means, as plain values that can be stored."""
     return {
         name: {
             key: value if isinstance(value, str) else list(value)
@@ -45,7 +42,7 @@ def meanings_of(data: ShardedDataset) -> dict[str, dict[str, str | list[str]]]:
 
 
 def misfits(data: ShardedDataset, meanings: Meanings, origin: str) -> dict[str, str]:
-    """For each field that means something else than in `meanings`, a sentence that says how."""
+    """Return a sentence for each field whose meaning differs from that in `meanings`."""
     found = {}
     for name, meaning in _expected(data, meanings).items():
         agreement = Agreement(meaning, origin)
@@ -59,7 +56,7 @@ def misfits(data: ShardedDataset, meanings: Meanings, origin: str) -> dict[str, 
 def matched(
     data: ShardedDataset, meanings: Meanings, origin: str, comm: Communicator
 ) -> ShardedDataset:
-    """The data with its columns in the order of `meanings`, or an InputError if it disagrees.
+    """Return the data with its columns in the order of `meanings`, or refuse if it disagrees.
 
     `origin` says whose meanings they are, as in "the training data". Collective.
     """
@@ -95,7 +92,10 @@ def in_order(data: ShardedDataset, version: int, comm: Communicator) -> ShardedD
 
 
 def shared_files(data: ShardedDataset, other: ShardedDataset) -> list[str]:
-    """The files in which both have the same rows, under any name. Parts of a split have none."""
+    """Return the files, under any name, from which both data sets take the same rows.
+
+    The two parts of a split share files but no rows, so they give none.
+    """
     if {field.path for field in data.fields.values()} != {f.path for f in other.fields.values()}:
         return []
     theirs = {identity(file): part for file, part in _parts_of_files(other).items()}
@@ -103,7 +103,7 @@ def shared_files(data: ShardedDataset, other: ShardedDataset) -> list[str]:
 
 
 def taken_from_outside(data: ShardedDataset, name: str) -> str | None:
-    """Words for a file that takes this field's values from outside its own folder, if one does.
+    """Return a sentence if some file takes this field's values from outside its own folder.
 
     Whoever sent the file chose where it points, so such a field is copied only if it was named.
     """
@@ -134,7 +134,7 @@ def has_packed_gaps(data: ShardedDataset, target: str, comm: Communicator) -> bo
 
 
 def _parts_of_files(data: ShardedDataset) -> dict[str, Fraction]:
-    """How much of each file's rows the data holds."""
+    """Return the fraction of each file's rows that the data holds."""
     catalog = data.reader.table.catalog
     held = np.diff(data.reader.table.selection.positions_of(catalog.file_edges)).tolist()
     files = zip(catalog.files, held, np.diff(catalog.file_edges).tolist(), strict=True)

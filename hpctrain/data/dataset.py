@@ -1,4 +1,4 @@
-"""The reader's public face."""
+"""ShardedDataset, the public face of the reader."""
 
 import copy
 import heapq
@@ -145,7 +145,7 @@ class ShardedDataset:
         allow_duplicates: bool = False,
         readers: int = 0,
     ) -> Iterator[Batch]:
-        """This rank's slice, possibly empty, of each global batch of one epoch.
+        """Yield this rank's part, possibly empty, of each global batch of one epoch.
 
         With concatenated fields that stay in memory, the slices have about equally many elements.
 
@@ -189,7 +189,7 @@ class ShardedDataset:
     def shards(
         self, *, rank: int | None = None, size: int | None = None, worker: int = 0, workers: int = 1
     ) -> list["Shard"]:
-        """Whole files for this rank and worker, balanced by rows, in the data set's order."""
+        """Return whole files for this rank and worker, balanced by rows, in the data's order."""
         rank, size = self._view(rank, size)
         slots_of(0, rank, size, worker, workers)
         catalog = self.reader.table.catalog
@@ -215,7 +215,7 @@ class ShardedDataset:
     def split(
         self, fraction: float, seed: int = 0, comm: Communicator | None = None
     ) -> tuple["ShardedDataset", "ShardedDataset"]:
-        """The rest, and a held-out share: of rows, of trajectories, or the end of a series.
+        """Return the rest and a held-out part: some rows, trajectories, or a series' end.
 
         With `comm` the call is collective, and the ranks share the reading of small parts.
         """
@@ -226,13 +226,16 @@ class ShardedDataset:
         return with_reader(self, rest), with_reader(self, held_out)
 
     def subset(self, start: int, stop: int, fields: Iterable[str] = ()) -> "ShardedDataset":
-        """Rows `start` to `stop - 1`, with only `fields` if given. Rows keep their numbers."""
+        """Return rows `start` to `stop - 1`, with only `fields` if given.
+
+        The rows keep their numbers.
+        """
         start, stop, _ = slice(start, stop).indices(len(self))
         positions = Selection(np.array([start]), np.array([stop]))
         return with_reader(self, self.reader.narrowed(positions, fields))
 
     def locate(self, row: int) -> tuple[Path, int]:
-        """The file that holds a row of `Batch.index`, and the row's number within that file."""
+        """Return the file that holds a row of `Batch.index`, and the row's number in it."""
         edges = self.reader.table.catalog.file_edges
         if not 0 <= row < edges[-1]:
             raise IndexError(f"There is no row {row}: the files hold {edges[-1]}.")
@@ -240,7 +243,7 @@ class ShardedDataset:
         return Path(self.reader.table.catalog.files[file].path), int(row - edges[file])
 
     def fingerprint(self) -> Fingerprint:
-        """Counts and digests that change with any value, but not with the folder or the ranks.
+        """Return counts and digests that change with any value, but not with folder or ranks.
 
         Data that streams is read once for this, and later only its files that were touched.
         """
@@ -266,6 +269,6 @@ class Shard:
     _table: AnyTable = field(repr=False, compare=False)
 
     def read(self) -> Batch:
-        """All of the file's rows at once, whatever the memory budget."""
+        """Read all of the file's rows at once, whatever the memory budget."""
         rows = self._table.read(self.rows.start, self.rows.stop)
         return concatenated(rows, self._table.concatenated)

@@ -1,4 +1,4 @@
-"""What the user asks to read."""
+"""Field, which says what to read from the files and how, and the names of fields in a batch."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -58,7 +58,7 @@ Fields = str | Field | Iterable[str | Field] | Mapping[str, str | Field]
 
 
 def named_fields(fields: Fields) -> dict[str, Field]:
-    """Each field under its name in a batch, which is its path unless a mapping renames it."""
+    """Return each field under its name in a batch: its path, unless a mapping renames it."""
     if isinstance(fields, str | Field):
         fields = [fields]
     if isinstance(fields, Mapping):
@@ -81,17 +81,17 @@ def named_fields(fields: Fields) -> dict[str, Field]:
 
 
 def lengths_name(name: str) -> str:
-    """The name under which a padded field's true lengths appear."""
+    """Return the name of the array that holds a padded field's true lengths."""
     return f"{name}:{LENGTHS}"
 
 
 def rows_name(name: str) -> str:
-    """The name under which the row of each element of a concatenated field appears."""
+    """Return the name of the array that holds the row of each element of a concatenated field."""
     return f"{name}:{ROWS}"
 
 
 def companions(names: Iterable[str]) -> dict[str, str]:
-    """The arrays that come with these concatenated fields, each with its field."""
+    """Return the names of the arrays that come with concatenated fields, each with its field."""
     return {named(name): name for name in names for named in (lengths_name, rows_name)}
 
 

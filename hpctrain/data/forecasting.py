@@ -1,7 +1,4 @@
-"""What the trainer needs of fields on a grid and over time, beyond their batches.
-
-Like `comparing`, this is an inner door of the reader.
-"""
+"""Windows, patches, times and axes of a data set's fields, for hpctrain's own use."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,29 +18,30 @@ from hpctrain.data.sources.axes import Axis
 
 
 def step_of(data: ShardedDataset, name: str) -> Step:
+    """Return the shape and the axis names of one frame of a field."""
     output = data.reader.table.outputs[name]
     return Step(output.frame_shape, output.meaning.axes, output.field.constant)
 
 
 def other_grid(data: ShardedDataset) -> str | None:
-    """Words for files that hold a field at different coordinates."""
+    """Return a sentence if some files hold a field at different coordinates."""
     catalog = data.reader.table.catalog
     return (catalog.stored if isinstance(catalog, Windows) else catalog).other_grid
 
 
-def narrowed_in_time(data: ShardedDataset, steps: Mapping[str, range | None]) -> ShardedDataset:
-    """The same windows with only these fields, and those with some of their steps."""
+def narrowed_in_time(data: ShardedDataset, frames: Mapping[str, range | None]) -> ShardedDataset:
+    """Return the same windows with only these fields, each with only the given frames."""
     table = data.reader.table
-    outputs = {name: with_frames(table.outputs[name], some) for name, some in steps.items()}
+    outputs = {name: with_frames(table.outputs[name], some) for name, some in frames.items()}
     return with_reader(data, data.reader.with_outputs(outputs))
 
 
-def with_longer_windows(data: ShardedDataset, steps: Mapping[str, range | None]) -> ShardedDataset:
-    """The same stored steps, in windows that have these."""
+def with_longer_windows(data: ShardedDataset, frames: Mapping[str, range | None]) -> ShardedDataset:
+    """Return the same stored frames in new windows, whose fields have the given frames."""
     table = data.reader.windows
     old = table.catalog
     fields = {
-        name: replace(field, steps=steps.get(name, field.steps))
+        name: replace(field, steps=frames.get(name, field.steps))
         for name, field in old.fields.items()
     }
     windows = Windows(old.stored, fields, old.series, old.stride)
@@ -54,7 +52,7 @@ def with_longer_windows(data: ShardedDataset, steps: Mapping[str, range | None])
 
 
 def croppable(data: ShardedDataset, comm: Communicator) -> ShardedDataset:
-    """Plain rows become windows of one step, since only windows can be cropped. Collective."""
+    """Turn plain rows into windows of one frame, since only windows can be cropped. Collective."""
     table = data.reader.table
     if isinstance(table, WindowTable):
         return data
@@ -67,12 +65,12 @@ def croppable(data: ShardedDataset, comm: Communicator) -> ShardedDataset:
 
 
 def cropped(data: ShardedDataset, crop: Crop) -> ShardedDataset:
-    """Its batches hold a patch of each row, placed by their seed and epoch."""
+    """Return the data with each row cut to a patch, which the seed and the epoch place."""
     return with_reader(data, data.reader.cropped(crop))
 
 
 def each_step(data: ShardedDataset) -> ShardedDataset:
-    """The steps that the windows use as plain rows, each once, for one pass."""
+    """Return the frames that the windows use as plain rows, each once, for one pass."""
     table = data.reader.windows
     windows, used = table.catalog, frames_under(table, Selection.first(len(table)))
     fields = {name: replace(field, steps=None) for name, field in windows.fields.items()}
@@ -85,19 +83,19 @@ def each_step(data: ShardedDataset) -> ShardedDataset:
 
 
 def read_windows(
-    data: ShardedDataset, rows: range, steps: Mapping[str, range | None]
+    data: ShardedDataset, rows: range, frames: Mapping[str, range | None]
 ) -> dict[str, np.ndarray]:
-    """These steps of some fields, for a few rows. They come from memory if the data is there."""
-    return data.reader.read_windows(rows, steps)
+    """Return these frames of some fields for a few windows, from memory if they are there."""
+    return data.reader.read_windows(rows, frames)
 
 
 class Times(NamedTuple):
-    """Of some windows, in the units of `axis`.
+    """The times of some windows, in the units of `axis`.
 
     Attributes:
-        values: The time of one step of each.
+        values: The time of one frame of each.
         trajectories: Which trajectory each belongs to.
-        interval: The time between steps, if that is always the same.
+        interval: The time between frames, if that is always the same.
     """
 
     axis: Axis
@@ -106,8 +104,8 @@ class Times(NamedTuple):
     interval: float | None
 
 
-def times_at(data: ShardedDataset, step: int) -> Times | None:
-    """Those of that step of every window, if all files give theirs on one scale."""
+def times_at(data: ShardedDataset, frame: int) -> Times | None:
+    """Return the time of that frame of every window, if all files give times on one scale."""
     windows = data.reader.windows.catalog
     groups = [group for _, group in windows.groups if group.rows]
     axes = [axis for group in groups if (axis := time_axis(group)) and not axis.joins_files]
@@ -120,19 +118,19 @@ def times_at(data: ShardedDataset, step: int) -> Times | None:
         conversion_of(axes[0]).own(common),
         windows.starts(data.reader.table.selection.rows()),
     )
-    steps = np.delete(np.diff(times), np.unique(windows.segment_edges)[1:-1] - 1)
-    is_even = len(steps) and np.allclose(steps, steps[0], rtol=1e-3, atol=0)
+    gaps = np.delete(np.diff(times), np.unique(windows.segment_edges)[1:-1] - 1)
+    is_even = len(gaps) > 0 and np.allclose(gaps, gaps[0], rtol=1e-3, atol=0)
     trajectories = windows.stored.trajectory_edges.searchsorted(starts, "right") - 1
     return Times(
         axes[0],
-        times[starts + step],
-        trajectories * (not windows.series),
-        float(steps.mean()) if is_even else None,
+        times[starts + frame],
+        np.zeros_like(trajectories) if windows.series else trajectories,
+        float(gaps.mean()) if is_even else None,
     )
 
 
 def axes_of(data: ShardedDataset, name: str) -> list[Axis]:
-    """Those of one step of a field in the first file, turned as the batches are."""
+    """Return the axes of one frame of a field in the first file, turned as the batches are."""
     output = data.reader.table.outputs[name]
     column = next(g for _, g in data.reader.table.catalog.groups if g.rows).columns[output.column]
     if not (column.axes and column.is_box):

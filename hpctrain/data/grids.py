@@ -12,12 +12,12 @@ from hpctrain.data.order import Purpose, generator
 from hpctrain.data.sources.axes import key_of
 from hpctrain.data.sources.storage import Box
 
-# For each axis of the grid, that axis of a field's step, or None if the field does not follow it.
+# For each axis of the grid, that axis of a field's frame, or None if the field does not follow it.
 GridAxes = tuple[int | None, ...]
 
 
 class Step(NamedTuple):
-    """One time step of a field. `names` are those of its axes, where a file gives them."""
+    """The shape of one frame of a field, and the names of its axes where a file gives them."""
 
     shape: tuple[int, ...]
     names: tuple[str, ...] = ()
@@ -32,23 +32,26 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(
-        cls, steps: Mapping[str, Step], grid_axes: Sequence[int], targets: Container[str]
+        cls, frames: Mapping[str, Step], grid_axes: Sequence[int], targets: Container[str]
     ) -> "Grid":
-        """The targets have all of it. Constants need not, nor do other fields with too few axes."""
+        """Find the grid in each field's frame.
+
+        Targets must span the whole grid. Constants need not, nor do inputs with too few axes.
+        """
         axes = {
-            name: _given(name, step, grid_axes)
-            for name, step in steps.items()
-            if name in targets or (len(step.shape) >= len(grid_axes) and not step.is_constant)
+            name: _given(name, frame, grid_axes)
+            for name, frame in frames.items()
+            if name in targets or (len(frame.shape) >= len(grid_axes) and not frame.is_constant)
         }
-        sides = {name: tuple(steps[name].shape[a] for a in found) for name, found in axes.items()}
+        sides = {name: tuple(frames[name].shape[a] for a in found) for name, found in axes.items()}
         first = max(sides, key=lambda name: np.prod(sides[name]))
-        shape, names = sides[first], _names_at(steps[first], axes[first])
+        shape, names = sides[first], _names_at(frames[first], axes[first])
         placed: dict[str, GridAxes] = {}
-        for name, step in steps.items():
+        for name, frame in frames.items():
             if name not in axes:
-                placed[name] = _found(name, step, shape, names, grid_axes)
+                placed[name] = _found(name, frame, shape, names, grid_axes)
                 continue
-            theirs = _names_at(step, axes[name])
+            theirs = _names_at(frame, axes[name])
             is_transposed = all(names) and theirs != names and sorted(theirs) == sorted(names)
             if is_transposed or any(
                 n not in (m if name in targets else 1, m)
@@ -60,7 +63,7 @@ class Grid(NamedTuple):
                     "grid_axes count from each field's end, and a slice cuts a field to size."
                 )
             placed[name] = tuple(
-                axis if step.shape[axis] == side else None
+                axis if frame.shape[axis] == side else None
                 for axis, side in zip(axes[name], shape, strict=True)
             )
         return cls(shape, placed)
@@ -68,16 +71,17 @@ class Grid(NamedTuple):
 
 @dataclass(frozen=True)
 class Crop:
-    """Patches of `size` from a grid."""
+    """The size of the patches that are cut from a grid."""
 
     grid: Grid
     size: tuple[int, ...]
 
     def shape_of(self, name: str, frame_shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape of a field's frame once it is cropped."""
         return tuple(map(len, self.box(name, frame_shape, [0] * len(self.size))))
 
     def box(self, name: str, frame_shape: Sequence[int], corner: Sequence[int]) -> Box:
-        """The part of a field's step that lies in the patch with this corner."""
+        """Return the part of a field's frame that lies in the patch with this corner."""
         box = list(map(range, frame_shape))
         for axis, start, side in zip(self.grid.axes.get(name, ()), corner, self.size, strict=False):
             if axis is not None:
@@ -85,55 +89,66 @@ class Crop:
         return tuple(box)
 
     def corners(self, seed: int, epoch: int, rows: np.ndarray) -> np.ndarray:
-        """One for each row, from the row's number alone, so that any rank can place any row."""
+        """Return the corner of each row's patch.
+
+        Only the seed, the epoch and the row's number go into it, so any rank can place any row.
+        """
         keys = generator(seed, Purpose.CROP, epoch).randint(2**63, size=len(self.size), dtype="u8")
         places = np.subtract(self.grid.shape, self.size).astype("u8") + np.uint64(1)
         return (_scrambled(_scrambled(rows.astype("u8"))[:, None] ^ keys) % places).astype(np.int64)
 
 
 def _scrambled(numbers: np.ndarray) -> np.ndarray:
-    """The mixing function of SplitMix64."""
+    """Apply the mixing function of SplitMix64."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         numbers = (numbers ^ (numbers >> np.uint64(shift))) * np.uint64(factor)
     return numbers ^ (numbers >> np.uint64(31))
 
 
-def _given(name: str, step: Step, grid_axes: Sequence[int]) -> tuple[int, ...]:
-    count = len(step.shape)
+def _given(name: str, frame: Step, grid_axes: Sequence[int]) -> tuple[int, ...]:
+    """Return `grid_axes` as axes of this frame, counted from 0, or refuse them."""
+    count = len(frame.shape)
     axes = tuple(axis % count for axis in grid_axes if -count <= axis < count)
     if len(set(axes)) < len(grid_axes):
         raise InputError(
             f"grid_axes is {' '.join(map(str, grid_axes))}, but one step of {name!r} has the shape "
-            f"{list(step.shape)}. Count its axes from 0, without those of time and trajectories."
+            f"{list(frame.shape)}. Count its axes from 0, without those of time and trajectories."
         )
     return axes
 
 
 def _found(
-    field: str, step: Step, shape: tuple[int, ...], names: tuple[str, ...], grid_axes: Sequence[int]
+    field: str,
+    frame: Step,
+    shape: tuple[int, ...],
+    names: tuple[str, ...],
+    grid_axes: Sequence[int],
 ) -> GridAxes:
-    """By the names of its axes, else as the other fields, else where its lengths allow only one."""
-    own, count = [key_of(name) for name in step.names], len(step.shape)
+    """Find the grid in a field that need not have all of it.
+
+    The names of its axes decide first, then `grid_axes`, and last the lengths of its axes.
+    """
+    own, count = [key_of(name) for name in frame.names], len(frame.shape)
     if all(names) and set(own) & set(names):
         axes = tuple(own.index(name) if name in own else None for name in names)
         pairs = list(zip(axes, shape, strict=True))
-        if any(axis is not None and step.shape[axis] not in (1, side) for axis, side in pairs):
+        if any(axis is not None and frame.shape[axis] not in (1, side) for axis, side in pairs):
             raise InputError(
-                f"{field!r} has the shape {_words(step.shape, own)}, and the grid is "
+                f"{field!r} has the shape {_words(frame.shape, own)}, and the grid is "
                 f"{_words(shape, names)}. Give it the same slice as the other fields."
             )
-        return tuple(a if a is not None and step.shape[a] == side else None for a, side in pairs)
+        return tuple(a if a is not None and frame.shape[a] == side else None for a, side in pairs)
     usual = tuple(axis % count for axis in grid_axes if -count <= axis < count)
     others = list(combinations(range(count), len(shape)))
     for axes in [usual, *reversed(others)]:
-        if len(set(axes)) == len(shape) and tuple(step.shape[axis] for axis in axes) == shape:
+        if len(set(axes)) == len(shape) and tuple(frame.shape[axis] for axis in axes) == shape:
             return axes
-    follows_one = count == 1 and shape.count(step.shape[0]) == 1
-    return tuple(0 if follows_one and side == step.shape[0] else None for side in shape)
+    follows_one = count == 1 and shape.count(frame.shape[0]) == 1
+    return tuple(0 if follows_one and side == frame.shape[0] else None for side in shape)
 
 
-def _names_at(step: Step, axes: Sequence[int]) -> tuple[str, ...]:
-    return tuple(key_of(step.names[axis]) if step.names else "" for axis in axes)
+def _names_at(frame: Step, axes: Sequence[int]) -> tuple[str, ...]:
+    return tuple(key_of(frame.names[axis]) if frame.names else "" for axis in axes)
 
 
 def _words(sides: Sequence[int], names: Sequence[str]) -> str:

@@ -1,7 +1,7 @@
-"""Which rows make up each batch. Pure arithmetic: no file, no communicator, no rank count.
+"""The rows that make up each batch, by pure arithmetic: no file, communicator or rank count.
 
 Data in memory is fully permuted. Data that streams is cut into blocks, and the blocks are
-permuted. A batch's slots are divided among *lanes*, and each lane walks its own stretch of the
+permuted. A batch's slots are divided among *lanes*, and each lane walks its own path through the
 permuted blocks. The epoch proceeds in *rounds* of a fixed number of steps; in each round a lane
 reads the rows that it will need and serves them shuffled.
 """
@@ -49,7 +49,7 @@ CURRENT_RULES = RULES_BY_VERSION[ORDER_VERSION]
 
 
 class Purpose(IntEnum):
-    """The numbers are part of the order that checkpoints rely on."""
+    """The uses of random numbers. Checkpoints rely on these values, so they never change."""
 
     SPLIT = 1
     ROWS = 2
@@ -60,7 +60,7 @@ class Purpose(IntEnum):
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.RandomState:
-    """One of many independent random streams from one seed."""
+    """Return one of many independent random streams that come from one seed."""
     # numpy freezes the algorithms of RandomState and not those of Generator,
     # and a run must resume in the same order after numpy is upgraded.
     sequence = np.random.SeedSequence(seed, spawn_key=(purpose, *place))
@@ -82,11 +82,11 @@ class Epoch:
         return ceil_div(self.rows, self.batch_size)
 
     def filled(self, step: int, slots: range) -> int:
-        """How many of `slots` hold a row in that step."""
+        """Return how many of `slots` hold a row in that step."""
         return max(0, min(slots.stop, self.rows - step * self.batch_size) - slots.start)
 
     def permutation(self, places: np.ndarray | None = None) -> np.ndarray:
-        """The order of rows that are all in memory, as their `places` there if those are given."""
+        """Return the order of rows that are all in memory, as their `places` there if given."""
         order = np.arange(self.rows) if places is None else places.copy()
         if self.shuffle:
             generator(self.seed, Purpose.ROWS, self.number).shuffle(order)
@@ -94,7 +94,7 @@ class Epoch:
 
 
 class Read(NamedTuple):
-    """Positions within one block."""
+    """A run of positions within one block, which one lane needs in a round."""
 
     start: int
     stop: int
@@ -163,7 +163,7 @@ class Rounds(ABC):
 
 
 class InOrder(Rounds):
-    """Batch t is positions tB to tB + B - 1."""
+    """The rounds of an epoch without shuffling: batch t is positions tB to tB + B - 1."""
 
     def __init__(self, epoch: Epoch, slots: range, round_rows: int, edges: np.ndarray) -> None:
         super().__init__(epoch, slots, round_rows)
@@ -191,7 +191,7 @@ class InOrder(Rounds):
 
 
 class InLanes(Rounds):
-    """Each batch mixes as many distant places as there are lanes."""
+    """The rounds of a shuffled epoch: each batch mixes one distant place for each lane."""
 
     def __init__(
         self, epoch: Epoch, slots: range, round_rows: int, edges: np.ndarray, lanes: int
@@ -245,7 +245,7 @@ class InLanes(Rounds):
         return max(slot // (narrow + 1), (slot - wide_lanes) // narrow)
 
     def _rows_before_slot(self, slot: int) -> int:
-        """How many rows the slots before this one serve in the whole epoch."""
+        """Return how many rows the slots before this one serve in the whole epoch."""
         last_step = self.epoch.steps - 1
         return slot * last_step + self.epoch.filled(last_step, range(slot))
 
@@ -258,7 +258,7 @@ def rounds_of(epoch: Epoch, slots: range, round_rows: int, edges: np.ndarray, la
 
 
 def cut(edges: memoryview, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-    """The range cut at `edges`: each piece's number between the edges, its start and its stop."""
+    """Cut a range at `edges`, and yield the number, the start and the stop of each piece."""
     number = bisect_right(edges, start) - 1
     while start < stop:
         end = min(edges[number + 1], stop)

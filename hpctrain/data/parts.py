@@ -8,7 +8,7 @@ from hpctrain.data.sizing import edges_of, share
 
 
 class Parts(NamedTuple):
-    """Some neighbouring parts out of `total`.
+    """Some neighbouring parts of a global batch, which is cut into `total` parts.
 
     Attributes:
         batches: How many batches follow each other in the slots, each with as many of the parts.
@@ -19,14 +19,15 @@ class Parts(NamedTuple):
     batches: int = 1
 
     def slots(self, width: int) -> range:
+        """Return the slots that these parts cover in a batch of `width` slots."""
         return range(self._start(self.mine.start, width), self._start(self.mine.stop, width))
 
     def edges(self, width: int) -> list[int]:
-        """The slot at which each starts, and at which the last ends."""
+        """Return the slot at which each part starts, and the one at which the last ends."""
         return [self._start(part, width) for part in range(self.mine.start, self.mine.stop + 1)]
 
     def edges_by_size(self, sizes: np.ndarray) -> list[int]:
-        """The same for parts of about equal size.
+        """Return the edges of parts that have about equal sums of the rows' `sizes`.
 
         A row goes where its middle lies, but the first part always has the first.
         """

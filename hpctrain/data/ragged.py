@@ -13,7 +13,7 @@ _BYTES_PER_ARRAY = 136  # numpy's header, and the pointer to it
 
 
 class Elements(NamedTuple):
-    """What the rows of a concatenated field are made of."""
+    """The shape and type of the elements that make up the rows of a concatenated field."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -25,7 +25,7 @@ class Elements(NamedTuple):
 
 
 def held_apart(rows: Sequence[np.ndarray]) -> np.ndarray:
-    """An array of arrays, which numpy would stack if they happened to be equally long."""
+    """Return an array of arrays. np.array would stack them if they were equally long."""
     return np.fromiter(rows, object, len(rows))
 
 
@@ -34,17 +34,17 @@ def lengths_of(rows: np.ndarray) -> np.ndarray:
 
 
 def sizes_of(batch: Batch, names: Iterable[str]) -> np.ndarray:
-    """Each row's elements, in all those fields."""
+    """Return the number of elements of each row, summed over those fields."""
     return np.sum([lengths_of(batch[name]) for name in names], axis=0)
 
 
 def end_to_end(name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
-    """The field and its companions, from at least one row."""
+    """Join a field's rows, at least one, and add the arrays of their lengths and row numbers."""
     return _with_companions(name, np.concatenate(list(rows)), lengths_of(rows))
 
 
 def concatenated(batch: Batch, fields: Mapping[str, Elements]) -> Batch:
-    """The batch as users get it."""
+    """Return the batch as users get it, with the rows of each concatenated field joined."""
     arrays = dict(batch)
     for name, elements in fields.items():
         if len(batch.index):

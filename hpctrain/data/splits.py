@@ -1,4 +1,4 @@
-"""Splits by groups and into folds. Like `comparing`, this is an inner door of the reader."""
+"""Splits of a data set by groups of rows and into folds, for hpctrain's own use."""
 
 import hashlib
 from collections.abc import Iterable
@@ -22,14 +22,14 @@ _LABELS_AT_ONCE = 4096
 def split_off(
     data: ShardedDataset, rule: HoldOut, comm: Communicator, longer: ShardedDataset | None = None
 ) -> tuple[ShardedDataset, ShardedDataset]:
-    """The rest, and the held-out part, which may be in the windows of `longer`. Collective."""
+    """Return the rest and the held-out part, which has the windows of `longer`. Collective."""
     longer = data if longer is None else longer
     rest, held_out = data.reader.split(rule, comm, longer.reader, data.rank == 0)
     return with_reader(data, rest), with_reader(longer, held_out)
 
 
 def groups_by_place(data: ShardedDataset, place: str) -> Groups:
-    """Each file, or each group: a match of a pattern, or a trajectory."""
+    """Group the rows by file, or else by trajectory or match of a pattern."""
     catalog = data.reader.table.catalog
     if place == "file":
         edges = catalog.file_edges
@@ -41,7 +41,7 @@ def groups_by_place(data: ShardedDataset, place: str) -> Groups:
 
 
 def groups_by_field(data: ShardedDataset, label: Field, comm: Communicator) -> Groups:
-    """The field need not be among the data's. Each rank reads a stretch. Collective."""
+    """Group the rows by the values of a field, which need not be among the data's. Collective."""
     table, catalog = data.reader.table, data.reader.table.catalog
     fields = {**catalog.fields, _LABEL: label}
     stored = Catalog(scan_together([file.path for file in catalog.files], fields, comm), fields)
@@ -60,7 +60,7 @@ def groups_by_field(data: ShardedDataset, label: Field, comm: Communicator) -> G
 
 
 def groups_by_values(values: np.ndarray, name: str) -> Groups:
-    """From a label for each row."""
+    """Group the rows by a label for each."""
     return _of_runs([_runs([values], 0)], len(values), name)
 
 
@@ -71,7 +71,7 @@ def _of_runs(runs: list[tuple[list[int], list[bytes]]], rows: int, name: str) ->
 
 
 def _runs(pieces: Iterable[np.ndarray], first: int) -> tuple[list[int], list[bytes]]:
-    """Where each run of equal labels starts, and a digest of its label."""
+    """Return where each run of equal labels starts, and a digest of each run's label."""
     starts, labels = [], []
     for piece in filter(len, pieces):
         rows = piece.reshape(len(piece), -1)

@@ -124,7 +124,7 @@ class ShardWriter:
             self._abandon()
 
     def _as_arrays(self, fields: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """A ragged field becomes its elements, end to end, and a field of their counts."""
+        """Return the fields as arrays. A ragged field gives two: its elements and its lengths."""
         arrays = {n: _as_rows(n, values) for n, values in fields.items() if n not in self._ragged}
         for name, lengths in self._ragged.items():
             if name not in fields or lengths in fields:
@@ -140,6 +140,7 @@ class ShardWriter:
         return arrays
 
     def _plan(self, arrays: dict[str, np.ndarray]) -> None:
+        """Choose the rows per chunk and per shard from the first rows."""
         self._widths = widths = {
             name: math.prod(a.shape[1:]) * (_TEXT_BYTES if a.dtype.hasobject else a.itemsize)
             for name, a in arrays.items()
@@ -192,7 +193,7 @@ class ShardWriter:
         return self._folder / f"shard-{self._rank:05}-{self._number:05}.h5"
 
     def _publish(self, partial: Path) -> Path:
-        """Take the next free name. The claim keeps off another writer with the same rank."""
+        """Give a shard the next free name. A claim file keeps off other writers of this rank."""
         while True:
             target = self._next_path()
             self._number += 1
@@ -218,7 +219,7 @@ class ShardWriter:
 
 
 class _PartialShard:
-    """An open file. `ragged` names the dataset with the lengths of each such field."""
+    """A shard that is being written. `ragged` names the dataset of each ragged field's lengths."""
 
     def __init__(
         self,
@@ -277,7 +278,7 @@ class _Column:
 
 
 def _as_rows(name: str, values: ArrayLike) -> np.ndarray:
-    """An array of numbers, or an object array of strings."""
+    """Return the values as an array of numbers, or as an object array of strings."""
     try:
         array = _unmasked(name, values)
     except InputError:
@@ -298,7 +299,7 @@ def _as_rows(name: str, values: ArrayLike) -> np.ndarray:
 
 
 def _unmasked(name: str, values: ArrayLike) -> np.ndarray:
-    """What lies under a mask is not data, so it becomes NaN."""
+    """Return the values as a plain array, in which masked values are NaN."""
     rows = values if isinstance(values, list | tuple) else [values]
     if not any(isinstance(row, np.ma.MaskedArray) for row in rows):
         return np.asarray(values)

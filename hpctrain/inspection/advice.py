@@ -33,7 +33,7 @@ class Advice:
 
 
 def advise(family: Family, budget: int, known: tuple[dict[str, list[str]], str] | None) -> Advice:
-    """The flags are tried on every file, as far as that goes without reading rows.
+    """Guess the flags for a family, and try them on every file as far as needs no rows.
 
     `known` is a subject's flags and note, if it has recognised the fields.
     """
@@ -93,6 +93,7 @@ def _with_size(advice: Advice, catalog: Catalog | Windows, budget: int) -> Advic
 
 
 def _choose(usable: list[Entry], first_file: str, advice: Advice) -> dict[str, Field]:
+    """Choose the inputs and targets by names and shapes, and put their flags in `advice`."""
     tables = {entry.datasets[0].table for entry in usable}
     columns = [entry for entry in usable if _last_name(entry) not in _ROW_NAMES]
     if len(columns) > 1 and len(tables) == 1 and all(tables):
@@ -148,7 +149,7 @@ def _choose(usable: list[Entry], first_file: str, advice: Advice) -> dict[str, F
 
 
 def _choose_columns(columns: list[Entry], advice: Advice) -> dict[str, Field]:
-    """As `pack` does for a table: the last column from all the others, unless names say more."""
+    """Predict a table's last column from the others, as `pack` does, unless names say more."""
     y = _named(columns, _TARGET_NAMES) or columns[-1]
     inputs = [entry.path for entry in columns if entry is not y]
     advice.flags = {"inputs": inputs, "targets": [y.path]}
@@ -162,7 +163,7 @@ def _holds_samples(entry: Entry) -> bool:
 
 
 def _row_axis(usable: list[Entry]) -> int:
-    """MATLAB and Fortran put the axis that they count first last."""
+    """Guess the row axis. MATLAB and Fortran store last the axis that they count first."""
     if usable[0].datasets[0].is_from_matlab:
         return -1
     first, last = ({_rows(entry, axis) for entry in usable} for axis in (0, -1))
@@ -171,7 +172,7 @@ def _row_axis(usable: list[Entry]) -> int:
 
 
 def _lengths(usable: list[Entry], path: str) -> dict[str, Entry]:
-    """For fields whose rows lie end to end, the field of counts that adds up to them."""
+    """Return the field of lengths that adds up to each field whose rows lie end to end."""
     counts = [e for e in usable if "int" in e.datasets[0].type and len(e.datasets[0].shape) == 1]
     found = {}
     for entry in sorted(usable, key=_bytes, reverse=True)[:3]:
@@ -192,6 +193,7 @@ def _needs_padding(entry: Entry, axis: int) -> bool:
 
 
 def _tiny_chunks(entry: Entry) -> str | None:
+    """Return a warning if the field's chunks are so small that reading will be slow."""
     for info in entry.datasets:
         if info.chunks and not info.is_auxiliary and ":" not in entry.path:
             elements = math.prod(info.chunks)

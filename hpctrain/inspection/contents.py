@@ -31,7 +31,7 @@ class Family:
 
 
 def survey(files: list[str]) -> tuple[list[Family], list[str]]:
-    """The families among the files, and a message for each file that cannot be listed."""
+    """Return the families among the files, and a message for each file that cannot be listed."""
     families: dict[frozenset[str], Family] = defaultdict(Family)
     failures = []
     for path in files:

@@ -38,16 +38,16 @@ class Described(NamedTuple):
 
     @property
     def grid(self) -> list[int]:
-        """The places of space among the axes of one step."""
-        return [n for n, axis in enumerate(self.step) if axis.kind == "space"]
+        """The numbers of the spatial axes among the axes of one frame."""
+        return [n for n, axis in enumerate(self.frame_axes) if axis.kind == "space"]
 
     @property
-    def step(self) -> list[Axis]:
+    def frame_axes(self) -> list[Axis]:
         return [axis for axis in self.axes if axis.kind not in ("time", "trajectory")]
 
     @property
     def outer(self) -> tuple[int | None, int] | None:
-        """Its `trajectory_axis` and `row_axis`, if it has time."""
+        """The array's `trajectory_axis` and `row_axis`, or None if it has no time axis."""
         if not (times := self.places("time")):
             return None
         many = next(iter(self.places("trajectory")), None)
@@ -61,7 +61,7 @@ class Forecast(NamedTuple):
 
 
 def described(family: Family) -> list[Described]:
-    """The arrays of numbers that are no coordinates, as the first file has them."""
+    """Return the arrays of numbers that are no coordinates, as the first file has them."""
     found, locator = [], Locator(reads_times=True)
     with closing(source_of(family.files[0])) as file:
         for entry in filter(_is_data, family.entries.values()):
@@ -71,11 +71,11 @@ def described(family: Family) -> list[Described]:
 
 
 def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast | None:
-    """The fields that vary in time, from their own last steps. None if no field has a time."""
+    """Suggest a forecast of the fields that vary in time, or return None if none does."""
     if not (timed := [array for array in arrays if array.outer]):
         return None
     main = max(timed, key=lambda array: (len(array.grid), math.prod(array.shape)))
-    if not main.grid and (others := [axis.name for axis in main.step])[1:]:
+    if not main.grid and (others := [axis.name for axis in main.frame_axes])[1:]:
         return Forecast({}, [
             f"The file does not say which axes of {main.path} are space. To forecast it, give "
             f"fit --inputs and --targets {main.path}, --window, and in --grid_axes the places of "
@@ -85,19 +85,19 @@ def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast |
     grid_axes, targets = _grid_axes(
         main, [a for a in alike if a.names("time") == main.names("time")]
     )
-    # Such as a forcing that is one number for each step.
+    # Such as a forcing that is one number for each frame.
     forcings = [
         a
         for a in timed
         if a.outer == main.outer
         and main.grid
-        and not a.step
+        and not a.frame_axes
         and a.names("time") == main.names("time")
     ]
     constants = [array for array in arrays if not array.outer and _is_constant_of(array, main)]
     chosen = [*targets, *forcings, *constants]
     assert main.outer
-    (many, row_axis), steps = main.outer, main.shape[main.places("time")[0]]
+    (many, row_axis), length = main.outer, main.shape[main.places("time")[0]]
 
     def fields(steps: range) -> dict[str, Field]:
         return {
@@ -106,13 +106,13 @@ def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast |
                 row_axis=row_axis,
                 trajectory_axis=many,
                 constant=not a.outer,
-                steps=a.outer and steps,
+                steps=steps if a.outer else None,
             )
             for a in chosen
         }
 
     series = _is_series(family.files, fields(range(1)))
-    window = [2 if steps > 2 or series else 1, 1]
+    window = [2 if length > 2 or series else 1, 1]
     with warnings.catch_warnings(action="ignore"):  # the caller says them
         data = ShardedDataset(
             family.files, fields(range(sum(window))), memory_budget=budget, series=series
@@ -124,10 +124,10 @@ def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast |
         "trajectory_axis": [] if many is None else [many],
         "row_axis": [row_axis] if row_axis else [],
         "window": window,
-        "series": ["true"] * series,
+        "series": ["true"] if series else [],
         "grid_axes": grid_axes,
         "residual": ["true"],
-        "nan_as_missing": ["true"] * _has_gaps(data, targets),
+        "nan_as_missing": ["true"] if _has_gaps(data, targets) else [],
         **_validation(data, sum(window), series),
     }
     notes = _channels(data, grid_axes, window[0], targets)
@@ -149,14 +149,17 @@ def _is_data(entry: Entry) -> bool:
 
 
 def _grid_axes(main: Described, alike: list[Described]) -> tuple[list[int], list[Described]]:
-    """Counted from the front or from the end, whichever fits more of the fields, and those."""
-    ways = [lambda array: array.grid, lambda array: [n - len(array.step) for n in array.grid]]
+    """Return `grid_axes` and the fields that it fits, counted from whichever end fits more."""
+    ways = [lambda array: array.grid, lambda array: [n - len(array.frame_axes) for n in array.grid]]
     options = [(way(main), [array for array in alike if way(array) == way(main)]) for way in ways]
     return max(options, key=lambda option: len(option[1]))
 
 
 def _is_constant_of(array: Described, main: Described) -> bool:
-    """A map on the grid, or a parameter. netCDF's single values are only about the file."""
+    """Return whether the array is a map on the grid or a parameter of the trajectory.
+
+    A single value in a netCDF file is neither, since it only describes the file.
+    """
     if not array.axes:
         return array.path.startswith("scalars/") and bool(main.places("trajectory"))
     if array.places("trajectory") not in ([], main.places("trajectory")):
@@ -165,12 +168,12 @@ def _is_constant_of(array: Described, main: Described) -> bool:
     return (
         bool(main.grid)
         and not is_position
-        and (not array.step or array.names("space") == main.names("space"))
+        and (not array.frame_axes or array.names("space") == main.names("space"))
     )
 
 
 def _is_series(files: list[str], fields: dict[str, Field]) -> bool:
-    """Pieces of one trajectory have times that do not overlap, and one trajectory alone is one."""
+    """Return whether the files hold one trajectory, or pieces whose times do not overlap."""
     scanned = scan_files(files, fields.values())
     if not all(time_axis(group) for file in scanned for group in file.groups if group.rows):
         return sum(group.trajectories for file in scanned for group in file.groups) == 1
@@ -187,7 +190,7 @@ def _has_gaps(data: ShardedDataset, targets: list[Described]) -> bool:
 
 
 def _validation(data: ShardedDataset, span: int, series: bool) -> dict[str, list[object]]:
-    """As many leads as leave the validation half of its starts."""
+    """Return the flags for validation, with as many leads as leave it half of its starts."""
     windows = np.diff(data.reader.table.catalog.trajectory_edges)
     windows = windows[windows > 0]
     starts = min(round(_HELD_OUT * len(data)) - span, windows[-1]) if series else windows.min()
@@ -198,20 +201,23 @@ def _validation(data: ShardedDataset, span: int, series: bool) -> dict[str, list
 
 
 def _channels(
-    data: ShardedDataset, grid_axes: list[int], steps_in: int, targets: list[Described]
+    data: ShardedDataset, grid_axes: list[int], frames_in: int, targets: list[Described]
 ) -> list[str]:
+    """Return a note on the channels that a model on the grid takes and gives."""
     if not grid_axes:
         return []
     if contrast := other_grid(data):
         raise InputError(f"{contrast} Inspect the files of each grid apart.")
-    steps = {name: step_of(data, name) for name in data.shapes}
-    grid = Grid.of(steps, grid_axes, [array.path for array in targets])
+    frames = {name: step_of(data, name) for name in data.shapes}
+    grid = Grid.of(frames, grid_axes, [array.path for array in targets])
     components = {
-        name: math.prod(side for axis, side in enumerate(step.shape) if axis not in grid.axes[name])
-        for name, step in steps.items()
+        name: math.prod(
+            side for axis, side in enumerate(frame.shape) if axis not in grid.axes[name]
+        )
+        for name, frame in frames.items()
     }
     taken = sum(
-        count * (1 if steps[name].is_constant else steps_in) for name, count in components.items()
+        count * (1 if frames[name].is_constant else frames_in) for name, count in components.items()
     )
     given = sum(components[array.path] for array in targets)
     return [

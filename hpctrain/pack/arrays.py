@@ -152,7 +152,7 @@ class ArrayTable(PackSource):
 
 
 def deepchem_shards(folder: Path) -> list[PackSource]:
-    """One source for each shard that a DiskDataset lists."""
+    """Return a source for each shard that a DiskDataset lists."""
     index = folder / DEEPCHEM_INDEX
     header, *rows = [r.cells for r in TextFile(index, TableFormat()).records(",")] or [[]]
     if "X" not in header:

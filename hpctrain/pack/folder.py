@@ -16,7 +16,7 @@ SIGNATURE = {"written_by": "hpctrain pack"}
 
 
 class OutputFolder:
-    """Where the shards go. It refuses a folder in which they would harm or mix with other data."""
+    """The folder for the shards. It is refused if they would harm or mix with other data there."""
 
     def __init__(self, path: Path, sources: Sequence[Path]) -> None:
         self.path = path
@@ -73,7 +73,7 @@ class OutputFolder:
         return len(old)
 
     def _earlier_shards(self) -> list[Path]:
-        """What an earlier pack wrote here. Other HDF5 files would be read as shards too."""
+        """Return the shards of an earlier pack, and refuse other files that training would read."""
         visible = sorted(path for path in self.path.glob("*") if not path.name.startswith("."))
         files = [path for path in visible if SHARD_NAME.fullmatch(path.name) or is_data(path)]
         if foreign := [path.name for path in files if not _was_packed(path)]:
@@ -91,7 +91,7 @@ class OutputFolder:
 
 
 def _hand_down_permissions(old: Sequence[Path], new: Sequence[Path]) -> None:
-    """Rows move between shards, so all new ones follow the most private of the old."""
+    """Give all new shards the permissions of the most private old one, since rows move about."""
     if old:
         model = min(old, key=lambda shard: (shard.stat().st_mode & 0o044).bit_count())
         for shard in new:

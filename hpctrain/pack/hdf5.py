@@ -1,4 +1,4 @@
-"""Files that training could read as sources, through the same reader."""
+"""Sources for `pack` that are read through the reader: HDF5, netCDF and Zarr."""
 
 import warnings
 from collections.abc import Iterable, Iterator
@@ -25,7 +25,7 @@ from hpctrain.pack.source import BLOCK_BYTES, Block, Choice, ColumnType, PackSou
 
 
 def hdf5_sources(paths: list[Path], asked: Choice, row_axis: int) -> list[PackSource]:
-    """Files that each hold one pandas table are tables, unless datasets are asked for by path."""
+    """Open the files. Those with one pandas table are tables, unless a path in it is asked for."""
     files = find_files(paths)
     if (table := _only_table(files[0])) and not row_axis:
         words = (word.lstrip("/") for words in asked.values() for word in words)
@@ -47,7 +47,7 @@ class ReaderSource(PackSource):
             self.columns |= {name: ColumnType(dtype) for name, dtype in file.top_arrays()}
 
     def find(self, word: str) -> list[str]:
-        """Any field that the reader knows, in whose paths * stands for groups."""
+        """Look up any field that the reader knows. A * in its path stands for groups."""
         if word not in self._outsiders:
             data = _open(self._files, [word], self._row_axis)
             self.columns[word] = ColumnType(data.dtypes[word], data.shapes[word])
@@ -69,10 +69,10 @@ class ReaderSource(PackSource):
             yield Block(self._join(choice, batch.__getitem__), (batch.index[-1] + 1) / len(data))
 
     def _starts(self, data: ShardedDataset) -> np.ndarray:
-        """Those of files and groups, and the rows after a jump in time."""
+        """Return the rows that start a trajectory: a file, a group, or a jump in time."""
         stored = data.reader.table.catalog
         fields = {name: replace(field, steps=range(1)) for name, field in stored.fields.items()}
-        with suppress(InputError):  # Then rows are no steps in time.
+        with suppress(InputError):  # Then rows are no frames in time.
             stored = Windows(Catalog(scan_files(self._files, fields.values()), fields), fields)
         return np.unique(stored.trajectory_edges)[:-1]
 
@@ -119,7 +119,7 @@ class PandasSource(PackSource):
         return batch[path].reshape(len(batch.index), -1)[:, place]
 
     def _type_of(self, block: PandasBlock, path: str) -> np.dtype | str:
-        """The type of the block's values, or why they cannot be used."""
+        """Return the type of the block's values, or the reason why they cannot be used."""
         if block.is_pickled:
             return "pickled"
         data = _open([self.name], [path])

@@ -24,7 +24,7 @@ from hpctrain.pack.text import TableFormat
 def open_sources(
     paths: Sequence[Path], asked: Choice, table_format: TableFormat, row_axis: int
 ) -> Iterator[PackSource]:
-    """The sources at these paths, in order. Neighbours of one kind may make one source."""
+    """Yield the sources at these paths, in order. Neighbours of one kind may make one source."""
     refuse_repeats(path.absolute() for path in paths)
     for kind, group in groupby(paths, _kind):
         run = list(group)
@@ -68,7 +68,7 @@ def _kind(path: Path) -> str:
 
 
 def _parquet_files(path: Path) -> list[Path]:
-    """The file itself, or a folder's parts."""
+    """Return the file itself, or the Parquet files in a folder."""
     if not path.is_dir():
         return [path]
     parts = (one for one in path.glob("[!._]*") if one.suffix.lower() in SUFFIXES and one.is_file())
@@ -76,7 +76,7 @@ def _parquet_files(path: Path) -> list[Path]:
 
 
 def _npy_sources(paths: list[Path], asked: Choice) -> list[PackSource]:
-    """Files such as x.npy and y.npy stand side by side. Any others follow one another."""
+    """Open .npy files: those such as x.npy and y.npy side by side, and any others in turn."""
     arrays = [NumpyArray(path) for path in paths]
     stems = [path.stem.lower() for path in paths]
     words = {word.lower() for words in asked.values() for word in words}

@@ -102,7 +102,7 @@ def _add_unit_weights(shard: Path, dtype: np.dtype) -> None:
 
 
 def _mark_trajectories(shards: list[Path], starts: np.ndarray) -> None:
-    """So that windows stop where a trajectory ends, and go on where only a shard does."""
+    """Record in each shard where trajectories start, so that windows stop there and only there."""
     first = 0
     for shard in shards:
         with h5py.File(shard, "r+", locking=False) as file:
@@ -136,7 +136,7 @@ def _column_names(source: PackSource, choice: Choice) -> dict[str, list[str]]:
 
 
 def _notes(sources: Sequence[PackSource], choices: Sequence[Choice]) -> list[str]:
-    """What the user would not expect, said once however many sources it is true of."""
+    """Return notes on what the user would not expect, each once."""
     notes = [note for source in sources for note in source.notes]
     left_out: dict[str, dict[str, None]] = {}
     for source, choice in zip(sources, choices, strict=True):
@@ -150,7 +150,7 @@ def _notes(sources: Sequence[PackSource], choices: Sequence[Choice]) -> list[str
 def common_types(
     sources: Sequence[PackSource], choices: Sequence[Choice], dtype: str | None
 ) -> dict[str, np.dtype]:
-    """For each field of numbers, `dtype` or else the type that holds every source's values."""
+    """Return each numeric field's type: `dtype`, or else one that holds every source's values."""
 
     def common(field: str, *others: type | np.dtype) -> np.dtype:
         pairs = zip(sources, choices, strict=True)
@@ -162,7 +162,7 @@ def common_types(
 
 
 class CheckedBlocks:
-    """The blocks of one source. Those with a missing target or given weights have a field w."""
+    """The blocks of one source, converted and checked. Missing targets get the weight 0."""
 
     def __init__(self, source: PackSource, choice: Choice, types: dict[str, np.dtype]) -> None:
         self._source = source

@@ -15,7 +15,7 @@ SUFFIXES = (".parquet", ".pq", ".parq")
 
 
 class ParquetSource(PackSource):
-    """A column of equally long lists counts as that many numbers."""
+    """A Parquet file as a source. A column of equally long lists counts as that many numbers."""
 
     is_table = True
     noun = "column"
@@ -29,15 +29,14 @@ class ParquetSource(PackSource):
             if len(set(schema.names)) < len(schema):
                 raise InputError(f"{path} has two columns of one name. Rename one.")
             first, whole = next(file.iter_batches(1), None), _without_nulls(file.metadata)
-        for column in schema if first else ():
-            assert first
+        if not first:
+            raise InputError(f"There are no rows in {path}.")
+        for column in schema:
             if found := self._type_of(column.type, first[column.name], column.name in whole):
                 is_index = column.name.startswith("__index_level_")  # as pandas writes it
                 self.columns[column.name] = ColumnType(*found, unnamed=is_index)
             else:
                 self.unusable[column.name] = "neither numbers nor text"
-        if not first:
-            raise InputError(f"There are no rows in {path}.")
 
     def blocks(self, choice: Choice) -> Iterator[Block]:
         names, done = list({name: None for some in choice.values() for name in some}), 0
@@ -84,7 +83,8 @@ class ParquetSource(PackSource):
             return np.array([text or "" for text in array.to_pylist()], object)
         for side in column.shape:
             lengths = array.value_lengths().to_numpy(zero_copy_only=False)
-            for odd in np.flatnonzero(lengths != side)[:1]:
+            if (lengths != side).any():
+                odd = np.argmax(lengths != side)
                 raise InputError(
                     f"{self.name}, row {rows_before + odd * rows // len(array)}: the list in "
                     f"{name} is not {side} long, as the first is. Pad the lists to one length."
@@ -95,7 +95,7 @@ class ParquetSource(PackSource):
 
 
 def _without_nulls(metadata: Any) -> set[str]:
-    """The columns of which the file's statistics say so."""
+    """Return the columns that have no missing values, by the file's statistics."""
     has_nulls: dict[str, bool] = {}
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for chunk in map(group.column, range(group.num_columns)):

@@ -1,4 +1,4 @@
-"""What every kind of source offers, named columns, and which of them become x, y, w and ids."""
+"""The base of all sources for `pack`, and the choice of the columns for x, y, w and ids."""
 
 import math
 import re
@@ -67,7 +67,7 @@ class PackSource(ABC):
         """Read the chosen columns from first row to last."""
 
     def find(self, word: str) -> list[str]:
-        """The columns that a name or a pattern means. Letter case counts only if it must."""
+        """Return the columns that a name or pattern means. Case counts only if it must."""
         if word in self.columns:
             return [word]
         if len(alike := self._by_lower_case.get(word.lower(), ())) == 1 and "*" not in word:
@@ -85,7 +85,7 @@ class PackSource(ABC):
         return found
 
     def taken_from_outside(self, name: str) -> str | None:
-        """Words for a column whose values lie in a file outside the source's folder."""
+        """Return a sentence if the column's values lie in a file outside the source's folder."""
         return None
 
     @cached_property
@@ -96,7 +96,7 @@ class PackSource(ABC):
         return names
 
     def _join(self, choice: Choice, read: Callable[[str], np.ndarray]) -> dict[str, np.ndarray]:
-        """One array keeps its row shape. Several, and a table's columns, are set side by side."""
+        """Join the chosen columns of each field side by side. A single array keeps its shape."""
         fields = {}
         for field, names in choice.items():
             parts = [read(name) for name in names]
@@ -121,7 +121,7 @@ def check_width(table: object, columns: int) -> None:
 
 
 def choose(sources: Sequence[PackSource], asked: Choice) -> list[Choice]:
-    """Each source's columns. The first source settles whatever was not asked for."""
+    """Return each source's columns for each field. The first decides what was not asked for."""
     first, *others = sources
     choice = _fill_in(first, _look_up(first, asked))
     for source in sources:
@@ -141,7 +141,7 @@ def choose(sources: Sequence[PackSource], asked: Choice) -> list[Choice]:
 
 
 def unchosen(source: PackSource, choice: Choice) -> list[str]:
-    """The columns that no field takes."""
+    """Return the columns that no field takes."""
     taken = {name for names in choice.values() for name in names}
     return [name for name in source.columns if name not in taken]
 
@@ -155,7 +155,7 @@ def _look_up(source: PackSource, asked: Choice) -> Choice:
 
 
 def _without_outsiders(source: PackSource, choice: Choice, asked: Choice) -> Choice:
-    """Another folder's content is copied only if it is named. Ids can be done without."""
+    """Refuse a column from another folder that the user did not name. Such ids are left out."""
     unasked = _look_up(source, {field: choice[field] for field in choice if not asked.get(field)})
     for field, names in unasked.items():
         if words := next(filter(None, map(source.taken_from_outside, names)), None):

@@ -193,7 +193,7 @@ def find_layout(file: TextFile) -> TextLayout:
 
 
 class _Shape:
-    """What the usual row of a sample looks like."""
+    """The usual row of a sample of a table: its width, and which columns hold numbers."""
 
     def __init__(self, file: TextFile, records: list[Record]) -> None:
         check_width(file.path, max((len(record.cells) for record in records), default=0))
@@ -234,7 +234,7 @@ class _Shape:
 
 
 def _sample(items: Iterable[_Item], size: Callable[[_Item], int]) -> list[_Item]:
-    """The top of a file, with a few rows however long they are."""
+    """Return the first items of a file, and at least a few however long they are."""
     sample: list[_Item] = []
     room = _SAMPLE_CHARACTERS
     for item in items:
@@ -246,7 +246,7 @@ def _sample(items: Iterable[_Item], size: Callable[[_Item], int]) -> list[_Item]
 
 
 def _find_separator(file: TextFile) -> str:
-    """The separator that leaves the most digits standing as numbers."""
+    """Return the separator that leaves the most digits standing as numbers."""
     lines = _sample((line for line in file.lines() if not file.is_comment(line)), len)
 
     def merit(separator: str) -> int:
@@ -325,7 +325,7 @@ def _find_decimal(file: TextFile, shape: _Shape, separator: str) -> str:
 
 
 def _reach(record: Record) -> int:
-    """How many cells there are, without the empty ones at the end."""
+    """Return the number of cells, without the empty ones at the end."""
     return max((i + 1 for i, cell in enumerate(record.cells) if cell.strip()), default=0)
 
 

@@ -45,7 +45,7 @@ _GROUPED = {
 
 @dataclass(frozen=True)
 class TableFormat:
-    """What the user said about a text table. None is worked out from its first rows."""
+    """The user's options for a text table. Those that are None are worked out from its top."""
 
     separator: str | None = None
     decimal: str | None = None
@@ -106,7 +106,7 @@ class TextFile:
             raise InputError(f"{self.path} cannot be read: {error}") from None
 
     def records(self, separator: str) -> Iterator[Record]:
-        """Every comment, and every record that has something in it."""
+        """Yield every comment, and every record that is not empty."""
         dialect = csv.reader((), delimiter=separator, skipinitialspace=True, strict=True).dialect
         lines = self.lines()
         for line in lines:
@@ -126,7 +126,7 @@ class TextFile:
 
 
 def split(line: str, separator: str) -> list[str]:
-    """The cells of one line, if it may not be a record at all."""
+    """Return the cells of one line, or none if the line is no valid record."""
     try:
         return next(
             csv.reader([_tidy(line, separator)], delimiter=separator, skipinitialspace=True)
@@ -157,7 +157,7 @@ def fits_either_mark(cell: str) -> bool:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that most of these numbers prove, if any does."""
+    """Return the decimal mark that most of these numbers prove, if any does."""
     votes = {".": 0, ",": 0}
     for cell in cells:
         last = max(votes, key=cell.rfind)
@@ -167,7 +167,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def read_number(cell: str, mark: str, mark_is_certain: bool) -> float:
-    """The cell's value, NaN if it is missing, or a ValueError that says what is wrong."""
+    """Return the cell's value or NaN if it is missing, or raise a ValueError that says why not."""
     other = "," if mark == "." else "."
     if other not in cell:
         try:

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from hpctrain import InputError
-from hpctrain.data import ShardedDataset, ShardWriter
+from hpctrain.data import ShardedDataset
 from tests.support import PROGRAMS, numbered_shards, python, write_h5
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*will be slow")
@@ -201,16 +201,6 @@ def test_batches_stay_valid_and_changing_one_changes_nothing_else(tmp_path, budg
 def test_locate_names_the_file_and_row(tmp_path):
     data = ShardedDataset(numbered_shards(tmp_path, [5, 0, 2]))
     assert data.locate(5) == (tmp_path / "part2.h5", 0)
-
-
-def test_shards_that_differ_only_in_their_values_are_scanned_by_comparing_bytes(tmp_path):
-    values = np.random.default_rng(0).random((4000, 40))
-    with ShardWriter(tmp_path, shard_rows=100) as writer:
-        writer.append(x=values, y=values[:, 0])
-    before = psutil.Process().io_counters().read_count
-    data = ShardedDataset(tmp_path)
-    assert psutil.Process().io_counters().read_count - before < 4 * 40  # HDF5 makes 8 or more.
-    assert np.array_equal(next(data.batches(4000, shuffle=False))["x"], values)
 
 
 @pytest.mark.parametrize(

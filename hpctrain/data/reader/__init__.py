@@ -1,1 +1,1 @@
-"""From the sources' rows to batches: the catalog, the memory budget and the streaming."""
+"""Turns the sources' rows into batches: the catalog, the memory budget and the streaming."""

@@ -1,4 +1,4 @@
-"""Some rows and fields of a data set, with the plan for reading them."""
+"""The base of the two kinds of table: of stored rows, and of windows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
@@ -18,7 +18,10 @@ C = TypeVar("C", Catalog, Windows)
 
 
 class BaseTable(ABC, Generic[C]):
-    """It holds no handles, so it forks and pickles."""
+    """A selection of rows and fields, with its read plan.
+
+    A table holds no open file, so it can be forked and pickled.
+    """
 
     def __init__(
         self,
@@ -43,20 +46,20 @@ class BaseTable(ABC, Generic[C]):
         return {name: output.elements for name, output in self.outputs.items() if output.elements}
 
     def changed(self, **changes: Any) -> Self:
-        """With other values for some arguments of the constructor."""
+        """Return a table like this one, with other values for some constructor arguments."""
         names = ("catalog", "selection", "outputs", "budget", "room")
         same: dict[str, Any] = {name: getattr(self, name) for name in names}
         same["rules"] = self.blocks.rules
         return type(self)(**same | changes)
 
     def allocate(self, rows: int, without: Container[str] = ()) -> Batch:
-        """Room for so many rows."""
+        """Return an empty batch of so many rows, without the fields in `without`."""
         arrays = _arrays(self.outputs, rows, without)
         return Batch(arrays, np.empty(rows, np.int64))
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Batch:
-        """The rows at these positions, whatever the budget."""
+        """Read the rows at these positions, whatever the budget."""
 
 
 def _arrays(

@@ -31,7 +31,7 @@ _TOLERATED_EXCESS = 1.25
 
 @dataclass(frozen=True)
 class Blocks:
-    """Runs of rows that are read in one go. None crosses a file or a group.
+    """The read plan of a table: runs of rows that are read in one go, each within one group.
 
     Attributes:
         edges: The position at which each block starts, and at which the last ends.
@@ -68,7 +68,9 @@ class Blocks:
         room: int | None = None,
         rules: OrderRules = CURRENT_RULES,
     ) -> "Blocks":
-        """A third of the budget is served, a third is read ahead, and a third holds leftovers.
+        """Cut the selected rows into blocks.
+
+        A third of the budget is served, a third is read ahead, and a third holds leftovers.
 
         The budget shapes the blocks. The buffers take only `room`, if that is given.
         Version 1 of the order may exceed the budget, but runs that began in it must go on.
@@ -81,7 +83,7 @@ class Blocks:
         counts_text = rules.measures_text and held > _TOLERATED_EXCESS * budget
         row_bytes = measured if counts_text else assumed
         chunk_rows, heaviest = _chunk_rows(catalog)
-        overlap = 0  # The rows' worth of steps that a block of windows shares with the next.
+        overlap = 0  # The rows' worth of frames that a block of windows shares with the next.
         if isinstance(catalog, Windows) and rules.shares_frames:
             row_bytes = _BOOKKEEPING_PER_ROW + catalog.row_bytes()
             chunk_rows = -(-chunk_rows // catalog.stride)
@@ -143,12 +145,15 @@ class Blocks:
 
     @property
     def fewest_lanes(self) -> int:
-        """About two blocks a lane, and a power of two, which most batches and jobs divide."""
+        """The lanes that leave each about two blocks: a power of two, which divides well."""
         lanes = min(self.round_rows // (2 * self.typical_rows), 8 * _BLOCKS_PER_ROUND)
         return 1 << max(0, lanes.bit_length() - 1)
 
     def default_lanes(self, batch_size: int) -> int:
-        """A large batch may be that of many ranks, which should each have a lane of their own."""
+        """Return the lanes for a batch size.
+
+        A large batch may be that of many ranks, which should each have a lane of their own.
+        """
         lanes = self.fewest_lanes
         # A rank holds a whole step of each lane that it has a slot in.
         breaks_budget = batch_size // lanes >= 3 * (self.round_rows + 1)
@@ -161,12 +166,12 @@ class Blocks:
         return max(lanes, ceil_div(batch_size, slots))
 
     def spare_rows(self, held: int) -> int:
-        """What the budget leaves for leftovers beside so many rows: at least its third."""
+        """Return the rows of leftovers that fit beside `held` rows: at least a round's worth."""
         in_passing = _BLOCKS_IN_PASSING * self.typical_rows
         return max(self.round_rows, 3 * self.round_rows - held - in_passing)
 
     def crowding(self, ranks: int, lanes: int) -> str | None:
-        """A warning, if so many ranks share each lane that they read the data many times over."""
+        """Return a warning if so many ranks share a lane that they read the data many times."""
         if self.fits_in_memory or ranks < _WASTEFUL_REPEATS * lanes:
             return None
         return (
@@ -175,7 +180,7 @@ class Blocks:
         )
 
     def thrashing(self, lanes: int, rows_at_once: int) -> str | None:
-        """A warning, if one rank has so many lanes that it decodes chunks many times over."""
+        """Return a warning if one rank has so many lanes that it decodes chunks many times."""
         repeats = ceil_div(min(self.chunk_rows, self.typical_rows), rows_at_once)
         if repeats < _WASTEFUL_REPEATS or lanes <= self.fewest_lanes:
             return None
@@ -187,7 +192,7 @@ class Blocks:
 
 
 def _chunk_rows(catalog: Catalog | Windows) -> tuple[np.ndarray, np.ndarray]:
-    """For each group, the rows per chunk of the field that costs most to decode, and its place."""
+    """Return each group's rows per chunk in its costliest column, and that column's number."""
     row_bytes = {o.column: o.row_bytes for o in reversed(catalog.outputs.values())}
     rows = np.array([c.rows_per_chunk for _, group in catalog.groups for c in group.columns])
     rows = rows.reshape(len(catalog.groups), -1)

@@ -47,7 +47,7 @@ class BatchField(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """With all text taken as short."""
+        """The size of one row, if all text is taken to be short."""
         if self.elements:
             return self.elements.row_bytes
         each = _BYTES_PER_TEXT if self.dtype == TEXT else self.dtype.itemsize
@@ -55,12 +55,12 @@ class BatchField(NamedTuple):
 
     @property
     def measured_row_bytes(self) -> int:
-        """With text as long as it is. The windows of one read share their strings."""
+        """The size of one row with its real text. The frames of a window count as one string."""
         return max(self.row_bytes, math.prod(self.frame_shape) * self.text_bytes)
 
 
 class StoredRun(NamedTuple):
-    """A run of rows within one trajectory, counted from its start."""
+    """A run of rows within one trajectory of one file, counted from the trajectory's start."""
 
     file: ScannedFile
     group: RowGroup
@@ -73,8 +73,8 @@ class Catalog:
 
     Attributes:
         doubts: Warnings of differences that may lie only in the naming.
-        other_grid: Words for files that hold a field at different coordinates.
-        checksums: Those of its blocks, once some have been taken.
+        other_grid: A sentence, if some files hold a field at different coordinates.
+        checksums: The checksums of its blocks, once some have been taken.
     """
 
     checksums: "Checksums | None" = None
@@ -86,7 +86,7 @@ class Catalog:
         expected: Mapping[str, FieldMetadata] | None = None,
         origin: str = "",
     ) -> None:
-        """All files are matched to each other, and to what `origin` says that fields mean."""
+        """Match the files to each other, and to the meanings that `origin` has `expected`."""
         self.files, self.fields = files, fields
         known = [(expected or {}).get(name, UNKNOWN) for name in fields]
         agreements, orientation = (
@@ -113,13 +113,13 @@ class Catalog:
         return edges_of(np.repeat(self.trajectory_rows, self.trajectories))
 
     def trajectory_starts(self, first: int, last: int) -> np.ndarray:
-        """The rows after `first` and up to `last`, both of one group, that start a trajectory."""
+        """Return the rows after `first`, up to `last`, that start a trajectory of their group."""
         number = self.group_edges.searchsorted(first, "right") - 1
         rows = self.trajectory_rows[number]
         return np.arange(first + rows - (first - self.group_edges[number]) % rows, last + 1, rows)
 
     def locate(self, firsts: np.ndarray, counts: np.ndarray) -> list[StoredRun]:
-        """Where runs of rows lie, none of which crosses a trajectory's end."""
+        """Return where some runs of rows are stored. No run may cross a trajectory's end."""
         numbers = self.group_edges.searchsorted(firsts, "right") - 1
         in_group = firsts - self.group_edges[numbers]
         trajectories, rows = np.divmod(in_group, self.trajectory_rows[numbers])
@@ -131,7 +131,10 @@ class Catalog:
         return places
 
     def vouches_for(self, file: ScannedFile, rows: Iterable[np.ndarray]) -> bool:
-        """As `Checksums.vouches_for`. Without checksums, a touched file counts as changed."""
+        """Return whether rows that were just read are known to be unchanged.
+
+        See `Checksums.vouches_for`. Without checksums, a touched file counts as changed.
+        """
         if self.checksums:
             return self.checksums.vouches_for(file, rows)
         require_unchanged(file.stamps)
@@ -173,7 +176,7 @@ class Catalog:
 def scan_together(
     paths: Paths, fields: Mapping[str, Field], comm: Communicator
 ) -> list[ScannedFile]:
-    """Each file is opened by one rank only."""
+    """Scan the files, each on one rank only, and give all ranks the result. Collective."""
     found = run_on_root(comm, lambda: _shards(find_files(paths), fields))
     mine = share(len(found), comm.rank, comm.size)
     files = run_on_all(comm, lambda: scan_files(found[mine.start : mine.stop], fields.values()))
@@ -184,9 +187,11 @@ def scan_together(
 
 
 def _shards(files: list[str], fields: Mapping[str, Field]) -> list[str]:
-    """A file of constants may lie in the folder of the others."""
+    """Return the files without those that only hold constants, which may lie in the same folder."""
     homes = {identity(home) for f in fields.values() if (home := home_of(f.path, files[0]))}
-    return [file for file in files if identity(file) not in homes] or files if homes else files
+    if not homes:
+        return files
+    return [file for file in files if identity(file) not in homes] or files
 
 
 def _matched(
@@ -195,7 +200,7 @@ def _matched(
     agreements: list[Agreement],
     orientation: Orientation,
 ) -> Iterator[tuple[ScannedFile, RowGroup]]:
-    """Each group, with every field's columns in the agreed order and its grid the agreed way."""
+    """Yield each group, with its columns in the agreed order and its grids the agreed way."""
     orders: dict[tuple[int, int], tuple[int, ...] | None] = {}
 
     def origin(place: int) -> str:
@@ -206,9 +211,12 @@ def _matched(
     for file in files:
         for group in file.groups:
             columns = list(group.columns)
-            speaking = [n for n, c in enumerate(columns) if any(c.meaning) or c.axes]
+            # An empty group's metadata does not count.
+            to_match = [
+                n for n, c in enumerate(columns) if group.rows and (any(c.meaning) or c.axes)
+            ]
             # Constants come last, so that they are turned to suit the others.
-            for place in sorted(speaking, key=lambda n: fields[n].constant) if group.rows else ():
+            for place in sorted(to_match, key=lambda n: fields[n].constant):
                 column = columns[place]
                 key = place, id(column.meaning)  # Scans give one object for equal meanings.
                 if key not in orders:
@@ -226,7 +234,7 @@ def _matched(
 
 
 def _refuse_borrowed_rows(files: list[ScannedFile]) -> None:
-    """Such as a virtual dataset in the folder of its sources."""
+    """Refuse a file whose rows come from another given file, as a virtual dataset's may."""
     given = {identity(file.path): file.path for file in files}
     for file in files:
         with_rows = (c for group in file.groups for c in group.columns if c.row_axis is not None)
@@ -264,7 +272,7 @@ def _common_type(examples: list[tuple[str, Column]]) -> np.dtype:
 
 
 def _common_shape(field: Field, examples: list[tuple[str, Column]]) -> tuple[tuple[int, ...], bool]:
-    """The shape of one row, and whether rows are padded to it."""
+    """Return the shape of one row over all files, and whether rows are padded to it."""
     first_file, first = examples[0]
     may_pad = field.pad or field.concatenate or first.is_ragged or "*" in field.path
     for file, column in examples:

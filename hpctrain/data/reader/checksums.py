@@ -79,7 +79,7 @@ class Checksums:
         return digest(self._sums[self._blocks_of(rows)])
 
     def vouches_for(self, file: ScannedFile, rows: Iterable[np.ndarray]) -> bool:
-        """Whether rows that were just read from a file are known to be as they were at first.
+        """Return whether rows that were just read are known to be as they were at first.
 
         False means that the file was touched and the rows are still the same, but that this read
         may have met a writer. If they differ, it raises DataChanged.
@@ -168,7 +168,7 @@ class _Cache:
         self._path, self._states = home / "hpctrain/checksums" / f"{key}.npz", states
 
     def read(self, owners: np.ndarray) -> np.ndarray | None:
-        """The checksums of files whose state is the same. `owners` has the file of each block."""
+        """Return the stored checksums of unchanged files. `owners` has each block's file."""
         errors = (OSError, RuntimeError, ValueError, KeyError, EOFError, BadZipFile)
         with suppress(*errors), np.load(self._path.expanduser()) as kept:
             return np.where((kept["states"] == self._states)[owners], kept["sums"], _UNKNOWN)
@@ -191,7 +191,7 @@ def _my_share(blocks: np.ndarray, comm: Communicator) -> np.ndarray:
 
 
 def _states(files: list[ScannedFile]) -> list[str]:
-    """For each file, a digest that any write changes, even one that puts the file's time back."""
+    """Return a digest of each file that any write changes, even one that puts its time back."""
     found = []
     for file in files:
         state = hashlib.sha256()
@@ -204,7 +204,7 @@ def _states(files: list[ScannedFile]) -> list[str]:
 
 
 def _parts_of(file: ScannedFile) -> Iterable[Path]:
-    """The files that hold a shard's values. In a store, these lie in the folders of its arrays."""
+    """Yield the files that hold a shard's values. A store has them in its arrays' folders."""
     arrays = sorted({column.storage.path for group in file.groups for column in group.columns})
     for path in (Path(stamp.path) for stamp in file.stamps):
         yield path

@@ -15,7 +15,7 @@ _PIECE_BYTES = 2**20
 
 
 def checksum(values: np.ndarray, before: int = 0) -> int:
-    """The CRC-32 of an array's rows. With `before`, it goes on from that of earlier rows."""
+    """Return the CRC-32 of an array's rows, going on from `before`, that of earlier rows."""
     if values.dtype.hasobject:
         for item in values.flat:
             before = _checksum_of_item(item, before)
@@ -29,19 +29,19 @@ def checksum(values: np.ndarray, before: int = 0) -> int:
 
 
 def pieces(values: Any, size: int = _PIECE_BYTES) -> Iterator[slice]:
-    """Runs of an array's or a tensor's rows, each of about `size` bytes."""
+    """Yield slices of an array's or a tensor's rows, each of about `size` bytes."""
     if values.nbytes:
         each = max(1, size * len(values) // values.nbytes)
         yield from (slice(start, start + each) for start in range(0, len(values), each))
 
 
 def digest(checksums: Iterable[int]) -> str:
-    """Many checksums, in their order, as 16 digits."""
+    """Return 16 hexadecimal digits that stand for many checksums, in their order."""
     return hashlib.sha256(np.fromiter(checksums, "<u4").tobytes()).hexdigest()[:16]
 
 
 def _checksum_of_item(item: object, before: int) -> int:
-    """Of text, a number or a row of its own length. Other objects have no plain value."""
+    """Add text, a number or a ragged row to a checksum. Other objects are left out."""
     if isinstance(item, np.ndarray):
         return checksum(item, deflate.crc32(repr(item.shape).encode(), before))
     if isinstance(item, np.generic):

@@ -25,7 +25,7 @@ _BYTES_PER_RUN = 2**14
 
 
 def fingerprint(table: BaseTable[Any], read: Callable[[int, int], Batch]) -> Fingerprint:
-    """`read` gives the table's rows between two positions."""
+    """Return the table's counts and digests. `read` gives its rows between two positions."""
     catalog, selection = table.catalog, table.selection
     paths = [natural_key(file.path) for file in catalog.files]
     ragged = table.concatenated
@@ -50,7 +50,7 @@ def fingerprint(table: BaseTable[Any], read: Callable[[int, int], Batch]) -> Fin
 
 
 def digests_in_memory(table: Table | WindowTable, memory: RowsInMemory | FramePools) -> Fingerprint:
-    """The digest of every value that the table gives. A step of several windows counts once.
+    """Return the digest of every value of the table. A frame of several windows counts once.
 
     Plain rows also get a checksum for each field, by which runs on other fields can be compared.
     """
@@ -103,7 +103,7 @@ def _checksum_at(values: np.ndarray, places: np.ndarray | None) -> int:
 
 
 def _sampled_runs(table: BaseTable[Any]) -> list[tuple[int, int]]:
-    """Evenly spread, from the first row to the last. They cover a small table entirely."""
+    """Return evenly spread runs from the first row to the last, which cover a small table."""
     rows = len(table)
     outputs, counts_text = table.outputs.values(), table.blocks.counts_text
     row_bytes = sum(o.measured_row_bytes if counts_text else o.row_bytes for o in outputs)

@@ -30,24 +30,26 @@ class Groups(NamedTuple):
 
     @classmethod
     def between(cls, edges: np.ndarray, noun: str) -> "Groups":
+        """Make each run between two edges a group of its own."""
         edges = np.unique(edges)
         return cls(edges, np.arange(len(edges) - 1), noun)
 
     @classmethod
     def by_labels(cls, starts: np.ndarray, labels: np.ndarray, rows: int, noun: str) -> "Groups":
-        """From each run's start and label."""
+        """Make one group of all runs that have the same label."""
         return cls(np.append(starts, rows), np.unique(labels, return_inverse=True)[1], noun)
 
     def sizes(self) -> np.ndarray:
         return np.bincount(self.numbers, np.diff(self.edges)).astype(np.int64)
 
     def positions(self, chosen: np.ndarray) -> Selection:
+        """Return the positions of the chosen groups."""
         runs = np.flatnonzero(np.isin(self.numbers, chosen))
         return Selection.covering(self.edges[runs], self.edges[runs + 1])
 
 
 class HoldOut(NamedTuple):
-    """What is validated on: a `fraction` of the rows, or part `fold` of so many `folds`."""
+    """The rule for what is validated on: a `fraction` of the rows, or `fold` of so many `folds`."""
 
     fraction: float = 0.0
     seed: int = 0
@@ -56,6 +58,7 @@ class HoldOut(NamedTuple):
     groups: Groups | None = None
 
     def positions(self, rows: int) -> Selection:
+        """Return the positions that are held out among so many rows."""
         if not (self.folds or self.groups):
             return hold_out_rows(rows, self.fraction, self.seed)
         run = 1 + rows // (MOST_HELD_OUT_RUNS * (self.folds or 1))
@@ -72,7 +75,7 @@ class HoldOut(NamedTuple):
         return groups.positions(choose(order, sizes))
 
     def _of_fraction(self, order: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Each group in turn, if that comes closer to the share. Else the smallest."""
+        """Choose each group in turn that comes closer to the fraction, or else the smallest."""
         require_share(self.fraction)
         chosen, lacking = [], self.fraction * sizes.sum()
         for number, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
@@ -82,7 +85,7 @@ class HoldOut(NamedTuple):
         return np.array(chosen[: len(order) - 1] or [order[sizes[order].argmin()]])
 
     def _of_fold(self, order: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Each group joins the smallest fold. Large ones go first, by powers of two."""
+        """Deal each group to the smallest fold, large ones first, and return those of `fold`."""
         order = order[np.argsort(-np.frexp(sizes[order])[1], kind="stable")]
         chosen, loads = [], [(0, fold) for fold in range(self.folds or 0)]
         for number, size in zip(order.tolist(), sizes[order].tolist(), strict=True):

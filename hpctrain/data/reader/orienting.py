@@ -18,7 +18,7 @@ class OtherGrid(UserWarning):
 
 
 class Orientation:
-    """The first to say which way an axis runs wins, for all fields that have an axis of that name.
+    """The direction of each named axis, which the first field that has the axis decides.
 
     Attributes:
         contrast: The first difference that no turning removes.
@@ -39,7 +39,10 @@ class Orientation:
                 self._orders[place] = tuple(map(key_of, meaning.axes)), origin
 
     def turned(self, column: Column, place: int, origin: str) -> Column:
-        """`place` is the field's, and `origin` names it and its file."""
+        """Return the column with its axes running the agreed way.
+
+        `place` is the number of its field, and `origin` names the field and its file.
+        """
         axes, items = list(column.axes), [slice(None)] * len(column.axes)
         self._require_order(tuple(axes[n].key for n in column.inner_axes), place, origin)
         for number in column.inner_axes:
@@ -57,7 +60,7 @@ class Orientation:
         return column._replace(storage=sliced(column.storage, items), axes=tuple(axes))
 
     def compare_constant(self, column: Column, origin: str) -> None:
-        """One from another file, with the fields that have rows. All have been turned."""
+        """Compare the grid of a constant from another file with that of the other fields."""
         for axis in (column.axes[number] for number in column.inner_axes):
             if axis.key in self._seen and axis.kind == "space":
                 self._compare(axis, axis.key, origin)
@@ -92,7 +95,7 @@ class Orientation:
 
 
 def described(meaning: FieldMetadata, column: Column) -> FieldMetadata:
-    """With the names and directions of a step's axes, if the file names any."""
+    """Add the names and directions of a frame's axes to `meaning`, if the file names any."""
     axes = [column.axes[number] for number in column.inner_axes] if column.axes else []
     if not (column.is_box and any(axis.name for axis in axes)):
         return meaning

@@ -17,7 +17,7 @@ from hpctrain.data.sources.storage import Box
 
 
 def reading_patches_pays(table: WindowTable, crop: Crop) -> bool:
-    """Whether that reads less than whole steps do, which neighbouring windows share."""
+    """Return whether patches take fewer bytes to read than whole frames, which windows share."""
     groups = [group for _, group in table.catalog.groups if group.rows]
     outputs = table.outputs.items()
     if not all(
@@ -33,6 +33,7 @@ def reading_patches_pays(table: WindowTable, crop: Crop) -> bool:
 
 
 def read_patches(table: WindowTable, rows: np.ndarray, crop: Crop, corners: np.ndarray) -> Batch:
+    """Read the patch at each of `corners` from the frames of these windows."""
     batch, wanted, places = Batch({}, rows), [], corners.tolist()
     for name, output, frames in table.frames(rows):
         shape = crop.shape_of(name, output.frame_shape)
@@ -68,7 +69,7 @@ def _read_boxes(
 
 
 def _bytes_read(column: Column, name: str, output: BatchField, crop: Crop) -> float:
-    """For one window, on average. Without chunks, lines along the last axis are read whole."""
+    """Estimate the bytes read for one window's patch. Without chunks, whole lines are read."""
     shape, patch = output.frame_shape, crop.shape_of(name, output.frame_shape)
     chunks = column.storage.chunks
     tile = (

@@ -1,4 +1,4 @@
-"""What a lane has read beyond the end of a round, and so the reads that a round really makes."""
+"""Lets a lane read beyond the end of a round, and keep the leftover rows for its next rounds."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class NeededRun(NamedTuple):
 
 
 class ReadAhead:
-    """Each lane reads on to its block's end, as far as its share of the budget allows.
+    """Plans reads that go on to their block's end, as far as a lane's part of the budget allows.
 
     Coming back for the rest in the next round would decode chunks again, or make reads tiny.
     """
@@ -36,7 +36,7 @@ class ReadAhead:
         self._held: dict[int, range] = {}
 
     def pieces(self, reads: Iterable[Read]) -> Iterator[NeededRun]:
-        """The same positions in the same order."""
+        """Yield the positions of `reads` in order, each with the run that holds them."""
         for start, stop, lane, until in reads:
             if start in (held := self._held.get(lane, range(0))):
                 yield NeededRun(start, min(stop, held.stop), lane, held, False)

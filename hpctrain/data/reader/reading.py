@@ -53,7 +53,7 @@ class Scattered:
             row[:] = value.data
 
     def spread(self, places: np.ndarray) -> list[memoryview]:
-        """The rows at these rising places, with the gaps between them leading nowhere."""
+        """Return the rows at these rising places. The gaps between them lead nowhere."""
         spread = [self.nowhere] * (int(places[-1]) + 1)
         for place, row in zip(places.tolist(), self.rows, strict=True):
             spread[place] = row
@@ -77,7 +77,7 @@ class Pages:
     def lend(
         self, picks: np.ndarray, pool_rows: int, steps: int
     ) -> tuple[Scattered, Iterator[np.ndarray]]:
-        """Where to put each row of a pool, and the steps that then hold the picked rows."""
+        """Return where each row of a pool is to be read to, and each step's array of rows."""
         steps_each, slots = self._shape[:2]
         count = ceil_div(steps, steps_each)
         free, lent = [], []
@@ -109,7 +109,7 @@ class _Page:
 
 
 class ReadRequest(NamedTuple):
-    """Positions within one block, and the rows that they go into, from `at` on."""
+    """Positions within one block that are to be read into a batch, from its row `at` on."""
 
     start: int
     stop: int
@@ -121,7 +121,7 @@ _Run = tuple[StoredRun, ReadRequest, int]  # With the number of its first row.
 
 
 class Table(BaseTable[Catalog]):
-    """Stored rows."""
+    """A selection of stored rows and fields, and the reading of them from the files."""
 
     @property
     def requests_at_once(self) -> int:
@@ -137,7 +137,7 @@ class Table(BaseTable[Catalog]):
         return rows
 
     def read_rows(self, rows: Selection, into: Batch) -> None:
-        """Any rows of the catalog, in as few reads as touch no chunk without need."""
+        """Read any rows of the catalog, in as few reads as decode no chunk without need."""
         part = copy.copy(self)
         part.selection, part.outputs = rows, {name: self.outputs[name] for name in into}
         far = rows.starts[1:][rows.starts[1:] - rows.stops[:-1] >= self._bridged_rows]
@@ -150,7 +150,7 @@ class Table(BaseTable[Catalog]):
 
     @property
     def _bridged_rows(self) -> int:
-        """A shorter gap costs less to read than to skip."""
+        """The shortest gap between rows that costs less to skip than to read."""
         return max(self.blocks.chunk_rows, _BRIDGED_BYTES // self.blocks.row_bytes)
 
     def read_into(self, rows: Batch, start: int) -> None:
@@ -159,7 +159,7 @@ class Table(BaseTable[Catalog]):
         self.fill(ReadRequest(low, high, rows, low - start) for _, low, high in pieces)
 
     def fill(self, requests: Iterable[ReadRequest]) -> None:
-        """Serve requests in rising order, with one file open at a time."""
+        """Serve requests, which are in rising order, with one file open at a time."""
         if self.blocks.joins_trajectories:
             requests = chain.from_iterable(map(self._by_trajectory, requests))
         for some in in_lists(requests, self.requests_at_once):
@@ -239,6 +239,7 @@ def read_from(
 
 
 def unreadable(file: Source, column: Column, rows: range, error: Exception) -> InputError:
+    """Return the error for rows that the file's library failed to read."""
     return InputError(
         f"In {file.path}, rows {rows[0]} to {rows[-1]} of {column.storage.path!r} cannot be read "
         f"({error}). Copy or write the file again."
@@ -246,7 +247,7 @@ def unreadable(file: Source, column: Column, rows: range, error: Exception) -> I
 
 
 class _FieldReader:
-    """Reads one field of one group. What must pass through other arrays passes in pieces."""
+    """Reads one field of one group. Values that need converting pass through in small pieces."""
 
     def __init__(
         self, file: Source, column: Column, output: BatchField, scratch_bytes: int
@@ -258,7 +259,7 @@ class _FieldReader:
         self._trajectory = 0
 
     def read(self, place: StoredRun, kept: np.ndarray | None, out: np.ndarray | Scattered) -> None:
-        """Where the selection has gaps, `kept` says which of the place's rows it holds."""
+        """Read a run into `out`. If the selection has gaps, `kept` lists the wanted rows."""
         self._trajectory, rows = place.trajectory, place.rows
         try:
             if self._offset is not None and (buffers := _buffers(out, kept)):
@@ -311,7 +312,7 @@ class _FieldReader:
 
 
 def _buffers(out: np.ndarray | Scattered, kept: np.ndarray | None) -> list[memoryview]:
-    """Where the bytes of a run of rows go, if they can go there directly."""
+    """Return the buffers for a run's bytes, or none if the bytes cannot go there directly."""
     if isinstance(out, Scattered):
         return out.rows if kept is None else out.spread(kept)
     return [out.reshape(-1).view(np.uint8).data] if kept is None else []

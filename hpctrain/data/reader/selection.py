@@ -25,11 +25,12 @@ class Selection:
 
     @classmethod
     def first(cls, rows: int) -> "Selection":
+        """Select the first so many rows."""
         return cls(np.array([0]), np.array([rows]))
 
     @classmethod
     def covering(cls, starts: np.ndarray, stops: np.ndarray) -> "Selection":
-        """The rows of ranges that may overlap, and come in any order."""
+        """Select the rows of ranges that may overlap and come in any order."""
         order = np.argsort(starts, axis=None, kind="stable")
         starts, reach = starts.ravel()[order], np.maximum.accumulate(stops.ravel()[order])
         is_first = np.append(True, starts[1:] > reach[:-1])[: len(starts)]
@@ -39,20 +40,20 @@ class Selection:
         return int(self._edges[-1])
 
     def rows_at(self, positions: np.ndarray) -> np.ndarray:
-        """The rows that are at these positions."""
+        """Return the rows that are at these positions."""
         if len(self.starts) == 1:
             return positions + self.starts[0]
         ranges = self._edges.searchsorted(positions, "right") - 1
         return positions + (self.starts[ranges] - self._edges[ranges])
 
     def rows(self) -> np.ndarray:
-        """Every selected row."""
+        """Return every selected row."""
         rows = np.repeat(self.starts - self._edges[:-1], np.diff(self._edges))
         rows += np.arange(len(self))
         return rows
 
     def positions_of(self, rows: np.ndarray) -> np.ndarray:
-        """How many selected rows come before each of `rows`."""
+        """Return how many selected rows come before each of `rows`."""
         if not len(self):
             return np.zeros_like(rows)
         ranges = np.maximum(self.starts.searchsorted(rows, "right") - 1, 0)
@@ -60,7 +61,7 @@ class Selection:
         return np.clip(before + rows - self.starts[ranges], before, self._edges[ranges + 1])
 
     def within(self, positions: "Selection") -> "Selection":
-        """The rows at those positions."""
+        """Select the rows that are at those positions of this selection."""
         if len(self.starts) == 1:  # The general way needs several times the memory.
             return Selection(positions.starts + self.starts[0], positions.stops + self.starts[0])
         cuts = np.union1d(self._edges, np.concatenate([positions.starts, positions.stops]))
@@ -69,12 +70,12 @@ class Selection:
         return Selection(starts, starts + np.diff(cuts)[kept])
 
     def complement(self, total: int) -> "Selection":
-        """The other rows below `total`."""
+        """Select the other rows below `total`."""
         return Selection(np.append(0, self.stops), np.append(self.starts, total))
 
 
 def hold_out_rows(rows: int, fraction: float, seed: int) -> Selection:
-    """That share of the rows, spread over all of them."""
+    """Select a fraction of the rows, spread over all of them."""
     wanted = _held_out_count(rows, fraction, "row")
     run = 1 + wanted // MOST_HELD_OUT_RUNS
     runs = ceil_div(wanted, run)
@@ -85,14 +86,14 @@ def hold_out_rows(rows: int, fraction: float, seed: int) -> Selection:
 
 
 def hold_out_trajectories(edges: np.ndarray, fraction: float, seed: int) -> Selection:
-    """The rows of that share of the trajectories, which lie between `edges`."""
+    """Select the rows of a fraction of the trajectories, which lie between `edges`."""
     wanted = _held_out_count(len(edges) - 1, fraction, "trajectory")
     chosen = _spread_sample(len(edges) - 1, wanted, seed)
     return Selection(edges[chosen], edges[chosen + 1])
 
 
 def hold_out_by_length(edges: np.ndarray, fraction: float, seed: int) -> Selection:
-    """Whole trajectories with about that share of the rows, or else the shortest one."""
+    """Select whole trajectories with about that fraction of the rows, or else the shortest."""
     lengths, room = np.diff(edges), 1.25 * fraction * edges[-1]
     order = generator(seed, Purpose.SPLIT).permutation(len(lengths))
     order = order[lengths[order] <= room]
@@ -110,18 +111,16 @@ def require_share(fraction: float) -> None:
 def _held_out_count(total: int, fraction: float, unit: str) -> int:
     require_share(fraction)
     if total < 2:
-        raise InputError(
-            f"The data has {total} {unit}, so none can be held out. "
-            "Give validation data of its own, or set valid_fraction to 0."
-            + " With series, the end of the trajectory is held out."
-            * (unit == "trajectory")
-        )
+        remedy = "Give validation data of its own, or set valid_fraction to 0."
+        if unit == "trajectory":
+            remedy += " With series, the end of the trajectory is held out."
+        raise InputError(f"The data has {total} {unit}, so none can be held out. {remedy}")
     return min(max(round(total * fraction), 1), total - 1)
 
 
 def _spread_sample(total: int, count: int, seed: int) -> np.ndarray:
-    """`count` rising numbers below `total`: one at random from each of as many equal stretches."""
-    if total // 2 < count < total:  # Stretches of one would leave the seed nothing to choose.
+    """Return `count` rising numbers below `total`, one at random from each equal interval."""
+    if total // 2 < count < total:  # Intervals of one would leave the seed nothing to choose.
         return np.delete(np.arange(total), _spread_sample(total, total - count, seed))
     edges = np.arange(count + 1) * total // count
     return generator(seed, Purpose.SPLIT).randint(edges[:-1], edges[1:], dtype=np.int64)

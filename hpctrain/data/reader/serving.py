@@ -1,4 +1,4 @@
-"""From an epoch and a rank to that rank's batches: out of memory, or streamed round by round."""
+"""Serves a rank's batches of an epoch: out of memory, or streamed round by round."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -36,7 +36,7 @@ class RowsInMemory(NamedTuple):
         return take(self.rows, self.places[start:stop])
 
     def narrowed(self, positions: Selection, names: Iterable[str]) -> "RowsInMemory":
-        """Some of the rows and fields."""
+        """Return some of the rows and fields, without a copy."""
         rows = Batch({name: self.rows[name] for name in names}, self.rows.index)
         if self.places is not None:
             return RowsInMemory(rows, self.places[positions.rows()])
@@ -48,7 +48,7 @@ class RowsInMemory(NamedTuple):
 def from_memory(
     rows: Batch, epoch: Epoch, slots: range, steps: range, places: np.ndarray | None = None
 ) -> Iterator[Batch]:
-    """A `Supply` over rows that are all in memory."""
+    """Yield the rows in `slots` for each of `steps`, from rows that are all in memory."""
     order, size = epoch.permutation(places), epoch.batch_size
     whole = epoch.rows // size
     by_step = order[: whole * size].reshape(whole, size)
@@ -58,7 +58,10 @@ def from_memory(
 
 
 def gathered(table: Table, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
-    """The batches of `from_memory`, for rows that fit the budget but have no room to be kept."""
+    """Yield the batches of `from_memory` from the files.
+
+    This is for rows that fit the budget, but for which other data leaves no room.
+    """
     order, size = epoch.permutation(), epoch.batch_size
     for some in in_lists(steps, max(1, table.blocks.round_rows // len(slots))):
         places = (np.array(some)[:, None] * size + np.array(slots)).ravel()
@@ -71,12 +74,12 @@ def gathered(table: Table, epoch: Epoch, slots: range, steps: range) -> Iterator
 
 
 def count_steps(rows: int, batch_size: int, drop_last: bool = False) -> int:
-    """The global batches of one epoch."""
+    """Return the number of global batches in one epoch."""
     return rows // batch_size if drop_last else Epoch(rows, batch_size).steps
 
 
 def slots_of(width: int, rank: int, size: int, worker: int = 0, workers: int = 1) -> range:
-    """A rank takes a contiguous slice of a batch's slots, and its workers split that."""
+    """Return a worker's slots of a batch. Each rank takes a contiguous part for its workers."""
     if not (0 <= rank < size and 0 <= worker < workers):
         raise InputError(f"There is no rank {rank} of {size} with a worker {worker} of {workers}.")
     of_rank = share(width, rank, size)
@@ -92,7 +95,7 @@ def serve(
     drop_last: bool = False,
     allow_duplicates: bool = False,
 ) -> Iterator[Batch]:
-    """One batch per step. `slots_for` gives the slots that are wanted of a batch of some width."""
+    """Yield a batch for each step. `slots_for` gives the wanted slots of a batch of some width."""
     steps = range(start, count_steps(epoch.rows, epoch.batch_size, drop_last))
     # A batch larger than the data is as wide as the data, so that the ranks still share it.
     narrowed = replace(epoch, batch_size=min(epoch.batch_size, epoch.rows))
@@ -106,7 +109,7 @@ def serve(
 
 
 def _filled(batch: Batch, supply: Supply, epoch: Epoch, slots: range) -> Batch:
-    """Only the last batch can lack rows. It gets them from the first."""
+    """Fill the epoch's short last batch with rows of its first. Other batches stay as they are."""
     missing = slots[len(batch.index) :]
     if not missing:
         return batch
@@ -175,6 +178,7 @@ class _RoundLoader:
     def _with_placed(
         self, batches: Iterator[Batch], placed: dict[str, Iterator[np.ndarray]]
     ) -> Iterator[Batch]:
+        """Add to each batch the fields whose rows were read straight to their places."""
         for batch in batches:
             batch.update({name: next(steps)[: len(batch.index)] for name, steps in placed.items()})
             yield Batch({name: batch[name] for name in self._table.outputs}, batch.index)
@@ -182,7 +186,7 @@ class _RoundLoader:
     def _requests(
         self, pieces: list[NeededRun], pool: Batch, pooled: int
     ) -> tuple[list[ReadRequest], list[_Copy]]:
-        """What to read from files, and what to copy into the pool once that is read."""
+        """Return what to read from the files, and what to copy into the pool after that."""
         requests: list[ReadRequest] = []
         copies: list[_Copy] = []
         unread: set[int] = set()  # The lanes whose leftovers are only requested so far.
@@ -204,7 +208,7 @@ class _RoundLoader:
 
 
 def _picked(pool: Batch, picks: np.ndarray, short: int) -> Iterator[Batch]:
-    """A batch for each row of `picks`, the last without its last `short` slots."""
+    """Yield a batch for each row of `picks`. The last batch lacks its last `short` slots."""
     yield from take_each(pool, picks[:-1] if short else picks)
     if short:
         yield take(pool, picks[-1, :-short])

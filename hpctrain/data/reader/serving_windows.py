@@ -1,4 +1,4 @@
-"""From an epoch and a rank to that rank's windows or patches: out of memory, or round by round."""
+"""Serves a rank's windows or patches of an epoch: out of memory, or round by round."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +18,7 @@ _Steps = list[np.ndarray]  # The rows of each of some steps.
 
 
 class WindowServer:
-    """Gives the rows in `slots` for each of an epoch's `steps`."""
+    """Serves the windows in `slots` for each of an epoch's `steps`."""
 
     def __init__(
         self, table: WindowTable, crop: Crop | None, epoch: Epoch, slots: range, steps: range
@@ -71,7 +71,7 @@ class WindowServer:
             yield self._rows(plan.steps[-1], pool[plan.picks])
 
     def _rows(self, last_step: int, positions: np.ndarray) -> _Steps:
-        """From a line of positions for each step. Only the epoch's last step can be short."""
+        """Turn a line of positions for each step into rows. Only an epoch's last is short."""
         *full, last = self._table.selection.rows_at(positions)
         return [*full, last[: self._epoch.filled(last_step, self._slots)]]
 
@@ -110,7 +110,7 @@ class WindowServer:
         )
 
     def _none(self) -> Batch:
-        """No rows, in the shape of those that may be joined to them."""
+        """Return a batch without rows, in the shape of the batches that may be joined to it."""
         batch = self._table.allocate(0)
         if self._crop:
             for name, output, frames in self._table.frames(batch.index):

@@ -30,7 +30,7 @@ _Arrays = dict[str | None, np.ndarray]
 
 
 def read_together(table: Table, comm: Communicator) -> Batch:
-    """Every row on every rank, read-only. Each has its own text and ragged rows. Collective."""
+    """Give every rank all rows, read-only. Text and ragged rows are not shared. Collective."""
     kinds: _Kinds = {name: (o.shape, o.dtype) for name, o in table.outputs.items()}
     kinds[None] = (), np.dtype(np.int64)
     texts = [name for name, (_, dtype) in kinds.items() if dtype.hasobject]
@@ -71,14 +71,14 @@ def _laid_out(kinds: _Kinds, rows: int, memory: mmap.mmap | None, offsets: list[
 
 
 def _turns(table: Table) -> list[np.ndarray]:
-    """The edges of a few blocks at a time. A turn is in memory as sent and as received."""
+    """Return the edges of a few blocks at a time. A turn is in memory as sent and as received."""
     blocks, turn_bytes = table.blocks, min(_SENT_AT_ONCE, table.scratch_bytes // 2)
     each = max(1, turn_bytes // (blocks.row_bytes * blocks.typical_rows))
     return [blocks.edges[n : n + each + 1] for n in range(0, len(blocks.edges) - 1, each)]
 
 
 class NodeMemory(NamedTuple):
-    """What one rank has got, and whose memory each rank has."""
+    """A rank's map of its node's memory, and for each rank the rank that owns its memory."""
 
     memory: mmap.mmap | None  # None if this rank shares with nobody, and must allocate its own.
     owners: list[int]
@@ -90,7 +90,7 @@ class _Offer(NamedTuple):
 
 
 def node_memory(comm: Communicator, size: int) -> NodeMemory:
-    """So many bytes for each node, where the system allows it. Collective."""
+    """Allocate `size` bytes that the ranks of a node share, if the system allows. Collective."""
     nodes = comm.allgather(node := _this_node())
     owner, memory = nodes.index(node), None
     with ExitStack() as cleanup:
@@ -106,7 +106,7 @@ def node_memory(comm: Communicator, size: int) -> NodeMemory:
 
 
 def _this_node() -> tuple[object, ...]:
-    """The same for processes that may see each other in /proc."""
+    """Return a key that is equal for processes that can see each other in /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return socket.gethostname(), boot, Path("/proc/self/ns/pid").stat().st_ino, os.getuid()

@@ -1,4 +1,4 @@
-"""What is held out for validation. Of windows the steps are split, so none is on both sides."""
+"""Chooses the rows that are held out. Windows are split by frames, so none is on both sides."""
 
 import numpy as np
 
@@ -18,7 +18,10 @@ from hpctrain.data.sizing import share
 def split_positions(
     table: Table | WindowTable, longer: Table | WindowTable, rule: HoldOut
 ) -> tuple[Selection, Selection]:
-    """Those for training, and those for validation in `longer`: the same steps in any windows."""
+    """Return the positions for training in `table`, and those for validation in `longer`.
+
+    Both tables have the same frames, but their windows may differ in length.
+    """
     if isinstance(table, WindowTable) and any(f.steps for f in table.catalog.fields.values()):
         assert isinstance(longer, WindowTable)
         frames = _held_out_frames(table, rule)
@@ -29,7 +32,7 @@ def split_positions(
 
 
 def warning_of_fraction(table: Table | WindowTable, kept: int, rule: HoldOut) -> str | None:
-    """A warning, if the rows that are `kept` for training are far from those that were meant."""
+    """Return a warning if the rows `kept` for training are far from the fraction asked for."""
     found = 1 - kept / len(table)
     if not (rule.fraction and _is_far_off(found, rule.fraction)):
         return None
@@ -45,7 +48,7 @@ def warning_of_fraction(table: Table | WindowTable, kept: int, rule: HoldOut) ->
 
 
 def frames_under(table: WindowTable, positions: Selection) -> Selection:
-    """From the first step of those windows to their last, within each trajectory."""
+    """Select the frames from the first of those windows to the last, within each trajectory."""
     windows, rows = table.catalog, table.selection.within(positions)
     cuts = np.union1d(rows.positions_of(windows.trajectory_edges), rows.positions_of(rows.starts))
     firsts, lasts = (windows.starts(rows.rows_at(ends)) for ends in (cuts[:-1], cuts[1:] - 1))
@@ -64,7 +67,7 @@ def _held_out_frames(table: WindowTable, rule: HoldOut) -> Selection:
 
 
 def _fraction_of_frames(table: WindowTable, fraction: float, seed: int) -> Selection:
-    """The end of a series, or else whole trajectories."""
+    """Select the frames at the end of a series, or else those of whole trajectories."""
     windows, selection = table.catalog, table.selection
     if windows.series:
         require_share(fraction)
@@ -81,7 +84,7 @@ def _fraction_of_frames(table: WindowTable, fraction: float, seed: int) -> Selec
 
 
 def _positions_inside(table: WindowTable, frames: Selection, part: str) -> Selection:
-    """Those of the table's windows that lie wholly in these steps."""
+    """Select the positions of the table's windows that lie wholly in these frames."""
     rows, selection = table.catalog.inside(frames), table.selection
     found = Selection(selection.positions_of(rows.starts), selection.positions_of(rows.stops))
     if not len(found):

@@ -11,7 +11,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
 
-# A step may differ from the usual one by this factor, as months do, and still be no jump.
+# The time between frames may vary by this factor, as months do, and still be no jump.
 _TOLERATED = 1.4
 _SECONDS = "seconds since 1970-01-01"
 _CALENDARS = {
@@ -24,7 +24,7 @@ _IGNORING = "To take the steps as they are stored, set decode to false."
 
 
 class TimeConversion(NamedTuple):
-    """Turns a file's times into ones that compare with those of any file on the same `scale`."""
+    """Converts a file's times to ones that compare with those of any file on the same `scale`."""
 
     scale: str
     factor: float = 1.0
@@ -38,7 +38,7 @@ class TimeConversion(NamedTuple):
 
 
 def time_axis(group: RowGroup) -> Axis | None:
-    """The first that has coordinates."""
+    """Return the first time axis with coordinates among the group's columns."""
     axes = (column.time for column in group.columns)
     known = (a for a in axes if a and a.values is not None and (a.kind == "time" or a.joins_files))
     return next(known, None)
@@ -51,13 +51,13 @@ def conversion_of(axis: Axis) -> TimeConversion:
 
 
 def times_of(group: RowGroup) -> np.ndarray | None:
-    """On its clock's scale."""
+    """Return the times of the group's frames on their common scale, if the file gives them."""
     axis = time_axis(group)
     return None if axis is None or axis.values is None else conversion_of(axis).common(axis.values)
 
 
 def in_time_order(files: list[ScannedFile]) -> list[ScannedFile]:
-    """The pieces of a series. Without times, they stay in their order."""
+    """Sort the files of a series by time. Files without times stay in their order."""
     filled = [(file, group) for file in files for group in file.groups if group.rows]
     for file, group in filled:
         if group.trajectories > 1:
@@ -90,12 +90,12 @@ def in_time_order(files: list[ScannedFile]) -> list[ScannedFile]:
 
 
 class Timeline:
-    """Where the stored steps of some groups fall apart.
+    """The places where time jumps in the stored frames of some groups.
 
     Attributes:
-        jumps: For each group in which time jumps, the steps that come after a jump.
+        jumps: For each group in which time jumps, the frames that come after a jump.
         goes_on: For each group, whether it continues the one before.
-        interval: The usual time between steps, on the clocks' scale, if there is one.
+        interval: The usual time between frames, on the common scale, if there is one.
     """
 
     def __init__(self, groups: Sequence[tuple[ScannedFile, RowGroup]], series: bool) -> None:
@@ -129,11 +129,12 @@ class Timeline:
 
 
 def is_packed(group: RowGroup) -> bool:
+    """Return whether the group's times are the marks that `pack` gives trajectories."""
     return bool((axis := time_axis(group)) and axis.joins_files)
 
 
 def _usual(gaps: np.ndarray) -> float | None:
-    """The lower quartile, so that even most steps may be gaps."""
+    """Return the usual time between frames: the lower quartile, so that most may be jumps."""
     forward = gaps[gaps > 0]
     return float(np.quantile(forward, 0.25, method="lower")) if len(forward) else None
 

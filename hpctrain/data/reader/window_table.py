@@ -1,4 +1,4 @@
-"""Windows in memory: each step is read and held once, and a window is copied out of those."""
+"""Windows in memory: each frame is read and held once, and a window is copied out of those."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -23,22 +23,22 @@ Needs = list[tuple[Selection, list[str]]]  # Frames to read, each with the names
 
 
 class FramePool(NamedTuple):
-    """Some steps of some fields, in order."""
+    """Some frames of some fields in memory, in order."""
 
     frames: Selection
     values: Batch
 
 
-# By the name of each field that others take their values from.
+# The pool of each field that is read. Fields with the same values share one; see `Windows.sources`.
 FramePools = dict[str, FramePool]
 
 
 class WindowTable(BaseTable[Windows]):
-    """Rows that are windows, or that will be cropped."""
+    """A table whose rows are windows, or will be cropped."""
 
     @cached_property
     def stored(self) -> Table:
-        """All steps of the fields that are held."""
+        """The table of all stored frames of the fields that are held."""
         windows = self.catalog
         names = dict.fromkeys(windows.sources[name] for name in self.outputs)
         outputs = {name: with_frames(windows.outputs[name], None) for name in names}
@@ -49,7 +49,7 @@ class WindowTable(BaseTable[Windows]):
         return self.cut(self.load(self.needs(rows)), rows) if len(rows) else self.allocate(0)
 
     def only(self, frames: Mapping[str, range | None]) -> "WindowTable":
-        """For reading other steps of some fields, without a new plan."""
+        """Return a table for reading other frames of some fields, without a new plan."""
         other = copy.copy(self)
         other.stored, other.outputs = (
             self.stored,
@@ -58,7 +58,7 @@ class WindowTable(BaseTable[Windows]):
         return other
 
     def needs(self, rows: np.ndarray) -> Needs:
-        """The steps that these windows take, of the fields that vary and of the constants."""
+        """Return the frames that these windows take: of the varying fields, and of constants."""
         found = []
         for is_constant in (False, True):
             ours = {n: o for n, o in self.outputs.items() if o.field.constant == is_constant}
@@ -89,7 +89,7 @@ class WindowTable(BaseTable[Windows]):
             self.stored.read_rows(frames, view(pool.values, mine.start, mine.stop))
 
     def load_together(self, comm: Communicator) -> FramePools:
-        """All that the table needs, in one copy for each node. Collective."""
+        """Read all frames that the table needs, into one copy for each node. Collective."""
         held: FramePools = {}
         for frames, names in self.needs(self.selection.rows()):
             outputs = {name: self.stored.outputs[name] for name in names}
@@ -104,7 +104,7 @@ class WindowTable(BaseTable[Windows]):
         crop: Crop | None = None,
         corners: np.ndarray | None = None,
     ) -> Batch:
-        """A copy of these windows, or of the patch of each at its corner."""
+        """Return a copy of these windows, or of the patch of each at its corner."""
         batch = Batch({}, rows)
         for name, output, frames in self.frames(rows):
             pool = held[source := self.catalog.sources[name]]
@@ -120,7 +120,7 @@ class WindowTable(BaseTable[Windows]):
         return batch
 
     def frames(self, rows: np.ndarray) -> Iterator[tuple[str, BatchField, np.ndarray]]:
-        """For each field, the stored step of each of its rows, or of each step of those."""
+        """Yield each field with the numbers of the stored frames that it takes for these rows."""
         starts = self.catalog.starts(rows)
         for name, output in self.outputs.items():
             frames, is_constant = output.field.steps, output.field.constant
@@ -128,4 +128,5 @@ class WindowTable(BaseTable[Windows]):
             if frames is None:
                 yield name, output, firsts
             else:
-                yield name, output, firsts[:, None] + np.array(frames) * (not is_constant)
+                offsets = np.zeros(len(frames), np.int64) if is_constant else np.array(frames)
+                yield name, output, firsts[:, None] + offsets

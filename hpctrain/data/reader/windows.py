@@ -1,4 +1,4 @@
-"""Rows that are windows over the stored steps: where each starts, and which steps it needs."""
+"""Rows that are windows over the stored frames: where each starts, and which frames it needs."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -16,21 +16,21 @@ from hpctrain.data.sizing import edges_of
 
 
 class Windows:
-    """Numbers the windows as a catalog numbers its rows, and has its attributes for that.
+    """A catalog of windows, which numbers them as a `Catalog` numbers stored rows.
 
-    Windows stay inside a *stretch*: steps that follow each other without a jump in time. For the
-    order and for splits, a stretch is a trajectory.
+    Windows stay inside a *segment*: frames that follow each other without a jump in time. For the
+    order and for splits, a segment is a trajectory.
 
     Attributes:
-        stored: The catalog of the steps.
-        span: The steps from a window's first to its last.
-        stretch_edges: The step at which each stretch starts, and at which the last ends.
+        stored: The catalog of the frames.
+        span: The frames from a window's first to its last.
+        segment_edges: The frame at which each segment starts, and at which the last ends.
     """
 
     def __init__(
         self, stored: Catalog, fields: Mapping[str, Field], series: bool = False, stride: int = 1
     ) -> None:
-        """`fields` are those of `stored`, but may have other steps."""
+        """Lay windows over `stored`. `fields` are its fields, but may have other `steps`."""
         self.stored, self.fields, self.series, self.stride = stored, fields, series, stride
         self.files, self.groups = stored.files, stored.groups
         self.outputs = {
@@ -50,7 +50,7 @@ class Windows:
                 f"{self._jumps() or ''}".rstrip()
             )
         self.group_edges = self.before(stored.group_edges)
-        # A stretch over several groups counts for the first.
+        # A segment over several groups counts for the first.
         is_as_stored = self.segment_edges is stored.trajectory_edges
         firsts = self.segment_edges[:-1].searchsorted(stored.group_edges[:-1])
         self.trajectories = (
@@ -70,25 +70,28 @@ class Windows:
         return [*self.stored.doubts, *filter(None, (self._jumps(), self._unused()))]
 
     def starts(self, rows: np.ndarray) -> np.ndarray:
-        """The first step of each of these windows."""
+        """Return the first frame of each of these windows."""
         segments = self.trajectory_edges.searchsorted(rows, "right") - 1
         return self.segment_edges[segments] + (rows - self.trajectory_edges[segments]) * self.stride
 
     def before(self, frames: np.ndarray) -> np.ndarray:
-        """How many windows start before each of these steps."""
+        """Return how many windows start before each of these frames."""
         edges = self.trajectory_edges
         segments = np.minimum(self.segment_edges.searchsorted(frames, "right"), len(edges) - 1) - 1
         within = -((self.segment_edges[segments] - frames) // self.stride)
         return np.minimum(edges[segments] + within, edges[segments + 1])
 
     def inside(self, frames: Selection) -> Selection:
-        """The windows that lie wholly in these steps."""
+        """Select the windows that lie wholly in these frames."""
         return Selection(
             self.before(frames.starts), self.before(np.maximum(frames.stops - self.span + 1, 0))
         )
 
     def frames_of(self, rows: np.ndarray, outputs: Iterable[BatchField]) -> Selection:
-        """Those that these windows need of these fields. A constant has its trajectory's first."""
+        """Select the frames that these windows take of these fields.
+
+        A constant is read at the first frame of its trajectory.
+        """
         starts, offsets = self.starts(rows), _offsets(outputs := list(outputs))
         if outputs[0].field.constant:
             starts = self.trajectory_starts(starts)
@@ -101,12 +104,13 @@ class Windows:
         )
 
     def trajectory_starts(self, frames: np.ndarray) -> np.ndarray:
+        """Return the first frame of the trajectory that holds each of these frames."""
         edges = self.stored.trajectory_edges
         return edges[edges.searchsorted(frames, "right") - 1]
 
     @cached_property
     def sources(self) -> dict[str, str]:
-        """For each field, the first that reads the same values. Those are held once."""
+        """The name of the first field that reads the same values, by field. They are held once."""
         firsts: dict[object, str] = {}
         return {
             name: firsts.setdefault(
@@ -116,11 +120,11 @@ class Windows:
         }
 
     def row_bytes(self) -> int:
-        """What a window takes on average, when each step and constant is held once."""
+        """Return the mean size of a window, when each frame and constant is held once."""
         held = [with_frames(self.outputs[name], None) for name in set(self.sources.values())]
         offsets, counts = _offsets(self.outputs.values()), np.diff(self.trajectory_edges)
         counts = counts[counts > 0]
-        # Once under way, a window adds a step for each place that its steps have within a stride.
+        # Once under way, a window adds a frame for each place that its frames have in a stride.
         added = len(np.unique(offsets % self.stride))
         frames = np.minimum((counts - 1) * added + self.span, counts * len(offsets)).sum()
         trajectories = min(len(self), int(self.stored.trajectories.sum()))
@@ -141,6 +145,7 @@ class Windows:
         return np.unique(np.concatenate(edges))
 
     def _jumps(self) -> str | None:
+        """Return a warning if time jumps somewhere."""
         places = [(n, int(frames[0]), len(frames)) for n, frames in self.timeline.jumps.items()]
         if self.series:
             filled = np.flatnonzero(self.stored.trajectory_rows)[1:].tolist()
@@ -157,7 +162,7 @@ class Windows:
         )
 
     def _unused(self) -> str | None:
-        """Of files whose steps all lie in stretches that are shorter than a window."""
+        """Return a warning if some files or trajectories are too short for any window."""
         is_used = np.diff(self.trajectory_edges) > 0
         used = Selection(self.segment_edges[:-1][is_used], self.segment_edges[1:][is_used])
         edges = self.stored.file_edges
@@ -173,10 +178,11 @@ class Windows:
 
 
 def with_frames(output: BatchField, frames: range | None) -> BatchField:
+    """Return the field with other frames in its window, or with None as a single frame."""
     return output._replace(field=replace(output.field, steps=frames))
 
 
 def _offsets(outputs: Iterable[BatchField]) -> np.ndarray:
-    """The steps that any of the fields takes, from a window's first."""
+    """Return the frames that any of the fields takes, counted from a window's first."""
     taken = (range(1) if o.field.constant else o.field.steps or range(1) for o in outputs)
     return np.unique(np.concatenate([np.array(frames) for frames in taken]))

@@ -38,7 +38,7 @@ class Axis(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The same for the usual spellings of a name."""
+        """The axis's name in a form that is equal for its usual spellings."""
         return key_of(self.name)
 
     def part(self, places: slice) -> "Axis":
@@ -50,7 +50,10 @@ def key_of(name: str) -> str:
 
 
 def kind_of(name: str, attributes: Mapping[str, object]) -> Kind:
-    """By netCDF's conventions, or else by the usual names. Levels are no space: they differ."""
+    """Tell what an axis counts, by netCDF's conventions or else by the usual names.
+
+    Vertical levels do not count as space, since each level behaves differently.
+    """
     units, letter = text_in(attributes, "units").lower(), text_in(attributes, "axis").upper()
     name = name.lower()
     if " since " in units or letter == "T" or _TIME.fullmatch(name):

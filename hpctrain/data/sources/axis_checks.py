@@ -1,4 +1,4 @@
-"""Whether the axes that were named for rows and trajectories are those that the file says."""
+"""Checks the axes that were named for rows and trajectories against what the file says."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from hpctrain.data.sources.columns import Column
 
 
 def require_rows_in_time(field: Field, column: Column) -> None:
-    """For windows. An InputError continues "the field PATH "."""
+    """Refuse windows along an axis that is not time. The message continues "the field PATH "."""
     kinds = [axis.kind for axis in column.axes]
     if (
         field.constant

@@ -41,12 +41,12 @@ class Column(NamedTuple):
     has_missing_marks: bool = False  # `pack` stored weights beside these targets.
     text_bytes: int = 0  # The size of a typical string, from a sample.
     axes: tuple[Axis, ...] = ()  # One for each of the array's, if the file says anything of them.
-    picked: tuple[Axis, ...] = ()  # Those of which a slice has taken one place.
+    picked: tuple[Axis, ...] = ()  # The axes of which a slice has taken one place.
     home: tuple[type[Source], str] | None = None  # The file of a constant that lives elsewhere.
 
     @property
     def inner_axes(self) -> list[int]:
-        """Those of the array that a row keeps."""
+        """The axes of the array that a row keeps."""
         outer = (self.row_axis, self.trajectory_axis)
         return [axis for axis in range(len(self.storage.shape)) if axis not in outer]
 
@@ -58,12 +58,12 @@ class Column(NamedTuple):
 
     @property
     def time(self) -> Axis | None:
-        """What the file says of the axis that counts rows."""
+        """The axis that counts rows, if the file says anything of it."""
         return self.axes[self.row_axis] if self.axes and self.row_axis is not None else None
 
     @property
     def trajectories(self) -> int | None:
-        """How many the array holds, or None if it has no axis for them."""
+        """The number of trajectories in the array, or None if it has no axis for them."""
         return None if self.trajectory_axis is None else self.storage.shape[self.trajectory_axis]
 
     @property
@@ -72,14 +72,14 @@ class Column(NamedTuple):
 
     @property
     def mean_length(self) -> float:
-        """Of its rows. Only the longest is known of variable-length arrays."""
+        """The mean length of the rows. For variable-length arrays, the longest stands in."""
         if self.end_to_end:
             return int(self.end_to_end.marks[-1]) / max(self.rows, 1)
         return self.row_shape[0]
 
     @property
     def rows_per_chunk(self) -> int:
-        """How many rows must be decoded to read one."""
+        """The number of rows that must be decoded to read one."""
         chunks, filters = self.storage.chunks, self.storage.filters
         if chunks is None or self.row_axis is None or not self.rows:
             return 1
@@ -107,7 +107,7 @@ class Column(NamedTuple):
     def rows_apart(
         self, file: Source, trajectory: int, rows: range, dtype: np.dtype
     ) -> list[np.ndarray]:
-        """One array for each row, at its own length."""
+        """Read one array for each row, at its own length."""
         if self.is_ragged:
             lengths, values = self._ragged(file, trajectory, rows)
             return np.split(values.astype(dtype, copy=False), lengths.cumsum()[:-1])
@@ -119,12 +119,13 @@ class Column(NamedTuple):
         file.read(self.storage, (rows, *map(range, self.storage.shape[1:])), out)
 
     def values(self, file: Source, trajectory: int, rows: range, part: Box = ()) -> np.ndarray:
-        """Decoded values with the row axis first, or a part of each row. A constant gives one."""
+        """Read and decode rows, or a part of each, with the row axis first. A constant has one."""
         if self.home:
             file = file.companion(*self.home)
         box = [range(length) for length in self.storage.shape]
-        for axis, side in zip(self.inner_axes if part else (), part, strict=True):
-            box[axis] = side
+        if part:
+            for axis, side in zip(self.inner_axes, part, strict=True):
+                box[axis] = side
         if self.row_axis is not None:
             box[self.row_axis] = rows
         if self.trajectory_axis is not None:
@@ -155,7 +156,7 @@ class Column(NamedTuple):
         return self._ragged(file, trajectory, rows)[0] if self.is_vlen else self.row_shape[0]
 
     def _ragged(self, file: Source, trajectory: int, rows: range) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' lengths, and their values end to end."""
+        """Read the rows' lengths, and their values end to end."""
         if self.end_to_end is None:
             arrays = self.values(file, trajectory, rows).ravel()
             lengths, values = np.array([len(a) for a in arrays]), np.concatenate(list(arrays))

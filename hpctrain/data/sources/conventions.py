@@ -29,7 +29,7 @@ _DEFAULT_FILLS = {
 
 
 class Packing(NamedTuple):
-    """value = stored * scale + offset, and NaN where `stored` is a fill or out of its range."""
+    """How to decode values: stored * scale + offset, and NaN for fills and values out of range."""
 
     scale: float
     offset: float
@@ -55,7 +55,7 @@ class Packing(NamedTuple):
 
 
 def packing_of(found: Found, stored: np.dtype) -> Packing | None:
-    """How to decode values of the type `stored`, or None if they are as they seem."""
+    """Return how to decode values of the type `stored`, or None if they need no decoding."""
     attributes = found.attributes
     if attributes is None or stored.kind not in "iuf":
         return None
@@ -89,19 +89,19 @@ def packing_of(found: Found, stored: np.dtype) -> Packing | None:
 
 
 def numbers_in(attributes: Mapping[str, object], name: str) -> np.ndarray:
-    """An attribute's numbers: none, if it is missing or holds something else."""
+    """Return an attribute's numbers, or none if it is missing or holds something else."""
     values = np.asarray(attributes.get(name, ())).ravel()
     return values if values.dtype.kind in "iuf" else np.empty(0)
 
 
 def text_in(attributes: Mapping[str, object], name: str) -> str:
-    """An attribute as text, which is empty if it is missing or holds something else."""
+    """Return an attribute as text, which is empty if it is missing or holds something else."""
     texts = texts_of(attributes.get(name, ""))
     return texts[0] if len(texts) == 1 else ""
 
 
 def texts_of(values: object, encoding: str = "utf-8") -> tuple[str, ...]:
-    """One string, or an array of them, however it is stored. Other values give none."""
+    """Return a string or an array of strings as a tuple. Other values give an empty one."""
     items = np.asarray(values).ravel().tolist()
     texts = [item.decode(encoding, "replace") if type(item) is bytes else item for item in items]
     return tuple(texts) if all(type(text) is str for text in texts) else ()
@@ -110,7 +110,10 @@ def texts_of(values: object, encoding: str = "utf-8") -> tuple[str, ...]:
 def _valid_range(
     attributes: Mapping[str, object], stored: np.dtype, unsigned: bool, is_scaled: bool
 ) -> tuple[float | None, float | None]:
-    """In stored units. Like the netCDF4 library, this ignores limits that the type cannot hold."""
+    """Return the lowest and the highest valid value, in stored units.
+
+    Like the netCDF4 library, this ignores limits that the type cannot hold.
+    """
 
     def limits(name: str) -> list[float]:
         given = numbers_in(attributes, name)

@@ -30,14 +30,14 @@ _SEVERAL_DIVISORS = re.compile(r"/\s*[^\s;]+[\s.*]+[^\W\d]")  # as in kg/m2 s
 
 
 class FieldMetadata(NamedTuple):
-    """Whatever is empty is not known, and agrees with anything.
+    """What a file says that a field means. An empty part is unknown, and agrees with anything.
 
     Attributes:
         columns: The name of each place along a row's last axis.
         parts: The names of arrays of unknown widths that were joined to make a row.
         categories: What the codes 0, 1, 2, ... stand for.
         units: As the file spells them.
-        axes: The name of each axis of a step.
+        axes: The name of each axis of a frame.
         directions: For each of those, + if its coordinates rise and - if they fall.
     """
 
@@ -53,7 +53,7 @@ UNKNOWN = FieldMetadata()
 
 
 class Agreement:
-    """One field's meaning, to which each further file must be matched. The first to speak wins.
+    """One field's meaning, which the first file decides and each further file must match.
 
     Attributes:
         contrast: The latest difference that no reordering removes.
@@ -67,7 +67,10 @@ class Agreement:
         self._origins = dict.fromkeys(FieldMetadata._fields, origin)
 
     def match(self, theirs: FieldMetadata, origin: str) -> tuple[int, ...] | None:
-        """Where their columns are, if in another order. `origin` names the field and file."""
+        """Compare another file's meaning, and return where its columns are if their order differs.
+
+        `origin` names the field and the file, for messages.
+        """
         news = {k: v for k, v in theirs._asdict().items() if v and not getattr(self.meaning, k)}
         if theirs.categories[:-1][: len(self.meaning.categories)] == self.meaning.categories:
             news["categories"] = theirs.categories  # More of them leave the codes as they are.
@@ -120,13 +123,13 @@ class Agreement:
 
 
 def _telling(names: Sequence[str], others: Sequence[str]) -> str:
-    """A list that shows what differs, even if it is cut short."""
+    """List the names with those first that `others` lacks, since the list may be cut short."""
     known = set(others)
     return listing(sorted(names, key=known.__contains__))
 
 
 def _powers(units: str) -> dict[str, int]:
-    """The same for `m/s`, `m s-1` and `metres second**-1`. No unit is converted."""
+    """Return the power of each symbol, equal for `m/s` and `m s-1`. No unit is converted."""
     units = " ".join(units.split())
     powers: Counter[str] = Counter()
     is_product = not _POWER.sub("", units)

@@ -14,7 +14,7 @@ SOURCES: tuple[type[Source], ...] = (Zarr, NetCDF3, HDF5)
 
 
 def source_of(path: str) -> Source:
-    """The file in its format, not yet opened."""
+    """Return the source for the file's format, not yet opened."""
     *others, last = SOURCES
     return next((source for source in others if source.recognises(Path(path))), last)(path)
 

@@ -18,7 +18,7 @@ _SLICE = re.compile(f"{_NUMBER}:{_NUMBER}(?::{_NUMBER})?")
 
 
 class View(NamedTuple):
-    """The layout of such a part. A number among `places` takes away its axis."""
+    """The layout of an array that is a slice of another. A number in `places` drops its axis."""
 
     whole: Storage
     places: tuple[range | int, ...]
@@ -37,13 +37,13 @@ class View(NamedTuple):
             out[in_out] = read_whole(self.whole, around)[in_around]
 
     def _plain_chunks(self) -> list[int]:
-        """Without chunks, a gap is worth skipping only if it is long."""
+        """Return the shortest gap worth skipping on each axis of an array without chunks."""
         shape, size = self.whole.shape, self.whole.dtype.itemsize
         return [2**16 // (size * int(np.prod(shape[n + 1 :])) or 1) for n in range(len(shape))]
 
 
 def split_index(path: str) -> tuple[str, Index] | None:
-    """The path before the brackets and what they hold, if it ends in an index."""
+    """Split a path that ends in an index into the path before the brackets and that index."""
     if not (match := re.fullmatch(r"(.+?)\s*\[([^\[\]]+)\]", path)):
         return None
     index: list[int | slice | EllipsisType] = []
@@ -60,7 +60,7 @@ def split_index(path: str) -> tuple[str, Index] | None:
 
 
 def one_for_each_axis(index: Index, shape: tuple[int, ...]) -> list[int | slice]:
-    """An InputError continues "the field PATH "."""
+    """Expand an index to one item for each axis. An InputError continues "the field PATH "."""
     given = [item for item in index if item is not ...]
     if len(given) > len(shape) or len(index) - len(given) > 1:
         raise InputError(f"has the shape {shape}, with too few axes for that slice.")
@@ -78,7 +78,7 @@ def one_for_each_axis(index: Index, shape: tuple[int, ...]) -> list[int | slice]
 
 
 def sliced(storage: Storage, items: Sequence[int | slice]) -> Storage:
-    """With one item for each axis."""
+    """Return the storage of a slice of an array. `items` has one item for each axis."""
     places = tuple(
         range(n or 1)[i] if isinstance(i, int) else range(n)[i]
         for n, i in zip(storage.shape, items, strict=True)
@@ -96,7 +96,7 @@ def sliced(storage: Storage, items: Sequence[int | slice]) -> Storage:
 
 
 def _parts(side: range, chunk: int) -> list[tuple[range, slice, slice]]:
-    """What to read along one axis, what to keep of that, and where it goes."""
+    """Return what to read along one axis, what to keep of that, and where it goes."""
     if abs(side.step) > max(chunk, 1):  # whole chunks lie between
         return [(range(p, p + 1), slice(None), slice(n, n + 1)) for n, p in enumerate(side)]
     first, last = sorted((side[0], side[-1]))

@@ -1,4 +1,4 @@
-"""From a field's path to its arrays: in another file, sliced, and with what their axes count."""
+"""Finds a field's arrays, which may be sliced or in another file, and what their axes count."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,7 @@ from hpctrain.data.sources.indexing import Index, one_for_each_axis, sliced, spl
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars
 
 ELSEWHERE = "::"
-_MOST_COORDINATES = 2**20  # of an axis that does not count the steps of windows
+_MOST_COORDINATES = 2**20  # of an axis that does not count the frames of windows
 
 
 class Located(NamedTuple):
@@ -28,7 +28,7 @@ class Located(NamedTuple):
 
 
 def home_of(path: str, shard: str) -> Path | None:
-    """The file before `::`, from the working directory or else beside the shard."""
+    """Return the file before `::`, from the working directory or else beside the shard."""
     name, mark, _ = path.partition(ELSEWHERE)
     places = [Path(name).expanduser(), Path(shard).parent / name] if mark and name else []
     return next((place.absolute() for place in places if place.exists()), None)
@@ -48,7 +48,7 @@ class Locator:
         self._axes: dict[tuple[str, str, int], Axis] = {}
 
     def locate(self, file: Source, field: Field) -> dict[Stars, Located]:
-        """A name that exists as written wins."""
+        """Return the field's arrays. A name that exists as written is never taken as a slice."""
         if file is not self._file:
             self._file, self._axes = file, {}
         if ELSEWHERE not in field.path or file.has(field.path):

@@ -17,13 +17,13 @@ from hpctrain.data.sources.storage import Storage
 
 
 class NamedArrays(Source):
-    """As in netCDF, an array beside another is the coordinate of the axis that has its name."""
+    """A source in which, as in netCDF, an axis's coordinate is the array that has its name."""
 
     is_netcdf = False
 
     @abstractmethod
     def _describe(self, path: str) -> tuple[Storage, Mapping[str, object], Sequence[str]]:
-        """The array, its attributes, and the names of its axes if it has any."""
+        """Return the array's storage, its attributes, and the names of its axes if it has any."""
 
     def find(self, field: str) -> dict[Stars, Found]:
         name = field.strip("/")

@@ -1,4 +1,4 @@
-"""From files, folders and patterns to an ordered list of files."""
+"""Turns files, folders and patterns into an ordered list of files."""
 
 import glob
 import os
@@ -22,7 +22,7 @@ REPLACING = ".pack.replaced"
 
 
 def find_files(paths: Paths) -> list[str]:
-    """Absolute paths. Named files keep their order; folders and patterns sort naturally."""
+    """Return absolute paths. Named files keep their order; folders and patterns sort naturally."""
     given = as_paths(paths)
     if not given:
         raise InputError("No data was given. Name HDF5 files, folders or patterns.")
@@ -38,13 +38,13 @@ def find_files(paths: Paths) -> list[str]:
 
 
 def as_paths(paths: Paths) -> list[Path]:
-    """One path or many as a list, with `~` expanded."""
+    """Return one path or many as a list, with `~` expanded."""
     is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
     return [_as_path(path) for path in (paths if is_many else [paths])]  # type: ignore[union-attr]
 
 
 def identity(path: str | Path) -> Hashable:
-    """The same for all names of one file, within one process."""
+    """Return a key that is equal for all names of one file, within one process."""
     try:
         status = os.stat(path)  # noqa: PTH116  (pathlib would take longer than the call)
     except OSError:
@@ -54,13 +54,13 @@ def identity(path: str | Path) -> Hashable:
 
 
 def size_of(path: str) -> int:
-    """Of a file, or of all files in a store."""
+    """Return the size of a file, or of all files in a store."""
     files = Path(path).rglob("*") if Path(path).is_dir() else [Path(path)]
     return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def refuse_repeats(files: Iterable[str | Path]) -> None:
-    """No file may be given twice, under any name."""
+    """Refuse a file that is given twice, under any name."""
     names = defaultdict(list)
     for file in files:
         names[identity(file)].append(str(file))
@@ -75,14 +75,14 @@ def refuse_repeats(files: Iterable[str | Path]) -> None:
 
 
 def files_without(paths: Paths, others: Paths) -> tuple[list[str], list[str]]:
-    """The files at `paths` that are not at `others` under any name, and those that are."""
+    """Return the files at `paths` that are not at `others` under any name, and those that are."""
     theirs = set(map(identity, find_files(others)))
     is_shared = {file: identity(file) in theirs for file in find_files(paths)}
     return [f for f in is_shared if not is_shared[f]], [f for f in is_shared if is_shared[f]]
 
 
 def missing_shards(paths: Paths, files: Iterable[str]) -> str | None:
-    """A warning, if the numbers of the shards in a folder that was given whole have a gap."""
+    """Return a warning if the shards' numbers have a gap, in a folder that was given whole."""
     whole = {str(path.absolute()) for path in as_paths(paths)}
     numbers = defaultdict(set)
     for folder, name in map(os.path.split, files):

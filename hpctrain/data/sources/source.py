@@ -75,11 +75,11 @@ class Source(ABC):
 
     @abstractmethod
     def find(self, field: str) -> dict[Stars, Found]:
-        """The field's arrays in natural order. An InputError continues "In FILE, "."""
+        """Return the field's arrays in natural order. An InputError continues "In FILE, "."""
 
     @abstractmethod
     def paths(self) -> Iterable[str]:
-        """Those of all its arrays."""
+        """Return the paths of all arrays in the file."""
 
     @abstractmethod
     def contents(self) -> Iterable[tuple[str, DatasetInfo | None]]:
@@ -95,14 +95,14 @@ class Source(ABC):
 
     @abstractmethod
     def dimensions(self, found: Found) -> tuple[Dimension, ...]:
-        """One for each of the array's axes, or none if the file says nothing of them."""
+        """Describe each of the array's axes, or none if the file says nothing of them."""
 
     @abstractmethod
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
         """Fill `out`, which is contiguous, not empty, and of the box's shape and stored type."""
 
     def companion(self, source: type["Source"], path: str) -> "Source":
-        """Another file, which is closed with this one."""
+        """Return the source of another file, which is closed with this one."""
         if path not in self._companions:
             self._companions[path] = source(path)
         return self._companions[path]
@@ -114,7 +114,7 @@ class Source(ABC):
             os.close(self._descriptor)
 
     def read(self, storage: Storage, box: Box, out: np.ndarray | None = None) -> np.ndarray:
-        """The box in its stored type. Plain runs of bytes bypass the format's library."""
+        """Read the box in its stored type. Plain runs of bytes bypass the format's library."""
         if out is None:
             out = np.empty([len(side) for side in box], storage.dtype)
         if not out.size:
@@ -145,7 +145,7 @@ class Source(ABC):
 
 
 class Stamp(NamedTuple):
-    """A file as it was when it was scanned."""
+    """A file's size and time of modification, as they were when it was scanned."""
 
     path: str
     size: int
@@ -158,7 +158,7 @@ class Stamp(NamedTuple):
 
 
 def stamps_now(stamps: Iterable[Stamp]) -> tuple[Stamp, ...]:
-    """The same files as they are now."""
+    """Return the present stamps of the same files."""
     try:
         return tuple(Stamp.of(stamp.path) for stamp in stamps)
     except OSError as error:
@@ -173,13 +173,14 @@ def require_unchanged(stamps: Iterable[Stamp]) -> None:
 
 
 def changed(path: str, how: str = "changed") -> DataChanged:
+    """Return the error for a file that has changed during the job."""
     return DataChanged(
         f"{path} {how} while it was in use. Leave input files alone until the job ends."
     )
 
 
 def run_start(shape: tuple[int, ...], box: Box) -> int | None:
-    """The box's first element, if the box is one unbroken run of the array's elements."""
+    """Return the box's first element, if the box is one unbroken run of the array's elements."""
     first, count = 0, 1
     for length, side in zip(shape, box, strict=True):
         if count > 1 and len(side) < length:
@@ -189,6 +190,6 @@ def run_start(shape: tuple[int, ...], box: Box) -> int | None:
 
 
 def natural_key(name: str) -> tuple[list[int | str], str]:
-    """Sorts `run2` before `run10`."""
+    """Return a key that sorts `run2` before `run10`."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], name

@@ -1,4 +1,4 @@
-"""From what a field's path leads to in an HDF5 file, to an array and what it means.
+"""Describes the array that a field's path leads to in an HDF5 file, and what it means.
 
 Most are plain datasets. Other programs store an array as a group, or name its columns elsewhere.
 """
@@ -45,7 +45,7 @@ _WANTED = {
 
 
 def describe(file: Source, root: h5f.FileID, match: Match) -> Found:
-    """The array, or an InputError that continues "the field PATH "."""
+    """Describe the matched array. An InputError continues "the field PATH "."""
     node, path = match.dataset, match.path
     if not isinstance(node, h5py.Group):
         found = _dataset(file, node, path, match.member)
@@ -102,11 +102,13 @@ def _table_column(file: Source, table: h5py.Group, path: str, name: str) -> Foun
 
 
 def _names_from_group(group: h5py.Group, dataset: str, member: str) -> FieldMetadata | None:
-    """What pandas or AnnData say about one of the datasets that they keep in a group."""
+    """Return what pandas or AnnData say about one of the datasets that they keep in a group."""
     if text_in(group.attrs, "encoding-type") == "categorical":
         return FieldMetadata(categories=labels_in(own_values(group["categories"], group)[()]))
+    if not is_pandas_table(group):
+        return None
     with suppress(*HDF5_ERRORS):  # A block can be read without its names.
-        for block in blocks_of(group) if is_pandas_table(group) else ():
+        for block in blocks_of(group):
             if (block.dataset, block.member) == (dataset, member):
                 return FieldMetadata(columns=block.names, categories=block.categories)
     return None
@@ -139,13 +141,13 @@ def _with_notes_from_root(found: Found, file: h5f.FileID, path: str) -> Found:
 
 
 def _refuse_masked(group: h5py.Group) -> None:
-    """AnnData keeps the missing values of whole numbers and truths in a mask beside them."""
+    """Refuse AnnData's integers or booleans if the mask beside them marks some as missing."""
     if text_in(group.attrs, "encoding-type").startswith("nullable") and group["mask"][()].any():
         raise InputError("has missing values, for which it holds 0. Write that column as floats.")
 
 
 def _refuse_lookalikes(attributes: Mapping[str, object]) -> None:
-    """Some datasets read as numbers without an error, but those numbers are not data."""
+    """Refuse datasets that read as numbers without an error, though those are not data."""
     if numbers_in(attributes, "MATLAB_empty").any():
         raise InputError("is an empty MATLAB array. Choose another field or leave this file out.")
     if text_in(attributes, "MATLAB_class") == "char":

@@ -18,6 +18,7 @@ Describe = Callable[[h5py.Dataset], Found]
 
 
 def dimensions_of(root: h5py.Group, path: str, describe: Describe) -> tuple[Dimension, ...]:
+    """Describe the dataset's axes by the first convention that fits, or return none."""
     dataset = root.get(path)
     if not (isinstance(dataset, h5py.Dataset) and dataset.shape):
         return ()
@@ -43,16 +44,20 @@ def _of_netcdf(_: h5py.Group, dataset: h5py.Dataset, describe: Describe) -> Sequ
 def _of_the_well(
     root: h5py.Group, dataset: h5py.Dataset, describe: Describe
 ) -> Sequence[Dimension]:
-    """Trajectories, time and space, each if the field varies in it, and then components."""
+    """Read The Well's axes: trajectory, time and space where the field varies, then components."""
     flags = {name: dataset.attrs.get(f"{name}_varying") for name in ("sample", "time", "dim")}
     if flags["sample"] is None or not isinstance(group := root.get("dimensions"), h5py.Group):
         return ()
     space = texts_of(group.attrs.get("spatial_dims", ()))
     if dataset.parent == group and (name := posixpath.basename(dataset.name)) in space:
         space, flags["dim"] = (name,), True
-    axes: list[tuple[str, Kind]] = [("trajectory", "trajectory")] * bool(flags["sample"])
-    axes += [("time", "time")] * bool(flags["time"])
-    axes += [(name, "space") for name in space if flags["dim"] is not None]
+    axes: list[tuple[str, Kind]] = []
+    if flags["sample"]:
+        axes.append(("trajectory", "trajectory"))
+    if flags["time"]:
+        axes.append(("time", "time"))
+    if flags["dim"] is not None:
+        axes += [(name, "space") for name in space]
     found = [
         Dimension(name, kind, describe(group[name]) if name in group else None)
         for name, kind in axes
@@ -61,7 +66,10 @@ def _of_the_well(
 
 
 def _of_pdebench(_: h5py.Group, dataset: h5py.Dataset, describe: Describe) -> Sequence[Dimension]:
-    """Each trajectory is a group with `grid/t`, or all lie along an axis beside `t-coordinate`."""
+    """Read PDEBench's axes.
+
+    Each trajectory is a group with `grid/t`, or all lie along an axis beside `t-coordinate`.
+    """
     group = dataset.parent
     for pattern, leading in (("grid/{}", []), ("{}-coordinate", [Dimension("trajectory")])):
         if pattern.format("t") not in group:

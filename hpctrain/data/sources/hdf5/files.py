@@ -29,7 +29,7 @@ _MOST_CHOICES = 2000
 
 
 def open_file(path: str) -> h5f.FileID:
-    """The file closes with its last reference; h5py's `close` takes as long as opening."""
+    """Open a file, which closes with its last reference. h5py's `close` is as slow as opening."""
     try:
         try:
             return h5f.open(os.fsencode(path), h5f.ACC_RDONLY, _UNLOCKED)
@@ -64,7 +64,7 @@ def _why_unopened(path: str, error: OSError) -> str:
 
 
 class Match(NamedTuple):
-    """What a field's path leads to, and the rest of the path after a colon."""
+    """The dataset that a field's path leads to, and the rest of the path after a colon."""
 
     path: str
     member: str
@@ -72,7 +72,7 @@ class Match(NamedTuple):
 
 
 def find(file: h5f.FileID, field: str) -> Iterator[tuple[Stars, Match]]:
-    """The field's datasets in natural order. One at a time, since each may hold a file open."""
+    """Yield the field's datasets in natural order, one at a time, as each may hold a file open."""
     try:
         dataset = open_dataset(file, field)
     except (KeyError, ValueError):
@@ -103,12 +103,12 @@ def holds_values(node: h5py.HLObject) -> bool:
 
 
 def is_constant_record(group: h5py.Group) -> bool:
-    """openPMD stores a column of equal values as a group with the value and a shape."""
+    """Return whether this is openPMD's column of equal values: a group with a value and a shape."""
     return "value" in group.attrs and "shape" in group.attrs
 
 
 def datasets_in(group: h5py.Group, above: tuple[h5py.Group, ...] = ()) -> Iterator[str]:
-    """Every path that leads to values or is a broken link."""
+    """Yield every path that leads to values or is a broken link."""
     for name in sorted(group, key=natural_key):
         node = group.get(name)
         if node is None or holds_values(node):
@@ -140,7 +140,7 @@ def _children(group: h5py.Group, wanted: str) -> list[tuple[str, Stars]]:
 
 
 def _alias_of(group: h5py.Group, name: str) -> str | None:
-    """The neighbour that a link such as `latest` stands for, which must not be read twice."""
+    """Return the neighbour that a link such as `latest` stands for, so it is not read twice."""
     links, encoded = group.id.links, name.encode(errors="surrogateescape")
     if links.get_info(encoded).type != h5l.TYPE_SOFT:
         return None

@@ -71,7 +71,7 @@ def _datasets(
 
 
 def _table_fields(table: h5py.Group, path: str) -> Iterator[tuple[str, DatasetInfo]]:
-    """A pandas table's columns. If they are many or nameless, its blocks of columns."""
+    """Yield a pandas table's columns, or its blocks if the columns are many or nameless."""
     stored = (
         name for name in sorted(table, key=natural_key) if name.endswith(("_values", "table"))
     )
@@ -94,7 +94,7 @@ def _table_fields(table: h5py.Group, path: str) -> Iterator[tuple[str, DatasetIn
 
 
 def _patterns(groups: dict[str, list[str]]) -> dict[str, str]:
-    """Each group's name, or a pattern if it is one of a series. `groups` gives their contents."""
+    """Return each group's name, or a pattern if it is in a series. `groups` has their contents."""
     # The Well's t0_fields and t1_fields are no series.
     numbered = {name: re.sub(r"[0-9]+(?!_fields$)", "*", name) for name in groups}
     series = Counter(numbered.values())
@@ -105,6 +105,7 @@ def _patterns(groups: dict[str, list[str]]) -> dict[str, str]:
 
 
 def _members(dataset: h5py.Dataset, path: str) -> Iterator[tuple[str, DatasetInfo]]:
+    """Describe a dataset, or each member of a compound one."""
     creation = dataset.id.get_create_plist()
     filters = [creation.get_filter(i) for i in range(creation.get_nfilters())]
     names = [_FILTER_NAMES.get(f[0]) or f[3].decode(errors="replace") or str(f[0]) for f in filters]

@@ -1,4 +1,4 @@
-"""pandas' tables. They keep columns of one type together in blocks, and the names elsewhere."""
+"""Tables that pandas wrote, which keep columns of one type in blocks and the names elsewhere."""
 
 import pickletools
 import re
@@ -28,7 +28,7 @@ class PandasBlock(NamedTuple):
         return bool(self.time_unit)
 
     def path_in(self, table: str) -> str:
-        """The field that reads the whole block."""
+        """Return the path of the field that reads the whole block."""
         return f"{table}/{self.dataset}" + (f":{self.member}" if self.member else "")
 
 
@@ -39,7 +39,7 @@ def is_pandas_table(node: h5py.HLObject) -> bool:
 
 
 def columns_of(table: h5py.Group) -> dict[str, tuple[PandasBlock, int]]:
-    """Each column's block and its place there, in the table's order."""
+    """Return each column's block and its place there, in the table's order."""
     places = {name: (b, place) for b in blocks_of(table) for place, name in enumerate(b.names)}
     if "table" in table:
         [(_, labels)] = _literal(table.attrs["non_index_axes"])
@@ -52,7 +52,7 @@ def columns_of(table: h5py.Group) -> dict[str, tuple[PandasBlock, int]]:
 
 
 def blocks_of(table: h5py.Group) -> list[PandasBlock]:
-    """The blocks, or an InputError if their columns' names cannot be read safely."""
+    """Return the table's blocks, or refuse it if its column names cannot be read safely."""
     if "table" in table:
         return [_table_block(table, member) for member in _literal(table.attrs["values_cols"])]
     blocks = []
@@ -66,12 +66,15 @@ def blocks_of(table: h5py.Group) -> list[PandasBlock]:
 
 
 def labels_in(values: np.ndarray, encoding: str = "utf-8") -> tuple[str, ...]:
-    """An array of names, which may be numbers, as text."""
+    """Return an array of names, which may be numbers, as text."""
     return texts_of(values, encoding) or tuple(map(str, values.ravel().tolist()))
 
 
 def own_values(dataset: h5py.Dataset, holder: h5py.Group) -> h5py.Dataset:
-    """A dataset of names, which are read without being asked for and so must be the file's own."""
+    """Return a dataset of names, or refuse it if its values lie in another file.
+
+    Names are read without being asked for, so they must be the file's own.
+    """
     if dataset.external or dataset.is_virtual or dataset.id.fileno != holder.id.fileno:
         raise InputError(f"takes the names in {dataset.name} from another file. Write it again.")
     return dataset
@@ -87,7 +90,7 @@ def _table_block(table: h5py.Group, member: str) -> PandasBlock:
 
 
 def _time_unit(dtype: str) -> str:
-    """Of a type such as `datetime64[s]`. Before pandas 2, all times were in nanoseconds."""
+    """Return the unit of a type such as `datetime64[s]`. Before pandas 2, it was always ns."""
     if "time" not in dtype:
         return ""
     return unit[1] if (unit := re.search(r"\[(\w+)", dtype)) else "ns"
@@ -107,12 +110,12 @@ def _index(table: h5py.Group, key: str) -> tuple[str, ...]:
 
 
 def _name(label: object) -> str:
-    """The levels of a MultiIndex are joined by dots."""
+    """Return a column's label as text, with the levels of a MultiIndex joined by dots."""
     return ".".join(map(str, label)) if isinstance(label, list | tuple) else str(label)
 
 
 def _literal(pickled: bytes) -> list:
-    """Nested lists of plain values, from a pickle's opcodes. Nothing is imported or called."""
+    """Read nested lists of plain values from a pickle's opcodes. Nothing is imported or called."""
     stacks: list[list] = [[]]
     memo = {}
     for opcode, argument, _ in pickletools.genops(bytes(pickled)):

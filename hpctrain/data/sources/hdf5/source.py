@@ -177,7 +177,7 @@ class HDF5(Source):
 
 
 def _most_files_held() -> int:
-    """A small share of the limit, since other threads and the host program need theirs."""
+    """Return a small part of the limit on open files, since other code needs the rest."""
     return min(max(most_open_files() // 8, 1), 256)
 
 
@@ -190,7 +190,7 @@ def _is_ours_to_decode(storage: Storage) -> bool:
 
 
 def _overlaps(side: range, chunk: int) -> list[tuple[int, slice, slice]]:
-    """For each chunk along one axis: its corner, and the overlap as it and the box see it."""
+    """Return each chunk's corner on one axis, and its overlap as a slice of chunk and of box."""
     overlaps = []
     for corner in range(side.start - side.start % chunk, side.stop, chunk):
         start, stop = max(corner, side.start), min(corner + chunk, side.stop)

@@ -15,7 +15,7 @@ _ENTRIES_AT_ONCE = 2**13
 
 
 class Sparse(NamedTuple):
-    """Line i along `axis` has the entries from `indptr[i]` to `indptr[i + 1]`."""
+    """A sparse matrix. Line i along `axis` has the entries from `indptr[i]` to `indptr[i + 1]`."""
 
     axis: int
     data: Storage
@@ -45,7 +45,7 @@ class Sparse(NamedTuple):
 
 
 def sparse_axis(node: h5py.HLObject) -> int | None:
-    """0 for a CSR matrix, 1 for a CSC matrix, and None for anything else."""
+    """Return 0 for a CSR matrix, 1 for a CSC matrix, and None for anything else."""
     if not isinstance(node, h5py.Group):
         return None
     kind = text_in(node.attrs, "encoding-type") or text_in(node.attrs, "h5sparse_format")
@@ -59,7 +59,7 @@ def sparse_shape(group: h5py.Group) -> tuple[int, ...]:
 
 
 def sparse_storage(group: h5py.Group, path: str, describe: Callable[[str], Storage]) -> Storage:
-    """The matrix as one array. `describe` gives the storage of a dataset in its group."""
+    """Return the storage of the matrix as one array. `describe` gives that of its datasets."""
     shape, axis = sparse_shape(group), sparse_axis(group) or 0
     data, indices, indptr = map(describe, ("data", "indices", "indptr"))
     if len(shape) != 2 or indptr.shape != (shape[axis] + 1,) or data.shape != indices.shape:

@@ -22,7 +22,7 @@ _MAX_VIRTUAL_DEPTH = 16
 def describe_storage(
     dataset: h5d.DatasetID, path: str, shard: str, other_files: set[str]
 ) -> Storage:
-    """Adds to `other_files` each file but `shard` that holds some of the dataset's values."""
+    """Return a dataset's storage, and add to `other_files` any other file with its values."""
     lenders: set[str] = set()
     storage = _storage(dataset, path, shard, lenders, 0)
     if not lenders:
@@ -96,7 +96,7 @@ def _storage(
 
 
 def constant_record(group: h5py.Group, path: str) -> Storage:
-    """The array that one of openPMD's groups stands for."""
+    """Return the storage of the array that one of openPMD's groups stands for."""
     value = np.ravel(group.attrs["value"])[0]
     shape = tuple(int(length) for length in np.ravel(group.attrs["shape"]))
     return Storage(path, shape, np.asarray(value).dtype, is_raw=False, value=value)
@@ -117,7 +117,10 @@ def _check_sources(
     other_files: set[str],
     depth: int,
 ) -> VirtualMap:
-    """HDF5 gives fill values, and no error, for whatever a virtual dataset cannot reach."""
+    """Check that a virtual dataset reaches all its sources, and return the map of them.
+
+    HDF5 gives fill values, and no error, for whatever it cannot reach.
+    """
     if depth == _MAX_VIRTUAL_DEPTH:
         raise InputError(f"is virtual to a depth of over {depth}. Read its sources directly.")
     covered = np.zeros(shape[:1], bool)
@@ -148,7 +151,7 @@ def _check_sources(
 
 
 def _files_behind(source: Storage) -> int:
-    """HDF5 reads a source that is virtual itself, and may then open all of its sources at once."""
+    """Count the files that a virtual source may open at once, and refuse too many."""
     if not isinstance(source.layout, VirtualMap):
         return 0
     files = source.layout.files_in(tuple(map(range, source.shape)))
@@ -161,14 +164,16 @@ def _files_behind(source: Storage) -> int:
 
 
 def _source_file(name: str, home: str) -> str:
-    """The places that HDF5 tries, in its order."""
+    """Find a virtual dataset's source file in the places that HDF5 tries, in its order."""
     if name == ".":
         return home
     given, folder = Path(name), Path(home).parent
     relative = given.name if given.is_absolute() else given
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(folder))
     folders: list[str | Path] = [*filter(None, prefixes.split(":")), folder, Path.cwd()]
-    places = [given] * given.is_absolute() + [Path(place, relative) for place in folders]
+    places = [Path(place, relative) for place in folders]
+    if given.is_absolute():
+        places.insert(0, given)
     for place in places:
         if place.exists():
             return str(place.absolute())

@@ -17,17 +17,17 @@ _FAR = 2**40  # Stands for HDF5's "unlimited", and leaves room for arithmetic.
 
 
 class VirtualMap:
-    """Which part of a virtual dataset each source fills, as evenly spaced blocks on each axis."""
+    """The part of a virtual dataset that each source fills, as evenly spaced blocks."""
 
     def __init__(self, regions: Sequence[h5s.SpaceID], files: Sequence[int | None]) -> None:
-        """`files` counts those behind each region. None stands for one for each block."""
+        """Map the regions. `files` counts each one's files, or is None for one file a block."""
         patterns = np.array([pattern_of(region) for region in regions], np.int64)
         self._start, self._stride, self._count, self._block = patterns.swapaxes(0, 1)
         self._is_series = np.array([count is None for count in files])
         self._files = np.array([count or 1 for count in files])
 
     def files_in(self, box: Box) -> int:
-        """At least as many files as reading the box opens."""
+        """Return an upper bound on the files that reading the box opens."""
         low, high = np.array([(side.start, side.stop) for side in box], np.int64).reshape(-1, 2).T
         first = np.maximum((low - self._start - self._block) // self._stride + 1, 0)
         stop = np.minimum((high - self._start - 1) // self._stride + 1, self._count)
@@ -36,7 +36,7 @@ class VirtualMap:
         return int(np.where(self._is_series, in_series, blocks.all(axis=1)) @ self._files)
 
     def parts(self, box: Box, most_files: int) -> Iterator[tuple[Box, int]]:
-        """The box in parts that open no more than so many files, and how many each opens."""
+        """Cut the box into parts that open at most so many files. Yield each with its count."""
         files = self.files_in(box)
         cuts = [_halves(box, axis) for axis, side in enumerate(box) if len(side) > 1]
         # A source that is virtual itself counts in full, however little of it is read.
@@ -48,7 +48,7 @@ class VirtualMap:
 
 
 def pattern_of(region: h5s.SpaceID) -> np.ndarray:
-    """Each axis's start, stride, count and block. An irregular region gives its bounds."""
+    """Return each axis's start, stride, count and block. An irregular region gives its bounds."""
     if region.get_select_type() == h5s.SEL_HYPERSLABS and region.is_regular_hyperslab():
         pattern = np.array(region.get_regular_hyperslab(), np.uint64)
         return np.minimum(pattern, _FAR).astype(np.int64)
@@ -66,7 +66,7 @@ def is_unlimited(region: h5s.SpaceID) -> bool:
 
 
 def most_open_files() -> int:
-    """How many files the process may have open."""
+    """Return how many files the process may have open."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return _FAR if limit == resource.RLIM_INFINITY else limit
 
