@@ -36,55 +36,58 @@ class DenseBackward:
         self._join = join
         self._layers = [_Layer(layer, gradients) for layer in layers]
         self._activate = ACTIVATIONS_IN_PLACE[activation]
-        self._slope_before = activation_slopes().get(activation, lambda slope, _: slope)
+        self._slope_before = activation_slopes().get(activation)
 
     def __call__(self, inputs: Sequence[Tensor], target: Tensor) -> Tensor:
         """Return the sum of the squared errors, and write its gradients."""
-        *hidden, last = self._layers
-        layer_inputs = [self._join(inputs)]
-        rows = layer_inputs[0].shape[0]
-        for layer in hidden:
-            layer_inputs.append(self._activate(layer.forward(layer_inputs[-1], rows)))
-        errors = last.forward(layer_inputs[-1], rows).sub_(target.reshape(rows, -1))
+        first, last = self._layers[0], self._layers[-1]
+        values = self._join(inputs)
+        rows = values.shape[0]
+        layer_inputs = {}
+        for layer in self._layers:
+            layer_inputs[layer] = values
+            if rows < layer.many_rows:
+                values = torch.addmm(layer.bias, values, layer.transposed)
+            else:
+                values = layer.onednn(values, layer.weight, layer.bias)
+            if layer is not last:
+                values = self._activate(values)
+        errors = values.sub_(target.reshape(rows, -1))
         flat_errors = errors.view(-1)
         loss = flat_errors.dot(flat_errors)
 
         slope = errors.add_(errors)
         for layer in reversed(self._layers):
-            layer_input = layer_inputs.pop()
-            layer.write_gradients(slope, layer_input, rows)
-            if layer_inputs:
-                slope = self._slope_before(layer.backward(slope, rows), layer_input)
+            values = layer_inputs[layer]
+            del layer_inputs[layer]  # so that a wide network frees its activations as it goes
+            torch.sum(slope, 0, out=layer.bias_gradient)
+            if rows < 4 * layer.many_rows or rows < 64:  # here oneDNN also has to pay for a copy
+                torch.mm(slope.t(), values, out=layer.weight_gradient)
+            else:
+                layer.weight_gradient.copy_(layer.onednn(slope.t(), values.t(), None))
+            if layer is first:
+                break
+            if rows < layer.many_rows:
+                slope = slope.mm(layer.weight)
+            else:
+                slope = layer.onednn(slope, layer.transposed, None)
+            if self._slope_before:
+                slope = self._slope_before(slope, values)
         return loss
 
 
 class _Layer:
+    """The tensors of one dense layer. From `many_rows` rows on, its products go through oneDNN."""
+
     def __init__(self, linear: nn.Module, gradients: Mapping[Tensor, Tensor]) -> None:
         weight, bias = linear.parameters()
-        self._weight, self._bias = weight.detach(), bias.detach()
-        self._transposed = self._weight.t()
-        self._weight_gradient, self._bias_gradient = gradients[weight], gradients[bias]
-        self._many_rows = math.inf
+        self.weight, self.bias = weight.detach(), bias.detach()
+        self.transposed = self.weight.t()
+        self.weight_gradient, self.bias_gradient = gradients[weight], gradients[bias]
+        self.many_rows = math.inf
         suits_onednn = weight.is_cpu and weight.dtype == torch.float32 and _onednn_is_faster()
         if suits_onednn and (kernel := onednn_linear()):
-            self._onednn, self._many_rows = kernel, _LARGE_PRODUCT / weight.numel()
-
-    def forward(self, values: Tensor, rows: int) -> Tensor:
-        if rows < self._many_rows:
-            return torch.addmm(self._bias, values, self._transposed)
-        return self._onednn(values, self._weight, self._bias)
-
-    def backward(self, slope: Tensor, rows: int) -> Tensor:
-        if rows < self._many_rows:
-            return slope.mm(self._weight)
-        return self._onednn(slope, self._transposed, None)
-
-    def write_gradients(self, slope: Tensor, values: Tensor, rows: int) -> None:
-        torch.sum(slope, 0, out=self._bias_gradient)
-        if rows < 4 * self._many_rows or rows < 64:  # here oneDNN also has to pay for a copy
-            torch.mm(slope.t(), values, out=self._weight_gradient)
-        else:
-            self._weight_gradient.copy_(self._onednn(slope.t(), values.t(), None))
+            self.onednn, self.many_rows = kernel, _LARGE_PRODUCT / weight.numel()
 
 
 @cache
