@@ -96,6 +96,6 @@ class TensorBoard:
 
 
 def write_other_scores(board: TensorBoard, record: Mapping[str, Any]) -> None:
-    """Those of an epoch's numbers that a callback's arguments do not have, under their keys."""
+    """Write the scores in an epoch's record that a callback's arguments leave out."""
     keys = (key for key in record if is_score(key) and key not in ("train_loss", "valid_loss"))
     board._write(record["epoch"], {key: record[key] for key in keys})

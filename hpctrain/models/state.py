@@ -18,7 +18,7 @@ _UNPRUNED, _MASK = "_orig", "_mask"
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards, each part has its mode again."""
+    """Put a model in evaluation mode inside the block, and give each part its mode back after."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -28,27 +28,30 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def enter_training_mode(model: nn.Module) -> None:
-    """Parts that the user put in evaluation mode stay so, unless the whole model is in it."""
+    """Put a model in training mode, except for the parts that the user has set to evaluation.
+
+    If the whole model is in evaluation mode, all its parts are switched.
+    """
     was_training = {module: module.training or not model.training for module in model.modules()}
     model.train()  # which may itself keep some parts in evaluation mode
     _set_modes([(module, module.training and was) for module, was in was_training.items()])
 
 
 def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
-    """Through each part's own `train`, which may do more than set a flag. Parents come first."""
+    """Set modes through each part's own `train`, which may do more than set a flag."""
     for module, training in modes:
         if module.training != training:
             module.train(training)
 
 
 def weights_of(model: nn.Module) -> State:
-    """The state dict, under the names of the uncompiled model and without its descriptions."""
+    """Return the state dict, under the uncompiled model's names and without its descriptions."""
     entries = model.state_dict().items()
     return {uncompiled_name(n): value for n, value in entries if not _is_description(n, value)}
 
 
 def load_weights(model: nn.Module, weights: State, resizes_buffers: bool = True) -> None:
-    """Take what `weights_of` gave, also if training has pruned the model or resized its buffers."""
+    """Load what `weights_of` gave, also if training has pruned the model or resized its buffers."""
     if not model.training:
         model.train()  # as it was when the weights were taken
     weights = _with_pruning_matched(model, weights)
@@ -65,7 +68,7 @@ def load_weights(model: nn.Module, weights: State, resizes_buffers: bool = True)
 
 
 def add_buffers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Those that the model registers only once it has seen data."""
+    """Register the saved buffers that the model itself would register only on seeing data."""
     parts = {uncompiled_name(f"{name}."): part for name, part in model.named_modules()}
     for name, values in saved.items():
         path, _, attribute = name.rpartition(".")
@@ -74,7 +77,7 @@ def add_buffers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
 
 
 def weightless_parts(model: nn.Module) -> dict[str, str]:
-    """The classes of those that a state dict cannot tell apart, such as activations."""
+    """Return the classes of parts that a state dict cannot tell apart, such as activations."""
     return {
         uncompiled_name(name): type(part).__name__
         for name, part in model.named_modules()
@@ -83,7 +86,7 @@ def weightless_parts(model: nn.Module) -> dict[str, str]:
 
 
 def saved_buffers(model: nn.Module) -> dict[str, Tensor | None]:
-    """The buffers that belong in the state dict, with None for those that are yet to be set."""
+    """Return the buffers that belong in the state dict, with None for those not yet set."""
     return {
         f"{prefix}.{name}".removeprefix("."): buffer
         for prefix, module in model.named_modules()
@@ -92,7 +95,7 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor | None]:
 
 
 def copy_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """For `set_buffers`, to undo what a forward pass does to running statistics."""
+    """Copy the buffers, so that `set_buffers` can undo a forward pass's change of them."""
     return {name: buffer.clone() for name, buffer in model.named_buffers()}
 
 
@@ -102,7 +105,7 @@ def set_buffers(model: nn.Module, buffers: Mapping[str, Tensor]) -> None:
 
 
 def set_buffer(model: nn.Module, name: str, values: Tensor) -> None:
-    """In place where that can be done, since the module may hold views of the buffer."""
+    """Set a buffer, in place if possible, since the module may hold views of it."""
     path, _, attribute = name.rpartition(".")
     module = model.get_submodule(path)
     buffer = getattr(module, attribute, None)
@@ -114,7 +117,7 @@ def set_buffer(model: nn.Module, name: str, values: Tensor) -> None:
 
 
 def assign(tensor: Tensor, values: Tensor) -> None:
-    """Also if the shape differs, or if the tensor's elements share memory, as after `expand`."""
+    """Give a tensor new values, even of another shape or if its elements share memory."""
     if tensor.shape == values.shape and not _is_expanded(tensor):
         tensor.detach().copy_(values)
     else:
@@ -122,7 +125,7 @@ def assign(tensor: Tensor, values: Tensor) -> None:
 
 
 def copy_of(model: nn.Module) -> nn.Module:
-    """`deepcopy` alone refuses the weights that weight norm and pruning compute from others."""
+    """Copy a model, even one with weight norm or pruning, which `deepcopy` alone refuses."""
     attributes = [value for module in model.modules() for value in vars(module).values()]
     computed = [value for value in attributes if isinstance(value, Tensor) and not value.is_leaf]
     return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
@@ -134,7 +137,7 @@ def _is_expanded(tensor: Tensor) -> bool:
 
 
 def _is_description(name: str, value: object) -> bool:
-    """Some models add how they were built, with functions and classes. Building gives it again."""
+    """Whether an entry of a state dict describes how the model was built, and is no weight."""
     return name.rpartition(".")[2] == "_metadata" or callable(value)
 
 
@@ -156,7 +159,7 @@ def _with_pruning_matched(model: nn.Module, weights: State) -> State:
 
 
 def _prune_in_place(module: nn.Module, name: str) -> None:
-    """The parameters keep their order, by which an optimizer's saved state finds them."""
+    """Prune a parameter and keep the parameters' order, which an optimizer's state relies on."""
     names = [own for own, _ in module.named_parameters(recurse=False)]
     prune.identity(module, name)
     for later in names[names.index(name) + 1 :]:

@@ -19,7 +19,7 @@ CACHED_CHECKSUMS = "cached_checksums"
 
 
 def with_new_attempt(summary: Summary, ranks: object, step: int) -> list[Attempt]:
-    """One that never said how it ended was killed, or lost its node."""
+    """Return the attempts with a new one. An earlier one that recorded no end counts as lost."""
     earlier = [one | {"ended": one["ended"] or "lost"} for one in summary.get("attempts", ())]
     started = datetime.now(UTC).isoformat(timespec="seconds")
     new = {"started": started, "job": slurm.this_job(), "ranks": ranks, "from_step": step}
@@ -62,7 +62,7 @@ def requeue(
 
 
 def note_failure(folder: RunFolder, claim: Claim, reason: str) -> None:
-    """For a rank that is about to abort the job, whichever it is."""
+    """Record a failure in the summary. Any rank may call this before it aborts the job."""
     if claim.is_held() and (summary := read_json(folder.summary)).get("status") == "running":
         summary["attempts"][-1] |= {"ended": "failed", "error": reason}
         write_json(folder.summary, summary | {"status": "failed", "error": reason})
@@ -71,7 +71,10 @@ def note_failure(folder: RunFolder, claim: Claim, reason: str) -> None:
 def come_back(
     folder: RunFolder, claim: Claim, most: int, silent_hosts: Collection[str] | None
 ) -> None:
-    """After `note_failure` of a stall. Without hosts, the file system may be what hangs."""
+    """Requeue a job that has stalled, after `note_failure`.
+
+    If `silent_hosts` is None, the file system may be what hangs, so nothing is written.
+    """
     if silent_hosts is None:
         facts = slurm.facts_now()
         if facts and not requeueing.obstacle(facts) and int(facts.RestartCnt) < most:

@@ -1,4 +1,4 @@
-"""A folder of checkpoints, of which any that has its name is whole."""
+"""Writes and reads checkpoints. A file gets its final name only once it is whole."""
 
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +22,7 @@ _SHARE_OF_FREE_MEMORY = 0.25  # the node's other ranks count on the rest
 
 
 class Checkpoints:
-    """The newest `keep` stay.
+    """A run's folder of checkpoints, which keeps the newest `keep`.
 
     Attributes:
         seconds: From the start of the latest save until it was safe on the disk.
@@ -36,11 +36,11 @@ class Checkpoints:
         self.seconds: float | None = None
 
     def paths(self) -> list[Path]:
-        """The newest first."""
+        """Return the checkpoints' paths, the newest first."""
         return sorted(self._folder.glob("step-*.pt"), key=lambda p: natural_key(p.name))[::-1]
 
     def newest(self, set_aside: bool = False) -> Path | None:
-        """The newest that is whole. With `set_aside`, damaged ones are renamed."""
+        """Return the newest checkpoint that is whole. With `set_aside`, rename damaged ones."""
         for path in self.paths():
             try:
                 saving.require_whole(path)
@@ -52,7 +52,10 @@ class Checkpoints:
         return None
 
     def save(self, step: int, state: State, check: Callable[[], None], wait: bool) -> None:
-        """Without `wait`, a copy is written in the background, or if none fits only synced there.
+        """Save a checkpoint, in the background unless `wait` is set.
+
+        If memory is too short for a copy of the state, the file is written now and only synced in
+        the background.
 
         `check` may still forbid publishing.
         """
@@ -67,7 +70,7 @@ class Checkpoints:
             self.wait()
 
     def wait(self) -> None:
-        """Until the latest checkpoint is safe on the disk. Raises what kept it from that."""
+        """Wait until the latest checkpoint is safe on the disk, and raise any error of its save."""
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
@@ -124,13 +127,17 @@ def read_on_root(group: Group, path: Path, for_other_ranks: Callable[[State], St
 
 
 class Snapshots:
-    """One at a time. Each takes over the memory of the last, since fresh pages cost the most."""
+    """Copies a job's state, so that it can be written while training changes the original.
+
+    There is one copy at a time. Each reuses the memory of the last, since fresh pages cost the
+    most.
+    """
 
     def __init__(self) -> None:
         self._copies: list[Tensor] = []
 
     def take(self, state: object) -> object | None:
-        """The state in storable form and on the host, or None if memory is short."""
+        """Return a storable copy of the state on the host, or None if memory is short."""
         tensors: dict[Hashable, Tensor] = {}  # tied weights are copied once, and stay tied
         saving.storable(state, lambda tensor: tensors.setdefault(_identity(tensor), tensor))
         spare = dict(enumerate(self._copies))

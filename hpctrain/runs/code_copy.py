@@ -27,14 +27,14 @@ Record = dict[str, Any]
 
 
 def digests_of(code: Code) -> dict[str, str]:
-    """The SHA-256 of each source file, by its name in the copy."""
+    """Return the SHA-256 of each source file, by its name in the copy."""
     return {_file_name(name, one.path): one.digest for name, one in code.sources().items()}
 
 
 def keep(folder: RunFolder, code: Code, settings: Settings, last: Record | None) -> Record | None:
     """Copy the files that have been imported, unless the record `last` has them all.
 
-    Gives the record, or None for a run that names no code.
+    Return the record, or None for a run that names no code.
     """
     if not code.used:
         return None
@@ -52,7 +52,7 @@ def keep(folder: RunFolder, code: Code, settings: Settings, last: Record | None)
 
 
 def code_of(folder: RunFolder, saved: Mapping[str, Any], file: Path) -> Code:
-    """The code of the model that `file` holds. What it may not import is refused at that time."""
+    """Return the code of a saved model. A forbidden import is refused when it is attempted."""
     settings, record = saved["settings"], saved["code"]
     if not _is_well_formed(record):
         raise InputError(f"{file} was not written by hpctrain.")
@@ -75,7 +75,7 @@ def code_of(folder: RunFolder, saved: Mapping[str, Any], file: Path) -> Code:
 
 
 def code_to_train(settings: Settings) -> Code:
-    """The run's copy for a job that SLURM has requeued, and otherwise the user's files."""
+    """Return the run's copy of the code for a requeued job, and otherwise the user's files."""
     if not (settings.out and references_in(dict(settings)) and slurm.restarts()):
         return Code()
     folder = RunFolder(settings.out)
@@ -91,7 +91,7 @@ def code_to_train(settings: Settings) -> Code:
 
 
 def edited_files(record: Record | None, code: Code) -> list[Path]:
-    """The user's files that differ from those in a record."""
+    """Return the user's files that differ from those in a record."""
     sources, edited = code.sources(), []
     for name, entry in (record["files"] if record else {}).items():
         if (source := sources.get(name)) and source.digest != entry["sha256"]:
@@ -100,7 +100,7 @@ def edited_files(record: Record | None, code: Code) -> list[Path]:
 
 
 def place_of(folder: RunFolder, record: Record) -> Path:
-    """The folder that has the files of a record."""
+    """Return the folder that holds the files of a record."""
     digests = json.dumps(
         {name: one["sha256"] for name, one in record["files"].items()}, sort_keys=True
     )
@@ -141,7 +141,7 @@ def _write(source: SourceFile, target: Path) -> None:
 
 
 def _reach_of(path: Path, group: int) -> int:
-    """The mode bits of those who can get to a file: a private folder above it protects it too."""
+    """Return the mode bits of the users who can reach a file through the folders above it."""
     if not path.parent.exists():
         return stat.S_IRWXU
     folders = [above.stat() for above in path.parents]
@@ -205,7 +205,7 @@ def _foreign(folder: RunFolder, settings: Mapping[str, Any], record: Record | No
 
 
 def _request(settings: Mapping[str, Any]) -> str:
-    """What a run asks for. As JSON, a stranger's text cannot steer the terminal."""
+    """Describe the code that a run names, as JSON so that its text cannot steer the terminal."""
     named = listing(map(json.dumps, sorted(references_in(settings)))) or "no code"
     arguments = settings.get("model_args")
     shown = f", with the model_args {json.dumps(arguments, default=repr)}" if arguments else ""

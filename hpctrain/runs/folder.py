@@ -23,7 +23,7 @@ class DamagedJson(InputError):
 
 
 class RunFolder:
-    """The path of each file, and the table of epochs."""
+    """The paths of a run's files, and access to its table of epochs."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -46,13 +46,13 @@ class RunFolder:
         return has_epochs or self.model.exists() or any(self.checkpoints.glob("step-*"))
 
     def remove_leftovers(self) -> None:
-        """What a killed job was writing. Only for the job that owns the folder."""
+        """Remove the partial files of a killed job. Only the job that owns the folder may do so."""
         for path in (self.config, self.identity, self.metrics, self.summary, self.model):
             for leftover in self.path.glob(f".{path.name}.*.partial"):
                 leftover.unlink(missing_ok=True)
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """The epochs so far. A last line that is still being written is left out."""
+        """Return the records of the epochs so far, without a last line that is still incomplete."""
         try:
             whole, _, _ = self.metrics.read_text(encoding="utf-8").rpartition("\n")
             records = json.loads(f"[{','.join(whole.splitlines())}]")
@@ -65,7 +65,7 @@ class RunFolder:
         return records
 
     def read_epoch(self, epoch: int) -> dict[str, Any] | None:
-        """That one's line, if it is there and whole."""
+        """Return one epoch's record, if its line is there and whole."""
         with suppress(OSError, ValueError), self.metrics.open("rb") as file:
             line = next(islice(file, epoch - 1, None), b"")
             if line.endswith(b"\n") and isinstance(record := json.loads(line), dict):
@@ -81,7 +81,7 @@ class RunFolder:
 
 
 def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
-    """One of the folder's JSON files, or an empty dict if it is not there."""
+    """Read one of the folder's JSON files. A missing file gives an empty dict."""
     try:
         found = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -98,7 +98,7 @@ def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Mapping[str, object], like: Path | None = None) -> None:
-    """A new file gets the permissions of the file `like`."""
+    """Replace a JSON file atomically. A new file gets the permissions of the file `like`."""
     text = json.dumps(strict({"format": FORMAT, **content}), indent=1)
     atomic.write_text(path, text + "\n", like)
 
@@ -108,7 +108,7 @@ def _line(record: Mapping[str, object]) -> str:
 
 
 def strict(value: object) -> object:
-    """JSON has no NaN or infinity, so they become null."""
+    """Replace NaN and infinity with None, since JSON does not have them."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):

@@ -19,7 +19,7 @@ class Hidden:
         return {"salt": salt, "digest": self._digest(salt)}
 
     def matches(self, stored: object) -> bool:
-        """Earlier releases stored the value itself."""
+        """Compare with what `run.json` holds: a digest, or in older runs the value itself."""
         if isinstance(stored, dict):
             return stored.get("digest") == self._digest(str(stored.get("salt")))
         return json.dumps(stored) == json.dumps(self.value)

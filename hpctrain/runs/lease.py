@@ -41,7 +41,7 @@ class Claim(NamedTuple):
 
 
 class Lease:
-    """Making one takes the folder, or refuses with the name of the job that has it."""
+    """The right to write in a folder. Creating one fails if a live job has that right."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -114,7 +114,7 @@ def is_in_use(folder: Path, live_jobs: dict[str, str] | None = None) -> bool:
 
 
 def _create(path: Path, text: str) -> None:
-    """On a full disk no empty file stays behind, which would keep the next job out."""
+    """Create a lease file. If that fails, leave no empty file that would keep the next job out."""
     file = path.open("x")
     try:
         with file:
@@ -125,7 +125,7 @@ def _create(path: Path, text: str) -> None:
 
 
 def _seconds_to_expiry(path: Path) -> float:
-    """0 if the stamp is far from now, in the past or, from a wrong clock, in the future."""
+    """Return the time until a lease ends, or 0 if its stamp is far in the past or the future."""
     stamp = _stamp(path)
     age = _now_in(path.parent) - stamp
     return EXPIRY_SECONDS - age if abs(age) < EXPIRY_SECONDS else 0
@@ -146,7 +146,7 @@ def _stamp(path: Path) -> float:
 
 
 def _now_in(folder: Path) -> float:
-    """The time by the clock that stamps files there, which on NFS is the server's."""
+    """Return the time of the clock that stamps the folder's files, which on NFS is the server's."""
     probe = folder / f".clock-{os.urandom(16).hex()}"
     try:
         probe.touch()
@@ -167,7 +167,7 @@ def _is_mine(owner: dict[str, Any]) -> bool:
 
 
 def _has_given_way(owner: dict[str, Any]) -> bool:
-    """Another step of the same job may be alive, so that takes a restart as proof."""
+    """Whether the owner's SLURM job has ended. If it is this job, only a restart proves that."""
     if owner["job"] == slurm.this_job():
         return slurm.restarts() > owner.get("restarts", 0)
     return slurm.has_ended(owner["job"], _is_mine(owner))
@@ -202,7 +202,7 @@ def _this_process() -> dict[str, object]:
 
 
 def _is_alive(owner: dict[str, Any]) -> bool | None:
-    """None if the owner's process cannot be seen from here."""
+    """Whether the owner's process is alive, or None if it cannot be seen from here."""
     if (owner.get("host"), owner.get("namespace")) != (socket.gethostname(), _pid_namespace()):
         return None
     try:
@@ -215,7 +215,7 @@ def _is_alive(owner: dict[str, Any]) -> bool | None:
 
 
 def _pid_namespace() -> str | None:
-    """Containers may share a host name and still not see each other's processes."""
+    """Identify the process namespace, since containers may share a host name but no processes."""
     with suppress(OSError):
         return str(Path("/proc/self/ns/pid").readlink())
     return None

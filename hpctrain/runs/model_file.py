@@ -22,7 +22,7 @@ FORMAT = upgrade.MODEL_FORMAT
 
 
 def describe(job: Job, settings: Settings, code: code_copy.Record | None = None) -> State:
-    """The model with its scaling, the state of a loss that has one, and the record of its code."""
+    """Return a model file's content: the model, its scaling, the loss's state and the code."""
     scaled, loss = job.scaled, job.task.criterion
     model = scaled.model
     return {
@@ -31,7 +31,7 @@ def describe(job: Job, settings: Settings, code: code_copy.Record | None = None)
         "columns": [tuple(column) for column in scaled.columns],
         "output_shapes": fixed_output_shapes(model),
         "fields": scaled.fields,
-        "layout": scaled.layout and scaled.layout.describe(),
+        "layout": scaled.layout.describe() if scaled.layout else None,
         "reached": tuple(job.progress.reached),
         "weights": _on_cpu(weights_of(model)),
         "buffers": [uncompiled_name(name) for name in saved_buffers(model)],
@@ -47,7 +47,7 @@ def describe(job: Job, settings: Settings, code: code_copy.Record | None = None)
 
 
 def read_model(run: str | Path, quiet: bool = False) -> State:
-    """The model of a finished run, or else that of its newest checkpoint.
+    """Read the model of a finished run, or else that of its newest checkpoint.
 
     Its `code` is a `Code`, which imports only what the run may.
     """
@@ -85,7 +85,7 @@ def _read_model(run: str | Path, quiet: bool) -> tuple[State, Path]:
 
 
 def _final_model(checkpoint: State) -> State:
-    """The model that the run would have if it ended here: the best, the average, or the last."""
+    """Return the model that the run would end with here: the best, the average, or the last."""
     model = checkpoint["model"]
     if best := checkpoint["best"]:
         of_loss = {"loss": best.pop(CRITERION)} if CRITERION in best else {}
@@ -94,7 +94,7 @@ def _final_model(checkpoint: State) -> State:
 
 
 def read_on_root(group: Group, run: str | Path, quiet: bool = False) -> State:
-    """The same on every rank, although only rank 0 opens the file. Collective."""
+    """Read a run's model on rank 0, and send it to all ranks. Collective."""
     return broadcast(
         group, group.run_on_all(lambda: None if group.rank else read_model(run, quiet))
     )

@@ -37,7 +37,7 @@ _SAMPLED_STEPS = (1, 3, 10, 30, 100, 1000, 10_000)
 
 
 def describe_given(spec: RunSpec) -> Description:
-    """Of all the objects that the user has passed."""
+    """Describe all the objects that the user has passed."""
     found: Description = {}
     for role, thing in _given(spec):
         found |= describe(role, thing)
@@ -46,7 +46,7 @@ def describe_given(spec: RunSpec) -> Description:
 
 @contextmanager
 def training(spec: RunSpec) -> Iterator[Description]:
-    """Gives `describe_given`. What happens to the objects inside is not the user's doing."""
+    """Yield `describe_given`. Changes to the objects inside the block are not the user's."""
     try:
         yield describe_given(spec)
     finally:
@@ -65,7 +65,7 @@ def describe(role: str, thing: object) -> Description:
 
 
 def describe_made(role: str, given: object, made: Sequence[object]) -> Description:
-    """The optimizers or schedulers of a function, which itself tells nothing about them."""
+    """Describe the optimizers or schedulers that a function of the user's has made."""
     found: Description = {}
     if any(map(inspect.isroutine, given if isinstance(given, list | tuple) else [given])):
         for number, thing in enumerate(made, 1):
@@ -96,12 +96,12 @@ def describe_bound_numbers(spec: RunSpec) -> Description:
 
 
 def _differ(first: object, second: object) -> bool:
-    """NaN is the same as NaN."""
+    """Compare two described values. NaN counts as equal to NaN."""
     return first != second if isinstance(first, Hidden) else repr(first) != repr(second)
 
 
 def _given(spec: RunSpec) -> Iterator[tuple[str, object]]:
-    """Without the metrics, which may change on a resume."""
+    """Yield the user's objects with their roles, except the metrics, which a resume may change."""
     for role, given in {**spec.objects, "transform": spec.transform, "metrics": None}.items():
         if isinstance(given, list | tuple):
             yield from ((f"{role} {number}", thing) for number, thing in enumerate(given, 1))
@@ -148,7 +148,7 @@ def _of_module(role: str, module: nn.Module) -> Iterator[tuple[str, object]]:
 
 
 def _weights_of_loss(loss: nn.Module) -> Iterator[tuple[str, object]]:
-    """Buffers such as the weights of classes. A checkpoint replaces them, unseen by the probe."""
+    """Yield a loss's buffers, such as class weights. A checkpoint would hide their changes."""
     is_of_torch = type(loss).__module__ == nn.MSELoss.__module__
     for name, values in loss.named_buffers(recurse=is_of_torch):
         if is_of_torch or (values.numel() <= _MOST_VALUES and not values.is_sparse):
@@ -158,7 +158,7 @@ def _weights_of_loss(loss: nn.Module) -> Iterator[tuple[str, object]]:
 
 
 def _arguments(role: str, thing: object, prefix: str) -> Iterator[tuple[str, object]]:
-    """The attributes that are named like the constructor's parameters."""
+    """Yield the attributes that are named like the constructor's parameters."""
     attributes = getattr(thing, "__dict__", {})
     kind: type = type(thing)
     kept = {name: attributes[name] for name in _parameter_names(kind) if name in attributes}
@@ -186,7 +186,7 @@ def _first_values(tensor: Tensor) -> list[str]:
 
 
 def _short(names: Sequence[str]) -> str:
-    """The first few, and a checksum that stands for the rest."""
+    """List the first few names, with a checksum that stands for the rest."""
     checksum = f" ({zlib.crc32(str(names).encode()):08x})" if len(names) > 4 else ""
     return listing(names, 4) + checksum
 

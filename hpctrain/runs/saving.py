@@ -26,7 +26,7 @@ class Damaged(InputError):
 
 
 def write(state: object, path: Path) -> None:
-    """A failure to write is an OSError, which torch would otherwise bury."""
+    """Save a state. A failure to write raises the OSError that torch would otherwise hide."""
     with path.open("wb") as file:
         try:
             torch.save(storable(state), file)
@@ -49,7 +49,7 @@ def require_whole(path: Path) -> None:
 
 
 def checksum(path: Path) -> str | None:
-    """Of a file's content. If torch has written it, that takes no reading of all of it."""
+    """Return a checksum of a file. For torch's files it is made of the archive's own checksums."""
     try:
         if path.suffix == ".safetensors":
             with path.open("rb") as file:
@@ -62,7 +62,7 @@ def checksum(path: Path) -> str | None:
 
 
 def read(path: Path, newest_format: int, mapped: bool = False) -> dict[str, Any]:
-    """A file that `require_whole` has passed. If `mapped`, tensors are read only when used."""
+    """Read a file that `require_whole` has passed. If `mapped`, tensors are read only when used."""
     try:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except OSError as error:
@@ -82,7 +82,7 @@ def read(path: Path, newest_format: int, mapped: bool = False) -> dict[str, Any]
 def storable(
     value: object, keep: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach
 ) -> object:
-    """The same value in the types that `weights_only` loads, with what `keep` makes of tensors."""
+    """Convert a value to the types that `weights_only` loads, applying `keep` to each tensor."""
     if type(value) in _PLAIN or (type(value) is int and value.bit_length() < 1024):
         return value
     if isinstance(value, torch.Tensor):
@@ -109,7 +109,7 @@ def storable(
 
 
 def _loads_again(value: object) -> bool:
-    """Which of the rarer values `weights_only` takes depends on torch's version."""
+    """Whether `weights_only` loads a value, which for rarer types depends on torch's version."""
     file = io.BytesIO()
     try:
         torch.save(value, file)

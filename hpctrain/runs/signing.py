@@ -11,7 +11,7 @@ from hpctrain.base import atomic
 
 
 def sign(content: object) -> str | None:
-    """The signature of a JSON value. None if there is no key and the home takes none."""
+    """Return the signature of a JSON value, or None if there is no key and none can be stored."""
     key = next(iter(_keys()), None) or _new_key()
     return _signature(key, content) if key else None
 
@@ -27,7 +27,7 @@ def _signature(key: bytes, content: object) -> str:
 
 
 def _folder() -> Path:
-    """Every key there counts, so jobs that start together may each make one."""
+    """Return the folder of keys. All count, so jobs that start together may each make one."""
     home = Path(os.environ.get("XDG_DATA_HOME", ""))
     return (home if home.is_absolute() else Path.home() / ".local/share") / "hpctrain/keys"
 

@@ -15,7 +15,7 @@ _HOLDERS = ("state_dict", "model_state_dict", "model")
 
 
 def read_weights(path: Path) -> State:
-    """The file's content, which is a `model.pt` if it has the keys `format` and `weights`."""
+    """Read a file of weights. It is a `model.pt` if it has the keys `format` and `weights`."""
     with file_errors(f"Cannot read init_from {path}"), path.open("rb") as file:
         try:
             if path.suffix.lower() == ".safetensors":
@@ -35,9 +35,9 @@ def read_weights(path: Path) -> State:
 
 
 def named_like(weights: State, ours: State) -> tuple[State, list[str]]:
-    """Without a prefix that a wrapper has put before our names, such as DDP's `module.`.
+    """Remove a prefix that a wrapper has put before the weights' names, such as DDP's `module.`.
 
-    Also gives the names of the wrapper's other tensors, which are left out.
+    Also return the names of the wrapper's other tensors, which are left out.
     """
     weights = {uncompiled_name(str(name)): values for name, values in weights.items()}
     names = [name for name, values in weights.items() if isinstance(values, Tensor)]

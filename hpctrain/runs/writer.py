@@ -1,4 +1,4 @@
-"""Rank 0's care of the run folder: claiming it, and everything that is written there."""
+"""Claims the run folder and writes all its files, on rank 0."""
 
 import os
 from contextlib import suppress
@@ -30,7 +30,7 @@ from hpctrain.train.progress import Progress, Record
 
 
 class RunWriter(Observer):
-    """Making one claims the folder, which `end` lets go."""
+    """The writer of a run folder, which holds the folder's lease from its creation until `end`."""
 
     def __init__(self, settings: Settings, identity: State, code: Code | None = None) -> None:
         self.folder, self._settings = RunFolder(settings.out or ""), settings
@@ -56,13 +56,13 @@ class RunWriter(Observer):
             raise
 
     def add_to_identity(self, more: State) -> None:
-        """What is known only once the job has been built, and must match as well."""
+        """Check and add the parts of the identity that are known only once the job is built."""
         if more:
             require_own_folder(self.folder, more)
             self._identity = self._identity | more
 
     def holds_finished_run(self, progress: Progress) -> bool:
-        """If a file is missing or damaged, finishing once more brings it back."""
+        """Whether the run has finished at this step, with none of its files missing or damaged."""
         folder, summary = self.folder, self.summary
         if (summary.get("status"), summary.get("step")) != ("finished", progress.step):
             return False
@@ -124,7 +124,7 @@ class RunWriter(Observer):
             )
 
     def save(self, job: Job, summary: State, wait: bool) -> None:
-        """A failure is a warning while training can go on, and with `wait` an error."""
+        """Save a checkpoint. A failure to write is a warning, or with `wait` an error."""
         self._lease.require_held()
         state = {"model": model_file.describe(job, self._settings), **job.state_dict()}
         if not _is_finite(state["model"]["weights"]):
@@ -188,7 +188,7 @@ class RunWriter(Observer):
 
     @property
     def save_seconds(self) -> float | None:
-        """What the latest whole checkpoint has taken."""
+        """The seconds that the latest complete checkpoint took to save."""
         return self._checkpoints.seconds
 
     def _with_new_attempt(self, ranks: object, step: int) -> list[attempts.Attempt]:
@@ -198,7 +198,7 @@ class RunWriter(Observer):
         return found
 
     def _kept_code(self) -> code_copy.Record | None:
-        """The record of the run's code, with the files that have been imported since the start."""
+        """Copy the files that were imported since the last call, and return the code's record."""
         record = code_copy.keep(self.folder, self._code, self._settings, self._record)
         if record is not self._record:
             self._write_identity(record)
@@ -224,7 +224,10 @@ class RunWriter(Observer):
         self._write_last_summary()
 
     def _take_in_requeue(self) -> bool:
-        """A watchdog may have requeued the job, whose signals then wake the rank that stalled."""
+        """Adopt a requeue that a watchdog has recorded, and return whether there was one.
+
+        The signals of that requeue may wake the rank that had stalled.
+        """
         with suppress(InputError):
             recorded = read_json(self.folder.summary).get("attempts", [])
             is_this_one = recorded and len(recorded) == len(self.summary.get("attempts", ()))
@@ -249,12 +252,12 @@ class RunWriter(Observer):
 
 
 def require_storable(job: Job, settings: Settings) -> None:
-    """What cannot be saved is better found before training."""
+    """Refuse, before any training, a job whose state could not be saved."""
     saving.storable([model_file.describe(job, settings), job.state_dict()])
 
 
 def require_no_model(folder: RunFolder) -> None:
-    """For a folder without checkpoints, where training would start afresh."""
+    """Refuse to start afresh in a folder that has a trained model and no checkpoint."""
     if folder.model.exists():
         raise InputError(
             f"{folder.path} holds a trained model without a checkpoint to go on from. "
@@ -263,6 +266,6 @@ def require_no_model(folder: RunFolder) -> None:
 
 
 def _is_finite(weights: State) -> bool:
-    """Buffers such as attention masks may hold infinity on purpose, but never NaN."""
+    """Whether no weight is NaN or +inf. Attention masks may hold -inf on purpose."""
     tensors = (w for w in weights.values() if isinstance(w, torch.Tensor) and w.is_floating_point())
     return all(w.sum().isfinite() or not (w.isnan() | w.isposinf()).any() for w in tensors)

@@ -1,4 +1,4 @@
-"""What a sweep is, and the files in its folder that store it, which docs/sweeps.md describes."""
+"""The `Sweep` class, and the files that store it. docs/sweeps.md describes those."""
 
 import json
 import math
@@ -29,17 +29,17 @@ _OPENINGS = {
 
 @dataclass(frozen=True)
 class Sweep:
-    """Plain values only, so that it can be stored as it is.
+    """A sweep's definition, in plain values so that it can be stored as it is.
 
     Attributes:
         directory: Where relative paths start.
         source: The file's content.
         settings: What all trials share, as it was written.
-        identity: The part of that which shapes results.
+        identity: The shared settings that results depend on.
         optimizer_files: The lines that each named file had.
         keys: The swept settings, in the file's order.
-        grid: The values of those that were given as lists.
-        drawn: The samples of the others, in lists of equal length.
+        grid: The values of the swept settings that were given as lists.
+        drawn: The samples of those that were given as ranges, in lists of equal length.
         prune: `min_epochs` and `factor`, or nothing.
         average_over: The swept settings in which the trials of a group differ.
     """
@@ -66,7 +66,7 @@ class Sweep:
 
     @property
     def monitor(self) -> str | None:
-        """The one that all trials share."""
+        """The key of the `monitor` setting, if all trials have the same one."""
         given = None if "monitor" in self.keys else self.settings.get("monitor")
         return None if str(given).lower() in ("none", "null") else full_key(str(given))
 
@@ -86,11 +86,11 @@ class Sweep:
         return {number: group for group in self.groups for number in group}
 
     def metric_among(self, is_known: Callable[[str], bool]) -> str:
-        """The one to rank by: its own, its monitor, or the first usual one that is known."""
+        """Return the metric to rank by: `metric`, the monitor, or the first known usual one."""
         return self.metric or self.monitor or next(filter(is_known, _USUAL), _USUAL[0])
 
     def sign_of(self, metric: str) -> int:
-        """The factor with which less is better."""
+        """Return 1 if a lower value of the metric is better, and else -1."""
         mode = str(self.settings.get("monitor_mode")).lower() if metric == self.monitor else None
         return -1 if mode == "max" or (mode != "min" and more_is_better(metric)) else 1
 
@@ -98,15 +98,18 @@ class Sweep:
         return epochs_of(self.values(number) if "epochs" in self.keys else self.settings)
 
     def values_of_key(self, key: str) -> list[object]:
-        """The list or the samples of one swept setting."""
+        """Return the list or the samples of one swept setting."""
         return self.grid[key] if key in self.grid else self.drawn[key]
 
     def values_of_group(self, number: int) -> dict[str, object]:
-        """Those that this trial shares with the others of its group."""
+        """Return the swept values that a trial shares with the others of its group."""
         return {k: v for k, v in self.values(number).items() if k not in self.average_over}
 
     def values(self, number: int) -> dict[str, object]:
-        """The last list turns fastest and the samples slowest, so more samples only add trials."""
+        """Return a trial's value of each swept setting.
+
+        The last list changes fastest and the samples slowest, so more samples only add trials.
+        """
         found = {}
         for key, values in reversed(self.grid.items()):
             number, place = divmod(number, len(values))
@@ -114,7 +117,7 @@ class Sweep:
         return {key: found[key] if key in found else self.drawn[key][number] for key in self.keys}
 
     def identity_of(self, number: int) -> dict[str, object]:
-        """All that shapes this trial's result."""
+        """Return all the settings that a trial's result depends on."""
         found = dict(self.identity)
         for key, value in self.values(number).items():
             found[key] = merged_value(found.get(key), value)
@@ -124,13 +127,13 @@ class Sweep:
 
 
 def with_splits(average_over: list[str], keys: list[str]) -> list[str]:
-    """No split of the data is better than another, so a sweep always averages over its splits."""
+    """Add the swept splits of the data to `average_over`, as no split is better than another."""
     splits = (key for key in keys if key in ("fold", "split_seed"))
     return list(dict.fromkeys([*average_over, *splits]))
 
 
 def changes(old: dict[str, object], new: dict[str, object]) -> list[str]:
-    """How two identities differ, in words. More epochs only extend a trial."""
+    """Describe how two trials' identities differ. More epochs only extend a trial."""
     if old == new:
         return []
     if epochs_of(new) >= epochs_of(old):
@@ -152,13 +155,13 @@ _STORED = [one.name for one in fields(Sweep) if one.name != "out"]
 
 
 def _what_runs(sweep: Sweep) -> list[object]:
-    """All that decides which code and commands a sweep runs."""
+    """Return the parts of a sweep that decide which code and commands it runs."""
     values = sweep.keys, sweep.grid, sweep.drawn
     return ["sweep", sweep.directory, sweep.settings, *values, sweep.optimizer_files, sweep.slurm]
 
 
 def trial_name(number: int) -> str:
-    """The name of the trial's folder within the sweep's."""
+    """Return the name of a trial's folder within the sweep's."""
     return f"trial-{number:04}"
 
 
@@ -176,7 +179,7 @@ class SweepFolder:
         self.logs = path / "logs"
 
     def read(self) -> Sweep | None:
-        """The stored sweep, or None if the folder holds none."""
+        """Return the stored sweep, or None if the folder holds none."""
         if not (stored := read_json(self.manifest, SWEEP_FORMAT)):
             return None
         stored = upgrade.sweep(stored)
@@ -233,7 +236,7 @@ class SweepFolder:
         _write(self.jobs / f"{job}.json", {"job": job, "time": time.time(), "tasks": tasks})
 
     def submitted_tasks(self) -> dict[str, list[int]]:
-        """The trials of each array task, such as `100_1`, with the latest submission last."""
+        """Return the trials of each array task, such as `100_1`, the latest submission last."""
         submissions = sorted(map(read_json, self.jobs.glob("[0-9]*.json")), key=lambda s: s["time"])
         return {
             f"{submission['job']}_{task}": trials
@@ -243,7 +246,7 @@ class SweepFolder:
 
 
 class TrialFolder:
-    """A run folder with a note, which also covers the time before `fit` claims the folder."""
+    """A trial's run folder, with a note that also covers the time before `fit` claims it."""
 
     def __init__(self, out: Path, number: int) -> None:
         self.path = out / trial_name(number)
@@ -252,7 +255,7 @@ class TrialFolder:
         self.turn = self.path / ".turn"  # holds the lease of the process that works on the trial
 
     def note_start(self, identity: dict[str, object], job: str | None, attempts: int) -> None:
-        """`attempts` is the number that the summary lists already."""
+        """Note that the trial starts. `attempts` is the number that its summary already lists."""
         _write(self.note, {"settings": identity, "job": job, "attempts": attempts, "ended": None})
 
     def note_end(self, state: str, error: str | None = None) -> None:

@@ -12,7 +12,7 @@ from hpctrain.sweep.yardstick import require_one_yardstick
 
 
 def open_sweep(path: Path, to_train: bool) -> Sweep:
-    """From its file or its folder. Only a sweep that is opened `to_train` claims the folder."""
+    """Open a sweep from its file or folder. Only with `to_train` does it claim the folder."""
     if path.is_dir():
         return _stored_sweep(path, to_train)
     source = read_settings(path)
@@ -77,7 +77,7 @@ def _is_current(stored: Sweep, source: dict[str, object], to_train: bool) -> boo
 
 
 def _require_same_trials(path: Path, old: Sweep, new: Sweep) -> None:
-    """Any edit is fine that leaves alone each trial that has results or is under way."""
+    """Refuse an edit of the file that changes a trial which has results or is under way."""
     queue = Queue(old.out)
     for number in range(old.count):
         found = ["it is no longer in the sweep"]

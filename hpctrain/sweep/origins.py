@@ -1,4 +1,4 @@
-"""Whether trials were trained on the same data and code, by the identities of their runs."""
+"""Checks, by their runs' identities, that trials were trained on the same data and code."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -35,7 +35,7 @@ def require_same_origins(sweep: Sweep, number: int, identity: Record) -> None:
 
 
 def unequal_origins(sweep: Sweep, numbers: Iterable[int]) -> str | None:
-    """Why these trials do not compare, or None if they do."""
+    """Return the reason why these trials cannot be compared, or None if they can."""
     origins = _Origins(sweep)
     for number in numbers:
         if clash := origins.add(number, _identity_of(sweep, number)):
@@ -48,7 +48,7 @@ def unequal_origins(sweep: Sweep, numbers: Iterable[int]) -> str | None:
 
 
 class _Origins:
-    """What trials have used. Two must agree in each thing that no swept setting sets apart."""
+    """The data and code of trials, which must agree wherever no swept setting explains a change."""
 
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
@@ -62,7 +62,7 @@ class _Origins:
         }
 
     def add(self, number: int, identity: Record) -> tuple[str, int] | None:
-        """Take a trial in. If it differs from an earlier one, give in what, and from which."""
+        """Add a trial. If it differs from an earlier one, return in what, and from which trial."""
         for what, scope, key, value in self._facts(number, identity):
             first, other = self._seen.setdefault((what, scope, key), (value, number))
             if first != value:
@@ -70,7 +70,7 @@ class _Origins:
         return None
 
     def _facts(self, number: int, identity: Record) -> Iterator[tuple[str, str, str, object]]:
-        """Each thing in words, the swept values that it depends on, its key, and its value."""
+        """Yield each fact's description, the swept values it depends on, its key and its value."""
         values = self._sweep.values(number)
         # Data that streams is digested by whole blocks, which training and validation may share.
         reading = [values.get(name) for name in ("memory_budget", "rollout", "crop")]
@@ -97,7 +97,7 @@ class _Origins:
 
 
 def _neighbours(sweep: Sweep, number: int) -> Iterator[int]:
-    """The nearest other trials that have results."""
+    """Yield the nearest other trials that have results."""
     names = (path.name.removeprefix("trial-") for path in sweep.out.glob("trial-*"))
     others = {int(name) for name in names if name.isdecimal()} - {number}
     nearest = sorted((n for n in others if n < sweep.count), key=lambda n: abs(n - number))

@@ -108,7 +108,7 @@ def _curves(sweep: Sweep, trials: list[Standing], metric: str) -> Markup | None:
 
 
 def _spread(groups: list[Average], metric: str) -> Markup | None:
-    """The best groups: each trial's value, and the mean with one deviation either way."""
+    """Plot the best groups: each trial's value, and the mean with one deviation either way."""
     if not (ranked := [group for group in groups if group.rank][:_MOST_GROUPS]):
         return None
     axes = drawing.new_axes("Rank", label(metric), width=10.2, height=2.8)
@@ -128,7 +128,7 @@ def _colour_of(place: int) -> str:
 
 
 def _frame(axes: Axes, curves: list[np.ndarray]) -> None:
-    """A curve that diverged runs off the plot, so that it does not flatten the others."""
+    """Set the axis limits so that a diverged curve does not flatten the others."""
     values = np.concatenate(curves)
     typical = median_low(np.nanmax(np.abs(curve)) for curve in curves)
     near = values[np.abs(values) <= _OUTLYING * typical]
@@ -160,7 +160,7 @@ def _effect(sweep: Sweep, ranked: list[Standing], key: str, metric: str) -> Mark
 
 
 def _as_categories(axes: Axes, texts: list[str], ranked: list[Standing]) -> np.ndarray:
-    """In the order of the sweep's file."""
+    """Put the texts on the x axis in the order of the sweep's file, and return their positions."""
     by_number = sorted(zip((trial.number for trial in ranked), texts, strict=True))
     places = {text: place for place, text in enumerate(dict.fromkeys(t for _, t in by_number))}
     named = list(places)[:: -(-len(places) // _MOST_LABELS)]

@@ -62,7 +62,7 @@ class Judge:
         self._means: dict[int, dict[int, float]] = {}
 
     def take_in(self, number: int, record: Record) -> None:
-        """A trial's own newest record, which may not have reached its file."""
+        """Add a trial's own newest record, which may not have reached its file yet."""
         self._records[number, record["epoch"]] = record
 
     def is_behind(self, number: int, rung: int) -> bool:
@@ -70,16 +70,15 @@ class Judge:
         return self._is_fair and self._record(number, rung) is None
 
     def place(self, group: list[int], rung: int) -> tuple[int, int]:
-        """The group's place among those at the rung, and their number. Unjudged, it is first."""
+        """Return the group's place at a rung and the number of groups. An unjudged one is first."""
         if (ours := self._mean(group, rung)) is None:
             return 1, 1
         others = [mean for first, mean in self._rivals(rung).items() if first != group[0]]
-        return 1 + sum(self._badness(mean) < self._badness(ours) for mean in others), 1 + len(
-            others
-        )
+        better = sum(self._badness(mean) < self._badness(ours) for mean in others)
+        return 1 + better, 1 + len(others)
 
     def decide(self, group: list[int], rung: int) -> Record:
-        """The decision, which is made now if it is due. It is empty until then."""
+        """Return the decision on a group at a rung, making it if it is due. It is empty before."""
         path = self._path(group, rung)
         if decision := read_json(path / _FILE):
             return decision
@@ -118,7 +117,7 @@ class Judge:
         return self._sign * mean if math.isfinite(mean) else math.inf
 
     def _rivals(self, rung: int) -> dict[int, float]:
-        """The means of the groups that have reached the rung, by their first trials."""
+        """Return the mean of each group that has reached the rung, by the group's first trial."""
         if rung not in self._means:
             groups = self._sweep.groups
             panel = groups[:: math.ceil(len(groups) / _MOST_RIVALS)]
@@ -127,7 +126,10 @@ class Judge:
         return self._means[rung]
 
     def _mean(self, group: list[int], rung: int) -> float | None:
-        """None until all trials are there. One that has finished early counts with its result."""
+        """Return a group's mean at a rung, or None until all its trials are there.
+
+        A trial that has finished early counts with its final result.
+        """
         if not self._is_fair or not any(self._record(number, rung) for number in group):
             return None
         total = 0.0
@@ -155,14 +157,14 @@ class Judge:
         return RunFolder(self._sweep.out / trial_name(number))
 
     def _path(self, group: list[int], rung: int) -> Path:
-        """Named by the rule that it follows, so that an edit of the rule leaves it behind."""
+        """Return a decision's folder. Its name depends on the rule, so a new rule decides anew."""
         rule = json.dumps([self._metric, self._sweep.prune["factor"], group])
         digest = hashlib.sha256(rule.encode()).hexdigest()[:12]
         return self._run(group[0]).path / "decisions" / f"epoch-{rung}-{digest}"
 
 
 def _rungs(sweep: Sweep, epochs: int) -> Iterator[int]:
-    """The epochs after which groups are judged, up to and with `epochs`."""
+    """Yield the epochs after which groups are judged, up to and including `epochs`."""
     rung = sweep.prune["min_epochs"]
     while rung <= epochs:
         yield rung
@@ -170,7 +172,10 @@ def _rungs(sweep: Sweep, epochs: int) -> Iterator[int]:
 
 
 def _publish(path: Path, decision: Record) -> None:
-    """Unless another has been first. No file system renames a folder over one that is not empty."""
+    """Write a decision, unless another process has already done so.
+
+    This needs no lock, since no file system renames a folder over one that is not empty.
+    """
     draft = atomic.partial_name(path)
     draft.mkdir(parents=True)
     try:

@@ -16,14 +16,14 @@ _DIGITS = 6
 
 @dataclass(frozen=True)
 class Range:
-    """What a setting's samples are drawn from."""
+    """The interval or the choices that a setting's samples are drawn from."""
 
     kind: str
     items: list[Any]  # the two ends, or the choices
 
     @classmethod
     def of(cls, key: str, given: Mapping[str, object]) -> "Range":
-        """From a mapping such as `{log: [0.0001, 0.01]}`, which the file gives for `key`."""
+        """Parse a mapping such as `{log: [0.0001, 0.01]}`, which the file gives for `key`."""
         if len(given) != 1 or (kind := next(iter(given))) not in _KINDS:
             raise InputError(
                 f"The range of {key} must be one of {', '.join(_KINDS)} with a list, as in "
@@ -47,7 +47,7 @@ class Range:
         return cls(kind, ends)
 
     def at(self, share: float) -> object:
-        """The value that lies `share` of the way, from 0 up to but not including 1."""
+        """Return the value at `share` of the range, from 0 up to but not including 1."""
         if self.kind == "choice":
             return self.items[int(share * len(self.items))]
         low, high = self.items
@@ -68,7 +68,7 @@ class Range:
 def draw(
     ranges: Mapping[str, Range], samples: int, sampler: str, seed: int
 ) -> dict[str, list[object]]:
-    """More samples never change the earlier ones."""
+    """Draw samples of each range. Drawing more samples never changes the earlier ones."""
     if sampler not in SAMPLERS:
         raise InputError(f"sampler cannot be {sampler!r}. {near_choices(sampler, SAMPLERS)}")
     if sampler == "random":
@@ -82,7 +82,10 @@ def draw(
 
 
 def _sobol(keys: list[str], samples: int, seed: int) -> list[list[int]]:
-    """SciPy's scrambling varies with its version. A digital shift also keeps the even spread."""
+    """Return Sobol points with a seeded digital shift, which keeps their even spread.
+
+    SciPy's own scrambling would vary with its version.
+    """
     from scipy.stats import qmc
 
     if len(keys) > qmc.Sobol.MAXDIM:

@@ -16,7 +16,7 @@ _WORST_FIRST = ("failed", "running", "queued", "interrupted", "pending", "pruned
 
 
 class Average(NamedTuple):
-    """Of a group. It has a mean once all its trials have a last value."""
+    """The average over a group of trials. It has a mean once all of them have a final value."""
 
     trials: list[Standing]
     state: str
@@ -32,10 +32,10 @@ class Average(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranking:
-    """What has a rank comes first, in its order. The rest follows by state.
+    """A sweep's trials in order: the ranked ones first, and then the others by state.
 
     Attributes:
-        averages: Of the groups, with `average_over`. Their trials share their rank.
+        averages: The groups' averages, if `average_over` is set. A group's trials share its rank.
         objection: Why the trials do not compare, in which case none has a rank.
     """
 
@@ -46,13 +46,13 @@ class Ranking:
     objection: str | None = None
 
     def counts(self) -> dict[str, int]:
-        """How many trials are in each state."""
+        """Count the trials in each state."""
         counts = Counter(trial.state for trial in self.trials)
         return {state: counts[state] for state in STATES if counts[state]}
 
 
 def rank(sweep: Sweep) -> Ranking:
-    """The trials as they stand now, by the sweep's metric or monitor, or by a usual one."""
+    """Rank the trials as they stand now, by the sweep's metric or monitor, or by a usual one."""
     trials = trial_states(sweep)
     metric = sweep.metric_among(lambda name: any(name in trial.scores for trial in trials))
     sign = sweep.sign_of(metric)

@@ -1,4 +1,4 @@
-"""What a sweep asks of SLURM: its file's `slurm` section, and extra sbatch options."""
+"""A sweep's requests to SLURM: its file's `slurm` section, and extra sbatch options."""
 
 import re
 import shlex
@@ -46,7 +46,7 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class Resources:
-    """`setup` is shell code. All else is text."""
+    """The options and commands of a sweep's array. Only `setup` is run as shell code."""
 
     options: Options
     setup: list[str]
@@ -56,7 +56,7 @@ class Resources:
 
     @classmethod
     def of(cls, section: object) -> "Resources":
-        """From the `slurm` section of a sweep's file."""
+        """Parse the `slurm` section of a sweep's file."""
         given = dict(_named(section))
         setup, srun = (_lines(name, given.pop(name, None)) for name in ("setup", "srun"))
         most, packed = (_count(n, given.pop(n, None)) for n in ("max-running", "trials-per-task"))
@@ -74,13 +74,13 @@ class Resources:
         return cls(options, setup, words, most, packed or 1)
 
     def overridden(self, extra: Options, most: int | None, packed: int | None) -> "Resources":
-        """With what the command line gives, which wins over the file."""
+        """Return a copy with the command line's options, which win over the file's."""
         most = _count("max-running", most) or self.max_running
         packed = _count("trials-per-task", packed) or self.trials_per_task
         return Resources(self.options | extra, self.setup, self.srun, most, packed)
 
     def time_limit(self) -> int | None:
-        """In seconds, from any of sbatch's ways to write it."""
+        """Return the time limit in seconds, from any of sbatch's ways to write it."""
         found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", self.options.get("time") or "")
         if not found:
             return None
@@ -91,7 +91,7 @@ class Resources:
 
 
 def parse_words(words: Sequence[str]) -> Options:
-    """Options as sbatch's own command line takes them."""
+    """Parse options as sbatch's own command line does."""
     pairs: list[tuple[str, str | None]] = []
     left = [word for word in words if word != "--"]
     while left:
@@ -114,7 +114,7 @@ def parse_words(words: Sequence[str]) -> Options:
 
 
 def warn_of_repeated_options(section: object) -> None:
-    """YAML lets `p` and `partition`, or `mail_type` and `mail-type`, stand side by side."""
+    """Warn of an option that is given in two spellings, such as `p` and `partition`."""
     warn_of_repeats(_named(section), " under slurm")
 
 

@@ -173,7 +173,7 @@ def _write_csv(path: Path, header: list[str], rows: Iterable[Sequence[object]]) 
 
 
 def _inert(value: object) -> str:
-    """A spreadsheet takes text that starts like a formula as one, unless a quote comes first."""
+    """Return a value as CSV text, with a quote before anything that looks like a formula."""
     if not isinstance(value, str):
         return as_text(value)
     is_formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
@@ -188,7 +188,8 @@ def _write_best(ranking: Ranking, folder: SweepFolder) -> None:
     settings["report"] = ranking.sweep.settings.get("report", True)
     metric = one_line(ranking.metric)
     why = f"whose {metric} is {_digits(ranking.trials[0].scores[ranking.metric])}"
-    for group in ranking.averages[:1]:
+    if ranking.averages:
+        group = ranking.averages[0]
         why = f"one of the trials {listing(group.numbers)}, whose mean {metric} is "
         why += _digits(group.mean)
     comment = f"# The settings of {folder_of_best.name}, {why}.\n"

@@ -26,20 +26,23 @@ from hpctrain.sweep.trials import settings_of
 
 
 def trials_left(sweep: Sweep) -> list[int]:
-    """Those that failed come last, since a crash ends the process and would block the rest."""
+    """Return the trials that have more to do.
+
+    Failed trials come last, since a crash ends the process and would block the rest.
+    """
     left = [trial for trial in trial_states(sweep) if trial.state not in OVER]
     return [trial.number for trial in sorted(left, key=lambda trial: trial.state == "failed")]
 
 
 def array_task() -> int | None:
-    """The number of this task in its SLURM array, if it is one."""
+    """Return this task's number in its SLURM array, or None outside an array."""
     task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
     is_inherited = "SLURM_ARRAY_JOB_ID" in os.environ and "_" not in (slurm.this_job() or "_")
     return int(task) if task.isdecimal() and not is_inherited else None
 
 
 def run_trials(sweep: Sweep, numbers: Sequence[int], started: float) -> int:
-    """The exit status of the last trial that failed, or 0. Collective."""
+    """Train the trials, and return the exit status of the last that failed, or 0. Collective."""
     group, status = join(), 0
     with suppress(OSError):  # if the project has moved, paths can only start here
         os.chdir(sweep.directory)
@@ -59,7 +62,7 @@ def run_trials(sweep: Sweep, numbers: Sequence[int], started: float) -> int:
 
 
 class _Turn:
-    """One process's go at one trial. Rank 0 holds the lease and writes the note.
+    """One process's attempt at one trial. Rank 0 holds the lease and writes the note.
 
     At a rung the trial waits for those of its group that are `coming` later in this process.
     """
@@ -116,7 +119,7 @@ class _Turn:
         return not how_it_ended(self._sweep, self._number, read_json(self._trial.summary))
 
     def _begin(self) -> int | None:
-        """An exit status, if there is nothing to train."""
+        """Claim the trial, or return an exit status if there is nothing to train."""
         sweep, number, trial = self._sweep, self._number, self._trial
         if (status := self._outcome()) is not None:
             return status
@@ -152,7 +155,7 @@ class _Turn:
         return status
 
     def _last_words(self) -> str | None:
-        """What a rank wrote as it aborted."""
+        """Return the error that a rank noted as it aborted."""
         note = read_json(self._trial.note)
         return note.get("error") or new_summary(note, read_json(self._trial.summary)).get("error")
 

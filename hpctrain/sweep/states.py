@@ -1,4 +1,4 @@
-"""Where each trial stands, from its files and from SLURM."""
+"""The state of each trial, from its files and from SLURM."""
 
 from collections.abc import Callable
 from functools import cache, cached_property, partial
@@ -24,7 +24,7 @@ Judges = Callable[[str], Judge]  # by metric, so that each record is read once
 
 
 class Standing(NamedTuple):
-    """Where one trial stands."""
+    """One trial's state and scores."""
 
     number: int
     state: str
@@ -81,7 +81,7 @@ class Queue:
         )
 
     def last_words(self, task: str | None) -> str:
-        """A pointer to the task's log, with its last error if that can only be this trial's."""
+        """Name the task's log, and quote its last error if the task had only one trial."""
         if not task or not (log := self._folder.logs / f"{task}.log").is_file():
             return ""
         with log.open("rb") as file:
@@ -93,13 +93,13 @@ class Queue:
 
 
 def trial_states(sweep: Sweep, live: dict[str, str] | None = None) -> list[Standing]:
-    """Each trial's standing. `live` is SLURM's list of jobs, if the caller has asked for it."""
+    """Return each trial's standing. `live` is SLURM's list of jobs, if the caller has it."""
     queue, judges = Queue(sweep.out, live), cache(partial(Judge, sweep))
     return [standing_of(sweep, number, queue, judges) for number in range(sweep.count)]
 
 
 def standing_of(sweep: Sweep, number: int, queue: Queue, judges: Judges | None = None) -> Standing:
-    """One trial's standing. A trial whose files cannot be read has failed."""
+    """Return one trial's standing. A trial whose files cannot be read has failed."""
     trial = TrialFolder(sweep.out, number)
     try:
         note, summary = own_files(sweep, number, trial)
@@ -120,7 +120,7 @@ def standing_of(sweep: Sweep, number: int, queue: Queue, judges: Judges | None =
 def how_it_ended(
     sweep: Sweep, number: int, summary: Record, judges: Judges | None = None
 ) -> str | None:
-    """One of `OVER`, unless it has more to do, perhaps because the file has been edited."""
+    """Return "finished" or "pruned", or None if the trial has more to do, as after an edit."""
     if summary.get("status") != "finished":
         return None
     if summary.get("stopped_by") == "prune":
@@ -137,7 +137,7 @@ def _spared(sweep: Sweep, number: int, summary: Record) -> float:
 
 
 def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[Record, Record]:
-    """The trial's note and summary. Those of other settings never count."""
+    """Return a trial's note and summary, or empty ones if they belong to other settings."""
     note, summary = read_json(trial.note), read_json(trial.summary)
     if summary and not note:  # it has just started, or else this is someone else's run
         note = read_json(trial.note)
@@ -150,7 +150,7 @@ def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[Record, Re
 
 
 def new_summary(note: Record, summary: Record) -> Record:
-    """The summary, unless an attempt before the note's wrote it."""
+    """Return the summary, or an empty one if it was written before the note's attempt."""
     return summary if len(summary.get("attempts", ())) > note["attempts"] else {}
 
 
@@ -170,7 +170,7 @@ def _unfinished(number: int, note: Record, summary: Record, queue: Queue) -> tup
     if not note:
         task = queue.task_of(number)
         words = queue.last_words(task) if task and queue.live is not None else ""
-        return "pending", words and f"Job {task} ended before the trial began.{words}"
+        return "pending", f"Job {task} ended before the trial began.{words}" if words else ""
     if note["ended"] in ("failed", "interrupted"):
         return note["ended"], note["error"] or ""
     if note["ended"]:

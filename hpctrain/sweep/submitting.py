@@ -91,7 +91,7 @@ exit $worst
 
 
 def submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) -> None:
-    """`extra` holds the options from the command line, which `resources` has as well."""
+    """Submit the sweep. `extra` holds the command line's options, which `resources` has too."""
     if "ranks" in sweep.keys:
         raise InputError("An array's tasks all have the same ranks. Sweep parallel_processes.")
     if not (dry_run or shutil.which("sbatch")):
@@ -148,7 +148,7 @@ def _submit(sweep: Sweep, resources: Resources, extra: Options, dry_run: bool) -
 
 
 def _array_limits() -> tuple[int, int]:
-    """The site's bounds on task ids, and on the number of tasks."""
+    """Return the site's bounds on task ids and on the number of tasks in an array."""
     config = slurm.command("scontrol", "show", "config")
     found = re.search(r"^MaxArraySize\s*=\s*(\d+)", config, re.MULTILINE)
     ids = int(found[1]) if found else _USUAL_MAX_ARRAY_SIZE
@@ -159,14 +159,14 @@ def _array_limits() -> tuple[int, int]:
 
 
 def _tasks(numbers: list[int], packed: int, ids: int) -> Tasks:
-    """Where it can be, a task's id is its trial's number."""
+    """Assign trials to array tasks. Where possible, a task's id is its trial's number."""
     if packed == 1 and numbers[-1] < ids and len(_spans(numbers)) <= _LONGEST_SPANS:
         return {number: [number] for number in numbers}
     return dict(enumerate(numbers[at : at + packed] for at in range(0, len(numbers), packed)))
 
 
 def _warn_of_missing_data(sweep: Sweep) -> None:
-    """Not an error, since an earlier job or the setup lines may yet put it there."""
+    """Warn of data that is not there. An earlier job or the setup lines may still create it."""
     from hpctrain.data.sources.paths import find_files
 
     for name in ("train", "valid"):
@@ -205,7 +205,7 @@ def _script(sweep: Sweep, resources: Resources, tasks: Tasks) -> str:
 
 
 def _spans(numbers: list[int]) -> str:
-    """Rising numbers as sbatch takes them: 0-3,7."""
+    """Write rising numbers as sbatch takes them: 0-3,7."""
     spans: list[list[int]] = []
     for number in numbers:
         if spans and spans[-1][-1] == number - 1:
@@ -240,7 +240,7 @@ def _defaults(sweep: Sweep, resources: Resources, tasks: Tasks, is_direct: bool)
 
 
 def _directive(name: str, value: str | None) -> str:
-    """sbatch reads these lines itself, with its own rules for quotes and no expansion."""
+    """Return an #SBATCH line. sbatch reads it with its own rules for quotes, and no expansion."""
     if value is None:
         return f"#SBATCH --{name}"
     if not re.fullmatch(r"[\w@%+=:,./-]+", value):

@@ -1,4 +1,4 @@
-"""From a sweep file's content to a checked Sweep, and from that to each trial's settings."""
+"""Builds a checked `Sweep` from a file's content, and each trial's settings from that."""
 
 import json
 import math
@@ -57,7 +57,7 @@ class _NeedsCode(Exception):
 
 
 def make_sweep(source: dict[str, object], out: Path, runs_code: bool) -> Sweep:
-    """The sweep that a file's content describes, once all its trials have been checked.
+    """Return the sweep that a file's content describes, after checking all its trials.
 
     Without `runs_code`, the checks end where they would need the model's file.
     """
@@ -131,7 +131,7 @@ def _key(written: str) -> str:
 
 
 def _options(settings: dict[str, object], space: dict[str, object]) -> dict[str, object]:
-    """Takes the sweep's own keys out. They may stand beside `sweep` or inside it."""
+    """Remove and return the sweep's own options, which may stand beside `sweep` or inside it."""
     options = {}
     for name in _OPTIONS:
         if name in settings and name in space:
@@ -160,9 +160,9 @@ def _values(space: dict[str, object], options: dict[str, object]) -> tuple[_List
             )
     if ranges and "samples" not in options:
         raise InputError(f"{next(iter(ranges))} is a range, so set samples, as in `samples: 16`.")
-    if not ranges and (idle := [name for name in _OPTIONS[:3] if name in options]):
+    if not ranges and (unused := [name for name in _OPTIONS[:3] if name in options]):
         raise InputError(
-            f"{idle[0]} applies to ranges, and this sweep has only lists, which make a grid. "
+            f"{unused[0]} applies to ranges, and this sweep has only lists, which make a grid. "
             "Remove it, or write {choice: [...]} to draw from a list."
         )
     samples = checked("samples", whole_number(at_least=1), options.get("samples", 1))
@@ -199,8 +199,8 @@ def _prune(given: object) -> dict[str, int]:
     if not isinstance(given, dict):
         raise InputError("prune must be a mapping, as in `prune: {min_epochs: 3, factor: 3}`.")
     written = {str(key).lower(): value for key, value in given.items()}
-    for key in written.keys() - _PRUNE.keys():
-        raise InputError(f"prune has no key {key!r}. {near_choices(key, _PRUNE)}")
+    if unknown := [key for key in written if key not in _PRUNE]:
+        raise InputError(f"prune has no key {unknown[0]!r}. {near_choices(unknown[0], _PRUNE)}")
     return {
         key: checked(f"{key} of prune", whole_number(at_least=least), written.get(key, 3))
         for key, least in _PRUNE.items()
@@ -219,7 +219,7 @@ def _average_over(given: object, keys: list[str]) -> list[str]:
 
 
 def settings_of(sweep: Sweep, number: int, runs_code: bool = True) -> Settings:
-    """The shared settings, under the values that this trial has of the swept ones."""
+    """Return a trial's settings: the shared ones, with its values of the swept ones."""
     values = sweep.values(number)
     given = overlaid(sweep.settings, {key: v for key, v in values.items() if "." not in key})
     given = {"report": False, **given, "out": str(sweep.out / trial_name(number))}
@@ -240,7 +240,7 @@ def settings_of(sweep: Sweep, number: int, runs_code: bool = True) -> Settings:
 
 
 def _checked_trials(sweep: Sweep, runs_code: bool) -> Iterator[Settings]:
-    """Each one's settings, checked as far as they can be without the data or the model."""
+    """Yield each trial's settings, checked as far as they can be without the data or the model."""
     parsed: dict[str, list[OptimizerLine]] = {}
     for number in range(sweep.count):
         values = ", ".join(f"{key}={value}" for key, value in sweep.values(number).items())
@@ -265,7 +265,7 @@ def _under(prefix: str, values: dict[str, object]) -> list[tuple[str, object]]:
 
 
 def _optimizers(settings: Settings, runs_code: bool) -> list[OptimizerLine]:
-    """A model's file may register an optimizer, and is imported only if that could matter."""
+    """Parse the optimizers. The model's file is imported only if it may register an unknown one."""
     try:
         return parse_optimizers(settings.optimizer)
     except InputError as unknown:
@@ -281,7 +281,7 @@ def _optimizers(settings: Settings, runs_code: bool) -> list[OptimizerLine]:
 
 
 def _require_measured(name: str, key: str | None, settings: Settings) -> None:
-    """The names of terms and targets are known only once a trial runs."""
+    """Refuse a key that no trial measures. Names of terms and targets are checked only later."""
     asked = [f"valid_{metric_name(reference)}" for reference in settings.metrics]
     if key is None or key.partition("/")[0] in (*USUAL_KEYS, *asked):
         return

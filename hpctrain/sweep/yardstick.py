@@ -32,7 +32,7 @@ _REMEDIES = {
 
 
 def require_one_yardstick(sweep: Sweep, stored: Sweep | None) -> None:
-    """Refuse a sweep that could not be ranked. One that is `stored` so may go on, without ranks."""
+    """Refuse a sweep that cannot be ranked, unless it is already `stored` with that flaw."""
     metric = sweep.metric_among(lambda _: True)
     objection = unequal_yardstick(sweep, metric)
     is_as_stored = stored is not None and stored.metric_among(lambda _: True) == metric
@@ -47,7 +47,7 @@ def require_one_yardstick(sweep: Sweep, stored: Sweep | None) -> None:
 
 
 def unequal_yardstick(sweep: Sweep, metric: str) -> str | None:
-    """Why the sweep's groups cannot be compared by this metric, or None if they can."""
+    """Return the reason why this metric cannot compare the sweep's groups, or None if it can."""
     defining = _settings_behind(sweep, metric)
     for key in sweep.keys:
         if key.partition(".")[0] in defining and _varies(sweep, key) and not _is_even(sweep, key):
@@ -59,7 +59,7 @@ def unequal_yardstick(sweep: Sweep, metric: str) -> str | None:
 
 
 def settings_behind_validation(sweep: Sweep) -> set[str]:
-    """The settings that choose the rows of validation and their leads."""
+    """Return the settings that choose the rows of validation and their leads."""
     names = set(OF_THE_ROWS)
     if not _is_always_set(sweep, "valid"):
         names.add("train")

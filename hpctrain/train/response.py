@@ -21,7 +21,10 @@ _ROUNDING, _TOLERANCE = 1e-3, 0.05
 
 
 def response_of(scaled: ScaledModel) -> Tensor | None:
-    """None for a built-in model, and if the outputs are random or sensitive to rounding."""
+    """Return a model's outputs for made-up rows, to be stored with its weights.
+
+    Return None for a built-in model, and if the outputs are random or sensitive to rounding.
+    """
     if type(scaled.model).__module__.startswith("hpctrain."):
         return None
     found = _outputs(scaled, [1, 1 + _ROUNDING, 1 - _ROUNDING])
@@ -46,7 +49,7 @@ def _distance(saved: Tensor, other: Tensor) -> float:
 
 
 def _outputs(scaled: ScaledModel, factors: list[float]) -> list[Tensor]:
-    """Some outputs in scaled units for each factor on the inputs, or none if the model refuses."""
+    """Return some scaled outputs for each factor on the inputs, or none if the model fails."""
     if not scaled.columns or not all("float" in column.dtype for column in scaled.columns):
         return []  # Made-up indices could end the process on a GPU.
     model, found = scaled.model, []
@@ -70,7 +73,7 @@ def _outputs(scaled: ScaledModel, factors: list[float]) -> list[Tensor]:
 
 
 def _rows(scaled: ScaledModel, factor: float) -> tuple[Tensor, ...]:
-    """Between 0 and 1 in scaled units, by a formula, since generators differ between releases."""
+    """Make up rows between 0 and 1 in scaled units, by a formula that no release can change."""
     size = sum(math.prod(column.shape) for column in scaled.columns)
     count = max(1, min(_MOST_ROWS, _MOST_INPUTS // size))
     device, inputs = next(scaled.parameters()).device, []

@@ -1,4 +1,4 @@
-"""How a file shows that `export` wrote it. Nothing here loads or unpickles the file."""
+"""Recognises the files that `export` wrote, without loading or unpickling them."""
 
 import mmap
 import re

@@ -54,7 +54,7 @@ class Examples(NamedTuple):
 
 
 class _Source(NamedTuple):
-    """What is exported, in the dtype of the file."""
+    """The model to export and its example inputs, in the dtype of the file."""
 
     scaled: ScaledModel
     inputs: Tensors
@@ -104,7 +104,9 @@ def export(
     scaled = scaled.around(uncompiled(scaled.model))
     trained = setting_for(dtype_of(scaled.model))
     inputs = _converted(examples.inputs, Conversion(getattr(torch, trained)).for_model(scaled))
-    advice = " Give real rows with --data, if made-up ones do not suit it." * examples.made_up
+    advice = ""
+    if examples.made_up:
+        advice = " Give real rows with --data, if made-up ones do not suit it."
     expected = _expected(scaled, inputs, advice)
     if len(names) != len(inputs):
         names = [f"input_{number}" for number in range(1, len(inputs) + 1)]
@@ -150,7 +152,7 @@ def _refusal(kind: str, failures: list[str], dtype: str, needed: str) -> str:
     cause = failures[-1]
     if len(failures) > 1:
         cause = f"compiling it fails ({failures[0]}), and so does tracing it ({cause})"
-    options = ["--format torchscript"] * (kind != "torchscript")
+    options = [] if kind == "torchscript" else ["--format torchscript"]
     if dtype != needed:
         options.append(f"--dtype {needed}, in which the run computes")
     elif dtype == "float64" and "NOT_IMPLEMENTED" in cause:
@@ -175,7 +177,7 @@ def _expected(scaled: ScaledModel, inputs: Tensors, advice: str) -> list[Tensors
 
 
 def _tried(write: Writer, load: Loader, source: _Source) -> tuple[bytes, list[Tensors]]:
-    """The file's content, and what it gives for each batch of the check."""
+    """Return the file's content, and the export's outputs for each batch of the check."""
     try:
         content = write(source)
         return content, list(map(load(content), _batches(source.inputs)))
@@ -184,7 +186,7 @@ def _tried(write: Writer, load: Loader, source: _Source) -> tuple[bytes, list[Te
 
 
 def _ways(kind: str, scaled: ScaledModel) -> list[tuple[Writer, Loader]]:
-    """Writers to try in turn, each with the loader of its files."""
+    """Return the writers to try in turn, each with the loader of its files."""
     if kind == "onnx":
         for package in ("onnx", "onnxscript", "onnxruntime"):
             require_extra(package, "onnx", "Exporting to ONNX")
@@ -281,7 +283,7 @@ def _load_onnx(content: bytes) -> Runner:
 
 
 def _allowed_error(scaled: ScaledModel, index: int, output: Tensor, dtype: str) -> Tensor:
-    """A small share of how much the output varies, and not of its size, which may dwarf that."""
+    """Return an output's tolerance: a share of its spread, which may be far below its size."""
     values, scales = _widened(output), members_of(scaled)[0].target_scales
     if index < len(scales) and (scale := scales[index]):
         deviation, own = scale.full_deviation, getattr(torch, dtype)
@@ -332,7 +334,7 @@ def _silenced() -> Iterator[None]:
 
 
 def _gist(error: BaseException) -> str:
-    """One line of the innermost cause, which the exporters wrap in pages of advice."""
+    """Return one line of an error's innermost cause, which exporters wrap in pages of advice."""
     while error.__cause__:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
@@ -349,7 +351,7 @@ def _converted(inputs: Tensors, conversion: Conversion) -> Tensors:
 
 
 def _batches(inputs: Tensors) -> Iterator[Tensors]:
-    """The batches that an export is checked on, with the largest last."""
+    """Yield the batches that an export is checked on, the largest last."""
     width = sum(values[0].numel() for values in inputs)
     many = min(_MOST_ROWS, _MOST_VALUES // max(width, 1))
     for rows in _CHECKED:
@@ -359,7 +361,7 @@ def _batches(inputs: Tensors) -> Iterator[Tensors]:
 
 
 def _cut(inputs: Tensors, rows: range) -> Tensors:
-    """Copies of these rows, since a model may work in place. The examples repeat as needed."""
+    """Copy these rows, since a model may work in place. The examples repeat as needed."""
     return tuple(values[torch.tensor(rows) % _ROWS] for values in inputs)
 
 
@@ -392,7 +394,7 @@ def _read(scaled: ScaledModel, settings: Settings, paths: list[str]) -> tuple[Te
 
 
 def _made_up(column: InputSpec, scale: Scale | None, random: torch.Generator) -> Tensor:
-    """Within a deviation of the mean, or else between 0 and 1, which few models refuse."""
+    """Make up rows within one deviation of the mean, or without a scale between 0 and 1."""
     dtype = getattr(torch, column.dtype)
     values = torch.rand(_ROWS, *column.shape, generator=random, dtype=torch.float64)
     if scale:

@@ -1,4 +1,4 @@
-"""What `predict` and `export` ask of the file that they write."""
+"""Checks of the file that `predict` or `export` is about to write."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Whether the code of a resumed job is the code that its checkpoint was trained with."""
+"""Resumes a job, and checks that its code is what the checkpoint was trained with."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ _NEW_RUN = "set another out, with init_from to start from this run's weights"
 
 
 def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
-    """The job at its checkpoint, unless it would now compute something else. Collective."""
+    """Return the job at its checkpoint, unless it would now compute something else. Collective."""
     spec, record = builder.spec, checkpoint["model"]["code"]
     job = builder.resumed_job(checkpoint)
     saved = checkpoint["probe"]
@@ -39,7 +39,10 @@ def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
 def _require_harmless(
     spec: RunSpec, record: code_copy.Record, edited: Sequence[Path], gives_same_loss: bool
 ) -> None:
-    """The probe sees only the loss, and so cannot speak for code that makes updates."""
+    """Refuse edited files, unless the loss is the same and none of the code makes updates.
+
+    The probe sees only the loss, and so cannot vouch for an optimizer or `after_update`.
+    """
     out = spec.settings.out or ""
     if gives_same_loss and not (spec.settings.after_update or runs_own_code(spec)):
         console.say(f"The edit of {listing(edited)} leaves the loss as it was.")

@@ -91,7 +91,7 @@ class _Reads(TorchFunctionMode):
         return result
 
     def _note_varying(self, made: dict[int, Tensor], given: list[Tensor]) -> None:
-        """An operation in place also changes every view of the same memory."""
+        """Stop treating tensors as fixed once an operation in place has changed their memory."""
         for changed in (one for one in given if id(one) in made and id(one) in self._fixed):
             memory = _memory(changed)
             self._fixed = {key: one for key, one in self._fixed.items() if _memory(one) != memory}
@@ -115,7 +115,7 @@ def _tensors(value: object) -> Iterator[Tensor]:
 
 
 def _caller() -> str:
-    """The innermost line that is neither torch's nor this file's."""
+    """Return the innermost line of the stack that is neither torch's nor this file's."""
     for frame in reversed(traceback.extract_stack()):
         if frame.filename != __file__ and not Path(frame.filename).is_relative_to(
             torch.__path__[0]
