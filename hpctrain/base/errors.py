@@ -14,6 +14,10 @@ class DataChanged(InputError):
     """A file changed while it was in use. No row of its new content has been given out."""
 
 
+class RowCountError(InputError):
+    """A field does not have one row for each row of the other fields."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full."""
 

@@ -1,20 +1,18 @@
-"""From the data settings to the reader's fields."""
+"""Turns the data settings into the reader's fields, and opens files with them."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
 from hpctrain.base.collectives import Communicator
 from hpctrain.base.errors import InputError, blaming, listing, near_choices
 from hpctrain.base.log import logger
+from hpctrain.builders import subjects
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.comparing import MARKS, has_packed_gaps
 from hpctrain.data.fields import companions, lengths_name
-from hpctrain.data.forecasting import other_grid
-from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.sources.paths import Paths
-from hpctrain.integrations.deepchem.model import is_of_deepchem
-from hpctrain.loaders.micro_batch import NEXT, FieldRoles
+from hpctrain.loaders.framing import Framing
+from hpctrain.loaders.micro_batch import FieldRoles
 from hpctrain.models.base import Shape, fixed_output_shapes
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings, is_set
@@ -28,20 +26,14 @@ _ROW_OPTIONS = {
     "pad": "pad",
     "lengths": "lengths",
 }
-_READING = ("decode", "memory_budget", "lanes", "series", "stride")
+_DATASET_OPTIONS = ("memory_budget", "lanes", "series", "stride")
+_WINDOW_SETTINGS = ("rollout", "valid_rollout", "dilation")
 # Weights that nobody asked for, and that are read because they mark missing targets.
 _IMPLIED_WEIGHTS = f"{MARKS} (implied)"
 
 
-def roles_of(settings: Settings) -> FieldRoles:
-    # With a window, one field may be both the input and the target.
-    repeated = set(settings.inputs) if settings.window else set()
-    targets = (name + NEXT if name in repeated else name for name in settings.targets)
-    return FieldRoles(tuple(settings.inputs), tuple(targets), tuple(settings.weights))
-
-
 def inputs_of(settings: Settings, scaled: ScaledModel) -> FieldRoles:
-    """The fields that a trained model reads. An objective may have had more for itself."""
+    """Return the fields that a trained model reads. An objective may have had more for itself."""
     if settings.objective and 0 < len(scaled.columns) < len(settings.inputs):
         return FieldRoles(tuple(settings.inputs[: len(scaled.columns)]))
     if scaled.columns and len(scaled.columns) != len(settings.inputs):
@@ -53,7 +45,7 @@ def inputs_of(settings: Settings, scaled: ScaledModel) -> FieldRoles:
 
 
 def trained_shapes(roles: FieldRoles, scaled: ScaledModel) -> dict[str, Shape]:
-    """A built-in model and the scaling take padded rows only at the length they know."""
+    """Return the row shapes to pad to, since built-in models and scales take no other length."""
     fixed = fixed_output_shapes(scaled.model)
     if scaled.packs_fields or not (fixed or scaled.scales):
         return {}
@@ -71,34 +63,20 @@ def open_shards(
     comm: Communicator,
     *extra: str,
     pad_to: Mapping[str, Shape] | None = None,
+    framing: Framing | None = None,
 ) -> ShardedDataset:
-    """Fields that are padded anyway get their shape in `pad_to`, and otherwise their longest."""
-    steps = steps_by_name(settings, roles, *extra)
-    paths_of = dict(zip(roles.targets, settings.targets, strict=False))
-    wanted = [(name, paths_of.get(name, name), its_steps) for name, its_steps in steps.items()]
-    owners = companions(settings.concatenate)
-    wanted += [(owners[name], owners[name], None) for name in steps if name in owners]
-    lengths = {*owners, *(lengths_name(name) for name, _, _ in wanted)}  # come with their field
-    fields = {}
-    for name, path, its_steps in wanted:
-        # Rows that happen to be equally long must have their lengths too, if the model takes them.
-        padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in roles.inputs
-        if name not in lengths:
-            fields[name] = field_for(
-                path, its_steps, settings, padded, (pad_to or {}).get(name, ())
-            )
+    """Open the fields of `roles`, and the `extra` ones, in these files. Collective.
+
+    Args:
+        pad_to: The row shapes of fields that are padded anyway. Others get their longest row's.
+        framing: How frames become rows, if not as the settings say for training.
+    """
+    framing = framing or subjects.framing(settings)
+    fields = _fields_for(framing.frames(roles, *extra), settings, roles, pad_to or {})
+    options = {name: getattr(settings, name) for name in _DATASET_OPTIONS}
 
     def opened() -> ShardedDataset:
-        options = {
-            name: getattr(settings, name) for name in ("memory_budget", "lanes", "series", "stride")
-        }
-        if not (settings.grid_axes and settings.window):
-            return ShardedDataset(paths, fields, comm, **options)
-        with warnings.catch_warnings(action="ignore", category=OtherGrid):
-            data = ShardedDataset(paths, fields, comm, **options)
-        if contrast := other_grid(data):
-            raise InputError(f"{contrast} With grid_axes, the files must share one grid.")
-        return data
+        return framing.open(lambda: ShardedDataset(paths, fields, comm, **options))
 
     data = opened()
     if not (gaps := _unweighted_gaps(data, roles, comm)):
@@ -114,29 +92,35 @@ def open_shards(
     return data
 
 
-def steps_by_name(settings: Settings, roles: FieldRoles, *extra: str) -> dict[str, range | None]:
-    """The steps of a window that each field gives, for `rollout` applications."""
-    steps_in, steps_out = settings.window or (0, 0)
-    steps = range(
-        0, (steps_in + settings.rollout * steps_out) * settings.dilation, settings.dilation
-    )
-    now, following = steps[:steps_in], steps[steps_in:]
-    forced = steps[: len(steps) - steps_out]
-    found = {name: now if name in settings.targets else forced for name in roles.inputs}
-    found |= dict.fromkeys(set(extra) - found.keys(), now)
-    found |= dict.fromkeys((*roles.targets, *roles.weights), following)
-    constants = {name + end for name in settings.constants for end in ("", NEXT)}
-    return {name: None if name in constants else some or None for name, some in found.items()}
+def _fields_for(
+    frames: Mapping[str, range | None],
+    settings: Settings,
+    roles: FieldRoles,
+    pad_to: Mapping[str, Shape],
+) -> dict[str, Field]:
+    """Return the reader's field for each name in `frames`, except those that come with another."""
+    target_paths = dict(zip(roles.targets, settings.targets, strict=False))
+    wanted = [(name, target_paths.get(name, name), some) for name, some in frames.items()]
+    owners = companions(settings.concatenate)
+    wanted += [(owners[name], owners[name], None) for name in frames if name in owners]
+    implied = {*owners, *(lengths_name(name) for name, _, _ in wanted)}
+    fields = {}
+    for name, path, some in wanted:
+        # Rows that happen to be equally long must have their lengths too, if the model takes them.
+        padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in roles.inputs
+        if name not in implied:
+            fields[name] = field_for(path, some, settings, padded, pad_to.get(name, ()))
+    return fields
 
 
 def require_weighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator) -> None:
-    """For data whose fields the user has chosen. Collective."""
+    """Refuse a ShardedDataset of the user's that lacks the weights of its gaps. Collective."""
     if gaps := _unweighted_gaps(data, fitted_roles(roles, data), comm):
         raise InputError(f"{gaps}. Read the field {MARKS!r} too, and name it in weights.")
 
 
 def check_file_settings(settings: Settings, data: object, rank: int) -> None:
-    """For a run that is given no paths, and so opens no file by these settings."""
+    """Refuse or warn of the settings for opening files, in a run that is given no paths."""
     fields = data.fields.values() if isinstance(data, ShardedDataset) else []
     for name, option in _ROW_OPTIONS.items():
         unset = getattr(Field("x"), option)
@@ -155,19 +139,23 @@ def check_file_settings(settings: Settings, data: object, rank: int) -> None:
         n for n, f in data.fields.items() if f.concatenate
     }:
         raise InputError("To concatenate fields of a ShardedDataset, give them that option.")
-    for name in ("rollout", "valid_rollout", "dilation", *(() if fields else ("series", "stride"))):
+    refused = _WINDOW_SETTINGS if fields else (*_WINDOW_SETTINGS, "series", "stride")
+    for name in refused:
         if is_set(settings, name):
             raise InputError(
                 f"{name} applies to files that are given as paths, and not to this "
                 f"{type(data).__name__}."
             )
-    reading = ("decode",) if is_of_deepchem(data, "DiskDataset") else _READING
+    reading = ("decode",) if subjects.streams_from_disk(data) else ("decode", *_DATASET_OPTIONS)
     if rank == 0 and (unused := [name for name in reading if is_set(settings, name)]):
         logger.warning(f"Without data that is given as paths, {listing(unused)} has no effect.")
 
 
 def fitted_roles(roles: FieldRoles, data: ShardedDataset) -> FieldRoles:
-    """The roles, checked. Two fields under other names than the defaults are input and target."""
+    """Return the roles for this data, and refuse fields that it lacks or that hold text.
+
+    If the data has just two fields, under other names than the defaults, they are input and target.
+    """
     names = list(data.shapes)
     if _IMPLIED_WEIGHTS in names:
         roles = replace(roles, weights=(_IMPLIED_WEIGHTS,))
@@ -185,26 +173,32 @@ def fitted_roles(roles: FieldRoles, data: ShardedDataset) -> FieldRoles:
 
 
 def _unweighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator) -> str | None:
-    """Words for zeros that stand for missing targets, and that would be learned."""
-    for name in () if roles.weights else roles.targets:
+    """Describe the zeros that stand for missing targets, if any would be learned as values."""
+    if roles.weights:
+        return None
+    for name in roles.targets:
         if name in data.shapes and has_packed_gaps(data, name, comm):
             return f"pack stored 0 for the missing values of {data.fields[name].path!r}"
     return None
 
 
 def field_for(
-    path: str, steps: range | None, settings: Settings, padded: bool = False, row_shape: Shape = ()
+    path: str, frames: range | None, settings: Settings, padded: bool = False, row_shape: Shape = ()
 ) -> Field:
+    """Return the reader's field for a path, with the options that the settings give it."""
     constant, concatenate = path in settings.constants, path in settings.concatenate
     padded = path in settings.pad or (padded and not concatenate)
-    of_step = row_shape[1:] if steps else row_shape
+    frame_shape = row_shape[1:] if frames else row_shape
+    pad: bool | int = padded
+    if padded and frame_shape:
+        pad = frame_shape[0]
     return Field(
         path,
         row_axis=settings.row_axis,
         trajectory_axis=settings.trajectory_axis,
-        steps=steps,
+        steps=frames,
         constant=constant,
-        pad=padded and (of_step[0] if of_step else True),
+        pad=pad,
         lengths=settings.lengths.get(path),
         concatenate=concatenate,
         decode=settings.decode,

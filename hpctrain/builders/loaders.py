@@ -1,8 +1,7 @@
-"""From data in any form to loaders."""
+"""Opens data of any form, splits it, checks it, and builds its loaders."""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -12,51 +11,55 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import InputError
-from hpctrain.base.units import parse_size
-from hpctrain.builders import column_matching
+from hpctrain.builders import column_matching, subjects
 from hpctrain.builders.fields import (
     check_file_settings,
     fitted_roles,
     open_shards,
     require_weighted_gaps,
-    roles_of,
-    steps_by_name,
     trained_shapes,
 )
 from hpctrain.builders.runtime import Runtime
+from hpctrain.builders.shape_checks import require_same_shapes
 from hpctrain.builders.splits import hold_out
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.comparing import in_order
-from hpctrain.data.forecasting import croppable, with_longer_windows
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.splits import split_off
-from hpctrain.grids.building import crop_of, one_application, weight_axes
-from hpctrain.integrations.deepchem.loader import DeepChemLoader, DeepChemShards
-from hpctrain.integrations.deepchem.model import DeepChemModel, is_of_deepchem
 from hpctrain.loaders.batching import Batching
+from hpctrain.loaders.foreign import ForeignData
+from hpctrain.loaders.framing import Framing
 from hpctrain.loaders.indexed import ArrayLoader, Arrays, DatasetLoader, whole_arrays
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, Unsplit
 from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
 from hpctrain.loaders.ragged import RaggedRows
+from hpctrain.loaders.schema import StoredMetadata
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.base import Shape
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.models.scaled import ScaledModel, State
+from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
-from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.losses import Loss
 
 _MOST_ARRAYS = 16
 
-# Data once it is open: a ShardedDataset, a TestDataBase, whole arrays, a map-style Dataset or
-# DeepChem's shards.
-Source = Any
+# Open data: a ShardedDataset, a TestDataBase, Arrays, ForeignData or a map-style Dataset.
+OpenData = Any
 
 
 class LoaderBuilder:
-    """Makes loaders for one model, with targets as `loss` wants them. All of it is collective."""
+    """Builds the loaders of one model. Every method is collective.
+
+    Args:
+        spec: The run's settings and objects.
+        runtime: The ranks and this rank's device.
+        dtype: The model's type, which floats are converted to.
+        loss: The loss, which decides whether integer targets become floats.
+        roles: The fields to read, if they are not those of the settings, as in prediction.
+        order_version: The version of the order in which files give their rows.
+    """
 
     def __init__(
         self,
@@ -68,22 +71,15 @@ class LoaderBuilder:
         order_version: int = ORDER_VERSION,
     ) -> None:
         settings = self._settings = spec.settings
-        self._validating = spec.changed(rollout=settings.valid_rollout or settings.rollout).settings
-        self._group, self._transform = runtime.group, spec.transform
+        self._spec, self._group = spec, runtime.group
+        self._framing = subjects.framing(settings)
         self._order_version = order_version
         self._comm = Alone() if settings.per_rank else runtime.group
         self._is_for_objective = bool(settings.objective) and roles is None
-        self._is_for_deepchem = self._is_for_objective and isinstance(
-            spec["objective"], DeepChemModel
-        )
-        # The members of a DeepChem data set that may hold objects, since some code can take them.
-        self._pickled = ["X", "y", "w"] if self._is_for_deepchem or spec.collate_fn else []
-        if self._is_for_deepchem and spec["objective"].may_use_ids:
-            self._pickled.append("ids")
         float_targets = loss is not None and loss.kind in ("regression", "binary")
         float_targets = float_targets and not self._is_for_objective
         self._batching = Batching(
-            roles=roles or roles_of(settings),
+            roles=roles or self._framing.roles(settings.inputs, settings.targets, settings.weights),
             conversion=Conversion(dtype, float_targets, settings.nan_as_missing),
             device=runtime.device,
             size=settings.batch_size or DEFAULT_BATCH_SIZE,
@@ -102,84 +98,47 @@ class LoaderBuilder:
     def for_training(
         self, train: object, valid: object, needs_jacobian: bool = False
     ) -> tuple[Loader, Loader | None]:
-        """`needs_jacobian` says whether each predicted value is differentiated by itself."""
-        settings = self._settings
-        train = settings.train or None if train is None else train
-        valid = settings.valid or None if valid is None else valid
-        if train is None:
-            raise InputError("There is no training data. Set train to files, folders or patterns.")
-        for name in ("valid_fraction", "folds") if valid is not None else ():
-            if getattr(settings, name):
-                raise InputError(f"Give validation data or {name}, not both.")
-        if settings.crop and not (are_paths(train) or isinstance(train, ShardedDataset)):
-            raise InputError("crop applies to files. For other data, crop in a transform.")
-        if are_paths(train) and are_paths(valid):
-            train = column_matching.without_validation_files(train, valid, self._comm)
-        elif not (are_paths(train) or are_paths(valid)):
-            check_file_settings(settings, train, self._group.rank)
-        builtin = BUILTINS.get(settings.model)
-        fixed_shapes = settings.standardize or (builtin and builtin.load().traits.has_fixed_shapes)
-        fixed_shapes = fixed_shapes and not settings.grid_axes
-        source, chosen, valid_loader = self._opened(train, settings), None, None
-        if settings.crop and isinstance(source, ShardedDataset):
-            source = croppable(source, self._comm)
-        if valid is not None:
-            shapes = source.shapes if fixed_shapes and isinstance(source, ShardedDataset) else {}
-            valid_loader = self._loader(
-                self._opened(valid, self._validating, shapes), self._batching
-            )
-        elif settings.valid_fraction or settings.folds:
-            source, chosen, valid_loader = self._held_out(source, train)
-        plain = self._loader(source, self._batching, chosen)
-        rows = plain.rows
-        # Only then is it known which row an element belongs to. A Jacobian is also smaller so.
-        is_collated = self._is_for_objective and self._batching.collate_fn is not None
-        has_elements = plain.is_ragged or is_collated or bool(settings.loss_shares)
-        batching = replace(
-            self._batching,
-            step_freq=settings.step_freq,
-            shuffle=settings.shuffle,
-            size=settings.batch_size or compute_batch_size(rows, settings.num_batches or 1),
-            drop_last=settings.drop_last,
-            allow_duplicates=settings.allow_duplicates,
-            transform=self._transform,
-            rows_alone=needs_jacobian and has_elements,
-            crop=crop_of(source, fitted_roles(self._batching.roles, source), settings)
-            if settings.crop
-            else None,
+        """Return the loaders for training and for validation, with their columns in one order.
+
+        `needs_jacobian` says whether each predicted value is differentiated by itself.
+        """
+        train, valid = self._chosen_data(train, valid)
+        source, chosen, valid_loader = self._opened_and_split(train, valid)
+        loader = self._loader(
+            source, self._training_batching(source, chosen, needs_jacobian), chosen
         )
-        loader = self._loader(source, batching, chosen)
         _require_usable(loader, valid_loader, self._group.allgather(loader.rows))
-        if fixed_shapes and valid_loader:
-            _require_same_widths(
-                *(one_application(one, settings) for one in (loader, valid_loader))
-            )
-        if valid is not None and valid_loader:
-            column_matching.warn_of_shared_rows(loader, valid_loader, self._comm)
-        known = column_matching.meanings_by_place(loader)
-        if settings.per_rank:
+        if valid_loader:
+            if self._has_fixed_shapes() and loader.reads_files and valid_loader.reads_files:
+                one_application = self._framing.one_application
+                require_same_shapes(
+                    one_application(loader).schema, one_application(valid_loader).schema
+                )
+            if valid is not None:
+                column_matching.warn_of_shared_rows(loader, valid_loader, self._comm)
+        known = column_matching.metadata_of(loader)
+        if self._settings.per_rank:
             known = next(filter(None, self._group.allgather(known)), {})
         return self._matched(loader, valid_loader, known, column_matching.TRAINING)
 
     def for_model(
         self, scaled: ScaledModel, train: Loader, valid: Loader | None
     ) -> tuple[Loader, Loader | None]:
-        """With the columns in the order that the model knows. The model notes what they mean."""
+        """Return the loaders with their columns in the model's order, and note their metadata."""
         known = column_matching.still_true(scaled.fields, train, self._comm)
         train, valid = self._matched(train, valid, known, column_matching.EARLIER)
-        scaled.fields = known | column_matching.meanings_by_place(train)
+        scaled.fields = known | column_matching.metadata_of(train)
         return train, valid
 
     def for_one_pass(self, data: object, scaled: ScaledModel) -> Loader:
-        """Data for a model that is trained."""
+        """Return a loader with which a trained model is evaluated, or predicts."""
         shapes = trained_shapes(self._batching.roles, scaled)
-        loader = self._loader(self._opened(data, self._validating, shapes), self._batching)
-        return column_matching.matched_to(
-            loader, scaled.fields, column_matching.EARLIER, self._comm
-        )
+        source = self._opened(data, self._framing.for_validation(), shapes)
+        loader = self._loader(source, self._batching)
+        return loader.matched_to(scaled.fields, column_matching.EARLIER, self._comm)
 
     def for_task(self, loader: Loader, scaled: ScaledModel) -> Loader:
-        """With the digits that the model's scaling needs. An objective masks its own terms."""
+        """Return the loader with the digits that the model's scaling needs."""
         conversion = loader.batching.conversion.for_model(scaled)
         is_wide = conversion.exact_inputs or conversion.exact_targets
         if is_wide and isinstance(loader.batching.roles, Unsplit):
@@ -187,25 +146,99 @@ class LoaderBuilder:
                 "Some of the data varies too little around its mean for the model's type, and in "
                 "a batch from collate_fn there is no telling which. Use --dtype float64."
             )
+        # An objective masks its own terms.
         return loader.converting(replace(conversion, masks=not self._is_for_objective))
 
     def by_roles(self, loader: Loader) -> Loader:
-        """What one call of the model takes and gives, even if an objective takes a batch whole."""
-        loader, roles = one_application(loader, self._settings), loader.batching.roles
+        """Return a loader of what one call of the model takes and gives, split by roles.
+
+        The batches are split even if an objective takes them whole.
+        """
+        loader, roles = self._framing.one_application(loader), loader.batching.roles
         return loader.changed(roles=FieldRoles(roles.inputs, roles.targets, roles.weights))
 
+    def _chosen_data(self, train: object, valid: object) -> tuple[object, object]:
+        """Return the data from the arguments or else the settings, if the settings apply to it."""
+        settings = self._settings
+        if train is None and settings.train:
+            train = settings.train
+        if valid is None and settings.valid:
+            valid = settings.valid
+        if train is None:
+            raise InputError("There is no training data. Set train to files, folders or patterns.")
+        if valid is not None and (settings.valid_fraction or settings.folds):
+            name = "valid_fraction" if settings.valid_fraction else "folds"
+            raise InputError(f"Give validation data or {name}, not both.")
+        if settings.crop and not (are_paths(train) or isinstance(train, ShardedDataset)):
+            raise InputError("crop applies to files. For other data, crop in a transform.")
+        if are_paths(train) and are_paths(valid):
+            train = column_matching.without_validation_files(train, valid, self._comm)
+        elif not (are_paths(train) or are_paths(valid)):
+            check_file_settings(settings, train, self._group.rank)
+        return train, valid
+
+    def _opened_and_split(
+        self, train: object, valid: object
+    ) -> tuple[OpenData, np.ndarray | None, Loader | None]:
+        """Return the open training data, the rows of it to use or None, and the other loader."""
+        source, pad_to = self._opened(train, self._framing), {}
+        if isinstance(source, ShardedDataset):
+            source = self._framing.training_rows(source, self._comm)
+            if self._has_fixed_shapes():
+                pad_to = source.shapes
+        if valid is not None:
+            valid_source = self._opened(valid, self._framing.for_validation(), pad_to)
+            return source, None, self._loader(valid_source, self._batching)
+        if self._settings.valid_fraction or self._settings.folds:
+            return self._held_out(source, train)
+        return source, None, None
+
+    def _has_fixed_shapes(self) -> bool:
+        """Return whether the scaling or a built-in model will take only one shape of row."""
+        builtin = BUILTINS.get(self._settings.model)
+        if self._framing.has_free_sizes:
+            return False
+        return self._settings.standardize or bool(
+            builtin and builtin.load().traits.has_fixed_shapes
+        )
+
+    def _training_batching(
+        self, source: OpenData, chosen: np.ndarray | None, needs_jacobian: bool
+    ) -> Batching:
+        settings, plain = self._settings, self._loader(source, self._batching, chosen)
+        # A Jacobian of such batches is taken row by row. Only then is it known which row an
+        # element belongs to, and the Jacobian is smaller too.
+        is_collated = self._is_for_objective and self._batching.collate_fn is not None
+        has_elements = plain.is_ragged or is_collated or bool(settings.loss_shares)
+        crop = None
+        if isinstance(source, ShardedDataset):
+            crop = self._framing.crop(source, plain.batching.roles)
+        return replace(
+            self._batching,
+            step_freq=settings.step_freq,
+            shuffle=settings.shuffle,
+            size=settings.batch_size or compute_batch_size(plain.rows, settings.num_batches or 1),
+            drop_last=settings.drop_last,
+            allow_duplicates=settings.allow_duplicates,
+            transform=self._spec.transform,
+            rows_alone=needs_jacobian and has_elements,
+            crop=crop,
+        )
+
     def _matched(
-        self, train: Loader, valid: Loader | None, known: Mapping[str, State], origin: str
+        self, train: Loader, valid: Loader | None, known: StoredMetadata, origin: str
     ) -> tuple[Loader, Loader | None]:
-        match = partial(column_matching.matched_to, known=known, origin=origin, comm=self._comm)
-        return match(train), match(valid) if valid else None
+        train = train.matched_to(known, origin, self._comm)
+        return train, valid.matched_to(known, origin, self._comm) if valid else None
 
     def _opened(
-        self, data: object, settings: Settings, pad_to: Mapping[str, Shape] | None = None
-    ) -> Source:
+        self, data: object, framing: Framing, pad_to: Mapping[str, Shape] | None = None
+    ) -> OpenData:
+        """Open data in any form that a user may give, or refuse it."""
+        settings = self._settings
         if are_paths(data):
             roles = self._batching.roles
-            shards = open_shards(data, settings, roles, self._comm, pad_to=pad_to)
+            shards = open_shards(data, settings, roles, self._comm, pad_to=pad_to, framing=framing)
             return in_order(shards, self._order_version, self._comm)
         if isinstance(data, ShardedDataset):
             require_weighted_gaps(data, self._batching.roles, self._comm)
@@ -214,15 +247,9 @@ class LoaderBuilder:
             return RaggedRows(data, self._batching.roles, settings.concatenate)
         if settings.concatenate and isinstance(data, list):
             return data
-        if is_of_deepchem(data, "Dataset"):
-            if settings.concatenate:
-                raise InputError(
-                    "concatenate does not take a DeepChem data set. Give a collate_fn."
-                )
-            budget, lanes = parse_size(self._settings.memory_budget), self._settings.lanes
-            return self._group.run_on_all(
-                lambda: DeepChemShards(data, budget, lanes, self._pickled)
-            )
+        objective = self._spec["objective"] if self._is_for_objective else None
+        if (foreign := subjects.open_foreign(data, self._spec, objective, self._group)) is not None:
+            return foreign
         if type(data) is TensorDataset and not self._batching.collate_fn:
             data = data.tensors
         if not self._batching.collate_fn:
@@ -240,16 +267,19 @@ class LoaderBuilder:
             )
         return data
 
-    def _held_out(self, source: Source, given: object) -> tuple[Source, np.ndarray | None, Loader]:
+    def _held_out(
+        self, source: OpenData, given: object
+    ) -> tuple[OpenData, np.ndarray | None, Loader]:
+        """Split off the validation rows, and return the same as `_opened_and_split`."""
         if isinstance(source, TestDataBase):
             raise InputError(
                 "valid_fraction and folds cannot split a TrainDataBase. Give a TestDataBase too."
             )
         if isinstance(source, ShardedDataset):
-            rule, longer = hold_out(self._settings, source, self._comm), None
-            if self._validating.rollout != self._settings.rollout:
-                steps = steps_by_name(self._validating, fitted_roles(self._batching.roles, source))
-                longer = with_longer_windows(source, steps)
+            rule = hold_out(self._settings, source, self._comm)
+            longer = self._framing.validation_rows(
+                source, fitted_roles(self._batching.roles, source)
+            )
             rest, held_out = split_off(source, rule, self._comm, longer)
             return rest, None, self._loader(held_out, self._batching)
         rows = source.whole.rows if isinstance(source, Arrays) else len(source)
@@ -258,34 +288,31 @@ class LoaderBuilder:
         return source, kept, self._loader(source, self._batching, held)
 
     def _loader(
-        self, source: Source, batching: Batching, chosen: np.ndarray | None = None
+        self, source: OpenData, batching: Batching, chosen: np.ndarray | None = None
     ) -> Loader:
         if isinstance(source, ShardedDataset):
             roles = fitted_roles(batching.roles, source)
-            axes = weight_axes(source, roles, self._settings)
+            axes = subjects.weight_axes(source, roles, self._settings)
             return ShardLoader(source, replace(batching, roles=roles, weight_axes=axes))
         if isinstance(source, TestDataBase):
             return OwnBatchLoader(source, batching)
         if isinstance(source, Arrays):
             return ArrayLoader(source, batching, chosen)
-        roles, is_deepchem = batching.roles, isinstance(source, DeepChemShards)
-        if is_deepchem and roles.targets:
-            roles = replace(roles, weights=roles.weights or ("w",))
-        if self._is_for_objective and (
-            batching.collate_fn or (is_deepchem and self._is_for_deepchem)
-        ):
-            roles = Unsplit(roles.inputs, roles.targets, roles.weights)
-        kind = DeepChemLoader if is_deepchem else DatasetLoader
-        return kind(source, replace(batching, roles=roles), chosen)
+        if self._is_for_objective and batching.collate_fn:
+            roles = batching.roles
+            batching = replace(batching, roles=Unsplit(roles.inputs, roles.targets, roles.weights))
+        if isinstance(source, ForeignData):
+            return source.loader(batching, chosen)
+        return DatasetLoader(source, batching, chosen)
 
 
 def _lists_as_arrays(data: object) -> object:
-    """Nested lists of plain numbers are rows, and must not be taken for several members."""
+    """Turn nested lists of numbers into arrays, so that they are not taken for several members."""
     if isinstance(data, tuple):
         return tuple(map(_lists_as_arrays, data))
     if hasattr(data, "to_numpy"):
         values = data.to_numpy()
-        return data if _is_frame(data) and values.dtype.kind in "fiubc" else values
+        return data if _is_data_frame(data) and values.dtype.kind in "fiubc" else values
     first = data
     while isinstance(first, list) and first:
         first = first[0]
@@ -297,15 +324,15 @@ def _lists_as_arrays(data: object) -> object:
         return data
 
 
-def _is_frame(data: object) -> bool:
+def _is_data_frame(data: object) -> bool:
     return hasattr(data, "to_numpy") and hasattr(data, "columns")
 
 
 def _are_arrays(data: object) -> bool:
-    """A list may also be a map-style dataset of (input, target) pairs."""
+    """Return whether the data is whole arrays. A list may be a data set of pairs instead."""
     if isinstance(data, list):
         return len(data) <= _MOST_ARRAYS and all(hasattr(member, "shape") for member in data)
-    return isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor) or _is_frame(data)
+    return isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor) or _is_data_frame(data)
 
 
 def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int]) -> None:
@@ -328,14 +355,3 @@ def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int
             f"drop_last leaves nothing of {train.rows} rows in steps of {batching.rows_per_step}. "
             "Lower batch_size."
         )
-
-
-def _require_same_widths(train: Loader, valid: Loader) -> None:
-    if not (isinstance(train, ShardLoader) and isinstance(valid, ShardLoader)):
-        return
-    for name, shape in train.data.shapes.items():
-        if valid.data.shapes.get(name, shape) != shape:
-            raise InputError(
-                f"A row of {name!r} has shape {list(shape)} in the training data and "
-                f"{list(valid.data.shapes[name])} in the validation data. They must agree."
-            )

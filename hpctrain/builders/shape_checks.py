@@ -1,17 +1,22 @@
-"""Whether data fits a trained model. Scaling would silently broadcast rows of another shape."""
+"""Checks the shapes of data, since scaling would silently broadcast rows of another shape."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
 
+import torch
+
 from hpctrain.base.errors import InputError
+from hpctrain.base.shapes import first_misfit, row_shapes
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.schema import FieldSchema, Schema
 from hpctrain.models.base import Shape, fixed_output_shapes, traits_of
 from hpctrain.models.scaled import ScaledModel, Values
 from hpctrain.tasks.losses import Loss
 
 
 def require_fitting_inputs(scaled: ScaledModel, inputs: Values) -> None:
+    """Refuse a batch of inputs whose shapes differ from those that the model was built for."""
     if scaled.packs_fields and scaled.layout:
         scaled.layout.require_inputs(inputs)
     elif scaled.columns and traits_of(scaled.model).has_fixed_shapes:
@@ -22,28 +27,49 @@ def require_fitting_inputs(scaled: ScaledModel, inputs: Values) -> None:
 
 
 def require_fitting_rows(scaled: ScaledModel, loss: Loss, loader: Loader, group: Group) -> None:
-    """Looks at the first row. Collective."""
+    """Refuse data whose inputs or targets do not fit the model. Collective."""
     outputs = fixed_output_shapes(scaled.model)
 
     def check() -> None:
-        if not (row := next(loader.sample(1), None)):
+        if not (loader.rows and loader.schema.inputs):
             return
-        require_fitting_inputs(scaled, row.inputs)
+        targets = _placeholders(loader.schema.targets)
+        require_fitting_inputs(scaled, _placeholders(loader.schema.inputs))
         if scaled.packs_fields and scaled.layout:
-            scaled.layout.require_targets(row.targets)
+            scaled.layout.require_targets(targets)
         elif any(scales := scaled.target_scales):
-            _require_shapes("gives", [s.mean.shape if s else None for s in scales], row.targets)
+            _require_shapes("gives", [s.mean.shape if s else None for s in scales], targets)
         elif outputs and loss.kind == "regression":
-            _require_shapes("gives", outputs, row.targets)
+            _require_shapes("gives", outputs, targets)
 
     if outputs or not scaled.is_plain:
         group.run_on_all(check)
 
 
+def require_same_shapes(train: Schema, valid: Schema) -> None:
+    """Refuse validation data in which a field has another shape than in the training data."""
+    trained = {field.name: field.shape for field in _with_weights(train)}
+    fields = _with_weights(valid)
+    if misfit := first_misfit([trained.get(f.name) for f in fields], [f.shape for f in fields]):
+        raise InputError(
+            f"A row of {fields[misfit.position].name!r} has shape {misfit.expected} in the "
+            f"training data and {misfit.found} in the validation data. They must agree."
+        )
+
+
+def _with_weights(schema: Schema) -> list[FieldSchema]:
+    return [*schema.fields, *filter(None, schema.weights)]
+
+
+def _placeholders(fields: Sequence[FieldSchema]) -> Values:
+    """Return a batch of no rows that has the shapes of these fields."""
+    return tuple(torch.empty(0, *field.entry_shape) for field in fields)
+
+
 def _require_shapes(verb: str, shapes: Sequence[Shape | None], members: Values) -> None:
-    """A shape of None allows any."""
-    found = [list(getattr(values, "shape", ())[1:]) for values in members]
-    pairs = zip_longest(shapes, found[: len(shapes)])
-    wanted = [theirs if ours is None else list(ours) for ours, theirs in pairs]
-    if found != wanted:
+    """Refuse members that differ from `shapes` in number or shape. None allows any shape."""
+    found = row_shapes(members)
+    if len(found) != len(shapes) or first_misfit(shapes, found):
+        pairs = zip_longest(shapes, found[: len(shapes)])
+        wanted = [actual if shape is None else list(shape) for shape, actual in pairs]
         raise InputError(f"The model {verb} rows of shape {wanted}, and the data has {found}.")

@@ -1,4 +1,4 @@
-"""From the settings of a split to the rows that are held out."""
+"""Turns the settings of a split into the rule for which rows are held out."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hpctrain.base.collectives import Communicator
-from hpctrain.base.errors import InputError, blaming, near_choices
+from hpctrain.base.errors import InputError, RowCountError, blaming, near_choices
 from hpctrain.builders.fields import field_for
 from hpctrain.data import ShardedDataset, splits
 from hpctrain.data.reader.groups import Groups, HoldOut
@@ -15,12 +15,12 @@ from hpctrain.settings.definitions import Settings
 
 
 def hold_out(settings: Settings, data: object, comm: Communicator) -> HoldOut:
-    """`data` is a ShardedDataset, or other data as the user gave it. Collective."""
+    """Return the rule for a ShardedDataset, or for other data as the user gave it. Collective."""
     groups = None
     if name := settings.split_by:
         with blaming(f"split_by {name}"):
             if isinstance(data, ShardedDataset):
-                groups = _of_files(name, data, settings, comm)
+                groups = _groups_in_files(name, data, settings, comm)
             else:
                 groups = splits.groups_by_values(_labels_in(data, name), name)
     return HoldOut(
@@ -28,20 +28,21 @@ def hold_out(settings: Settings, data: object, comm: Communicator) -> HoldOut:
     )
 
 
-def _of_files(name: str, data: ShardedDataset, settings: Settings, comm: Communicator) -> Groups:
+def _groups_in_files(
+    name: str, data: ShardedDataset, settings: Settings, comm: Communicator
+) -> Groups:
     if name in splits.PLACES:
         return splits.groups_by_place(data, name)
     has_windows = any(field.steps for field in data.fields.values())
-    steps = range(1) if has_windows and name not in settings.constants else None
+    frames = range(1) if has_windows and name not in settings.constants else None
     known = data.fields.get(name)
-    label = known or field_for(name, steps, settings)
+    label = known or field_for(name, frames, settings)
     try:
-        # Padded, a molecule's elements can be its label.
+        # A ragged field is padded, so that each whole row is one label.
         padded = replace(label, concatenate=False, pad=label.pad or label.concatenate)
         return splits.groups_by_field(data, padded, comm)
-    except InputError as error:
-        is_of_rows = "unequal row counts" in str(error) or "is one value" in str(error)
-        raise InputError(f"{error}{' Or name it in constants.' * is_of_rows}") from None
+    except RowCountError as error:
+        raise InputError(f"{error} Or name it in constants.") from None
 
 
 def _labels_in(data: Any, name: str) -> np.ndarray:

@@ -13,11 +13,16 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
+    from hpctrain.data import ShardedDataset
     from hpctrain.distributed.group import Group
+    from hpctrain.loaders.foreign import ForeignData
+    from hpctrain.loaders.framing import Framing
+    from hpctrain.loaders.micro_batch import FieldRoles
     from hpctrain.loaders.schema import Schema
     from hpctrain.models.field_layout import FieldLayout
     from hpctrain.optim.assigned import Assigned
     from hpctrain.settings.definitions import Settings
+    from hpctrain.settings.run_spec import RunSpec
     from hpctrain.tasks.forward import Forward
     from hpctrain.tasks.losses import Loss
     from hpctrain.tasks.supervised import Supervised
@@ -108,6 +113,58 @@ def suggested_flags(fields: Set[str]) -> tuple[dict[str, list[str]], str] | None
     from hpctrain.atoms.advice import advice_for_structures
 
     return advice_for_structures(fields)
+
+
+# Rows of data
+
+
+def framing(settings: "Settings") -> "Framing":
+    """Return the rule by which the frames in files become rows."""
+    if settings.window or settings.grid_axes or settings.crop:
+        from hpctrain.grids.framing import GridFraming
+
+        return GridFraming(settings, settings.rollout)
+    from hpctrain.loaders.framing import Framing
+
+    return Framing()
+
+
+def weight_axes(
+    data: "ShardedDataset", roles: "FieldRoles", settings: "Settings"
+) -> Mapping[int, Sequence[int | None]]:
+    """Return `Batching.weight_axes` for these files."""
+    if not roles.weights:
+        return {}
+    from hpctrain.grids import weights
+
+    return weights.weight_axes(data, roles, settings.grid_axes)
+
+
+def open_foreign(
+    data: object, spec: "RunSpec", objective: object, group: "Group"
+) -> "ForeignData | None":
+    """Open another library's data set, or return None for any other data. Collective.
+
+    `objective` is the one that will get the batches, or None.
+    """
+    if not _is_deepchem_data(data, "Dataset"):
+        return None
+    from hpctrain.integrations.deepchem.loader import open_dataset
+
+    return open_dataset(data, spec, objective, group)
+
+
+def streams_from_disk(data: object) -> bool:
+    """Return whether another library's data set is read within `memory_budget`, in `lanes`."""
+    return _is_deepchem_data(data, "DiskDataset")
+
+
+def _is_deepchem_data(data: object, class_name: str) -> bool:
+    if "deepchem" not in sys.modules:
+        return False
+    from hpctrain.integrations.deepchem.model import is_of_deepchem
+
+    return is_of_deepchem(data, class_name)
 
 
 # The Kalman filter and other gathered optimizers

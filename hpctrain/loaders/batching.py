@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from hpctrain.data.batch import Batch
 from hpctrain.data.grids import Crop
 from hpctrain.data.order import Epoch
 from hpctrain.data.parts import Parts
+from hpctrain.data.reader.serving import Supply, serve
 from hpctrain.data.sizing import ceil_div, share
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch, SlicePosition
 from hpctrain.loaders.randomness import seed_place
@@ -102,7 +105,32 @@ class Batching:
         total = (self.slices or 0) * self.step_freq
         return 1 - total / (ranks * ceil_div(total, self.working)) if total else 0.0
 
-    def cuts(self, total: int, served: int) -> list[Cut]:
+    def served(self, supply: Supply, order: Epoch, start: int) -> Iterator[Batch]:
+        """Return the rows in this rank's slots, for each step of an epoch from `start` on."""
+        slots = self.parts().slots
+        return serve(supply, order, slots, start, self.drop_last, self.allow_duplicates)
+
+    def cut_steps(
+        self,
+        supply: Supply,
+        order: Epoch,
+        start: int,
+        element_counts: Callable[[Batch], np.ndarray] | None = None,
+    ) -> Iterator[tuple[Batch, list[Cut]]]:
+        """Yield rows for each step, with the cuts that make this rank's micro-batches of them.
+
+        If `element_counts` gives the size of each ragged row, every rank gets all rows of the step,
+        and the cuts give the ranks about equally many elements.
+        """
+        if element_counts:
+            for batch in serve(supply, order, range, start, self.drop_last, self.allow_duplicates):
+                yield batch, self._cuts_by_size(element_counts(batch))
+            return
+        cuts_of = cache(partial(self._cuts, order.rows))  # All steps but the last are cut alike.
+        for batch in self.served(supply, order, start):
+            yield batch, cuts_of(len(batch.index))
+
+    def _cuts(self, total: int, served: int) -> list[Cut]:
         """For the rows in this rank's slots of a step, out of data with `total` rows."""
         width = self.rows_per_step if self.allow_duplicates else min(self.rows_per_step, total)
         parts = self.parts()
@@ -112,7 +140,7 @@ class Batching:
             edges = [*range(first, stop, self.rows_per_micro_batch), stop]
         return self._between([min(edge, stop) for edge in edges], parts, first)
 
-    def cuts_by_size(self, sizes: np.ndarray) -> list[Cut]:
+    def _cuts_by_size(self, sizes: np.ndarray) -> list[Cut]:
         """For a whole step's rows, which have so many elements each."""
         parts = self.parts(self.step_freq)
         return self._between(parts.edges_by_size(sizes), parts, 0)

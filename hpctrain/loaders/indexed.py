@@ -14,18 +14,21 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from hpctrain.base.collectives import Communicator
 from hpctrain.base.errors import InputError
+from hpctrain.base.log import logger
 from hpctrain.cluster import signals
 from hpctrain.data.batch import Batch
 from hpctrain.data.reader.digests import Fingerprint
-from hpctrain.data.reader.serving import from_memory, serve
+from hpctrain.data.reader.serving import from_memory
 from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.loaders.batching import Batching, Cut, RankPosition
 from hpctrain.loaders.contents import Part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
+from hpctrain.loaders.matching import match_fields
 from hpctrain.loaders.micro_batch import MicroBatch, SlicePosition, Steps, unmasked
 from hpctrain.loaders.ragged import RaggedRows, collated
-from hpctrain.loaders.schema import FieldSchema, Schema, place_of
+from hpctrain.loaders.schema import FieldSchema, Schema, StoredMetadata, place_of
 from hpctrain.models.scaled import Value
 
 _MOST_BYTES_CHECKED = 1 << 30  # a larger array may well be a file's map
@@ -55,22 +58,11 @@ class IndexedLoader(Loader):
     def _steps(self, epoch: int, start: int) -> Steps:
         if not self.rows:
             return iter(())
-        batching, source = self.batching, partial(from_memory, Batch({}, self._numbers))
-        order, sizes = batching.order(self.rows, epoch), self._sizes
-        slots_for = batching.parts().slots if sizes is None else range
-        batches = serve(
-            source, order, slots_for, start, batching.drop_last, batching.allow_duplicates
-        )
-
-        def requests() -> Iterator[StepRows]:
-            for step, batch in enumerate(batches, start):
-                if sizes is None:
-                    cuts = batching.cuts(self.rows, len(batch.index))
-                else:
-                    cuts = batching.cuts_by_size(sizes[batch.index])
-                yield StepRows(batch.index, cuts, epoch, step)
-
-        return self._fetch(requests())
+        supply = partial(from_memory, Batch({}, self._numbers))
+        order, sizes = self.batching.order(self.rows, epoch), self._sizes
+        counts = None if sizes is None else lambda batch: sizes[batch.index]
+        steps = enumerate(self.batching.cut_steps(supply, order, start, counts), start)
+        return self._fetch(StepRows(batch.index, cuts, epoch, n) for n, (batch, cuts) in steps)
 
     def _sample(self, most: int | None, at_once: int, place: RankPosition) -> Iterator[MicroBatch]:
         rows = self._stretch(most, place)
@@ -90,13 +82,26 @@ class Arrays(NamedTuple):
 class ArrayLoader(IndexedLoader):
     """Rows of arrays in memory."""
 
+    declares_fields = True
+
     def __init__(self, arrays: Arrays, batching: Batching, chosen: np.ndarray | None) -> None:
         super().__init__(arrays.whole.rows, batching, chosen)
-        self._arrays, self.columns = arrays
+        self._arrays, self._columns = arrays
 
-    def reordered(self, place: str, order: Sequence[int]) -> Self:
+    def matched_to(self, known: StoredMetadata, origin: str, comm: Communicator) -> Self:
+        loader = self
+        for place, match in match_fields(self.schema, known, origin).items():
+            if match.refusal:
+                raise match.refusal
+            if match.order:
+                loader = loader._reordered(place, match.order)
+            if match.doubt and comm.rank == 0:
+                logger.warning(match.doubt)
+        return loader
+
+    def _reordered(self, place: str, order: Sequence[int]) -> Self:
         """With these columns of one member. A weight stays with its target."""
-        picks, names, arrays = list(order), self.columns[place], self._arrays
+        picks, names, arrays = list(order), self._columns[place], self._arrays
         inputs, targets, weights = map(list, (arrays.inputs, arrays.targets, arrays.weights))
         for index, values in enumerate(inputs):
             if place == place_of("input", index):
@@ -108,7 +113,7 @@ class ArrayLoader(IndexedLoader):
                     weights[index] = weights[index][:, picks]
         other = self.changed()
         other._arrays = MicroBatch(tuple(inputs), tuple(targets), tuple(weights), arrays.rows)
-        other.columns = self.columns | {place: tuple(names[pick] for pick in picks)}
+        other._columns = self._columns | {place: tuple(names[pick] for pick in picks)}
         return other
 
     def _describe(self) -> Schema:
@@ -116,7 +121,7 @@ class ArrayLoader(IndexedLoader):
             return FieldSchema(name, tuple(values.shape[1:]), values.dtype)
 
         def with_columns(role: str, fields: Sequence[FieldSchema]) -> tuple[FieldSchema, ...]:
-            columns = [self.columns.get(place_of(role, index), ()) for index in range(len(fields))]
+            columns = [self._columns.get(place_of(role, index), ()) for index in range(len(fields))]
             pairs = zip(fields, columns, strict=True)
             return tuple(replace(field, metadata=FieldMetadata(names)) for field, names in pairs)
 

@@ -29,7 +29,7 @@ from hpctrain.loaders.micro_batch import (
 )
 from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators
-from hpctrain.loaders.schema import VARIES, FieldSchema, Schema, place_of
+from hpctrain.loaders.schema import VARIES, FieldSchema, Schema, StoredMetadata, place_of
 from hpctrain.models.scaled import Value, Values, as_tuple
 
 PROBED_ROWS = 16
@@ -43,11 +43,13 @@ class Loader(ABC):
         in_lockstep: Whether that number is exact and the same on all ranks.
         reads_files: Whether the rows come through the reader, where no code of the user's can
             change them.
+        declares_fields: Whether the schema is known without reading a row.
         interleaves_ranks: Whether `sample` gives each rank a part of every batch, in place of one
             run of consecutive rows.
     """
 
     reads_files = False
+    declares_fields = False
     interleaves_ranks = False
     _digest: str | None = None
 
@@ -118,6 +120,17 @@ class Loader(ABC):
     def read_frames(self, rows: range, frames: Mapping[str, range | None]) -> dict[str, np.ndarray]:
         """Read these frames of the named fields, which must have `frames` in the schema."""
         raise NotImplementedError("Only files have frames.")
+
+    def matched_to(self, known: StoredMetadata, origin: str, comm: Communicator) -> "Loader":
+        """Return a loader with its columns in the `known` order, or refuse data that disagrees.
+
+        `origin` says where `known` comes from, as in "the training data". Collective.
+        """
+        return self
+
+    def files_shared_with(self, other: "Loader") -> list[str]:
+        """Return the files of which both loaders have the same rows."""
+        return []
 
     def padded_targets(self) -> list[int]:
         """The positions of those whose weights are 0 past each row's length."""

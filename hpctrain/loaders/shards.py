@@ -10,14 +10,13 @@ import torch
 from hpctrain.base.collectives import Communicator
 from hpctrain.data import ShardedDataset
 from hpctrain.data.batch import Batch, view
-from hpctrain.data.comparing import meanings_of
+from hpctrain.data.comparing import matched, meanings_of, shared_files
 from hpctrain.data.feeding import is_cut_by_size, pin_values, ragged_fields, supply_of
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.data.forecasting import cropped, each_step, narrowed_in_time, read_windows
 from hpctrain.data.ragged import concatenated, sizes_of
 from hpctrain.data.reader.checksums import ChecksumPass
 from hpctrain.data.reader.digests import Fingerprint
-from hpctrain.data.reader.serving import serve
 from hpctrain.data.sizing import in_lists
 from hpctrain.loaders.batching import Batching, RankPosition
 from hpctrain.loaders.loader import Loader
@@ -27,7 +26,7 @@ from hpctrain.loaders.micro_batch import (
     one_each,
 )
 from hpctrain.loaders.nested import tensors_in
-from hpctrain.loaders.schema import FieldSchema, Schema, metadata_from
+from hpctrain.loaders.schema import FieldSchema, Schema, StoredMetadata, metadata_from
 from hpctrain.loaders.weights import laid_over
 
 _BURST_STEPS, _BURST_BYTES = 32, 1 << 17
@@ -37,6 +36,7 @@ class ShardLoader(Loader):
     """Rows from files, through the reader."""
 
     reads_files = True
+    declares_fields = True
 
     def __init__(self, data: ShardedDataset, batching: Batching) -> None:
         self._ragged = ragged_fields(data)
@@ -79,9 +79,27 @@ class ShardLoader(Loader):
         data = self.data.subset(0, self.rows, [*roles.targets, *roles.weights, *lengths])
         return ShardLoader(data, replace(self.batching, roles=roles))
 
+    def matched_to(self, known: StoredMetadata, origin: str, comm: Communicator) -> Loader:
+        if not known:
+            return self
+        schema = self.schema
+        places = schema.by_place()
+        expected = {field.name: known[place] for place, field in places.items() if place in known}
+        # A weight field that all targets share goes with the first of them.
+        given = schema.weights[: len(self.batching.roles.weights)]
+        for weights, target in zip(given, schema.targets, strict=False):
+            if not (weights and any(weights.metadata) and target.name in expected):
+                continue
+            if weights.metadata == target.metadata:  # It is reordered with its target.
+                expected[weights.name] = expected[target.name]
+        data = matched(self.data, expected, origin, comm)
+        return self if data is self.data else ShardLoader(data, self.batching)
+
+    def files_shared_with(self, other: Loader) -> list[str]:
+        return shared_files(self.data, other.data) if isinstance(other, ShardLoader) else []
+
     def padded_targets(self) -> list[int]:
-        shapes, names = self.data.shapes, enumerate(self.batching.roles.targets)
-        return [n for n, name in names if lengths_name(name) in shapes and name not in self._ragged]
+        return [index for index, target in enumerate(self.schema.targets) if target.is_padded]
 
     def fingerprint(self) -> Fingerprint:
         return self.data.fingerprint()
@@ -118,23 +136,14 @@ class ShardLoader(Loader):
         if self.data.streams:  # It needs the memory in which an earlier pass left its stretch.
             self._stretches.clear()
         data = cropped(self.data, batching.crop) if batching.crop else self.data
-        order, by_size = batching.order(self.rows, epoch), is_cut_by_size(data)
-        batches = serve(
-            supply_of(data, order, batching.workers, *batching.place),
-            order,
-            range if by_size else batching.parts().slots,
-            start,
-            batching.drop_last,
-            batching.allow_duplicates,
-        )
+        order = batching.order(self.rows, epoch)
+        supply = supply_of(data, order, batching.workers, *batching.place)
         if batching.is_one_micro_batch and not self._ragged:
-            yield from ([split(batch)] if len(batch.index) else [] for batch in batches)
+            for batch in batching.served(supply, order, start):
+                yield [split(batch)] if len(batch.index) else []
             return
-        for batch in batches:
-            if by_size:
-                cuts = batching.cuts_by_size(sizes_of(batch, self._ragged))
-            else:
-                cuts = batching.cuts(self.rows, len(batch.index))
+        sizes = self._element_counts if is_cut_by_size(data) else None
+        for batch, cuts in batching.cut_steps(supply, order, start, sizes):
             parts = (
                 concatenated(view(batch, c.rows.start, c.rows.stop), self._ragged) for c in cuts
             )
@@ -150,6 +159,9 @@ class ShardLoader(Loader):
         stretch, readers = self._stretches[rows], self.batching.workers
         for batch in stretch.batches(at_once, shuffle=False, rank=0, size=1, readers=readers):
             yield self._split(batch)
+
+    def _element_counts(self, batch: Batch) -> np.ndarray:
+        return sizes_of(batch, self._ragged)
 
     def _split(self, batch: Batch) -> MicroBatch:
         split = self.batching.roles.split(batch, len(batch.index))

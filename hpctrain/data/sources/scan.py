@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.base.errors import InputError, listing, near_choices
+from hpctrain.base.errors import InputError, RowCountError, listing, near_choices
 from hpctrain.data.fields import LENGTHS, Field
 from hpctrain.data.sources.axis_checks import is_shared, require_rows_in_time
 from hpctrain.data.sources.columns import MARK_EVERY, TEXT, Column, EndToEnd
@@ -69,7 +69,7 @@ class _Scanner:
                 others = map(Stamp.of, sorted(file.other_files))
                 return ScannedFile(type(file), (stamp, *others), groups)
             except InputError as error:
-                raise InputError(f"In {path}, {error}") from None
+                raise type(error)(f"In {path}, {error}") from None
             except file.errors as error:
                 raise InputError(f"{path} is damaged ({error}). Copy or write it again.") from error
 
@@ -107,7 +107,7 @@ class _Scanner:
                 require_rows_in_time(field, column)
             column = _measured(file, column)
         except InputError as error:
-            raise InputError(f"the field {found.storage.path!r} {error}") from None
+            raise type(error)(f"the field {found.storage.path!r} {error}") from None
         if is_plain and column.dtype != TEXT:
             self._last_columns[key] = found, column
         return column
@@ -274,7 +274,9 @@ def _axes(field: Field, shape: tuple[int, ...]) -> tuple[int | None, int | None,
         row_axis = None if field.constant else axes.pop(field.row_axis)
     except IndexError:
         if not shape:
-            raise InputError("is one value, not rows. Make it a constant to repeat it.") from None
+            raise RowCountError(
+                "is one value, not rows. Make it a constant to repeat it."
+            ) from None
         raise InputError(
             f"has the shape {shape}, with too few axes for its row_axis or trajectory_axis."
         ) from None
@@ -305,7 +307,7 @@ def _group(columns: list[Column]) -> RowGroup:
             if last_axes_agree
             else "Each field needs one row per sample."
         )
-        raise InputError(f"the fields have unequal row counts: {counts}. {remedy}")
+        raise RowCountError(f"the fields have unequal row counts: {counts}. {remedy}")
     if len(trajectories) > 1:
         counts = listing(f"{c.storage.path!r} has {c.trajectories}" for c in columns)
         raise InputError(f"the fields have unequal trajectory counts: {counts}.")

@@ -3,6 +3,7 @@
 import sys
 from ast import literal_eval
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,38 @@ from typing import Any
 import numpy as np
 
 from hpctrain.base.errors import InputError, file_errors
+from hpctrain.base.units import parse_size
 from hpctrain.data.batch import Batch, join, take
 from hpctrain.data.order import Epoch, InLanes, InOrder, cut
-from hpctrain.data.reader.serving import from_memory, serve
+from hpctrain.data.reader.serving import from_memory
 from hpctrain.data.sizing import edges_of
-from hpctrain.integrations.deepchem.model import DatasetArrays, is_of_deepchem
+from hpctrain.distributed.group import Group
+from hpctrain.integrations.deepchem.model import DatasetArrays, DeepChemModel, is_of_deepchem
 from hpctrain.loaders.batching import Batching, RankPosition
 from hpctrain.loaders.contents import Part, file_part, parts_of
+from hpctrain.loaders.foreign import ForeignData
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
 from hpctrain.loaders.micro_batch import MicroBatch, Steps, Unsplit
+from hpctrain.settings.run_spec import RunSpec
 
 _MOST_LANES = 64
 
 
-class DeepChemShards:
+def open_dataset(dataset: Any, spec: RunSpec, objective: object, group: Group) -> ForeignData:
+    """Open a DeepChem data set for `objective`, which gets its batches if it is not None."""
+    settings = spec.settings
+    if settings.concatenate:
+        raise InputError("concatenate does not take a DeepChem data set. Give a collate_fn.")
+    is_for_model = isinstance(objective, DeepChemModel)
+    # A member may hold pickled objects only if some code can take them.
+    objects = ["X", "y", "w"] if is_for_model or spec.collate_fn else []
+    if isinstance(objective, DeepChemModel) and objective.may_use_ids:
+        objects.append("ids")
+    budget, lanes = parse_size(settings.memory_budget), settings.lanes
+    return group.run_on_all(lambda: DeepChemShards(dataset, budget, lanes, objects, is_for_model))
+
+
+class DeepChemShards(ForeignData):
     """A DiskDataset's shards, or any other data set as one shard.
 
     DeepChem's `get_shard` unpickles whatever a shard holds. Here only the members that are named
@@ -35,10 +54,15 @@ class DeepChemShards:
     """
 
     def __init__(
-        self, dataset: Any, budget: int, lanes: int | None, objects: Container[str]
+        self,
+        dataset: Any,
+        budget: int,
+        lanes: int | None,
+        objects: Container[str],
+        is_for_model: bool,
     ) -> None:
         self._dataset, self._is_on_disk = dataset, is_of_deepchem(dataset, "DiskDataset")
-        self._objects = objects
+        self._objects, self._is_for_model = objects, is_for_model
         self._only: Batch | None = None
         entries = self._entries = dataset.metadata_df.to_dict("records") if self._is_on_disk else []
         sizes = [self._rows_of(*numbered) for numbered in enumerate(entries)]
@@ -48,6 +72,14 @@ class DeepChemShards:
 
     def __len__(self) -> int:
         return int(self.edges[-1])
+
+    def loader(self, batching: Batching, chosen: np.ndarray | None) -> Loader:
+        roles = batching.roles
+        if roles.targets:
+            roles = replace(roles, weights=roles.weights or ("w",))
+        if self._is_for_model:
+            roles = Unsplit(roles.inputs, roles.targets, roles.weights)
+        return DeepChemLoader(self, replace(batching, roles=roles), chosen)
 
     def read(self, number: int) -> Batch:
         if self._only is not None:
@@ -132,16 +164,9 @@ class DeepChemLoader(Loader):
 
     def _steps(self, epoch: int, start: int) -> Steps:
         batching = self.batching
-        batches = serve(
-            self._supply,
-            batching.order(self.rows, epoch),
-            batching.parts().slots,
-            start,
-            batching.drop_last,
-            batching.allow_duplicates,
-        )
-        for step, batch in enumerate(batches, start):
-            cuts = batching.seeded("items", epoch, step, batching.cuts(self.rows, len(batch.index)))
+        steps = batching.cut_steps(self._supply, batching.order(self.rows, epoch), start)
+        for step, (batch, unseeded) in enumerate(steps, start):
+            cuts = batching.seeded("items", epoch, step, unseeded)
             slots = np.arange(len(batch.index))
             yield [
                 self._micro_batch(take(batch, slots[rows]))._replace(place=n) for n, rows in cuts
