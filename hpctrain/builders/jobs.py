@@ -27,7 +27,6 @@ from hpctrain.builders.steps import actions_after_update, build_stepper
 from hpctrain.builders.tasks import TaskBuilder, own_function
 from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.grids.building import one_application
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.scaled import ScaledModel, State
@@ -164,7 +163,8 @@ class JobBuilder:
         split = self._loaders.by_roles(rows)
         layout = subjects.new_layout(spec.settings, loss, lambda: shared_schema(split, group))
         if model is not None and models.is_lazy(model):
-            self._call_once(ScaledModel(model, layout=layout), one_application(rows, spec.settings))
+            one_call = subjects.framing(spec.settings).one_application(rows)
+            self._call_once(ScaledModel(model, layout=layout), one_call)
         scaled = models.new_model(spec, model, layout, loss, labels, split, group)
         require_digits(scaled, rows, group)
         return scaled
@@ -195,8 +195,7 @@ class JobBuilder:
         settings, model = spec.settings, scaled.model
         for loader in filter(None, (self.train, self.valid)):
             self._require_fit(scaled, loader)
-        self.train, self.valid = self._loaders.for_model(scaled, self.train, self.valid)
-        train = self._loaders.for_task(self.train, scaled)
+        train, valid = self._loaders.for_model(scaled, self.train, self.valid)
         scaled.to(self.runtime.device)
         enter_training_mode(model)
         checks = {"checks_scaling": is_new and self._model is not None, "warns": group.rank == 0}
@@ -238,7 +237,7 @@ class JobBuilder:
             group=group,
             task=task,
             train=train,
-            valid=self.valid and self._loaders.for_task(self.valid, scaled),
+            valid=valid,
             cadence=cadence,
             schedule=schedule,
             stepper=stepper,

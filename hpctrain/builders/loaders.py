@@ -124,11 +124,14 @@ class LoaderBuilder:
     def for_model(
         self, scaled: ScaledModel, train: Loader, valid: Loader | None
     ) -> tuple[Loader, Loader | None]:
-        """Return the loaders with their columns in the model's order, and note their metadata."""
+        """Return the loaders with the column order and the digits that the model needs.
+
+        The model notes the metadata of the training data.
+        """
         known = column_matching.still_true(scaled.fields, train, self._comm)
         train, valid = self._matched(train, valid, known, column_matching.EARLIER)
         scaled.fields = known | column_matching.metadata_of(train)
-        return train, valid
+        return self.for_task(train, scaled), self.for_task(valid, scaled) if valid else None
 
     def for_one_pass(self, data: object, scaled: ScaledModel) -> Loader:
         """Return a loader with which a trained model is evaluated, or predicts."""

@@ -10,12 +10,12 @@ import torch
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.units import parse_size
+from hpctrain.builders import subjects
 from hpctrain.builders.fields import inputs_of
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.shape_checks import require_fitting_inputs
 from hpctrain.builders.tasks import task_to_predict
-from hpctrain.grids.building import one_application
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
 from hpctrain.models.ensemble import stacked
@@ -113,7 +113,9 @@ def predictions(
     )
     at_once = min(_rows_at_once(task, loader, spec) for task in tasks)
     first = 0 if whole else loader.first_sampled
-    for batch in one_application(shared, spec.settings).sample(None, at_once, whole):
+    for batch in (
+        subjects.framing(spec.settings).one_application(shared).sample(None, at_once, whole)
+    ):
         rows = range(first, first := first + batch.rows)
         of_tasks = []
         for task, own in zip(tasks, loaders, strict=True):

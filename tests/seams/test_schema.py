@@ -48,9 +48,9 @@ def files(folder):
 
 
 def tables(folder):
-    records = np.rec.fromarrays(X.T, names=COLUMNS)
-    path = write(folder / "1.h5", x=records, y=Y, w=W)
-    return ShardLoader(ShardedDataset(path, ["x", "y", "w"]), BATCHING)
+    with ShardWriter(folder, attrs={"x_columns": COLUMNS}) as writer:  # as `pack` names the columns
+        writer.append(x=X, y=Y, w=W)
+    return ShardLoader(ShardedDataset(folder, ["x", "y", "w"]), BATCHING)
 
 
 def arrays(_):
