@@ -9,20 +9,18 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hpctrain.base.errors import InputError, Interrupted
-from hpctrain.cluster import signals
+from hpctrain.base.errors import InputError
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.loaders.schema import Schema
 from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.losses import LabelRange, Loss
-from hpctrain.train.passes import over_all_rows
+from hpctrain.train.passes import one_pass
 
 T = TypeVar("T")
 Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities
 
-_VALUES_AT_ONCE = 1 << 18
 _MOST_GUESSED_CLASSES = 20
 
 
@@ -161,33 +159,3 @@ def _labels(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> Labels
                 f"this loss they must {wanted}."
             )
     return ranges
-
-
-def one_pass(
-    loader: Loader,
-    group: Group,
-    row: MicroBatch,
-    of_batch: Callable[[MicroBatch], list[T]],
-    merged: Callable[[T, T], T],
-    most_rows: int = _VALUES_AT_ONCE,
-) -> list[T]:
-    """Each of the results of a micro-batch, merged over all rows. Without rows there are none."""
-    width = sum(math.prod(getattr(v, "shape", ())) for v in (*row.inputs, *row.targets))
-    at_once = min(most_rows, max(1, _VALUES_AT_ONCE // max(width, 1)))
-
-    def of_stretch(_: int, stretch: Loader) -> list[T] | None:
-        found: list[T] | None = []
-        for batch in stretch.sample(at_once=at_once):
-            if signals.should_stop_first_pass():
-                return None
-            found = both(found, of_batch(batch))
-        return found
-
-    def both(first: list[T] | None, second: list[T] | None) -> list[T] | None:
-        if first is None or second is None:
-            return None
-        return list(map(merged, first, second)) if first and second else first or second
-
-    if (found := over_all_rows(loader, group, of_stretch, both, lambda whole: whole)) is None:
-        raise Interrupted
-    return found

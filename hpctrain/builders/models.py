@@ -12,15 +12,14 @@ from hpctrain.base.log import logger
 from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.builders import data_scan, subjects
 from hpctrain.builders.data_scan import Labels
-from hpctrain.builders.scaling import Scaling, with_means
 from hpctrain.distributed.group import Group
-from hpctrain.grids.layout import Layout
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.ensemble import Ensemble
+from hpctrain.models.field_layout import FieldLayout
 from hpctrain.models.protocols import adapts_to_data
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_of
 from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
@@ -97,7 +96,7 @@ def empty_unused_layers(model: nn.Module) -> None:
 def new_model(
     spec: RunSpec,
     model: nn.Module | None,
-    layout: Layout | None,
+    layout: FieldLayout | None,
     loss: Loss,
     labels: Labels,
     train: Loader,
@@ -109,29 +108,30 @@ def new_model(
         data_scan.show_data_to(model, train, group)
     if model is not None and not (settings.standardize or layout):
         return ScaledModel(model)
-    row, grid = data_scan.first_row(train, group), layout if settings.grid_axes else None
+    row, is_packed = data_scan.first_row(train, group), layout is not None and layout.packs_fields
     if is_builtin := model is None:
         seed_all(settings.seed)
         shapes: list[Shape] = [values.shape[1:] for values in row.inputs]
         _require_one_kind_of_row(settings)
         outputs = _output_shapes(settings.model, row, loss, labels)
-        model = _builtin(settings, *(_per_point(grid) if grid else (shapes, outputs)))
+        if layout and is_packed:
+            shapes, outputs = layout.row_shapes()
+        model = _builtin(settings, shapes, outputs)
     assert model is not None
-    taken = inputs_taken(model, row.inputs) if settings.objective and not grid else row.inputs
+    taken = inputs_taken(model, row.inputs) if settings.objective and not is_packed else row.inputs
     scaled = ScaledModel(model, layout=layout)
-    if settings.standardize or grid:
-        inputs = data_scan.scaled_inputs(taken, bool(grid) or not traits_of(model).takes_indices)
+    if settings.standardize or is_packed:
+        inputs = data_scan.scaled_inputs(taken, is_packed or not traits_of(model).takes_indices)
         untaken = [False] * (len(row.inputs) - len(taken))
-        scaling = Scaling(settings, layout, train, group, row)
-        found = scaling.statistics(
+        finder = subjects.scale_finder(settings, layout, train, group, row)
+        found = finder.measure(
             [*inputs, *untaken, *_scaled_targets(settings, loss, train, group, row)]
         )
-        of_inputs, of_targets = scaling.scales(found) if settings.standardize else ([], [])
-        layout = with_means(grid, found) if grid else layout
+        of_inputs, of_targets = finder.scales(found) if settings.standardize else ([], [])
+        layout = finder.completed(layout, found)
         scaled = ScaledModel(model, of_inputs[: len(taken)], of_targets, layout=layout)
-    if (
-        is_builtin or grid or not settings.objective
-    ):  # whose first call shows what it gives the model
+    # Otherwise the objective's first call shows what it gives the model.
+    if is_builtin or is_packed or not settings.objective:
         scaled.note_inputs(taken)
     return scaled
 
@@ -150,25 +150,20 @@ def _scaled_targets(
     return targets
 
 
-def _per_point(grid: Layout) -> tuple[list[Shape], list[Shape]]:
-    """The rows that a built-in model takes and gives on a grid."""
-    return [[sum(one.channels for one in grid.inputs)]], [
-        [sum(one.channels for one in grid.targets)]
-    ]
-
-
 def restore_model(
     saved: State, spec: RunSpec, model: nn.Module | None = None, resizes_buffers: bool = True
 ) -> ScaledModel:
     """The spec's model, unless one is given, with the saved weights and scaling."""
     settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
-    layout = Layout(**saved["layout"]) if saved["layout"] else None
+    layout = subjects.stored_layout(saved["layout"]) if saved["layout"] else None
     if model is None and (model := _as_made(spec)) is None:
         if saved["output_shapes"] is None:
             raise InputError(
                 f"The saved model is {saved['settings']['model']}, and not the {settings.model}."
             )
-        shapes = _per_point(layout)[0] if layout and layout.inputs else [c.shape for c in columns]
+        shapes: list[Shape] = [column.shape for column in columns]
+        if layout and layout.packs_fields:
+            shapes, _ = layout.row_shapes()
         model = _builtin(settings, shapes, saved["output_shapes"])
     scaled = ScaledModel(
         model,

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.moments import Moments
-from hpctrain.builders.data_scan import first_row, one_pass
+from hpctrain.builders.data_scan import first_row
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.loaders.schema import place_of
 from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import ScaledModel, Value
+from hpctrain.train.passes import one_pass
 
 _FIRST_ROWS = 16
 # A column is lost once rounding has this share of its deviation,

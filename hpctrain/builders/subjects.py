@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from hpctrain.distributed.group import Group
     from hpctrain.loaders.foreign import ForeignData
     from hpctrain.loaders.framing import Framing
-    from hpctrain.loaders.micro_batch import FieldRoles
+    from hpctrain.loaders.loader import Loader
+    from hpctrain.loaders.micro_batch import FieldRoles, MicroBatch
     from hpctrain.loaders.schema import Schema
     from hpctrain.models.field_layout import FieldLayout
     from hpctrain.optim.assigned import Assigned
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from hpctrain.tasks.supervised import Supervised
     from hpctrain.tasks.task import Task
     from hpctrain.train.gradients import Backpropagation
+    from hpctrain.train.scaling import ScaleFinder
     from hpctrain.train.update import Update
 
 
@@ -224,6 +226,33 @@ def new_layout(
     from hpctrain.grids.building import layout_for
 
     return layout_for(settings, loss, describe)
+
+
+def stored_layout(description: Mapping[str, Any]) -> "FieldLayout":
+    """Make a layout again from what its `describe` gave."""
+    from hpctrain.grids.layout import Layout
+
+    return Layout(**description)
+
+
+def scale_finder(
+    settings: "Settings",
+    layout: "FieldLayout | None",
+    loader: "Loader",
+    group: "Group",
+    row: "MicroBatch",
+) -> "ScaleFinder":
+    """Return what measures the scales: of fields on a grid, of windows, or of plain rows."""
+    from hpctrain.train.scaling import ScaleFinder
+
+    if not (layout or settings.window):
+        return ScaleFinder(settings, loader, group, row)
+    from hpctrain.grids.layout import Layout
+    from hpctrain.grids.scaling import GridScaleFinder, WindowScaleFinder
+
+    if isinstance(layout, Layout) and layout.packs_fields:
+        return GridScaleFinder(layout, settings, loader, group, row)
+    return WindowScaleFinder(settings, loader, group, row)
 
 
 def task_to_train(task: "Supervised", settings: "Settings") -> "Task":

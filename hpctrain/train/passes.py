@@ -1,14 +1,20 @@
-"""A pass over all rows, in which each rank takes its stretches."""
+"""Passes over all rows of a data set, whose results do not depend on the ranks' timing."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
+from hpctrain.base.errors import Interrupted
+from hpctrain.cluster import signals
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.ordered_sum import Tree
 from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import MicroBatch
 
 T = TypeVar("T")
 Result = TypeVar("Result")
+
+_VALUES_AT_ONCE = 1 << 18
 
 
 def over_all_rows(
@@ -18,7 +24,11 @@ def over_all_rows(
     merged: Callable[[T, T], T],
     finished: Callable[[T], Result],
 ) -> Result:
-    """`of_stretch` gets each one's number and loader, and rank 0 calls `finished`. Collective."""
+    """Compute a result for each stretch of consecutive rows, and merge them in a fixed order.
+
+    `of_stretch` gets a stretch's number and loader. Rank 0 calls `finished` on the merged result,
+    and all ranks return what that gives. Collective.
+    """
     count = loader.batching.slices or loader.batching.working
     mine, whole = Tree(count, merged), Tree(count, merged)
 
@@ -33,3 +43,33 @@ def over_all_rows(
     group.run_on_all(take_mine)
     gathered = group.gather(mine.nodes)
     return group.run_on_root(finish)
+
+
+def one_pass(
+    loader: Loader,
+    group: Group,
+    row: MicroBatch,
+    of_batch: Callable[[MicroBatch], list[T]],
+    merged: Callable[[T, T], T],
+    most_rows: int = _VALUES_AT_ONCE,
+) -> list[T]:
+    """Each of the results of a micro-batch, merged over all rows. Without rows there are none."""
+    width = sum(math.prod(getattr(v, "shape", ())) for v in (*row.inputs, *row.targets))
+    at_once = min(most_rows, max(1, _VALUES_AT_ONCE // max(width, 1)))
+
+    def of_stretch(_: int, stretch: Loader) -> list[T] | None:
+        found: list[T] | None = []
+        for batch in stretch.sample(at_once=at_once):
+            if signals.should_stop_first_pass():
+                return None
+            found = both(found, of_batch(batch))
+        return found
+
+    def both(first: list[T] | None, second: list[T] | None) -> list[T] | None:
+        if first is None or second is None:
+            return None
+        return list(map(merged, first, second)) if first and second else first or second
+
+    if (found := over_all_rows(loader, group, of_stretch, both, lambda whole: whole)) is None:
+        raise Interrupted
+    return found
