@@ -10,8 +10,8 @@ from hpctrain import DistributedTrainer
 from hpctrain.distributed.startup import join
 from hpctrain.optim import DistributedOptimizer
 from hpctrain.parallel.routes import Traffic
-from tests.distributed.awkward import Awkward, Layers, made
 from tests.hosts import cluster
+from tests.parallel.awkward import Awkward, Layers, made
 from tests.ranks import on_ranks
 from tests.support import finish, start, write_h5
 from tests.training import assert_close, flags, flat, regression, saved_weights, summary

@@ -13,8 +13,8 @@ from hpctrain.distributed.horovod_backend import HorovodChannel, import_horovod
 from hpctrain.distributed.select_backend import start_backend
 from hpctrain.distributed.startup import join
 from hpctrain.parallel.optimizer_shards import ELEMENTWISE
-from tests.distributed import awkward
-from tests.distributed.awkward import Awkward, Layers, made
+from tests.parallel import awkward
+from tests.parallel.awkward import Awkward, Layers, made
 from tests.ranks import caught, on_ranks
 from tests.training import assert_close, flat, in_order, plain_loop, regression, summary
 
