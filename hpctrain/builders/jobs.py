@@ -34,7 +34,8 @@ from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Schedule, ScheduleContext
 from hpctrain.optim.spec_parser import OptimizerLine
 from hpctrain.parallel.gradient_hooks import warn_of_module_hooks
-from hpctrain.parallel.replicas import Replicas, start_alike
+from hpctrain.parallel.parallel import Parallel
+from hpctrain.parallel.replicas import Replicas
 from hpctrain.runs import identity, model_file, upgrade
 from hpctrain.runs.object_fingerprints import describe, describe_bound_numbers, describe_made
 from hpctrain.runs.weights_file import read_weights
@@ -202,7 +203,7 @@ class JobBuilder:
         task = self._tasks.task(scaled, train, labels, **checks)
         modules = {"": model} | ({} if task.criterion is None else {"loss": task.criterion})
         for module in modules.values():
-            start_alike(group, module)
+            Parallel.place(module, self.runtime.device, group)
 
         cadence = EveryPass() if spec.epoch_steps is None else EveryNSteps(spec.epoch_steps)
         updates = group.allgather(cadence.steps_per_epoch(train.steps_per_epoch))

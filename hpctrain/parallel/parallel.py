@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpctrain.distributed.group import Group
-from hpctrain.parallel.replicas import start_alike
+from hpctrain.parallel.replicas import copy_from_rank_0
 
 Number = float | Tensor  # A tensor without axes stays on its device until the step's one read.
 
@@ -55,7 +55,7 @@ class Parallel(ABC):
 
         No optimizer holds the parameters yet, so an implementation may still replace them here.
         """
-        start_alike(group, module.to(device))
+        copy_from_rank_0(group, module.to(device))
 
     # Which parameters take part
 

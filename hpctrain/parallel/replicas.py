@@ -38,7 +38,7 @@ class NamedTensors(Protocol):
     def named(self) -> Mapping[str, Tensor]: ...
 
 
-def start_alike(group: Group, module: nn.Module) -> None:
+def copy_from_rank_0(group: Group, module: nn.Module) -> None:
     """Give every rank the parameters and buffers of rank 0. Collective."""
     parameters = dict(module.named_parameters())
     require_same_layout(group, parameters)

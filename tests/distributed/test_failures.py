@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from hpctrain.cluster.device import gpu_of
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed.cores import fair_share
 from tests.support import PROGRAMS, ROOT, finish, hpctrain, python, start
@@ -120,7 +119,3 @@ def test_each_rank_takes_its_share_of_the_cores():
 def test_the_users_own_thread_count_wins(words):
     done = hpctrain("fit", *words, "--epochs", 1, ranks=2, env={"OMP_NUM_THREADS": "3"})
     assert "Threads: 3 per rank" in done.stdout
-
-
-def test_ranks_take_different_gpus_or_the_one_that_they_see():
-    assert [[gpu_of(rank, visible) for rank in (0, 1)] for visible in (1, 2)] == [[0, 0], [0, 1]]

@@ -129,8 +129,8 @@ def test_a_missing_gpu_is_refused():
         choose_device("cuda", 0)
 
 
-def test_ranks_that_see_the_same_gpus_take_different_ones():
-    assert [gpu_of(rank, visible=2) for rank in range(3)] == [0, 1, 0]
+def test_ranks_take_different_gpus_or_the_one_that_they_see():
+    assert [[gpu_of(rank, visible) for rank in (0, 1)] for visible in (1, 2)] == [[0, 0], [0, 1]]
 
 
 @pytest.mark.skipif(HAS_GPU, reason="the tests above have run on a GPU")
