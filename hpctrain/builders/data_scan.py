@@ -34,14 +34,13 @@ def shared_schema(loader: Loader, group: Group) -> Schema:
 
 
 def first_row(loader: Loader, group: Group) -> MicroBatch:
-    """On the CPU, from the lowest rank that has a row."""
+    """Return the first row of the lowest rank that has one, on the CPU. Collective."""
 
     def read() -> MicroBatch | None:
-        batch = next(loader.sample(1), None)
+        if not (batch := next(loader.sample(1), None)):
+            return None
         kept = slice(None if loader.is_ragged else 1)
-        return batch and batch.map(
-            lambda v: v[kept].cpu().clone() if isinstance(v, Tensor) else v, 1
-        )
+        return batch.map(lambda v: v[kept].cpu().clone() if isinstance(v, Tensor) else v, 1)
 
     return _from_lowest_rank(read, loader, group)
 
@@ -71,7 +70,10 @@ def scaled_targets(row: MicroBatch, loss: Loss) -> list[bool]:
 def without_labels(
     wanted: list[bool], loader: Loader, group: Group, row: MicroBatch, loss: Loss
 ) -> list[bool]:
-    """A user's code does not say whether it takes labels, so the targets' values must."""
+    """Return `wanted` without the targets whose values look like labels. Collective.
+
+    A user's loss or objective does not say whether it takes labels, so the values must.
+    """
     if not any(wanted):
         return wanted
     conversion = loader.batching.conversion
@@ -118,6 +120,8 @@ def show_data_to(model: Any, train: Loader, group: Group) -> None:
 
 
 class _Extent(NamedTuple):
+    """The range of a target's values, and whether any is not a whole number."""
+
     lowest: float = math.inf
     highest: float = -math.inf
     has_fractions: bool = False
@@ -130,7 +134,7 @@ class _Extent(NamedTuple):
         return cls(known.min().item(), known.max().item(), bool((known % 1).any()))
 
     def are_labels(self) -> bool:
-        """Whether they look like probabilities, signs or classes, and so could do unscaled."""
+        """Return whether the values look like probabilities, signs or classes."""
         if self.has_fractions:
             return self.lowest >= 0 and self.lowest + 0.5 < self.highest <= 1
         return self.lowest in (-1, 0) and self.highest <= _MOST_GUESSED_CLASSES

@@ -21,15 +21,15 @@ from hpctrain.models.scaled import ScaledModel, Value
 from hpctrain.train.passes import one_pass
 
 _FIRST_ROWS = 16
-# A column is lost once rounding has this share of its deviation,
+# Rounding harms a column once its errors exceed this share of the column's deviation,
 _SHARE_OF_COLUMN = 0.01
-# and this of the largest in its field. So the tails and the flat ends of a profile do not count.
+# and this share of the largest deviation in its field. So a profile's flat ends do not count.
 _SHARE_OF_FIELD = 0.001
-_FLOAT64_NOISE = 1e-14  # of a constant's size
+_FLOAT64_NOISE = 1e-14  # A column that varies less, relative to its size, is a constant.
 
 
 class _Rounding(NamedTuple):
-    """The values of an input or target and what float32 changes in them, for each column."""
+    """The moments of a field's values, and of their rounding errors in float32, by column."""
 
     values: Moments
     errors: Moments
@@ -37,7 +37,7 @@ class _Rounding(NamedTuple):
 
     @classmethod
     def of(cls, member: Value, weights: Tensor | None) -> "_Rounding | None":
-        """None for what is not rounded. What is not a table has one column."""
+        """Measure a member, or return None if it is not rounded. Only tables have columns."""
         if not isinstance(member, Tensor) or member.dtype != torch.float64:
             return None
         if member.layout != torch.strided or not member.numel():
@@ -69,7 +69,10 @@ def _joined(first: _Rounding | None, second: _Rounding | None) -> _Rounding | No
 
 
 def require_digits(scaled: ScaledModel, loader: Loader, group: Group) -> None:
-    """Look at the first rows, and at all of them only if those give cause. Collective."""
+    """Refuse unscaled fields whose variation float32 would round away. Collective.
+
+    This reads the first rows, and all rows only if those are suspect.
+    """
     conversion, roles = loader.batching.conversion, loader.batching.roles
     scales = (*scaled.input_scales, *scaled.target_scales)
     is_all_scaled = all(scales) and len(scales) >= len(roles.inputs) + len(roles.targets)
@@ -77,24 +80,24 @@ def require_digits(scaled: ScaledModel, loader: Loader, group: Group) -> None:
         return
     exact = loader.converting(replace(conversion, exact_inputs=EVERY, exact_targets=EVERY))
 
-    def of_batch(batch: MicroBatch) -> list[_Rounding | None]:
+    def measure(batch: MicroBatch) -> list[_Rounding | None]:
         members = (
             *zip_longest(batch.inputs, scaled.input_scales[: len(batch.inputs)], ()),
             *zip_longest(batch.targets, scaled.target_scales[: len(batch.targets)], batch.weights),
         )
         return [None if scale else _Rounding.of(one, weights) for one, scale, weights in members]
 
-    def gives_cause() -> bool:
+    def first_rows_are_suspect() -> bool:
         batch = None
         with suppress(NotImplementedError, TypeError):  # An object may have no `sample`.
             batch = next(exact.sample(_FIRST_ROWS, _FIRST_ROWS, whole=True), None)
-        return bool(batch and any(one and one.is_harmful() for one in of_batch(batch)))
+        return bool(batch and any(one and one.is_harmful() for one in measure(batch)))
 
     with np.errstate(over="ignore", invalid="ignore"):
-        if not group.run_on_root(gives_cause):
+        if not group.run_on_root(first_rows_are_suspect):
             return
         row = first_row(loader, group)
-        found = one_pass(exact, group, row, of_batch, _joined)
+        found = one_pass(exact, group, row, measure, _joined)
         names = _names("input", roles.inputs, len(row.inputs))
         names += _names("target", roles.targets, len(row.targets))
         for name, rounding in zip(names, found, strict=True):

@@ -1,1 +1,1 @@
-"""From data in any form to this rank's micro-batches, on its device."""
+"""Turns data of any form into this rank's micro-batches, on its device."""

@@ -1,4 +1,4 @@
-"""Which rows of a step are this rank's, and how they are cut into micro-batches."""
+"""Chooses this rank's rows of each step, and cuts them into micro-batches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from hpctrain.loaders.randomness import seed_place
 
 
 class RankPosition(NamedTuple):
-    """One rank among those that share the data."""
+    """A rank's number, and the number of ranks that share the data."""
 
     rank: int
     size: int
@@ -30,7 +30,7 @@ ALONE = RankPosition(0, 1)
 
 
 class Cut(NamedTuple):
-    """Which of the rows that a rank is served make one micro-batch."""
+    """The rows of one micro-batch, among those that a rank is served for a step."""
 
     place: SlicePosition
     rows: slice
@@ -41,14 +41,17 @@ Placed = TypeVar("Placed", Cut, MicroBatch)
 
 @dataclass(frozen=True)
 class Batching:
-    """How rows become this rank's micro-batches. `working` ranks share each batch.
+    """The rules by which rows become this rank's micro-batches.
 
     Attributes:
-        crop: For the steps of training. Samples are whole.
-        weight_axes: For `laid_over`, by the targets whose weights follow other axes than the first.
+        size: The rows of a global batch. A step has `step_freq` of those.
+        working: How many ranks share each batch. Any others get no rows.
+        crop: The patch that rows are cut to in training. `Loader.sample` gives whole rows.
+        weight_axes: The axes for `laid_over`, by the position of each target whose weights do
+            not follow its leading axes.
         concatenate: The fields whose rows lie end to end.
         rows_alone: Whether each row of a step is a micro-batch.
-        slices: Into how many each batch is cut, if not into one for each rank.
+        slices: The number of parts that each batch is cut into, if not one for each rank.
     """
 
     roles: FieldRoles
@@ -90,10 +93,11 @@ class Batching:
         return self.step_freq == 1 and not (self.rows_alone or self.slices)
 
     def order(self, rows: int, epoch: int) -> Epoch:
+        """Return the order of the rows in an epoch. Epochs count from 1."""
         return Epoch(rows, self.rows_per_step, epoch - 1, self.seed, self.shuffle)
 
     def parts(self, each: int = 1) -> Parts:
-        """This rank's of a step."""
+        """Return this rank's parts of a step: its slices, or else `each` parts."""
         rank, size = self.place
         if not self.slices:
             return Parts(range(rank * each, (rank + 1) * each), size * each)
@@ -101,7 +105,7 @@ class Batching:
         return Parts(share(total, rank, size) if rank < size else range(0), total, self.step_freq)
 
     def idle_share(self, ranks: int) -> float:
-        """Of the time of that many ranks, since they do not have equally many slices."""
+        """Return the share of rank time that is spent idle because slices divide unevenly."""
         total = (self.slices or 0) * self.step_freq
         return 1 - total / (ranks * ceil_div(total, self.working)) if total else 0.0
 
@@ -131,7 +135,7 @@ class Batching:
             yield batch, cuts_of(len(batch.index))
 
     def _cuts(self, total: int, served: int) -> list[Cut]:
-        """For the rows in this rank's slots of a step, out of data with `total` rows."""
+        """Cut the `served` rows in this rank's slots of a step, out of data with `total` rows."""
         width = self.rows_per_step if self.allow_duplicates else min(self.rows_per_step, total)
         parts = self.parts()
         edges = parts.edges(width)
@@ -141,14 +145,14 @@ class Batching:
         return self._between([min(edge, stop) for edge in edges], parts, first)
 
     def _cuts_by_size(self, sizes: np.ndarray) -> list[Cut]:
-        """For a whole step's rows, which have so many elements each."""
+        """Cut this rank's part out of a whole step, whose rows have `sizes` elements."""
         parts = self.parts(self.step_freq)
         return self._between(parts.edges_by_size(sizes), parts, 0)
 
     def seeded(
         self, purpose: str, epoch: int, step: int, parts: Iterable[Placed]
     ) -> Iterator[Placed]:
-        """Gives each of a step's parts with the global generators set for it."""
+        """Yield each part of a step, with the global generators seeded for it."""
         if not self.slices:
             seed_place(self.seed, purpose, epoch, step, self.rank)
         for part in parts:
@@ -157,7 +161,7 @@ class Batching:
             yield part
 
     def _between(self, edges: list[int], parts: Parts, first_served: int) -> list[Cut]:
-        """`edges` are slots. Nothing is made of an empty part."""
+        """Return the cuts between the slots `edges`. An empty part has none."""
         cuts = []
         for part, (start, stop) in enumerate(pairwise(edges), parts.mine.start):
             width = 1 if self.rows_alone else max(stop - start, 1)

@@ -22,7 +22,10 @@ _DEEPEST = 40  # A batch may have 32 levels.
 
 
 def parts_of(data: Value) -> list[Part]:
-    """The parts of arrays and lists, also inside torch's own Datasets. Other Datasets have none."""
+    """Return functions that each checksum a part of arrays, lists or torch's own Datasets.
+
+    Any other Dataset makes its values by code, and has no parts.
+    """
     if isinstance(data, np.ndarray | Tensor):
         runs = pieces(data, _PART_BYTES) if _is_dense(data) else [slice(None)]
         return [partial(_checksum_of_rows, data, rows) for rows in runs]
@@ -41,16 +44,16 @@ def parts_of(data: Value) -> list[Part]:
 
 
 def file_part(path: Path) -> Part:
-    """The part that a file's bytes are."""
+    """Return a function that checksums a file's bytes."""
 
-    def of_file() -> int:
+    def checksum_file() -> int:
         found = 0
         with path.open("rb") as file:
             while piece := file.read(2**20):
                 found = checksum(np.frombuffer(piece, np.uint8), found)
         return found
 
-    return of_file
+    return checksum_file
 
 
 def _is_dense(values: np.ndarray | Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Checks of tensors' values that can wait, since each read of a GPU's value drains its queue."""
+"""Checks of tensors' values that are put off, since reading a value makes a GPU wait."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -12,7 +12,10 @@ _put_off: ContextVar["PutOff | None"] = ContextVar("put_off", default=None)
 
 
 def refuse_if(is_wrong: Tensor | bool, refusal: Refusal) -> None:
-    """At once, or inside a `PutOff` later. The caller must be able to go on until then."""
+    """Call `refusal` if `is_wrong`: at once, or later if this happens inside a `PutOff`.
+
+    The caller must be able to go on with the wrong values until then.
+    """
     if isinstance(is_wrong, Tensor) and (later := _put_off.get()):
         later.checks.append((is_wrong, refusal))
     elif is_wrong:
@@ -20,7 +23,7 @@ def refuse_if(is_wrong: Tensor | bool, refusal: Refusal) -> None:
 
 
 class PutOff:
-    """Collects the checks that are made inside it."""
+    """A context that collects the checks of `refuse_if`, so that all are read at once."""
 
     def __init__(self) -> None:
         self.checks: list[tuple[Tensor, Refusal]] = []
@@ -33,9 +36,13 @@ class PutOff:
         _put_off.reset(self._token)
 
     def any_failed(self) -> Tensor | bool:
-        return bool(self.checks) and torch.stack([is_wrong for is_wrong, _ in self.checks]).any()
+        """Return whether any check has failed, without reading from the device."""
+        if not self.checks:
+            return False
+        return torch.stack([is_wrong for is_wrong, _ in self.checks]).any()
 
     def first_error(self) -> Exception | None:
+        """Return the error of the first check that has failed."""
         try:
             for is_wrong, refusal in self.checks:
                 if is_wrong:

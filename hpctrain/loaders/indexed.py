@@ -31,11 +31,11 @@ from hpctrain.loaders.ragged import RaggedRows, collated
 from hpctrain.loaders.schema import FieldSchema, Schema, StoredMetadata, place_of
 from hpctrain.models.scaled import Value
 
-_MOST_BYTES_CHECKED = 1 << 30  # a larger array may well be a file's map
+_MOST_BYTES_CHECKED = 1 << 30  # A larger array may well be a memory-mapped file.
 
 
 class StepRows(NamedTuple):
-    """The row numbers of a step, their micro-batches, and that step's place in the run."""
+    """The row numbers of one step, their cuts into micro-batches, and the step's position."""
 
     rows: np.ndarray
     cuts: list[Cut]
@@ -44,7 +44,7 @@ class StepRows(NamedTuple):
 
 
 class IndexedLoader(Loader):
-    """Takes rows in the order that a ShardedDataset in memory gives."""
+    """Loads rows by their numbers, in the order that a ShardedDataset in memory gives."""
 
     _sizes: np.ndarray | None = None  # the elements of each row, if they differ and are known
 
@@ -53,7 +53,8 @@ class IndexedLoader(Loader):
         super().__init__(len(self._numbers), batching)
 
     @abstractmethod
-    def _fetch(self, requests: Iterable[StepRows]) -> Steps: ...
+    def _fetch(self, requests: Iterable[StepRows]) -> Steps:
+        """Return the micro-batches of each of these steps."""
 
     def _steps(self, epoch: int, start: int) -> Steps:
         if not self.rows:
@@ -73,14 +74,14 @@ class IndexedLoader(Loader):
 
 
 class Arrays(NamedTuple):
-    """All rows in memory. `columns` has the names that data frames gave, by the member's place."""
+    """All rows in memory, and the column names of each data frame by its place."""
 
     whole: MicroBatch
     columns: dict[str, tuple[str, ...]]
 
 
 class ArrayLoader(IndexedLoader):
-    """Rows of arrays in memory."""
+    """Loads rows from arrays, tensors or data frames in memory."""
 
     declares_fields = True
 
@@ -100,7 +101,7 @@ class ArrayLoader(IndexedLoader):
         return loader
 
     def _reordered(self, place: str, order: Sequence[int]) -> Self:
-        """With these columns of one member. A weight stays with its target."""
+        """Return a loader with one member's columns, and any weights of them, in this order."""
         picks, names, arrays = list(order), self._columns[place], self._arrays
         inputs, targets, weights = map(list, (arrays.inputs, arrays.targets, arrays.weights))
         for index, values in enumerate(inputs):
@@ -156,7 +157,7 @@ class ArrayLoader(IndexedLoader):
 
 
 def whole_arrays(given: MicroBatch) -> Arrays:
-    """The members as arrays or tensors, which must have equally many rows."""
+    """Return the members as arrays or tensors, which must have equally many rows."""
     arrays = given.map(_as_array)
     counts = [len(values) if values.ndim else "none" for values in arrays.members()]
     if len(set(counts)) > 1 or not isinstance(counts[0], int):
@@ -173,7 +174,7 @@ def whole_arrays(given: MicroBatch) -> Arrays:
 
 
 def _as_array(values: Value) -> np.ndarray | Tensor:
-    """numpy picks rows faster, and shares a tensor's memory."""
+    """Return a numpy view where one is possible, since numpy picks rows faster than torch."""
     if not isinstance(values, Tensor):
         return np.asarray(unmasked(values))
     values = values.detach().resolve_conj()
@@ -191,7 +192,7 @@ def _as_bytes(values: np.ndarray | Tensor) -> bytes:
 
 
 class DatasetLoader(IndexedLoader):
-    """The items of a map-style Dataset, which worker processes may fetch."""
+    """Loads the items of a map-style Dataset, which worker processes may fetch."""
 
     def __init__(self, dataset: Value, batching: Batching, chosen: np.ndarray | None) -> None:
         super().__init__(len(dataset), batching, chosen)
@@ -226,7 +227,7 @@ class DatasetLoader(IndexedLoader):
 
 
 class _WholeSteps(Dataset[list[MicroBatch]]):
-    """A dataset whose items are whole steps, seeded by their place and not by who loads them."""
+    """A dataset whose items are whole steps, with the same seeds in any worker process."""
 
     def __init__(self, dataset: Value, batching: Batching) -> None:
         self._dataset, self._batching = dataset, batching

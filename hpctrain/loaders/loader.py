@@ -1,4 +1,4 @@
-"""What the loop needs of any data."""
+"""The base class of all loaders, through which the engine uses data of any form."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -36,10 +36,13 @@ PROBED_ROWS = 16
 
 
 class Loader(ABC):
-    """Subclasses give raw micro-batches, and this class turns them into tensors on the device.
+    """Describes one data set, and gives this rank its micro-batches as tensors on the device.
+
+    A subclass implements `_steps` and `_sample`, which give micro-batches as the data holds them.
 
     Attributes:
-        steps_per_epoch: As far as it is known.
+        rows: The number of rows, of all ranks together unless each has its own data.
+        steps_per_epoch: The number of steps in a pass over the data, or None if it is not known.
         in_lockstep: Whether that number is exact and the same on all ranks.
         reads_files: Whether the rows come through the reader, where no code of the user's can
             change them.
@@ -71,7 +74,7 @@ class Loader(ABC):
         return False
 
     def steps(self, epoch: int, start: int) -> Steps:
-        """This rank's micro-batches for the steps of an epoch. Epochs count from 1."""
+        """Return this rank's micro-batches for each step from `start` on. Epochs count from 1."""
         if self.batching.rank < self.batching.working:
             return on_device(self._prepared(epoch, start), self.batching.device)
         idle_steps = (self.steps_per_epoch or 0) - start if self.in_lockstep else 0
@@ -80,7 +83,11 @@ class Loader(ABC):
     def sample(
         self, most: int | None = None, at_once: int = 0, whole: bool = False
     ) -> Iterator[MicroBatch]:
-        """This rank's stretch of the first `most` rows, in order, or with `whole` all of them."""
+        """Yield this rank's stretch of the first `most` rows, in order and without a transform.
+
+        A stretch is a run of consecutive rows. With `whole`, this rank gets all of them. `at_once`
+        is the number of rows in a micro-batch, if it is not to be that of training.
+        """
         batching, conversion = self.batching, self.batching.conversion
         if batching.rank >= batching.working and not whole:
             return
@@ -91,7 +98,10 @@ class Loader(ABC):
             yield from step
 
     def stretches(self) -> dict[int, "Loader"]:
-        """This rank's of the stretches of a pass, by number. With slices, there is one for each."""
+        """Return a loader for each stretch of a pass that is this rank's, by its number.
+
+        There is one stretch for each rank, or with `slices` one for each slice.
+        """
         batching = self.batching
         if batching.rank >= batching.working:
             return {}
@@ -106,7 +116,7 @@ class Loader(ABC):
         return self._stretch(None, self.batching.place).start
 
     def without_inputs(self) -> "Loader":
-        """The same rows, for a pass that needs only the targets."""
+        """Return a loader of the same rows for a pass that needs only the targets."""
         return self
 
     def with_first_frames(self, of_inputs: int, of_others: int) -> "Loader":
@@ -133,7 +143,7 @@ class Loader(ABC):
         return []
 
     def padded_targets(self) -> list[int]:
-        """The positions of those whose weights are 0 past each row's length."""
+        """Return the positions of the targets whose weights are 0 past each row's length."""
         return []
 
     @property
@@ -142,30 +152,31 @@ class Loader(ABC):
         return bool(self.batching.concatenate)
 
     def head(self, rows: int) -> "Loader":
-        """A loader whose `sample` ends after that many rows."""
+        """Return a loader whose `sample` ends after that many rows."""
         shorter = copy.copy(self)
         shorter.rows = min(rows, self.rows)
         return shorter
 
     def changed(self, **batching: Any) -> Self:
-        """The same rows through another conversion, or with other roles."""
+        """Return a loader of the same rows, with these attributes of its `Batching` replaced."""
         other = copy.copy(self)
         other.batching = replace(self.batching, **batching)
         vars(other).pop("schema", None)
         return other
 
     def converting(self, conversion: Conversion) -> Self:
+        """Return a loader of the same rows through another conversion."""
         return self.changed(conversion=conversion)
 
     def pin_values(self, comm: Communicator, this_pass: ChecksumPass) -> None:
-        """Note every value before a run, so that a later change is known. Collective."""
+        """Take a checksum of all values, so that a later change is noticed. Collective."""
         if self.batching.per_rank:
             run_on_all(comm, lambda: self._pin_values(Alone(), this_pass))
         else:
             self._pin_values(comm, this_pass)
 
     def fingerprint(self) -> Fingerprint:
-        """What tells this data from other data. `pin_values` lets the ranks share the work."""
+        """Return what tells this data from other data. Call `pin_values` to share the work."""
         if self._digest is None:
             self._pin_values(Alone(), ChecksumPass())
         found = self._sampled_fingerprint()
@@ -219,11 +230,11 @@ class Loader(ABC):
             self._digest = digest(sums) if sums else ""
 
     def _checksum_parts(self) -> Sequence[Callable[[], int]]:
-        """Functions that each give the checksum of some values, unless code makes the values."""
+        """Return functions that each checksum some values. Data that code makes has none."""
         return []
 
     def _sampled_fingerprint(self) -> Fingerprint:
-        """The rows, and sums over a few. Members that are drawn anew each time have none."""
+        """Return the number of rows, and a checksum over a few for each member that repeats."""
         found: Fingerprint = {"rows": self.rows}
         first, second = (_checksums(self._probe()) for _ in range(2))
         for number, (checksum, again) in enumerate(zip(first, second, strict=False), 1):
@@ -232,16 +243,16 @@ class Loader(ABC):
         return found
 
     def _probe(self) -> Iterable[MicroBatch]:
-        """A few rows, the same on any ranks."""
+        """Return a few rows, which do not depend on the number of ranks."""
         return self._sample(PROBED_ROWS, 1, ALONE)
 
     @abstractmethod
-    def _steps(self, epoch: int, start: int) -> Steps: ...
+    def _steps(self, epoch: int, start: int) -> Steps:
+        """Return this rank's micro-batches for each step, before their conversion."""
 
     @abstractmethod
-    def _sample(
-        self, most: int | None, at_once: int, place: RankPosition
-    ) -> Iterator[MicroBatch]: ...
+    def _sample(self, most: int | None, at_once: int, place: RankPosition) -> Iterator[MicroBatch]:
+        """Return the micro-batches of `sample` for the rank `place`, before their conversion."""
 
     def _stretch(self, most: int | None, place: RankPosition) -> range:
         return share(min(most or self.rows, self.rows), *place)
@@ -258,6 +269,7 @@ class Loader(ABC):
             yield [conversion.masked(batch) for batch in batches]
 
     def apply_transform(self, batch: MicroBatch, transform: Callable[..., object]) -> MicroBatch:
+        """Return the batch after the user's transform, which sees it as (inputs, target)."""
         if isinstance(self.batching.roles, Unsplit):
             return batch.map(transform)
         result = transform(batch.as_batch())
@@ -267,7 +279,7 @@ class Loader(ABC):
 
 
 def _checksums(batches: Iterable[MicroBatch]) -> list[str]:
-    """One for each member, in few digits, since another processor may compute it differently."""
+    """Return a checksum of each member, in few digits, as processors may round differently."""
     sums: dict[int, float] = defaultdict(float)
     for number, batch in enumerate(batches):
         arrays: list[Value] = [one for m in batch.members() for one in tensors_in(m) or [m]]

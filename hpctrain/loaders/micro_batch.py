@@ -1,4 +1,4 @@
-"""From a batch in any of the forms that users bring to tensors that the model and loss take."""
+"""Splits a user's batch into inputs, targets and weights, and converts them to tensors."""
 
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -18,12 +18,12 @@ from hpctrain.models.ensemble import members_of
 from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple
 
 NEXT = " (next)"  # Ends the name of a target that, with a window, is an input too.
-EVERY = range(sys.maxsize)  # position
+EVERY = range(sys.maxsize)  # Holds every position, for `exact_inputs` and `exact_targets`.
 _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
 class SlicePosition(NamedTuple):
-    """Where a micro-batch lies in its step: its slice, and its first row's slot."""
+    """The position of a micro-batch in its step: its slice, and its first row's slot."""
 
     part: int = 0
     slot: int = 0
@@ -33,7 +33,7 @@ class MicroBatch(NamedTuple):
     """Rows that go through the model at once. There is one weight, or None, for each target.
 
     Attributes:
-        place: Known with `slices`, and where each row is a micro-batch.
+        place: The position in the step. It is set with `slices`, and if each row is a micro-batch.
     """
 
     inputs: Values
@@ -46,7 +46,7 @@ class MicroBatch(NamedTuple):
         return [m for m in (*self.inputs, *self.targets, *self.weights) if m is not None]
 
     def map(self, change: Callable[[Value], Value], rows: int | None = None) -> "MicroBatch":
-        """The same with each member changed, which may leave another number of `rows`."""
+        """Return the batch with `change` applied to each member, and with `rows` if given."""
 
         def changed(members: Values) -> Values:
             return tuple([None if member is None else change(member) for member in members])
@@ -56,7 +56,7 @@ class MicroBatch(NamedTuple):
         return MicroBatch(*members, rows, self.place)
 
     def as_batch(self) -> tuple[Values, Value]:
-        """The form that users see: the inputs, and the target or a tuple of several."""
+        """Return the form that users see: the inputs, and the target or a tuple of several."""
         return self.inputs, self.targets[0] if len(self.targets) == 1 else self.targets
 
 
@@ -72,7 +72,7 @@ class FieldRoles:
     weights: tuple[str, ...] = ()
 
     def split(self, batch: object, rows: int = 0) -> MicroBatch:
-        """A mapping's members by their names, and any others by their order."""
+        """Split a batch into roles: a mapping by its keys, and anything else by position."""
         if isinstance(batch, Mapping):
             return self._by_name(batch, rows)
         members = tuple(member for member in as_tuple(batch) if not _is_text(member))
@@ -96,9 +96,10 @@ class FieldRoles:
                 else "Group several inputs, as in ((a, b), y). If a third member holds weights, "
                 "set weights='w'."
             )
+            form = "(inputs, target, weights)" if self.weights else "(inputs, target)"
             raise InputError(
-                f"The data has {len(members)} member(s) of numbers, where (inputs, target"
-                f"{', weights' * bool(self.weights)}) is expected. {hint}"
+                f"The data has {len(members)} member(s) of numbers, where {form} is expected. "
+                f"{hint}"
             )
         return MicroBatch(inputs, targets, one_each(weights, len(targets)), rows)
 
@@ -128,14 +129,14 @@ class FieldRoles:
 
 
 class Unsplit(FieldRoles):
-    """The batch stays as `collate_fn` made it, as the only input."""
+    """Roles that leave a batch as `collate_fn` made it, as the only input."""
 
     def split(self, batch: object, rows: int = 0) -> MicroBatch:
         return MicroBatch((batch,), (), (), rows)
 
 
 class WholeMappings(FieldRoles):
-    """For a model that takes the dict that `collate_fn` made."""
+    """Roles that pass on a mapping from `collate_fn` whole, for a model that takes one."""
 
     def _by_name(self, batch: Mapping[str, Value], rows: int) -> MicroBatch:
         return MicroBatch((batch,), (), (), rows)
@@ -143,8 +144,9 @@ class WholeMappings(FieldRoles):
 
 @dataclass(frozen=True)
 class Conversion:
-    """Floats take the model's dtype. Integers stay, unless they are targets of a regression.
+    """The rules by which a micro-batch becomes tensors of the types that the model takes.
 
+    Floats take the model's dtype. Integers stay, unless they are targets of a regression.
     The inputs and targets at the `exact` positions keep all their digits instead. Without `masks`,
     targets and weights stay as they are where a target is missing.
     """
@@ -157,7 +159,7 @@ class Conversion:
     masks: bool = True
 
     def for_model(self, scaled: ScaledModel) -> "Conversion":
-        """Its wide scales subtract their mean first, and only then round."""
+        """Keep those fields exact from which the model subtracts a mean before it rounds."""
         members = members_of(scaled)
         inputs, targets = (
             [
@@ -171,6 +173,7 @@ class Conversion:
         return replace(self, exact_inputs=inputs, exact_targets=targets)
 
     def tensors(self, raw: MicroBatch) -> MicroBatch:
+        """Return a copy of the batch as tensors of the right types."""
         inputs, targets = [], []
         for index, values in enumerate(raw.inputs):
             inputs.append(self._tensor(values, False, index in self.exact_inputs))
@@ -180,7 +183,7 @@ class Conversion:
         return MicroBatch(tuple(inputs), tuple(targets), tuple(weights), raw.rows, raw.place)
 
     def with_rounded_targets(self, exact: MicroBatch) -> MicroBatch:
-        """A batch whose targets were all kept exact, as `tensors` would have given it."""
+        """Round the targets of a batch that kept them all exact, as `tensors` would have."""
         targets = list(exact.targets)
         for index, values in enumerate(targets):
             if index not in self.exact_targets:
@@ -188,7 +191,7 @@ class Conversion:
         return exact._replace(targets=tuple(targets))
 
     def masked(self, batch: MicroBatch) -> MicroBatch:
-        """With a weight and a value of zero wherever a target is missing."""
+        """Return the batch with a weight and a value of zero wherever a target is missing."""
         has_gaps = self.nan_as_missing or any(weights is not None for weights in batch.weights)
         if not (has_gaps and self.masks):
             return batch
@@ -230,7 +233,7 @@ class Conversion:
 
 
 def unmasked(values: Value) -> Value:
-    """With NaN for the masked values of a masked array, which numpy and torch would uncover."""
+    """Replace a masked array's masked values by NaN, since numpy and torch would uncover them."""
     if not isinstance(values, np.ma.MaskedArray):
         return values
     if not np.ma.is_masked(values):
@@ -252,6 +255,7 @@ def _from_array(array: np.ndarray) -> Tensor:
 
 
 def one_each(weights: Values, targets: int) -> Values:
+    """Return one weight for each target: its own, the one that all share, or None."""
     if len(weights) == targets:
         return weights
     return (weights[0] if weights else None,) * targets
@@ -264,7 +268,7 @@ def _is_text(member: object) -> bool:
 
 
 def on_device(steps: Steps, device: torch.device) -> Steps:
-    """On a GPU, each step's rows are copied from pinned memory while the step before computes."""
+    """Move the steps to the device. A GPU gets each from pinned memory during the step before."""
 
     def move(micro_batches: list[MicroBatch], copy: CopyTensor) -> list[MicroBatch]:
         def move_value(value: Value) -> Value:

@@ -1,4 +1,4 @@
-"""The tensors inside whatever a user's batch is made of."""
+"""Finds and changes the tensors inside a user's batch, whatever it is made of."""
 
 import copy
 import operator
@@ -18,7 +18,7 @@ Change = Callable[[Tensor], Tensor]
 
 
 def map_nested(change: Change, value: Value) -> Value:
-    """The same structure with each tensor changed. What holds no tensor is not copied.
+    """Return the same structure with each tensor changed. What holds no tensor is not copied.
 
     It looks into dicts, lists, tuples, data classes, PyTorch Geometric's graphs, and the attributes
     of other objects. An object that such an object refers to may be anything, even the whole data
@@ -28,6 +28,7 @@ def map_nested(change: Change, value: Value) -> Value:
 
 
 def tensors_in(value: Value) -> list[Tensor]:
+    """Return the tensors that `map_nested` would change."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -45,7 +46,7 @@ def _mapped(change: Change, value: Value, depth: int, opens_objects: bool) -> Va
         return value
     if not depth:
         raise InputError(f"A batch is nested more than {_DEEPEST} deep. Does it contain itself?")
-    if hasattr(value, "stores") and hasattr(value, "apply"):  # PyTorch Geometric's
+    if hasattr(value, "stores") and hasattr(value, "apply"):  # a graph of PyTorch Geometric
         return copy.copy(value).apply(lambda part: _mapped(change, part, depth - 1, False))
 
     def changes(parts: Mapping[Any, Value], opens: bool) -> dict[object, Value]:
@@ -59,16 +60,16 @@ def _mapped(change: Change, value: Value, depth: int, opens_objects: bool) -> Va
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, list | MutableMapping):
         parts = dict(enumerate(value)) if isinstance(value, list) else value
-        return _with(value, changes(parts, opens_objects), operator.setitem)
+        return _copy_with(value, changes(parts, opens_objects), operator.setitem)
     if is_dataclass(value):
         attributes = {field.name: getattr(value, field.name, None) for field in fields(value)}
-        return _with(value, changes(attributes, opens_objects), object.__setattr__)
+        return _copy_with(value, changes(attributes, opens_objects), object.__setattr__)
     if opens_objects and hasattr(value, "__dict__"):
-        return _with(value, changes(vars(value), False), object.__setattr__)
+        return _copy_with(value, changes(vars(value), False), object.__setattr__)
     return value
 
 
-def _with(value: Value, changed: dict[object, Value], put: Callable[..., None]) -> Value:
+def _copy_with(value: Value, changed: dict[object, Value], put: Callable[..., None]) -> Value:
     other = copy.copy(value) if changed else value
     for key, part in changed.items():
         put(other, key, part)

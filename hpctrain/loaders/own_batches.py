@@ -32,7 +32,7 @@ class TestDataBase(ABC):
 
     @abstractmethod
     def sample(self, batch_size: int, max_n: int | None = None) -> Batches:
-        """Batches of at most `max_n` rows in all, the same on each call."""
+        """Return batches of at most `max_n` rows in all, the same on each call."""
 
 
 class TrainDataBase(TestDataBase):
@@ -42,20 +42,20 @@ class TrainDataBase(TestDataBase):
     def __call__(
         self, batch_size: int, step_freq: int = 1, epoch: int = 1
     ) -> tuple[int | None, Batches]:
-        """The number of batches, or None, and the batches of one epoch. Epochs count from 1."""
+        """Return the number of batches, or None, and one epoch's batches. Epochs count from 1."""
 
     def adjust_n_for(self, batch_size: int, step_freq: int = 1, n: int | None = None) -> int:
-        """The rows to use so that no accumulated update is left incomplete."""
+        """Return the number of rows to use so that no accumulated update is left incomplete."""
         n = self.n if n is None else n
         return n if step_freq <= 1 else n - n % (batch_size * step_freq)
 
     def adjust_batches_for(self, batch_size: int, step_freq: int = 1, n: int | None = None) -> int:
-        """The number of batches that those rows make."""
+        """Return the number of batches that the rows of `adjust_n_for` make."""
         return ceil_div(self.adjust_n_for(batch_size, step_freq, n), batch_size)
 
 
 class OwnBatchLoader(Loader):
-    """This rank's slices of the batches that a TestDataBase or TrainDataBase makes."""
+    """Loads this rank's part of the batches that a TestDataBase or TrainDataBase makes."""
 
     interleaves_ranks = True
 
@@ -97,19 +97,19 @@ class OwnBatchLoader(Loader):
 
     def _my_parts(self, step: list[MicroBatch]) -> Iterator[MicroBatch]:
         if not (slices := self.batching.slices):
-            yield from (_slice(batch, self.batching.place) for batch in step)
+            yield from (_part_of(batch, self.batching.place) for batch in step)
             return
         for part in self.batching.parts().mine:
             number, within = divmod(part, slices)
             if number < len(step):
-                yield _slice(step[number], RankPosition(within, slices))._replace(
+                yield _part_of(step[number], RankPosition(within, slices))._replace(
                     place=SlicePosition(part, part)
                 )
 
     def _sample(self, most: int | None, at_once: int, place: RankPosition) -> Iterator[MicroBatch]:
         self._seed(0, -1)
-        batches = self._source.sample(self.batching.size, most and min(most, self.rows))
-        return (_slice(batch, place) for batch in self._drawn(batches, 0))
+        batches = self._source.sample(self.batching.size, min(most, self.rows) if most else most)
+        return (_part_of(batch, place) for batch in self._drawn(batches, 0))
 
     def _probe(self) -> Iterable[MicroBatch]:
         with suppress(NotImplementedError, TypeError):  # training alone never needed `sample`
@@ -126,12 +126,12 @@ class OwnBatchLoader(Loader):
             yield micro_batch._replace(rows=rows_of((micro_batch.targets or micro_batch.inputs)[0]))
 
     def _seed(self, epoch: int, number: int) -> None:
-        """Ranks that share batches must draw the same ones."""
+        """Seed the generators for a batch, alike on all ranks that share it."""
         owner = self.batching.rank if self.batching.per_rank else 0
         seed_place(self.batching.seed, "batches", epoch, number, owner)
 
 
-def _slice(batch: MicroBatch, place: RankPosition) -> MicroBatch:
+def _part_of(batch: MicroBatch, place: RankPosition) -> MicroBatch:
     if place.size == 1:
         return batch
     mine = share(batch.rows, *place)

@@ -13,11 +13,11 @@ from hpctrain.models.scaled import Value, as_tuple
 
 
 class RaggedRows:
-    """Members that each have an array, or a value, for every row.
+    """A map-style data set of fields that each hold an array, or a value, for every row.
 
     Attributes:
-        members: By name.
-        sizes: Each row's elements.
+        members: The rows of each field, by its name.
+        sizes: The number of elements in each row.
     """
 
     def __init__(self, data: object, roles: FieldRoles, ragged: Sequence[str]) -> None:
@@ -49,7 +49,7 @@ def collated(
     stack: Callable[[list[Value]], Value],
     items: list[Value],
 ) -> dict[str, Value]:
-    """A batch by name, as the reader gives it."""
+    """Return a batch by field, with ragged rows end to end as the reader has them."""
     named, batch = [_by_name(item, roles, ragged) for item in items], {}
     for name in named[0]:
         rows = [item[name] for item in named]
@@ -64,13 +64,14 @@ def collated(
 
 
 def _by_name(given: Value, roles: FieldRoles, ragged: Sequence[str]) -> dict[str, Value]:
-    """Members without names come in the order of inputs, targets and weights."""
+    """Return the members by name. Unnamed ones come in the order of inputs, targets, weights."""
     owners = companions(ragged)
     wanted = (owners.get(name, name) for name in (*roles.inputs, *roles.targets, *roles.weights))
     names = list(dict.fromkeys(wanted))
     if isinstance(given, Mapping):
-        for name in (name for name in names if name not in given):
-            raise InputError(f"The data has no field {name!r}. {near_choices(name, given)}")
+        for name in names:
+            if name not in given:
+                raise InputError(f"The data has no field {name!r}. {near_choices(name, given)}")
         return {name: given[name] for name in names}
     members = as_tuple(given)
     if len(members) < len(names) or (roles.targets and len(members) > len(names)):

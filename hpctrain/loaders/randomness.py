@@ -15,6 +15,7 @@ from hpctrain.cluster.device import devices_in_use
 
 
 def seed_all(seed: int) -> None:
+    """Seed the global generators of torch, numpy and Python."""
     for device in devices_in_use():
         device.seed(seed)
     np.random.seed(seed % 2**32)
@@ -22,12 +23,13 @@ def seed_all(seed: int) -> None:
 
 
 def seed_place(seed: int, purpose: str, *place: int) -> None:
+    """Seed the global generators for one purpose at one place in the run."""
     digest = hashlib.blake2b(f"{seed} {purpose} {place}".encode(), digest_size=7).digest()
     seed_all(int.from_bytes(digest))
 
 
 def generator_states() -> object:
-    """Something that stays equal until a number is drawn from a global generator."""
+    """Return a value that stays equal until a number is drawn from a global generator."""
     return (
         [device.generator_state().numpy().tobytes() for device in devices_in_use()],
         pickle.dumps(np.random.get_state()),
@@ -37,7 +39,7 @@ def generator_states() -> object:
 
 @contextmanager
 def borrowing_generators() -> Iterator[None]:
-    """Leave the random state as it was."""
+    """Restore the state of the global generators when the block ends."""
     of_devices = [(device, device.generator_state()) for device in devices_in_use()]
     of_numpy, of_python = np.random.get_state(), random.getstate()
     try:

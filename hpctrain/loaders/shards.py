@@ -33,7 +33,7 @@ _BURST_STEPS, _BURST_BYTES = 32, 1 << 17
 
 
 class ShardLoader(Loader):
-    """Rows from files, through the reader."""
+    """Loads rows from files, through the reader."""
 
     reads_files = True
     declares_fields = True
@@ -133,7 +133,7 @@ class ShardLoader(Loader):
 
     def _steps(self, epoch: int, start: int) -> Steps:
         batching, split = self.batching, self._split
-        if self.data.streams:  # It needs the memory in which an earlier pass left its stretch.
+        if self.data.streams:  # Streaming needs the memory that an earlier `sample` still holds.
             self._stretches.clear()
         data = cropped(self.data, batching.crop) if batching.crop else self.data
         order = batching.order(self.rows, epoch)
@@ -172,7 +172,10 @@ class ShardLoader(Loader):
 
 
 def _in_bursts(steps: Steps) -> Steps:
-    """Between two steps of a model, the loader's code has left the caches and is far slower."""
+    """Prepare small steps several at a time.
+
+    After a step of the model, the loader's code has left the processor's caches and is far slower.
+    """
     if (first := next(steps, None)) is None:
         return
     size = sum(tensor.nbytes for tensor in tensors_in([batch.members() for batch in first]))

@@ -14,7 +14,7 @@ Weights = tuple[Tensor | None, ...]  # one for each target, where None weighs al
 
 
 def spread(weights: Tensor, shape: Sequence[int]) -> Tensor:
-    """Weights in `shape`. Their axes are the leading ones, so one per row is enough."""
+    """Expand weights to `shape`. They follow its leading axes, so one per row is enough."""
     sizes = list(weights.shape)
     while len(sizes) > len(shape) and 1 in sizes[1:]:
         del sizes[sizes.index(1, 1)]
@@ -28,10 +28,10 @@ def spread(weights: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def without_padding(shape: Sequence[int], lengths: ArrayLike, weights: ArrayLike | None) -> Tensor:
-    """Weights for a target of this shape, which are zero past each row's or step's length."""
+    """Return weights for this shape that are zero past each row's or frame's length."""
     lengths = torch.as_tensor(lengths)
-    has_steps = len(shape) > 2 and tuple(lengths.shape) == tuple(shape[:2])
-    lengths = lengths if has_steps else lengths.reshape(-1)
+    has_frames = len(shape) > 2 and tuple(lengths.shape) == tuple(shape[:2])
+    lengths = lengths if has_frames else lengths.reshape(-1)
     is_real = torch.arange(shape[lengths.ndim]) < lengths[..., None]
     if weights is None:
         return is_real
@@ -41,7 +41,7 @@ def without_padding(shape: Sequence[int], lengths: ArrayLike, weights: ArrayLike
 def without_missing(
     target: Tensor, weights: Tensor | None, nan_as_missing: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The target with zeros wherever it has no weight, since NaN times zero is still NaN."""
+    """Return the target and its weights, with zeros for no weight, as NaN times zero is NaN."""
     if weights is not None:
         require_not_negative(weights)
     if nan_as_missing and (target.is_floating_point() or target.is_complex()):
@@ -53,6 +53,8 @@ def without_missing(
 
 
 def require_not_negative(weights: Tensor) -> None:
+    """Refuse negative weights, without making a device wait."""
+
     def refuse() -> None:
         raise InputError("A weight is negative. Weights must be 0 or more.")
 
@@ -60,12 +62,15 @@ def require_not_negative(weights: Tensor) -> None:
 
 
 def per_row(shape: Sequence[int]) -> str:
-    """A batch's shape for a message, as in `[rows, 3]`."""
+    """Format a batch's shape for a message, as in `[rows, 3]`."""
     return f"[{', '.join(['rows', *map(str, shape[1:])])}]" if shape else "[]"
 
 
 def laid_over(weights: np.ndarray, axes: Sequence[int | None]) -> np.ndarray:
-    """With a target's axes. For each, `axes` has the weights' own, or None for length 1."""
+    """Give weights the axes of their target.
+
+    For each axis of the target, `axes` has that axis of the weights, or None for a length of 1.
+    """
     kept = [axis for axis in axes if axis is not None]
     moved = np.moveaxis(weights, kept, range(len(kept)))
     return moved.reshape([1 if axis is None else weights.shape[axis] for axis in axes])

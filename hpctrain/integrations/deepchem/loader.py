@@ -82,6 +82,7 @@ class DeepChemShards(ForeignData):
         return DeepChemLoader(self, replace(batching, roles=roles), chosen)
 
     def read(self, number: int) -> Batch:
+        """Return the rows of one shard."""
         if self._only is not None:
             return self._only
         data, index = self._dataset, np.arange(*self.edges[number : number + 2])
@@ -110,7 +111,7 @@ class DeepChemShards(ForeignData):
         return []
 
     def _arrays(self, number: int) -> tuple[Any, ...]:
-        """What `get_shard` gives. A subclass that has its own is left to read its files."""
+        """Return what `get_shard` would, without unpickling. A subclass's own is called."""
         if not self._dataset.get_shard.__module__.startswith("deepchem."):
             return self._dataset.get_shard(number)
         x, y = self._load(number, "X"), self._load(number, "y")
@@ -140,7 +141,7 @@ class DeepChemShards(ForeignData):
                 ) from None
 
     def _rows_of(self, number: int, entry: dict[str, Any]) -> int:
-        """Older data sets do not list their shards' shapes."""
+        """Count a shard's rows. Older data sets do not list them, so those are read."""
         shape = entry.get("ids_shape")
         if isinstance(shape, str | tuple) and "np." not in str(shape):
             return literal_eval(str(shape))[0]
@@ -149,8 +150,9 @@ class DeepChemShards(ForeignData):
 
 
 class DeepChemLoader(Loader):
-    """Shards are walked in lanes, as the reader's blocks are, so a rank reads only its lanes'.
+    """Loads the rows of a DeepChem data set.
 
+    Shards are walked in lanes, as the reader's blocks are, so a rank reads only those of its lanes.
     With `Unsplit` roles and no `collate_fn`, a batch is `DatasetArrays`, for a DeepChem model.
     """
 
