@@ -1,4 +1,4 @@
-"""The numbers of an epoch. All of it is collective."""
+"""Measures the losses and metrics of an epoch. All functions here are collective."""
 
 import math
 from time import perf_counter
@@ -15,7 +15,7 @@ _REHEARSED_ROWS = 64
 
 
 def measure(job: Job) -> Record | None:
-    """The record of the epoch that has just ended, or None if a signal came first."""
+    """Return the record of the epoch that has just ended, or None if a signal came first."""
     progress, started = job.progress, perf_counter()
     train, valid = job.task.weighting.values(progress.terms), {"loss": math.nan}
     if job.max_n:
@@ -46,7 +46,7 @@ def measure(job: Job) -> Record | None:
 
 
 def rehearse_validation(job: Job) -> None:
-    """After a first step, so that a wrong metric or monitor costs no epoch."""
+    """Validate a few rows after the first step, so that a wrong metric or monitor fails early."""
     if not (job.metrics or job.monitor.is_chosen):
         return
     terms = (f"train_loss/{name}" for name in job.stepper.balance.names if name)

@@ -1,4 +1,4 @@
-"""Everything that the loop works with, and the state of it that a checkpoint holds."""
+"""The `Job`: all the objects that the loop works with, and their state in a checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -63,11 +63,11 @@ class Probe:
         self.noted: Reading = None
 
     def fetch_rows(self) -> None:
-        """Read them now, and not in the middle of a pass over the same data. Collective."""
+        """Read the probe's rows now, and not in the middle of a pass over the data. Collective."""
         _ = self._batch
 
     def take(self, moment: StepIndex) -> Reading:
-        """This rank's reading, with the buffers that all ranks pool. Collective."""
+        """Take this rank's reading, with the buffers that all ranks pool. Collective."""
         if (batch := self._batch) is None:
             return None
         with self._replicas.buffers.pooled():
@@ -88,7 +88,10 @@ class Probe:
             self._require_agreement(self.noted)
 
     def begin_comparing_ranks(self, moment: StepIndex) -> None:
-        """Before any callback, since code may differ between ranks on purpose. Collective."""
+        """Note whether the ranks agree before any callback has run. Collective.
+
+        Code may differ between ranks on purpose, and such ranks are not compared later.
+        """
         if self._compares_ranks:
             first, *others = self._group.allgather(self.take(moment))
             self._ranks_began_alike = all(_are_alike(first, one) for one in others)
@@ -148,7 +151,7 @@ class Probe:
         return pickle.loads(self._group.bcast(pickled))
 
     def _first_rows(self) -> MicroBatch | None:
-        """On the CPU. Data that makes its own batches need not have a sample, and gives None."""
+        """Read the first rows onto the CPU, or return None if the data gives no sample."""
         batching = self._loader.batching
         rows = 1 if batching.crop else min(_ROWS, batching.size)  # a sample is never cropped
         unmasked = replace(batching.conversion, masks=False)
@@ -166,7 +169,10 @@ class Probe:
             yield variables
 
     def _repeated(self, batch: MicroBatch, moment: StepIndex, variables: Variables) -> Reading:
-        """Code whose second call differs has a state or a source of chance beyond our reach."""
+        """Take a reading twice, and return None if the two differ.
+
+        Such code has a state or a source of chance that the probe cannot reset.
+        """
         modules = self._task.modules
         buffers = {n: b.clone() for n, b in saved_buffers(modules).items() if b is not None}
         readings = []
@@ -208,19 +214,19 @@ class Probe:
 
 
 def agree(saved: Reading, now: Reading) -> bool:
-    """False only if two readings show that different things were computed."""
+    """Return False only if two readings show that different things were computed."""
     return _are_alike(saved, now) is not False
 
 
 def vouches(saved: Reading, now: Reading) -> bool:
-    """True only if two readings show that the same thing was computed, to the last few digits."""
+    """Return True only if two readings show the same computation, to the last few digits."""
     if not (saved and now and _are_alike(saved, now)):
         return False
     return saved["arithmetic"] == now["arithmetic"]
 
 
 def _are_alike(saved: Reading, now: Reading) -> bool | None:
-    """None if the readings cannot tell."""
+    """Whether two readings show the same computation, or None if they cannot tell."""
     if not (saved and now) or "failure" in saved:
         return None
     if "failure" in now:
@@ -248,7 +254,7 @@ def _checksums(batch: MicroBatch) -> list[int]:
 
 
 def _root(loss: float) -> float:
-    """A squared error near 0 is all rounding, and its root shows by how much."""
+    """Return a loss's signed root, which has the scale of the rounding errors even near 0."""
     return math.copysign(math.sqrt(abs(loss)), loss)
 
 
@@ -258,14 +264,14 @@ def _seed(variables: Variables) -> None:
 
 
 def _magnitude(targets: list[Tensor]) -> float:
-    """A power of 16 that is at least 1, and about as large as the targets."""
+    """Return a power of 16 that is at least 1, and about as large as the targets."""
     floats = [one.detach() for one in targets if one.is_floating_point() and one.numel()]
     largest = max([1.0, *(one.nan_to_num(0, 0, 0).abs().max().item() for one in floats)])
     return 16.0 ** round(math.log(largest, 16))
 
 
 def _arithmetic(device: torch.device) -> str:
-    """What decides how numbers are rounded and drawn."""
+    """Describe the library and the hardware, which decide how numbers are rounded and drawn."""
     hardware = device_of(device).name()
     if device.type == "cpu":
         hardware = f"{torch.get_num_threads()} of {hardware}"

@@ -36,7 +36,7 @@ def response_of(scaled: ScaledModel) -> Tensor | None:
 
 
 def responds_otherwise(scaled: ScaledModel, saved: Tensor | None) -> bool:
-    """True only if the model surely computes something else than the one that gave `saved`."""
+    """Return True only if the model surely computes another function than gave `saved`."""
     if saved is None or not (found := _outputs(scaled, [1])):
         return False
     return found[0].shape == saved.shape and _distance(saved, found[0]) > _TOLERANCE

@@ -1,4 +1,4 @@
-"""Trained models from their run folders: one, or several that fit together as an ensemble."""
+"""Loads trained models from their run folders, alone or together as an ensemble."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -72,7 +72,10 @@ def load_runs(
 
 
 def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> ScaledModel:
-    """The model of a run, which may also import the code that the user has `given`."""
+    """Restore a run's model, and refuse code that differs from what it was trained with.
+
+    Besides the run's own code, the code that the user has `given` may be imported.
+    """
     spec.code.allow(given)
     scaled = restore_model(saved, spec)
     changes = other_parts(saved, scaled.model)
@@ -127,6 +130,6 @@ def _differences(first: Predictor, other: Predictor) -> dict[str, tuple[object, 
 
 
 def _kind_of_loss(predictor: Predictor) -> str:
-    """A mean of values and of scores would be neither."""
+    """Describe whether a model gives values or class scores, which an ensemble must not mix."""
     loss = predictor.spec.settings.loss
     return loss if loss in CLASSIFICATION_LOSSES else "not a built-in classifier's"
