@@ -36,7 +36,7 @@ _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
 
 def own_model(spec: RunSpec) -> nn.Module | None:
-    """The user's module in the dtype that was asked for, or None for a built-in one."""
+    """Return the user's module in the dtype that was asked for, or None for a built-in model."""
     if (model := _as_made(spec)) is not None and spec.settings.dtype:
         convert(model, spec.settings.dtype)
     return model
@@ -60,7 +60,7 @@ def _as_made(spec: RunSpec) -> nn.Module | None:
 
 
 def convert(model: nn.Module, dtype_name: str) -> None:
-    """Unlike `Module.to`, this keeps complex numbers complex and half precision half."""
+    """Convert a model in place. Unlike `Module.to`, keep complex and half-precision tensors so."""
     conversions = _conversions(getattr(torch, dtype_name))
     for tensor in chain(model.parameters(), model.buffers()):
         if tensor.dtype in conversions:
@@ -72,12 +72,12 @@ def _conversions(dtype: torch.dtype) -> dict[torch.dtype, torch.dtype]:
 
 
 def dtype_for(settings: Settings, model: nn.Module | None) -> torch.dtype:
-    """That of the model, or of the built-in one that is yet to be made."""
+    """Return the model's type, or that of the built-in model that is yet to be made."""
     return getattr(torch, settings.dtype or "float32") if model is None else dtype_of(model)
 
 
 def setting_for(dtype: torch.dtype) -> str:
-    """The value of the setting `dtype` for such a model."""
+    """Return the value of the setting `dtype` for a model of this type."""
     return "float64" if dtype == torch.float64 else "float32"
 
 
@@ -87,7 +87,7 @@ def is_lazy(model: nn.Module) -> bool:
 
 
 def empty_unused_layers(model: nn.Module) -> None:
-    """Lazy ones that a call has passed by, whose tensors nothing can be done with."""
+    """Give empty tensors to the lazy layers that no call has reached, so that they can be saved."""
     for tensor in chain(model.parameters(), model.buffers()):
         if isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer):
             tensor.materialize((0,))
@@ -102,7 +102,7 @@ def new_model(
     train: Loader,
     group: Group,
 ) -> ScaledModel:
-    """The user's `model` or else the built-in one, with its scaling for this data. Collective."""
+    """Return the user's `model` or else the built-in one, scaled for this data. Collective."""
     settings = spec.settings
     if adapts_to_data(model):
         data_scan.show_data_to(model, train, group)
@@ -153,7 +153,7 @@ def _scaled_targets(
 def restore_model(
     saved: State, spec: RunSpec, model: nn.Module | None = None, resizes_buffers: bool = True
 ) -> ScaledModel:
-    """The spec's model, unless one is given, with the saved weights and scaling."""
+    """Load saved weights and scales into `model`, or into a new model as the spec describes it."""
     settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
     layout = subjects.stored_layout(saved["layout"]) if saved["layout"] else None
     if model is None and (model := _as_made(spec)) is None:
@@ -206,7 +206,7 @@ def _take_types(model: nn.Module, saved: State) -> None:
 
 
 def other_parts(saved: State, model: nn.Module) -> str:
-    """The parts without weights that differ, in words. The weights of a net with tanh fit ReLU."""
+    """List the weightless parts that differ from the saved ones, such as ReLU in place of tanh."""
     theirs = saved["parts"]
     changes = [
         f"{name} was {theirs[name]} and is now {kind}"
@@ -217,7 +217,7 @@ def other_parts(saved: State, model: nn.Module) -> str:
 
 
 def load_foreign_weights(model: nn.Module, weights: State, warns: bool) -> None:
-    """A module may know older names for its weights, and rename them as it loads."""
+    """Load a plain state dict. The module may know older names, and rename weights as it loads."""
     weights, left_out = named_like(weights, weights_of(model))
     if "scales.0.deviation" in left_out:
         raise InputError("Its weights need the scaling of their run. Give that run's folder.")
@@ -233,7 +233,7 @@ def load_foreign_weights(model: nn.Module, weights: State, warns: bool) -> None:
 
 
 def in_dtype(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
-    """Its model is converted in place, and gets scales that suit it."""
+    """Convert the module in place, and return it with scales that suit the new type."""
     if isinstance(scaled.model, Ensemble):
         return scaled.around(Ensemble([in_dtype(one, dtype_name) for one in scaled.model.each()]))
     convert(scaled.model, dtype_name)
@@ -267,7 +267,7 @@ def _require_one_kind_of_row(settings: Settings) -> None:
 
 
 def _output_shapes(name: str, row: MicroBatch, loss: Loss, labels: Labels) -> list[Shape]:
-    """Those of the targets' rows, with a score for each class in place of a label."""
+    """Return the shapes of the targets' rows, with a score for each class in place of a label."""
     if not all(isinstance(v, Tensor) and not v.is_complex() for v in (*row.inputs, *row.targets)):
         raise InputError(f"The {name} takes arrays of real numbers. Give a model of your own.")
     if loss.takes_probabilities:

@@ -270,15 +270,8 @@ def task_to_predict(task: "Supervised", settings: "Settings") -> "Task":
     return task_to_train(task, settings) if settings.rollout > 1 else task
 
 
-def is_library_model(objective: object) -> bool:
-    """Whether the objective is another library's model, which brings its own task."""
-    from hpctrain.integrations.deepchem.model import DeepChemModel
-
-    return isinstance(objective, DeepChemModel)
-
-
 def library_task(objective: Any, forward: "Forward", loss: "Loss") -> "Task":
-    """Return the task of an objective for which `is_library_model` holds."""
+    """Return the task of an objective that is a `LibraryModel`."""
     from hpctrain.integrations.deepchem.task import DeepChemTask
 
     return DeepChemTask(forward, loss, objective)

@@ -15,6 +15,7 @@ from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.optimizers import main_loss
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT
+from hpctrain.models.library_model import LibraryModel
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.definitions import Settings
@@ -73,7 +74,7 @@ class TaskBuilder:
             names = [name.removesuffix(NEXT) for name in roles.targets]
             task = Supervised(forward, self.loss, factors, names, labels, frame_axes)
             return subjects.task_to_train(task, settings)
-        if not callable(self.objective):
+        if isinstance(self.objective, LibraryModel):
             return subjects.library_task(self.objective, forward, self.loss)
         # Weights that no setting names mark the missing targets of `pack` or of another library.
         has_marks = roles.weights and not settings.weights
@@ -123,7 +124,7 @@ def own_function(spec: RunSpec, setting: str) -> Any:
     given = spec[setting]
     with spec.code.in_use():
         found = _instance(setting, find(setting, given) if isinstance(given, str) else given)
-    if not (found is None or callable(found) or subjects.is_library_model(found)):
+    if not (callable(found) or isinstance(found, LibraryModel | None)):
         raise InputError(f"{setting} must be a function, not {found!r}.")
     return found
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError
+from hpctrain.base.shapes import first_misfit, row_shapes
 from hpctrain.models.field_layout import FieldLayout, Fields, Shapes
 from hpctrain.models.scaled import Value, as_tuple, dtype_of
 
@@ -33,14 +34,17 @@ class Placement(NamedTuple):
         return [1 + bool(self.steps) + axis for axis in self.grid if axis is not None]
 
     @property
-    def row_shape(self) -> list[int | None]:
-        """The shape of a row, with None for the sides of the grid, which may have any length."""
-        sides = (None if axis in self.grid else side for axis, side in enumerate(self.shape))
-        return [self.steps, *sides] if self.steps else list(sides)
+    def pattern(self) -> list[int | str]:
+        """The shape of a row, with a word for each side of the grid, which may have any length."""
+        sides: list[int | str] = [
+            f"side {self.grid.index(axis)}" if axis in self.grid else side
+            for axis, side in enumerate(self.shape)
+        ]
+        return [self.steps, *sides] if self.steps else sides
 
     @property
     def channel_shape(self) -> list[int]:
-        return [side for side in self.row_shape if side is not None]
+        return [side for side in self.pattern if not isinstance(side, str)]
 
     @property
     def channels(self) -> int:
@@ -62,7 +66,7 @@ class Placement(NamedTuple):
 
     @property
     def _order(self) -> list[int]:
-        others = (axis for axis in range(1 + len(self.row_shape)) if axis not in self.grid_axes)
+        others = (axis for axis in range(1 + len(self.pattern)) if axis not in self.grid_axes)
         return [*others, *self.grid_axes]
 
 
@@ -146,10 +150,10 @@ class Layout(FieldLayout):
         return lines
 
     def require_inputs(self, inputs: Fields) -> None:
-        require_placeable("takes", self.inputs, inputs)
+        _require_placeable("takes", self.inputs, inputs)
 
     def require_targets(self, targets: Fields) -> None:
-        require_placeable("gives", self.targets, targets)
+        _require_placeable("gives", self.targets, targets)
 
     def row_shapes(self) -> tuple[Shapes, Shapes]:
         return [[_channels(self.inputs)]], [[_channels(self.targets)]]
@@ -213,24 +217,17 @@ class Layout(FieldLayout):
         return sides
 
 
-def require_placeable(verb: str, placements: Sequence[Placement], members: Sequence[Any]) -> None:
+def _require_placeable(verb: str, placements: Sequence[Placement], members: Sequence[Any]) -> None:
     """Refuse fields that differ from those of training in more than the size of their grid."""
     if len(members) != len(placements):
         raise InputError(
             f"The model {verb} {len(placements)} field(s), and the data has {len(members)}."
         )
-    sides: dict[int, int] = {}
-    for one, values in zip(placements, members, strict=True):
-        wanted, found = one.row_shape, list(getattr(values, "shape", ())[1:])
-        for place, axis in enumerate(one.grid):
-            if axis is not None and len(found) == len(wanted):
-                at = bool(one.steps) + axis
-                wanted[at] = sides.setdefault(place, found[at])
-        if found != wanted:
-            shape = _shape(["any" if side is None else side for side in wanted])
-            raise InputError(
-                f"The model {verb} rows of {one.name!r} of shape {shape}, and the data has {found}."
-            )
+    if misfit := first_misfit([one.pattern for one in placements], row_shapes(members)):
+        raise InputError(
+            f"The model {verb} rows of {placements[misfit.position].name!r} of shape "
+            f"{_shape(misfit.expected)}, and the data has {misfit.found}."
+        )
 
 
 def _channels(placements: Sequence[Placement]) -> int:

@@ -126,9 +126,8 @@ class GridScaleFinder(WindowScaleFinder):
     def _measure_places(self, places: list[int]) -> ByPlace:
         loader = self._loader
         if any(one.steps for one in self._placed):
-            loader = (
-                loader.with_single_frames()
-            )  # A frame counts once, however many windows use it.
+            # A frame counts once, however many windows use it.
+            loader = loader.with_single_frames()
         pooled = [self._placed[place]._replace(steps=0).grid_axes for place in places]
         measured = self._scan(loader, lambda batch: self._fields(batch, places), pooled)
         found = dict(zip(places, measured, strict=False))

@@ -1,1 +1,1 @@
-"""What a micro-batch computes: the model's call, its loss terms and its metrics."""
+"""Tasks, which call the model on a micro-batch and give loss terms, metrics and predictions."""

@@ -38,12 +38,13 @@ the energy and take the derivative in an objective, which works in original unit
 
 
 class Forward:
-    """Runs the model on inputs in original units, and gives its output in scaled ones.
+    """Calls the model on inputs in original units, and gives its output in scaled units.
 
     Args:
         differentiates: Whether the caller may differentiate the output, also outside training.
-        checks_scaling: Whether to see, in the first call, that scaling does the model no harm.
-        warns: Whether this rank speaks for all.
+        checks_scaling: Whether the first call checks that the model takes no derivatives, which
+            scaling would distort.
+        warns: Whether this rank prints the warnings.
     """
 
     def __init__(
@@ -82,12 +83,12 @@ class Forward:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Gradients stay on for users' models, which may differentiate by their input."""
+        """Enter evaluation mode. Gradients stay on if the model may differentiate by its input."""
         with state.evaluating(self.scaled.model), torch.set_grad_enabled(self._differentiates):
             yield
 
     def rows_at_once(self) -> int:
-        """More than in training where the memory that takes is known, and otherwise 0."""
+        """Return how many rows a built-in model can evaluate at once, or 0 if that is unknown."""
         model = self.scaled.model
         if self._differentiates or self.scaled.packs_fields or not isinstance(model, BuiltinModel):
             return 0
@@ -108,7 +109,7 @@ class Forward:
 
 
 class _Derivatives(TorchFunctionMode):
-    """Notices autograd.grad, which torch.func's transforms also call."""
+    """Notices calls of autograd.grad, which torch.func's transforms also call."""
 
     were_taken = False
 
@@ -130,7 +131,7 @@ def _widened(values: Tensor) -> Tensor:
 def _ordinary_mistake(
     model: nn.Module, inputs: Values, keywords: dict[str, object], error: Exception
 ) -> str | None:
-    """Words for an error that comes from the data or the settings, not from the model's code."""
+    """Explain an error that the data or the settings cause. Return None for any other error."""
     if "more than 1 value per channel" in str(error):
         return (
             "BatchNorm cannot train on the one row that a rank has of a batch. Set drop_last "
@@ -147,7 +148,7 @@ def _ordinary_mistake(
             f"The model does not take {len(inputs)} input(s) ({given}): {misfit}. Set inputs to "
             "one field for each argument of its forward."
         )
-    except ValueError:  # it has no signature
+    except ValueError:  # The model has no signature.
         return None
     if isinstance(error, IndexError | RuntimeError) and _MISFITS.search(str(error)):
         frames = traceback.extract_tb(error.__traceback__)[1:]

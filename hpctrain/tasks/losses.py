@@ -43,10 +43,12 @@ _TORCH_KINDS: dict[Kind, dict[type, Callable[..., Tensor]]] = {
 
 
 class Loss:
-    """`given` is a name, `module:name`, a function, a module, or a factory of either.
+    """A loss that gives terms.
+
+    It is made from a name, `module:name`, a function, a module, or a factory of either.
 
     Attributes:
-        function: Gives the losses, for each element where that can be had.
+        function: Gives the loss of each element, unless a user's own function reduces them.
         is_mean: Whether the sum is divided by the weight.
         threshold: The output above which a binary prediction is 1.
         takes_probabilities: Whether the model must end in a sigmoid or a log-softmax.
@@ -75,7 +77,7 @@ class Loss:
 
     @property
     def module(self) -> nn.Module | None:
-        """The user's own, which may have parameters and a state."""
+        """The loss if it is a module of the user's, which may have parameters and a state."""
         return (
             self.function if self.kind == "own" and isinstance(self.function, nn.Module) else None
         )
@@ -85,9 +87,9 @@ class Loss:
         return self.kind in ("classes", "binary")
 
     def terms(self, output: Value, targets: Values, weights: Weights) -> list[Term]:
-        """One for each target, or one in all if a user's loss does not tell them apart."""
+        """Return a term for each target, or a single term if a user's loss gives only one."""
         if self.kind == "own":
-            return self._own(output, targets, weights)
+            return self._own_terms(output, targets, weights)
         outputs = as_tuple(output)
         if len(outputs) != len(targets) or not all(map(torch.is_tensor, outputs)):
             kinds = ", ".join(type(one).__name__ for one in outputs)
@@ -95,11 +97,11 @@ class Loss:
                 f"The model returns ({kinds}) for {len(targets)} target(s). Return one tensor "
                 "for each target, or give a loss of your own."
             )
-        return list(map(self._of_one, outputs, targets, weights))
+        return list(map(self._term, outputs, targets, weights))
 
-    def _of_one(self, output: Tensor, target: Tensor, weight: Tensor | None) -> Term:
+    def _term(self, output: Tensor, target: Tensor, weight: Tensor | None) -> Term:
         if self.kind == "classes":
-            return self._of_classes(output, target, weight)
+            return self._class_term(output, target, weight)
         require_same_shape(output, target)
         if output.is_complex() or target.is_complex():
             distance = (output - target).abs()
@@ -111,7 +113,7 @@ class Loss:
             return Term(summed_squared_error(output, target), target.numel())
         return weighted(self.function(output, target), weight)
 
-    def _of_classes(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> Term:
+    def _class_term(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> Term:
         labels = labels_for(scores, target, self.ignored_label)
         losses = self.function(scores, labels)
         if labels.is_floating_point():
@@ -122,13 +124,13 @@ class Loss:
             counts = counts * of_class[labels.where(counts > 0, 0)]
         return Term(weighted(losses, weight).total, weighted(counts, weight).total.detach())
 
-    def _own(self, output: Value, targets: Values, weights: Weights) -> list[Term]:
+    def _own_terms(self, output: Value, targets: Values, weights: Weights) -> list[Term]:
         outputs = as_tuple(output)
         for one, target in zip(outputs, targets, strict=False):
             if isinstance(one, Tensor) and isinstance(target, Tensor):
                 require_same_shape(one, target, only_if_broadcast=True)
         if len(self._arguments) > 2:
-            losses = self.function(*self._spread_out(outputs, targets))
+            losses = self.function(*self._own_arguments(outputs, targets))
         else:
             losses = self.function(output, targets[0] if len(targets) == 1 else targets)
         if isinstance(losses, Tensor) and losses.ndim == 0:
@@ -149,7 +151,8 @@ class Loss:
             )
         return list(map(weighted, terms, weights))
 
-    def _spread_out(self, outputs: Values, targets: Values) -> Values:
+    def _own_arguments(self, outputs: Values, targets: Values) -> Values:
+        """Order outputs and targets for a loss that takes more than two arguments."""
         names = self._arguments
         if len(outputs) + len(targets) < len(names):
             raise InputError(
@@ -162,7 +165,7 @@ class Loss:
 
 
 def _made(given: Any) -> object:
-    """A factory's product, and torch's module for one of its functions."""
+    """Call a class or a factory, and replace one of torch's loss functions by its module."""
     function, options = getattr(given, "func", given), getattr(given, "keywords", {})
     for module, its_function in (pair for of in _TORCH_KINDS.values() for pair in of.items()):
         if function is its_function and options.keys() <= set(inspect.signature(module).parameters):
@@ -177,6 +180,7 @@ def _made(given: Any) -> object:
 
 
 def _per_element(given: Any) -> tuple[Kind, Callable[..., Value]]:
+    """Return the kind of a loss, and a form of it that does not reduce, where there is one."""
     if isinstance(given, str):
         kind, function = _NAMED[given]
         return kind, partial(function, reduction="none")
@@ -184,7 +188,7 @@ def _per_element(given: Any) -> tuple[Kind, Callable[..., Value]]:
         raise InputError(f"loss must be a name, a function or a module, not {given!r}.")
     options = getattr(given, "keywords", {})
     if getattr(given, "reduction", options.get("reduction")) == "batchmean":
-        return "own", given  # a mean over rows already, where ours is over elements
+        return "own", given  # It is a mean over rows, and ours would be over elements.
     if isinstance(given, nn.Module) and type(given).__module__ == nn.MSELoss.__module__:
         given = copy.deepcopy(given)
         given.reduction = "none"
@@ -195,7 +199,7 @@ def _per_element(given: Any) -> tuple[Kind, Callable[..., Value]]:
 
 
 def _arguments(function: Callable[..., object]) -> list[str]:
-    """Those that a call must supply."""
+    """Return the names of the arguments that a call must supply."""
     try:
         signature = inspect.signature(getattr(function, "forward", function))
     except (TypeError, ValueError):
@@ -209,7 +213,10 @@ class LabelRange(NamedTuple):
 
 
 def require_same_shape(output: Tensor, target: Tensor, only_if_broadcast: bool = False) -> None:
-    """With `only_if_broadcast`, refuse just the shapes that would silently pair rows with rows."""
+    """Refuse an output of another shape than its target.
+
+    With `only_if_broadcast`, refuse it only where broadcasting would pair every row with every row.
+    """
     if output.shape == target.shape:
         return
     if only_if_broadcast and (output.ndim == target.ndim or output.numel() != target.numel()):
@@ -224,7 +231,7 @@ def require_same_shape(output: Tensor, target: Tensor, only_if_broadcast: bool =
 
 
 def labels_for(scores: Tensor, target: Tensor, ignored: int) -> Tensor:
-    """Class numbers in the shape that cross entropy takes, or else class probabilities."""
+    """Return class numbers in the shape that cross entropy takes, or else class probabilities."""
     if scores.shape == target.shape and scores.ndim > 1 and scores.shape[1] > 1:
         return target.to(scores.dtype)
     if target.ndim == scores.ndim > 1 and target.shape[1] == 1:

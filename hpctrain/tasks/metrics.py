@@ -18,25 +18,26 @@ _EPSILON = 1e-7  # under the root of nrmse and vrmse, in squared original units,
 
 
 class Metric(ABC, Generic[S]):
-    """One way to judge outputs. `S` is what it needs to know of some rows, and can be pickled."""
+    """A score of outputs. Its state `S` summarizes some rows, and can be sent between ranks."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @abstractmethod
     def of(self, comparison: Comparison) -> S | None:
-        """The state for one micro-batch of one target, or None if the metric does not apply."""
+        """Return the state for a micro-batch of a target, or None if the metric does not apply."""
 
     def merged(self, first: Any, second: S) -> S:
-        """The state for the rows of both. It may change `first`."""
+        """Return the state for the rows of both states. This may change `first`."""
         first += second
         return first
 
     @abstractmethod
     def values(self, states: Sequence[S]) -> dict[str, float]:
-        """Its numbers by name, over the targets that these states belong to."""
+        """Return the metric's numbers by name, over all targets whose states are given."""
 
     def values_of_one(self, state: S) -> dict[str, Any]:
+        """Return the metric's numbers for a single target."""
         return self.values([state])
 
 
@@ -67,7 +68,7 @@ class _ErrorSums(NamedTuple):
 
 
 class Errors(Metric[_ErrorSums]):
-    """`rmse`, `mae` and `r2`."""
+    """The usual errors of values: `rmse`, `mae` and `r2`."""
 
     def of(self, comparison: Comparison) -> _ErrorSums | None:
         if (errors := absolute_errors(comparison)) is None:
@@ -94,7 +95,7 @@ class Errors(Metric[_ErrorSums]):
 
 
 class LargestError(Metric[float]):
-    """NaN stays, so that it shows. Minus infinity stands for no element at all."""
+    """The largest absolute error, which is NaN if any error is. No rows give minus infinity."""
 
     def of(self, comparison: Comparison) -> float | None:
         if (errors := absolute_errors(comparison)) is None:
@@ -116,14 +117,14 @@ def is_right(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
 
 
 def error_over_size(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
-    """For `nrmse`: each frame's RMSE, over the root of its target's mean square."""
+    """Return `nrmse`: each frame's RMSE, divided by the root of its target's mean square."""
     if (frames := _Frames.of(comparison)) is None:
         return None
     return frames.relative_to(frames.mean(frames.true.abs() ** 2)), frame_weights(frames.weights)
 
 
 def error_over_deviation(comparison: Comparison) -> tuple[Tensor, Tensor] | None:
-    """For `vrmse`: each frame's RMSE, over its target's deviation, with n - 1."""
+    """Return `vrmse`: each frame's RMSE, divided by its target's deviation with n - 1."""
     if (frames := _Frames.of(comparison)) is None or frames.true.shape[1] < 2:
         return None
     true, weights = frames.true, frames.weights
@@ -133,12 +134,12 @@ def error_over_deviation(comparison: Comparison) -> tuple[Tensor, Tensor] | None
 
 
 def frame_weights(weights: Tensor) -> Tensor:
-    """From [frames, points]. Missing points make a frame no lighter, unless all are."""
+    """Return each frame's mean weight over its known points, from weights of [frames, points]."""
     return weights.sum(1) / (weights > 0).sum(1).clamp(min=1)
 
 
 class _Frames(NamedTuple):
-    """Each of shape [frames, points]."""
+    """The errors, true values and weights of a comparison, each of shape [frames, points]."""
 
     errors: Tensor
     true: Tensor
@@ -160,7 +161,7 @@ class _Frames(NamedTuple):
 
 
 def absolute_errors(comparison: Comparison) -> Tensor | None:
-    """Their sizes, if the comparison is of values."""
+    """Return the absolute errors in float64, or None if the comparison is not of values."""
     if comparison.are_classes or comparison.predicted is None:
         return None
     return (_widened(comparison.predicted) - _widened(comparison.true)).abs()

@@ -49,7 +49,7 @@ class BatchLayout(NamedTuple):
 
     Attributes:
         with_gaps: The positions of the targets that have weights of 0 where they are not data.
-        frame_axes: The leading axes of a target that count frames.
+        frame_axes: The number of a target's leading axes that count frames.
     """
 
     roles: FieldRoles
@@ -60,7 +60,7 @@ class BatchLayout(NamedTuple):
 
 
 class Objective(Task):
-    """Calls `function(model, batch)`, with both in original units."""
+    """Calls the user's `function(model, batch)`, with model and batch in original units."""
 
     def __init__(
         self,
@@ -74,17 +74,19 @@ class Objective(Task):
         self._function, self._layout = function, layout
         self._numbers = _numbers_taken(function)
         self._is_collated = isinstance(layout.roles, Unsplit)
+        self._with_gaps = () if self._is_collated else layout.with_gaps
         is_plain = forward.scaled.is_plain and not forward.precision
         self._model = forward.scaled.model if is_plain else InOriginalUnits(forward)
         self._first_calls: list[Values] | None = None
-        if isinstance(function, nn.Module):
-            both = loss.module and nn.ModuleDict({"objective": function, "loss": loss.module})
-            self.criterion = both or function
+        if isinstance(function, nn.Module) and loss.module:
+            self.criterion = nn.ModuleDict({"objective": function, "loss": loss.module})
+        elif isinstance(function, nn.Module):
+            self.criterion = function
 
     def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
         numbers = {name: getattr(moment, name) for name in self._numbers}
         call = self._first_call if self._first_calls is None else self._function
-        given = call(self._model, self._as_given(batch), **numbers)
+        given = call(self._model, self._named_batch(batch), **numbers)
         named = given if isinstance(given, Mapping) else {WHOLE: given}
         if named is given and not (named and all(isinstance(n, str) and n for n in named)):
             raise InputError(f"The objective's terms need names, and have {list(named)}. {_FORMS}")
@@ -95,7 +97,7 @@ class Objective(Task):
                     pair = pairs[name or "output"] = self._masked(value, batch)
                     terms[name] = pooled(self.loss.terms(pair[0], (pair[1],), (pair[2],)))
                 else:
-                    terms[name] = self._of_losses(value, batch.rows)
+                    terms[name] = self._term_of_losses(value, batch.rows)
             except InputError:
                 with blaming(f"The objective's term {name}".rstrip()):
                     raise
@@ -103,7 +105,7 @@ class Objective(Task):
         return TaskResult(terms, outputs, targets, weights, list(pairs))
 
     def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
-        """One for each `Compare` term."""
+        """Return a comparison for each `Compare` term."""
         found = {}
         members = zip(result.names, result.output, result.targets, result.weights, strict=True)
         for name, output, target, weights in members:
@@ -118,7 +120,7 @@ class Objective(Task):
         return [*super().own_code(), self._function]
 
     def model_inputs(self, batch: MicroBatch) -> Values:
-        """As many as the objective has given it."""
+        """Return as many of the batch's inputs as the objective has passed to the model."""
         passed = max(self._first_calls or (), key=len, default=None)
         if self._is_collated:
             return passed or ()
@@ -135,11 +137,11 @@ class Objective(Task):
                 "The objective uses parts of the model and never calls it, so standardize and "
                 "precision would not apply. Call model(...), or leave those two out."
             )
-        # Only their form is needed, and not their memory.
+        # Keep the arguments' shapes and types, but not their memory.
         self._first_calls = [tuple(map(_without_rows, inputs)) for inputs in calls]
         return given
 
-    def _as_given(self, batch: MicroBatch) -> Value:
+    def _named_batch(self, batch: MicroBatch) -> Value:
         if self._is_collated:
             return batch.inputs[0]
         roles, named = self._layout.roles, _Batch()
@@ -159,7 +161,7 @@ class Objective(Task):
         return named
 
     def _masked(self, term: Compare, batch: MicroBatch) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The output, the target and their weights, which are 0 for padding and missing values."""
+        """Return the output, the target, and weights that are 0 for padding and missing values."""
         output, target = term.output, term.target
         if not (isinstance(output, Tensor) and isinstance(target, Tensor)):
             kinds = f"{type(output).__name__} and {type(target).__name__}"
@@ -167,13 +169,13 @@ class Objective(Task):
         if not (output.ndim and target.ndim):
             raise InputError("Compare takes tensors with an axis of rows. Leave the mean to it.")
         weights = None if term.weights is None else _weights(term.weights, output)
-        for index in () if self._is_collated else self._layout.with_gaps:
+        for index in self._with_gaps:
             if target is batch.targets[index] and batch.weights[index] is not None:
                 is_real = spread(batch.weights[index] != 0, target.shape).to(output.dtype)
                 weights = is_real if weights is None else is_real * spread(weights, target.shape)
         return output, *without_missing(target, weights, self._layout.nan_as_missing)
 
-    def _of_losses(self, value: object, rows: int) -> Term:
+    def _term_of_losses(self, value: object, rows: int) -> Term:
         is_pair = isinstance(value, tuple | list) and len(value) == 2
         losses, weights = value if isinstance(value, tuple | list) and is_pair else (value, None)
         if not isinstance(losses, Tensor) or losses.is_complex():
@@ -206,7 +208,7 @@ class _Batch(dict[str, Value]):
 
 
 def _numbers_taken(function: Callable[..., object]) -> list[str]:
-    """Which of `epoch` and `step` it has parameters for."""
+    """Return which of `epoch` and `step` the objective has parameters for."""
     signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     names = [name for name in StepIndex._fields if name in signature.parameters]
     try:
@@ -241,7 +243,7 @@ def _without_rows(argument: Value) -> Value:
 
 
 def _is_rounded_form(target: Tensor, exact: Value, weights: Tensor | None) -> bool:
-    """Whether a term's target is this one of the data, wherever it has weight."""
+    """Whether a term's target is `exact` after rounding, wherever it has weight."""
     if not isinstance(exact, Tensor) or exact.shape != target.shape:
         return False
     if (exact.is_floating_point(), exact.is_complex()) != (

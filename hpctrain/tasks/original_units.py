@@ -17,15 +17,15 @@ from hpctrain.tasks.forward import Forward
 
 
 class InOriginalUnits:
-    """Stands for the model in an objective. Its attributes are those of the module itself."""
+    """A proxy for the model in an objective, which scales calls and passes attributes through."""
 
     def __init__(self, forward: Forward) -> None:
         vars(self)["_forward"] = forward
 
     def __call__(self, *inputs: Value, **keywords: object) -> Value:
         scaled: ScaledModel = self._forward.scaled
-        if not scaled.packs_fields:  # whose layout checks the fields
-            inputs, keywords = _by_position(scaled.model, inputs, keywords)  # as the scales are
+        if not scaled.packs_fields:  # Otherwise the layout checks the fields.
+            inputs, keywords = _by_position(scaled.model, inputs, keywords)
             _require_scalable("input", scaled.input_scales, inputs)
         output = self._forward(inputs, **keywords)
         if not any(scaled.target_scales):
@@ -38,7 +38,7 @@ class InOriginalUnits:
     forward = __call__
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_forward":  # as while it is being copied
+        if name == "_forward":  # It is not yet set while the proxy is being copied.
             raise AttributeError(name)
         model = self._forward.scaled.model
         found = getattr(model, name)
@@ -69,14 +69,14 @@ class InOriginalUnits:
 
 @contextmanager
 def noting_calls(model: nn.Module) -> Iterator[list[Values]]:
-    """Gives the arguments of the model's calls inside, in the order of its parameters."""
+    """Record the arguments of each call of the model, in the order of its parameters."""
     calls: list[Values] = []
 
     def note(_: nn.Module, inputs: Values, keywords: dict[str, object]) -> None:
-        with suppress(TypeError, ValueError):  # the call itself will say what is wrong
+        with suppress(TypeError, ValueError):  # The call itself will say what is wrong
             calls.append(_by_position(model, inputs, keywords)[0])
 
-    if isinstance(model, ScriptModule):  # which takes no hooks
+    if isinstance(model, ScriptModule):  # A scripted module takes no hooks.
         yield calls
         return
     with model.register_forward_pre_hook(note, with_kwargs=True):
@@ -93,10 +93,10 @@ def _by_position(
 
 
 def inputs_taken(model: nn.Module, inputs: Values) -> Values:
-    """The first ones, as many as the model has parameters for. An objective may use the others."""
+    """Return as many inputs as the model has parameters for. An objective may use the others."""
     try:
         parameters = inspect.signature(uncompiled(model).forward).parameters.values()
-    except ValueError:  # it has no signature
+    except ValueError:  # The model has no signature.
         return inputs
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         return inputs
@@ -104,7 +104,7 @@ def inputs_taken(model: nn.Module, inputs: Values) -> Values:
 
 
 def _require_scalable(role: str, scales: Sequence[Scale | None], members: Values) -> None:
-    """A scale would silently spread over values of another shape."""
+    """Refuse values of another shape than their scale, which would silently broadcast."""
     for number, (scale, values) in enumerate(zip(scales, members, strict=False), 1):
         if scale is None:
             continue

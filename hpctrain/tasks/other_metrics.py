@@ -16,7 +16,7 @@ from hpctrain.tasks.metrics import Metric, frame_weights
 
 
 class _Scored(NamedTuple):
-    """Each of shape [elements, tasks]. A higher score speaks for a positive label."""
+    """Scores, labels and weights of shape [elements, tasks]. A higher score means positive."""
 
     scores: np.ndarray
     is_positive: np.ndarray
@@ -24,7 +24,7 @@ class _Scored(NamedTuple):
 
 
 class Area(Metric[list[_Scored]]):
-    """`roc_auc` or `pr_auc`: the mean over the tasks that have both kinds of label."""
+    """The area `roc_auc` or `pr_auc`, as a mean over the tasks that have both kinds of label."""
 
     def of(self, comparison: Comparison) -> list[_Scored] | None:
         scores, true, weights = comparison.output, comparison.true, comparison.weights
@@ -59,7 +59,10 @@ class Area(Metric[list[_Scored]]):
 
 
 class OfTorchmetrics(Metric[list[tuple[Tensor, Tensor]]]):
-    """Rank 0 updates a copy with all rows, which is exact whatever way its states would merge."""
+    """A metric of torchmetrics.
+
+    Rank 0 updates a copy of it with all rows, which is exact however its own states would merge.
+    """
 
     def __init__(self, name: str, metric: Any) -> None:
         super().__init__(name)
@@ -86,7 +89,7 @@ class OfTorchmetrics(Metric[list[tuple[Tensor, Tensor]]]):
         metric.distributed_available_fn = bool  # Under torchrun it would wait for the other ranks.
         if all(target.dtype == torch.float64 for _, target in pieces):
             metric.set_dtype(torch.float64)
-        # Some tell logits from probabilities by their range, which a part of the rows may not show.
+        # Some metrics tell logits from probabilities by their range, so they need all rows at once.
         if len({output.shape[1:] for output, _ in pieces}) == 1:
             pieces = [(torch.cat([p[0] for p in pieces]), torch.cat([p[1] for p in pieces]))]
         for output, target in pieces:
@@ -101,7 +104,10 @@ class OfTorchmetrics(Metric[list[tuple[Tensor, Tensor]]]):
 def measure_by(
     name: str, function: Callable[[Tensor, Tensor], object]
 ) -> Callable[[Comparison], tuple[Tensor, Tensor]]:
-    """The function's value for each row, and that row's weight. Missing targets are NaN for it."""
+    """Wrap a user's metric so that it gives each row's value and weight.
+
+    The user's function gets NaN in place of missing targets.
+    """
 
     def measure(comparison: Comparison) -> tuple[Tensor, Tensor]:
         output, target = _in_one_type(comparison.output, comparison.target)

@@ -16,9 +16,10 @@ _USUAL: Metrics = (Mean("accuracy", is_right), Errors("errors"))
 
 @dataclass
 class Tally:
-    """What has been found so far. It travels between ranks, and so holds no metric's code.
+    """The sums and metric states of some rows. It is sent between ranks, and so holds no code.
 
-    A state is None once its metric has not applied to some rows, since the others are no sample.
+    A state becomes None once its metric has not applied to some rows, since a score of only the
+    other rows would mislead.
     """
 
     rows: int = 0
@@ -27,7 +28,7 @@ class Tally:
 
 
 class Scorer:
-    """Gives the usual metrics and the task's where they apply, and those that were `asked` for."""
+    """Computes the usual metrics and the task's where they apply, and all that are `asked` for."""
 
     def __init__(self, task: Task, asked: Metrics = ()) -> None:
         self._weighting, self._asked = task.weighting, asked
@@ -35,15 +36,14 @@ class Scorer:
         self._names_each_target = bool(task.metrics) or task.forward.scaled.packs_fields
 
     def tally(self, rows: int, terms: dict[str, Sums], compared: Mapping[str, Comparison]) -> Tally:
-        """Of one micro-batch."""
+        """Return the tally of one micro-batch."""
         found = Tally(rows, terms)
         for number, metric in enumerate(self._metrics):
             states = {name: metric.of(comparison) for name, comparison in compared.items()}
             found.states[number] = states
             if metric in self._asked and all(state is None for state in states.values()):
-                raise InputError(
-                    f"The metric {metric.name} does not apply: {_why(metric, compared)}."
-                )
+                reason = _why_not_applicable(metric, compared)
+                raise InputError(f"The metric {metric.name} does not apply: {reason}.")
         return found
 
     def add(self, total: Tally, more: Tally) -> None:
@@ -60,7 +60,7 @@ class Scorer:
                     ours[name] = merged(ours[name], state)
 
     def scores(self, total: Tally) -> dict[str, float]:
-        """`loss`, `rows` and each metric, and then the same by term and target, as `rmse/NAME`."""
+        """Return `loss`, `rows` and each metric, overall and by term or target, as `rmse/NAME`."""
         losses = self._weighting.values(total.terms)
         overall = {"loss": losses.pop("loss"), "rows": total.rows}
         applying = {
@@ -79,7 +79,7 @@ class Scorer:
         return overall | losses | apart
 
 
-def _why(metric: Metric[Any], compared: Mapping[str, Comparison]) -> str:
+def _why_not_applicable(metric: Metric[Any], compared: Mapping[str, Comparison]) -> str:
     if not compared:
         return "it needs one output for each target, or an objective with a Compare term"
     if any(comparison.are_classes for comparison in compared.values()):

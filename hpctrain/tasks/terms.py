@@ -14,7 +14,11 @@ WHOLE = ""  # The name of a loss's only term, if it was given none.
 
 
 class Term(NamedTuple):
-    """sum(w * loss) and sum(w) over some elements. One `from_mean` takes its rows for those."""
+    """The sums of weight times loss, and of weight, over some elements.
+
+    Attributes:
+        from_mean: Whether the user's loss gave only a mean, so that the weight counts rows.
+    """
 
     total: Tensor
     weight: float | Tensor
@@ -38,7 +42,7 @@ def weighted(losses: Tensor, weight: Tensor | None) -> Term:
 
 
 def pooled(terms: Iterable[Term]) -> Term:
-    """One term over the elements of all."""
+    """Add terms up into one term over all their elements."""
     term, *others = terms
     for other in others:
         term = Term(term.total + other.total, term.weight + other.weight)
@@ -74,7 +78,7 @@ class Weighting:
 
     Attributes:
         is_mean: Whether each term's sum is divided by its weight.
-        factors: By the name of a term. The others have 1, and 0 only reports.
+        factors: The terms' factors by name. The default is 1, and a term with 0 is only reported.
     """
 
     is_mean: bool = True
@@ -84,7 +88,7 @@ class Weighting:
         return self.factors.get(name, 1.0)
 
     def values(self, sums: Mapping[str, Sums]) -> dict[str, float]:
-        """`loss`, which is NaN without any element, and `loss/NAME` for each named term."""
+        """Return `loss`, which is NaN without any element, and `loss/NAME` for each named term."""
         of_terms = {
             name: total / (weight or math.inf) if self.is_mean else total
             for name, (total, weight) in sums.items()

@@ -29,7 +29,10 @@ def evaluate(
     gives_up: Callable[[], object] = bool,
     seed: int | None = None,
 ) -> dict[str, float] | None:
-    """The loss and the metrics over the first `most` rows. None if a rank gave up. Collective."""
+    """Return the loss and metrics of the first `most` rows, or None if a rank gave up.
+
+    Collective.
+    """
     scorer = Scorer(task, metrics)
 
     def tally_of(number: int, stretch: Loader) -> Tally | None:
@@ -43,23 +46,27 @@ def evaluate(
                     return None
         return tally
 
-    def both(first: Tally | None, second: Tally | None) -> Tally | None:
-        if first and second:
-            scorer.add(first, second)
-        return second and first
+    def merged(first: Tally | None, second: Tally | None) -> Tally | None:
+        if first is None or second is None:
+            return None
+        scorer.add(first, second)
+        return first
 
     scores = over_all_rows(
-        loader, group, tally_of, both, lambda one: scorer.scores(one) if one else None
+        loader, group, tally_of, merged, lambda one: scorer.scores(one) if one else None
     )
     if seed is not None and loader.batching.slices:
-        seed_place(seed, "after validation", moment.step)  # for callbacks
+        seed_place(seed, "after validation", moment.step)  # Callbacks draw next.
     return scores
 
 
 def sample_predictions(
     task: Task, loader: Loader, group: Group, moment: StepIndex
 ) -> dict[str, object]:
-    """For the report: `series` of points, `confusion` counts and `maps`. Collective, for rank 0."""
+    """Return what the report plots: `series` of points, `confusion` counts and `maps`.
+
+    Collective. The result is complete on rank 0.
+    """
     kept_share = _MOST_POINTS / max(1, min(loader.rows, _MOST_SAMPLED_ROWS))
     sample = Sample(kept_share, group.rank, by_columns=not loader.is_ragged)
 
@@ -86,7 +93,10 @@ def sample_predictions(
 def _results(
     task: Task, loader: Loader, moment: StepIndex, most: int | None
 ) -> Iterator[tuple[int, dict[str, Sums], dict[str, Comparison]]]:
-    """The loss is that of training. The comparisons are with the true values, never rounded."""
+    """Yield each micro-batch's rows, terms and comparisons.
+
+    The terms use rounded targets, as training does, and the comparisons use the stored ones.
+    """
     conversion = loader.batching.conversion.for_model(task.forward.scaled)
     exact = loader.converting(replace(conversion, exact_targets=EVERY))
     for true in exact.sample(most, task.rows_at_once(loader.batching.rows_per_micro_batch)):

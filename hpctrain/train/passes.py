@@ -53,7 +53,7 @@ def one_pass(
     merged: Callable[[T, T], T],
     most_rows: int = _VALUES_AT_ONCE,
 ) -> list[T]:
-    """Each of the results of a micro-batch, merged over all rows. Without rows there are none."""
+    """Merge each of `of_batch`'s results over all rows. Without rows there are none. Collective."""
     width = sum(math.prod(getattr(v, "shape", ())) for v in (*row.inputs, *row.targets))
     at_once = min(most_rows, max(1, _VALUES_AT_ONCE // max(width, 1)))
 

@@ -15,13 +15,13 @@ _MOST_PIXELS = 96  # along a side
 
 
 class Sample:
-    """Pairs of a true and a predicted value: a random share of them, or all classes counted.
+    """A random share of the pairs of true and predicted values, or the counts of all classes.
 
     Args:
-        by_columns: Whether a few columns get a series each. The forces on atoms share one.
+        by_columns: Whether each of a few columns gets its own series. Ragged data has only one.
 
     Attributes:
-        maps: The first row of each field on a grid, at its last step.
+        maps: Images of the first row of each target that has them, at its last frame.
     """
 
     def __init__(self, kept_share: float, seed: int, by_columns: bool = True) -> None:

@@ -17,8 +17,8 @@ from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.prediction_writer import Plan, PredictionWriter
 
 
-class NetCDFDraft(PredictionWriter):
-    """A forecast's first dimension is the time of its last input step, and its second the lead."""
+class NetCDFWriter(PredictionWriter):
+    """Writes netCDF. A forecast's dimensions start with its last input's time, and the lead."""
 
     _keeps_order = True
 
@@ -30,11 +30,11 @@ class NetCDFDraft(PredictionWriter):
         self._known = {
             axis.key: axis for name in reversed(data.shapes) for axis in axes_of(data, name)
         }
-        self._leading: list[str] = []  # the dimensions before those of a step
+        self._leading: list[str] = []  # the dimensions before those of a frame
         self._attached: list[str] = []  # the coordinates that are not named like a dimension
 
     def _name_for(self, target: str) -> str:
-        """netCDF takes no slash in a name, and no star at its start."""
+        """Return a name that netCDF accepts: without a slash, and without a star at its start."""
         return re.sub(
             r"^\W+",
             "",
@@ -67,7 +67,7 @@ class NetCDFDraft(PredictionWriter):
                 variable.attrs["coordinates"] = " ".join(self._attached)
 
     def _axis(self, name: str, side: int) -> Axis:
-        """As the inputs have it, since the targets need not be in the data."""
+        """Return an axis as the inputs have it, since the targets need not be in the data."""
         axis = self._known.get(key_of(name), Axis(name))
         return axis if axis.values is not None and len(axis.values) == side else Axis(axis.name)
 
@@ -111,7 +111,7 @@ class NetCDFDraft(PredictionWriter):
 
 
 def _dimension(file: Any, axis: Axis, length: int) -> str:
-    """Its name, once it is in the file. Slices may have given one name several lengths."""
+    """Add a dimension if it is new, and return its name. A second length gets another name."""
     name = axis.name
     if name in file.dimensions and file.dimensions[name].size != length:
         name = f"{name}_{length}"
@@ -123,7 +123,7 @@ def _dimension(file: Any, axis: Axis, length: int) -> str:
 
 
 def _tidied(times: np.ndarray, source: Axis) -> np.ndarray:
-    """Whole numbers stay whole, although they have been through seconds."""
+    """Round times to whole numbers if the source has those, after their conversion to seconds."""
     is_whole = source.values is not None and source.values.dtype.kind in "iu"
     return (
         times.round().astype(np.int64)

@@ -9,6 +9,7 @@ import torch
 
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
+from hpctrain.base.shapes import row_shapes
 from hpctrain.base.units import parse_size
 from hpctrain.builders import subjects
 from hpctrain.builders.fields import inputs_of
@@ -19,6 +20,7 @@ from hpctrain.builders.tasks import task_to_predict
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
 from hpctrain.models.ensemble import stacked
+from hpctrain.models.protocols import rows_outside_training_range
 from hpctrain.models.scaled import ScaledModel, Values, dtype_of
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
@@ -30,12 +32,12 @@ NAMED_ROWS = 10
 _AMPLE_BUDGET = 64 << 20
 
 
-class Piece(NamedTuple):
+class PredictedRows(NamedTuple):
     """The outputs for a rank's next rows. A rollout gives them one application at a time.
 
     Attributes:
-        arrays: Of an ensemble, each output's mean, and then each one's deviation.
-        names: Of the outputs, if the model gives a named tuple.
+        arrays: The outputs. An ensemble gives each output's mean, and then each one's deviation.
+        names: The outputs' names, if the model gives a named tuple.
         outside: The rows that the model says lie outside what it was trained on.
     """
 
@@ -47,7 +49,7 @@ class Piece(NamedTuple):
 
 
 def for_predicting(spec: RunSpec, rollout: int = 1, stride: int = 1) -> RunSpec:
-    """How a run was rolled out and strided in training does not bear on its predictions."""
+    """Replace the rollout, stride and slices of training by those for predicting."""
     given = {"rollout": rollout, "valid_rollout": None, "stride": stride, "slices": None}
     if (rollout, stride) == (1, 1):
         return spec.changed(**given)
@@ -56,7 +58,7 @@ def for_predicting(spec: RunSpec, rollout: int = 1, stride: int = 1) -> RunSpec:
 
 
 def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Arrays:
-    """All predictions on every rank, or with `per_rank` each rank's own. Collective."""
+    """Return all predictions on every rank, or with `per_rank` each rank's own. Collective."""
     loader, group = loader_of(spec, runtime, scaled, data), runtime.group
     # Ranks would interleave the rows of an object's own batches, so each takes them all.
     alone = loader.interleaves_ranks or spec.settings.per_rank
@@ -84,7 +86,7 @@ def _joined(parts: list[Arrays], axis: int) -> Arrays:
 
 
 def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Loader:
-    """Collective."""
+    """Open data to predict on, with only the fields that the model takes. Collective."""
     roles = FieldRoles(tuple(spec.settings.inputs))
     if spec.settings.objective and spec.collate_fn and not scaled.columns:
         roles = WholeMappings(roles.inputs)
@@ -98,8 +100,8 @@ def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object
 
 def predictions(
     predictors: Sequence[Predictor], runtime: Runtime, loader: Loader, whole: bool = False
-) -> Iterator[Piece]:
-    """For this rank's stretch of the rows, in order, or with `whole` for all of them.
+) -> Iterator[PredictedRows]:
+    """Yield the predictions for this rank's rows in order, or with `whole` for all rows.
 
     The members of an ensemble share one pass over the data, and each is rolled out by itself.
     """
@@ -116,7 +118,8 @@ def predictions(
     for batch in (
         subjects.framing(spec.settings).one_application(shared).sample(None, at_once, whole)
     ):
-        rows = range(first, first := first + batch.rows)
+        rows = range(first, first + batch.rows)
+        first = rows.stop
         of_tasks = []
         for task, own in zip(tasks, loaders, strict=True):
             converted = batch if own is shared else own.batching.conversion.tensors(batch)
@@ -124,7 +127,7 @@ def predictions(
         for application, members in enumerate(zip(*of_tasks, strict=True)):
             arrays = tuple(map(_as_array, _with_deviations([one.outputs for one in members])))
             outside = _outside(predictors, rows)
-            yield Piece(arrays, application, batch.rows, members[0].names, outside)
+            yield PredictedRows(arrays, application, batch.rows, members[0].names, outside)
 
 
 def _checked_predictions(
@@ -144,10 +147,8 @@ def _with_deviations(of_members: Sequence[Values]) -> Values:
 
 
 def _outside(predictors: Sequence[Predictor], rows: range) -> list[int]:
-    said = (getattr(one.scaled.model, "outside_training_range", None) for one in predictors)
-    return sorted(
-        {rows[n] for flags in said if flags is not None for n in flags.nonzero()[:, 0].tolist()}
-    )
+    models = (one.scaled.model for one in predictors)
+    return sorted({rows[n] for model in models for n in rows_outside_training_range(model)})
 
 
 def warn_of_outside(count: int, first: Sequence[int], rows: int) -> None:
@@ -160,7 +161,7 @@ def warn_of_outside(count: int, first: Sequence[int], rows: int) -> None:
 
 
 def _rows_at_once(task: Task, loader: Loader, spec: RunSpec) -> int:
-    """As many as the model likes, but under a small budget fewer, down to those of training."""
+    """Return the rows that the model can take, or on a small budget as few as in training."""
     liked = task.forward.rows_at_once()
     afforded = liked * parse_size(spec.settings.memory_budget) // _AMPLE_BUDGET
     return min(liked, max(afforded, loader.batching.rows_per_micro_batch))
@@ -171,7 +172,7 @@ def _as_array(values: torch.Tensor) -> np.ndarray:
 
 
 def require_row_shapes(piece: Arrays, first: Arrays) -> None:
-    ours, theirs = ([list(array.shape[1:]) for array in arrays] for arrays in (piece, first))
+    ours, theirs = row_shapes(piece), row_shapes(first)
     if ours != theirs:
         raise InputError(
             f"The model gives rows of shape {theirs} for one batch and {ours} for another. To "

@@ -26,7 +26,7 @@ from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.loading import Predictor
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import (
-    Piece,
+    PredictedRows,
     loader_of,
     predictions,
 )
@@ -65,26 +65,26 @@ def predict_to_file(
     pieces = predictions(predictors, runtime, loader)
     assert isinstance(loader, ShardLoader)
     plan = Plan(len(data), runtime.working, settings.targets, settings.rollout, len(predictors) > 1)
-    draft = _draft(out, plan, loader.data, settings, scaled)
+    writer = _writer(out, plan, loader.data, settings, scaled)
     del loader  # Its rows then go with the last prediction, before the ids are read.
     rounds = _in_rounds(pieces, round_bytes // group.size, seconds)
     group.phase = "predicting"
     with ExitStack() as stack:
-        group.run_on_root(lambda: draft.create(stack))
+        group.run_on_root(lambda: writer.create(stack))
         more = True
         while more:
             of_ranks = group.gather(group.run_on_all(lambda: next(rounds, [])))
-            more = group.run_on_root(partial(draft.write, of_ranks or []))
+            more = group.run_on_root(partial(writer.write, of_ranks or []))
         if ids:
             column = _in_rounds(_values_of(data, ids), round_bytes, seconds)
-            while group.run_on_root(lambda: draft.write_ids(next(column, []))):
+            while group.run_on_root(lambda: writer.write_ids(next(column, []))):
                 pass
-        group.run_on_root(draft.publish)
+        group.run_on_root(writer.publish)
     return len(data)
 
 
 def _require_no_source(out: Path, predictors: Sequence[Predictor]) -> None:
-    """Earlier predictions have become data if a run was trained on them, or takes them as input."""
+    """Refuse to replace a file that a run was trained on, even if it holds predictions."""
     with naming(out, InputError):
         if not out.is_file():
             return
@@ -99,16 +99,16 @@ def _require_no_source(out: Path, predictors: Sequence[Predictor]) -> None:
                 raise InputError(f"{out} is data of the run. Give --out another name.")
 
 
-def _draft(
+def _writer(
     out: Path, plan: Plan, data: ShardedDataset, settings: Settings, scaled: ScaledModel
 ) -> PredictionWriter:
     if out.suffix.lower() == ".nc":
-        from hpctrain.workflows.netcdf_writer import NetCDFDraft
+        from hpctrain.workflows.netcdf_writer import NetCDFWriter
 
         if settings.concatenate:
             raise InputError("Rows of different lengths are written as HDF5. End --out in .h5.")
-        return NetCDFDraft(out, plan, data, settings, scaled)
-    if settings.objective and not scaled.packs_fields:  # It may compare the outputs with anything.
+        return NetCDFWriter(out, plan, data, settings, scaled)
+    if settings.objective and not scaled.packs_fields:  # Its outputs need not be the targets.
         plan = plan._replace(targets=())
     if ragged_fields(data):
         return RaggedWriter(out, plan, data)
@@ -148,7 +148,7 @@ def _has_ids(paths: list[str]) -> bool:
 
 
 def _require_own_ids(paths: list[str]) -> None:
-    """HDF5 can point to any file's content, which must not be copied unless the user asks."""
+    """Refuse ids that an HDF5 file takes from another file, which only the user may ask to copy."""
     for path in filter(h5py.is_hdf5, find_files(paths)):
         with h5py.File(path, "r", locking=False) as file:
             ids = file.get(IDS)
@@ -160,12 +160,14 @@ def _require_own_ids(paths: list[str]) -> None:
                 )
 
 
-def _values_of(data: ShardedDataset, name: str) -> Iterator[Piece]:
+def _values_of(data: ShardedDataset, name: str) -> Iterator[PredictedRows]:
     for batch in data.subset(0, len(data), [name]).batches(_IDS_AT_ONCE, 0, False, rank=0, size=1):
-        yield Piece((batch[name],))
+        yield PredictedRows((batch[name],))
 
 
-def _in_rounds(pieces: Iterator[Piece], most_bytes: int, seconds: float) -> Iterator[list[Piece]]:
+def _in_rounds(
+    pieces: Iterator[PredictedRows], most_bytes: int, seconds: float
+) -> Iterator[list[PredictedRows]]:
     held, size, started = [], 0, time.monotonic()
     for piece in pieces:
         held.append(piece)

@@ -18,7 +18,7 @@ from hpctrain.workflows.output_file import naming, require_replaceable
 from hpctrain.workflows.predicting import (
     NAMED_ROWS,
     Arrays,
-    Piece,
+    PredictedRows,
     output_name,
     require_row_shapes,
     warn_of_outside,
@@ -32,9 +32,9 @@ class Plan(NamedTuple):
     """What is known of the predictions before the first.
 
     Attributes:
-        ranks: Those that take a stretch of the rows.
-        targets: Their names go to the outputs, if there is one for each.
-        applications: Of a rollout.
+        ranks: The number of ranks that predict some of the rows.
+        targets: The targets' names, which the outputs get if there is one output for each.
+        applications: How often the model is applied to each row.
         has_aliases: Whether outputs also stand under their own names and their targets'.
     """
 
@@ -46,8 +46,8 @@ class Plan(NamedTuple):
     has_aliases: bool = True
 
 
-class Output(NamedTuple):
-    """`aliases` are further names of the dataset, and `target` the one that it stands for."""
+class OutputDataset(NamedTuple):
+    """One dataset of the file, with its further names and the target that it predicts."""
 
     name: str
     aliases: list[str]
@@ -55,9 +55,9 @@ class Output(NamedTuple):
 
 
 class PredictionWriter:
-    """An HDF5 file."""
+    """Writes predictions to an HDF5 file. Subclasses write netCDF and ragged outputs."""
 
-    _keeps_order = False  # of its datasets, as netCDF asks
+    _keeps_order = False  # whether the file records its datasets' order, as netCDF needs
 
     def __init__(self, out: Path, plan: Plan) -> None:
         self._out, self._plan = out, plan
@@ -65,7 +65,7 @@ class PredictionWriter:
         self._ids_written = self._rows_outside = 0
         self._first_outside: list[int] = []
         self._first: Arrays = ()
-        self._outputs: list[Output] = []
+        self._outputs: list[OutputDataset] = []
 
     def create(self, stack: ExitStack) -> None:
         self._require_replaceable()
@@ -77,11 +77,11 @@ class PredictionWriter:
         stack.callback(self._close)
         stack.enter_context(_removed_on_termination(self._path))
 
-    def write(self, of_ranks: list[list[Piece]]) -> bool:
-        """Whether any rank had more."""
+    def write(self, of_ranks: list[list[PredictedRows]]) -> bool:
+        """Write each rank's next predictions, and return whether there were any."""
         for rank, pieces in enumerate(of_ranks):
             for piece in pieces:
-                self._first = self._first or self._prepared(piece)
+                self._first = self._first or self._create_datasets(piece)
                 require_row_shapes(piece.arrays, self._first)
                 if piece.outside and not piece.application:
                     self._rows_outside += len(piece.outside)
@@ -90,7 +90,11 @@ class PredictionWriter:
                     ]
             if pieces and self._plan.applications == 1:
                 joined = zip(*(piece.arrays for piece in pieces), strict=True)
-                pieces = [Piece(tuple(map(np.concatenate, joined)), 0, sum(p.rows for p in pieces))]
+                pieces = [
+                    PredictedRows(
+                        tuple(map(np.concatenate, joined)), 0, sum(p.rows for p in pieces)
+                    )
+                ]
             for piece in pieces:
                 rows = slice(self._places[rank], self._places[rank] + piece.rows)
                 with naming(self._out, RunError):
@@ -100,8 +104,8 @@ class PredictionWriter:
                     self._places[rank] = rows.stop
         return any(of_ranks)
 
-    def write_ids(self, pieces: list[Piece]) -> bool:
-        """Whether there were any."""
+    def write_ids(self, pieces: list[PredictedRows]) -> bool:
+        """Write the next ids, and return whether there were any."""
         if pieces:
             values = np.concatenate([piece.arrays[0] for piece in pieces])
             with naming(self._out, RunError):
@@ -133,8 +137,8 @@ class PredictionWriter:
     def _add(self, name: str, shape: tuple[int, ...], dtype: np.dtype, target: int | None) -> None:
         self._file.create_dataset(name, shape, dtype)
 
-    def _prepared(self, first: Piece) -> Arrays:
-        """Makes the datasets for outputs like these. Gives their shapes, without their memory."""
+    def _create_datasets(self, first: PredictedRows) -> Arrays:
+        """Create the datasets for outputs like these, and return empty arrays of their shapes."""
         plan = self._plan
         kinds = {"prediction": ""} | ({"deviation": "_deviation"} if plan.is_ensemble else {})
         count = len(first.arrays) // len(kinds)
@@ -143,14 +147,14 @@ class PredictionWriter:
             names = dict.fromkeys([*first.names[index : index + 1], *targets[index : index + 1]])
             aliases = [name + ending for name in names if plan.has_aliases]
             self._outputs.append(
-                Output(output_name(index, kind), aliases, index if targets else None)
+                OutputDataset(output_name(index, kind), aliases, index if targets else None)
             )
         with naming(self._out, RunError):
             for output, values in zip(self._outputs, first.arrays, strict=True):
                 self._add_output(output, values)
         return tuple(values[:0].copy() for values in first.arrays)
 
-    def _add_output(self, output: Output, like: np.ndarray) -> None:
+    def _add_output(self, output: OutputDataset, like: np.ndarray) -> None:
         shape = [self._plan.rows, *like.shape[1:]]
         if self._plan.applications > 1:
             shape[1] *= self._plan.applications
@@ -169,7 +173,7 @@ class PredictionWriter:
 
 
 def _holds_only_predictions(path: Path) -> bool:
-    """Whether a draft could have become this file, and nobody has added to it since."""
+    """Whether a writer could have made this file, and nobody has added to it since."""
     with suppress(OSError, KeyError, RuntimeError), h5py.File(path, "r", locking=False) as file:
         if set(file.attrs) - {"_NCProperties"} or output_name(0) not in file:
             return False
@@ -184,7 +188,7 @@ def _holds_only_predictions(path: Path) -> bool:
 
 
 def _members(group: h5py.Group, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each dataset by its path, since an alias may have slashes. Links are not followed."""
+    """Yield each dataset with its path, as an alias may have slashes. Links are not followed."""
     for name in group:
         link = group.get(name, getlink=True)
         member = group[name] if isinstance(link, h5py.HardLink) else link
@@ -201,7 +205,7 @@ def _coordinates_of(dataset: h5py.Dataset) -> list[str]:
 
 @contextmanager
 def _removed_on_termination(path: Path) -> Iterator[None]:
-    """A job that runs out of time must not leave a large hidden file behind."""
+    """Remove the unfinished file on SIGTERM, so that a job out of time leaves nothing behind."""
 
     def remove(number: int, _: object) -> None:
         path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Predictions for rows of different lengths. Those for each element lie end to end."""
+"""Predictions for rows of different lengths. Outputs for each element lie end to end."""
 
 from pathlib import Path
 
@@ -12,16 +12,16 @@ from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
-from hpctrain.workflows.prediction_writer import Output, Plan, PredictionWriter
+from hpctrain.workflows.prediction_writer import OutputDataset, Plan, PredictionWriter
 
 _ROWS_AT_ONCE = 256
 
 
 class RaggedWriter(PredictionWriter):
-    """Whether an output is for rows or for some input's elements shows only in its lengths.
+    """Writes outputs that have an entry for each row, or for each element of a ragged input.
 
-    The first rows may be single atoms, which leaves that open. So each reading has a dataset, until
-    a piece rules it out.
+    Only an output's lengths show which it is, and first rows of one element leave that open. So
+    each possible reading gets a dataset, until a batch rules it out.
     """
 
     def __init__(self, out: Path, plan: Plan, data: ShardedDataset) -> None:
@@ -43,7 +43,7 @@ class RaggedWriter(PredictionWriter):
                     self._file[name].attrs[LENGTHS_ATTRIBUTE] = lengths
         super().publish()
 
-    def _add_output(self, output: Output, like: np.ndarray) -> None:
+    def _add_output(self, output: OutputDataset, like: np.ndarray) -> None:
         if self._data is not None:
             self._read_lengths(self._data)
         self._readings[output.name] = list(range(len(self._edges)))

@@ -12,7 +12,7 @@ from hpctrain.train.job import Job
 
 
 def facts_of(job: Job, builder: JobBuilder) -> State:
-    """What is known before the first step. Collective."""
+    """Return what is known of a run before its first step. Collective."""
     rows = [(job.train.rows, job.valid.rows if job.valid else 0)]
     if job.train.batching.per_rank:
         rows = job.group.allgather(rows[0])
@@ -36,7 +36,7 @@ def facts_of(job: Job, builder: JobBuilder) -> State:
 
 
 def standing(job: Job) -> State:
-    """How far the run is. The losses are those of the epoch whose weights it ends with.
+    """Return how far the run is, with the losses of the epoch whose weights it ends with.
 
     Collective, and complete on rank 0.
     """
