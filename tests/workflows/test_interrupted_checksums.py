@@ -8,9 +8,12 @@ import pytest
 
 from hpctrain import DistributedTrainer, Interrupted
 from hpctrain.cluster import signals
+from hpctrain.data import ShardedDataset
 from hpctrain.data.reader import checksums
 from hpctrain.data.reader.digests import checksum
+from hpctrain.distributed.startup import join
 from hpctrain.runs.attempts import CACHED_CHECKSUMS, _reason_to_give_up
+from tests.ranks import on_ranks
 from tests.support import write_h5
 
 FILES, ROWS = 4, 500  # Each file is one block.
@@ -92,3 +95,18 @@ def test_a_run_with_results_keeps_them_when_it_is_stopped_in_its_checksums(attem
 def test_a_job_is_given_up_only_after_two_attempts_without_progress(progress, gives_up):
     attempts = [{"from_step": 0, "ended": "requeued", CACHED_CHECKSUMS: made} for made in progress]
     assert bool(_reason_to_give_up(attempts, {"step": 0}, most=10)) == gives_up
+
+
+def stopped_on_the_last_rank(files):
+    group, this_pass = join(), checksums.ChecksumPass()
+    data = ShardedDataset(files, "x", group, memory_budget="4KiB")
+    this_pass.should_stop = lambda: group.rank == 1
+    data.reader.pin_values(group, this_pass)
+    data.reader.pin_values(group, again := checksums.ChecksumPass())
+    return this_pass.was_stopped, again.was_stopped, data.fingerprint()
+
+
+def test_all_ranks_stop_if_one_is_warned_and_a_later_pass_completes_the_checksums(tmp_path):
+    files = [write_h5(tmp_path / f"{n}.h5", x=np.full((ROWS, 4), n)) for n in range(FILES)]
+    whole = ShardedDataset(files, "x", memory_budget="4KiB").fingerprint()
+    assert on_ranks(2, stopped_on_the_last_rank, files) == [(True, False, whole)] * 2
