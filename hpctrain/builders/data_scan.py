@@ -1,10 +1,10 @@
-"""Passes over the data before training: for its shapes and its labels."""
+"""Looks at the data before training: which fields to scale, and which classes occur."""
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,62 +13,29 @@ from hpctrain.base.errors import InputError
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
-from hpctrain.loaders.schema import Schema
-from hpctrain.models.scaled import Value, Values
+from hpctrain.loaders.schema import FieldSchema, Schema
+from hpctrain.models.protocols import AdaptsToData
 from hpctrain.tasks.losses import LabelRange, Loss
+from hpctrain.train.describing import shared_schema
 from hpctrain.train.passes import one_pass
 
-T = TypeVar("T")
 Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities
 
 _MOST_GUESSED_CLASSES = 20
 
 
-def shared_schema(loader: Loader, group: Group) -> Schema:
-    """Return the schema of the lowest rank that has a row, on all ranks. Collective."""
-
-    def describe() -> Schema | None:
-        return loader.schema if loader.rows and loader.schema.inputs else None
-
-    return _from_lowest_rank(describe, loader, group)
+def scaled_inputs(inputs: Sequence[FieldSchema], integers_too: bool) -> list[bool]:
+    """Return for each input whether its type can be scaled."""
+    return [field.is_float or (field.is_real and integers_too) for field in inputs]
 
 
-def first_row(loader: Loader, group: Group) -> MicroBatch:
-    """Return the first row of the lowest rank that has one, on the CPU. Collective."""
-
-    def read() -> MicroBatch | None:
-        if not (batch := next(loader.sample(1), None)):
-            return None
-        kept = slice(None if loader.is_ragged else 1)
-        return batch.map(lambda v: v[kept].cpu().clone() if isinstance(v, Tensor) else v, 1)
-
-    return _from_lowest_rank(read, loader, group)
-
-
-def _from_lowest_rank(read: Callable[[], T | None], loader: Loader, group: Group) -> T:
-    if not loader.batching.per_rank:
-        found = group.run_on_root(read)
-    else:
-        found = next(filter(None, group.allgather(group.run_on_all(read))), None)
-    if found is None:
-        raise InputError("The training data has no rows.")
-    return found
-
-
-def scaled_inputs(inputs: Values, integers_too: bool) -> list[bool]:
-    return [_is_real(values) and (values.is_floating_point() or integers_too) for values in inputs]
-
-
-def _is_real(values: Value) -> bool:
-    return isinstance(values, Tensor) and not values.is_complex()
-
-
-def scaled_targets(row: MicroBatch, loss: Loss) -> list[bool]:
-    return [_is_real(v) and v.is_floating_point() and not loss.classifies for v in row.targets]
+def scaled_targets(schema: Schema, loss: Loss) -> list[bool]:
+    """Return for each target whether its type and the loss allow scaling it."""
+    return [field.is_float and not loss.classifies for field in schema.targets]
 
 
 def without_labels(
-    wanted: list[bool], loader: Loader, group: Group, row: MicroBatch, loss: Loss
+    wanted: list[bool], loader: Loader, group: Group, schema: Schema, loss: Loss
 ) -> list[bool]:
     """Return `wanted` without the targets whose values look like labels. Collective.
 
@@ -79,8 +46,9 @@ def without_labels(
     conversion = loader.batching.conversion
 
     def extent_of(exact: Tensor) -> _Extent:
-        rounded = exact.to(conversion.dtype)  # which forgives labels their last digits
-        values = torch.where(rounded == 0, exact, rounded)  # but tiny values are not the label 0
+        rounded = exact.to(conversion.dtype)  # A label may be off in its last digits.
+        # A tiny value that rounds to 0 is not the label 0.
+        values = torch.where(rounded == 0, exact, rounded)
         return _Extent.of(values.where(rounded.isfinite(), exact), loss.ignored_label)
 
     def of_batch(batch: MicroBatch) -> list[_Extent]:
@@ -88,7 +56,7 @@ def without_labels(
         return [extent_of(values) if is_wanted else _Extent() for values, is_wanted in pairs]
 
     exact = loader.without_inputs().converting(replace(conversion, exact_targets=EVERY))
-    extents = one_pass(exact, group, row, of_batch, _Extent.joined)
+    extents = one_pass(exact, group, schema, of_batch, _Extent.joined)
     return [w and not extent.are_labels() for w, extent in zip(wanted, extents, strict=True)]
 
 
@@ -96,16 +64,16 @@ def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group)
     """Refuse labels that no classifier takes, and find which classes occur."""
     if not loss.classifies:
         return []
-    row = first_row(train, group)
-    found = [_labels(loader, group, row, loss) for loader in (train, valid) if loader]
+    schema = shared_schema(train, group)
+    found = [_labels(loader, group, schema, loss) for loader in (train, valid) if loader]
     return [
         max(filter(None, ranges), key=lambda labels: labels.highest) if all(ranges) else None
         for ranges in zip(*filter(None, found), strict=True)
     ]
 
 
-def show_data_to(model: Any, train: Loader, group: Group) -> None:
-    """A new model may measure each batch, and adapt to the sum of what it has measured."""
+def show_data_to(model: AdaptsToData, train: Loader, group: Group) -> None:
+    """Let a new model measure each batch, and adapt to the sum of the results. Collective."""
     roles, conversion = train.batching.roles, replace(train.batching.conversion, masks=False)
 
     def of_batch(batch: MicroBatch) -> list[Any]:
@@ -114,8 +82,8 @@ def show_data_to(model: Any, train: Loader, group: Group) -> None:
 
     on_cpu = train.changed(conversion=conversion, device=torch.device("cpu"))
     with torch.no_grad():
-        row, rows = first_row(train, group), train.batching.rows_per_micro_batch
-        (measured,) = one_pass(on_cpu, group, row, of_batch, operator.add, rows)
+        schema, rows = shared_schema(train, group), train.batching.rows_per_micro_batch
+        (measured,) = one_pass(on_cpu, group, schema, of_batch, operator.add, rows)
         group.run_on_all(lambda: model.adapt_to_data(measured))
 
 
@@ -144,17 +112,18 @@ class _Extent(NamedTuple):
         return _Extent(lowest, highest, self.has_fractions or other.has_fractions)
 
 
-def _labels(loader: Loader, group: Group, row: MicroBatch, loss: Loss) -> Labels:
+def _labels(loader: Loader, group: Group, schema: Schema, loss: Loss) -> Labels:
     def of_batch(batch: MicroBatch) -> list[_Extent]:
         return [_Extent.of(target, loss.ignored_label) for target in batch.targets]
 
-    extents = one_pass(loader.without_inputs(), group, row, of_batch, _Extent.joined)
+    extents = one_pass(loader.without_inputs(), group, schema, of_batch, _Extent.joined)
     ranges: list[LabelRange | None] = []
-    for target, extent in zip(row.targets, extents, strict=False):
+    for target, extent in zip(schema.targets, extents, strict=False):
         lowest, highest, has_fractions = extent if extent != _Extent() else _Extent(0, 0)
+        may_be_probabilities = loss.kind == "binary" or math.prod(target.entry_shape) > 1
         if loss.kind == "classes" and lowest >= 0 and not has_fractions:
             ranges.append(LabelRange(int(lowest), int(highest)))
-        elif lowest >= 0 and highest <= 1 and (loss.kind == "binary" or target.numel() > 1):
+        elif lowest >= 0 and highest <= 1 and may_be_probabilities:
             ranges.append(None)
         else:
             wanted = "lie between 0 and 1" if loss.kind == "binary" else "be whole numbers from 0"

@@ -4,7 +4,7 @@ import torch
 
 from hpctrain.base.errors import InputError
 from hpctrain.builders import init_from, models, policies, subjects
-from hpctrain.builders.data_scan import Labels, first_row, shared_schema, survey_labels
+from hpctrain.builders.data_scan import Labels, survey_labels
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -33,6 +33,7 @@ from hpctrain.runs.object_fingerprints import describe, describe_bound_numbers, 
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.values import is_object
 from hpctrain.train.average import MovingAverage
+from hpctrain.train.describing import first_row, shared_schema
 from hpctrain.train.job import CallbackTimes, Job
 from hpctrain.train.policies import Monitor
 

@@ -1,6 +1,7 @@
 """From settings and data to a new model, or from a saved one back to that."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
@@ -14,8 +15,8 @@ from hpctrain.builders import data_scan, subjects
 from hpctrain.builders.data_scan import Labels
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_all
+from hpctrain.loaders.schema import Schema
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.ensemble import Ensemble
@@ -30,6 +31,7 @@ from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.original_units import inputs_taken
+from hpctrain.train.describing import shared_schema
 
 _MOST_CLASSES = 1_000_000
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
@@ -108,40 +110,45 @@ def new_model(
         data_scan.show_data_to(model, train, group)
     if model is not None and not (settings.standardize or layout):
         return ScaledModel(model)
-    row, is_packed = data_scan.first_row(train, group), layout is not None and layout.packs_fields
+    schema = shared_schema(train, group)
+    is_packed = layout is not None and layout.packs_fields
     if is_builtin := model is None:
         seed_all(settings.seed)
-        shapes: list[Shape] = [values.shape[1:] for values in row.inputs]
+        shapes: list[Shape] = [field.entry_shape for field in schema.inputs]
         _require_one_kind_of_row(settings)
-        outputs = _output_shapes(settings.model, row, loss, labels)
+        outputs = _output_shapes(settings.model, schema, loss, labels)
         if layout and is_packed:
             shapes, outputs = layout.row_shapes()
         model = _builtin(settings, shapes, outputs)
     assert model is not None
-    taken = inputs_taken(model, row.inputs) if settings.objective and not is_packed else row.inputs
+    taken = (
+        inputs_taken(model, schema.inputs)
+        if settings.objective and not is_packed
+        else schema.inputs
+    )
     scaled = ScaledModel(model, layout=layout)
     if settings.standardize or is_packed:
         inputs = data_scan.scaled_inputs(taken, is_packed or not traits_of(model).takes_indices)
-        untaken = [False] * (len(row.inputs) - len(taken))
-        finder = subjects.scale_finder(settings, layout, train, group, row)
+        untaken = [False] * (len(schema.inputs) - len(taken))
+        finder = subjects.scale_finder(settings, layout, train, group, schema)
         found = finder.measure(
-            [*inputs, *untaken, *_scaled_targets(settings, loss, train, group, row)]
+            [*inputs, *untaken, *_scaled_targets(settings, loss, train, group, schema)]
         )
         of_inputs, of_targets = finder.scales(found) if settings.standardize else ([], [])
         layout = finder.completed(layout, found)
         scaled = ScaledModel(model, of_inputs[: len(taken)], of_targets, layout=layout)
     # Otherwise the objective's first call shows what it gives the model.
     if is_builtin or is_packed or not settings.objective:
-        scaled.note_inputs(taken)
+        scaled.note_inputs(tuple(f.empty_batch() if f.dtype else None for f in taken))
     return scaled
 
 
 def _scaled_targets(
-    settings: Settings, loss: Loss, train: Loader, group: Group, row: MicroBatch
+    settings: Settings, loss: Loss, train: Loader, group: Group, schema: Schema
 ) -> list[bool]:
-    targets = data_scan.scaled_targets(row, loss)
+    targets = data_scan.scaled_targets(schema, loss)
     if settings.standardize and (settings.objective or loss.kind == "own"):
-        targets = data_scan.without_labels(targets, train, group, row, loss)
+        targets = data_scan.without_labels(targets, train, group, schema, loss)
         if not settings.objective and any(targets) and group.rank == 0:
             logger.warning(
                 "With standardize, your loss gets outputs and targets in scaled units, around 0. "
@@ -266,17 +273,17 @@ def _require_one_kind_of_row(settings: Settings) -> None:
         )
 
 
-def _output_shapes(name: str, row: MicroBatch, loss: Loss, labels: Labels) -> list[Shape]:
+def _output_shapes(name: str, schema: Schema, loss: Loss, labels: Labels) -> list[Shape]:
     """Return the shapes of the targets' rows, with a score for each class in place of a label."""
-    if not all(isinstance(v, Tensor) and not v.is_complex() for v in (*row.inputs, *row.targets)):
+    if not all(field.is_real for field in schema.fields):
         raise InputError(f"The {name} takes arrays of real numbers. Give a model of your own.")
     if loss.takes_probabilities:
         raise InputError(
             f"The {name} gives logits, not probabilities. Set loss to bce or cross_entropy."
         )
-    outputs: list[Shape] = [tuple(target.shape[1:]) for target in row.targets]
+    outputs: list[Shape] = [target.entry_shape for target in schema.targets]
     for index, classes in enumerate(labels):
-        if classes and row.targets[index].numel() == 1:
+        if classes and math.prod(outputs[index]) == 1:
             outputs[index] = (max(classes.highest + 1, 2),)
         elif classes and classes.highest > 1:
             outputs[index] = (classes.highest + 1, *outputs[index])

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.moments import Moments
-from hpctrain.builders.data_scan import first_row
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.loaders.schema import place_of
 from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import ScaledModel, Value
+from hpctrain.train.describing import shared_schema
 from hpctrain.train.passes import one_pass
 
 _FIRST_ROWS = 16
@@ -96,10 +96,10 @@ def require_digits(scaled: ScaledModel, loader: Loader, group: Group) -> None:
     with np.errstate(over="ignore", invalid="ignore"):
         if not group.run_on_root(first_rows_are_suspect):
             return
-        row = first_row(loader, group)
-        found = one_pass(exact, group, row, measure, _joined)
-        names = _names("input", roles.inputs, len(row.inputs))
-        names += _names("target", roles.targets, len(row.targets))
+        schema = shared_schema(loader, group)
+        found = one_pass(exact, group, schema, measure, _joined)
+        names = _names("input", roles.inputs, len(schema.inputs))
+        names += _names("target", roles.targets, len(schema.targets))
         for name, rounding in zip(names, found, strict=True):
             if rounding and rounding.is_harmful():
                 raise InputError(

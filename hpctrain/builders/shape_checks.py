@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-import torch
-
 from hpctrain.base.errors import InputError
 from hpctrain.base.shapes import first_misfit, row_shapes
 from hpctrain.distributed.group import Group
@@ -33,8 +31,8 @@ def require_fitting_rows(scaled: ScaledModel, loss: Loss, loader: Loader, group:
     def check() -> None:
         if not (loader.rows and loader.schema.inputs):
             return
-        targets = _placeholders(loader.schema.targets)
-        require_fitting_inputs(scaled, _placeholders(loader.schema.inputs))
+        targets = tuple(field.empty_batch() for field in loader.schema.targets)
+        require_fitting_inputs(scaled, tuple(field.empty_batch() for field in loader.schema.inputs))
         if scaled.packs_fields and scaled.layout:
             scaled.layout.require_targets(targets)
         elif any(scales := scaled.target_scales):
@@ -59,11 +57,6 @@ def require_same_shapes(train: Schema, valid: Schema) -> None:
 
 def _with_weights(schema: Schema) -> list[FieldSchema]:
     return [*schema.fields, *filter(None, schema.weights)]
-
-
-def _placeholders(fields: Sequence[FieldSchema]) -> Values:
-    """Return a batch of no rows that has the shapes of these fields."""
-    return tuple(torch.empty(0, *field.entry_shape) for field in fields)
 
 
 def _require_shapes(verb: str, shapes: Sequence[Shape | None], members: Values) -> None:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hpctrain.loaders.foreign import ForeignData
     from hpctrain.loaders.framing import Framing
     from hpctrain.loaders.loader import Loader
-    from hpctrain.loaders.micro_batch import FieldRoles, MicroBatch
+    from hpctrain.loaders.micro_batch import FieldRoles
     from hpctrain.loaders.schema import Schema
     from hpctrain.models.field_layout import FieldLayout
     from hpctrain.optim.assigned import Assigned
@@ -240,19 +240,19 @@ def scale_finder(
     layout: "FieldLayout | None",
     loader: "Loader",
     group: "Group",
-    row: "MicroBatch",
+    schema: "Schema",
 ) -> "ScaleFinder":
     """Return what measures the scales: of fields on a grid, of windows, or of plain rows."""
     from hpctrain.train.scaling import ScaleFinder
 
     if not (layout or settings.window):
-        return ScaleFinder(settings, loader, group, row)
+        return ScaleFinder(settings, loader, group, schema)
     from hpctrain.grids.layout import Layout
     from hpctrain.grids.scaling import GridScaleFinder, WindowScaleFinder
 
     if isinstance(layout, Layout) and layout.packs_fields:
-        return GridScaleFinder(layout, settings, loader, group, row)
-    return WindowScaleFinder(settings, loader, group, row)
+        return GridScaleFinder(layout, settings, loader, group, schema)
+    return WindowScaleFinder(settings, loader, group, schema)
 
 
 def task_to_train(task: "Supervised", settings: "Settings") -> "Task":

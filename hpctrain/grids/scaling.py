@@ -13,6 +13,7 @@ from hpctrain.grids.layout import Layout
 from hpctrain.grids.stepping import Stepping
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.schema import Schema
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.field_layout import FieldLayout
 from hpctrain.models.scaled import Scale
@@ -26,8 +27,8 @@ class WindowScaleFinder(ScaleFinder):
     With `residual`, the target's deviation is that of its change from the last input frame.
     """
 
-    def __init__(self, settings: Settings, loader: Loader, group: Group, row: MicroBatch) -> None:
-        super().__init__(settings, loader, group, row)
+    def __init__(self, settings: Settings, loader: Loader, group: Group, schema: Schema) -> None:
+        super().__init__(settings, loader, group, schema)
         self._fed = Stepping.of(settings).fed
 
     def _measure_places(self, places: list[int]) -> ByPlace:
@@ -111,9 +112,9 @@ class GridScaleFinder(WindowScaleFinder):
     """Gives each field one scale for all its frames and grid points, so that any grid fits."""
 
     def __init__(
-        self, layout: Layout, settings: Settings, loader: Loader, group: Group, row: MicroBatch
+        self, layout: Layout, settings: Settings, loader: Loader, group: Group, schema: Schema
     ) -> None:
-        super().__init__(settings, loader, group, row)
+        super().__init__(settings, loader, group, schema)
         self._layout, self._placed = layout, [*layout.inputs, *layout.targets]
 
     def completed(self, layout: FieldLayout | None, found: ByPlace) -> Layout:

@@ -66,6 +66,10 @@ class FieldSchema:
         """The shape of one frame of a window, or of the whole row if that is no window."""
         return self.entry_shape if self.frames is None else self.shape[1:]
 
+    def empty_batch(self) -> torch.Tensor:
+        """Return a tensor of no rows with this field's shape and type."""
+        return torch.empty((0, *self.entry_shape), dtype=self.dtype)
+
 
 @dataclass(frozen=True)
 class Schema:

@@ -1,6 +1,5 @@
 """Passes over all rows of a data set, whose results do not depend on the ranks' timing."""
 
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,6 +9,8 @@ from hpctrain.distributed.group import Group
 from hpctrain.distributed.ordered_sum import Tree
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.schema import Schema
+from hpctrain.train.describing import values_per_row
 
 T = TypeVar("T")
 Result = TypeVar("Result")
@@ -48,13 +49,13 @@ def over_all_rows(
 def one_pass(
     loader: Loader,
     group: Group,
-    row: MicroBatch,
+    schema: Schema,
     of_batch: Callable[[MicroBatch], list[T]],
     merged: Callable[[T, T], T],
     most_rows: int = _VALUES_AT_ONCE,
 ) -> list[T]:
     """Merge each of `of_batch`'s results over all rows. Without rows there are none. Collective."""
-    width = sum(math.prod(getattr(v, "shape", ())) for v in (*row.inputs, *row.targets))
+    width = values_per_row(schema, loader, group)
     at_once = min(most_rows, max(1, _VALUES_AT_ONCE // max(width, 1)))
 
     def of_stretch(_: int, stretch: Loader) -> list[T] | None:

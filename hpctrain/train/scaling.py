@@ -13,7 +13,7 @@ from hpctrain.base.moments import Moments
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, MicroBatch
-from hpctrain.loaders.schema import place_of
+from hpctrain.loaders.schema import Schema, place_of
 from hpctrain.loaders.weights import spread
 from hpctrain.models.field_layout import FieldLayout
 from hpctrain.models.scaled import Scale, dwarfs, exceeds_float32
@@ -69,15 +69,15 @@ class ScaleFinder:
 
     Args:
         loader: Gives the rows as one call of the model takes and gives them.
-        row: The first of those rows.
+        schema: The description of those rows, which all ranks share.
     """
 
-    def __init__(self, settings: Settings, loader: Loader, group: Group, row: MicroBatch) -> None:
+    def __init__(self, settings: Settings, loader: Loader, group: Group, schema: Schema) -> None:
         exact = replace(loader.batching.conversion, exact_inputs=EVERY, exact_targets=EVERY)
-        self._settings, self._group, self._row = settings, group, row
+        self._settings, self._group, self._schema = settings, group, schema
         self._loader, self._dtype = loader.converting(exact), exact.dtype
-        self._first_target = len(row.inputs)
-        self._shapes = [getattr(values, "shape", ())[1:] for values in (*row.inputs, *row.targets)]
+        self._first_target = len(schema.inputs)
+        self._shapes = [field.entry_shape for field in schema.fields]
 
     def measure(self, wanted: Sequence[bool]) -> ByPlace:
         """Return the statistics of the places that are wanted, from one pass over the data."""
@@ -196,7 +196,7 @@ class ScaleFinder:
             ]
 
         with np.errstate(over="ignore", invalid="ignore"):  # `_refuse_extremes` says it better
-            return one_pass(loader, self._group, self._row, of_batch, Statistics.joined)
+            return one_pass(loader, self._group, self._schema, of_batch, Statistics.joined)
 
     def _refuse_extremes(self, found: ByPlace) -> None:
         """Refuse fields whose size no scaling can make up for."""

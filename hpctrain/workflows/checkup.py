@@ -25,7 +25,6 @@ from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import import_horovod
 from hpctrain.distributed.select_backend import start_backend
-from hpctrain.loaders.shards import ShardLoader
 from hpctrain.report.speed import hidden_sentence
 from hpctrain.runs import code_copy, lease
 from hpctrain.runs.folder import RunFolder, read_json
@@ -237,7 +236,7 @@ class _Rehearsal:
 
     def _streams(self) -> bool:
         loader = self.builder.train if self.builder else None
-        return isinstance(loader, ShardLoader) and loader.data.streams
+        return loader is not None and loader.streams
 
 
 def _seconds_of_sum(backend: Backend, values: torch.Tensor) -> float:
