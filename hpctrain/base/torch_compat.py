@@ -57,11 +57,15 @@ def onednn_linear() -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
 def activation_slopes() -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     """Return each activation's backward function, which takes the gradient and the output."""
     aten = torch.ops.aten
-    threshold = aten.threshold_backward.default
+    # Each operator's `_op` is its kernel, without the Python call around it.
+    threshold, tanh, sigmoid = (
+        getattr(operator.default, "_op", operator.default)
+        for operator in (aten.threshold_backward, aten.tanh_backward, aten.sigmoid_backward)
+    )
     return {
         "relu": lambda slope, value: threshold(slope, value, 0),
-        "tanh": aten.tanh_backward.default,
-        "sigmoid": aten.sigmoid_backward.default,
+        "tanh": tanh,
+        "sigmoid": sigmoid,
     }
 
 

@@ -29,7 +29,9 @@ class Pace:
 
     def look(self, now: float) -> None:
         """Record that the job looks for signals now, to learn the longest gap between two looks."""
-        self._longest_gap, self._last_look = max(self._longest_gap, now - self._last_look), now
+        if now - self._last_look > self._longest_gap:
+            self._longest_gap = now - self._last_look
+        self._last_look = now
 
     def expect_save(self, size: int) -> None:
         self.save_seconds = size / _SLOW_DISK

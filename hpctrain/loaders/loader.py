@@ -260,13 +260,13 @@ class Loader(ABC):
     def _prepared(self, epoch: int, start: int) -> Steps:
         batching, conversion = self.batching, self.batching.conversion
         for step, raw in enumerate(self._steps(epoch, start), start):
-            batches = [conversion.tensors(batch) for batch in raw]
+            batches = list(map(conversion.tensors, raw))
             if transform := batching.transform:
                 seeded = batching.seeded("transform", epoch, step, batches)
                 batches = [
                     conversion.tensors(self.apply_transform(one, transform)) for one in seeded
                 ]
-            yield [conversion.masked(batch) for batch in batches]
+            yield list(map(conversion.masked, batches))
 
     def apply_transform(self, batch: MicroBatch, transform: Callable[..., object]) -> MicroBatch:
         """Return the batch after the user's transform, which sees it as (inputs, target)."""

@@ -104,10 +104,10 @@ class FieldRoles:
         return MicroBatch(inputs, targets, one_each(weights, len(targets)), rows)
 
     def _by_name(self, batch: Mapping[str, Value], rows: int) -> MicroBatch:
+        field = batch.__getitem__
         try:
-            inputs = tuple([batch[name] for name in self.inputs])
-            targets = tuple([batch[name] for name in self.targets])
-            weights = one_each(tuple([batch[name] for name in self.weights]), len(targets))
+            inputs, targets = tuple(map(field, self.inputs)), tuple(map(field, self.targets))
+            weights = one_each(tuple(map(field, self.weights)), len(targets))
         except KeyError as missing:
             name = missing.args[0]
             raise InputError(
@@ -217,7 +217,9 @@ class Conversion:
             values = values.detach()
         else:
             return map_nested(lambda inner: inner.to(self._type(inner, False, exact)), values)
-        dtype = self._type(values, to_float, exact)
+        dtype = values.dtype
+        if dtype is not self.dtype:
+            dtype = self._type(values, to_float, exact)
         # Always a copy in torch's own memory: the rounding of a matrix product depends on the
         # alignment, and a model or transform that works in place must not change the data.
         return values.clone() if dtype is values.dtype else values.to(dtype)

@@ -40,7 +40,7 @@ def make_averaged(kind: str, parameters: Sequence[Tensor], options: dict[str, An
 class _Operands(NamedTuple):
     """The kernel's arguments for the parameters that have a gradient, kept from step to step."""
 
-    used: list[int]
+    used: Sequence[int]
     parameters: list[Tensor]
     values: list[Tensor]  # views of the parameters, or copies in their gradient's memory order
     copies: list[tuple[Tensor, Tensor]]
@@ -51,7 +51,7 @@ class _Operands(NamedTuple):
     ones: Tensor
     state: object  # the optimizer's, which loading or sharding replaces
 
-    def are_valid(self, used: list[int], state: object) -> bool:
+    def are_valid(self, used: Sequence[int], state: object) -> bool:
         """Return whether these can be used again: the same parameters, memory and state."""
         is_same = used == self.used and state is self.state
         return is_same and all(map(Tensor.is_set_to, self.parameters, self.values))
@@ -78,19 +78,22 @@ class FusedAdam(LeanOptimizer):
             self._step(group, factor)
 
     def _step(self, group: dict[str, Any], factor: float) -> None:
-        gradients = [parameter.grad for parameter in group["params"]]
-        used = [index for index, gradient in enumerate(gradients) if gradient is not None]
-        if not used:
+        parameters = group["params"]
+        gradients = [gradient for one in parameters if (gradient := one.grad) is not None]
+        if not gradients:
             return
-        first = group["params"][0]
+        used: Sequence[int] = range(len(parameters))
+        if len(gradients) < len(parameters):
+            used = [index for index in used if parameters[index].grad is not None]
+        first = parameters[0]
         operands = self._operands.get(first)
         if operands is None or not operands.are_valid(used, self.state):
-            operands = self._operands[first] = self._gather(group["params"], used)
+            operands = self._operands[first] = self._gather(parameters, used)
         beta1, beta2 = group["betas"]
         operands.all_steps.add_(operands.ones)
         self._kernel(
             operands.values,
-            [gradients[index] for index in used],
+            gradients,
             operands.averages,
             operands.squares,
             [],  # amsgrad's maxima
@@ -107,7 +110,7 @@ class FusedAdam(LeanOptimizer):
         for parameter, copy in operands.copies:
             parameter.detach().copy_(copy)
 
-    def _gather(self, parameters: list[Tensor], used: list[int]) -> _Operands:
+    def _gather(self, parameters: list[Tensor], used: Sequence[int]) -> _Operands:
         parameters = [parameters[index] for index in used]
         states = [self.state[parameter] for parameter in parameters]
         counts = [float(state.get("step", 0)) for state in states]

@@ -11,6 +11,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import copy_each
 
 ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
+_PYTHON_NUMBERS = {bool, int, float}
 
 
 class GradientBuffer:
@@ -74,13 +75,17 @@ class GradientBuffer:
 
     def write_tail(self, stats: Sequence[float | Tensor], used: Sequence[bool]) -> None:
         """Write the stats and the flags of used parameters, without waiting for the device."""
-        on_host = [0.0 if isinstance(stat, Tensor) else stat for stat in stats]
-        self._tail_array[:] = [*on_host, *used, 0.0]
+        on_host, on_device = [*stats, *used, 0.0], []
+        for place, stat in enumerate(stats):
+            # Ruling out Python's own numbers first is several times faster than asking torch.
+            if type(stat) not in _PYTHON_NUMBERS and isinstance(stat, Tensor):
+                on_host[place] = 0.0
+                on_device.append((self._stat_places[place], stat))
+        self._tail_array[:] = on_host
         if self._host_tail is not self.tail:
             self.tail.copy_(self._host_tail, non_blocking=True)
-        for place, stat in zip(self._stat_places, stats, strict=True):
-            if isinstance(stat, Tensor):
-                place.copy_(stat)
+        for target, stat in on_device:
+            target.copy_(stat)
 
 
 def type_for(parameters: Sequence[Tensor]) -> torch.dtype:

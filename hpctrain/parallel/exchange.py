@@ -68,7 +68,7 @@ class GradientExchange(Parallel):
         return dict(zip(self.parameters, self._buffer.views, strict=True))
 
     def count_as_written(self) -> None:
-        self._buffer.used = [True] * len(self.parameters)
+        self._buffer.used = [True] * len(self._users)
 
     def has_gradients(self) -> bool:
         return any(self._used())
@@ -99,7 +99,9 @@ class GradientExchange(Parallel):
         buffer = self._buffer
         if factor != 1:
             buffer.values.mul_(factor)
-        for parameter, view, users in zip(self.parameters, buffer.views, self._users, strict=True):
+        for parameter, view, users in zip(
+            buffer.parameters, buffer.views, self._users, strict=True
+        ):
             if not users:
                 parameter.grad = None
             elif parameter.grad is not view:
