@@ -49,7 +49,7 @@ def rehearse_validation(job: Job) -> None:
     """Validate a few rows after the first step, so that a wrong metric or monitor fails early."""
     if not (job.metrics or job.monitor.is_chosen):
         return
-    terms = (f"train_loss/{name}" for name in job.stepper.balance.names if name)
+    terms = (f"train_loss/{name}" for name in job.stepper.term_weights.names if name)
     keys = ["train_loss", "rel_loss", *terms]
     if job.valid:
         scores = evaluate(

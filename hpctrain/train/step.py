@@ -117,8 +117,8 @@ class Stepper:
     ) -> None:
         passes = self._backpropagation = update.backpropagation
         self.update, self.optimizers = update, update.optimizers
-        self.parallel, self.balance = passes.parallel, passes.term_weights
-        self.scale, self.clock, self.rows = scale, StepTimes(), 0
+        self.parallel, self.term_weights = passes.parallel, passes.term_weights
+        self.scale, self.times, self.rows = scale, StepTimes(), 0
         self._group, self._clip_grad, self._after_update = group, clip_grad, after_update
         self._modules, self._is_mean = passes.task.modules, passes.task.loss.is_mean
         self._skips_nonfinite = skips_nonfinite
@@ -136,7 +136,7 @@ class Stepper:
         """Return the share of the exchange's time that computing hid, if any does. Collective."""
         if not (self.parallel.seconds_alone and self._steps_taken):
             return None
-        waited = min(self._group.allgather(self.clock.exchanging))  # others also wait for that rank
+        waited = min(self._group.allgather(self.times.exchanging))  # others also wait for that rank
         return max(0.0, 1 - waited / self._steps_taken / self.parallel.seconds_alone)
 
     def refresh(self) -> None:
@@ -206,9 +206,9 @@ class Stepper:
 
         exchanging = self._seconds_in_finish + parallel.seconds_waited - waited
         self._steps_taken += 1
-        self.clock.reading += read - started
-        self.clock.exchanging += exchanging
-        self.clock.computing += perf_counter() - read - exchanging
+        self.times.reading += read - started
+        self.times.exchanging += exchanging
+        self.times.computing += perf_counter() - read - exchanging
         return outcome
 
     def _evaluate_again(
@@ -233,7 +233,8 @@ class Stepper:
 
         A rank that has met an error still joins the exchange, which tells the others.
         """
-        parallel, term_weights, slices = self.parallel, self.balance, self._backpropagation.slices
+        parallel, term_weights = self.parallel, self.term_weights
+        slices = self._backpropagation.slices
         if slices:
             slices.start()
         own, error = self._differentiate(batches or [], moment, error)
@@ -269,7 +270,7 @@ class Stepper:
         self, batches: list[MicroBatch], moment: StepIndex, error: BaseException | None
     ) -> tuple[RankLoss, BaseException | None]:
         """Return this rank's loss, or zeros and the error that it has met."""
-        self.balance.start()
+        self.term_weights.start()
         with self._checks:
             if error is None:
                 try:
@@ -278,7 +279,7 @@ class Stepper:
                     return self.update.differentiate(batches, moment, self.scale.value), None
                 except (Exception, SystemExit) as failure:
                     error = failure
-        self.balance.abandon()
+        self.term_weights.abandon()
         self.parallel.abandon()
         return RankLoss(), error
 
@@ -312,7 +313,7 @@ class Stepper:
         losses, have_run_ahead = zip(*self._group.allgather(mine), strict=True)
         if not (ranks := [rank for rank, loss in enumerate(losses) if not math.isfinite(loss)]):
             return "the gradient is not finite"
-        spoiled = self.balance.not_finite(terms)
+        spoiled = self.term_weights.not_finite(terms)
         which = f", in {listing(spoiled)}" if spoiled else ""
         hint = _LATE_WEIGHTS if any(have_run_ahead) else ""
         return f"the loss is {losses[ranks[0]]} on rank {listing(ranks)}{which}{hint}"

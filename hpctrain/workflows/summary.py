@@ -60,7 +60,7 @@ def standing(job: Job) -> State:
         "rows_per_second": rows / seconds if seconds else None,
         "hidden_exchange": job.stepper.hidden_share(),
         "rank_seconds": job.group.gather(
-            {"host": socket.gethostname(), **asdict(job.stepper.clock)}
+            {"host": socket.gethostname(), **asdict(job.stepper.times)}
         ),
     }
 
