@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctrain.base.collectives import Communicator
 from hpctrain.data.dataset import ShardedDataset, with_reader
-from hpctrain.data.grids import Crop, Step
+from hpctrain.data.grids import Crop, FrameShape
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.splitting import frames_under
 from hpctrain.data.reader.timeline import conversion_of, time_axis, times_of
@@ -17,10 +17,10 @@ from hpctrain.data.reader.windows import Windows, with_frames
 from hpctrain.data.sources.axes import Axis
 
 
-def step_of(data: ShardedDataset, name: str) -> Step:
+def frame_shape_of(data: ShardedDataset, name: str) -> FrameShape:
     """Return the shape and the axis names of one frame of a field."""
     output = data.reader.table.outputs[name]
-    return Step(output.frame_shape, output.meaning.axes, output.field.constant)
+    return FrameShape(output.frame_shape, output.meaning.axes, output.field.constant)
 
 
 def other_grid(data: ShardedDataset) -> str | None:
@@ -69,7 +69,7 @@ def cropped(data: ShardedDataset, crop: Crop) -> ShardedDataset:
     return with_reader(data, data.reader.cropped(crop))
 
 
-def each_step(data: ShardedDataset) -> ShardedDataset:
+def each_frame(data: ShardedDataset) -> ShardedDataset:
     """Return the frames that the windows use as plain rows, each once, for one pass."""
     table = data.reader.windows
     windows, used = table.catalog, frames_under(table, Selection.first(len(table)))

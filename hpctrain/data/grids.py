@@ -16,7 +16,7 @@ from hpctrain.data.sources.storage import Box
 GridAxes = tuple[int | None, ...]
 
 
-class Step(NamedTuple):
+class FrameShape(NamedTuple):
     """The shape of one frame of a field, and the names of its axes where a file gives them."""
 
     shape: tuple[int, ...]
@@ -32,7 +32,7 @@ class Grid(NamedTuple):
 
     @classmethod
     def of(
-        cls, frames: Mapping[str, Step], grid_axes: Sequence[int], targets: Container[str]
+        cls, frames: Mapping[str, FrameShape], grid_axes: Sequence[int], targets: Container[str]
     ) -> "Grid":
         """Find the grid in each field's frame.
 
@@ -105,7 +105,7 @@ def _scrambled(numbers: np.ndarray) -> np.ndarray:
     return numbers ^ (numbers >> np.uint64(31))
 
 
-def _given(name: str, frame: Step, grid_axes: Sequence[int]) -> tuple[int, ...]:
+def _given(name: str, frame: FrameShape, grid_axes: Sequence[int]) -> tuple[int, ...]:
     """Return `grid_axes` as axes of this frame, counted from 0, or refuse them."""
     count = len(frame.shape)
     axes = tuple(axis % count for axis in grid_axes if -count <= axis < count)
@@ -119,7 +119,7 @@ def _given(name: str, frame: Step, grid_axes: Sequence[int]) -> tuple[int, ...]:
 
 def _found(
     field: str,
-    frame: Step,
+    frame: FrameShape,
     shape: tuple[int, ...],
     names: tuple[str, ...],
     grid_axes: Sequence[int],
@@ -147,7 +147,7 @@ def _found(
     return tuple(0 if follows_one and side == frame.shape[0] else None for side in shape)
 
 
-def _names_at(frame: Step, axes: Sequence[int]) -> tuple[str, ...]:
+def _names_at(frame: FrameShape, axes: Sequence[int]) -> tuple[str, ...]:
     return tuple(key_of(frame.names[axis]) if frame.names else "" for axis in axes)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from hpctrain.base.errors import InputError
-from hpctrain.data.grids import Grid, Step
+from hpctrain.data.grids import FrameShape, Grid
 from hpctrain.grids.layout import Layout, Placement
 from hpctrain.grids.rollout import Rollout
 from hpctrain.grids.stepping import Stepping
@@ -39,7 +39,7 @@ def _placements(schema: Schema, grid_axes: Sequence[int]) -> list[Placement]:
     # Data that is given in Python is named by its place, as in "input 1".
     names = [place if f.path is None else f.name for place, f in schema.by_place().items()]
     fields = list(zip(names, schema.fields, strict=True))
-    frames = {name: Step(f.frame_shape, f.metadata.axes, f.is_constant) for name, f in fields}
+    frames = {name: FrameShape(f.frame_shape, f.metadata.axes, f.is_constant) for name, f in fields}
     grid = Grid.of(frames, grid_axes, names[len(schema.inputs) :])
     return [
         Placement(name.removesuffix(NEXT), len(f.frames or ()), f.frame_shape, grid.axes[name])

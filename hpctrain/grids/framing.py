@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from hpctrain.base.collectives import Communicator
 from hpctrain.base.errors import InputError
 from hpctrain.data import ShardedDataset
-from hpctrain.data.forecasting import croppable, other_grid, step_of, with_longer_windows
+from hpctrain.data.forecasting import croppable, frame_shape_of, other_grid, with_longer_windows
 from hpctrain.data.grids import Crop, Grid
 from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.loaders.framing import Framing
@@ -90,4 +90,6 @@ class GridFraming(Framing):
 
 def grid_of(data: ShardedDataset, roles: FieldRoles, grid_axes: Sequence[int]) -> Grid:
     """Return the grid that the data's fields share."""
-    return Grid.of({name: step_of(data, name) for name in data.shapes}, grid_axes, roles.targets)
+    return Grid.of(
+        {name: frame_shape_of(data, name) for name in data.shapes}, grid_axes, roles.targets
+    )

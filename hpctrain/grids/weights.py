@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hpctrain.base.errors import InputError
 from hpctrain.data import ShardedDataset
-from hpctrain.data.forecasting import step_of
+from hpctrain.data.forecasting import frame_shape_of
 from hpctrain.data.grids import Grid, GridAxes
 from hpctrain.grids.framing import grid_of
 from hpctrain.loaders.micro_batch import FieldRoles
@@ -18,7 +18,7 @@ def weight_axes(
     names = roles.weights * len(roles.targets) if len(roles.weights) == 1 else roles.weights
     for index, (name, target) in enumerate(zip(names, roles.targets, strict=False)):
         axes = _axes_in_frame(data, roles, grid_axes, name, target)
-        weights = step_of(data, name)
+        weights = frame_shape_of(data, name)
         is_placed = all(side == 1 or axis in axes for axis, side in enumerate(weights.shape))
         if grid_axes and not is_placed:
             raise InputError(
@@ -46,7 +46,7 @@ def _axes_in_frame(
     data: ShardedDataset, roles: FieldRoles, grid_axes: Sequence[int], name: str, target: str
 ) -> Sequence[int | None]:
     """Return, for each axis of the target's frame, the axis of the weights along it, or None."""
-    weights, values = step_of(data, name), step_of(data, target)
+    weights, values = frame_shape_of(data, name), frame_shape_of(data, target)
     every_axis = range(len(values.shape))
     if weights.shape == values.shape:
         return every_axis

@@ -10,7 +10,7 @@ import numpy as np
 
 from hpctrain.base.errors import InputError, listing
 from hpctrain.data import Field, ShardedDataset
-from hpctrain.data.forecasting import other_grid, step_of
+from hpctrain.data.forecasting import frame_shape_of, other_grid
 from hpctrain.data.grids import Grid
 from hpctrain.data.reader.timeline import in_time_order, time_axis
 from hpctrain.data.sources.axes import Axis
@@ -208,7 +208,7 @@ def _channels(
         return []
     if contrast := other_grid(data):
         raise InputError(f"{contrast} Inspect the files of each grid apart.")
-    frames = {name: step_of(data, name) for name in data.shapes}
+    frames = {name: frame_shape_of(data, name) for name in data.shapes}
     grid = Grid.of(frames, grid_axes, [array.path for array in targets])
     components = {
         name: math.prod(

@@ -11,9 +11,8 @@ from hpctrain.base.collectives import Communicator
 from hpctrain.data import ShardedDataset
 from hpctrain.data.batch import Batch, view
 from hpctrain.data.comparing import matched, meanings_of, shared_files
-from hpctrain.data.feeding import is_cut_by_size, pin_values, ragged_fields, supply_of
 from hpctrain.data.fields import lengths_name, rows_name
-from hpctrain.data.forecasting import cropped, each_step, narrowed_in_time, read_windows
+from hpctrain.data.forecasting import cropped, each_frame, narrowed_in_time, read_windows
 from hpctrain.data.ragged import concatenated, sizes_of
 from hpctrain.data.reader.checksums import ChecksumPass
 from hpctrain.data.reader.digests import Fingerprint
@@ -39,7 +38,7 @@ class ShardLoader(Loader):
     declares_fields = True
 
     def __init__(self, data: ShardedDataset, batching: Batching) -> None:
-        self._ragged = ragged_fields(data)
+        self._ragged = data.reader.table.concatenated
         super().__init__(len(data), replace(batching, concatenate=tuple(self._ragged)))
         self.data = data
         self._stretches: dict[range, ShardedDataset] = {}
@@ -64,7 +63,7 @@ class ShardLoader(Loader):
         for target, (_, frame_axis, *others) in self.batching.weight_axes.items():
             shift = 0 if frame_axis is None else 1  # The weights lose their axis of frames.
             weight_axes[target] = (0, *(None if axis is None else axis - shift for axis in others))
-        frames = each_step(self.data.subset(0, self.rows))
+        frames = each_frame(self.data.subset(0, self.rows))
         return ShardLoader(frames, replace(self.batching, weight_axes=weight_axes))
 
     def read_frames(self, rows: range, frames: Mapping[str, range | None]) -> dict[str, np.ndarray]:
@@ -125,7 +124,7 @@ class ShardLoader(Loader):
         return self._schema_of(self.batching.conversion.dtypes(dtypes), describe)
 
     def _pin_values(self, comm: Communicator, this_pass: ChecksumPass) -> None:
-        pin_values(self.data, comm, this_pass)
+        self.data.reader.pin_values(comm, this_pass)
 
     def _prepared(self, epoch: int, start: int) -> Steps:
         steps = super()._prepared(epoch, start)
@@ -137,12 +136,13 @@ class ShardLoader(Loader):
             self._stretches.clear()
         data = cropped(self.data, batching.crop) if batching.crop else self.data
         order = batching.order(self.rows, epoch)
-        supply = supply_of(data, order, batching.workers, *batching.place)
+        rank, ranks = batching.place
+        supply = data.reader.supply(order, batching.workers, ranks, warns=rank == 0)
         if batching.is_one_micro_batch and not self._ragged:
             for batch in batching.served(supply, order, start):
                 yield [split(batch)] if len(batch.index) else []
             return
-        sizes = self._element_counts if is_cut_by_size(data) else None
+        sizes = self._element_counts if data.reader.is_cut_by_size else None
         for batch, cuts in batching.cut_steps(supply, order, start, sizes):
             parts = (
                 concatenated(view(batch, c.rows.start, c.rows.stop), self._ragged) for c in cuts

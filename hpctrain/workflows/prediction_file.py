@@ -16,7 +16,6 @@ from hpctrain.base.units import parse_duration, parse_size
 from hpctrain.builders.fields import inputs_of, open_shards, trained_shapes
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset
-from hpctrain.data.feeding import ragged_fields
 from hpctrain.data.sources.formats import has_field
 from hpctrain.data.sources.paths import find_files
 from hpctrain.distributed.group import Group
@@ -110,7 +109,7 @@ def _writer(
         return NetCDFWriter(out, plan, data, settings, scaled)
     if settings.objective and not scaled.packs_fields:  # Its outputs need not be the targets.
         plan = plan._replace(targets=())
-    if ragged_fields(data):
+    if data.reader.table.concatenated:
         return RaggedWriter(out, plan, data)
     # Programs that go through all datasets of a table's predictions must find each only once.
     is_forecast = bool(scaled.layout or settings.window)

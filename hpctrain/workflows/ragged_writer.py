@@ -6,7 +6,6 @@ import numpy as np
 
 from hpctrain.base.errors import InputError, RunError
 from hpctrain.data import ShardedDataset
-from hpctrain.data.feeding import ragged_fields
 from hpctrain.data.fields import lengths_name
 from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
@@ -65,7 +64,7 @@ class RaggedWriter(PredictionWriter):
 
     def _read_lengths(self, data: ShardedDataset) -> None:
         self._data = None
-        for name in map(lengths_name, ragged_fields(data)):
+        for name in map(lengths_name, data.reader.table.concatenated):
             batches = data.subset(0, len(data), [name]).batches(
                 _ROWS_AT_ONCE, 0, False, rank=0, size=1
             )

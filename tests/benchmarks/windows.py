@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from hpctrain.base.collectives import Alone
 from hpctrain.data import Field, ShardedDataset
-from hpctrain.data.forecasting import croppable, cropped, step_of
+from hpctrain.data.forecasting import croppable, cropped, frame_shape_of
 from hpctrain.data.grids import Crop, Grid
 from tests.benchmarks.measure import Ratio, interleave, seconds
 from tests.benchmarks.reading import copies
@@ -132,7 +132,7 @@ def crops(folder):
         ("Windows of 4 + 1", range(5), 1 / 3),
     ]:
         whole = ShardedDataset(files, Field("u", steps=steps), memory_budget=BUDGET)
-        crop = Crop(Grid.of({"u": step_of(whole, "u")}, [0, 1], ["u"]), (SIDE // 2,) * 2)
+        crop = Crop(Grid.of({"u": frame_shape_of(whole, "u")}, [0, 1], ["u"]), (SIDE // 2,) * 2)
         read = mebibytes_read(cropped(croppable(whole, Alone()), crop)), mebibytes_read(whole)
         ratios.append(
             Ratio(f"{name}: bytes of crops against whole fields", *read, "MiB", at_most=target)

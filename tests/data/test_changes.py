@@ -13,7 +13,6 @@ from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import DataChanged
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.comparing import matched
-from hpctrain.data.feeding import pin_values
 from hpctrain.data.forecasting import cropped
 from hpctrain.data.grids import Crop, Grid
 from hpctrain.data.reader import checksums
@@ -76,7 +75,7 @@ def test_data_that_streams_outlives_a_touch_but_not_a_change(path, fields):
     data = ShardedDataset(path, fields, memory_budget="400KiB", series=fields != "x")
     parts = data.split(0.4)
     for part in parts:
-        pin_values(part, Alone())
+        part.reader.pin_values(Alone(), checksums.ChecksumPass())
     parts = [matched(part, {"x": {"units": "m"}}, "a model", Alone()) for part in parts]
     before = list(map(total, parts))
     os.utime(path, (0, 0))
@@ -91,7 +90,7 @@ def test_data_that_streams_outlives_a_touch_but_not_a_change(path, fields):
 def test_patches_outlive_a_touch_but_not_a_change(tmp_path):
     path = write_h5(tmp_path / "maps.h5", x=np.ones((12, 64, 64)))
     data = ShardedDataset(path, WINDOWS, memory_budget="100KiB")
-    pin_values(data, Alone())
+    data.reader.pin_values(Alone(), checksums.ChecksumPass())
     patches = cropped(data, Crop(Grid(shape=(64, 64), axes=dict.fromkeys("xy", (0, 1))), (4, 4)))
     os.utime(path, (0, 0))
     assert total(patches) == 10 * 2 * 4 * 4

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from hpctrain import InputError
 from hpctrain.base.collectives import Alone
 from hpctrain.data import Field, ShardedDataset
-from hpctrain.data.forecasting import croppable, cropped, step_of
+from hpctrain.data.forecasting import croppable, cropped, frame_shape_of
 from hpctrain.data.grids import Crop, Grid
 from tests.support import write_h5
 from tests.weather import everything, save, save_pieces, weather, windows
@@ -175,7 +175,7 @@ def tiled(tmp_path_factory):
 def with_crop(data, size):
     data = croppable(data, Alone())
     return cropped(
-        data, Crop(Grid.of({n: step_of(data, n) for n in data.shapes}, [0, 1], ["u"]), size)
+        data, Crop(Grid.of({n: frame_shape_of(data, n) for n in data.shapes}, [0, 1], ["u"]), size)
     )
 
 

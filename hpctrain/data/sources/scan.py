@@ -1,4 +1,4 @@
-"""The first look at a shard: which rows it holds, and whether they can be read."""
+"""Scans a shard: which rows it holds, and whether they can be read."""
 
 import math
 import operator
@@ -46,7 +46,7 @@ class ScannedFile(NamedTuple):
 
 
 def scan_files(paths: Iterable[str], fields: Iterable[Field]) -> list[ScannedFile]:
-    """Each file's groups of rows. Whatever can be known to fail in reading fails here."""
+    """Return each file's groups of rows. Whatever can be known to fail in reading fails here."""
     return list(map(_Scanner(list(fields)).scan, paths))
 
 
@@ -114,6 +114,7 @@ class _Scanner:
 
 
 def _placed(column: Column, group: list[Column]) -> Column:
+    """Return the column, without a trajectory axis if it is a constant that all of them share."""
     axis = column.trajectory_axis
     if axis is None or column.row_axis is not None or not is_shared(column, group):
         return column
@@ -166,7 +167,7 @@ def _new_column(field: Field, found: Found) -> Column:
 
 
 def _measured(file: Source, column: Column) -> Column:
-    """The column with what only its values tell: its decoded type, and how long its rows are."""
+    """Add to a column what only its values tell: its decoded type, and its rows' lengths."""
     if packing := column.packing:
         # Whole numbers, such as labels, stay whole unless one of them is missing.
         is_whole = packing.is_implied and column.dtype.kind != "f"
@@ -186,7 +187,7 @@ def _measured(file: Source, column: Column) -> Column:
 
 
 def _pieces(file: Source, column: Column, rows_each: int | None = None) -> Iterator[np.ndarray]:
-    """All the values, a few rows at a time."""
+    """Yield all the column's values, a few rows at a time."""
     if rows_each is None:
         rows_each = max(column.rows_per_chunk, _PIECE_BYTES // max(1, column.stored_row_bytes))
     for trajectory in range(1 if column.trajectories is None else column.trajectories):
@@ -196,7 +197,7 @@ def _pieces(file: Source, column: Column, rows_each: int | None = None) -> Itera
 
 
 def _longest(file: Source, column: Column) -> int:
-    """The length of the longest variable-length array. What is seen sizes the next read."""
+    """Return the length of the longest variable-length array. Each read sizes the next."""
     longest, rows_each = 0, 1
     for trajectory in range(1 if column.trajectories is None else column.trajectories):
         start = 0
@@ -210,6 +211,7 @@ def _longest(file: Source, column: Column) -> int:
 
 
 def _end_to_end(file: Source, column: Column, lengths: Column) -> Column:
+    """Return the column as rows that lie end to end, after checking their `lengths`."""
     names = f"the lengths of {column.storage.path!r}, in {lengths.storage.path!r},"
     if lengths.dtype.kind not in "iu" or np.prod(lengths.row_shape) != 1:
         raise InputError(f"{names} must be one whole number per row.")
@@ -229,7 +231,7 @@ def _end_to_end(file: Source, column: Column, lengths: Column) -> Column:
 
 
 def _aligned(fields: list[Field], matches: list[dict[Stars, Column]]) -> list[list[Column]]:
-    """Each group's columns. A field without stars, or with fewer, serves every group below it."""
+    """Return each group's columns. A field with fewer stars serves every group below it."""
     if not any(map(any, matches)):
         return [[match[()] for match in matches]]
     depths = [len(next(iter(match))) for match in matches]
@@ -267,7 +269,7 @@ def _select(dtype: np.dtype, wanted: str) -> tuple[tuple[str, ...], np.dtype, bo
 
 
 def _axes(field: Field, shape: tuple[int, ...]) -> tuple[int | None, int | None, tuple[int, ...]]:
-    """The row axis, the trajectory axis, and the shape that they leave."""
+    """Return the row axis, the trajectory axis, and the shape that they leave."""
     axes = list(range(len(shape)))
     try:
         trajectory_axis = None if field.trajectory_axis is None else axes.pop(field.trajectory_axis)
@@ -284,7 +286,7 @@ def _axes(field: Field, shape: tuple[int, ...]) -> tuple[int | None, int | None,
 
 
 def _value_type(element: np.dtype) -> tuple[np.dtype, bool]:
-    """The type in which values are given, and whether each element is an array of them."""
+    """Return the type in which values are given, and whether each element is an array of them."""
     if element.kind in "biufc":
         return np.dtype(element.type), False
     inner = element.metadata.get("vlen") if element.metadata else None

@@ -13,7 +13,7 @@ import numpy as np
 from hpctrain.base.errors import InputError, file_errors
 from hpctrain.base.units import parse_size
 from hpctrain.data.batch import Batch, join, take
-from hpctrain.data.order import Epoch, InLanes, InOrder, cut
+from hpctrain.data.order import Epoch, cut, rounds_of
 from hpctrain.data.reader.serving import from_memory
 from hpctrain.data.sizing import edges_of
 from hpctrain.distributed.group import Group
@@ -203,14 +203,10 @@ class DeepChemLoader(Loader):
     def _in_rounds(self, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
         lanes, edges = self._shards.lanes, self._edges
         round_rows = lanes * int(np.diff(edges).max())
-        order = (
-            InLanes(epoch, slots, round_rows, edges, lanes)
-            if epoch.shuffle
-            else InOrder(epoch, slots, round_rows, edges)
-        )
+        order = rounds_of(epoch, slots, round_rows, edges, lanes)
         held: dict[int, Batch] = {}  # each lane's latest shard, which its next round may go on in
-        for number in range(steps[0] // order.steps_each, steps[-1] // order.steps_each + 1):
-            plan, parts = order.round(number), []
+        for plan in order.walk(steps):
+            parts = []
             for start, stop, lane, _ in plan.reads:
                 wanted = self._numbers[start:stop]
                 near = (s for s in held.values() if s.index[0] <= wanted[0] <= s.index[-1])
@@ -219,8 +215,7 @@ class DeepChemLoader(Loader):
             pool = join(parts) if parts else Batch({}, self._numbers[:0])
             del parts
             for step, picks in zip(plan.steps, plan.picks, strict=True):
-                if step in steps:
-                    yield take(pool, picks[: epoch.filled(step, slots)])
+                yield take(pool, picks[: epoch.filled(step, slots)])
 
     def _shard_at(self, position: int) -> Batch:
         number = self._shards.edges.searchsorted(self._numbers[position], "right") - 1
