@@ -1,4 +1,4 @@
-"""From settings and data to a new model, or from a saved one back to that."""
+"""Builds a new model from the settings and the data, or restores a saved one."""
 
 import inspect
 import math

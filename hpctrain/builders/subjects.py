@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from hpctrain.data import ShardedDataset
+    from hpctrain.data.sources.axes import Axis
     from hpctrain.distributed.group import Group
     from hpctrain.loaders.foreign import ForeignData
     from hpctrain.loaders.framing import Framing
@@ -268,6 +269,15 @@ def task_to_train(task: "Supervised", settings: "Settings") -> "Task":
 def task_to_predict(task: "Supervised", settings: "Settings") -> "Task":
     """Wrap the task in a rollout if the model is to be applied more than once."""
     return task_to_train(task, settings) if settings.rollout > 1 else task
+
+
+def forecast_axes(
+    data: "ShardedDataset", settings: "Settings"
+) -> tuple["Axis", "Axis", list["Axis"]]:
+    """Return the starts and leads of forecasts, and further coordinates along them."""
+    from hpctrain.grids.forecast_axes import forecast_axes
+
+    return forecast_axes(data, settings)
 
 
 def library_task(objective: Any, forward: "Forward", loss: "Loss") -> "Task":

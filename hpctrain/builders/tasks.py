@@ -1,4 +1,4 @@
-"""From the settings to what a micro-batch computes, and to what validation measures."""
+"""Builds a run's task and metrics from its settings."""
 
 import re
 from collections.abc import Callable, Mapping

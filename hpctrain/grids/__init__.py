@@ -1,1 +1,1 @@
-"""Fields on a grid and over time: channels, residuals and rollouts."""
+"""Fields on a grid and over time: channels, residuals, scales and rollouts."""

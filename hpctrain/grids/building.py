@@ -1,4 +1,4 @@
-"""From the settings for grids and time, and the data's schema, to layouts and rollouts."""
+"""Builds layouts and rollouts from the settings and the data's schema."""
 
 from collections.abc import Callable, Sequence
 

@@ -53,7 +53,7 @@ class BatchOrigin(NamedTuple):
     rows: range
 
 
-class Prediction(NamedTuple):
+class ModelOutputs(NamedTuple):
     """The outputs of one application of the model, in original units.
 
     Attributes:
@@ -110,21 +110,21 @@ class Task(ABC):
 
     def predict(
         self, batch: MicroBatch, origin: BatchOrigin, seed: int | None = None
-    ) -> Iterator[Prediction]:
+    ) -> Iterator[ModelOutputs]:
         """Return the predictions of each application, which are computed as they are asked for.
 
         With a `seed`, the model's random draws follow from it and from the batch's first row.
         """
         outputs = self._outputs(batch, origin)
 
-        def apply_model(application: int) -> Prediction:
+        def apply_model(application: int) -> ModelOutputs:
             if seed is not None:
                 seed_place(seed, "prediction", origin.rows.start, application)
             with self.forward.evaluating():
                 output = next(outputs)
             _require_rows(as_tuple(output), batch, origin.loader.is_ragged)
             unscaled = self.forward.scaled.unscale(as_tuple(output))
-            return Prediction(unscaled, getattr(output, "_fields", ()))
+            return ModelOutputs(unscaled, getattr(output, "_fields", ()))
 
         return (apply_model(application) for application in range(self.applications))
 

@@ -1,15 +1,15 @@
 """Predictions as netCDF-4, with the dimensions, coordinates and units of their source."""
 
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import h5netcdf
 import numpy as np
 
+from hpctrain.builders import subjects
 from hpctrain.data import ShardedDataset
-from hpctrain.data.forecasting import axes_of, times_at
+from hpctrain.data.forecasting import axes_of
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.loaders.schema import place_of
 from hpctrain.models.scaled import ScaledModel
@@ -72,42 +72,19 @@ class NetCDFWriter(PredictionWriter):
         return axis if axis.values is not None and len(axis.values) == side else Axis(axis.name)
 
     def _add_leading(self, file: Any) -> list[str]:
+        """Add the dimension of the rows, or a forecast's start and lead, and return their names."""
         settings, rows = self._settings, self._plan.rows
         if not settings.window:
             return [_dimension(file, Axis("row"), rows)]
-        steps_in, steps_out = settings.window
-        leads = settings.dilation * np.arange(1, settings.rollout * steps_out + 1)
-        lead = _dimension(
-            file, Axis("lead", "", leads, {"long_name": "time steps ahead"}), len(leads)
-        )
-        if not (times := times_at(self._data, (steps_in - 1) * settings.dilation)):
-            return [_dimension(file, Axis("start"), rows), lead]
-        time = times.axis._replace(values=_tidied(times.values, times.axis))
-        if not times.trajectories.any() or (np.diff(times.values) > 0).all():
-            start = _dimension(file, time, rows)
-        else:
-            start = _dimension(file, Axis("start"), rows)
-            self._attach(file, time.name, [start], time.values, time.attributes)
-            self._attach(file, "trajectory", [start], times.trajectories, {})
-        if times.interval:
-            name = "forecast_time" if time.name == "valid_time" else "valid_time"
-            ahead = _tidied(times.values[:, None] + leads * times.interval, times.axis)
-            units = {
-                key: time.attributes[key] for key in ("units", "calendar") if key in time.attributes
-            }
-            self._attach(file, name, [start, lead], ahead, units)
-        return [start, lead]
-
-    def _attach(
-        self,
-        file: Any,
-        name: str,
-        dimensions: Sequence[str],
-        values: Any,
-        attributes: Mapping[str, str],
-    ) -> None:
-        file.create_variable(name, tuple(dimensions), data=values).attrs.update(attributes)
-        self._attached.append(name)
+        start, lead, further = subjects.forecast_axes(self._data, settings)
+        lead_name = _dimension(file, lead, settings.rollout * settings.window[1])
+        leading = [_dimension(file, start, rows), lead_name]
+        for axis in further:
+            dimensions = tuple(leading[: np.ndim(axis.values)])
+            variable = file.create_variable(axis.name, dimensions, data=axis.values)
+            variable.attrs.update(axis.attributes)
+            self._attached.append(axis.name)
+        return leading
 
 
 def _dimension(file: Any, axis: Axis, length: int) -> str:
@@ -120,13 +97,3 @@ def _dimension(file: Any, axis: Axis, length: int) -> str:
         if axis.values is not None:
             file.create_variable(name, (name,), data=axis.values).attrs.update(axis.attributes)
     return name
-
-
-def _tidied(times: np.ndarray, source: Axis) -> np.ndarray:
-    """Round times to whole numbers if the source has those, after their conversion to seconds."""
-    is_whole = source.values is not None and source.values.dtype.kind in "iu"
-    return (
-        times.round().astype(np.int64)
-        if is_whole and np.allclose(times, times.round(), 0, 1e-4)
-        else times
-    )

@@ -24,7 +24,7 @@ from hpctrain.models.protocols import rows_outside_training_range
 from hpctrain.models.scaled import ScaledModel, Values, dtype_of
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
-from hpctrain.tasks.task import BatchOrigin, Prediction, Task
+from hpctrain.tasks.task import BatchOrigin, ModelOutputs, Task
 from hpctrain.workflows.loading import Predictor
 
 Arrays = tuple[np.ndarray, ...]
@@ -132,7 +132,7 @@ def predictions(
 
 def _checked_predictions(
     task: Task, batch: MicroBatch, origin: BatchOrigin
-) -> Iterator[Prediction]:
+) -> Iterator[ModelOutputs]:
     """Refuse inputs that do not fit, after the task's own checks and before the model's call."""
     pending = task.predict(batch, origin)
     require_fitting_inputs(task.forward.scaled, task.model_inputs(batch))
