@@ -2,14 +2,12 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from fractions import Fraction
 from itertools import pairwise, starmap
 
 import numpy as np
 
 from hpctrain.base.collectives import Communicator, run_on_all
-from hpctrain.base.errors import InputError
 from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.fields import Field
 from hpctrain.data.order import RULES_BY_VERSION
@@ -17,7 +15,7 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
-from hpctrain.data.sources.field_metadata import Agreement, FieldMetadata
+from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.data.sources.paths import identity
 from hpctrain.data.sources.scan import scan_files
 
@@ -39,18 +37,6 @@ def meanings_of(data: ShardedDataset) -> dict[str, dict[str, str | list[str]]]:
         for name, output in data.reader.table.outputs.items()
         if any(output.meaning)
     }
-
-
-def misfits(data: ShardedDataset, meanings: Meanings, origin: str) -> dict[str, str]:
-    """Return a sentence for each field whose meaning differs from that in `meanings`."""
-    found = {}
-    for name, meaning in _expected(data, meanings).items():
-        agreement = Agreement(meaning, origin)
-        with suppress(InputError):
-            agreement.match(data.reader.table.outputs[name].meaning, repr(data.fields[name].path))
-        if agreement.contrast:
-            found[name] = agreement.contrast
-    return found
 
 
 def matched(

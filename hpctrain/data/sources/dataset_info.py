@@ -31,7 +31,7 @@ def is_auxiliary_name(path: str) -> bool:
 
 def type_name(dtype: np.dtype) -> str:
     """Return the name of a stored type, for people."""
-    inner = (dtype.metadata or {}).get("vlen")
+    inner = dtype.metadata.get("vlen") if dtype.metadata else None
     if dtype.kind == "S" or inner is str or inner is bytes:
         return "text"
     if inner is not None:
