@@ -24,10 +24,12 @@ def code_and_values(thing: object) -> dict[str, object]:
         thing = thing.forward if isinstance(thing, nn.Module) else thing.__call__
     if not isinstance(first := getattr(thing, "__func__", thing), FunctionType):
         return values
-    functions, instructions = [first], []
+    functions = [first]
+    instructions: list[tuple[str, str]] = []
     for function in functions:  # which grows
-        instructions += _instructions(function.__code__)
-        words = [argument for _, argument in _instructions(function.__code__)]
+        own = list(_instructions(function.__code__))
+        instructions += own
+        words = [argument for _, argument in own]
         read = {name: function.__globals__[name] for name in words if name in function.__globals__}
         read |= bound_values(function)
         if function is first and isinstance(thing, MethodType):

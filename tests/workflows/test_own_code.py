@@ -238,7 +238,8 @@ def test_a_changed_copy_is_not_run():
 def test_a_run_without_a_signature_is_own_where_it_was_trained():
     fit_here(**OWN, epochs=1)
     saved = torch.load("run/model.pt", weights_only=True)
-    del saved["code"]  # as the releases wrote it
+    del saved["code"]
+    saved["format"] = 2  # which had no record of the code
     torch.save(saved, "run/model.pt")
     assert_close(outputs(load_model("run")), by_hand("run"))
     shutil.copytree("run", "sent")
