@@ -192,7 +192,10 @@ class Conversion:
 
     def masked(self, batch: MicroBatch) -> MicroBatch:
         """Return the batch with a weight and a value of zero wherever a target is missing."""
-        has_gaps = self.nan_as_missing or any(weights is not None for weights in batch.weights)
+        has_gaps = self.nan_as_missing
+        for given in batch.weights:
+            if given is not None:
+                has_gaps = True
         if not (has_gaps and self.masks):
             return batch
         targets, weights = list(batch.targets), list(batch.weights)

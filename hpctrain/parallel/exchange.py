@@ -28,6 +28,8 @@ class GradientExchange(Parallel):
         self._all, self._backend, self._stats = list(parameters), backend, stats
         self._group = backend.group
         self._squares: float | None = None
+        self._optimizers_seen: Sequence[Optimizer] | None = None
+        self._take_factor = False
         self._lay_out([parameter for parameter in self._all if parameter.requires_grad])
 
     @property
@@ -108,7 +110,9 @@ class GradientExchange(Parallel):
                 parameter.grad = view if buffer.views_fit else view.to(parameter)
 
     def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
-        keywords = {"factor": factor} if take_factor(optimizers) else {}
+        if optimizers is not self._optimizers_seen:  # a run passes the same ones at each step
+            self._optimizers_seen, self._take_factor = optimizers, take_factor(optimizers)
+        keywords = {"factor": factor} if self._take_factor else {}
         self.deliver(1 if keywords else factor)
         for optimizer in optimizers:
             optimizer.step(**keywords)  # type: ignore[call-overload]
