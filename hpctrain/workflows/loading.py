@@ -63,7 +63,8 @@ def load_runs(
         if scaled.model is spec.objects.get("model") and len(paths) > 1:  # it gets the next weights
             scaled = scaled.around(copy_of(scaled.model))
         loaded.append(Predictor(spec, scaled.eval()))
-        for what, (theirs, ours) in _differences(loaded[0], loaded[-1]).items():
+        if differences := _differences(loaded[0], loaded[-1]):
+            what, (theirs, ours) = next(iter(differences.items()))
             raise InputError(
                 f"The runs do not fit together. {what} is {theirs} in {paths[0]}, "
                 f"and {ours} in {path}."
