@@ -1,7 +1,15 @@
 """The one table through which the engine reaches grids, atoms, filters and other libraries.
 
 Each function answers one question of the engine with an object of a declared type. A subject is
-imported only when a run needs it, and importing this module loads no torch.
+imported only when a run needs it, and importing this module loads neither torch nor pydantic.
+
+The sections come in the order in which a run is built:
+
+    The engine asks for         And gets                            From
+    1. models and presets       settings, a model's class           atoms, integrations
+    2. rows of data             Framing, ForeignData                grids, integrations
+    3. layouts and tasks        FieldLayout, ScaleFinder, Task      grids, integrations
+    4. gathered optimizers      Optimizer, Update                   kalman
 """
 
 import sys
@@ -34,7 +42,7 @@ if TYPE_CHECKING:
     from hpctrain.train.update import Update
 
 
-# Models and presets
+# 1. Models and presets
 
 
 class SubjectModel(NamedTuple):
@@ -84,7 +92,7 @@ def with_presets(given: Mapping[str, object]) -> Mapping[str, object]:
 
     if given.get("model") is None:
         return given
-    if "deepchem" in sys.modules and not isinstance(given["model"], str):
+    if _is_of_deepchem(given["model"], "TorchModel"):
         from hpctrain.integrations.deepchem.presets import with_deepchem_model
 
         given = with_deepchem_model(given)
@@ -118,7 +126,7 @@ def suggested_flags(fields: Set[str]) -> tuple[dict[str, list[str]], str] | None
     return advice_for_structures(fields)
 
 
-# Rows of data
+# 2. Rows of data
 
 
 def framing(settings: "Settings") -> "Framing":
@@ -150,7 +158,7 @@ def open_foreign(
 
     `objective` is the one that will get the batches, or None.
     """
-    if not _is_deepchem_data(data, "Dataset"):
+    if not _is_of_deepchem(data, "Dataset"):
         return None
     from hpctrain.integrations.deepchem.loader import open_dataset
 
@@ -159,63 +167,18 @@ def open_foreign(
 
 def streams_from_disk(data: object) -> bool:
     """Return whether another library's data set is read within `memory_budget`, in `lanes`."""
-    return _is_deepchem_data(data, "DiskDataset")
+    return _is_of_deepchem(data, "DiskDataset")
 
 
-def _is_deepchem_data(data: object, class_name: str) -> bool:
+def _is_of_deepchem(thing: object, class_name: str) -> bool:
     if "deepchem" not in sys.modules:
         return False
     from hpctrain.integrations.deepchem.model import is_of_deepchem
 
-    return is_of_deepchem(data, class_name)
+    return is_of_deepchem(thing, class_name)
 
 
-# The Kalman filter and other gathered optimizers
-
-
-def gathered_optimizers(
-    choices: Mapping[int, object],
-    parameters: Mapping[int, Mapping[str, "Tensor"]],
-    settings: "Settings",
-    group: "Group",
-    updates_per_epoch: int | None,
-) -> dict[int, "Optimizer"]:
-    """Make the gathered optimizers among a run's choices, by their numbers. Collective."""
-    from hpctrain.optim.spec_parser import is_gathered
-
-    if not any(map(is_gathered, choices.values())):
-        return {}
-    from hpctrain.kalman.optimizers import build_gathered
-
-    return build_gathered(choices, parameters, settings, group, updates_per_epoch)
-
-
-def couple_filters(assigned: list["Assigned"], updates_per_epoch: int | None) -> list["Assigned"]:
-    """Replace several Kalman filters by one optimizer that couples them. Collective."""
-    from hpctrain.kalman import optimizers
-
-    return optimizers.couple_filters(assigned, updates_per_epoch)
-
-
-def gathered_update(
-    optimizers: Sequence["Optimizer"], backpropagation: "Backpropagation", settings: "Settings"
-) -> "Update":
-    """Return the update of a run in which any optimizer is a gathered one."""
-    from hpctrain.kalman.update import GatheredUpdate
-
-    return GatheredUpdate(optimizers, backpropagation, settings)
-
-
-def optimizer_state_for_other_ranks(saved: dict[str, Any]) -> dict[str, Any]:
-    """Return an optimizer's saved state without the parts that only rank 0 needs."""
-    if "gathered" not in saved:
-        return saved
-    from hpctrain.kalman.adapter import without_covariance
-
-    return {**saved, "gathered": without_covariance(saved["gathered"])}
-
-
-# Layouts and tasks
+# 3. Layouts and tasks
 
 
 def new_layout(
@@ -285,3 +248,48 @@ def library_task(objective: Any, forward: "Forward", loss: "Loss") -> "Task":
     from hpctrain.integrations.deepchem.task import DeepChemTask
 
     return DeepChemTask(forward, loss, objective)
+
+
+# 4. Gathered optimizers, such as the Kalman filter
+
+
+def gathered_optimizers(
+    choices: Mapping[int, object],
+    parameters: Mapping[int, Mapping[str, "Tensor"]],
+    settings: "Settings",
+    group: "Group",
+    updates_per_epoch: int | None,
+) -> dict[int, "Optimizer"]:
+    """Make the gathered optimizers among a run's choices, by their numbers. Collective."""
+    from hpctrain.optim.spec_parser import is_gathered
+
+    if not any(map(is_gathered, choices.values())):
+        return {}
+    from hpctrain.kalman.optimizers import build_gathered
+
+    return build_gathered(choices, parameters, settings, group, updates_per_epoch)
+
+
+def couple_filters(assigned: list["Assigned"], updates_per_epoch: int | None) -> list["Assigned"]:
+    """Replace several Kalman filters by one optimizer that couples them. Collective."""
+    from hpctrain.kalman import optimizers
+
+    return optimizers.couple_filters(assigned, updates_per_epoch)
+
+
+def gathered_update(
+    optimizers: Sequence["Optimizer"], backpropagation: "Backpropagation", settings: "Settings"
+) -> "Update":
+    """Return the update of a run in which any optimizer is a gathered one."""
+    from hpctrain.kalman.update import GatheredUpdate
+
+    return GatheredUpdate(optimizers, backpropagation, settings)
+
+
+def optimizer_state_for_other_ranks(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return an optimizer's saved state without the parts that only rank 0 needs."""
+    if "gathered" not in saved:
+        return saved
+    from hpctrain.kalman.adapter import without_covariance
+
+    return {**saved, "gathered": without_covariance(saved["gathered"])}

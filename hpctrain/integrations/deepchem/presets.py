@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from hpctrain.base.errors import InputError
-from hpctrain.integrations.deepchem.model import DeepChemModel, is_of_deepchem
+from hpctrain.integrations.deepchem.model import DeepChemModel
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.values import is_object
@@ -20,8 +20,6 @@ _FIXED_BY_THE_MODEL = (
 
 def with_deepchem_model(given: Mapping[str, object]) -> Mapping[str, object]:
     """Replace a TorchModel by its module, its objective and its optimizer's defaults."""
-    if not is_of_deepchem(given["model"], "TorchModel"):
-        return given
     model = DeepChemModel(given["model"])
     # A saved run names the objects that it was given, and these take their places.
     is_saved = any(map(is_object, given.values()))
