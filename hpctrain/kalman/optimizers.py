@@ -68,6 +68,7 @@ def _make(choice: Any, lr: float) -> GatheredOptimizer:
     """Make the optimizer that a line, a class or a partial names. Its own `lr` comes first."""
     if isinstance(choice, GatheredOptimizer):
         return choice
+    kind: Any
     if isinstance(choice, OptimizerLine):
         kind, keywords = gathered_class(choice.kind), choice.options
         choice = kind
