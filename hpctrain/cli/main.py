@@ -58,6 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if group.size == 1 and isinstance(error, SystemExit) and not failure.has_verdict(error):
             raise
         return failure.report(group, error)
+    finally:
+        signals.received.clear()  # They were meant for this command, and not for a later one.
 
 
 def _starts_with(words: list[str], commands: Sequence[list[str]]) -> bool:

@@ -1,11 +1,15 @@
 """Submit, run or rank the trials of a sweep: a settings file with one more key, sweep."""
 
 import argparse
+from contextlib import chdir
 from pathlib import Path
 
 from hpctrain.base.errors import InputError
-from hpctrain.sweep.opening import open_sweep
+from hpctrain.distributed.group import Group
+from hpctrain.sweep.folder import Sweep, SweepFolder
+from hpctrain.sweep.opening import open_sweep, proposed_sweep
 from hpctrain.sweep.results import show_status
+from hpctrain.sweep.states import OVER, trial_states
 
 _ACTIONS = {
     "submit": "Submit the trials that are neither finished nor queued, as one SLURM array.",
@@ -51,7 +55,7 @@ def _submit(arguments: argparse.Namespace, sbatch_words: list[str]) -> None:
     from hpctrain.sweep.submitting import submit
 
     extra = parse_words(sbatch_words)
-    sweep = open_sweep(arguments.file, to_train=True)
+    sweep = _open_whole_sweep(arguments.file, Group(), trains_here=False)
     resources = Resources.of(sweep.slurm).overridden(
         extra, arguments.max_running, arguments.trials_per_task
     )
@@ -64,12 +68,31 @@ def _train(arguments: argparse.Namespace) -> int:
     from hpctrain.sweep.running import array_task, run_trials, trials_left
 
     group, started = join(), process_start() - (arguments.job_seconds or 0)
-    sweep = group.run_on_root(lambda: open_sweep(arguments.file, to_train=True))
     index = array_task() if arguments.index is None else arguments.index
     if index is None:
+        sweep = _open_whole_sweep(arguments.file, group, trains_here=True)
         has_failures = run_trials(sweep, group.run_on_root(lambda: trials_left(sweep)), started)
         group.run_on_root(lambda: show_status(sweep))
         return 1 if has_failures else 0
+    sweep = group.run_on_root(lambda: open_sweep(arguments.file, to_train=True))
     if not 0 <= index < sweep.count:
         raise InputError(f"There is no trial {index}. The sweep has 0 to {sweep.count - 1}.")
     return run_trials(sweep, [index], started)
+
+
+def _open_whole_sweep(path: Path, group: Group, trains_here: bool) -> Sweep:
+    """Open a sweep to train, and store its edits once its finished trials have been rechecked."""
+    from hpctrain.sweep.rechecking import recheck, trials_to_recheck
+    from hpctrain.sweep.resources import Resources
+
+    sweep, is_stored = group.run_on_root(lambda: proposed_sweep(path, to_train=True))
+    trials = group.run_on_root(lambda: trial_states(sweep))
+    trains_on = any(trial.state not in OVER for trial in trials)
+    # A task's setup lines may provide data or modules that are not here. Its trial checks itself.
+    if trains_here or not trains_on or not Resources.of(sweep.slurm).setup:
+        numbers = group.run_on_root(lambda: trials_to_recheck(sweep, trials))
+        with chdir(sweep.directory if Path(sweep.directory).is_dir() else "."):
+            recheck(sweep, numbers, group, trains_on)
+    if not is_stored:
+        group.run_on_root(lambda: SweepFolder(sweep.out).write(sweep))
+    return sweep

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from hpctrain.base import log
+from hpctrain.base.errors import Interrupted
 
 WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # save, then requeue
 ENDINGS = (signal.SIGTERM, signal.SIGINT)  # save, and never requeue
@@ -49,7 +50,11 @@ def listening() -> Iterator[None]:
 def deferring() -> Iterator[None]:
     """Listen during a job. If it ends without answering a signal, that signal is not lost."""
     if is_listening():
-        yield
+        try:
+            yield
+        except Interrupted:  # The job has answered the signals.
+            received.clear()
+            raise
         return
     with listening():
         received.update(_unanswered)

@@ -1,5 +1,6 @@
 """Writes and reads checkpoints. A file gets its final name only once it is whole."""
 
+import re
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,7 @@ from hpctrain.models.scaled import State
 from hpctrain.runs import saving, upgrade
 from hpctrain.runs.folder import RunFolder
 
+_NAME = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})\.pt")  # exactly what `save` gives
 _SHARE_OF_FREE_MEMORY = 0.25  # the node's other ranks count on the rest
 
 
@@ -36,8 +38,9 @@ class Checkpoints:
         self.seconds: float | None = None
 
     def paths(self) -> list[Path]:
-        """Return the checkpoints' paths, the newest first."""
-        return sorted(self._folder.glob("step-*.pt"), key=lambda p: natural_key(p.name))[::-1]
+        """Return the checkpoints' paths, the newest first. Files of other names are the user's."""
+        ours = (path for path in self._folder.glob("step-*.pt") if _NAME.fullmatch(path.name))
+        return sorted(ours, key=lambda path: natural_key(path.name), reverse=True)
 
     def newest(self, set_aside: bool = False) -> Path | None:
         """Return the newest checkpoint that is whole. With `set_aside`, rename damaged ones."""

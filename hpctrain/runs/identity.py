@@ -5,11 +5,13 @@ reworded is no longer checked for older runs.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from hpctrain.base.errors import InputError, listing
+from hpctrain.base.options import as_list
 from hpctrain.base.units import parse_size
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.distributed.group import Group
@@ -23,6 +25,7 @@ from hpctrain.settings.definitions import Settings, is_free
 from hpctrain.settings.run_spec import RunSpec, description_of
 
 _ORDER_KEY = "the version of the row order"
+_DATA_KEY = re.compile(r"(.+) \((training|validation) data\)")
 _WITHOUT_IDENTITY = (
     "Without it the run cannot resume. Restore it, or set another out, with init_from to start "
     "from this run's weights."
@@ -96,7 +99,7 @@ def order_version(stored: State) -> int:
     return version if isinstance(version, int) and 1 <= version < ORDER_VERSION else ORDER_VERSION
 
 
-def require_own_folder(folder: RunFolder, identity: State) -> None:
+def require_own_folder(folder: RunFolder, identity: State, settings: Settings) -> None:
     """Refuse a folder with the results of another run. A failed start may be overwritten."""
     try:
         theirs = _read(folder)
@@ -110,7 +113,7 @@ def require_own_folder(folder: RunFolder, identity: State) -> None:
             raise InputError(
                 f"{folder.path} holds {listing(taken)} from something else. Set another out."
             )
-    elif folder.has_results() and (changes := _differences(theirs, identity)):
+    elif folder.has_results() and (changes := _differences(theirs, identity, settings)):
         raise InputError(
             f"{folder.path} holds another run: {'; '.join(changes[:8])}. "
             "Put those back to resume it, or set another out."
@@ -132,12 +135,38 @@ def _as_stored(identity: State) -> State:
     }
 
 
-def _differences(theirs: State, ours: State) -> list[str]:
-    return [
-        _change_in_words(name, theirs[name], value)
-        for name, value in ours.items()
-        if name in theirs and name != CODE_FILES and not _are_same(theirs[name], value)
-    ]
+def _differences(theirs: State, ours: State, settings: Settings) -> list[str]:
+    found: list[str] = []
+    of_data: dict[str, dict[str, tuple[object, object]]] = {}
+    for name, value in ours.items():
+        if name not in theirs or name == CODE_FILES or _are_same(theirs[name], value):
+            continue
+        if key := _DATA_KEY.fullmatch(name):
+            of_data.setdefault(key[2], {})[key[1]] = theirs[name], value
+        else:
+            found.append(_change_in_words(name, theirs[name], value))
+    for data, facts in of_data.items():
+        paths = settings.valid if data == "validation" and settings.valid else settings.train
+        where = f" in {listing(as_list(paths))}" if paths else ""
+        found.append(f"the {data} data{where} has changed ({_data_change_in_words(facts)})")
+    return found
+
+
+def _data_change_in_words(facts: Mapping[str, tuple[object, object]]) -> str:
+    """Describe the plainest of the facts that differ between two fingerprints of data."""
+    for name in ("rows", "files"):
+        if name in facts:
+            return f"it had {facts[name][0]} {name} and now has {facts[name][1]}"
+    if "fields" in facts:
+        return f"its fields were {facts['fields'][0]} and are now {facts['fields'][1]}"
+    if facts.keys() & {"rows per file", "file order"}:
+        return "its files have other sizes or another order"
+    if "selected rows" in facts:
+        return "other rows are selected"
+    match facts.get("digests of the fields"):
+        case dict(before), dict(now):
+            return f"other values in {listing([n for n in now if before.get(n) != now[n]])}"
+    return "it is read in other blocks" if "blocks" in facts else "other values"
 
 
 def _change_in_words(name: str, theirs: object, ours: object) -> str:

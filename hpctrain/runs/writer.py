@@ -29,6 +29,10 @@ from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
 
 
+class _Unsaved(RunError):
+    """A checkpoint could not be written."""
+
+
 class RunWriter(Observer):
     """The writer of a run folder, which holds the folder's lease from its creation until `end`."""
 
@@ -39,13 +43,14 @@ class RunWriter(Observer):
         self._code = code or Code()
         self._record: code_copy.Record | None = None
         try:
-            require_own_folder(self.folder, identity)
+            require_own_folder(self.folder, identity, settings)
             self.folder.path.mkdir(parents=True, exist_ok=True)
             self._lease = Lease(self.folder.path)
         except OSError as error:
             raise InputError(f"Cannot use {settings.out} as out: {error.strerror}.") from None
         self.claim = self._lease.claim
         self.summary: State = {}
+        self._saved_summary: State = {}  # as it was at the newest checkpoint
         self.has_cached_checksums = False  # which counts as this attempt's progress
         try:
             self.summary = read_json(self.folder.summary)
@@ -58,7 +63,7 @@ class RunWriter(Observer):
     def add_to_identity(self, more: State) -> None:
         """Check and add the parts of the identity that are known only once the job is built."""
         if more:
-            require_own_folder(self.folder, more)
+            require_own_folder(self.folder, more, self._settings)
             self._identity = self._identity | more
 
     def holds_finished_run(self, progress: Progress) -> bool:
@@ -90,6 +95,7 @@ class RunWriter(Observer):
     def begin(self, facts: State, history: list[Record], step: int) -> None:
         earlier_and_this = self._with_new_attempt(facts.get("ranks"), step)
         self.summary = {"status": "running", **facts, "attempts": earlier_and_this}
+        self._saved_summary = dict(self.summary)
         try:
             self.folder.remove_leftovers()
             self._write_identity(code_copy.keep(self.folder, self._code, self._settings, None))
@@ -142,8 +148,23 @@ class RunWriter(Observer):
                 self._metrics_failed = False
         except OSError as error:
             if wait:
-                raise RunError(self._unsaved(error)) from None
+                raise _Unsaved(self._unsaved(error)) from None
             logger.warning(self._unsaved(error))
+
+    def save_to_stop(self, job: Job, summary: State) -> State:
+        """Save an interrupted job, and return the summary of the step that it will resume from.
+
+        If the disk takes no new checkpoint, the job can still come back from an earlier one.
+        """
+        try:
+            self.save(job, summary, wait=True)
+        except _Unsaved as error:
+            if "step" not in self._saved_summary or not self._checkpoints.paths():
+                raise
+            logger.warning(f"{error} The run resumes from that one.")
+            self.summary = self._saved_summary | {"attempts": self.summary["attempts"]}
+            return {"step": self.summary["step"]}
+        return summary
 
     def save_model(
         self, job: Job, comparison: dict[str, object] | None, response: torch.Tensor | None = None
@@ -222,6 +243,7 @@ class RunWriter(Observer):
         self._lease.require_held()
         self._take_in_requeue()
         self._write_last_summary()
+        self._saved_summary = dict(self.summary)
 
     def _take_in_requeue(self) -> bool:
         """Adopt a requeue that a watchdog has recorded, and return whether there was one.

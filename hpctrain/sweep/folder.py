@@ -254,9 +254,21 @@ class TrialFolder:
         self.summary = self.path / "summary.json"
         self.turn = self.path / ".turn"  # holds the lease of the process that works on the trial
 
-    def note_start(self, identity: dict[str, object], job: str | None, attempts: int) -> None:
-        """Note that the trial starts. `attempts` is the number that its summary already lists."""
-        _write(self.note, {"settings": identity, "job": job, "attempts": attempts, "ended": None})
+    def note_start(
+        self,
+        identity: dict[str, object],
+        job: str | None,
+        attempts: int,
+        earlier: Record | None = None,
+    ) -> None:
+        """Note that the trial starts.
+
+        Args:
+            attempts: The number of attempts that its summary already lists.
+            earlier: The settings of the last of those attempts.
+        """
+        note = {"settings": identity, "job": job, "attempts": attempts, "ended": None}
+        _write(self.note, note | {"earlier_settings": earlier} if earlier else note)
 
     def note_end(self, state: str, error: str | None = None) -> None:
         _write(self.note, read_json(self.note) | {"ended": state, "error": error})

@@ -6,20 +6,28 @@ from hpctrain.base.errors import InputError, blaming, listing
 from hpctrain.base.options import checked_path, working_directory
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.yaml_file import read_settings
-from hpctrain.sweep.folder import Sweep, SweepFolder, changes, trial_name
-from hpctrain.sweep.states import Queue, standing_of
+from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes, trial_name
+from hpctrain.sweep.states import Queue, own_files, standing_of
 from hpctrain.sweep.yardstick import require_one_yardstick
 
 
 def open_sweep(path: Path, to_train: bool) -> Sweep:
     """Open a sweep from its file or folder. Only with `to_train` does it claim the folder."""
+    sweep, is_stored = proposed_sweep(path, to_train)
+    if to_train and not is_stored:
+        SweepFolder(sweep.out).write(sweep)
+    return sweep
+
+
+def proposed_sweep(path: Path, to_train: bool) -> tuple[Sweep, bool]:
+    """Return the sweep that a file or folder gives, and whether it is the stored one."""
     if path.is_dir():
-        return _stored_sweep(path, to_train)
+        return _stored_sweep(path, to_train), True
     source = read_settings(path)
     folder = SweepFolder(_out(path, source))
     stored = folder.read()
     if stored and _is_current(stored, source, to_train) and (not to_train or folder.is_own(stored)):
-        return stored
+        return stored, True
     from hpctrain.sweep.trials import make_sweep  # its imports take longer than a status
 
     with blaming(path):
@@ -29,13 +37,11 @@ def open_sweep(path: Path, to_train: bool) -> Sweep:
         _require_same_trials(path, stored, sweep)
     else:
         _require_vacant(folder)
-    if to_train:
-        folder.write(sweep)
-    elif stored:  # so that the report ranks as the status did
+    if stored and not to_train:  # so that the report ranks as the status did
         averaged = [key for key in sweep.average_over if key in stored.keys]
         if (stored.metric, stored.average_over) != (sweep.metric, averaged):
             folder.write_ranking(sweep.metric, averaged)
-    return sweep
+    return sweep, False
 
 
 def _stored_sweep(path: Path, to_train: bool) -> Sweep:
@@ -87,6 +93,8 @@ def _require_same_trials(path: Path, old: Sweep, new: Sweep) -> None:
             continue
         state = standing_of(old, number, queue).state
         is_active = state in ("queued", "running")
+        if not is_active and number < new.count and _has_trained_as(new, number):
+            continue  # An extension that never began is taken back.
         if is_active or RunFolder(old.out / trial_name(number)).has_results():
             raise InputError(
                 f"{path} has changed since {old.out / trial_name(number)} "
@@ -94,6 +102,14 @@ def _require_same_trials(path: Path, old: Sweep, new: Sweep) -> None:
                 f"Undo that, set another out, or {'cancel' if is_active else 'remove'} the trials "
                 "that it changes."
             )
+
+
+def _has_trained_as(sweep: Sweep, number: int) -> bool:
+    """Whether a trial's results fit this sweep."""
+    try:
+        return all(own_files(sweep, number, TrialFolder(sweep.out, number)))
+    except InputError:
+        return False
 
 
 def _require_vacant(folder: SweepFolder) -> None:

@@ -1,9 +1,11 @@
 """Checks, by their runs' identities, that trials were trained on the same data and code."""
 
+import ast
+import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.options import as_list
@@ -53,6 +55,7 @@ class _Origins:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
         self._seen: dict[tuple[str, str, str], tuple[object, int]] = {}
+        self._syntax: dict[object, str] = {}  # of source files, by their digests
         of_validation = {*settings_behind_validation(sweep), *_OF_THE_SHAPES}
         if "pad" in (*sweep.settings, *sweep.keys):
             of_validation.update(_OF_PADDING)
@@ -65,9 +68,22 @@ class _Origins:
         """Add a trial. If it differs from an earlier one, return in what, and from which trial."""
         for what, scope, key, value in self._facts(number, identity):
             first, other = self._seen.setdefault((what, scope, key), (value, number))
-            if first != value:
+            if first != value and not (
+                key in identity.get(CODE_FILES, {})
+                and self._read_alike(key, first, value, (other, number))
+            ):
                 return what, other
         return None
+
+    def _read_alike(self, name: str, one: object, other: object, numbers: Iterable[int]) -> bool:
+        """Whether two versions of a source file, given as digests, differ only in comments."""
+        if one not in self._syntax or other not in self._syntax:
+            for number in numbers:
+                for path in _versions_of(name, RunFolder(self._sweep.out / trial_name(number))):
+                    with suppress(OSError, SyntaxError, ValueError):
+                        source = path.read_bytes()
+                        self._syntax[hashlib.sha256(source).hexdigest()] = _syntax_of(source)
+        return one in self._syntax and self._syntax[one] == self._syntax.get(other)
 
     def _facts(self, number: int, identity: Record) -> Iterator[tuple[str, str, str, object]]:
         """Yield each fact's description, the swept values it depends on, its key and its value."""
@@ -94,6 +110,25 @@ class _Origins:
             yield f"the code in {name}", folders, name, digest
         for checksum in identity.get("the source of init_from", {}).get(KNOWN_BY, [])[1:]:
             yield "the model of init_from", repr(values.get("init_from")), "", checksum
+
+
+def _versions_of(name: str, run: RunFolder) -> Iterator[Path]:
+    """Return a run's copies of a source file, and the user's files that the run has copied."""
+    record = read_json(run.identity).get("code") or {}
+    originals = [Path(entry["path"]) for entry in record.get("files", {}).values()]
+    copies = [folder / name for folder in run.code.glob("*")]
+    return (path for path in (*copies, *originals) if path.suffix == ".py" and path.is_file())
+
+
+def _syntax_of(source: bytes) -> str:
+    """Return Python code in a form that has no comments, docstrings or layout."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+    return ast.dump(tree)
 
 
 def _neighbours(sweep: Sweep, number: int) -> Iterator[int]:

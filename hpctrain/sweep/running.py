@@ -21,7 +21,15 @@ from hpctrain.settings.unused import warn_of_other_ranks
 from hpctrain.sweep.folder import Sweep, SweepFolder, TrialFolder, changes
 from hpctrain.sweep.origins import require_same_origins
 from hpctrain.sweep.pruning import goes_on
-from hpctrain.sweep.states import OVER, Queue, how_it_ended, new_summary, own_files, trial_states
+from hpctrain.sweep.states import (
+    OVER,
+    Queue,
+    how_it_ended,
+    new_summary,
+    own_files,
+    trained_with,
+    trial_states,
+)
 from hpctrain.sweep.trials import settings_of
 
 
@@ -135,7 +143,9 @@ class _Turn:
         if (status := self._outcome()) is not None:
             return status
         attempts = len(read_json(trial.summary).get("attempts", ()))
-        trial.note_start(identity, slurm.this_job(), attempts)
+        note, summary = own_files(sweep, number, trial)
+        earlier = trained_with(note, summary) if summary else None
+        trial.note_start(identity, slurm.this_job(), attempts, earlier)
         self._has_begun = True
         values = (f"{key}: {as_text(value)}" for key, value in sweep.values(number).items())
         signals.write_out(" | ".join([f"Trial: {number}", *values]) + "\n")

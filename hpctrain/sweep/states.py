@@ -141,12 +141,19 @@ def own_files(sweep: Sweep, number: int, trial: TrialFolder) -> tuple[Record, Re
     note, summary = read_json(trial.note), read_json(trial.summary)
     if summary and not note:  # it has just started, or else this is someone else's run
         note = read_json(trial.note)
-    if note and not (found := changes(note["settings"], sweep.identity_of(number))):
+    if note and not (found := changes(trained_with(note, summary), sweep.identity_of(number))):
         return note, summary
     if (note or summary) and RunFolder(trial.path).has_results():
         cause = "; ".join(found[:8]) if note else "the sweep did not start it"
         raise InputError(f"{trial.path} holds another run: {cause}. Remove that folder.")
     return {}, {}
+
+
+def trained_with(note: Record, summary: Record) -> Record:
+    """Return the settings behind a trial's results. An attempt that never began has none."""
+    if summary and note.get("earlier_settings") and not new_summary(note, summary):
+        return dict(note["earlier_settings"])
+    return dict(note["settings"])
 
 
 def new_summary(note: Record, summary: Record) -> Record:

@@ -158,7 +158,7 @@ class _Rehearsal:
                 raise InputError(
                     f"Cannot write in {existing}: {error.strerror}. Set another out."
                 ) from None
-            require_own_folder(folder, identity or {})
+            require_own_folder(folder, identity or {}, self._spec.settings)
             if lease.is_in_use(folder.path):
                 raise InputError(f"A live job is using {folder.path}. Stop it, or set another out.")
             if not folder.has_checkpoints():

@@ -66,6 +66,15 @@ def fit(
             return Trained(builder.spec, _RunAttempt(builder).run())
 
 
+def require_unchanged(spec: RunSpec, group: Group) -> None:
+    """Refuse a run with results as `fit` would, if its data or code has changed. Collective.
+
+    Nothing is trained, and the run's files stay as they are.
+    """
+    with running(spec.settings, group) as runtime:
+        _RunAttempt(JobBuilder(spec, runtime)).check()
+
+
 class _RunAttempt:
     """One attempt at a run, on one rank. Its methods stand in the order in which they happen.
 
@@ -103,6 +112,19 @@ class _RunAttempt:
             raise
         self._give_back_optimizer_state()
         return job
+
+    def check(self) -> None:
+        """Make the checks with which `run` begins, and let the folder go."""
+        has_checksums, has_cached_checksums = self._checksum_data()
+        if not has_checksums:
+            raise Interrupted
+        self._claim_folder(has_checksums, has_cached_checksums)
+        try:
+            if self._group.run_on_root(RunFolder(self._settings.out or "").has_checkpoints):
+                self._require_resumable(self._resumed_or_new_job())
+        finally:
+            if self._writer:
+                self._writer.end("finished", {})
 
     def _checksum_data(self) -> tuple[bool, bool]:
         """Return whether all checksums are there, and whether any new ones were cached."""
@@ -197,17 +219,20 @@ class _RunAttempt:
                 self._save(job, wait=True)
                 raise
             # The checkpoint has the last weights and not the best, so that a run can be extended.
-            summary = self._save(job, wait=True)
+            summary = self._save(job, wait=True, stops=bool(stop))
             if stop:
                 self._interrupt(stop, summary)
             self._finish(job, summary)
 
-    def _save(self, job: Job, wait: bool = False) -> State:
-        """Write a checkpoint, and return the summary of the run so far."""
+    def _save(self, job: Job, wait: bool = False, stops: bool = False) -> State:
+        """Write a checkpoint, and return the summary of the run as far as it is saved."""
         phase, job.group.phase = job.group.phase, "a save"
         with job.ready_to_save(writes=bool(self._settings.out)):
             summary = standing(job)
-            self._with_writer(lambda writer: writer.save(job, summary, wait))
+            if stops:
+                summary = self._with_writer(lambda w: w.save_to_stop(job, summary)) or summary
+            else:
+                self._with_writer(lambda writer: writer.save(job, summary, wait))
         if seconds := job.group.bcast(self._writer.save_seconds if self._writer else None):
             self._builder.runtime.pace.note_save(seconds)
         job.group.phase = phase

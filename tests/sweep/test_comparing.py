@@ -148,3 +148,38 @@ def test_settings_of_reading_and_of_training_windows_change_no_data(command):
     assert sorted(column("rank")) == ["1", "2", "3", "4"]
     runs = [json.loads(Path(f"out/trial-000{n}/run.json").read_text()) for n in (0, 2)]
     assert [run["identity"]["blocks (training data)"] == "in memory" for run in runs] == [0, 1]
+
+
+@pytest.mark.parametrize("action", [["run"], ["submit", "--dry_run"]])
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_a_finished_sweep_refuses_changed_data_or_code_and_stays_as_it_was(command, action, epochs):
+    Path("own.py").write_text(loss := "def loss(out, y): return (out - y) ** 2\n")
+    command("sweep", "run", write_sweep({"lr": [0.1, 0.2]}, epochs=1, loss="own.py:loss"))
+    files = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+    words = ["sweep", *action, write_sweep({"lr": [0.1, 0.2]}, epochs=epochs, loss="own.py:loss")]
+    Path("own.py").write_text(loss.replace("2", "4"))
+    assert "own.py" in command(*words, status=2)
+    Path("own.py").write_text(loss)
+    change_a_target()
+    assert "has changed" in command(*words, status=2)
+    assert {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()} == files
+
+
+def test_an_extension_that_a_task_has_refused_can_be_taken_back(command):
+    command("sweep", "run", write_sweep({"lr": [0.1, 0.2]}, epochs=1))
+    best = Path("out/best.yaml").read_text()
+    change_a_target()
+    for _ in range(2):
+        command("sweep", "run", write_sweep({"lr": [0.1, 0.2]}, epochs=2), "--index", 0, status=2)
+    command("sweep", "status", write_sweep({"lr": [0.1, 0.2]}, epochs=1))
+    assert column("state") == ["finished"] * 2 and Path("out/best.yaml").read_text() == best
+
+
+def test_a_new_comment_does_not_split_the_trials(command):
+    write_model("net.py", 2)
+    command("sweep", "run", write_sweep({"lr": [0.1, 0.2]}, epochs=1, model="net.py:make"))
+    Path("net.py").write_text(f'"""A network."""\n{Path("net.py").read_text()}# Two layers.\n')
+    for epochs in (1, 2):
+        write_sweep({"lr": [0.1, 0.2, 0.3]}, epochs=epochs, model="net.py:make")
+        command("sweep", "run", "sweep.yaml")
+        assert sorted(column("rank")) == ["1", "2", "3"]

@@ -160,7 +160,9 @@ def test_another_runs_settings_or_data_are_refused_by_name(data, tmp_path, capsy
     )
     uneven_shards(data, y=np.zeros((47, 2)))
     fit_here(2, train=data, out=run)
-    assert "sampled values (training data) was" in capsys.readouterr().err
+    assert f"run: the training data in {data} has changed (other values in y). Put" in (
+        capsys.readouterr().err
+    )
     (tmp_path / "model.pt").write_text("someone's")
     fit_here(2, train=data, out=tmp_path)
     assert (tmp_path / "model.pt").read_text() == "someone's"
@@ -186,13 +188,27 @@ def test_a_damaged_checkpoint_is_passed_over(data, tmp_path, capsys, damage):
     assert results(run) == results(tmp_path / "whole")
 
 
+def test_checkpoints_under_other_names_are_neither_resumed_nor_removed(data, tmp_path):
+    run, settings = tmp_path / "run", {"train": data, "checkpoint_every": 1}
+    fit_here(**settings, out=run, epochs=1)
+    kept = {"step-000000001-paper.pt", "step-1.pt", "step-0000000001.pt", "step-best.pt"}
+    for name in kept:
+        shutil.copy(run / "checkpoints/step-000000001.pt", run / "checkpoints" / name)
+    for epochs in (4, 5):
+        fit_here(**settings, out=run, epochs=epochs)
+    assert kept <= {path.name for path in (run / "checkpoints").iterdir()}
+    assert [attempt["from_step"] for attempt in summary(run)["attempts"]] == [0, 1, 4]
+
+
 def test_a_checkpoint_never_runs_code(data, tmp_path):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     fit_here(train=data, out=tmp_path / "run", epochs=1)
-    torch.save({"format": 1, "model": Trap()}, tmp_path / "run" / "checkpoints" / "step-9.pt")
+    torch.save(
+        {"format": 1, "model": Trap()}, tmp_path / "run" / "checkpoints" / "step-000000009.pt"
+    )
     fit_here(2, train=data, out=tmp_path / "run", epochs=2)
     assert not (tmp_path / "sprung").exists()
 
