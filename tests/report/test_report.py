@@ -170,7 +170,8 @@ def test_a_failure_to_draw_does_not_fail_the_run(command, capsys):
     fit()
     assert "Cannot draw the report" in capsys.readouterr().err
     assert summary("out")["status"] == "finished"
-    assert "Cannot write out/report.html" in command("report", "out", status=2)
+    assert "out/report.html exists, and is no report" in command("report", "out", status=2)
+    assert Path("out/report.html/taken").is_dir()
     assert "absent holds no run or sweep" in command("report", "absent", status=2)
 
 
