@@ -30,6 +30,7 @@ from hpctrain.parallel.parallel import Parallel
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.runs import identity, upgrade
 from hpctrain.runs.object_fingerprints import describe, describe_bound_numbers, describe_made
+from hpctrain.settings.definitions import is_free
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.values import is_object
 from hpctrain.train.average import MovingAverage
@@ -250,6 +251,7 @@ class JobBuilder:
             max_n=settings.max_n,
             skips_nonfinite=settings.on_nonfinite == "skip",
             best=policies.store_for_best(settings),
+            may_change={name: value for name, value in settings if is_free(name)},
         )
 
     def _schedule(self, assigned: list[Assigned], updates: int, monitor: Monitor) -> Schedule:

@@ -13,6 +13,7 @@ from hpctrain.base.log import logger
 from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.builders import data_scan, subjects
 from hpctrain.builders.data_scan import Labels
+from hpctrain.builders.script_classes import as_the_script_has_it
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
@@ -23,8 +24,8 @@ from hpctrain.models.ensemble import Ensemble
 from hpctrain.models.field_layout import FieldLayout
 from hpctrain.models.protocols import adapts_to_data
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_of
-from hpctrain.models.state import add_buffers, load_weights, weightless_parts, weights_of
-from hpctrain.parallel.variables import Variables
+from hpctrain.models.state import add_buffers, assign, load_weights, weightless_parts, weights_of
+from hpctrain.parallel.trained_values import restore_values
 from hpctrain.runs.weights_file import named_like
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
@@ -52,10 +53,13 @@ def _as_made(spec: RunSpec) -> nn.Module | None:
         factory = given
         if isinstance(given, str):
             with spec.code.in_use():
-                factory = subjects.model_factory(given) or find("model", given)
+                factory = subjects.model_factory(given) or as_the_script_has_it(
+                    find("model", given)
+                )
         _require_arguments(factory, settings.model, settings.model_args)
         seed_all(settings.seed)
-        given = factory(**settings.model_args)
+        with spec.code.building("model"):
+            given = factory(**settings.model_args)
         if not isinstance(given, nn.Module):
             raise InputError(f"{settings.model} must return a torch module, not {given!r}.")
     return given
@@ -163,6 +167,8 @@ def restore_model(
     """Load saved weights and scales into `model`, or into a new model as the spec describes it."""
     settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
     layout = subjects.stored_layout(saved["layout"]) if saved["layout"] else None
+    # An object that resumes a run may have been given other buffers on purpose. The probe tells.
+    takes_fixed_buffers = model is not spec["model"]
     if model is None and (model := _as_made(spec)) is None:
         if saved["output_shapes"] is None:
             raise InputError(
@@ -190,13 +196,22 @@ def restore_model(
         add_buffers(model, {n: weights[n] for n in saved["buffers"] if n in weights})
     load_weights(model, weights, resizes_buffers)
     is_own = settings.model not in (*BUILTINS, *subjects.MODELS)
-    if resizes_buffers and is_own and saved["knobs"]:
-        Variables({"model": uncompiled(model)}).set(dict(saved["knobs"]))
+    if resizes_buffers and is_own:
+        restore_values(uncompiled(model), saved["knobs"])
+        if takes_fixed_buffers and settings.model_args == saved["settings"]["model_args"]:
+            _take_fixed_buffers(model, saved["fixed_buffers"])
     if settings.model in BUILTINS and saved["settings"]["model"] == settings.model:
         for name in BUILTINS[settings.model].settings:
             if (theirs := saved["settings"][name]) != getattr(settings, name):
                 raise InputError(f"The saved weights were trained with {name} {theirs}. Set that.")
     return scaled
+
+
+def _take_fixed_buffers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    for name, buffer in model.named_buffers():
+        values = saved.get(uncompiled_name(name))
+        if values is not None and values.shape == buffer.shape:
+            assign(buffer, values)
 
 
 def _take_types(model: nn.Module, saved: State) -> None:

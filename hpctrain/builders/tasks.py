@@ -121,8 +121,9 @@ def make_loss(given: object, settings: Settings, device: torch.device) -> Loss:
 
 def own_function(spec: RunSpec, setting: str) -> Any:
     """Return the function that a setting names or holds, or None. A class is instantiated."""
-    given = spec[setting]
-    with spec.code.in_use():
+    if (given := spec[setting]) is None:
+        return None
+    with spec.code.in_use(), spec.code.building(setting):
         found = _instance(setting, find(setting, given) if isinstance(given, str) else given)
     if not (callable(found) or isinstance(found, LibraryModel | None)):
         raise InputError(f"{setting} must be a function, not {found!r}.")

@@ -11,6 +11,7 @@ from typing import NamedTuple, NoReturn
 from hpctrain.base.collectives import PeerFailure
 from hpctrain.base.errors import InputError, Interrupted, RunError, listing, plural
 from hpctrain.base.log import write_now
+from hpctrain.base.run_names import without_run_names
 from hpctrain.distributed.group import Group
 
 _GRACE_SECONDS = 3.0
@@ -116,7 +117,7 @@ def _judge(error: BaseException) -> Verdict:
     if isinstance(error, SystemExit):
         status = error.code if isinstance(error.code, int) and error.code % 256 else 1
         return Verdict(status, f"exit({error.code!r}) was called.", trace)
-    first_line = "".join(str(error).splitlines()[:1])
+    first_line = without_run_names("".join(str(error).splitlines()[:1]))
     return Verdict(1, f"{type(error).__name__}: {first_line}", trace)
 
 

@@ -21,8 +21,8 @@ from hpctrain.distributed.group import Group
 from hpctrain.models.state import saved_buffers, set_buffer
 from hpctrain.optim.builtin import parameters_of
 from hpctrain.parallel.callback_edits import Edits, JobObjects
-from hpctrain.parallel.callback_values import CallbackValues
 from hpctrain.parallel.module_buffers import ModuleBuffers
+from hpctrain.parallel.trained_values import TrainedValues
 from hpctrain.parallel.variables import Path
 
 # Ranks with other processors or thread counts may round an update differently. Gaps up to so
@@ -107,7 +107,7 @@ class Replicas:
         self._adopt_replacements(parameters, forms)
 
     @contextmanager
-    def relaying(self, callback_values: CallbackValues, is_after_epoch: bool) -> Iterator[None]:
+    def relaying(self, trained_values: TrainedValues, is_after_epoch: bool) -> Iterator[None]:
         """Repeat on all ranks what rank 0 does inside to the job's objects. Collective."""
         group, parameters = self._group, self.named_parameters()
         forms = _forms(parameters)
@@ -118,7 +118,7 @@ class Replicas:
         if group.rank:
             yield
         else:
-            with callback_values.watching(is_after_epoch) as changed:
+            with trained_values.watching(is_after_epoch) as changed:
                 yield
 
         def find_edits() -> Edits | None:
@@ -132,7 +132,7 @@ class Replicas:
         if objects and group.rank:
             if edits:
                 objects.apply(edits)
-            callback_values.set_values(changed)
+            trained_values.set_values(changed)
 
     def _adopt_replacements(
         self,

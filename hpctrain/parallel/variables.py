@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from operator import is_
 from queue import Queue
 from threading import Thread
@@ -28,6 +28,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from hpctrain.base.torch_compat import buffer_table, call_hooks, persistent_buffers
 from hpctrain.models.state import assign
+from hpctrain.parallel.bytecode import words_in
 
 Path = tuple[str | int, ...]  # the keys that lead from a root to a variable
 
@@ -40,9 +41,15 @@ _ABSENT = object()
 
 
 class Variables:
-    """The variables that the roots lead to now, each under the first path that reaches it."""
+    """The variables that the roots lead to now, each under the first path that reaches it.
+
+    Attributes:
+        functions: The user's functions and methods that the roots lead to.
+    """
 
     def __init__(self, roots: Mapping[str, object]) -> None:
+        self.functions: dict[Path, FunctionType] = {}
+        self._things: dict[Path, object] = {}
         self._holders: dict[Path, _Holder] = {}
         self._arrays: dict[int, Tensor | np.ndarray] = {}
         self._generators: list[Any] = []
@@ -51,13 +58,37 @@ class Variables:
         waiting: deque[tuple[Path, object, int]] = deque(((n,), r, 0) for n, r in roots.items())
         while waiting:
             path, thing, depth = waiting.popleft()
-            if _is_plain(thing) or id(thing) in seen or depth > _DEEPEST:
+            if is_plain(thing) or id(thing) in seen or depth > _DEEPEST:
                 continue
             seen[id(thing)] = thing
             for key, item in self._enter(path, thing):
                 waiting.append(
                     ((*path, key), item, 0 if isinstance(item, nn.Module) else depth + 1)
                 )
+
+    @property
+    def paths(self) -> list[Path]:
+        """The paths of the objects that hold variables, in the order of `read`."""
+        return list(self._holders)
+
+    @cached_property
+    def words(self) -> set[str]:
+        """The names and the constant texts in the user's functions."""
+        return {word for one in self.functions.values() for word in words_in(one.__code__)}
+
+    def is_named(self, path: Path) -> bool:
+        """Return false for what merely lies in a file that the user's functions refer to."""
+        keys = (k for n, k in enumerate(path) if isinstance(self._things.get(path[:n]), ModuleType))
+        return all(key in self.words for key in keys)
+
+    def plain_values(self) -> dict[Path, object]:
+        """Return all variables that are plain now, except those that every torch module has."""
+        return {
+            (*path, key): value
+            for path, holder in self._holders.items()
+            for key, value in holder.read().items()
+            if is_plain((key, value)) and not (isinstance(holder, _Module) and key in _TORCHS_OWN)
+        }
 
     def read(self) -> list[dict[Any, object]]:
         """Return the objects that the variables hold now, for `changes_since`."""
@@ -76,11 +107,33 @@ class Variables:
             if _are_same(old, new) or (holder.is_list and len(old) != len(new)):
                 continue  # a list that grows is a log
             changed = {key: item for key, item in new.items() if item is not old.get(key, _ABSENT)}
-            if all(map(_is_plain, changed.items())):
+            if all(map(is_plain, changed.items())):
                 changes |= {(*path, key): value for key, value in changed.items()}
             else:
                 has_new_objects = True
         return changes, has_new_objects
+
+    def changed_apart_from_caches(self, before: list[dict[Any, object]]) -> list[Path]:
+        """Return the user's variables with other plain values, whose owner has no new object.
+
+        The owner is the module, object or function that holds a variable, or its dict or list.
+        """
+        now, changed, with_caches = self.plain_values(), [], set()
+        for (path, holder), old in zip(self._holders.items(), before, strict=True):
+            new, owner = holder.read(), path
+            while isinstance(self._things.get(owner), dict | list | deque):
+                owner = owner[:-1]
+            if type(self._things.get(owner)).__module__.startswith("hpctrain."):
+                continue
+            if holder.is_list and len(old) != len(new):
+                with_caches.add(owner)
+            for key, item in new.items():
+                was = old.get(key, _ABSENT)
+                if not is_plain(item) and item is not was:
+                    with_caches.add(owner)
+                elif (*path, key) in now and not (is_plain(was) and item == was):
+                    changed.append((owner, (*path, key)))
+        return [path for owner, path in changed if owner not in with_caches]
 
     def get(self, paths: Iterable[Path]) -> dict[Path, object]:
         """Return the values of the variables at `paths` that still exist and are plain."""
@@ -88,12 +141,12 @@ class Variables:
             path: self._holders[path[:-1]].read() for path in paths if path[:-1] in self._holders
         }
         values = {path: content.get(path[-1], _ABSENT) for path, content in held.items()}
-        return {path: value for path, value in values.items() if _is_plain(value)}
+        return {path: value for path, value in values.items() if is_plain(value)}
 
-    def set(self, values: Mapping[Path, object]) -> None:
+    def write(self, values: Mapping[Path, object]) -> None:
         """Set the given variables, except where their holder does not exist on this rank."""
         for path, value in values.items():
-            if (holder := self._holders.get(path[:-1])) and _is_plain(value):
+            if (holder := self._holders.get(path[:-1])) and is_plain(value):
                 holder.write(path[-1], value)
 
     def seed(self, seed: int) -> None:
@@ -137,7 +190,7 @@ class Variables:
     def _enter(self, path: Path, thing: object) -> list[tuple[Any, object]]:
         """Record an object, and return the keys and objects that it leads to."""
         if isinstance(thing, Tensor | np.ndarray):
-            if _is_dense(thing) and thing.nbytes <= _MOST_BYTES:
+            if is_dense(thing) and thing.nbytes <= _MOST_BYTES:
                 self._arrays[id(thing)] = thing
             return []
         if isinstance(thing, _GENERATORS):
@@ -149,12 +202,14 @@ class Variables:
             self._modules.append(thing)
         if isinstance(thing, nn.Module):
             own = [*thing.parameters(recurse=False), *thing.buffers(recurse=False)]
-            self._arrays |= {id(tensor): tensor for tensor in own if _is_dense(tensor)}
+            self._arrays |= {id(tensor): tensor for tensor in own if is_dense(tensor)}
         if holder := _holder_of(thing):
-            self._holders[path] = holder
+            self._holders[path], self._things[path] = holder, thing
+            if isinstance(thing, FunctionType):
+                self.functions[path] = thing
             passed_over = _TORCHS_OWN if isinstance(thing, nn.Module) else ()
             items = holder.read().items()
-            further += [(k, item) for k, item in items if _is_plain(k) and k not in passed_over]
+            further += [(k, item) for k, item in items if is_plain(k) and k not in passed_over]
         return further
 
 
@@ -335,9 +390,9 @@ def _is_users_file(name: str) -> bool:
     return not (name.startswith((ours, "<frozen", *libraries)) or "/site-packages/" in name)
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     if type(value) is tuple:
-        return len(value) <= _MOST_ITEMS and all(map(_is_plain, value))
+        return len(value) <= _MOST_ITEMS and all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number)
 
 
@@ -345,7 +400,7 @@ def _are_same(old: dict[Any, object], new: dict[Any, object]) -> bool:
     return len(old) == len(new) and all(map(is_, old.values(), new.values()))
 
 
-def _is_dense(array: Tensor | np.ndarray) -> bool:
+def is_dense(array: Tensor | np.ndarray) -> bool:
     if isinstance(array, np.ndarray):
         return array.flags.writeable and array.dtype.kind in "biufc"
     return array.layout == torch.strided and not (array.is_meta or nn.parameter.is_lazy(array))

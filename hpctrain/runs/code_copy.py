@@ -27,8 +27,9 @@ Record = dict[str, Any]
 
 
 def digests_of(code: Code) -> dict[str, str]:
-    """Return the SHA-256 of each source file, by its name in the copy."""
-    return {_file_name(name, one.path): one.digest for name, one in code.sources().items()}
+    """Return the SHA-256 of each source file, by its name in the copy, and of each file read."""
+    sources = {_file_name(name, one.path): one.digest for name, one in code.sources().items()}
+    return sources | code.all_files_read()
 
 
 def keep(folder: RunFolder, code: Code, settings: Settings, last: Record | None) -> Record | None:

@@ -16,7 +16,7 @@ from hpctrain.models.state import saved_buffers, weightless_parts, weights_of
 from hpctrain.runs import checkpoints, code_copy, saving, upgrade
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
 from hpctrain.settings.definitions import Settings
-from hpctrain.train.job import CRITERION, Job
+from hpctrain.train.job import CRITERION, VALUES, Job
 
 FORMAT = upgrade.MODEL_FORMAT
 
@@ -25,6 +25,7 @@ def describe(job: Job, settings: Settings, code: code_copy.Record | None = None)
     """Return a model file's content: the model, its scaling, the loss's state and the code."""
     scaled, loss = job.scaled, job.task.criterion
     model = scaled.model
+    is_built_in = type(model).__module__.startswith("hpctrain.")
     return {
         "format": FORMAT,
         "settings": settings.model_dump(),
@@ -38,7 +39,9 @@ def describe(job: Job, settings: Settings, code: code_copy.Record | None = None)
         "buffer_types": {uncompiled_name(name): one.dtype for name, one in model.named_buffers()},
         "code": code,
         "response": None,
-        "knobs": [pair for pair in job.callback_values.state_dict() if pair[0][0] == "model"],
+        "knobs": [pair for pair in job.trained_values.current() if pair[0][0] == "model"],
+        "fixed_buffers": {} if is_built_in else _on_cpu(job.trained_values.fixed_buffers()),
+        "files_read": {},
         "parts": weightless_parts(model),
         "loss": {} if loss is None else _on_cpu(weights_of(loss)),
         "input_scales": [_of_scale(scale) for scale in scaled.input_scales],
@@ -89,7 +92,8 @@ def _final_model(checkpoint: State) -> State:
     model = checkpoint["model"]
     if best := checkpoint["best"]:
         of_loss = {"loss": best.pop(CRITERION)} if CRITERION in best else {}
-        return model | {"weights": best} | of_loss
+        knobs = [pair for pair in best.pop(VALUES, model["knobs"]) if pair[0][0] == "model"]
+        return model | {"weights": best, "knobs": knobs} | of_loss
     return model | {"weights": model["weights"] | (checkpoint["average"] or {})}
 
 

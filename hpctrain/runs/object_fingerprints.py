@@ -1,8 +1,8 @@
 """The classes of a user's objects and their constructors' arguments, for a resume to compare.
 
 Each value has a key of its own. So one that a later torch adds is absent from older runs, and is
-no difference. What else decides the loss, such as closures and attributes, is left to the probe.
-The probe does not call `after_update`, so that function is described by its code and its numbers.
+no difference. What else decides the loss, such as closures and attributes, is left to the probe
+and to the digest of the code.
 """
 
 import inspect
@@ -19,7 +19,6 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import listing
 from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.optim.gathered import GatheredOptimizer
-from hpctrain.runs.function_fingerprints import bound_values, code_and_values
 from hpctrain.runs.hidden_text import Hidden
 from hpctrain.settings.run_spec import RunSpec, holds_text
 
@@ -87,11 +86,21 @@ def describe_bound_numbers(spec: RunSpec) -> Description:
     for role, thing in _given(spec):
         function = thing.func if isinstance(thing, partial) else thing
         if role.startswith(("loss", "optimizer")) and isinstance(function, FunctionType):
-            numbers = _numbers(bound_values(function))
+            numbers = _numbers(_bound_values(function))
             if function.__name__ == "<lambda>":
                 constants = function.__code__.co_consts
                 numbers["numbers"] = [one for one in constants if isinstance(one, int | float)]
             found |= {f"the {role}'s {name}": value for name, value in numbers.items()}
+    return found
+
+
+def _bound_values(function: FunctionType) -> dict[str, object]:
+    """Return a function's default arguments and the variables of its closure."""
+    parameters = inspect.signature(function).parameters.values()
+    found = {one.name: one.default for one in parameters if one.default is not one.empty}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable is not set yet
+            found[name] = cell.cell_contents
     return found
 
 
@@ -113,9 +122,6 @@ def _as_it_is(role: str, thing: object) -> Description:
     found = dict(_entries(role, thing))
     if isinstance(thing, nn.Module) and role in ("loss", "objective"):
         found |= _weights_of_loss(thing)
-    if role == "after_update":
-        function = thing.func if isinstance(thing, partial) else thing
-        found |= _numbers(code_and_values(function))
     return found
 
 

@@ -72,13 +72,13 @@ SWEEP_FORMAT = len(_SWEEP_UPGRADES) + 1
 
 def model(saved: Stored) -> Stored:
     """Upgrade the content of a `model.pt`."""
-    saved = _upgraded(saved, _MODEL_UPGRADES)
+    saved = {"fixed_buffers": {}, "files_read": {}} | _upgraded(saved, _MODEL_UPGRADES)
     return saved | {"settings": FORMER_DEFAULTS | saved["settings"]}
 
 
 def checkpoint(saved: Stored) -> Stored:
     """Upgrade a checkpoint and the model in it. A resume also needs `name_trainable_flags`."""
-    saved = _upgraded(saved, _CHECKPOINT_UPGRADES)
+    saved = {"code_digest": None} | _upgraded(saved, _CHECKPOINT_UPGRADES)
     return saved | {"model": model(saved["model"])}
 
 

@@ -141,7 +141,7 @@ class RunWriter(Observer):
         self._finish_last_save()
         self.summary |= summary
         try:
-            state["model"]["code"] = self._kept_code()
+            state["model"] |= {"code": self._kept_code(), "files_read": self._code.files_read}
             self._checkpoints.save(job.progress.step, state, self._before_publishing, wait)
             if self._metrics_failed:
                 self.folder.write_metrics(job.progress.history)
@@ -174,7 +174,9 @@ class RunWriter(Observer):
             like = next(iter(self._checkpoints.paths()), None)
             with atomic.replacing(self.folder.model, like) as partial:
                 described = model_file.describe(job, self._settings, self._kept_code())
-                saving.write(described | {"response": response}, partial)
+                saving.write(
+                    described | {"response": response, "files_read": self._code.files_read}, partial
+                )
             if comparison:  # which has rows of the data
                 write_json(self.folder.comparison, comparison, like=self.folder.model)
             else:  # an earlier one belongs to other weights

@@ -6,6 +6,7 @@ An `Importer` is a package with a random name, and the user's modules lie inside
 """
 
 import builtins
+import copyreg
 import hashlib
 import importlib
 import importlib.util
@@ -13,7 +14,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder
 from itertools import count
@@ -22,8 +23,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from hpctrain.base.errors import InputError, near_choices
+from hpctrain.base.run_names import RUN_PREFIX
 
-_PREFIX = "_run_code_"
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _IMPORTERS: dict[str, "Importer"] = {}
 
@@ -58,7 +59,7 @@ class Importer:
 
     def __init__(self, sources: Mapping[str, SourceFile] | None = None, package: str = "") -> None:
         self.sources = dict(sources or {})
-        self._package = package or _PREFIX + os.urandom(4).hex()
+        self._package = package or RUN_PREFIX + os.urandom(4).hex()
         self._is_own: dict[tuple[str, Path | None], bool] = {}
         _IMPORTERS[self._package] = self
         if _Finder not in sys.meta_path:
@@ -69,14 +70,12 @@ class Importer:
 
     def import_file(self, path: Path) -> ModuleType:
         importlib.invalidate_caches()
-        name = next((name for name, one in self.sources.items() if one.path == path), None)
-        if name is None:
+        if (name := self._name_of(path)) is None:
             if not path.is_file():
                 others = [file.name for file in path.parent.glob("*.py")]
                 hint = near_choices(path.name, others)
                 raise InputError(f"There is no file {path}. {hint}".strip())
-            name = self._free_name(path)
-            self.sources[name] = _read(path)
+            name = self._add_file(path)
         _extend_path(str(path.parent))  # for libraries that import a file beside it by name
         return importlib.import_module(f"{self._package}.{name}")
 
@@ -118,6 +117,35 @@ class Importer:
         vars(module)["__builtins__"] = vars(builtins) | own_import
         code = compile(source.content, source.read_from, "exec", dont_inherit=True)
         exec(code, vars(module))
+        for kind in list(vars(module).values()):
+            is_own_class = isinstance(kind, type) and kind.__module__ == module.__name__
+            if is_own_class and "__call__" in dir(kind) and not issubclass(kind, type):
+                copyreg.pickle(kind, self._reduce)
+
+    def _reduce(self, instance: object) -> Any:
+        """Pickle a model or another callable behind this importer, which can find its class."""
+        recipe = instance.__reduce_ex__(2)
+        if isinstance(recipe, str):
+            return recipe
+        return _rebuilt, (self, *recipe[:2]), *recipe[2:]
+
+    def _name_of(self, path: Path) -> str | None:
+        return next((name for name, one in self.sources.items() if one.path == path), None)
+
+    def _add_file(self, path: Path) -> str:
+        """Add a file under a new name. With relative imports it is added as part of its package."""
+        dots = re.findall(rb"^\s*from\s+(\.+)\w*[\w.]*\s+import", path.read_bytes(), re.MULTILINE)
+        depth = max(map(len, dots), default=0)
+        while 0 < depth < len(path.parents) and (path.parents[depth] / "__init__.py").is_file():
+            depth += 1
+        files = [folder / "__init__.py" for folder in reversed(path.parents[:depth])]
+        name = ""
+        for file in (*files, path):
+            place = file.parent if file in files else file
+            new_name = f"{name}.{place.stem}" if name else self._free_name(place)
+            name = self._name_of(file) or new_name
+            self.sources.setdefault(name, _read(file))
+        return name
 
     def _import(
         self,
@@ -171,7 +199,7 @@ class Importer:
         """Return a module name for a file: its own, unless that hides a library or a file."""
         stem = re.sub(r"\W|^(?=\d)", "_", path.stem)
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
-        return next(n for n in names if n not in self.sources and not _is_library(n))
+        return next(n for n in names if n not in self.sources and not is_library(n))
 
 
 class _Finder:
@@ -186,6 +214,10 @@ class _Finder:
 def all_importers() -> list[Importer]:
     """Return the importers, which another process must unpickle before the user's objects."""
     return [importer for importer in _IMPORTERS.values() if importer.sources]
+
+
+def _rebuilt(_: Importer, make: Callable[..., object], arguments: Sequence[object]) -> object:
+    return make(*arguments)
 
 
 def _received(sources: Mapping[str, SourceFile], package: str) -> Importer:
@@ -206,7 +238,7 @@ def _extend_path(folder: str) -> None:
 
 def _users_file(name: str, folder: Path | None) -> Path | None:
     """Find a top-level module's file in `folder` or on `sys.path`. A library gives None."""
-    if _is_library(name):
+    if is_library(name):
         return None
     specs = [PathFinder.find_spec(name, [str(folder)]) if folder else None, _usual_spec(name)]
     # As in Python, a plain folder is taken only if no module has its name.
@@ -220,9 +252,9 @@ def _is_rival(path: Path, folder: Path | None, known: SourceFile) -> bool:
     return is_beside and path != known.path and _read(path).content != known.content
 
 
-def _is_library(name: str) -> bool:
+def is_library(name: str) -> bool:
     """Return whether a top-level module is installed, compiled, or the running program."""
-    if name in ("hpctrain", "__main__", *sys.stdlib_module_names) or name.startswith(_PREFIX):
+    if name in ("hpctrain", "__main__", *sys.stdlib_module_names) or name.startswith(RUN_PREFIX):
         return True
     if not (spec := _usual_spec(name)):
         return name in sys.modules

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from hpctrain.base.errors import InputError, near_choices
+from hpctrain.base.run_names import without_run_names
 from hpctrain.optim.spec_parser import read_optimizer_lines
 from hpctrain.settings.checking import NAMING_CODE, absolute_code
+from hpctrain.settings.files_read import Digests, recording
 from hpctrain.settings.importing import Importer, SourceFile
 from hpctrain.settings.values import is_object
 
@@ -31,6 +33,7 @@ class Code:
         obstacle: Why others may not, as the start of a message.
         originals: Imports those from the user's own files.
         used: The references that have been imported.
+        files_read: The other files that the code has read, by the setting that it stands for.
     """
 
     copy: Importer | None = None
@@ -39,6 +42,7 @@ class Code:
     obstacle: str = ""
     originals: Importer = field(default_factory=Importer)
     used: set[str] = field(default_factory=set)
+    files_read: dict[str, Digests] = field(default_factory=dict)
 
     @property
     def is_blank(self) -> bool:
@@ -53,6 +57,13 @@ class Code:
             yield
         finally:
             _IN_USE.reset(token)
+
+    def building(self, setting: str) -> AbstractContextManager[None]:
+        """Record the files that are read inside the block, for the code of this setting."""
+        return recording(setting, self.files_read.setdefault(setting, {}))
+
+    def all_files_read(self) -> Digests:
+        return {path: one for files in self.files_read.values() for path, one in files.items()}
 
     def allow(self, given: Mapping[str, object]) -> None:
         """Let the run import what the user has named in these settings."""
@@ -82,10 +93,11 @@ class Code:
                 f"{self.obstacle} If you trust that code, name it yourself: --{setting} "
                 f"file.py:name, or {setting}=... in Python."
             )
-        if source.endswith(".py"):
-            module = importer.import_file(Path(source))
-        else:
-            module = importer.import_name(source)
+        with self.building(setting):
+            if source.endswith(".py"):
+                module = importer.import_file(Path(source))
+            else:
+                module = importer.import_name(source)
         self.used |= {reference} - _BUILT_IN
         return module
 
@@ -123,9 +135,8 @@ def find(setting: str, reference: str) -> Callable[..., Any]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            f"Cannot import the {setting} {reference}: {type(error).__name__}: {error}"
-        ) from None
+        cause = without_run_names(f"{type(error).__name__}: {error}")
+        raise InputError(f"Cannot import the {setting} {reference}: {cause}") from None
     for part in name.split("."):
         if not hasattr(found, part):
             public = [key for key, v in vars(found).items() if callable(v) and key[0] != "_"]

@@ -1,6 +1,6 @@
 """The `Job`: all the objects that the loop works with, and their state in a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -14,9 +14,11 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import load_weights, weights_of
 from hpctrain.optim.schedule import Schedule
-from hpctrain.parallel.callback_values import CallbackValues
+from hpctrain.parallel.code_digest import CodeDigest
 from hpctrain.parallel.parallel import Parallel
 from hpctrain.parallel.replicas import Replicas
+from hpctrain.parallel.trained_values import TrainedValues
+from hpctrain.parallel.variables import Variables
 from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
 from hpctrain.train.average import MovingAverage
@@ -28,6 +30,7 @@ from hpctrain.train.progress import Progress, Record
 from hpctrain.train.step import Stepper
 
 CRITERION = ".loss"  # No name in a module starts with a dot.
+VALUES = ".values"
 
 
 class Observer:
@@ -66,6 +69,7 @@ class Job:
         seed: The seed of the task's random draws, or None if it makes none.
         metrics: The metrics that the user has asked for.
         best: The store of the best weights, if the run ends with those.
+        may_change: The settings that a resume may change, by name.
     """
 
     group: Group
@@ -87,7 +91,11 @@ class Job:
     max_n: int | None
     skips_nonfinite: bool
     best: BestInMemory | None
+    may_change: Mapping[str, object] = field(default_factory=dict)
     progress: Progress = field(default_factory=Progress)
+
+    def __post_init__(self) -> None:
+        _ = self.trained_values, self.code_digest  # Both must see the objects before any step.
 
     @property
     def parallel(self) -> Parallel:
@@ -103,8 +111,12 @@ class Job:
         return self.cadence.steps_per_epoch(self.train.steps_per_epoch)
 
     @cached_property
-    def callback_values(self) -> CallbackValues:
-        return CallbackValues(self._code())
+    def trained_values(self) -> TrainedValues:
+        return TrainedValues(uncompiled(self.scaled.model), self._code())
+
+    @cached_property
+    def code_digest(self) -> CodeDigest:
+        return CodeDigest(Variables(self._code()), {**self.may_change, "ranks": self.group.size})
 
     @cached_property
     def probe(self) -> Probe:
@@ -141,8 +153,21 @@ class Job:
         of_criterion = {} if criterion is None else {CRITERION: weights_of(criterion)}
         return weights_of(self.scaled.model) | of_criterion
 
+    def keep_as_best(self) -> None:
+        """Keep the present weights and plain values as the best. Only rank 0 calls this."""
+        assert self.best
+        self.best.keep(self.weights())
+        self.trained_values.keep_as_best()
+
+    def best_weights(self) -> State | None:
+        """Return the best weights on rank 0, with that epoch's plain values under `VALUES`."""
+        weights = self.best.weights() if self.best else None
+        return weights and weights | {VALUES: self.trained_values.best()}
+
     def load_weights(self, weights: State) -> None:
+        """Load what `weights` or `best_weights` gave."""
         weights = dict(weights)
+        self.trained_values.set_values(dict(weights.pop(VALUES, ())))
         if (of_criterion := weights.pop(CRITERION, None)) and self.task.criterion is not None:
             load_weights(self.task.criterion, of_criterion)
         load_weights(self.scaled.model, weights)
@@ -156,16 +181,20 @@ class Job:
         with self.parallel.whole_weights():
             self.replicas.require_same()
             if not writes:
+                self.trained_values.note_changes(self.probe.counters)
                 yield
                 return
             with self.replicas.buffers.pooled():
                 self.probe.note(self.progress.reached)
+                self.trained_values.note_changes(self.probe.counters)
                 self.replicas.buffers.gather()
                 with self.stepper.whole_state():
                     yield
 
     def state_dict(self) -> State:
         """Return a checkpoint's content, except for the model, which `model_file` describes."""
+        if best := self.best_weights():
+            best[VALUES] = self.trained_values.without_secrets(best[VALUES])
         names = {parameter: name for name, parameter in self.named_parameters().items()}
         return {
             "progress": self.progress.state_dict(),
@@ -178,9 +207,10 @@ class Job:
             "schedule": self.schedule.state_dict(),
             "loss_scale": asdict(self.stepper.scale),
             "average": self.average.named() if self.average else None,
-            "best": self.best.weights() if self.best else None,
+            "best": best,
             "buffers": self.replicas.buffers.state_dict(),
-            "knobs": self.callback_values.state_dict(),
+            "knobs": self.trained_values.current(),
+            "code_digest": self.code_digest.stored(self.trained_values.untouched()),
             "probe": self.probe.noted,
         }
 
@@ -193,7 +223,7 @@ class Job:
             for names in groups[len(optimizer.param_groups) :]:  # which a callback has added
                 optimizer.add_param_group({"params": [parameters[name] for name in names]})
         self.replicas.buffers.load_state_dict(saved["buffers"])
-        self.callback_values.load_state_dict(saved["knobs"])
+        self.trained_values.set_values(dict(saved["knobs"]))
         self.stepper.refresh()
         for optimizer, state in zip(self.stepper.optimizers, saved["optimizers"], strict=True):
             optimizer.load_state_dict(state)
@@ -202,4 +232,6 @@ class Job:
         if self.average:
             self.average.load(saved["average"])
         if self.best and saved["best"] and self.group.rank == 0:
-            self.best.keep(saved["best"])
+            weights = dict(saved["best"])
+            self.trained_values.keep_as_best(weights.pop(VALUES, ()))
+            self.best.keep(weights)

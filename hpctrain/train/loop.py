@@ -141,7 +141,7 @@ def _relaying(job: Job, is_after_epoch: bool) -> Iterator[None]:
     """Repeat on all ranks what rank 0's callbacks change inside the block."""
     with (
         job.parallel.whole_state(everywhere=True),
-        job.replicas.relaying(job.callback_values, is_after_epoch),
+        job.replicas.relaying(job.trained_values, is_after_epoch),
     ):
         yield
     job.stepper.refresh()
@@ -191,7 +191,7 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
         watched = record[job.monitor.key] if record else math.nan
         is_best = job.monitor.is_best(watched, progress)
         if is_best and job.best and rank == 0:
-            job.best.keep(job.weights())  # before a callback changes what was measured
+            job.keep_as_best()  # before a callback changes what was measured
     if record is None:  # a resumed run measures again
         job.stepper.set_mode(training=True)
         everyone = job.group.allgather(job.interrupts.requests())

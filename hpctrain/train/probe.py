@@ -27,7 +27,7 @@ from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all
 from hpctrain.models.state import saved_buffers, set_buffers
 from hpctrain.parallel.replicas import Replicas
-from hpctrain.parallel.variables import Variables
+from hpctrain.parallel.variables import Path, Variables
 from hpctrain.tasks.task import StepIndex, Task
 
 # None stands for a probe that says nothing: the job has no code of the user's, or that code gives
@@ -45,6 +45,7 @@ class Probe:
         has_callbacks: Whether rank 0 calls code that may change what a step computes.
 
     Attributes:
+        counters: The variables that change even when the same rows come again, as no cache does.
         noted: The reading for the checkpoint that is being saved.
     """
 
@@ -61,6 +62,7 @@ class Probe:
         self._roots, self._compares_ranks = roots, has_callbacks and group.size > 1
         self._ranks_began_alike = False
         self.noted: Reading = None
+        self.counters: list[Path] = []
 
     def fetch_rows(self) -> None:
         """Read the probe's rows now, and not in the middle of a pass over the data. Collective."""
@@ -175,11 +177,19 @@ class Probe:
         """
         modules = self._task.modules
         buffers = {n: b.clone() for n, b in saved_buffers(modules).items() if b is not None}
-        readings = []
-        for _ in range(2):
-            readings.append(self._reading(batch, moment, variables))
+
+        def read() -> Reading:
+            reading = self._reading(batch, moment, variables)
             set_buffers(modules, buffers)
-        return readings[0] if readings[0] == readings[1] else None
+            return reading
+
+        before, first, between = variables.plain_values(), read(), variables.plain_values()
+        second, after = read(), variables.plain_values()
+        self.counters = [path for path in after if repr(after[path]) != repr(between.get(path))]
+        if self.counters and first != second:
+            variables.write({path: before[path] for path in self.counters if path in before})
+            second = read()
+        return first if first == second else None
 
     def _reading(self, batch: MicroBatch, moment: StepIndex, variables: Variables) -> Reading:
         _seed(variables)

@@ -244,8 +244,9 @@ class _RunAttempt:
         _take_final_weights(job)
         if self._writer:
             summary["weights_digest"] = digest_of_all(weights_of(job.scaled))
-        response = response_of(job.scaled) if self._settings.out else None
         comparison = self._predictions_for_report(job)
+        # No call of the model may follow, since it could change a counter that is saved.
+        response = response_of(job.scaled) if self._settings.out else None
 
         def close() -> None:
             if self._writer:
@@ -308,5 +309,5 @@ def _take_final_weights(job: Job) -> None:
     job.stepper.set_mode(training=False)
     if job.average:
         job.average.put_in()
-    if job.best and (weights := broadcast(job.group, job.group.run_on_all(job.best.weights))):
+    if job.best and (weights := broadcast(job.group, job.group.run_on_all(job.best_weights))):
         job.load_weights(weights)

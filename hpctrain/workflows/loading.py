@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from torch import nn
+
 from hpctrain.base.errors import InputError
 from hpctrain.base.log import logger
 from hpctrain.base.options import CLASSIFICATION_LOSSES
@@ -15,6 +17,7 @@ from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import copy_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
+from hpctrain.settings.files_read import require_unchanged
 from hpctrain.settings.importing import SourceFile
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import references_in
@@ -78,7 +81,12 @@ def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> S
     Besides the run's own code, the code that the user has `given` may be imported.
     """
     spec.code.allow(given)
-    scaled = restore_model(saved, spec)
+    try:
+        scaled = restore_model(saved, spec)
+    finally:  # A changed file is also the better explanation of a failure to build.
+        is_built = not isinstance(spec["model"], nn.Module)
+        if is_built and spec.settings.model_args == saved["settings"]["model_args"]:
+            require_unchanged(saved["files_read"].get("model", {}), spec.code.all_files_read())
     changes = other_parts(saved, scaled.model)
     # With other arguments or another type, the user asks for another function.
     is_as_saved = all(

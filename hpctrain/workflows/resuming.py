@@ -12,6 +12,7 @@ from hpctrain.models.scaled import State
 from hpctrain.report import console
 from hpctrain.runs import code_copy
 from hpctrain.runs.folder import RunFolder
+from hpctrain.settings.files_read import require_unchanged
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.train import probe
 from hpctrain.train.job import Job
@@ -22,15 +23,25 @@ _NEW_RUN = "set another out, with init_from to start from this run's weights"
 def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
     """Return the job at its checkpoint, unless it would now compute something else. Collective."""
     spec, record = builder.spec, checkpoint["model"]["code"]
+
+    def compare_files() -> None:
+        for setting, recorded in checkpoint["model"]["files_read"].items():
+            if setting != "metrics":  # which a resume may change
+                require_unchanged(recorded, spec.code.all_files_read())
+
+    builder.runtime.group.run_on_root(compare_files)
     job = builder.resumed_job(checkpoint)
     saved = checkpoint["probe"]
     now = job.take_probe() if saved else None
 
     def compare() -> None:
+        changes = job.code_digest.changes_since(checkpoint["code_digest"])
         if record and (edited := code_copy.edited_files(record, spec.code)):
-            _require_harmless(spec, record, edited, probe.vouches(saved, now))
+            _require_harmless(spec, record, edited, probe.vouches(saved, now) and not changes)
         elif not probe.agree(saved, now):
             _refuse_other_loss(spec, has_callbacks=any(job.callbacks))
+        elif changes:
+            _refuse_other_code(spec, changes)
 
     job.group.run_on_root(compare)
     return job
@@ -51,6 +62,17 @@ def _require_harmless(
         f"{out} holds another run: it was trained before the edit of {listing(edited)}. To resume "
         f"it, put back the copy in {code_copy.place_of(RunFolder(out), record)}. To train the new "
         f"code, {_NEW_RUN}."
+    )
+
+
+def _refuse_other_code(spec: RunSpec, changes: Sequence[str]) -> None:
+    change = f"there is a change in {listing(changes, 4)}"
+    if slurm.restarts():  # Nobody is there to answer, and the probe has found the same loss.
+        logger.warning(f"Since {spec.settings.out} was saved, {change}. The job goes on.")
+        return
+    raise InputError(
+        f"{spec.settings.out} holds another run: {change}. Put that back to resume it, or "
+        f"{_NEW_RUN}."
     )
 
 

@@ -66,7 +66,7 @@ def in_a_script(text):
 def test_a_changed_after_update_is_refused_and_the_same_one_resumes(make, tmp_path):
     fit(after_update=make(0.2), epochs=1, out=tmp_path)
     for epochs in (1, 2):  # the first would count as already finished
-        with pytest.raises(InputError, match=r"holds another run: .*after_update"):
+        with pytest.raises(InputError, match=r"holds another run: .*(limit|LIMIT|bound|edit)"):
             fit(after_update=make(0.3), epochs=epochs, out=tmp_path)
     resumed = fit(after_update=make(0.2), epochs=2, out=tmp_path)
     np.testing.assert_array_equal(resumed, fit(after_update=make(0.2), epochs=2))
@@ -79,7 +79,7 @@ def test_an_after_update_may_count_its_calls_and_gain_comments(tmp_path):
     fit(after_update=edit, epochs=2, out=tmp_path)
     assert edit.__globals__["calls"] == 6
     fit(after_update=(edit := make("    # A comment.\n")), epochs=3, out=tmp_path)
-    assert edit.__globals__["calls"] == 3
+    assert edit.__globals__["calls"] == 9  # The count is part of the run.
 
 
 def scaled_error(factor, doubled=True):

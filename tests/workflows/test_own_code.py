@@ -311,7 +311,7 @@ def test_an_object_that_computes_something_else_is_refused(standardize):
     settings = {"standardize": standardize, "epochs": 1, "out": "run"}
     DistributedTrainer(Tempered, **settings, **QUIET).fit((X, Y))
     load_model("run", same := Tempered())
-    assert same.calls == 0
+    assert same.calls == 1  # Training made one call, and the check of the outputs leaves no trace.
     with pytest.raises(InputError, match="gives other outputs"):
         load_model("run", Tempered(torch.sigmoid))
 
