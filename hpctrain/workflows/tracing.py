@@ -28,7 +28,7 @@ _COMPARISONS = {
     "__eq__", "__ge__", "__gt__", "__le__", "__lt__", "__ne__", "eq", "ge", "gt", "le", "lt", "ne",
 }  # fmt: skip
 # Libraries read sizes to check their arguments and to plan their work.
-_LIBRARIES = (Path(__file__).parents[1], torch.__path__[0], sysconfig.get_path("purelib"))
+_LIBRARIES = (str(Path(__file__).parents[1]), torch.__path__[0], sysconfig.get_path("purelib"))
 
 
 class FixedValue(Exception):

@@ -160,7 +160,7 @@ def test_a_trace_is_refused_if_it_would_keep_one_branch(trained, tmp_path, capsy
         command("export", 2, **options, model=f"{MODELS}:{model}")
         assert re.search(r"exportable.py, line \d+ turns a tensor", capsys.readouterr().err)
     command("export", 2, **options, model=f"{MODELS}:OtherForManyRows")
-    assert "with a batch of 2049, the export is off" in capsys.readouterr().err
+    assert "uses the number of rows in Python" in capsys.readouterr().err
     assert not options["out"].exists()
 
 
