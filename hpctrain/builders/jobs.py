@@ -251,6 +251,7 @@ class JobBuilder:
             max_n=settings.max_n,
             skips_nonfinite=settings.on_nonfinite == "skip",
             best=policies.store_for_best(settings),
+            saves=bool(settings.out),
             may_change={name: value for name, value in settings if is_free(name)},
         )
 

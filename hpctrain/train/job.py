@@ -69,6 +69,7 @@ class Job:
         seed: The seed of the task's random draws, or None if it makes none.
         metrics: The metrics that the user has asked for.
         best: The store of the best weights, if the run ends with those.
+        saves: Whether the run has a folder, and so writes checkpoints.
         may_change: The settings that a resume may change, by name.
     """
 
@@ -91,11 +92,14 @@ class Job:
     max_n: int | None
     skips_nonfinite: bool
     best: BestInMemory | None
-    may_change: Mapping[str, object] = field(default_factory=dict)
+    saves: bool
+    may_change: Mapping[str, object]
     progress: Progress = field(default_factory=Progress)
 
     def __post_init__(self) -> None:
-        _ = self.trained_values, self.code_digest  # Both must see the objects before any step.
+        _ = self.trained_values  # Both must see the objects before any step.
+        if self.saves:
+            _ = self.code_digest
 
     @property
     def parallel(self) -> Parallel:

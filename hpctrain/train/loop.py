@@ -29,7 +29,8 @@ def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -
     `save` writes a checkpoint, and is collective too.
     """
     job.stepper.set_mode(training=True)
-    job.probe.fetch_rows()
+    if job.saves or job.probe.compares_ranks:
+        job.probe.fetch_rows()
     walk, stop = _DataWalk(job, observers, save), None
     while not stop and job.stopping.goes_on(job.progress, job.group):
         job.group.phase = f"training in epoch {job.progress.epoch}"

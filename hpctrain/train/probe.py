@@ -45,6 +45,7 @@ class Probe:
         has_callbacks: Whether rank 0 calls code that may change what a step computes.
 
     Attributes:
+        compares_ranks: Whether readings are compared between the ranks after callbacks.
         counters: The variables that change even when the same rows come again, as no cache does.
         noted: The reading for the checkpoint that is being saved.
     """
@@ -59,7 +60,7 @@ class Probe:
         has_callbacks: bool,
     ) -> None:
         self._group, self._task, self._loader, self._replicas = group, task, loader, replicas
-        self._roots, self._compares_ranks = roots, has_callbacks and group.size > 1
+        self._roots, self.compares_ranks = roots, has_callbacks and group.size > 1
         self._ranks_began_alike = False
         self.noted: Reading = None
         self.counters: list[Path] = []
@@ -94,7 +95,7 @@ class Probe:
 
         Code may differ between ranks on purpose, and such ranks are not compared later.
         """
-        if self._compares_ranks:
+        if self.compares_ranks:
             first, *others = self._group.allgather(self.take(moment))
             self._ranks_began_alike = all(_are_alike(first, one) for one in others)
 
