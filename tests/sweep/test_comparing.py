@@ -10,7 +10,7 @@ import pytest
 
 from hpctrain.base.errors import InputError
 from hpctrain.sweep.opening import open_sweep
-from tests.support import write_h5
+from tests.support import hpctrain, write_h5
 from tests.sweeping import FATED, column, write_sweep
 from tests.training import summary
 
@@ -183,3 +183,20 @@ def test_a_new_comment_does_not_split_the_trials(command):
         write_sweep({"lr": [0.1, 0.2, 0.3]}, epochs=epochs, model="net.py:make")
         command("sweep", "run", "sweep.yaml")
         assert sorted(column("rank")) == ["1", "2", "3"]
+
+
+def test_ranks_recheck_a_sweep_together_and_extend_it(command):
+    command("sweep", "run", write_sweep({"lr": [0.1]}, epochs=1))
+    hpctrain("sweep", "run", write_sweep({"lr": [0.1]}, epochs=2), ranks=2)
+    assert [summary("out/trial-0000")[key] for key in ("epochs", "ranks")] == [2, 2]
+
+
+def test_a_finished_sweep_refuses_an_edit_of_a_file_that_its_code_reads(command):
+    Path("power.txt").write_text("2")
+    Path("own.py").write_text(
+        "from pathlib import Path\nPOWER = int(Path('power.txt').read_text())\n"
+        "def loss(out, y): return (out - y) ** POWER\n"
+    )
+    command("sweep", "run", write_sweep({"lr": [0.1]}, epochs=1, loss="own.py:loss"))
+    Path("power.txt").write_text("4")
+    assert "power.txt" in command("sweep", "run", "sweep.yaml", status=2)
