@@ -1,5 +1,6 @@
 """Outputs that appear whole or not at all, and keep the permissions of what they replace."""
 
+import ctypes
 import errno
 import os
 import stat
@@ -9,6 +10,7 @@ from pathlib import Path
 
 _ACL = "system.posix_acl_access"
 _OWNER = stat.S_IRUSR | stat.S_IWUSR
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # of Linux
 
 
 def partial_name(target: Path) -> Path:
@@ -37,6 +39,44 @@ def publish(partial: Path, target: Path) -> None:
     partial.replace(target)
     with suppress(PermissionError):  # A folder may be written to and yet not be readable.
         _sync(target.parent)
+
+
+def new_draft_folder(target: Path) -> Path:
+    """Make an empty hidden folder beside `target`, with the permissions of `target`."""
+    draft, is_replacing = partial_name(target), target.is_dir()
+    draft.mkdir(stat.S_IRWXU if is_replacing else 0o777)
+    if is_replacing:
+        copy_permissions(target, draft, stat.S_IRWXU)
+    return draft
+
+
+def publish_folder(partial: Path, target: Path) -> None:
+    """Put a finished folder in place, and leave what it replaces at `partial`, to be removed.
+
+    Where the file system cannot swap two names, `target` is missing for a moment, but never mixed.
+    """
+    for path in (*partial.rglob("*"), partial):
+        _sync(path)
+    if not target.exists():
+        partial.rename(target)
+    elif not _swap(partial, target):
+        aside = target.rename(partial_name(target))
+        try:
+            partial.rename(target)
+        except BaseException:
+            aside.rename(target)
+            raise
+        aside.rename(partial)
+    with suppress(PermissionError):
+        _sync(target.parent)
+
+
+def _swap(first: Path, second: Path) -> bool:
+    """Swap two names in one step, and return whether the system could. NFS and Lustre cannot."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    return renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
 @contextmanager

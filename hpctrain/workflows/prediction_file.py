@@ -22,8 +22,11 @@ from hpctrain.distributed.group import Group
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
+from hpctrain.workflows.cf_description import CFDescription
+from hpctrain.workflows.description import Description
+from hpctrain.workflows.hdf5_store import HDF5Store, NetCDFStore
 from hpctrain.workflows.loading import Predictor
-from hpctrain.workflows.output_file import naming
+from hpctrain.workflows.output_file import is_zarr, naming
 from hpctrain.workflows.predicting import (
     PredictedRows,
     loader_of,
@@ -31,6 +34,7 @@ from hpctrain.workflows.predicting import (
 )
 from hpctrain.workflows.prediction_writer import IDS, Plan, PredictionWriter
 from hpctrain.workflows.ragged_writer import RaggedWriter
+from hpctrain.workflows.zarr_store import ZarrStore
 
 _BYTES_PER_ROUND = 16 << 20  # of all ranks together
 _BYTES_PER_ARRAY = 200  # what Python adds
@@ -85,7 +89,7 @@ def predict_to_file(
 def _require_no_source(out: Path, predictors: Sequence[Predictor]) -> None:
     """Refuse to replace a file that a run was trained on, even if it holds predictions."""
     with naming(out, InputError):
-        if not out.is_file():
+        if not out.exists():
             return
     for settings in (one.spec.settings for one in predictors):
         fields = (*settings.inputs, *settings.targets)
@@ -101,19 +105,19 @@ def _require_no_source(out: Path, predictors: Sequence[Predictor]) -> None:
 def _writer(
     out: Path, plan: Plan, data: ShardedDataset, settings: Settings, scaled: ScaledModel
 ) -> PredictionWriter:
-    if out.suffix.lower() == ".nc":
-        from hpctrain.workflows.netcdf_writer import NetCDFWriter
-
+    if is_zarr(out) or out.suffix.lower() == ".nc":
         if settings.concatenate:
             raise InputError("Rows of different lengths are written as HDF5. End --out in .h5.")
-        return NetCDFWriter(out, plan, data, settings, scaled)
+        store = ZarrStore(out) if is_zarr(out) else NetCDFStore(out)
+        return PredictionWriter(store, plan, CFDescription(data, settings, scaled))
     if settings.objective and not scaled.packs_fields:  # Its outputs need not be the targets.
         plan = plan._replace(targets=())
     if data.reader.table.concatenated:
-        return RaggedWriter(out, plan, data)
+        return RaggedWriter(HDF5Store(out), plan, data)
     # Programs that go through all datasets of a table's predictions must find each only once.
     is_forecast = bool(scaled.layout or settings.window)
-    return PredictionWriter(out, plan._replace(has_aliases=is_forecast or plan.is_ensemble))
+    plan = plan._replace(has_aliases=is_forecast or plan.is_ensemble)
+    return PredictionWriter(HDF5Store(out), plan, Description())
 
 
 def _open(

@@ -1,7 +1,5 @@
 """Predictions for rows of different lengths. Outputs for each element lie end to end."""
 
-from pathlib import Path
-
 import numpy as np
 
 from hpctrain.base.errors import InputError, RunError
@@ -9,9 +7,11 @@ from hpctrain.data import ShardedDataset
 from hpctrain.data.fields import lengths_name
 from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
+from hpctrain.workflows.description import Description
+from hpctrain.workflows.hdf5_store import HDF5Store
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name
-from hpctrain.workflows.prediction_writer import OutputDataset, Plan, PredictionWriter
+from hpctrain.workflows.prediction_writer import Plan, PredictionWriter
 
 _ROWS_AT_ONCE = 256
 
@@ -23,40 +23,44 @@ class RaggedWriter(PredictionWriter):
     each possible reading gets a dataset, until a batch rules it out.
     """
 
-    def __init__(self, out: Path, plan: Plan, data: ShardedDataset) -> None:
-        super().__init__(out, plan)
+    _store: HDF5Store
+
+    def __init__(self, store: HDF5Store, plan: Plan, data: ShardedDataset) -> None:
+        super().__init__(store, plan, Description())
         self._data: ShardedDataset | None = data
         self._edges = [np.arange(plan.rows + 1)]  # where each row starts, by each reading
         self._readings: dict[str, list[int]] = {}
 
     def publish(self) -> None:
-        with naming(self._out, RunError):
+        with naming(self._store.out, RunError):
             for name, (reading, *others) in self._readings.items():
-                self._file.move(f"{name} {reading}", name)
+                self._store.file.move(f"{name} {reading}", name)
                 for other in others:
-                    del self._file[f"{name} {other}"]
+                    del self._store.file[f"{name} {other}"]
                 if reading:
                     lengths = output_name(reading - 1, "lengths")
-                    if lengths not in self._file:
-                        self._file[lengths] = np.diff(self._edges[reading])
-                    self._file[name].attrs[LENGTHS_ATTRIBUTE] = lengths
+                    if lengths not in self._store.file:
+                        self._store.file[lengths] = np.diff(self._edges[reading])
+                    self._store.file[name].attrs[LENGTHS_ATTRIBUTE] = lengths
         super().publish()
 
-    def _add_output(self, output: OutputDataset, like: np.ndarray) -> None:
-        if self._data is not None:
-            self._read_lengths(self._data)
-        self._readings[output.name] = list(range(len(self._edges)))
-        for reading, edges in enumerate(self._edges):
-            self._add(f"{output.name} {reading}", (edges[-1], *like.shape[1:]), like.dtype, None)
+    def _add_outputs(self) -> None:
+        assert self._data is not None
+        self._read_lengths(self._data)
+        for name, bare, *_ in self._outputs:
+            self._readings[name] = list(range(len(self._edges)))
+            for reading, edges in enumerate(self._edges):
+                shape = (edges[-1], *bare.shape[1:])
+                self._store.add({f"{name} {reading}": bare._replace(shape=shape)})
 
     def _put(self, name: str, rows: slice, values: np.ndarray, application: int) -> None:
         for reading in list(self._readings[name]):
             start, stop = self._edges[reading][[rows.start, rows.stop]]
             if stop - start == len(values):
-                self._file[f"{name} {reading}"][start:stop] = values
+                self._store.file[f"{name} {reading}"][start:stop] = values
             else:
                 self._readings[name].remove(reading)
-                del self._file[f"{name} {reading}"]
+                del self._store.file[f"{name} {reading}"]
         if not self._readings[name]:
             raise InputError(
                 f"The model's {name} is for rows in one batch and elements in another."
