@@ -25,9 +25,11 @@ class Axis(NamedTuple):
 
     Attributes:
         name: Empty, if the file gives none.
-        values: Its coordinates, if they are known.
+        values: Its coordinates, if they are known: numbers, or text labels. Times are numbers.
         attributes: What the file says of those.
         joins_files: Whether these are times by which `pack` says where a trajectory goes on.
+        bounds: The two edges of each place's cell, if the file gives them.
+        variable: The array that holds the values, if its name is not the axis's.
     """
 
     name: str = ""
@@ -35,14 +37,25 @@ class Axis(NamedTuple):
     values: np.ndarray | None = None
     attributes: Mapping[str, str] = {}
     joins_files: bool = False
+    bounds: np.ndarray | None = None
+    variable: str = ""
 
     @property
     def key(self) -> str:
         """The axis's name in a form that is equal for its usual spellings."""
         return key_of(self.name)
 
-    def part(self, places: slice) -> "Axis":
-        return self if self.values is None else self._replace(values=self.values[places])
+    @property
+    def has_labels(self) -> bool:
+        """Whether the coordinates are text."""
+        return self.values is not None and self.values.dtype.kind == "U"
+
+    def part(self, places: slice | np.ndarray) -> "Axis":
+        """Return the axis with only the coordinates at these places."""
+        if self.values is None:
+            return self
+        bounds = None if self.bounds is None else self.bounds[places]
+        return self._replace(values=self.values[places], bounds=bounds)
 
 
 def key_of(name: str) -> str:

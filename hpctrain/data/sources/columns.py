@@ -6,6 +6,7 @@ import numpy as np
 
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.conventions import Packing
+from hpctrain.data.sources.coordinates import NO_COORDINATES, FieldCoordinates
 from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
 from hpctrain.data.sources.source import Source
 from hpctrain.data.sources.storage import Box, Storage
@@ -43,6 +44,7 @@ class Column(NamedTuple):
     axes: tuple[Axis, ...] = ()  # One for each of the array's, if the file says anything of them.
     picked: tuple[Axis, ...] = ()  # The axes of which a slice has taken one place.
     home: tuple[type[Source], str] | None = None  # The file of a constant that lives elsewhere.
+    coordinates: FieldCoordinates = NO_COORDINATES
 
     @property
     def inner_axes(self) -> list[int]:

@@ -10,6 +10,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES, Axis, kind_of
 from hpctrain.data.sources.conventions import packing_of, text_in
+from hpctrain.data.sources.coordinates import NO_COORDINATES, FieldCoordinates
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.indexing import Index, one_for_each_axis, sliced, split_index
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars
@@ -25,6 +26,7 @@ class Located(NamedTuple):
     axes: tuple[Axis, ...] = ()
     picked: tuple[Axis, ...] = ()
     home: tuple[type[Source], str] | None = None
+    coordinates: FieldCoordinates = NO_COORDINATES
 
 
 def home_of(path: str, shard: str) -> Path | None:
