@@ -26,6 +26,7 @@ from hpctrain.models.state import load_weights, weights_of
 from hpctrain.runs import model_file
 from hpctrain.runs.object_fingerprints import training
 from hpctrain.settings.checking import overlaid
+from hpctrain.settings.field_names import with_other_inputs
 from hpctrain.settings.importing import Importer, all_importers
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.settings.unused import warn_of_idle_settings, warn_of_other_ranks
@@ -104,6 +105,7 @@ class DistributedTrainer:
         with failing_together(group), borrowing_generators():
             saved = model_file.read_on_root(group, os.fspath(path), quiet=True)
             changes = {"out": path, **({} if model is None else {"model": model}), **changes}
+            changes = with_other_inputs(saved["settings"], changes)
             trainer = cls(**overlaid(saved["settings"], changes))
             trainer._spec = replace(trainer._spec, code=saved["code"])
             with training(trainer._spec):

@@ -79,6 +79,7 @@ def open_shards(
         return framing.open(lambda: ShardedDataset(paths, fields, comm, **options))
 
     data = opened()
+    framing.require_usable(data, comm)
     if not (gaps := _unweighted_gaps(data, roles, comm)):
         return data
     if len(roles.targets) > 1:

@@ -244,6 +244,7 @@ class LoaderBuilder:
             shards = open_shards(data, settings, roles, self._comm, pad_to=pad_to, framing=framing)
             return in_order(shards, self._order_version, self._comm)
         if isinstance(data, ShardedDataset):
+            framing.require_usable(data, self._comm)
             require_weighted_gaps(data, self._batching.roles, self._comm)
             return in_order(data, self._order_version, self._comm)
         if settings.concatenate and isinstance(data, tuple | Mapping):

@@ -8,6 +8,7 @@ from hpctrain.cli.flags import add_settings, given_settings
 from hpctrain.cli.local_ranks import on_ranks
 from hpctrain.distributed.startup import join
 from hpctrain.settings.checking import make_settings, overlaid
+from hpctrain.settings.field_names import with_other_inputs
 
 # How the run was launched says nothing about this job, so these start from their defaults.
 _OF_THE_MACHINE = ("ranks", "parallel_processes", "threads", "device", "workers", "stall_timeout")
@@ -62,7 +63,9 @@ def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
     )
 
     given = fresh | given
-    with running(make_settings(overlaid(saved[paths[0]]["settings"], given)), group) as runtime:
+    trained = saved[paths[0]]["settings"]
+    settings = make_settings(overlaid(trained, with_other_inputs(trained, given)))
+    with running(settings, group) as runtime:
         predictors = group.run_on_all(lambda: load_runs(paths, given, saved.pop))
         rows = predict_to_file(predictors, runtime, arguments.data, arguments.file, arguments.ids)
     if group.rank == 0:

@@ -3,16 +3,19 @@
 import warnings
 from collections.abc import Callable, Sequence
 
-from hpctrain.base.collectives import Communicator
+from hpctrain.base.collectives import Communicator, run_on_root
 from hpctrain.base.errors import InputError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import croppable, frame_shape_of, other_grid, with_longer_windows
 from hpctrain.data.grids import Crop, Grid
 from hpctrain.data.reader.orienting import OtherGrid
+from hpctrain.grids.leaks import require_unseen_future
 from hpctrain.loaders.framing import Framing
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles
+from hpctrain.settings.checking import most_applications
 from hpctrain.settings.definitions import Settings
+from hpctrain.settings.field_names import fed_inputs
 
 
 class GridFraming(Framing):
@@ -42,7 +45,8 @@ class GridFraming(Framing):
         initial, following = window[:frames_in], window[frames_in:]
         # An input that the model does not predict is read for every application.
         forcing = window[: count - frames_out]
-        found = {name: initial if name in settings.targets else forcing for name in roles.inputs}
+        fed = {settings.inputs[index] for index in fed_inputs(settings)}
+        found = {name: initial if name in fed else forcing for name in roles.inputs}
         found |= {name: initial for name in extra if name not in found}
         found |= dict.fromkeys((*roles.targets, *roles.weights), following)
         constants = {name + end for name in settings.constants for end in ("", NEXT)}
@@ -56,6 +60,10 @@ class GridFraming(Framing):
         if contrast := other_grid(data):
             raise InputError(f"{contrast} With grid_axes, the files must share one grid.")
         return data
+
+    def require_usable(self, data: ShardedDataset, comm: Communicator) -> None:
+        if most_applications(self._settings) > 1:
+            run_on_root(comm, lambda: require_unseen_future(data, self._settings))
 
     def for_validation(self) -> "GridFraming":
         return GridFraming(self._settings, self._settings.valid_rollout or self._settings.rollout)

@@ -11,6 +11,7 @@ from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.weights import per_row
 from hpctrain.models.scaled import Values, as_tuple
 from hpctrain.settings.definitions import Settings
+from hpctrain.settings.field_names import fed_inputs
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.task import BatchOrigin
 
@@ -37,14 +38,12 @@ class Stepping(NamedTuple):
     @classmethod
     def of(cls, settings: Settings) -> Self:
         frames_in, frames_out = settings.window or (0, 0)
-        fed, forced = {}, []
-        for index, name in enumerate(settings.inputs):
-            if name in settings.constants:
-                continue
-            if name not in settings.targets:
-                forced.append(index)
-            elif settings.window:
-                fed[index] = settings.targets.index(name)
+        fed = fed_inputs(settings)
+        forced = [
+            index
+            for index, name in enumerate(settings.inputs)
+            if index not in fed and name not in settings.constants
+        ]
         return cls(frames_in, frames_out, fed, forced)
 
     def roll(

@@ -32,6 +32,9 @@ class Framing:
         """Call `open_files`, and refuse files that this rule cannot use together. Collective."""
         return open_files()
 
+    def require_usable(self, data: ShardedDataset, comm: Communicator) -> None:
+        """Refuse fields that this rule cannot use together, in any open data. Collective."""
+
     def for_validation(self) -> "Framing":
         """Return the rule for the rows of validation data."""
         return self

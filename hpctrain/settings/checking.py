@@ -15,6 +15,7 @@ from hpctrain.data.fields import companions
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.optim.spec_parser import read_optimizer_lines
 from hpctrain.settings.definitions import Settings, is_set
+from hpctrain.settings.field_names import FIELD_OPTIONS, fed_inputs, with_options_respelt
 from hpctrain.settings.values import is_object
 
 DEFAULT_BATCH_SIZE = 64
@@ -38,7 +39,7 @@ _UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")
 
 def make_settings(given: Mapping[str, object]) -> Settings:
     """Return checked settings, with dependent defaults filled in and paths made absolute."""
-    settings = parse_settings(given)
+    settings = with_options_respelt(parse_settings(given))
     _check_together(settings)
     return settings.model_copy(update=_resolved(settings))
 
@@ -117,7 +118,7 @@ def _check_together(settings: Settings) -> None:
         raise InputError(f"fold counts from 0, so fold {settings.fold} needs folds above that.")
     if settings.concatenate and (settings.window or settings.grid_axes):
         raise InputError("window and grid_axes need rows of one shape, and go without concatenate.")
-    for name in ("constants", "pad", "concatenate", "lengths"):
+    for name in FIELD_OPTIONS:
         for field in getattr(settings, name):
             if field not in (*used, settings.split_by):
                 raise InputError(
@@ -147,7 +148,7 @@ def _check_time_and_grid(settings: Settings) -> None:
         )
     repeats = most_applications(settings) > 1
     for name, is_used in (("residual", settings.residual), ("A rollout", repeats)):
-        if is_used and not set(settings.targets) & set(settings.inputs) - set(settings.constants):
+        if is_used and not fed_inputs(settings):
             raise InputError(f"{name} needs a target that is among the inputs too, written alike.")
     if repeats and settings.objective:
         raise InputError(

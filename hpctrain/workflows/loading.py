@@ -17,6 +17,7 @@ from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import copy_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
+from hpctrain.settings.field_names import with_other_inputs
 from hpctrain.settings.files_read import require_unchanged
 from hpctrain.settings.importing import SourceFile
 from hpctrain.settings.run_spec import RunSpec
@@ -59,7 +60,8 @@ def load_runs(
     loaded: list[Predictor] = []
     for path in (paths := paths_of(runs)):
         saved = read(path)
-        settings = subjects.with_presets(overlaid(saved["settings"], given))
+        changes = with_other_inputs(saved["settings"], given)
+        settings = subjects.with_presets(overlaid(saved["settings"], changes))
         spec = RunSpec.of(settings, code=saved["code"])
         with borrowing_generators():
             scaled = trained_model(saved, spec, given)

@@ -44,6 +44,7 @@ class Windows:
         lengths = np.diff(self.segment_edges)
         self.trajectory_edges = edges_of(np.maximum(lengths - self.span + stride, 0) // stride)
         if len(stored) and not len(self):
+            self._require_forcings(int(lengths.max()))
             raise InputError(
                 f"A window of {self.span} steps is longer than the longest trajectory, which "
                 f"has {lengths.max()}. Shorten it, or check row_axis, trajectory_axis and series. "
@@ -143,6 +144,18 @@ class Windows:
             starts = np.arange(stored.trajectories[number]) * stored.trajectory_rows[number]
             edges.append((stored.group_edges[number] + starts[:, None] + places).ravel())
         return np.unique(np.concatenate(edges))
+
+    def _require_forcings(self, longest: int) -> None:
+        """Name the inputs of a forecast that are needed for more frames than the data has."""
+        stepped = [(field.path, field.steps) for field in self.fields.values() if field.steps]
+        lacking = [path for path, steps in stepped if steps[-1] >= longest]
+        if 0 < len(lacking) < len(stepped) and all(steps[0] == 0 for _, steps in stepped):
+            raise InputError(
+                f"The forecast needs {self.span} steps of {listing(map(repr, lacking))}, and the "
+                f"data has {longest} in a row. The model does not predict this forcing, so give it "
+                "for the steps ahead too, where the other fields may be missing. Or shorten the "
+                f"rollout. {self._jumps() or ''}".rstrip()
+            )
 
     def _jumps(self) -> str | None:
         """Return a warning if time jumps somewhere."""
