@@ -3,14 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hpctrain.base.errors import InputError
-from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
-from hpctrain.data.sources.conventions import ATTRIBUTES
 from hpctrain.data.sources.named_arrays import NamedArrays
 from hpctrain.data.sources.storage import Box, Storage
 
@@ -34,15 +33,13 @@ class NetCDF3(NamedArrays):
 
     def open(self) -> Any:
         if self._file is None:
-            from scipy.io import netcdf_file
-
             if _signature(self.path) == _LARGE_DATA:
                 raise InputError(
                     f"{self.path} is netCDF of the kind CDF-5, which SciPy cannot read. Convert "
                     "it with `nccopy -k nc4`."
                 )
             try:
-                self._file = netcdf_file(self.path, mmap=True)
+                self._file = _file_type()(self.path, mmap=True)
             except self.errors as error:
                 raise InputError(
                     f"{self.path} is a netCDF-3 file that is truncated or damaged ({error}). Copy "
@@ -68,9 +65,27 @@ class NetCDF3(NamedArrays):
 
     def _describe(self, path: str) -> tuple[Storage, Mapping[str, object], Sequence[str]]:
         variable = self.open().variables[path]
-        wanted = {*ATTRIBUTES, *COORDINATE_ATTRIBUTES} & vars(variable).keys()
         storage = Storage(path, variable.data.shape, variable.data.dtype, is_raw=True)
-        return storage, {name: getattr(variable, name) for name in wanted}, variable.dimensions
+        return storage, variable.attributes, variable.dimensions
+
+
+@cache
+def _file_type() -> Any:
+    """Return SciPy's reader, changed to keep the attributes of a file or variable in `attributes`.
+
+    SciPy makes each a Python attribute, so one called `mode` or `data` would replace its own.
+    """
+    from scipy.io import netcdf_file
+
+    class File(netcdf_file):
+        def _read_gatt_array(self) -> None:
+            self.attributes = self._read_att_array()
+
+        def _read_var(self) -> tuple[object, ...]:
+            name, dimensions, shape, attributes, *storage = super()._read_var()
+            return name, dimensions, shape, {"attributes": attributes}, *storage
+
+    return File
 
 
 def _signature(path: str | os.PathLike[str]) -> bytes:

@@ -2,9 +2,12 @@
 
 import os
 import re
+import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from stat import S_ISDIR
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -145,22 +148,50 @@ class Source(ABC):
 
 
 class Stamp(NamedTuple):
-    """A file's size and time of modification, as they were when it was scanned."""
+    """A file's size and time of modification, as they were when it was scanned.
+
+    A store in a folder has too many parts to look at them all. So its time is the latest among
+    the parts that reads have met, if that is after the scan.
+
+    Attributes:
+        scanned: When a folder was scanned. A file has 0.
+    """
 
     path: str
     size: int
     modified: int
+    scanned: int = 0
 
     @classmethod
     def of(cls, path: str) -> "Stamp":
         status = os.stat(path)  # noqa: PTH116
-        return cls(path, status.st_size, status.st_mtime_ns)
+        scanned = max(time.time_ns(), status.st_mtime_ns) if S_ISDIR(status.st_mode) else 0
+        return cls(path, status.st_size, status.st_mtime_ns, scanned)
+
+    def renewed(self) -> "Stamp":
+        """Return the same file's stamp as it is now."""
+        status = os.stat(self.path)  # noqa: PTH116
+        modified = status.st_mtime_ns
+        if (latest := _latest_parts.get(self.path, 0)) > self.scanned:
+            modified = max(modified, latest)
+        return self._replace(size=status.st_size, modified=modified)
+
+
+_latest_parts: dict[str, int] = {}  # For each store, the latest time of a part that was read.
+_noting = threading.Lock()
+
+
+def note_part(store: str, status: os.stat_result) -> None:
+    """Count a part that was just read for its store's stamp. A time in the future says nothing."""
+    with _noting:
+        if _latest_parts.get(store, 0) < status.st_mtime_ns <= time.time_ns():
+            _latest_parts[store] = status.st_mtime_ns
 
 
 def stamps_now(stamps: Iterable[Stamp]) -> tuple[Stamp, ...]:
     """Return the present stamps of the same files."""
     try:
-        return tuple(Stamp.of(stamp.path) for stamp in stamps)
+        return tuple(stamp.renewed() for stamp in stamps)
     except OSError as error:
         raise changed(error.filename, f"vanished ({error.strerror})") from None
 

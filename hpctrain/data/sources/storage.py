@@ -21,3 +21,14 @@ class Storage(NamedTuple):
     is_borrowed: bool = False  # Its values lie in other files.
     outsider: str | None = None  # One of those that is outside the folder of the shard.
     layout: object = None  # Whatever more its source needs in order to read it.
+    unwritten: bytes | None = None  # The value that the last chunk reads as, if it is not stored.
+
+
+def overlaps(side: range, chunk: int) -> list[tuple[int, slice, slice]]:
+    """Return each chunk's corner on one axis, and its overlap as a slice of chunk and of box."""
+    found = []
+    for corner in range(side.start - side.start % chunk, side.stop, chunk):
+        start, stop = max(corner, side.start), min(corner + chunk, side.stop)
+        in_chunk = slice(start - corner, stop - corner)
+        found.append((corner, in_chunk, slice(start - side.start, stop - side.start)))
+    return found

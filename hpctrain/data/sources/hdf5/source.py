@@ -29,7 +29,7 @@ from hpctrain.data.sources.hdf5.pandas_tables import PandasBlock, columns_of, is
 from hpctrain.data.sources.hdf5.sparse import Sparse
 from hpctrain.data.sources.hdf5.virtual import VirtualMap, most_open_files, require_spare_descriptor
 from hpctrain.data.sources.source import Dimension, Found, Source, Stars, run_start
-from hpctrain.data.sources.storage import Box, Storage
+from hpctrain.data.sources.storage import Box, Storage, overlaps
 
 # In a folder these are shards, so a damaged one is an error. Other files count if they are HDF5.
 _SUFFIXES = (".h5", ".hdf5", ".he5", ".nc", ".nc4", ".nxs")
@@ -163,8 +163,7 @@ class HDF5(Source):
         """Decode with libdeflate, outside h5py's lock. False leaves an odd chunk to HDF5."""
         assert storage.chunks is not None
         dataset = self._dataset(storage)
-        overlaps = [_overlaps(*axis) for axis in zip(box, storage.chunks, strict=True)]
-        for parts in itertools.product(*overlaps):
+        for parts in itertools.product(*map(overlaps, box, storage.chunks)):
             corner, in_chunk, in_box = zip(*parts, strict=True)
             try:
                 skipped_filters, stored = dataset.read_direct_chunk(corner)
@@ -187,16 +186,6 @@ def _is_ours_to_decode(storage: Storage) -> bool:
     # HDF5 reads part of a plain chunk of whole rows well, but interleaves narrower ones slowly.
     splits_rows = storage.chunks[1:] != storage.shape[1:]
     return storage.filters in _OWN_FILTERS or (not storage.filters and splits_rows)
-
-
-def _overlaps(side: range, chunk: int) -> list[tuple[int, slice, slice]]:
-    """Return each chunk's corner on one axis, and its overlap as a slice of chunk and of box."""
-    overlaps = []
-    for corner in range(side.start - side.start % chunk, side.stop, chunk):
-        start, stop = max(corner, side.start), min(corner + chunk, side.stop)
-        in_chunk = slice(start - corner, stop - corner)
-        overlaps.append((corner, in_chunk, slice(start - side.start, stop - side.start)))
-    return overlaps
 
 
 def _decode(stored: bytes | bytearray, storage: Storage) -> np.ndarray:

@@ -92,7 +92,21 @@ def _storage(
         filters=codes,
         is_borrowed=is_borrowed,
         layout=None if is_filled else UNFILLED,
+        unwritten=_unwritten_value(dataset, chunks, dtype, bool(is_filled)),
     )
+
+
+def _unwritten_value(
+    dataset: h5d.DatasetID, chunks: tuple[int, ...], dtype: np.dtype, is_filled: bool
+) -> bytes | None:
+    """Return the value that the last chunk reads as, or None if that chunk was written."""
+    last = tuple((n - 1) // side * side for n, side in zip(dataset.shape, chunks, strict=True))
+    if dtype.hasobject or dataset.get_chunk_info_by_coord(last).byte_offset is not None:
+        return None
+    value = np.zeros(1, dtype)
+    if is_filled and not dtype.shape:
+        dataset.get_create_plist().get_fill_value(value)
+    return value.tobytes()
 
 
 def constant_record(group: h5py.Group, path: str) -> Storage:
