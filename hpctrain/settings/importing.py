@@ -27,6 +27,7 @@ from hpctrain.base.run_names import RUN_PREFIX
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _IMPORTERS: dict[str, "Importer"] = {}
+_ADDED_FOLDERS: list[tuple[str, "Importer"]] = []  # the entries of sys.path that runs have added
 
 
 class SourceFile(NamedTuple):
@@ -69,19 +70,22 @@ class Importer:
         return _received, (self.sources, self._package)
 
     def import_file(self, path: Path) -> ModuleType:
-        importlib.invalidate_caches()
+        self._prepare_lookups()
         if (name := self._name_of(path)) is None:
             if not path.is_file():
                 others = [file.name for file in path.parent.glob("*.py")]
                 hint = near_choices(path.name, others)
                 raise InputError(f"There is no file {path}. {hint}".strip())
             name = self._add_file(path)
-        _extend_path(str(path.parent))  # for libraries that import a file beside it by name
+        if (folder := str(path.parent)) not in sys.path:
+            sys.path.append(folder)  # for libraries that import a file beside it by name
+            _ADDED_FOLDERS.append((folder, self))
         return importlib.import_module(f"{self._package}.{name}")
 
     def import_name(self, name: str) -> ModuleType:
-        importlib.invalidate_caches()
-        _extend_path("")  # `python -m hpctrain` looks here, so the `hpctrain` command must too
+        self._prepare_lookups()
+        if "" not in sys.path:  # `python -m hpctrain` looks here, so the command must too
+            sys.path.append("")
         return self._import_module(None, name)
 
     def spec_of(self, full_name: str) -> ModuleSpec | None:
@@ -128,6 +132,15 @@ class Importer:
         if isinstance(recipe, str):
             return recipe
         return _rebuilt, (self, *recipe[:2]), *recipe[2:]
+
+    def _prepare_lookups(self) -> None:
+        """Take the folders of other runs off `sys.path`, and let Python see new files."""
+        for folder, importer in list(_ADDED_FOLDERS):
+            if importer is not self:
+                # By identity, since the script may have added the same folder.
+                sys.path[:] = [entry for entry in sys.path if entry is not folder]
+                _ADDED_FOLDERS.remove((folder, importer))
+        importlib.invalidate_caches()
 
     def _name_of(self, path: Path) -> str | None:
         return next((name for name, one in self.sources.items() if one.path == path), None)
@@ -229,11 +242,6 @@ def _received(sources: Mapping[str, SourceFile], package: str) -> Importer:
 def _read(path: Path) -> SourceFile:
     """Read a source file. The missing `__init__.py` of a namespace package counts as empty."""
     return SourceFile(path, path.read_bytes() if path.exists() else b"", path)
-
-
-def _extend_path(folder: str) -> None:
-    if folder not in sys.path:
-        sys.path.append(folder)
 
 
 def _users_file(name: str, folder: Path | None) -> Path | None:
