@@ -9,6 +9,7 @@ from hpctrain.base.scores import USUAL_KEYS, by_lead, is_score, metric_label, me
 from hpctrain.base.units import format_duration
 from hpctrain.cluster import signals
 from hpctrain.models.scaled import State
+from hpctrain.report.leads import leads_sentence
 from hpctrain.report.speed import PHASES
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.policies import Monitor
@@ -42,6 +43,8 @@ def print_header(facts: State, step: int) -> None:
         say(f"Slices: {facts['slices']}", f"Idle: {idle:.0%} of the ranks' time" if idle else None)
     for line in facts["layout"]:
         say(line)
+    if sentence := leads_sentence(facts):
+        say(sentence)
     for optimizer in facts["optimizers"]:
         say(f"Optimizer: {optimizer}")
     if facts["exchange"]:

@@ -11,6 +11,7 @@ from markupsafe import Markup
 from hpctrain.base.errors import InputError
 from hpctrain.base.scores import USUAL_KEYS, is_score, label, metric_of, part_of, place_of
 from hpctrain.report import drawing, fields, speed
+from hpctrain.report.leads import leads_sentence
 from hpctrain.report.page import Record, duration, number, write_page
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.lease import is_in_use
@@ -59,6 +60,7 @@ def write_run_page(folder: Path) -> Path:
         parts=_by_part(latest),
         limit=speed.limit_sentence(summary),
         hidden=speed.hidden_sentence(summary),
+        leads=leads_sentence(summary),
         compared=comparison.get("data"),
         confusion=_confusion(comparison),
         clocks=clocks,

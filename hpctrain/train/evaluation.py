@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
@@ -62,7 +63,7 @@ def evaluate(
 
 def sample_predictions(
     task: Task, loader: Loader, group: Group, moment: StepIndex
-) -> dict[str, object]:
+) -> dict[str, Any]:
     """Return what the report plots: `series` of points, `confusion` counts and `maps`.
 
     Collective. The result is complete on rank 0.
@@ -73,8 +74,8 @@ def sample_predictions(
     def sample_my_rows() -> None:
         with task.evaluating():
             for rows, _, comparisons in _results(task, loader, moment, _MOST_SAMPLED_ROWS):
-                for name, comparison in islice(comparisons.items(), MOST_COLUMNS):
-                    sample.add(name, comparison, rows)
+                for target, name in enumerate(islice(comparisons, MOST_COLUMNS)):
+                    sample.add(target, name, comparisons[name], rows)
 
     group.run_on_all(sample_my_rows)
     points, confusion = sample.points, sample.confusion

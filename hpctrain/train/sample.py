@@ -21,7 +21,8 @@ class Sample:
         by_columns: Whether each of a few columns gets its own series. Ragged data has only one.
 
     Attributes:
-        maps: Images of the first row of each target that has them, at its last frame.
+        maps: Images of the first row of each target that has them, at its last frame. Each has
+            its target's number, and in `steps` how many points lie between pixels, down and across.
     """
 
     def __init__(self, kept_share: float, seed: int, by_columns: bool = True) -> None:
@@ -31,12 +32,13 @@ class Sample:
         self.maps: dict[str, dict[str, Any]] = {}
         self._kept_share, self._generator = kept_share, torch.Generator().manual_seed(seed)
 
-    def add(self, name: str, comparison: Comparison, rows: int) -> None:
+    def add(self, target: int, name: str, comparison: Comparison, rows: int) -> None:
         predicted, true, weights = comparison.predicted, comparison.true, comparison.weights
         if predicted is None or not true.numel():
             return
         if comparison.images and not comparison.are_classes and name not in self.points:
-            self._add_maps(name, comparison._replace(true=true.where(weights > 0, math.nan)))
+            with_gaps = comparison._replace(true=true.where(weights > 0, math.nan))
+            self._add_maps(target, name, with_gaps)
         if comparison.are_classes:
             known_pairs = torch.stack([true, predicted], -1)[weights > 0]
             pairs, counts = known_pairs.unique(dim=0, return_counts=True)
@@ -55,26 +57,21 @@ class Sample:
         kept = (weights > 0) & (draws < self._kept_share * rows / true.numel())
         self.points[name] += torch.stack([true[kept].real, predicted[kept].real], 1).tolist()
 
-    def _add_maps(self, name: str, comparison: Comparison) -> None:
-        lead = comparison.true.shape[1] if comparison.frame_axes > 1 else None
-        true, predicted = (
-            _small_images(side, comparison) for side in (comparison.true, comparison.predicted)
-        )
+    def _add_maps(self, target: int, name: str, comparison: Comparison) -> None:
+        assert comparison.images and comparison.predicted is not None
+        has_frames = comparison.frame_axes > 1
+        true = comparison.images(comparison.true, has_frames)
+        predicted = comparison.images(comparison.predicted, has_frames)
+        down, across = (math.ceil(side / _MOST_PIXELS) for side in true.shape[1:])
         for number in range(min(len(true), _MOST_MAPS - len(self.maps))):
             label = f"{name}[{number}]" if len(true) > 1 else name
             self.maps[label] = {
-                "lead": lead,
-                "true": _digits(true[number]),
-                "predicted": _digits(predicted[number]),
+                "target": target,
+                "lead": comparison.true.shape[1] if has_frames else None,
+                "steps": [down, across],
+                "true": _digits(true[number, ::down, ::across]),
+                "predicted": _digits(predicted[number, ::down, ::across]),
             }
-
-
-def _small_images(values: Tensor | None, comparison: Comparison) -> Tensor:
-    """Return [components, height, width], with few enough pixels for a page."""
-    assert values is not None and comparison.images
-    values = comparison.images(values, comparison.frame_axes > 1)
-    down, across = (math.ceil(side / _MOST_PIXELS) for side in values.shape[1:])
-    return values[:, ::down, ::across]
 
 
 def _digits(picture: Tensor) -> list[list[float]]:

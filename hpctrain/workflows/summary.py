@@ -8,6 +8,7 @@ from dataclasses import asdict
 from hpctrain.base.version import __version__
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.models.scaled import State
+from hpctrain.settings.definitions import Settings
 from hpctrain.train.job import Job
 
 
@@ -30,8 +31,19 @@ def facts_of(job: Job, builder: JobBuilder) -> State:
         "batch_size": job.train.batching.size,
         "parameters": sum(parameter.numel() for parameter in job.scaled.parameters()),
         "layout": job.scaled.layout.summary() if job.scaled.layout else [],
+        "leads": _leads(builder.spec.settings) if job.valid else None,
         "optimizers": job.optimizer_names,
         "versions": versions(),
+    }
+
+
+def _leads(settings: Settings) -> dict[str, int] | None:
+    """Return how many leads each loss covers, unless an objective decides that."""
+    if not settings.window or settings.objective:
+        return None
+    return {
+        "training": settings.window[1] * settings.rollout,
+        "validation": settings.window[1] * (settings.valid_rollout or settings.rollout),
     }
 
 
