@@ -44,7 +44,15 @@ def groups_by_field(data: ShardedDataset, label: Field, comm: Communicator) -> G
     """Group the rows by the values of a field, which need not be among the data's. Collective."""
     table, catalog = data.reader.table, data.reader.table.catalog
     fields = {**catalog.fields, _LABEL: label}
-    stored = Catalog(scan_together([file.path for file in catalog.files], fields, comm), fields)
+    before = catalog.stored if isinstance(catalog, Windows) else catalog
+    places = {file.path: place for place, file in enumerate(before.files)}
+    files = scan_together(before.given_paths, fields, comm)
+    stored = Catalog(sorted(files, key=lambda file: places.get(file.path, -1)), fields)
+    if len(stored) != len(before) or [file.path for file in stored.files] != list(places):
+        raise InputError(
+            f"The files of {label.path!r} cover other periods than those of the data, or are cut "
+            "into more. Add it to the inputs, or split by another field."
+        )
     if isinstance(catalog, Windows):
         wider: Catalog | Windows = Windows(stored, fields, catalog.series, catalog.stride)
     else:

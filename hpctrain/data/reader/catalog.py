@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hpctrain.base.collectives import Communicator, run_on_all, run_on_root
+from hpctrain.base.collectives import Communicator, run_on_root
 from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field, lengths_name
 from hpctrain.data.ragged import COUNT, Elements
 from hpctrain.data.reader.orienting import Orientation, described
-from hpctrain.data.sizing import edges_of, share
+from hpctrain.data.reader.scanning import scan_shards
+from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.columns import TEXT, Column
 from hpctrain.data.sources.field_metadata import UNKNOWN, Agreement, FieldMetadata
 from hpctrain.data.sources.locating import home_of
 from hpctrain.data.sources.paths import Paths, find_files, identity
-from hpctrain.data.sources.scan import RowGroup, ScannedFile, scan_files
+from hpctrain.data.sources.scan import RowGroup, ScannedFile
 from hpctrain.data.sources.source import require_unchanged
 
 if TYPE_CHECKING:
@@ -95,6 +96,8 @@ class Catalog:
         )
         self.groups = list(_matched(files, list(fields.values()), agreements, orientation))
         self.doubts = [agreement.doubt for agreement in agreements if agreement.doubt]
+        if (join := files[0].join) and join.warning:
+            self.doubts.append(join.warning)
         self.other_grid = orientation.contrast
         self.trajectories = np.array([group.trajectories for _, group in self.groups], np.int64)
         self.trajectory_rows = np.array([group.rows for _, group in self.groups], np.int64)
@@ -103,6 +106,12 @@ class Catalog:
 
     def __len__(self) -> int:
         return int(self.group_edges[-1])
+
+    @property
+    def given_paths(self) -> list[str]:
+        """The files that were given. Where they were joined, those are more than the shards."""
+        join = self.files[0].join
+        return list(join.paths) if join else [file.path for file in self.files]
 
     @property
     def file_edges(self) -> np.ndarray:
@@ -178,9 +187,7 @@ def scan_together(
 ) -> list[ScannedFile]:
     """Scan the files, each on one rank only, and give all ranks the result. Collective."""
     found = run_on_root(comm, lambda: _shards(find_files(paths), fields))
-    mine = share(len(found), comm.rank, comm.size)
-    files = run_on_all(comm, lambda: scan_files(found[mine.start : mine.stop], fields.values()))
-    files = [file for theirs in comm.allgather(files) for file in theirs]
+    files = scan_shards(found, list(fields.values()), comm)
     if any(len(file.stamps) > 1 for file in files):
         run_on_root(comm, lambda: _refuse_borrowed_rows(files))
     return files

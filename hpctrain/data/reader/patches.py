@@ -62,10 +62,11 @@ def _read_boxes(
 ) -> None:
     for place, (_, number, box, out) in pairs:
         column = place.group.columns[number]
+        holder = file.companion(*column.home) if column.home else file
         try:
             out[...] = column.values(file, place.trajectory, place.rows, box)
-        except file.errors as error:
-            raise unreadable(file, column, place.rows, error) from error
+        except holder.errors as error:
+            raise unreadable(holder, column, place.rows, error) from error
 
 
 def _bytes_read(column: Column, name: str, output: BatchField, crop: Crop) -> float:

@@ -252,6 +252,8 @@ class _FieldReader:
     def __init__(
         self, file: Source, column: Column, output: BatchField, scratch_bytes: int
     ) -> None:
+        if column.home:
+            file, column = file.companion(*column.home), column._replace(home=None)
         self._file, self._output, self._scratch_bytes = file, output, scratch_bytes
         self._column = column._replace(gives_lengths=True) if output.gives_lengths else column
         self._is_as_stored = self._column.is_stored_as(output.frame_shape, output.dtype)

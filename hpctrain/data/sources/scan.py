@@ -33,29 +33,47 @@ class RowGroup(NamedTuple):
     trajectories: int
 
 
+class Join(NamedTuple):
+    """What is known of an archive whose files hold different fields, once they are joined."""
+
+    paths: tuple[str, ...]  # All files that were given, whether or not a field lies in them.
+    warning: str | None  # Says which rows were left out, since only some fields have them.
+
+
 class ScannedFile(NamedTuple):
     """All that the reader keeps of a file between reads."""
 
     source: type[Source]
     stamps: tuple[Stamp, ...]  # The shard's, then those of the files that it refers to.
     groups: tuple[RowGroup, ...]
+    join: Join | None = None
 
     @property
     def path(self) -> str:
         return self.stamps[0].path
 
 
-def scan_files(paths: Iterable[str], fields: Iterable[Field]) -> list[ScannedFile]:
-    """Return each file's groups of rows. Whatever can be known to fail in reading fails here."""
-    return list(map(_Scanner(list(fields)).scan, paths))
+def scan_files(
+    paths: Iterable[str], fields: Iterable[Field], reads_times: bool = False
+) -> list[ScannedFile]:
+    """Return each file's groups of rows. Whatever can be known to fail in reading fails here.
+
+    The times of the rows are read if some field has windows, or with `reads_times`.
+    """
+    return list(map(_Scanner(list(fields), reads_times).scan, paths))
+
+
+def group_of(columns: list[Column]) -> RowGroup:
+    """Return the columns as one group, or refuse if they count other rows or trajectories."""
+    return _group([_placed(column, columns) for column in columns])
 
 
 class _Scanner:
     """Scans one file after another. A shard that is laid out like the last shares its columns."""
 
-    def __init__(self, fields: list[Field]) -> None:
+    def __init__(self, fields: list[Field], reads_times: bool) -> None:
         self._fields, self._has_windows = fields, any(field.steps for field in fields)
-        self._locator = Locator(self._has_windows)
+        self._locator = Locator(self._has_windows or reads_times)
         self._last_group = RowGroup((), 0, 0)
         self._last_columns: dict[tuple[Field, str], tuple[Found, Column]] = {}
         self._meanings: dict[FieldMetadata, FieldMetadata] = {}
@@ -78,7 +96,7 @@ class _Scanner:
         for columns in _aligned(self._fields, matches):
             last = self._last_group.columns
             if not (last and all(map(operator.is_, columns, last))):
-                self._last_group = _group([_placed(column, columns) for column in columns])
+                self._last_group = group_of(columns)
             yield self._last_group
 
     def _columns(self, file: Source, field: Field) -> dict[Stars, Column]:
@@ -315,4 +333,4 @@ def _group(columns: list[Column]) -> RowGroup:
     if len(trajectories) > 1:
         counts = listing(f"{c.storage.path!r} has {c.trajectories}" for c in columns)
         raise InputError(f"the fields have unequal trajectory counts: {counts}.")
-    return RowGroup(tuple(columns), rows.pop(), trajectories.pop() or 0)
+    return RowGroup(tuple(columns), max(rows, default=0), trajectories.pop() or 0)

@@ -1,0 +1,299 @@
+"""Joins files that hold different fields into shards that hold them all, by their coordinates.
+
+The fields that are cut into the most files decide the shards. Each of those files becomes a shard
+whose other columns are slices of other files, with one group for each run of rows in which no
+file ends. Only the rows that every field has are kept.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from hpctrain.base.errors import InputError, listing
+from hpctrain.data.fields import Field
+from hpctrain.data.sources.axes import Axis
+from hpctrain.data.sources.columns import Column
+from hpctrain.data.sources.indexing import View, sliced
+from hpctrain.data.sources.scan import Join, RowGroup, ScannedFile, group_of
+from hpctrain.data.sources.times import calendar_of, converted, scale_of
+
+# Coordinates are the same if they differ by less than this part of the smallest step, since one
+# file may hold in float32 what another holds in float64.
+_TOLERANCE = 1e-3
+_BY_COORDINATES = "Files that hold different fields are joined by their coordinates"
+
+
+class ScannedSet(NamedTuple):
+    """Scanned files that hold the same fields. `places` are their numbers among all fields."""
+
+    files: list[ScannedFile]
+    places: list[int]
+
+
+class _Piece(NamedTuple):
+    """Some rows of one group, or with None all of them."""
+
+    file: ScannedFile
+    group: RowGroup
+    places: list[int]
+    rows: slice | None = None
+
+
+def joined(
+    varying: list[ScannedSet], static: list[ScannedSet], fields: list[Field], paths: Sequence[str]
+) -> list[ScannedFile]:
+    """Return the files of the first set, with the columns of all sets.
+
+    `paths` are all the files that were given, whether or not they are used.
+    """
+    constants = [_Piece(file, _only_group(file), places) for (file,), places in static]
+    runs: dict[str, list[list[_Piece]]] = {file.path: [] for file in varying[0].files}
+    warning = None
+    if len(varying) == 1:
+        files, places = varying[0]
+        for file in files:
+            runs[file.path] = [[_Piece(file, group, places)] for group in file.groups]
+    else:
+        series = [_Series(one, fields) for one in varying]
+        shared = _shared_rows(series)
+        warning = _warning_of_unshared(series, shared)
+        for pieces in _runs(series, shared):
+            runs[pieces[0].file.path].append(pieces)
+    join = Join(tuple(paths), warning)
+    return [
+        _shard([[*pieces, *constants] for pieces in its_runs], join)
+        for its_runs in runs.values()
+        if its_runs
+    ]
+
+
+def row_axis_of(group: RowGroup) -> Axis | None:
+    """Return the axis that counts the group's rows, if it has numbers as coordinates."""
+    axes = (column.time for column in group.columns)
+    known = (a for a in axes if a and a.name and a.values is not None)
+    return next((a for a in known if np.asarray(a.values).dtype.kind in "iuf"), None)
+
+
+def row_coordinates(axis: Axis) -> tuple[str, np.ndarray]:
+    """Return the name of a scale on which files can be compared, and the coordinates on it."""
+    assert axis.values is not None
+    if axis.kind != "time":
+        return f"values of {axis.key}", axis.values
+    if not calendar_of(axis):
+        return scale_of(axis), axis.values
+    common = axis._replace(attributes={**axis.attributes, "units": "seconds since 1970-01-01"})
+    return scale_of(axis), converted(axis, common).astype(float)
+
+
+class _Series:
+    """The rows of one set of files, in the order of their coordinates.
+
+    Attributes:
+        name: The set's fields, for messages.
+        scale: What the coordinates count.
+        files: The files that have rows, in order.
+        edges: The row at which each of those starts, and at which the last ends.
+        coordinates: The coordinate of each row.
+    """
+
+    def __init__(self, scanned: ScannedSet, fields: list[Field]) -> None:
+        self.places = scanned.places
+        paths = (repr(fields[n].path) for n in self.places if not fields[n].constant)
+        self.name = listing(dict.fromkeys(paths), 3)
+        filled = [file for file in scanned.files if _only_group(file).rows]
+        if not filled:
+            raise InputError(f"{self.name} has no rows, in {scanned.files[0].path} or elsewhere.")
+        found = {file.path: self._coordinates_in(file) for file in filled}
+        _require_one_scale({scale: path for path, (scale, _) in found.items()})
+        self.scale = found[filled[0].path][0]
+        self.files = sorted(filled, key=lambda file: found[file.path][1][0])
+        values = [found[file.path][1] for file in self.files]
+        self.edges = np.cumsum([0, *map(len, values)])
+        self.coordinates = np.concatenate(values)
+        self._require_rising()
+
+    def file_numbers(self, rows: np.ndarray) -> np.ndarray:
+        return self.edges.searchsorted(rows, "right") - 1
+
+    def path_at(self, row: int) -> str:
+        return self.files[int(self.file_numbers(np.array(row)))].path
+
+    def _coordinates_in(self, file: ScannedFile) -> tuple[str, np.ndarray]:
+        if axis := row_axis_of(file.groups[0]):
+            return row_coordinates(axis)
+        raise InputError(
+            f"{_BY_COORDINATES}, but the rows of {self.name} in {file.path} have none. Give them "
+            "times and leave decode on, or write the fields into the same files."
+        )
+
+    def _require_rising(self) -> None:
+        falls = np.flatnonzero(~(self.coordinates[1:] > self.coordinates[:-1]))
+        if not len(falls):
+            return
+        earlier, later = self.path_at(falls[0]), self.path_at(falls[0] + 1)
+        if earlier == later:
+            raise InputError(
+                f"{_BY_COORDINATES}, but those of the rows of {self.name} in {later} repeat, "
+                "are missing or run backwards. Take rising ones with a slice, or sort the file."
+            )
+        raise InputError(
+            f"{_BY_COORDINATES}, but {earlier} and {later} overlap in the rows of {self.name}. "
+            "Give the files of one member, level or experiment, or merge those first."
+        )
+
+
+def _only_group(file: ScannedFile) -> RowGroup:
+    if len(file.groups) != 1:
+        raise InputError(
+            f"{_BY_COORDINATES}, but a pattern matches {len(file.groups)} groups in {file.path}. "
+            "Name one group."
+        )
+    return file.groups[0]
+
+
+def _require_one_scale(path_by_scale: dict[str, str]) -> None:
+    if len(path_by_scale) > 1:
+        first, second, *_ = (f"{path} has {scale}" for scale, path in path_by_scale.items())
+        raise InputError(
+            f"{_BY_COORDINATES}, but for their rows {first}, and {second}. Convert one of them, "
+            "or add a field that does not vary to constants."
+        )
+
+
+def _shared_rows(series: list[_Series]) -> np.ndarray:
+    """Return for each series its rows at the coordinates that all of them have."""
+    _require_one_scale({one.scale: one.files[0].path for one in series})
+    steps = np.concatenate([np.diff(one.coordinates) for one in series])
+    tolerance = _TOLERANCE * steps.min() if len(steps) else 0
+    wanted, found = series[0].coordinates, []
+    is_shared = np.ones(len(wanted), bool)
+    for number, one in enumerate(series):
+        rows = np.minimum(one.coordinates.searchsorted(wanted - tolerance), one.edges[-1] - 1)
+        is_shared &= np.abs(one.coordinates[rows] - wanted) <= tolerance
+        if not is_shared.any():
+            others = listing((other.name for other in series[:number]), 3)
+            raise InputError(
+                f"{_BY_COORDINATES}, but the rows of {one.name}, as in {one.files[0].path}, share "
+                f"none with those of {others}, as in {series[0].files[0].path}. Give files of the "
+                "same times, or interpolate one field to the times of the others."
+            )
+        found.append(rows)
+    return np.array(found)[:, is_shared]
+
+
+def _warning_of_unshared(series: list[_Series], shared: np.ndarray) -> str | None:
+    losses = []
+    for one, rows in zip(series, shared, strict=True):
+        if len(lost := np.setdiff1d(np.arange(one.edges[-1]), rows, assume_unique=True)):
+            losses.append(f"{len(lost):,} of {one.name} (the first in {one.path_at(lost[0])})")
+    if not losses:
+        return None
+    return (
+        f"Only the {shared.shape[1]:,} steps that all fields have are used. That leaves out "
+        f"{listing(losses, 3)}."
+    )
+
+
+def _runs(series: list[_Series], shared: np.ndarray) -> Iterator[list[_Piece]]:
+    """Yield each run of shared rows that is one slice of one file in every series."""
+    numbers = np.array([one.file_numbers(rows) for one, rows in zip(series, shared, strict=True)])
+    steps = np.diff(shared)
+    strides = steps.min(axis=1) if steps.size else np.ones(len(series), int)
+    ends = ((np.diff(numbers) != 0) | (steps != strides[:, None])).any(axis=0)
+    for start, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), shared.shape[1]]):
+        pieces = []
+        for place, one in enumerate(series):
+            file = one.files[numbers[place, start]]
+            first, last = shared[place, [start, stop - 1]] - one.edges[numbers[place, start]]
+            rows = slice(int(first), int(last) + 1, int(strides[place]))
+            pieces.append(_Piece(file, file.groups[0], one.places, rows))
+        yield pieces
+
+
+def _shard(runs: list[list[_Piece]], join: Join) -> ScannedFile:
+    """Return the file of the runs' first pieces, with a group for each run."""
+    own, groups = runs[0][0].file, []
+    for pieces in runs:
+        columns = {
+            place: _taken(column, piece, own)
+            for piece in pieces
+            for place, column in zip(piece.places, piece.group.columns, strict=True)
+        }
+        _require_same_places(pieces)
+        try:
+            groups.append(group_of([columns[place] for place in sorted(columns)]))
+        except InputError as error:
+            paths = listing(dict.fromkeys(piece.file.path for piece in pieces), 3)
+            raise InputError(f"In {paths}, {error}") from None
+    stamps = {stamp: None for pieces in runs for piece in pieces for stamp in piece.file.stamps}
+    return own._replace(stamps=tuple(stamps), groups=tuple(groups), join=join)
+
+
+def _taken(column: Column, piece: _Piece, shard: ScannedFile) -> Column:
+    """Return the column as a column of the shard, with only the piece's rows."""
+    if piece.file is not shard and not column.home:
+        column = column._replace(home=(piece.file.source, piece.file.path))
+    if column.row_axis is None or piece.rows is None:
+        return column
+    if (rows := len(range(column.rows)[piece.rows])) == column.rows:
+        return column
+    if column.end_to_end:
+        raise InputError(
+            f"The rows of {column.storage.path!r} in {piece.file.path} lie end to end, so the "
+            "other fields must be cut into the same files."
+        )
+    items = [slice(None)] * len(column.storage.shape)
+    items[column.row_axis] = piece.rows
+    axes = tuple(axis.part(item) for axis, item in zip(column.axes, items, strict=False))
+    coordinates = column.coordinates
+    if column.time:
+        coordinates = coordinates.take(column.time.name, piece.rows)
+    storage = sliced(column.storage, items)
+    return column._replace(storage=storage, rows=rows, axes=axes, coordinates=coordinates)
+
+
+def _require_same_places(pieces: list[_Piece]) -> None:
+    """Refuse files that give the same axis of space or of trajectories other coordinates."""
+    seen: dict[str, tuple[Axis, str]] = {}
+    for piece in pieces:
+        for column in piece.group.columns:
+            for number, axis in enumerate(column.axes):
+                is_trajectory = number == column.trajectory_axis and axis.kind != "space"
+                is_space = axis.kind == "space" and number != column.row_axis
+                if axis.values is None or not (is_trajectory or is_space):
+                    continue
+                if is_space and _is_cut(column, number):
+                    continue
+                first, path = seen.setdefault(axis.key, (axis, piece.file.path))
+                if path != piece.file.path and not _are_same(first, axis, is_trajectory):
+                    raise InputError(
+                        f"{_BY_COORDINATES}, but the {axis.name} of {piece.file.path} is "
+                        f"{_extent(axis)}, and that of {path} is {_extent(first)}. Give files "
+                        "with the same coordinates, or interpolate one to the other's."
+                    )
+
+
+def _is_cut(column: Column, axis: int) -> bool:
+    """Return whether the field's slice takes only a part of this axis."""
+    if not isinstance(view := column.storage.layout, View):
+        return False
+    sides = zip(view.places, view.whole.shape, strict=True)
+    return [len(side) < length for side, length in sides if isinstance(side, range)][axis]
+
+
+def _are_same(first: Axis, second: Axis, in_order: bool) -> bool:
+    """Return whether two axes have the same coordinates. An axis of space may be turned round."""
+    ours, theirs = np.asarray(first.values), np.asarray(second.values)
+    if ours is theirs or np.array_equal(ours, theirs):
+        return True
+    if len(ours) != len(theirs) or not {ours.dtype.kind, theirs.dtype.kind} <= set("iuf"):
+        return False
+    tolerance = _TOLERANCE * np.abs(np.diff(ours.astype(float))).min() if len(ours) > 1 else 0
+    orders = [theirs] if in_order else [theirs, theirs[::-1]]
+    return any(np.allclose(ours, order, 1e-6, tolerance) for order in orders)
+
+
+def _extent(axis: Axis) -> str:
+    return listing(np.asarray(axis.values), 3)
