@@ -113,6 +113,8 @@ class JobBuilder:
             self._require_fit(scaled, self.train)
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
+        if scaled.packs_fields and not is_plain:
+            models.adapt_layout(scaled, spec.settings, self._loaders.by_roles(rows), group)
         return self._job(scaled, labels, is_new=is_plain)
 
     def resumed_job(self, checkpoint: State) -> Job:

@@ -147,6 +147,12 @@ def new_model(
     return scaled
 
 
+def adapt_layout(scaled: ScaledModel, settings: Settings, train: Loader, group: Group) -> None:
+    """Tell a trained model's layout of the data on which it is trained further. Collective."""
+    schema = shared_schema(train, group)
+    subjects.scale_finder(settings, scaled.layout, train, group, schema).adapt_layout()
+
+
 def _scaled_targets(
     settings: Settings, loss: Loss, train: Loader, group: Group, schema: Schema
 ) -> list[bool]:

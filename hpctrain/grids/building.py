@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 from hpctrain.base.errors import InputError
 from hpctrain.data.grids import FrameShape, Grid
-from hpctrain.grids.layout import Layout, Placement
+from hpctrain.grids.layout import Layout
+from hpctrain.grids.placement import Placement
 from hpctrain.grids.rollout import Rollout
 from hpctrain.grids.stepping import Stepping
 from hpctrain.loaders.micro_batch import NEXT

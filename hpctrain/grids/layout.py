@@ -1,73 +1,17 @@
 """Fields on a grid as the channels of one tensor, and outputs that are changes of an input."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.shapes import first_misfit, row_shapes
-from hpctrain.models.field_layout import FieldLayout, Fields, Shapes
+from hpctrain.grids.gaps import Gaps
+from hpctrain.grids.placement import Placement
+from hpctrain.models.field_layout import FieldLayout, Fields, Shapes, UnusableRows
 from hpctrain.models.scaled import Value, as_tuple, dtype_of
-
-
-class Placement(NamedTuple):
-    """Where one field lies among the channels. The order of the attributes is stored.
-
-    Attributes:
-        steps: The number of frames in a row, or 0 if a row has no axis for frames.
-        shape: The shape of one frame in training.
-        grid: For each axis of the grid, the axis of a frame that runs along it. None means that
-            the field lacks that axis, and is repeated along it.
-    """
-
-    name: str
-    steps: int
-    shape: tuple[int, ...]
-    grid: tuple[int | None, ...]
-
-    @property
-    def grid_axes(self) -> list[int]:
-        """The axes of a batch that run along the grid."""
-        return [1 + bool(self.steps) + axis for axis in self.grid if axis is not None]
-
-    @property
-    def pattern(self) -> list[int | str]:
-        """The shape of a row, with a word for each side of the grid, which may have any length."""
-        sides: list[int | str] = [
-            f"side {self.grid.index(axis)}" if axis in self.grid else side
-            for axis, side in enumerate(self.shape)
-        ]
-        return [self.steps, *sides] if self.steps else sides
-
-    @property
-    def channel_shape(self) -> list[int]:
-        return [side for side in self.pattern if not isinstance(side, str)]
-
-    @property
-    def channels(self) -> int:
-        return math.prod(self.channel_shape)
-
-    def to_channels(self, values: Tensor) -> Tensor:
-        """Return [rows, channels, *grid], of length 1 along the axes that the field lacks."""
-        others = len(self.channel_shape)
-        values = values.permute(self._order)
-        values = values.flatten(1, others) if others else values.unsqueeze(1)
-        for place, axis in enumerate(self.grid):
-            if axis is None:
-                values = values.unsqueeze(2 + place)
-        return values
-
-    def from_channels(self, values: Tensor) -> Tensor:
-        values = values.reshape(values.shape[0], *self.channel_shape, *values.shape[2:])
-        return values.permute(sorted(range(values.ndim), key=self._order.__getitem__))
-
-    @property
-    def _order(self) -> list[int]:
-        others = (axis for axis in range(1 + len(self.pattern)) if axis not in self.grid_axes)
-        return [*others, *self.grid_axes]
 
 
 class Layout(FieldLayout):
@@ -79,6 +23,7 @@ class Layout(FieldLayout):
         bases: For each target, the input to whose last frame the module's output is added, or None.
         is_pointwise: Whether the module takes each grid point as a row.
         with_gaps: The names of the inputs that had missing values in training.
+        gaps: Marks the outputs that mean nothing. Models of the first releases have none.
     """
 
     def __init__(
@@ -89,12 +34,14 @@ class Layout(FieldLayout):
         is_pointwise: bool = False,
         means: Sequence[Tensor] = (),
         with_gaps: Sequence[str] = (),
+        gaps: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.inputs = [Placement(*placement) for placement in inputs]
         self.targets = [Placement(*placement) for placement in targets]
         self.bases, self.is_pointwise, self.with_gaps = list(bases), is_pointwise, list(with_gaps)
         self.packs_fields = bool(self.inputs)
+        self.gaps = Gaps(**gaps) if gaps else None
         for number, mean in enumerate(means):
             self.register_buffer(f"mean_{number}", mean)
 
@@ -130,14 +77,24 @@ class Layout(FieldLayout):
             outputs[index] = change + (scale(last) if scale else last).to(change.dtype)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def with_missing(self, outputs: Fields, inputs: Fields) -> Fields:
+        if self.gaps is None:
+            return outputs
+        placed = [*self.inputs, *self.targets]
+        return self.gaps.marked(outputs, inputs, placed, self._grid_of(inputs))
+
+    def unusable_rows(self) -> UnusableRows | None:
+        return None if self.gaps is None else self.gaps.origins.unusable_rows
+
     def describe(self) -> dict[str, Any]:
         return {
             "inputs": list(map(tuple, self.inputs)),
             "targets": list(map(tuple, self.targets)),
             "bases": self.bases,
             "is_pointwise": self.is_pointwise,
-            "means": [mean.cpu() for mean in self.buffers()],
+            "means": [mean.cpu() for mean in self.buffers(recurse=False)],
             "with_gaps": self.with_gaps,
+            "gaps": None if self.gaps is None else self.gaps.describe(),
         }
 
     def summary(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The scales of a forecast's fields, and of fields on a grid."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,15 +10,18 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.base.moments import Moments
 from hpctrain.distributed.group import Group
+from hpctrain.grids.gaps import Gaps, KnownPlaces, Origins
 from hpctrain.grids.layout import Layout
 from hpctrain.grids.stepping import Stepping
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.schema import Schema
+from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.field_layout import FieldLayout
 from hpctrain.models.scaled import Scale
 from hpctrain.settings.definitions import Settings
+from hpctrain.train.passes import one_pass
 from hpctrain.train.scaling import CONSTANT_SHARE, ByPlace, ScaleFinder, Statistics, Weighted
 
 
@@ -116,13 +120,22 @@ class GridScaleFinder(WindowScaleFinder):
     ) -> None:
         super().__init__(settings, loader, group, schema)
         self._layout, self._placed = layout, [*layout.inputs, *layout.targets]
+        self._origins = self._find_origins()
+        self._known: list[KnownPlaces] = []
 
     def completed(self, layout: FieldLayout | None, found: ByPlace) -> Layout:
-        """Give the layout the means with which it fills missing inputs."""
+        """Give the layout the means with which it fills missing inputs, and its gaps."""
         own = self._layout
         means = [torch.tensor(found[place].moments.mean) for place in range(len(own.inputs))]
         with_gaps = [one.name for place, one in enumerate(own.inputs) if found[place].has_gaps]
-        return Layout(own.inputs, own.targets, own.bases, own.is_pointwise, means, with_gaps)
+        layout = Layout(own.inputs, own.targets, own.bases, own.is_pointwise, means, with_gaps)
+        layout.gaps = self._gaps()
+        return layout
+
+    def adapt_layout(self) -> None:
+        """Give the layout the gaps of this data, which may lie elsewhere than those before."""
+        self._measure_places([])
+        self._layout.gaps = self._gaps()
 
     def _measure_places(self, places: list[int]) -> ByPlace:
         loader = self._loader
@@ -130,10 +143,52 @@ class GridScaleFinder(WindowScaleFinder):
             # A frame counts once, however many windows use it.
             loader = loader.with_single_frames()
         pooled = [self._placed[place]._replace(steps=0).grid_axes for place in places]
-        measured = self._scan(loader, lambda batch: self._fields(batch, places), pooled)
+        has_frames = loader is self._loader
+
+        def of_batch(batch: MicroBatch) -> list[Any]:
+            fields = zip(self._fields(batch, places), pooled, strict=True)
+            statistics = [Statistics.of(*field, axes) for field, axes in fields]
+            return [*statistics, *self._known_places(batch, has_frames)]
+
+        with np.errstate(over="ignore", invalid="ignore"):  # `_refuse_extremes` says it better
+            measured = one_pass(
+                loader, self._group, self._schema, of_batch, lambda one, other: one.joined(other)
+            )
+        self._known = measured[len(places) :]
         found = dict(zip(places, measured, strict=False))
         self._refuse_gaps(found, [one.name for one in self._placed], fills=True)
         return found
+
+    def _find_origins(self) -> Origins:
+        settings, own = self._settings, self._layout
+        names = [*settings.inputs, *settings.targets]
+        constants = {place for place, name in enumerate(names) if name in settings.constants}
+        varying = [place for place in range(len(self._placed)) if place not in constants]
+        framed = [place for place in varying if settings.window or self._placed[place].steps]
+        input_of = {target: index for index, target in self._fed.items()}
+        maps = [n for n, one in enumerate(own.inputs) if n in varying and None not in one.grid]
+        fed = [input_of.get(target) for target in range(len(own.targets))]
+        return Origins(fed, list(self._fed) or maps, framed)
+
+    def _known_places(self, batch: MicroBatch, has_frames: bool) -> list[KnownPlaces]:
+        """Find where each field has a value that counts, in any row and frame of the batch."""
+        found = []
+        for place, (values, weights) in enumerate(self._fields(batch, range(len(self._placed)))):
+            known = ~values.isnan()
+            if weights is not None:
+                known &= spread(weights, values.shape) > 0
+            if place in self._origins.framed:
+                known = known.any(1, keepdim=True) if has_frames else known.unsqueeze(1)
+            found.append(KnownPlaces(known.any(0, keepdim=True).cpu()))
+        return found
+
+    def _gaps(self) -> Gaps:
+        masks = [known.mask for known in self._known if known.mask is not None]
+        axes = self._layout.targets[0].grid_axes
+        if len(masks) < len(self._placed):
+            return Gaps(self._origins, [0] * len(axes))
+        sides = [masks[self._first_target].shape[axis] for axis in axes]
+        return Gaps(self._origins, sides, [None if mask.all() else ~mask for mask in masks])
 
     def _pooled(self, found: ByPlace) -> ByPlace:
         return found | {target: found[index] for index, target in self._pairs(found).items()}

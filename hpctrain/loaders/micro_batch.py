@@ -1,7 +1,7 @@
 """Splits a user's batch into inputs, targets and weights, and converts them to tensors."""
 
 import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,8 +13,9 @@ from hpctrain.base.errors import InputError, near_choices
 from hpctrain.cluster.device import CopyTensor, device_of
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.loaders.nested import map_nested
-from hpctrain.loaders.weights import without_missing, without_padding
+from hpctrain.loaders.weights import spread, without_missing, without_padding
 from hpctrain.models.ensemble import members_of
+from hpctrain.models.field_layout import UnusableRows
 from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple
 
 NEXT = " (next)"  # Ends the name of a target that, with a window, is an input too.
@@ -148,7 +149,8 @@ class Conversion:
 
     Floats take the model's dtype. Integers stay, unless they are targets of a regression.
     The inputs and targets at the `exact` positions keep all their digits instead. Without `masks`,
-    targets and weights stay as they are where a target is missing.
+    targets and weights stay as they are where a target is missing. `unusable_rows` finds the rows
+    whose targets count as missing because of their inputs.
     """
 
     dtype: torch.dtype
@@ -157,9 +159,13 @@ class Conversion:
     exact_inputs: Container[int] = ()
     exact_targets: Container[int] = ()
     masks: bool = True
+    unusable_rows: UnusableRows | None = None
 
     def for_model(self, scaled: ScaledModel) -> "Conversion":
-        """Keep those fields exact from which the model subtracts a mean before it rounds."""
+        """Return the rules that a model needs.
+
+        Those fields stay exact from which the model subtracts a mean before it rounds.
+        """
         members = members_of(scaled)
         inputs, targets = (
             [
@@ -170,7 +176,8 @@ class Conversion:
             ]
             for each in ([m.input_scales for m in members], [m.target_scales for m in members])
         )
-        return replace(self, exact_inputs=inputs, exact_targets=targets)
+        unusable = scaled.layout.unusable_rows() if scaled.layout else None
+        return replace(self, exact_inputs=inputs, exact_targets=targets, unusable_rows=unusable)
 
     def tensors(self, raw: MicroBatch) -> MicroBatch:
         """Return a copy of the batch as tensors of the right types."""
@@ -192,6 +199,8 @@ class Conversion:
 
     def masked(self, batch: MicroBatch) -> MicroBatch:
         """Return the batch with a weight and a value of zero wherever a target is missing."""
+        if self.unusable_rows and batch.inputs and batch.targets:
+            batch = self._without_rows(batch, self.unusable_rows(batch.inputs))
         has_gaps = self.nan_as_missing
         for given in batch.weights:
             if given is not None:
@@ -212,6 +221,22 @@ class Conversion:
             return np.empty(0, dtype)
 
         return self.tensors(stored.map(empty)).map(lambda tensor: tensor.dtype)
+
+    def _without_rows(self, batch: MicroBatch, unusable: Sequence[Tensor | None]) -> MicroBatch:
+        """Mark some rows of each target as missing: by NaN if that is understood, or by weights."""
+        targets, weights = list(batch.targets), list(batch.weights)
+        for index, rows in enumerate(unusable):
+            if rows is None:
+                continue
+            target, given = targets[index], weights[index]
+            is_unusable = spread(rows, target.shape)
+            if self.nan_as_missing and target.is_floating_point():
+                targets[index] = target.masked_fill(is_unusable, torch.nan)
+            elif given is None:
+                weights[index] = (~rows).to(self.dtype)
+            else:
+                weights[index] = spread(given, target.shape).masked_fill(is_unusable, 0)
+        return batch._replace(targets=tuple(targets), weights=tuple(weights))
 
     def _tensor(self, values: Value, to_float: bool, exact: bool) -> Value:
         if isinstance(values, np.ndarray):

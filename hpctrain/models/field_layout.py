@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 Fields = tuple[Any, ...]  # one batch of each input, or of each target
 Shapes = list[Sequence[int]]
+# Takes a batch's inputs, and gives for each target a mask of rows, or None if it would be empty.
+UnusableRows = Callable[[Fields], Sequence[Tensor | None]]
 
 
 class FieldLayout(nn.Module, ABC):
@@ -35,6 +37,17 @@ class FieldLayout(nn.Module, ABC):
         """Return the module's output for these inputs as targets in scaled units.
 
         `scales` are those of the targets. One target is a tensor, and several are a tuple.
+        """
+
+    @abstractmethod
+    def with_missing(self, outputs: Fields, inputs: Fields) -> Fields:
+        """Return the predictions for these inputs with NaN wherever they would mean nothing."""
+
+    @abstractmethod
+    def unusable_rows(self) -> UnusableRows | None:
+        """Return what finds the rows whose inputs say nothing of a target, if there can be any.
+
+        Such rows count neither in training nor in validation.
         """
 
     @abstractmethod

@@ -122,9 +122,9 @@ class ScaledModel(nn.Module):
 
     def forward(self, *inputs: Value) -> Value:
         output = self.as_targets(self.model(*self.scale_inputs(inputs)), inputs)
-        if not any(self.target_scales):
+        if not (self.packs_fields or any(self.target_scales)):
             return output
-        outputs = self.unscale(as_tuple(output))
+        outputs = self.predictions(as_tuple(output), inputs)
         return outputs[0] if isinstance(output, Tensor) else outputs
 
     @property
@@ -156,6 +156,11 @@ class ScaledModel(nn.Module):
 
     def unscale(self, outputs: Values) -> Values:
         return _scale_each(Scale.undo, self.target_scales, outputs)
+
+    def predictions(self, outputs: Values, inputs: Values) -> Values:
+        """Return scaled outputs in original units, and missing wherever they would mean nothing."""
+        outputs = self.unscale(outputs)
+        return outputs if self.layout is None else self.layout.with_missing(outputs, inputs)
 
     def note_inputs(self, inputs: Values) -> None:
         """Remember the shapes and types of the first inputs, for predicting and exporting."""

@@ -123,7 +123,7 @@ class Task(ABC):
             with self.forward.evaluating():
                 output = next(outputs)
             _require_rows(as_tuple(output), batch, origin.loader.is_ragged)
-            unscaled = self.forward.scaled.unscale(as_tuple(output))
+            unscaled = self.forward.scaled.predictions(as_tuple(output), self.model_inputs(batch))
             return ModelOutputs(unscaled, getattr(output, "_fields", ()))
 
         return (apply_model(application) for application in range(self.applications))

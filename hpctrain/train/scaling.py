@@ -106,6 +106,9 @@ class ScaleFinder:
         """Return the model's layout with whatever it needs of the statistics."""
         return layout
 
+    def adapt_layout(self) -> None:
+        """Tell the layout of a trained model what it must know of new data. Its scales stay."""
+
     def _measure_places(self, places: list[int]) -> ByPlace:
         def fields_of(batch: MicroBatch) -> Weighted:
             fields = self._fields(batch, places)
@@ -176,7 +179,7 @@ class ScaleFinder:
         return np.where(own.varies(), own.deviation(), stand_in)
 
     @staticmethod
-    def _fields(batch: MicroBatch, places: list[int]) -> Weighted:
+    def _fields(batch: MicroBatch, places: Sequence[int]) -> Weighted:
         values = (*batch.inputs, *batch.targets)
         weights = (None,) * len(batch.inputs) + batch.weights
         return [(values[place], weights[place]) for place in places]
