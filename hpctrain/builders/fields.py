@@ -10,6 +10,7 @@ from hpctrain.builders import subjects
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.comparing import MARKS, has_packed_gaps
 from hpctrain.data.fields import companions, lengths_name
+from hpctrain.data.periods import Period
 from hpctrain.data.sources.paths import Paths
 from hpctrain.loaders.framing import Framing
 from hpctrain.loaders.micro_batch import FieldRoles
@@ -64,19 +65,21 @@ def open_shards(
     *extra: str,
     pad_to: Mapping[str, Shape] | None = None,
     framing: Framing | None = None,
+    period: Period | None = None,
 ) -> ShardedDataset:
     """Open the fields of `roles`, and the `extra` ones, in these files. Collective.
 
     Args:
         pad_to: The row shapes of fields that are padded anyway. Others get their longest row's.
         framing: How frames become rows, if not as the settings say for training.
+        period: The times to take, if not all.
     """
     framing = framing or subjects.framing(settings)
     fields = _fields_for(framing.frames(roles, *extra), settings, roles, pad_to or {})
     options = {name: getattr(settings, name) for name in _DATASET_OPTIONS}
 
     def opened() -> ShardedDataset:
-        return framing.open(lambda: ShardedDataset(paths, fields, comm, **options))
+        return framing.open(lambda: ShardedDataset(paths, fields, comm, period=period, **options))
 
     data = opened()
     framing.require_usable(data, comm)

@@ -19,13 +19,15 @@ from hpctrain.builders.fields import (
     require_weighted_gaps,
     trained_shapes,
 )
+from hpctrain.builders.periods import are_apart, period_of
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.shape_checks import require_same_shapes
 from hpctrain.builders.splits import hold_out
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.comparing import in_order
 from hpctrain.data.order import ORDER_VERSION
-from hpctrain.data.splits import split_off
+from hpctrain.data.periods import Period
+from hpctrain.data.splits import split_off, without_period
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.foreign import ForeignData
 from hpctrain.loaders.framing import Framing
@@ -114,7 +116,7 @@ class LoaderBuilder:
                 require_same_shapes(
                     one_application(loader).schema, one_application(valid_loader).schema
                 )
-            if valid is not None:
+            if valid is not None and not are_apart(self._settings):
                 column_matching.warn_of_shared_rows(loader, valid_loader, self._comm)
         known = column_matching.metadata_of(loader)
         if self._settings.per_rank:
@@ -133,10 +135,12 @@ class LoaderBuilder:
         scaled.fields = known | column_matching.metadata_of(train)
         return self.for_task(train, scaled), self.for_task(valid, scaled) if valid else None
 
-    def for_one_pass(self, data: object, scaled: ScaledModel) -> Loader:
+    def for_one_pass(
+        self, data: object, scaled: ScaledModel, period: Period | None = None
+    ) -> Loader:
         """Return a loader with which a trained model is evaluated, or predicts."""
         shapes = trained_shapes(self._batching.roles, scaled)
-        source = self._opened(data, self._framing.for_validation(), shapes)
+        source = self._opened(data, self._framing.for_validation(), shapes, period)
         loader = self._loader(source, self._batching)
         return loader.matched_to(scaled.fields, column_matching.EARLIER, self._comm)
 
@@ -184,13 +188,17 @@ class LoaderBuilder:
         self, train: object, valid: object
     ) -> tuple[OpenData, np.ndarray | None, Loader | None]:
         """Return the open training data, the rows of it to use or None, and the other loader."""
-        source, pad_to = self._opened(train, self._framing), {}
+        period = period_of(self._settings, "period", train)
+        valid_period = period_of(self._settings, "valid_period", train if valid is None else valid)
+        source, pad_to = self._opened(train, self._framing, period=period), {}
+        if valid_period and valid is None:
+            source, valid = without_period(source, valid_period), train
         if isinstance(source, ShardedDataset):
             source = self._framing.training_rows(source, self._comm)
             if self._has_fixed_shapes():
                 pad_to = source.shapes
         if valid is not None:
-            valid_source = self._opened(valid, self._framing.for_validation(), pad_to)
+            valid_source = self._opened(valid, self._framing.for_validation(), pad_to, valid_period)
             return source, None, self._loader(valid_source, self._batching)
         if self._settings.valid_fraction or self._settings.folds:
             return self._held_out(source, train)
@@ -235,13 +243,19 @@ class LoaderBuilder:
         return train, valid.matched_to(known, origin, self._comm) if valid else None
 
     def _opened(
-        self, data: object, framing: Framing, pad_to: Mapping[str, Shape] | None = None
+        self,
+        data: object,
+        framing: Framing,
+        pad_to: Mapping[str, Shape] | None = None,
+        period: Period | None = None,
     ) -> OpenData:
         """Open data in any form that a user may give, or refuse it."""
         settings = self._settings
         if are_paths(data):
             roles = self._batching.roles
-            shards = open_shards(data, settings, roles, self._comm, pad_to=pad_to, framing=framing)
+            shards = open_shards(
+                data, settings, roles, self._comm, pad_to=pad_to, framing=framing, period=period
+            )
             return in_order(shards, self._order_version, self._comm)
         if isinstance(data, ShardedDataset):
             framing.require_usable(data, self._comm)

@@ -15,7 +15,11 @@ _OF_THE_MACHINE = ("ranks", "parallel_processes", "threads", "device", "workers"
 _OF_THE_RUN = (
     "model", "model_args", "inputs", "row_axis", "trajectory_axis", "constants", "pad", "lengths",
     "decode", "memory_budget", "batch_size", "precision", "series", "rollout", "stride",
-    "concatenate",
+    "concatenate", "period",
+)  # fmt: skip
+# The choices of training that do not carry over to a prediction.
+_OF_TRAINING = (
+    "out", "per_rank", "rollout", "valid_rollout", "stride", "slices", "period", "valid_period",
 )  # fmt: skip
 
 
@@ -58,11 +62,7 @@ def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
     for path in paths:
         group.run_on_root(partial(require_target, arguments.file, path, arguments.data))
     saved = {path: model_file.read_on_root(group, path) for path in paths}
-    fresh = dict.fromkeys(
-        (*_OF_THE_MACHINE, "out", "per_rank", "rollout", "valid_rollout", "stride", "slices")
-    )
-
-    given = fresh | given
+    given = dict.fromkeys((*_OF_THE_MACHINE, *_OF_TRAINING)) | given
     trained = saved[paths[0]]["settings"]
     settings = make_settings(overlaid(trained, with_other_inputs(trained, given)))
     with running(settings, group) as runtime:

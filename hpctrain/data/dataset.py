@@ -17,9 +17,10 @@ from hpctrain.data.batch import Batch, view
 from hpctrain.data.fields import Field, Fields, companions, lengths_name, named_fields, rows_name
 from hpctrain.data.order import Epoch
 from hpctrain.data.parts import Parts
+from hpctrain.data.periods import Period
 from hpctrain.data.ragged import COUNT, concatenated, sizes_of
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET
-from hpctrain.data.reader.catalog import Catalog, scan_together
+from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.reader.groups import HoldOut
 from hpctrain.data.reader.orienting import OtherGrid
@@ -30,7 +31,7 @@ from hpctrain.data.reader.serving import (
     serve,
     slots_of,
 )
-from hpctrain.data.reader.timeline import in_time_order
+from hpctrain.data.reader.timed_files import timed_files
 from hpctrain.data.reader.window_table import WindowTable
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
@@ -52,10 +53,13 @@ class ShardedDataset:
             about 64, and one for each 64 rows of a batch of over 4,096.
         series: The files are consecutive pieces of one trajectory, and windows cross them.
         stride: The steps between the starts of windows.
+        period: Two ISO dates. The data is then as if the files held only the times from the
+            first to the last.
 
     Attributes:
         rank: This rank in `comm`.
         size: The number of ranks in `comm`.
+        period: The period that the files were cut to, or None.
     """
 
     def __init__(
@@ -68,14 +72,15 @@ class ShardedDataset:
         lanes: int | None = None,
         series: bool = False,
         stride: int = 1,
+        period: tuple[str, str] | Period | None = None,
     ) -> None:
         comm = Alone() if comm is None else comm
         require_at_least(1, lanes=lanes, stride=stride)
         budget, paths, fields = parse_size(memory_budget), as_paths(paths), named_fields(fields)
         if not (has_windows := any(f.steps for f in fields.values())) and (series or stride > 1):
             raise InputError("series and stride apply to windows. Give a Field its steps.")
-        files = scan_together(paths, fields, comm)
-        stored = Catalog(in_time_order(files) if series else files, fields)
+        self.period = Period.of(period) if period else None
+        stored = Catalog(timed_files(paths, fields, comm, series, self.period), fields)
         if series and stored.other_grid:
             raise InputError(f"{stored.other_grid} The files of a series must share one grid.")
         table: AnyTable

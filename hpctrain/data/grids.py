@@ -10,6 +10,7 @@ import numpy as np
 from hpctrain.base.errors import InputError
 from hpctrain.data.order import Purpose, generator
 from hpctrain.data.sources.axes import key_of
+from hpctrain.data.sources.clocks import CLOCK_AXIS
 from hpctrain.data.sources.storage import Box
 
 # For each axis of the grid, that axis of a field's frame, or None if the field does not follow it.
@@ -38,10 +39,12 @@ class Grid(NamedTuple):
 
         Targets must span the whole grid. Constants need not, nor do inputs with too few axes.
         """
+        clocks = {name for name, frame in frames.items() if frame.names == (CLOCK_AXIS,)}
         axes = {
             name: _given(name, frame, grid_axes)
             for name, frame in frames.items()
-            if name in targets or (len(frame.shape) >= len(grid_axes) and not frame.is_constant)
+            if name in targets
+            or (len(frame.shape) >= len(grid_axes) and not (frame.is_constant or name in clocks))
         }
         sides = {name: tuple(frames[name].shape[a] for a in found) for name, found in axes.items()}
         first = max(sides, key=lambda name: np.prod(sides[name]))
@@ -49,7 +52,10 @@ class Grid(NamedTuple):
         placed: dict[str, GridAxes] = {}
         for name, frame in frames.items():
             if name not in axes:
-                placed[name] = _found(name, frame, shape, names, grid_axes)
+                if name in clocks:
+                    placed[name] = (None,) * len(shape)
+                else:
+                    placed[name] = _found(name, frame, shape, names, grid_axes)
                 continue
             theirs = _names_at(frame, axes[name])
             is_transposed = all(names) and theirs != names and sorted(theirs) == sorted(names)

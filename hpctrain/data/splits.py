@@ -9,8 +9,11 @@ from hpctrain.base.collectives import Communicator, run_on_all
 from hpctrain.base.errors import InputError
 from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.fields import Field
-from hpctrain.data.reader.catalog import Catalog, scan_together
+from hpctrain.data.periods import Period
+from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.groups import Groups, HoldOut
+from hpctrain.data.reader.splitting import positions_outside
+from hpctrain.data.reader.timed_files import timed_files
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
 
@@ -26,6 +29,11 @@ def split_off(
     longer = data if longer is None else longer
     rest, held_out = data.reader.split(rule, comm, longer.reader, data.rank == 0)
     return with_reader(data, rest), with_reader(longer, held_out)
+
+
+def without_period(data: ShardedDataset, period: Period) -> ShardedDataset:
+    """Return the rows that take no frame of the period."""
+    return with_reader(data, data.reader.narrowed(positions_outside(data.reader.table, period)))
 
 
 def groups_by_place(data: ShardedDataset, place: str) -> Groups:
@@ -46,7 +54,7 @@ def groups_by_field(data: ShardedDataset, label: Field, comm: Communicator) -> G
     fields = {**catalog.fields, _LABEL: label}
     before = catalog.stored if isinstance(catalog, Windows) else catalog
     places = {file.path: place for place, file in enumerate(before.files)}
-    files = scan_together(before.given_paths, fields, comm)
+    files = timed_files(before.given_paths, fields, comm, period=data.period)
     stored = Catalog(sorted(files, key=lambda file: places.get(file.path, -1)), fields)
     if len(stored) != len(before) or [file.path for file in stored.files] != list(places):
         raise InputError(

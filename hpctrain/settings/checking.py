@@ -24,6 +24,8 @@ ALTERNATIVES = (
     ("valid", "valid_fraction"),
     ("valid", "folds"),
     ("valid_fraction", "folds"),
+    ("valid_period", "valid_fraction"),
+    ("valid_period", "folds"),
     ("drop_last", "allow_duplicates"),
     ("optimizer", "optimizer_file"),
 )

@@ -14,6 +14,7 @@ from hpctrain.settings.values import (
     Code,
     Count,
     Counts,
+    Dates,
     Duration,
     Keywords,
     Metrics,
@@ -56,9 +57,15 @@ class Settings(BaseModel):
     targets: Texts = _setting(["y"], "The fields that it should give. An objective may need none.")
     weights: Texts = _setting([], "A field of weights per row or element, or one for each target.")
     nan_as_missing: Boolean = _setting(False, "Give targets that are NaN a weight of 0.")
+    period: Dates = _setting(
+        [], "START END: take only these times of train. In predict, the forecasts' starts."
+    )
     per_rank: Boolean = _setting(False, "In Python, each rank brings its own data.")
 
     valid: Texts = _free([], "Files, folders or patterns to validate on.", "Validation")
+    valid_period: Dates = _setting(
+        [], "START END: validate on these times of valid, or else hold them out of train."
+    )
     valid_fraction: Number = _setting(0.0, "Hold out this share of train for validation.", lt=1)
     folds: Annotated[Count, Field(ge=2)] | None = _setting(
         None, "Instead, cut train into this many parts, and validate on one."

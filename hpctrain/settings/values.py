@@ -12,6 +12,7 @@ from hpctrain.base.errors import InputError, near_choices
 from hpctrain.base.options import as_list
 from hpctrain.base.scores import METRICS
 from hpctrain.base.units import parse_duration, parse_size
+from hpctrain.data.periods import Period
 from hpctrain.optim.factors import parse_schedule
 
 
@@ -53,6 +54,22 @@ def _plain(value: object) -> object:
 
 def _words(value: object) -> str:
     return " ".join(map(str, _many(value)))
+
+
+def _dates(value: object) -> list[str]:
+    """Return dates as text. Two in one text are split, but a date keeps its time of day."""
+    items = [f"{item:04d}" if isinstance(item, int) else str(item) for item in _many(value)]
+    if len(items) == 2:
+        return [item.strip() for item in items]
+    return re.findall(r"[^\s,\[\]]+(?: \d\d:[^\s,\[\]]+)?", " ".join(items))
+
+
+def _checked_period(dates: list[str]) -> list[str]:
+    if len(dates) not in (0, 2):
+        raise InputError("takes two dates, the first and the last, such as 1979 2019-06.")
+    if dates:
+        Period(dates[0], dates[1])  # raises if malformed
+    return dates
 
 
 def _optimizer_lines(value: object) -> object:
@@ -134,6 +151,7 @@ Counts = Annotated[list[Count], BeforeValidator(_numbers)]
 Axes = Annotated[list[Axis], BeforeValidator(_numbers)]
 Text = Annotated[str, BeforeValidator(_name), Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_many)]
+Dates = Annotated[list[Text], BeforeValidator(_dates), AfterValidator(_checked_period)]
 Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_plain)]
 Size = Annotated[str, BeforeValidator(_words), _checked_by(parse_size)]
 Duration = Annotated[str, BeforeValidator(_words), _checked_by(parse_duration)]

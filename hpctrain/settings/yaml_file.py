@@ -18,12 +18,12 @@ MAX_DEPTH = 32
 # What a value starts after. Counting these takes a moment, where parsing would take a minute.
 _BEFORE_A_VALUE = re.compile(rb"[,\[{]|[-?:]\0?\s")
 
-# The settings that name files or fields, where `007`, `1.10` or `true` is no number or boolean.
+# The settings of files, fields and dates, where `007`, `1.10` or `true` is no number or boolean.
 # The schema knows them too, but a sweep's status has no time to import it.
 NAMING = (
     *("train", "valid", "out", "init_from", "optimizer_file"),
     *("inputs", "targets", "weights", "constants", "pad", "lengths"),
-    *("concatenate", "split_by", "monitor"),
+    *("concatenate", "split_by", "monitor", "period", "valid_period"),
 )
 # The types that stay text under each key. A sweep's `slurm` has names and flags.
 _AS_WRITTEN: dict[str, tuple[type, ...]] = {

@@ -297,7 +297,7 @@ def _require_score(settings: Settings, optimizers: list[OptimizerLine], metric: 
     if not settings.train:
         raise InputError("Set train to HDF5 files, folders or patterns.")
     if (metric or "valid_").startswith("valid_") and not (
-        settings.valid or settings.valid_fraction or settings.folds
+        settings.valid or settings.valid_period or settings.valid_fraction or settings.folds
     ):
         raise InputError("There is no validation data to rank by. Set valid or valid_fraction.")
     if any(line.loss_function for line in optimizers):

@@ -9,7 +9,7 @@ from hpctrain.sweep.folder import Sweep
 
 # The rows that a metric is measured on, and the weight of each.
 OF_THE_ROWS = (
-    *("valid", "valid_fraction", "folds", "fold", "split_by", "split_seed"),
+    *("valid", "valid_period", "valid_fraction", "folds", "fold", "split_by", "split_seed"),
     *("row_axis", "trajectory_axis", "decode", "weights", "nan_as_missing"),
     *("window", "series", "stride", "dilation", "valid_rollout"),
 )
@@ -18,13 +18,14 @@ _OF_THE_TERMS = ("targets", "objective")
 # A loss's formula, and the scaling that gives it its units.
 _OF_THE_LOSS = (
     *("loss", "objective", "reduction", "loss_shares", "optimizer", "optimizer_file"),
-    *("standardize", "train", "model", "init_from", "grid_axes", "residual"),
+    *("standardize", "train", "period", "model", "init_from", "grid_axes", "residual"),
 )
-_OF_TRAINING = ("train", "rollout", "crop", "max_n")
+_OF_TRAINING = ("train", "period", "rollout", "crop", "max_n")
 _KNOWN = (*METRICS, "loss", "rel_loss", "seconds", "rows_per_second")  # with their directions
 
 _REMEDIES = {
     "train": "Set valid, so that all trials are validated on the same files.",
+    "period": "Set valid_period, so that all trials are validated on the same times.",
     "rollout": "Set valid_rollout, so that all trials are validated at the same leads.",
     "targets": "Set metric to that of one target, as in valid_rmse/NAME.",
     "objective": "Set metric to that of one term, as in valid_rmse/NAME.",
@@ -63,6 +64,8 @@ def settings_behind_validation(sweep: Sweep) -> set[str]:
     names = set(OF_THE_ROWS)
     if not _is_always_set(sweep, "valid"):
         names.add("train")
+        if not _is_always_set(sweep, "valid_period"):
+            names.add("period")
     if not _is_always_set(sweep, "valid_rollout"):
         names.add("rollout")
     return names

@@ -14,9 +14,11 @@ from hpctrain.base.units import parse_size
 from hpctrain.builders import subjects
 from hpctrain.builders.fields import inputs_of
 from hpctrain.builders.loaders import LoaderBuilder
+from hpctrain.builders.periods import period_of_starts
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.shape_checks import require_fitting_inputs
 from hpctrain.builders.tasks import task_to_predict
+from hpctrain.data.periods import Period
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
 from hpctrain.models.ensemble import stacked
@@ -48,18 +50,27 @@ class PredictedRows(NamedTuple):
     outside: Sequence[int] = ()
 
 
-def for_predicting(spec: RunSpec, rollout: int = 1, stride: int = 1) -> RunSpec:
-    """Replace the rollout, stride and slices of training by those for predicting."""
-    given = {"rollout": rollout, "valid_rollout": None, "stride": stride, "slices": None}
-    if (rollout, stride) == (1, 1):
+def for_predicting(
+    spec: RunSpec, rollout: int = 1, stride: int = 1, period: Sequence[object] = ()
+) -> RunSpec:
+    """Replace the rollout, stride, period and slices of training by those for predicting."""
+    given = {
+        "rollout": rollout,
+        "valid_rollout": None,
+        "stride": stride,
+        "slices": None,
+        "period": [],
+    }
+    if (rollout, stride) == (1, 1) and not period:
         return spec.changed(**given)
-    checked = make_settings(spec.settings.model_dump() | given)
+    checked = make_settings(spec.settings.model_dump() | given | {"period": period})
     return spec.changed(**{name: getattr(checked, name) for name in given})
 
 
 def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Arrays:
     """Return all predictions on every rank, or with `per_rank` each rank's own. Collective."""
-    loader, group = loader_of(spec, runtime, scaled, data), runtime.group
+    period = period_of_starts(spec.settings, data)
+    loader, group = loader_of(spec, runtime, scaled, data, period), runtime.group
     # Ranks would interleave the rows of an object's own batches, so each takes them all.
     alone = loader.interleaves_ranks or spec.settings.per_rank
     pieces = group.run_on_all(
@@ -85,7 +96,9 @@ def _joined(parts: list[Arrays], axis: int) -> Arrays:
     return tuple(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True))
 
 
-def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Loader:
+def loader_of(
+    spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object, period: Period | None = None
+) -> Loader:
     """Open data to predict on, with only the fields that the model takes. Collective."""
     roles = FieldRoles(tuple(spec.settings.inputs))
     if spec.settings.objective and spec.collate_fn and not scaled.columns:
@@ -95,7 +108,7 @@ def loader_of(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object
     elif len(scaled.columns) > len(roles.inputs):  # trained on a tuple of unnamed inputs
         roles = FieldRoles(tuple(f"input {number}" for number in range(len(scaled.columns))))
     builder = LoaderBuilder(spec, runtime, dtype_of(scaled.model), roles=roles)
-    return builder.for_one_pass(data, scaled)
+    return builder.for_one_pass(data, scaled, period)
 
 
 def predictions(

@@ -14,6 +14,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.base.log import logger
 from hpctrain.base.units import parse_duration, parse_size
 from hpctrain.builders.fields import inputs_of, open_shards, trained_shapes
+from hpctrain.builders.periods import period_of_starts
 from hpctrain.builders.runtime import Runtime
 from hpctrain.data import ShardedDataset
 from hpctrain.data.sources.formats import has_field
@@ -123,11 +124,11 @@ def _writer(
 def _open(
     paths: list[str], settings: Settings, scaled: ScaledModel, group: Group, ids: str | None
 ) -> tuple[ShardedDataset, str | None]:
-    roles = inputs_of(settings, scaled)
+    roles, period = inputs_of(settings, scaled), period_of_starts(settings, paths)
 
     def opened(*extra: str) -> ShardedDataset:
         shapes = trained_shapes(roles, scaled)
-        return open_shards(paths, settings, roles, group, *extra, pad_to=shapes)
+        return open_shards(paths, settings, roles, group, *extra, pad_to=shapes, period=period)
 
     if ids == "none" or (
         not ids and (settings.window or not group.run_on_root(lambda: _has_ids(paths)))

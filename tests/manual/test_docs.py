@@ -22,7 +22,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ROOT / "docs" / "settings.md"
 INTRODUCTION = """# Settings
 
-<!-- Generated from hpctrain/settings/schema.py by `python -m tests.manual.test_docs`. -->
+<!-- Generated from hpctrain/settings/definitions.py by `python -m tests.manual.test_docs`. -->
 
 Each is a flag (`--hidden 64 64`), a line of YAML (`hidden: [64, 64]`) and a keyword in Python.
 Flags win over the file, and `none` unsets a value. Relative paths start from the working directory.

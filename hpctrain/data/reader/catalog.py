@@ -183,11 +183,11 @@ class Catalog:
 
 
 def scan_together(
-    paths: Paths, fields: Mapping[str, Field], comm: Communicator
+    paths: Paths, fields: Mapping[str, Field], comm: Communicator, reads_times: bool = False
 ) -> list[ScannedFile]:
     """Scan the files, each on one rank only, and give all ranks the result. Collective."""
     found = run_on_root(comm, lambda: _shards(find_files(paths), fields))
-    files = scan_shards(found, list(fields.values()), comm)
+    files = scan_shards(found, list(fields.values()), comm, reads_times)
     if any(len(file.stamps) > 1 for file in files):
         run_on_root(comm, lambda: _refuse_borrowed_rows(files))
     return files

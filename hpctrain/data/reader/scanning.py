@@ -15,7 +15,9 @@ from hpctrain.data.sources.scan import ScannedFile, scan_files
 T = TypeVar("T")
 
 
-def scan_shards(paths: list[str], fields: list[Field], comm: Communicator) -> list[ScannedFile]:
+def scan_shards(
+    paths: list[str], fields: list[Field], comm: Communicator, reads_times: bool = False
+) -> list[ScannedFile]:
     """Scan each file on one rank, and give all ranks shards that hold all fields. Collective.
 
     Most files hold all fields, so only a failed scan makes us look for files to join.
@@ -24,7 +26,7 @@ def scan_shards(paths: list[str], fields: list[Field], comm: Communicator) -> li
 
     def scan(some: Sequence[str]) -> list[ScannedFile] | None:
         try:
-            return scan_files(some, fields)
+            return scan_files(some, fields, reads_times)
         except InputError as error:
             failures.append(error)
             return None

@@ -3,7 +3,9 @@
 import numpy as np
 
 from hpctrain.base.errors import InputError
+from hpctrain.data.periods import Period
 from hpctrain.data.reader.groups import Groups, HoldOut
+from hpctrain.data.reader.period_rows import frames_in
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import (
     Selection,
@@ -29,6 +31,18 @@ def split_positions(
         return others, _positions_inside(longer, frames, "validation")
     held_out = rule.positions(len(table))
     return held_out.complement(len(table)), held_out
+
+
+def positions_outside(table: Table | WindowTable, period: Period) -> Selection:
+    """Select the positions of the rows or windows that lie wholly outside the period."""
+    stored = table.catalog.stored if isinstance(table, WindowTable) else table.catalog
+    rows = frames_in(stored, period).complement(len(stored))
+    if isinstance(table, WindowTable):
+        rows = table.catalog.inside(rows)
+    found = Selection(*map(table.selection.positions_of, (rows.starts, rows.stops)))
+    if not len(found):
+        raise InputError(f"{period} leaves nothing to train on. Shorten it, or give more data.")
+    return found
 
 
 def warning_of_fraction(table: Table | WindowTable, kept: int, rule: HoldOut) -> str | None:

@@ -13,6 +13,7 @@ from hpctrain.data.sources.scan import RowGroup, ScannedFile
 from hpctrain.data.sources.times import (
     TimeStep,
     are_jumps,
+    calendar_of,
     converted,
     gaps_of,
     scale_of,
@@ -61,6 +62,18 @@ def times_of(group: RowGroup) -> np.ndarray | None:
     """Return the times of the group's frames on their common scale, if the file gives them."""
     axis = time_axis(group)
     return None if axis is None or axis.values is None else conversion_of(axis).common(axis.values)
+
+
+def dates_axis(file: ScannedFile, group: RowGroup, user: str) -> Axis:
+    """Return the group's times, or refuse them if they are no dates. `user` is what needs them."""
+    axis = time_axis(group)
+    if axis is None or not calendar_of(axis):
+        found = "no times" if axis is None or axis.joins_files else scale_of(axis)
+        raise InputError(
+            f"{user} needs dates, but the rows of {file.path} have {found}. Give them a time "
+            "coordinate with units such as 'hours since 2020-01-01', and leave decode on."
+        )
+    return axis
 
 
 def frame_times(groups: Sequence[tuple[ScannedFile, RowGroup]]) -> Axis | None:

@@ -18,6 +18,7 @@ from hpctrain.data.reader.sharing import read_together
 from hpctrain.data.reader.threads import InParts, in_one_part
 from hpctrain.data.reader.windows import Windows, with_frames
 from hpctrain.data.sizing import share
+from hpctrain.data.sources.clocks import clock_values
 
 Needs = list[tuple[Selection, list[str]]]  # Frames to read, each with the names of their fields.
 
@@ -107,6 +108,10 @@ class WindowTable(BaseTable[Windows]):
         """Return a copy of these windows, or of the patch of each at its corner."""
         batch = Batch({}, rows)
         for name, output, frames in self.frames(rows):
+            steps = output.field.steps
+            if steps and steps[-1] >= self.catalog.span:  # Only a computed field reaches so far.
+                batch[name] = clock_values(output.field.path, self.catalog.times_ahead(rows, steps))
+                continue
             pool = held[source := self.catalog.sources[name]]
             values, places = pool.values[source], pool.frames.positions_of(frames)
             if crop is None or corners is None:

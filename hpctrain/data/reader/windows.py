@@ -11,8 +11,11 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import BatchField, Catalog
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.reader.timeline import Timeline, is_packed
+from hpctrain.data.reader.timeline import Timeline, frame_times, is_packed
 from hpctrain.data.sizing import edges_of
+from hpctrain.data.sources.axes import Axis
+from hpctrain.data.sources.clocks import ClockColumn
+from hpctrain.data.sources.times import advanced
 
 
 class Windows:
@@ -23,7 +26,7 @@ class Windows:
 
     Attributes:
         stored: The catalog of the frames.
-        span: The frames from a window's first to its last.
+        span: The frames from a window's first to its last. Computed fields may reach further.
         segment_edges: The frame at which each segment starts, and at which the last ends.
     """
 
@@ -37,7 +40,9 @@ class Windows:
             name: with_frames(output, list(fields.values())[output.column].steps)
             for name, output in stored.outputs.items()
         }
-        self.span = max(field.steps[-1] + 1 if field.steps else 1 for field in fields.values())
+        columns = zip(fields.values(), stored.groups[0][1].columns, strict=True)
+        self._read_fields = [field for field, one in columns if not isinstance(one, ClockColumn)]
+        self.span = max(field.steps[-1] + 1 if field.steps else 1 for field in self._read_fields)
         is_in_time = series or any(field.steps for field in fields.values())
         self.timeline = Timeline(stored.groups if is_in_time else [], series)
         self.segment_edges = self._segment_edges() if is_in_time else stored.trajectory_edges
@@ -93,7 +98,7 @@ class Windows:
 
         A constant is read at the first frame of its trajectory.
         """
-        starts, offsets = self.starts(rows), _offsets(outputs := list(outputs))
+        starts, offsets = self.starts(rows), _offsets(outputs := list(outputs), self.span)
         if outputs[0].field.constant:
             starts = self.trajectory_starts(starts)
         runs, reach = (
@@ -103,6 +108,24 @@ class Windows:
         return Selection.covering(
             runs.starts[:, None] + reach.starts, runs.stops[:, None] + reach.stops - 1
         )
+
+    def times_ahead(self, rows: np.ndarray, offsets: range) -> Axis:
+        """Return the times of some frames of these windows, which go on after the data ends."""
+        starts = self.starts(rows)
+        lasts = self.segment_edges[self.segment_edges.searchsorted(starts, "right")] - 1
+        frames = starts[:, None] + np.array(offsets)
+        known = np.minimum(frames, lasts[:, None])
+        if self._times is None or (step := self.timeline.step) is None:
+            raise InputError(
+                "The times of the steps ahead are unknown, since the data has no one time step "
+                "and calendar. Give at least two steps in a row, all in one calendar."
+            )
+        times = self._times.part(known)
+        return times._replace(values=advanced(times, step, frames - known), bounds=None)
+
+    @cached_property
+    def _times(self) -> Axis | None:
+        return frame_times(self.groups)
 
     def trajectory_starts(self, frames: np.ndarray) -> np.ndarray:
         """Return the first frame of the trajectory that holds each of these frames."""
@@ -123,7 +146,7 @@ class Windows:
     def row_bytes(self) -> int:
         """Return the mean size of a window, when each frame and constant is held once."""
         held = [with_frames(self.outputs[name], None) for name in set(self.sources.values())]
-        offsets, counts = _offsets(self.outputs.values()), np.diff(self.trajectory_edges)
+        offsets, counts = _offsets(self.outputs.values(), self.span), np.diff(self.trajectory_edges)
         counts = counts[counts > 0]
         # Once under way, a window adds a frame for each place that its frames have in a stride.
         added = len(np.unique(offsets % self.stride))
@@ -147,7 +170,7 @@ class Windows:
 
     def _require_forcings(self, longest: int) -> None:
         """Name the inputs of a forecast that are needed for more frames than the data has."""
-        stepped = [(field.path, field.steps) for field in self.fields.values() if field.steps]
+        stepped = [(field.path, field.steps) for field in self._read_fields if field.steps]
         lacking = [path for path, steps in stepped if steps[-1] >= longest]
         if 0 < len(lacking) < len(stepped) and all(steps[0] == 0 for _, steps in stepped):
             raise InputError(
@@ -195,7 +218,7 @@ def with_frames(output: BatchField, frames: range | None) -> BatchField:
     return output._replace(field=replace(output.field, steps=frames))
 
 
-def _offsets(outputs: Iterable[BatchField]) -> np.ndarray:
-    """Return the frames that any of the fields takes, counted from a window's first."""
+def _offsets(outputs: Iterable[BatchField], span: int) -> np.ndarray:
+    """Return the stored frames that any of the fields takes, counted from a window's first."""
     taken = (range(1) if o.field.constant else o.field.steps or range(1) for o in outputs)
-    return np.unique(np.concatenate([np.array(frames) for frames in taken]))
+    return np.unique(np.concatenate([np.array(frames) for frames in taken]).clip(max=span - 1))
