@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from hpctrain.data import ShardedDataset
-    from hpctrain.data.sources.axes import Axis
+    from hpctrain.data.sources.coordinates import Coordinate
+    from hpctrain.data.sources.times import TimeStep
     from hpctrain.distributed.group import Group
     from hpctrain.loaders.foreign import ForeignData
     from hpctrain.loaders.framing import Framing
@@ -234,13 +235,13 @@ def task_to_predict(task: "Supervised", settings: "Settings") -> "Task":
     return task_to_train(task, settings) if settings.rollout > 1 else task
 
 
-def forecast_axes(
-    data: "ShardedDataset", settings: "Settings"
-) -> tuple["Axis", "Axis", list["Axis"]]:
-    """Return the starts and leads of forecasts, and further coordinates along them."""
-    from hpctrain.grids.forecast_axes import forecast_axes
+def leading_coordinates(
+    data: "ShardedDataset", settings: "Settings", model_step: "TimeStep | None"
+) -> tuple[tuple[str, ...], list["Coordinate"]]:
+    """Return the dimensions of predictions before those of a frame, and their coordinates."""
+    from hpctrain.grids.forecast_axes import leading_coordinates
 
-    return forecast_axes(data, settings)
+    return leading_coordinates(data, settings, model_step)
 
 
 def library_task(objective: Any, forward: "Forward", loss: "Loss") -> "Task":

@@ -1,6 +1,6 @@
 """Windows, patches, times and axes of a data set's fields, for hpctrain's own use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,10 +11,12 @@ from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.grids import Crop, FrameShape
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.splitting import frames_under
-from hpctrain.data.reader.timeline import conversion_of, time_axis, times_of
+from hpctrain.data.reader.timeline import frame_times
 from hpctrain.data.reader.window_table import WindowTable
 from hpctrain.data.reader.windows import Windows, with_frames
 from hpctrain.data.sources.axes import Axis
+from hpctrain.data.sources.columns import Column
+from hpctrain.data.sources.coordinates import Coordinate
 
 
 def frame_shape_of(data: ShardedDataset, name: str) -> FrameShape:
@@ -89,50 +91,71 @@ def read_windows(
     return data.reader.read_windows(rows, frames)
 
 
-class Times(NamedTuple):
-    """The times of some windows, in the units of `axis`.
+class StoredRows(NamedTuple):
+    """Where the rows of a data set lie among the stored frames.
 
     Attributes:
-        values: The time of one frame of each.
-        trajectories: Which trajectory each belongs to.
-        interval: The time between frames, if that is always the same.
+        frames: The number of each row's first frame, counted through all files.
+        trajectories: Which trajectory each row belongs to.
+        has_trajectories: Whether those numbers tell more than which file a plain row is from.
+        columns: For each group with frames, the first field that is no constant, and the group's
+            number of trajectories.
     """
 
-    axis: Axis
-    values: np.ndarray
+    frames: np.ndarray
     trajectories: np.ndarray
-    interval: float | None
+    has_trajectories: bool
+    columns: list[tuple[Column, int]]
+
+    def picked_from(self, parts: Sequence[np.ndarray]) -> np.ndarray:
+        """Return each row's value, given the values along the row axis of each of `columns`."""
+        counts = (count for _, count in self.columns)
+        return np.concatenate(list(map(np.tile, parts, counts)))[self.frames]
 
 
-def times_at(data: ShardedDataset, frame: int) -> Times | None:
-    """Return the time of that frame of every window, if all files give times on one scale."""
-    windows = data.reader.windows.catalog
-    groups = [group for _, group in windows.groups if group.rows]
-    axes = [axis for group in groups if (axis := time_axis(group)) and not axis.joins_files]
-    if len(axes) < len(groups) or len({conversion_of(axis).scale for axis in axes}) > 1:
-        return None
-    common = np.concatenate(
-        [np.tile(t, g.trajectories) for g in groups if (t := times_of(g)) is not None]
+def stored_rows(data: ShardedDataset) -> StoredRows:
+    """Return where each row of the data is stored."""
+    table = data.reader.table
+    catalog, frames, is_series = table.catalog, table.selection.rows(), False
+    has_trajectories = isinstance(catalog, Windows)
+    if isinstance(catalog, Windows):
+        catalog, frames, is_series = catalog.stored, catalog.starts(frames), catalog.series
+    trajectories = catalog.trajectory_edges.searchsorted(frames, "right") - 1
+    outputs = table.outputs.values()
+    place = min(outputs, key=lambda output: output.field.constant).column
+    columns = [(g.columns[place], g.trajectories) for _, g in catalog.groups if g.rows]
+    return StoredRows(
+        frames,
+        np.zeros_like(trajectories) if is_series else trajectories,
+        has_trajectories or any(column.trajectory_axis is not None for column, _ in columns),
+        columns,
     )
-    times, starts = (
-        conversion_of(axes[0]).own(common),
-        windows.starts(data.reader.table.selection.rows()),
-    )
-    gaps = np.delete(np.diff(times), np.unique(windows.segment_edges)[1:-1] - 1)
-    is_even = len(gaps) > 0 and np.allclose(gaps, gaps[0], rtol=1e-3, atol=0)
-    trajectories = windows.stored.trajectory_edges.searchsorted(starts, "right") - 1
-    return Times(
-        axes[0],
-        times[starts + frame],
-        np.zeros_like(trajectories) if windows.series else trajectories,
-        float(gaps.mean()) if is_even else None,
-    )
+
+
+def times_of_frames(data: ShardedDataset) -> Axis | None:
+    """Return the exact time of every stored frame, if all files give times on one scale."""
+    return frame_times(data.reader.table.catalog.groups)
+
+
+def coordinate_of(axis: Axis, name: str, dimensions: tuple[str, ...]) -> Coordinate:
+    """Return the values and bounds of an axis as a coordinate along the given dimensions."""
+    assert axis.values is not None
+    found = Coordinate.of(name, dimensions, axis.values, axis.attributes)
+    if axis.bounds is None:
+        return found
+    bounds = Coordinate.of(f"{name}_bnds", (*dimensions, "bnds"), axis.bounds, {})
+    return found._replace(bounds=bounds)
+
+
+def column_of(data: ShardedDataset, name: str) -> Column:
+    """Return a field as the first file holds it, rearranged as the batches are."""
+    table = data.reader.table
+    return next(g for _, g in table.catalog.groups if g.rows).columns[table.outputs[name].column]
 
 
 def axes_of(data: ShardedDataset, name: str) -> list[Axis]:
     """Return the axes of one frame of a field in the first file, turned as the batches are."""
-    output = data.reader.table.outputs[name]
-    column = next(g for _, g in data.reader.table.catalog.groups if g.rows).columns[output.column]
+    output, column = data.reader.table.outputs[name], column_of(data, name)
     if not (column.axes and column.is_box):
         return [Axis()] * len(output.frame_shape)
     return [column.axes[number] for number in column.inner_axes]

@@ -1,21 +1,32 @@
 """Describes predictions by the CF conventions, with the coordinates and units of their source."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from hpctrain.base.log import logger
 from hpctrain.base.version import __version__
 from hpctrain.builders import subjects
 from hpctrain.data import ShardedDataset
-from hpctrain.data.forecasting import axes_of
-from hpctrain.data.sources.axes import Axis, key_of
-from hpctrain.loaders.schema import place_of
+from hpctrain.data.forecasting import coordinate_of, other_grid
+from hpctrain.data.sources.axes import Axis
+from hpctrain.data.sources.coordinates import Coordinate
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.description import Description, OutputArray
 from hpctrain.workflows.output_store import Variable
+from hpctrain.workflows.target_places import TargetPlace, target_places
 
+_CONVENTIONS = "CF-1.11"
+_LOSSES_OF_SCORES = ("bce", "cross_entropy")
+# Attributes that say how a source was stored, or that name variables of the source.
+_NOT_COPIED = re.compile(
+    r"_.*|missing_value|scale_factor|add_offset|(valid|actual)_(range|min|max)|bounds|climatology"
+    r"|coordinates|grid_mapping|formula_terms|cell_measures|ancillary_variables"
+)
 _WIDER_TYPES = {np.dtype(bool): np.dtype("i1"), np.dtype("f2"): np.dtype("f4")}  # netCDF lacks them
 
 
@@ -23,18 +34,16 @@ class CFDescription(Description):
     """The variables of netCDF and Zarr. A forecast's dimensions begin with its start and lead."""
 
     def __init__(self, data: ShardedDataset, settings: Settings, scaled: ScaledModel) -> None:
-        self._data, self._settings, self._meanings = data, settings, scaled.fields
-        self._known = {
-            axis.key: axis for name in reversed(data.shapes) for axis in axes_of(data, name)
-        }
+        self._data, self._settings, self._scaled = data, settings, scaled
         self._new: dict[str, Variable] = {}
-        self._sizes: dict[str, int] = {}
-        self._leading: list[str] = []
-        self._attached: list[str] = []
+        self._names: dict[Hashable, str] = {}  # of dimensions and coordinates, by what they hold
+        self._uses: Counter[str] = Counter()
+        self._leading: tuple[str, ...] = ()
+        self._along_rows: dict[str, set[str]] = {}  # coordinates, with their dimensions
 
     @property
     def attributes(self) -> Mapping[str, str]:
-        return {"source": f"hpctrain {__version__}"}
+        return {"Conventions": _CONVENTIONS, "source": f"hpctrain {__version__}"}
 
     def names_for(self, names: Sequence[str]) -> list[str]:
         """Return names that netCDF accepts: without a slash, and without a star at the start."""
@@ -45,57 +54,140 @@ class CFDescription(Description):
 
     def variables(self, arrays: Sequence[OutputArray]) -> dict[str, Variable]:
         self._new = {}
-        self._leading = self._leading or self._add_leading()
-        for array in arrays:
-            self._add(array)
+        if not self._leading:
+            self._add_leading()
+        # Dimensions come first, so that they keep their names if a scalar coordinate has the same.
+        dimensions = [self._dimensions_of(array) for array in arrays]
+        for array, own in zip(arrays, dimensions, strict=True):
+            attributes = self._meaning_of(array) | self._references_of(array, own)
+            dtype = _WIDER_TYPES.get(array.bare.dtype, array.bare.dtype)
+            self._new[array.name] = array.bare._replace(
+                dtype=dtype, dimensions=own, attributes=attributes
+            )
         return self._new
 
-    def _add(self, array: OutputArray) -> None:
-        name, target, shape = array.name, array.target, array.bare.shape
-        meaning = {} if target is None else self._meanings.get(place_of("target", target), {})
-        steps = self._settings.rollout * sum(self._settings.window[1:])
-        leading = self._leading[: 2 if shape[1:2] == (steps,) and target is not None else 1]
-        sides = shape[len(leading) :]
-        names = meaning.get("axes", ())
-        names = names if len(names) == len(sides) else [""] * len(sides)
-        dimensions = [
-            self._dimension(self._axis(word or f"{name}_axis_{number}", side), side)
-            for number, (word, side) in enumerate(zip(names, sides, strict=True))
-        ]
-        attributes = {"units": meaning["units"]} if "units" in meaning else {}
-        if self._attached and leading == self._leading:
-            attributes["coordinates"] = " ".join(self._attached)
-        dtype = _WIDER_TYPES.get(array.bare.dtype, array.bare.dtype)
-        self._new[name] = array.bare._replace(
-            dtype=dtype, dimensions=(*leading, *dimensions), attributes=attributes
+    @cached_property
+    def _places(self) -> list[TargetPlace]:
+        places = target_places(self._data, self._settings, self._scaled)
+        if contrast := other_grid(self._data):
+            logger.warning(f"{contrast} So the predictions get no coordinates in space.")
+            return list(map(_without_space, places))
+        return places
+
+    def _place_of(self, array: OutputArray) -> TargetPlace:
+        return TargetPlace() if array.target is None else self._places[array.target]
+
+    def _add_leading(self) -> None:
+        step = None
+        self._leading, along = subjects.leading_coordinates(self._data, self._settings, step)
+        self._along_rows = {self._coordinate(one, one.axes): set(one.axes) for one in along}
+        self._uses.update(name for name in self._leading if name not in self._along_rows)
+
+    def _dimensions_of(self, array: OutputArray) -> tuple[str, ...]:
+        shape, settings = array.bare.shape, self._settings
+        has_leads = array.target is not None and shape[1:2] == (
+            settings.rollout * sum(settings.window[1:]),
         )
+        leading = self._leading if has_leads else self._leading[:1]
+        sides, axes = shape[len(leading) :], self._place_of(array).axes
+        if len(axes) > len(sides):
+            axes = ()
+        found = []
+        for number, side in enumerate(sides):
+            from_end = number - len(sides)
+            axis = axes[from_end] if -from_end <= len(axes) else Axis()
+            name = axis.name or f"{array.name}_axis_{number}"
+            found.append(self._dimension(axis._replace(name=name), side))
+        return (*leading, *found)
 
-    def _axis(self, name: str, side: int) -> Axis:
-        axis = self._known.get(key_of(name), Axis(name))
-        return axis if axis.values is not None and len(axis.values) == side else Axis(axis.name)
+    def _meaning_of(self, array: OutputArray) -> dict[str, str]:
+        """Return the attributes that say what an array's numbers are."""
+        if array.target is None:
+            return {"long_name": array.name}
+        place = self._place_of(array)
+        known = place.coordinates.attributes
+        name = known.get("long_name") or self._settings.targets[array.target]
+        if self._settings.loss in _LOSSES_OF_SCORES:
+            meaning = {"long_name": f"raw score of {name}"}
+        elif array.is_deviation:
+            meaning = {"long_name": f"standard deviation of {name}", "units": place.units}
+        else:
+            meaning = {key: known.get(key, "") for key in ("standard_name", "cell_methods")}
+            meaning |= {"long_name": name, "units": known.get("units") or place.units}
+        return {key: text for key, text in meaning.items() if text}
 
-    def _add_leading(self) -> list[str]:
-        settings, rows = self._settings, len(self._data)
-        if not settings.window:
-            return [self._dimension(Axis("row"), rows)]
-        start, lead, further = subjects.forecast_axes(self._data, settings)
-        lead_name = self._dimension(lead, settings.rollout * settings.window[1])
-        leading = [self._dimension(start, rows), lead_name]
-        for axis in further:
-            self._coordinate(axis.name, tuple(leading[: np.ndim(axis.values)]), axis)
-            self._attached.append(axis.name)
-        return leading
+    def _references_of(self, array: OutputArray, dimensions: tuple[str, ...]) -> dict[str, str]:
+        """Add the array's further coordinates, and return the attributes that name them."""
+        place = self._place_of(array)
+        sides = zip(reversed(dimensions), reversed(array.bare.shape), strict=True)
+        # The output's dimension and length for each axis of the source.
+        own = {axis.name: side for axis, side in zip(reversed(place.axes), sides, strict=False)}
+        attached = {one.name: one for one in map(_scalar, place.picked) if one}
+        attached |= {one.name: one for one in place.coordinates.auxiliary}
+        names = [name for name, axes in self._along_rows.items() if axes.issubset(dimensions)]
+        for one in attached.values():
+            if tuple(own[axis][1] for axis in one.axes if axis in own) == one.shape:
+                names.append(self._coordinate(one, tuple(own[axis][0] for axis in one.axes)))
+        found = {"coordinates": " ".join(name for name in names if name not in dimensions)}
+        if mappings := place.coordinates.grid_mappings:
+            renamed = {one.name: self._coordinate(one, (), is_mapping=True) for one in mappings}
+            text = place.coordinates.attributes.get("grid_mapping", mappings[0].name)
+            found["grid_mapping"] = re.sub(r"[^\s:]+", lambda m: renamed.get(m[0], m[0]), text)
+        return {key: text for key, text in found.items() if text}
 
     def _dimension(self, axis: Axis, length: int) -> str:
-        name = axis.name
-        if self._sizes.get(name, length) != length:
-            name = f"{name}_{length}"
-        if name not in self._sizes:
-            self._sizes[name] = length
-            if axis.values is not None:
-                self._coordinate(name, (name,), axis)
+        """Return the name of the axis's dimension, and add its coordinate if that is new."""
+        if axis.values is None or len(axis.values) != length or axis.variable:
+            return self._name(axis.name, ("dimension", axis.name, length))
+        return self._coordinate(coordinate_of(axis, axis.name, (axis.name,)), None)
+
+    def _coordinate(
+        self, one: Coordinate, dimensions: tuple[str, ...] | None, is_mapping: bool = False
+    ) -> str:
+        """Add a coordinate if it is new, and return its name. None makes it its own dimension."""
+        attributes = {k: v for k, v in one.attributes.items() if not _NOT_COPIED.fullmatch(k)}
+        key = (one.name, dimensions, one.key, repr(attributes))
+        if key in self._names:
+            return self._names[key]
+        name = self._name(one.name, key)
+        dimensions = (name,) if dimensions is None else dimensions
+        if not (is_mapping or attributes.keys() & {"long_name", "standard_name"}):
+            attributes["long_name"] = one.name
+        self._new[name] = _variable(one, dimensions, attributes)
+        if bounds := one.bounds:
+            vertices = self._dimension(Axis(bounds.axes[-1]), bounds.shape[-1])
+            attributes["bounds"] = self._name(bounds.name, ("bounds", name))
+            self._new[str(attributes["bounds"])] = _variable(bounds, (*dimensions, vertices), {})
         return name
 
-    def _coordinate(self, name: str, dimensions: tuple[str, ...], axis: Axis) -> None:
-        values = np.asarray(axis.values)
-        self._new[name] = Variable(values.shape, values.dtype, dimensions, axis.attributes, values)
+    def _name(self, wanted: str, key: Hashable) -> str:
+        """Return the name for some content. Other content of that name gets `_2`, and so on."""
+        if key not in self._names:
+            name = wanted = wanted.rpartition("/")[2]
+            self._uses[wanted] += 1
+            if self._uses[wanted] > 1:
+                name = self._name(f"{wanted}_{self._uses[wanted]}", key)
+            self._names[key] = name
+        return self._names[key]
+
+
+def _variable(
+    one: Coordinate, dimensions: tuple[str, ...], attributes: Mapping[str, object]
+) -> Variable:
+    values = np.asarray(one.values)
+    values = values.astype(_WIDER_TYPES.get(values.dtype, values.dtype), copy=False)
+    return Variable(values.shape, values.dtype, dimensions, attributes, values)
+
+
+def _scalar(axis: Axis) -> Coordinate | None:
+    """Return the one place that a slice took along an axis, such as a level, if it is known."""
+    if axis.values is None or axis.values.size != 1 or axis.kind == "time" or not axis.name:
+        return None
+    return coordinate_of(axis, axis.name, (axis.name,)).take(axis.name, 0)
+
+
+def _without_space(place: TargetPlace) -> TargetPlace:
+    axes = tuple(Axis(axis.name) if axis.kind == "space" else axis for axis in place.axes)
+    scalars = tuple(one for one in place.coordinates.auxiliary if not one.axes)
+    coordinates = place.coordinates._replace(auxiliary=scalars, grid_mappings=())
+    return place._replace(axes=axes, coordinates=coordinates)

@@ -73,7 +73,7 @@ class NetCDFStore(HDF5Store):
                 values = None if variable.values is None else variable.values.astype(dtype)
                 created = file.create_variable(name, variable.dimensions, dtype, values)
                 created.attrs.update({k: _attribute(v) for k, v in variable.attributes.items()})
-                if values is None and dtype.kind == "f":
+                if dtype.kind == "f" and (values is None or np.isnan(values).any()):
                     # As HDF5's own fill value, this would have the whole array written twice.
                     created.attrs["_FillValue"] = np.full(1, np.nan, dtype)
 
