@@ -11,6 +11,8 @@ from hpctrain.data.sources.source import Kind
 
 # The attributes of a coordinate that a source must pass on.
 COORDINATE_ATTRIBUTES = ("units", "calendar", "axis", "standard_name", "long_name", "positive")
+# The attributes that name other arrays, which a source must pass on too.
+LINKING_ATTRIBUTES = ("coordinates", "grid_mapping", "bounds")
 
 _SPELLINGS = {"lat": "latitude", "lon": "longitude", "long": "longitude"}
 _TIME = re.compile(r"t|(valid_)?times?(_counter)?")
@@ -69,7 +71,7 @@ def kind_of(name: str, attributes: Mapping[str, object]) -> Kind:
     """
     units, letter = text_in(attributes, "units").lower(), text_in(attributes, "axis").upper()
     name = name.lower()
-    if " since " in units or letter == "T" or _TIME.fullmatch(name):
+    if " since " in units or " as %y" in units or letter == "T" or _TIME.fullmatch(name):
         return "time"
     if letter == "Z" or "positive" in attributes:
         return ""

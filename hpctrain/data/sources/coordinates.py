@@ -28,6 +28,7 @@ class ValuesInFile:
     source: type[Source] = field(compare=False)
     path: str = field(compare=False)
     found: Found = field(compare=False)
+    rank: int = field(compare=False)
 
 
 class Coordinate(NamedTuple):
@@ -105,12 +106,15 @@ class FieldCoordinates(NamedTuple):
 NO_COORDINATES = FieldCoordinates()
 
 
-def read_values(file: Source, found: Found, box: Box | None = None) -> np.ndarray:
-    """Read and decode a coordinate, or a box of it. An InputError continues "the coordinate "."""
+def read_values(file: Source, found: Found, rank: int, box: Box | None = None) -> np.ndarray:
+    """Read and decode a coordinate, or a box of it. An InputError continues "the coordinate ".
+
+    Text in netCDF's `char` has an axis for its letters, which does not count in `rank`.
+    """
     storage = found.storage
     values = file.read(storage, tuple(map(range, storage.shape)) if box is None else box)
     if values.dtype.kind in "SUOT":
-        return _labels(values, has_letter_axis(found))
+        return _labels(values, joins_letters=values.ndim > rank)
     if values.dtype.kind not in "biufMm":
         raise InputError(f"holds {values.dtype}, which is neither numbers nor text.")
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
@@ -122,11 +126,6 @@ def read_values(file: Source, found: Found, box: Box | None = None) -> np.ndarra
         if (is_missing := np.isnan(decoded)).any():  # Whole numbers stay whole unless one is.
             return np.where(is_missing, np.nan, values)
     return values
-
-
-def has_letter_axis(found: Found) -> bool:
-    """Return whether the array holds text as netCDF's `char` does, with an axis for the letters."""
-    return found.storage.dtype == "S1" and len(found.storage.shape) > 0
 
 
 def digest_of(*arrays: np.ndarray) -> bytes:
@@ -153,7 +152,7 @@ def _labels(values: np.ndarray, joins_letters: bool) -> np.ndarray:
 def _load(values: ValuesInFile) -> np.ndarray:
     with closing(values.source(values.path)) as file:
         try:
-            return read_values(file, values.found)
+            return read_values(file, values.found, values.rank)
         except (InputError, *file.errors) as error:
             raise InputError(
                 f"In {values.path}, the coordinate {values.found.storage.path!r} cannot be read "

@@ -32,7 +32,7 @@ def is_auxiliary_name(path: str) -> bool:
 def type_name(dtype: np.dtype) -> str:
     """Return the name of a stored type, for people."""
     inner = dtype.metadata.get("vlen") if dtype.metadata else None
-    if dtype.kind == "S" or inner is str or inner is bytes:
+    if dtype.kind in "SUT" or inner is str or inner is bytes:
         return "text"
     if inner is not None:
         return f"lists of {np.dtype(inner).name}"

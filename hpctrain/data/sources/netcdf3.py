@@ -59,6 +59,9 @@ class NetCDF3(NamedArrays):
     def paths(self) -> Iterable[str]:
         return list(self.open().variables)
 
+    def attributes(self, path: str) -> Mapping[str, object]:
+        return dict((self.open().variables[path] if path else self.open()).attributes)
+
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
         where = tuple(slice(side.start, side.stop) for side in box)
         out[...] = self.open().variables[storage.path].data[where]

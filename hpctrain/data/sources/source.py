@@ -1,6 +1,7 @@
 """What a file format must offer the reader. `formats.SOURCES` lists those that do."""
 
 import os
+import posixpath
 import re
 import threading
 import time
@@ -43,7 +44,7 @@ class Dimension(NamedTuple):
 
     name: str = ""
     kind: Kind | None = None  # None leaves it to the name and the coordinate's attributes.
-    coordinate: Found | None = None
+    coordinate: str = ""  # The path of the array that holds its coordinates.
     packed_times: np.ndarray | None = None  # By which `pack` keeps trajectories apart.
 
 
@@ -99,6 +100,17 @@ class Source(ABC):
     @abstractmethod
     def dimensions(self, found: Found) -> tuple[Dimension, ...]:
         """Describe each of the array's axes, or none if the file says nothing of them."""
+
+    @abstractmethod
+    def coordinate(self, path: str) -> Found:
+        """Describe the array at exactly this path, which may also hold text or dates.
+
+        An InputError continues "the coordinate PATH ".
+        """
+
+    @abstractmethod
+    def attributes(self, path: str) -> Mapping[str, object]:
+        """Return all attributes of the array at this path, or for an empty path the file's own."""
 
     @abstractmethod
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
@@ -218,6 +230,14 @@ def run_start(shape: tuple[int, ...], box: Box) -> int | None:
             return None
         first, count = first * length + side.start, count * len(side)
     return first
+
+
+def paths_by_proximity(folder: str, name: str) -> list[str]:
+    """Return where CF looks for an array that is named in a group: there, and then further up."""
+    if "/" in name:
+        return [posixpath.normpath(posixpath.join("/", folder, name)).strip("/")]
+    groups = folder.split("/") if folder else []
+    return ["/".join([*groups[:depth], name]) for depth in range(len(groups), -1, -1)]
 
 
 def natural_key(name: str) -> tuple[list[int | str], str]:

@@ -165,12 +165,14 @@ def step_of(axis: Axis) -> TimeStep | None:
         rounding = float(np.spacing(np.nanmax(np.abs(axis.values))))
     is_even = bool(np.ptp(regular) <= 1e-3 * usual + 2 * rounding)
     amount = float(regular.mean()) if np.ptp(regular) else usual
-    name = axis.attributes.get("units", "").partition(" since ")[0].strip()
-    units = _units_of(axis)
-    if not (seconds := units.seconds if units else _SECONDS_IN.get(name.lower())):
-        return TimeStep(amount, name, is_even)
+    if not (seconds := _seconds_in_unit(axis)):
+        return TimeStep(amount, _unit_name(axis), is_even)
     amount = float(Fraction(amount) * seconds)
-    if units and amount >= 28 * _DAY and (months := _months_apart(axis, places, is_even)):
+    if (
+        calendar_of(axis)
+        and amount >= 28 * _DAY
+        and (months := _months_apart(axis, places, is_even))
+    ):
         return TimeStep(float(months), "months")
     if round(amount) and abs(amount - round(amount)) <= rounding * seconds / len(regular):
         amount = float(round(amount))  # An hour is no exact float of days.
@@ -180,12 +182,11 @@ def step_of(axis: Axis) -> TimeStep | None:
 def advanced(axis: Axis, step: TimeStep, counts: np.ndarray | int) -> np.ndarray:
     """Return the axis's times plus `counts` steps, in its units. The two arrays are broadcast."""
     assert axis.values is not None
-    units = _units_of(axis)
-    if units and step.unit == "months":
+    if calendar_of(axis) and step.unit == "months":
         return numbers_of(
             _months_later(dates_of(axis), np.multiply(counts, round(step.amount))), axis
         )
-    seconds = units.seconds if units else _SECONDS_IN.get(axis.attributes.get("units", "").lower())
+    seconds = _seconds_in_unit(axis)
     length = Fraction(repr(float(step.amount)))
     if step.unit == "seconds" and seconds:
         length /= seconds
@@ -250,6 +251,15 @@ def _linear(values: np.ndarray, factor: Fraction, offset: Fraction) -> np.ndarra
             return np.asarray(scaled // divisor, np.int64)
         return np.asarray(scaled / divisor, np.float64)
     return (values * float(scale) + float(shift)) / float(divisor)
+
+
+def _unit_name(axis: Axis) -> str:
+    return axis.attributes.get("units", "").partition(" since ")[0].strip()
+
+
+def _seconds_in_unit(axis: Axis) -> Fraction | None:
+    units = _units_of(axis)
+    return units.seconds if units else _SECONDS_IN.get(_unit_name(axis).lower())
 
 
 def _calendar(axis: Axis) -> str:

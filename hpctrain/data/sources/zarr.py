@@ -70,6 +70,10 @@ class Zarr(NamedArrays):
             return list(root)
         return [path for path, node in root.members(max_depth=None) if _is_array(node)]
 
+    def attributes(self, path: str) -> Mapping[str, object]:
+        node = self._node(path) if path else self.open()
+        return {} if isinstance(node, dict) else dict(node.attrs)
+
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
         chunks = storage.layout
         assert isinstance(chunks, ZarrChunks)
@@ -96,8 +100,6 @@ class Zarr(NamedArrays):
 
     def _describe(self, path: str) -> tuple[Storage, Mapping[str, object], Sequence[str]]:
         array = self._node(path)
-        if array.dtype.kind not in "biufcS":
-            raise InputError(f"holds {array.dtype}, and not plain numbers. Choose another field.")
         attributes = dict(array.attrs)
         names = attributes.get("_ARRAY_DIMENSIONS") or getattr(
             array.metadata, "dimension_names", ()

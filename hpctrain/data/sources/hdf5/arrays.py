@@ -10,7 +10,7 @@ import h5py
 from h5py import h5a, h5d, h5f
 
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES
+from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES, LINKING_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
 from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
@@ -36,7 +36,9 @@ _NETCDF_MARKS = frozenset(["_Netcdf4Coordinates", "_Netcdf4Dimid"])
 _WANTED = {
     *ATTRIBUTES,
     *COORDINATE_ATTRIBUTES,
+    *LINKING_ATTRIBUTES,
     *_UNITS,
+    "cell_methods",
     LENGTHS_ATTRIBUTE,
     "MATLAB_class",
     "MATLAB_empty",

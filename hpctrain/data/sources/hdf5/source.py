@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import deflate
@@ -105,10 +105,14 @@ class HDF5(Source):
             ) from None
 
     def dimensions(self, found: Found) -> tuple[Dimension, ...]:
-        def described(dataset: h5py.Dataset) -> Found:
-            return describe(self, self.open(), Match(dataset.name, "", dataset.id))
+        return dimensions_of(root_of(self.open()), found.storage.path)
 
-        return dimensions_of(root_of(self.open()), found.storage.path, described)
+    def coordinate(self, path: str) -> Found:
+        return describe(self, self.open(), Match(path, "", root_of(self.open())[path].id))
+
+    def attributes(self, path: str) -> Mapping[str, object]:
+        attributes: Mapping[str, object] = root_of(self.open())[path or "/"].attrs
+        return attributes
 
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
         if isinstance(storage.layout, Sparse):
