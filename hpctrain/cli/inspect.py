@@ -12,6 +12,7 @@ from hpctrain.base.units import format_size, parse_size
 from hpctrain.builders import subjects
 
 if TYPE_CHECKING:
+    from hpctrain.inspection.advice import Advice
     from hpctrain.inspection.contents import Entry, Family
 
 _MOST_FIELDS = 40
@@ -28,30 +29,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from hpctrain.data.reader.blocks import DEFAULT_BUDGET
     from hpctrain.data.sources.paths import find_files
-    from hpctrain.inspection.advice import advise
+    from hpctrain.inspection.advice import advise, advise_together
     from hpctrain.inspection.contents import survey
 
     budget = parse_size(args.memory_budget or DEFAULT_BUDGET)
     families, failures = survey(find_files(args.paths))
-    is_one_data_set = len(families) == 1 and not failures
+    together = None
     if len(families) > 1:
+        together = advise_together(families, budget)
         print(f"The files have {len(families)} different sets of fields.\n")
     for family in families:
         _print_fields(family, None if args.all else _MOST_FIELDS)
-        advice = advise(family, budget, subjects.suggested_flags(family.entries.keys()))
-        if advice.flags:
-            flags = {"train": args.paths if is_one_data_set else _few(family.files), **advice.flags}
-            if args.memory_budget:
-                flags["memory_budget"] = [args.memory_budget]
-            words = " ".join(f"--{flag} {shlex.join(values)}" for flag, values in flags.items())
-            print(f"To train:\n  hpctrain fit {words} --out run")
-        for line in [*advice.notes, *(f"Warning: {warning}" for warning in advice.warnings)]:
-            print(line)
-        if family is not families[-1]:
+        if not (together and together.flags):
+            advice = advise(family, budget, subjects.suggested_flags(family.entries.keys()))
+            is_all = len(families) == 1 and not failures
+            _print_advice(advice, args.paths if is_all else _few(family.files), args.memory_budget)
+        if together or family is not families[-1]:
             print()
+    if together:
+        files = [file for family in families for file in family.files]
+        _print_advice(together, _few(files) if failures else args.paths, args.memory_budget)
     if failures:
         rest = f"\n{len(failures) - 5:,} more files cannot be read." if len(failures) > 5 else ""
         raise InputError("\n".join(failures[:5]) + rest)
+
+
+def _print_advice(advice: "Advice", train: list[str], memory_budget: str | None) -> None:
+    if advice.flags:
+        flags = {"train": train, **advice.flags}
+        if memory_budget:
+            flags["memory_budget"] = [memory_budget]
+        words = " ".join(f"--{flag} {shlex.join(values)}" for flag, values in flags.items())
+        print(f"To train:\n  hpctrain fit {words} --out run")
+    for line in [*advice.notes, *(f"Warning: {warning}" for warning in advice.warnings)]:
+        print(line)
 
 
 def _print_fields(family: "Family", most: int | None) -> None:

@@ -12,8 +12,9 @@ from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.scan import scan_files
+from hpctrain.inspection.arrays import Arrays, Described, arrays_of
 from hpctrain.inspection.contents import Entry, Family
-from hpctrain.inspection.forecasts import described, forecast
+from hpctrain.inspection.forecasts import forecast
 
 _INPUT_NAMES = ("x", "inputs", "input", "features", "data", "images")
 _TARGET_NAMES = ("y", "targets", "target", "labels", "label", "outputs", "output", "energy")
@@ -46,18 +47,16 @@ def advise(family: Family, budget: int, known: tuple[dict[str, list[str]], str] 
         advice.flags, note = known
         advice.notes.append(note)
         return advice
-    arrays = described(family)
+    arrays = arrays_of(family)
+    usable = [entry for entry in usable if entry.path not in arrays.grid]
     try:
-        if found := forecast(family, arrays, budget):
-            advice.flags, advice.notes = found.flags, found.notes
-            return (
-                _with_size(advice, found.data.reader.table.catalog, budget)
-                if found.data
-                else advice
-            )
+        if _may_be_forecast(arrays, usable) and _add_forecast(
+            advice, family.files, arrays.data, budget
+        ):
+            return advice
     except InputError as error:
         return Advice({}, [f"The fields cannot be read together. {error}"], advice.warnings)
-    maps = [array for array in arrays if array.places("space")]
+    maps = [array for array in arrays.data if array.places("space")]
     if maps and not (_named(usable, _INPUT_NAMES) and _named(usable, _TARGET_NAMES)):
         names = listing(axis.name for axis in maps[0].axes)
         advice.notes.append(
@@ -65,7 +64,12 @@ def advise(family: Family, budget: int, known: tuple[dict[str, list[str]], str] 
             "time. Give fit --inputs and --targets, and --grid_axes for a model on the grid."
         )
         return advice
-    fields = _choose(usable, family.files[0], advice)
+    if not (fields := _choose(usable, arrays, family.files[0], advice)):
+        advice.notes.append(
+            f"The files do not say what to learn, since {listing(sorted(arrays.coordinates))} "
+            "seem to say when and where the rows are. Give fit --inputs and --targets."
+        )
+        return advice
     try:
         stored = Catalog(scan_files(family.files, fields.values()), fields)
         catalog = Windows(stored, fields) if "window" in advice.flags else stored
@@ -74,6 +78,52 @@ def advise(family: Family, budget: int, known: tuple[dict[str, list[str]], str] 
             {}, [f"{', '.join(fields)} cannot be read together. {error}"], advice.warnings
         )
     return _with_size(advice, catalog, budget)
+
+
+def advise_together(families: list[Family], budget: int) -> Advice | None:
+    """Suggest one forecast for families that hold different variables, or else return None.
+
+    If they cannot be joined, the advice has no flags, and a note says why.
+    """
+    data = [arrays_of(family).data for family in families]
+    variables = {frozenset(array.path for array in arrays) for arrays in data}
+    are_apart = sum(map(len, variables)) == len(frozenset().union(*variables))
+    if len(variables) < 2 or not (are_apart and all(any(a.axes for a in some) for some in data)):
+        return None
+    by_path = {}
+    for family, arrays in zip(families, data, strict=True):
+        for array in arrays:
+            # Static fields often have one nominal time.
+            if len(family.files) == 1 and array.places("time") == [0] and array.shape[0] == 1:
+                array = Described(f"{array.path}[0]", array.shape[1:], array.axes[1:])
+            by_path[array.path] = array
+    entries = (entry for family in families for entry in family.entries.values())
+    advice = Advice(warnings=[warning for entry in entries if (warning := _tiny_chunks(entry))])
+    files = [file for family in families for file in family.files]
+    try:
+        is_forecast = _add_forecast(advice, files, list(by_path.values()), budget)
+    except InputError as error:
+        return Advice(notes=[f"The files cannot be read together. {error}"])
+    return advice if is_forecast and advice.flags else None
+
+
+def _may_be_forecast(arrays: Arrays, usable: list[Entry]) -> bool:
+    """Return whether time may be what matters. A table with a clock is still a table."""
+    if not arrays.clock:
+        return True
+    timed = [array for array in arrays.data if array.outer]
+    has_fields = any(len(array.shape) > 2 or array.grid for array in timed)
+    return has_fields and not _named(usable, _TARGET_NAMES)
+
+
+def _add_forecast(advice: Advice, files: list[str], arrays: list[Described], budget: int) -> bool:
+    """Put a forecast's flags or a question into `advice`. Return False if no field has times."""
+    if not (found := forecast(files, arrays, budget)):
+        return False
+    advice.flags, advice.notes = found.flags, found.notes
+    if found.data:
+        _with_size(advice, found.data.reader.table.catalog, budget)
+    return True
 
 
 def _with_size(advice: Advice, catalog: Catalog | Windows, budget: int) -> Advice:
@@ -92,21 +142,32 @@ def _with_size(advice: Advice, catalog: Catalog | Windows, budget: int) -> Advic
     return advice
 
 
-def _choose(usable: list[Entry], first_file: str, advice: Advice) -> dict[str, Field]:
-    """Choose the inputs and targets by names and shapes, and put their flags in `advice`."""
+def _choose(
+    usable: list[Entry], arrays: Arrays, first_file: str, advice: Advice
+) -> dict[str, Field]:
+    """Choose the inputs and targets by names and shapes, and put their flags in `advice`.
+
+    A clock or a coordinate is never the target. No fields are returned if that leaves none.
+    """
+    if all(entry.path in arrays.coordinates for entry in usable):
+        return {}
     tables = {entry.datasets[0].table for entry in usable}
     columns = [entry for entry in usable if _last_name(entry) not in _ROW_NAMES]
     if len(columns) > 1 and len(tables) == 1 and all(tables):
-        return _choose_columns(columns, advice)
+        return _choose_columns(columns, arrays.coordinates, advice)
     axis = _row_axis(usable)
     lengths = {} if axis else _lengths(usable, first_file)
     rows = {e.path: _rows(lengths.get(e.path, e), axis) for e in usable}
     usable = sorted((e for e in usable if e not in lengths.values()), key=_bytes, reverse=True)
-    x = _named(usable, _INPUT_NAMES) or usable[0]
+    data = [entry for entry in usable if entry.path not in arrays.coordinates] or usable
+    x = _named(usable, _INPUT_NAMES) or data[0]
     others = [e for e in usable if e is not x and rows[e.path] == rows[x.path]]
     w = _named(others, _WEIGHT_NAMES)
     others = [e for e in others if e is not w and _last_name(e) not in _ROW_NAMES]
-    y = _named(others, _TARGET_NAMES) or (others[-1] if others else None)
+    learnable = [entry for entry in others if entry.path not in arrays.coordinates]
+    y = _named(learnable, _TARGET_NAMES) or (learnable[-1] if learnable else None)
+    if not y and (x.path in arrays.coordinates or (others and not arrays.clock)):
+        return {}
     # Such as a molecule's elements, beside its conformations.
     constants = [
         entry
@@ -148,9 +209,13 @@ def _choose(usable: list[Entry], first_file: str, advice: Advice) -> dict[str, F
     }
 
 
-def _choose_columns(columns: list[Entry], advice: Advice) -> dict[str, Field]:
+def _choose_columns(
+    columns: list[Entry], coordinates: set[str], advice: Advice
+) -> dict[str, Field]:
     """Predict a table's last column from the others, as `pack` does, unless names say more."""
-    y = _named(columns, _TARGET_NAMES) or columns[-1]
+    if not (learnable := [entry for entry in columns if entry.path not in coordinates]):
+        return {}
+    y = _named(learnable, _TARGET_NAMES) or learnable[-1]
     inputs = [entry.path for entry in columns if entry is not y]
     advice.flags = {"inputs": inputs, "targets": [y.path]}
     advice.notes.append("The inputs and targets are a guess from the columns' names and order.")

@@ -2,56 +2,25 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Sequence
-from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import InputError, listing
 from hpctrain.data import Field, ShardedDataset
+from hpctrain.data.batch import Batch
 from hpctrain.data.forecasting import frame_shape_of, other_grid
 from hpctrain.data.grids import Grid
+from hpctrain.data.reader.catalog import scan_together
 from hpctrain.data.reader.timeline import in_time_order, time_axis
-from hpctrain.data.sources.axes import Axis
-from hpctrain.data.sources.formats import source_of
-from hpctrain.data.sources.locating import Locator
-from hpctrain.data.sources.scan import scan_files
-from hpctrain.inspection.contents import Entry, Family
+from hpctrain.data.sources.scan import RowGroup, ScannedFile
+from hpctrain.inspection.arrays import Described
 
 _HELD_OUT = 0.1
 _MOST_LEADS = 6
-
-
-class Described(NamedTuple):
-    """An array with what its file says of its axes."""
-
-    path: str
-    shape: tuple[int, ...]
-    axes: tuple[Axis, ...]
-
-    def places(self, kind: str) -> list[int]:
-        return [number for number, axis in enumerate(self.axes) if axis.kind == kind]
-
-    def names(self, kind: str) -> list[str]:
-        return [self.axes[number].name for number in self.places(kind)]
-
-    @property
-    def grid(self) -> list[int]:
-        """The numbers of the spatial axes among the axes of one frame."""
-        return [n for n, axis in enumerate(self.frame_axes) if axis.kind == "space"]
-
-    @property
-    def frame_axes(self) -> list[Axis]:
-        return [axis for axis in self.axes if axis.kind not in ("time", "trajectory")]
-
-    @property
-    def outer(self) -> tuple[int | None, int] | None:
-        """The array's `trajectory_axis` and `row_axis`, or None if it has no time axis."""
-        if not (times := self.places("time")):
-            return None
-        many = next(iter(self.places("trajectory")), None)
-        return many, times[0] - (many is not None and many < times[0])
 
 
 class Forecast(NamedTuple):
@@ -60,27 +29,18 @@ class Forecast(NamedTuple):
     data: ShardedDataset | None = None
 
 
-def described(family: Family) -> list[Described]:
-    """Return the arrays of numbers that are no coordinates, as the first file has them."""
-    found, locator = [], Locator(reads_times=True)
-    with closing(source_of(family.files[0])) as file:
-        for entry in filter(_is_data, family.entries.values()):
-            located = next(iter(locator.locate(file, Field(entry.path)).values()))
-            found.append(Described(entry.path, located.found.storage.shape, located.axes))
-    return found
-
-
-def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast | None:
+def forecast(files: list[str], arrays: list[Described], budget: int) -> Forecast | None:
     """Suggest a forecast of the fields that vary in time, or return None if none does."""
     if not (timed := [array for array in arrays if array.outer]):
         return None
-    main = max(timed, key=lambda array: (len(array.grid), math.prod(array.shape)))
-    if not main.grid and (others := [axis.name for axis in main.frame_axes])[1:]:
-        return Forecast({}, [
-            f"The file does not say which axes of {main.path} are space. To forecast it, give "
-            f"fit --inputs and --targets {main.path}, --window, and in --grid_axes the places of "
-            f"those among {listing(others)}, counted from 0."
-        ])  # fmt: skip
+    # Of staggered grids, the one with most fields is the main one.
+    on_grid = Counter(tuple(array.names("space")) for array in timed)
+    main = max(
+        timed, key=lambda a: (len(a.grid), on_grid[tuple(a.names("space"))], math.prod(a.shape))
+    )
+    is_grid_unknown = not main.grid and len(main.frame_axes) > 1
+    if is_grid_unknown and any(axis.name for axis in main.frame_axes):
+        return Forecast({}, [_question_of_grid(main)])
     alike = [a for a in timed if a.outer == main.outer and a.names("space") == main.names("space")]
     grid_axes, targets = _grid_axes(
         main, [a for a in alike if a.names("time") == main.names("time")]
@@ -97,7 +57,7 @@ def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast |
     constants = [array for array in arrays if not array.outer and _is_constant_of(array, main)]
     chosen = [*targets, *forcings, *constants]
     assert main.outer
-    (many, row_axis), length = main.outer, main.shape[main.places("time")[0]]
+    many, row_axis = main.outer
 
     def fields(steps: range) -> dict[str, Field]:
         return {
@@ -111,12 +71,25 @@ def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast |
             for a in chosen
         }
 
-    series = _is_series(family.files, fields(range(1)))
-    window = [2 if length > 2 or series else 1, 1]
+    shards = scan_together(files, fields(range(1)), Alone())
+    groups = [group for file in shards for group in file.groups if group.rows]
+    has_times = all(map(time_axis, groups))
+    series = _are_consecutive(shards) if has_times else _is_one_trajectory(groups)
+    length = sum(g.rows for g in groups) if series else max((g.rows for g in groups), default=0)
+    if length < 2:
+        return Forecast({}, [
+            f"No trajectory of {main.path} has more than one step, so there is nothing to "
+            "forecast. Give files of more times, or give fit --inputs and --targets."
+        ])  # fmt: skip
+    window = [2 if length > 2 else 1, 1]
     with warnings.catch_warnings(action="ignore"):  # the caller says them
         data = ShardedDataset(
-            family.files, fields(range(sum(window))), memory_budget=budget, series=series
+            files, fields(range(sum(window))), memory_budget=budget, series=series
         )
+    ends = [data.reader.table.read(row, row + 1) for row in (0, len(data) - 1)]
+    # Such as terrain, which WRF writes again at every time.
+    targets = [array for array in targets if _changes(array, ends)] or targets
+    has_gaps = any(np.isnan(row[array.path]).any() for row in ends for array in targets)
     flags: dict[str, Sequence[object]] = {
         "inputs": [array.path for array in chosen],
         "targets": [array.path for array in targets],
@@ -127,10 +100,17 @@ def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast |
         "series": ["true"] if series else [],
         "grid_axes": grid_axes,
         "residual": ["true"],
-        "nan_as_missing": ["true"] if _has_gaps(data, targets) else [],
+        "nan_as_missing": ["true"] if has_gaps else [],
         **_validation(data, sum(window), series),
     }
     notes = _channels(data, grid_axes, window[0], targets)
+    if is_grid_unknown:
+        notes.append(
+            f"The file does not say which axes of {main.path} are space, so this takes each step "
+            "whole. For a model on the grid, give their places within one step in --grid_axes."
+        )
+    if series and not has_times and len(groups) > 1:
+        notes.append("The files give no times, so they are taken in the order of their names.")
     if left_out := [array.path for array in arrays if array.axes and array.path not in data.shapes]:
         notes.append(
             f"Left out, since their axes are not those of {main.path}: {listing(left_out)}."
@@ -138,14 +118,19 @@ def forecast(family: Family, arrays: list[Described], budget: int) -> Forecast |
     return Forecast({k: list(map(str, words)) for k, words in flags.items() if words}, notes, data)
 
 
-def _is_data(entry: Entry) -> bool:
-    if (
-        entry.problem
-        or not entry.datasets
-        or (entry.column and entry.column.dtype.kind not in "biuf")
-    ):
-        return False
-    return not (entry.datasets[0].is_auxiliary or entry.datasets[0].type == "text")
+def _question_of_grid(main: Described) -> str:
+    assert main.outer
+    many, row_axis = main.outer
+    flags = [f"--inputs and --targets {main.path}", "--window"]
+    if many is not None:
+        flags.append(f"--trajectory_axis {many}")
+    if row_axis:
+        flags.append(f"--row_axis {row_axis}")
+    return (
+        f"The file does not say which axes of {main.path} are space. To forecast it, give fit "
+        f"{listing(flags)}, and in --grid_axes the places of those among "
+        f"{listing(axis.name for axis in main.frame_axes)}, counted from 0."
+    )
 
 
 def _grid_axes(main: Described, alike: list[Described]) -> tuple[list[int], list[Described]]:
@@ -164,29 +149,29 @@ def _is_constant_of(array: Described, main: Described) -> bool:
         return array.path.startswith("scalars/") and bool(main.places("trajectory"))
     if array.places("trajectory") not in ([], main.places("trajectory")):
         return False
-    is_position = any(axis in array.path.lower() for axis in ("lat", "lon"))  # of a curved grid
-    return (
-        bool(main.grid)
-        and not is_position
-        and (not array.frame_axes or array.names("space") == main.names("space"))
-    )
+    return bool(main.grid) and (not array.frame_axes or array.names("space") == main.names("space"))
 
 
-def _is_series(files: list[str], fields: dict[str, Field]) -> bool:
-    """Return whether the files hold one trajectory, or pieces whose times do not overlap."""
-    scanned = scan_files(files, fields.values())
-    if not all(time_axis(group) for file in scanned for group in file.groups if group.rows):
-        return sum(group.trajectories for file in scanned for group in file.groups) == 1
+def _are_consecutive(shards: list[ScannedFile]) -> bool:
+    """Return whether the files are pieces of one trajectory, whose times do not overlap."""
     try:
-        in_time_order(scanned)
+        in_time_order(shards)
     except InputError:
         return False
     return True
 
 
-def _has_gaps(data: ShardedDataset, targets: list[Described]) -> bool:
-    rows = [data.reader.table.read(row, row + 1) for row in (0, len(data) - 1)]
-    return any(np.isnan(row[array.path]).any() for row in rows for array in targets)
+def _is_one_trajectory(groups: list[RowGroup]) -> bool:
+    """Return whether groups without times are one trajectory, or one step each."""
+    return all(group.trajectories == 1 for group in groups) and (
+        len(groups) == 1 or all(group.rows == 1 for group in groups)
+    )
+
+
+def _changes(array: Described, windows: list[Batch]) -> bool:
+    """Return whether the array's frames differ within any of these windows, or between them."""
+    first, *others = (frame for window in windows for frame in window[array.path][0])
+    return not all(np.array_equal(first, frame, equal_nan=True) for frame in others)
 
 
 def _validation(data: ShardedDataset, span: int, series: bool) -> dict[str, list[object]]:
