@@ -23,6 +23,7 @@ _COORDINATE = re.compile(
     r"|indexto\w+|n?(cells|edges|vertices)on\w+"
 )
 _MESH_AXIS = re.compile(r"n?_?(cells?|edges?|vertices|nodes?|col)|values|(grid_?)?points?")
+_TEMPERATURE = re.compile(r"k|kelvin|celsius|(°|deg(rees?)?_?)[ck]")
 _VALUES_READ = 1000
 
 
@@ -122,7 +123,7 @@ def _says_where(path: str, array: Located) -> bool:
     name, units = _last(path).lower(), array.found.meaning.units.lower()
     if " since " in units or re.fullmatch(r"degrees?_?(north|east|n|e)", units):
         return True
-    if not _CLOCK.fullmatch(name):
+    if not _CLOCK.fullmatch(name) or _TEMPERATURE.fullmatch(units):
         return bool(_COORDINATE.fullmatch(name))
     # A field on a grid that is called t is a temperature.
     if array.axes:

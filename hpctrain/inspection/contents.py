@@ -49,6 +49,11 @@ def survey(files: list[str]) -> tuple[list[Family], list[str]]:
     for family in families.values():
         for entry in family.entries.values():
             _try_reading(entry, family.files[0])
+        # Dates are no field, but they are no problem if they have given an axis its times.
+        columns = (entry.column for entry in family.entries.values() if entry.column)
+        for name in {axis.variable for column in columns for axis in column.axes}:
+            if name in family.entries:
+                family.entries[name].problem = ""
     return list(families.values()), failures
 
 

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from hpctrain.base.errors import InputError
+from hpctrain.data.sources.conventions import text_in
 from hpctrain.data.sources.dataset_info import DatasetInfo, is_auxiliary_name, type_name
 from hpctrain.data.sources.hdf5.dimensions import TRAJECTORY_MARKS
 from hpctrain.data.sources.hdf5.files import MAX_DEPTH, holds_values
@@ -48,7 +49,8 @@ def _datasets(
             yield prefix + name, None
             continue
         if isinstance(node, h5py.Dataset):
-            yield from _members(node, prefix + name)
+            if not _is_bare_dimension(node):
+                yield from _members(node, prefix + name)
         elif is_pandas_table(node):
             yield from _table_fields(node, prefix + name)
         elif (axis := sparse_axis(node)) is not None:
@@ -68,6 +70,11 @@ def _datasets(
     if len(above) < MAX_DEPTH:
         for name, pattern in _patterns(groups).items():
             yield from _datasets(group[name], f"{prefix}{pattern}/", (*above, group))
+
+
+def _is_bare_dimension(dataset: h5py.Dataset) -> bool:
+    """Return whether netCDF-4 made this dataset for a dimension that has no variable."""
+    return dataset.is_scale and "not a netCDF variable" in text_in(dataset.attrs, "NAME")
 
 
 def _table_fields(table: h5py.Group, path: str) -> Iterator[tuple[str, DatasetInfo]]:
