@@ -36,6 +36,7 @@ from hpctrain.data.reader.window_table import WindowTable
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
+from hpctrain.data.sources.scan import warning_of_unwritten
 
 
 class ShardedDataset:
@@ -96,7 +97,10 @@ class ShardedDataset:
             blocks = table.blocks
             gap = missing_shards(paths, (file.path for file in stored.files))
             crowding = blocks.crowding(self.size, lanes) if lanes else None
-            for warning in filter(None, [gap, *table.catalog.doubts, blocks.warning, crowding]):
+            cut = warning_of_unwritten(stored.files)
+            for warning in filter(
+                None, [gap, cut, *table.catalog.doubts, blocks.warning, crowding]
+            ):
                 warnings.warn(warning, stacklevel=2)
             if stored.other_grid:
                 words = f"{stored.other_grid} Their values are taken as they lie."

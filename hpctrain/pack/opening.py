@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.data.sources.paths import is_data, natural_key, refuse_repeats
+from hpctrain.data.sources.paths import is_data, refuse_repeats
 from hpctrain.pack.arrays import (
     DEEPCHEM_INDEX,
     ArraySet,
@@ -15,7 +15,7 @@ from hpctrain.pack.arrays import (
     npz_members,
 )
 from hpctrain.pack.hdf5 import hdf5_sources
-from hpctrain.pack.parquet import SUFFIXES, ParquetSource
+from hpctrain.pack.parquet import SUFFIXES, parquet_files, parquet_sources
 from hpctrain.pack.source import Choice, PackSource
 from hpctrain.pack.table import TableSource
 from hpctrain.pack.text import TableFormat
@@ -40,7 +40,7 @@ def open_sources(
             case "deepchem":
                 yield from (shard for path in run for shard in deepchem_shards(path))
             case "parquet":
-                yield from (ParquetSource(file) for path in run for file in _parquet_files(path))
+                yield from (part for path in run for part in parquet_sources(path))
             case "text":
                 yield from (TableSource(path, table_format) for path in run)
 
@@ -50,7 +50,7 @@ def _kind(path: Path) -> str:
         if (path / DEEPCHEM_INDEX).exists():
             return "deepchem"
         return (
-            "parquet" if _parquet_files(path) and not any(map(is_data, path.iterdir())) else "hdf5"
+            "parquet" if parquet_files(path) and not any(map(is_data, path.iterdir())) else "hdf5"
         )
     if not path.exists():
         if path.is_symlink():
@@ -65,14 +65,6 @@ def _kind(path: Path) -> str:
     if suffix in SUFFIXES:
         return "parquet"
     return "hdf5" if is_data(path) else "text"
-
-
-def _parquet_files(path: Path) -> list[Path]:
-    """Return the file itself, or the Parquet files in a folder."""
-    if not path.is_dir():
-        return [path]
-    parts = (one for one in path.glob("[!._]*") if one.suffix.lower() in SUFFIXES and one.is_file())
-    return sorted(parts, key=lambda part: natural_key(part.name))
 
 
 def _npy_sources(paths: list[Path], asked: Choice) -> list[PackSource]:

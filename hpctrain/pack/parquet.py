@@ -1,26 +1,34 @@
 """Parquet tables, read a few rows at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.extras import require_extra
+from hpctrain.data.sources.source import natural_key
 from hpctrain.pack.source import Block, Choice, ColumnType, PackSource, check_width
 
 SUFFIXES = (".parquet", ".pq", ".parq")
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 class ParquetSource(PackSource):
-    """A Parquet file as a source. A column of equally long lists counts as that many numbers."""
+    """A Parquet file as a source. A column of equally long lists counts as that many numbers.
+
+    Args:
+        partition: The value of each column by which the file's folder is partitioned.
+    """
 
     is_table = True
     noun = "column"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, partition: Mapping[str, np.ndarray]) -> None:
         super().__init__(str(path), path.stat().st_size)
         self._arrow = require_extra("pyarrow", "parquet", f"Reading {path}")
         with self._opened() as file:
@@ -29,20 +37,27 @@ class ParquetSource(PackSource):
             if len(set(schema.names)) < len(schema):
                 raise InputError(f"{path} has two columns of one name. Rename one.")
             first, whole = next(file.iter_batches(1), None), _without_nulls(file.metadata)
+        self.has_rows = bool(first)
+        self._partition = {n: value for n, value in partition.items() if n not in schema.names}
         if not first:
-            raise InputError(f"There are no rows in {path}.")
+            return
+        index = _index_columns(schema)
         for column in schema:
             if found := self._type_of(column.type, first[column.name], column.name in whole):
-                is_index = column.name.startswith("__index_level_")  # as pandas writes it
+                is_index = column.name in index or column.name.startswith("__index_level_")
                 self.columns[column.name] = ColumnType(*found, unnamed=is_index)
             else:
                 self.unusable[column.name] = "neither numbers nor text"
+        for name, value in self._partition.items():
+            self.columns[name] = ColumnType(value.dtype)
 
     def blocks(self, choice: Choice) -> Iterator[Block]:
         names, done = list({name: None for some in choice.values() for name in some}), 0
+        stored = [name for name in names if name not in self._partition]
         with self._opened() as file:
-            for batch in file.iter_batches(self._block_rows(choice), columns=names):
-                arrays = {name: self._values(name, batch[name], done) for name in names}
+            for batch in file.iter_batches(self._block_rows(choice), columns=stored):
+                arrays = {name: self._values(name, batch[name], done) for name in stored}
+                arrays |= {n: np.repeat(value, len(batch)) for n, value in self._partition.items()}
                 done += len(batch)
                 yield Block(self._join(choice, arrays.__getitem__), done / file.metadata.num_rows)
 
@@ -92,6 +107,54 @@ class ParquetSource(PackSource):
             array = array.flatten()
         array = array.cast(self._arrow.from_numpy_dtype(column.dtype), safe=False)
         return array.to_numpy(zero_copy_only=False).reshape(rows, *column.shape)
+
+
+def parquet_files(path: Path) -> list[Path]:
+    """Return the file itself, or the Parquet files in a folder and its partitions, as year=2020."""
+    if not path.is_dir():
+        return [path]
+    files = []
+    for entry in sorted(path.glob("[!._]*"), key=lambda part: natural_key(part.name)):
+        if entry.is_dir() and "=" in entry.name:
+            files += parquet_files(entry)
+        elif entry.suffix.lower() in SUFFIXES and entry.is_file():
+            files.append(entry)
+    return files
+
+
+def parquet_sources(path: Path) -> list[ParquetSource]:
+    """Open a file, or those parts of a folder that have rows."""
+    files = parquet_files(path)
+    partitions = [_partition_of(file.relative_to(path)) for file in files]
+    for name in dict.fromkeys(name for partition in partitions for name in partition):
+        values = _typed([partition.get(name) for partition in partitions])
+        for number, partition in enumerate(partitions):
+            partition[name] = values[number : number + 1]
+    sources = [source for source in map(ParquetSource, files, partitions) if source.has_rows]
+    if not sources:
+        raise InputError(f"There are no rows in {path}.")
+    return sources
+
+
+def _partition_of(part: Path) -> dict[str, Any]:
+    """Return the texts that the folders of a part give to columns, or None for no value."""
+    pairs = (folder.split("=", 1) for folder in part.parent.parts)
+    return {unquote(name): None if text == _NO_VALUE else unquote(text) for name, text in pairs}
+
+
+def _typed(texts: list[str | None]) -> np.ndarray:
+    """Return the values of a partition's column as whole numbers, as floats, or else as text."""
+    for dtype in (np.int64, np.float64):
+        with suppress(ValueError, OverflowError):
+            return np.array(["nan" if text is None else text for text in texts]).astype(dtype)
+    return np.array([text or "" for text in texts], object)
+
+
+def _index_columns(schema: Any) -> list[object]:
+    """Return the names of the columns in which pandas has stored a table's index."""
+    with suppress(ValueError, KeyError, TypeError):
+        return list(json.loads((schema.metadata or {})[b"pandas"])["index_columns"])
+    return []
 
 
 def _without_nulls(metadata: Any) -> set[str]:

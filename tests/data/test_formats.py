@@ -71,8 +71,8 @@ def test_chunks_that_are_unwritten_or_stored_unfiltered(tmp_path):
             "v", (12,), "f4", chunks=(4,), compression="gzip", fillvalue=7
         )
         dataset[:4] = 1
-        dataset.id.write_direct_chunk((4,), np.full(4, 2, "f4").tobytes(), filter_mask=1)
-    assert read_one(tmp_path, "v").tolist() == [1] * 4 + [2] * 4 + [7] * 4
+        dataset.id.write_direct_chunk((8,), np.full(4, 2, "f4").tobytes(), filter_mask=1)
+    assert read_one(tmp_path, "v").tolist() == [1] * 4 + [7] * 4 + [2] * 4
 
 
 def test_numbers_that_are_not_stored_as_numpy_stores_them(tmp_path):

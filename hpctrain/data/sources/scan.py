@@ -19,6 +19,7 @@ from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.locating import Located, Locator
 from hpctrain.data.sources.source import Found, Source, Stamp, Stars
+from hpctrain.data.sources.unwritten import UnwrittenRows
 
 _PIECE_BYTES = 2**17
 _BYTES_PER_ARRAY = 128
@@ -47,6 +48,7 @@ class ScannedFile(NamedTuple):
     stamps: tuple[Stamp, ...]  # The shard's, then those of the files that it refers to.
     groups: tuple[RowGroup, ...]
     join: Join | None = None
+    unwritten_rows: int = 0  # The last rows that no field has written, which are left out.
 
     @property
     def path(self) -> str:
@@ -61,6 +63,17 @@ def scan_files(
     The times of the rows are read if some field has windows, or with `reads_times`.
     """
     return list(map(_Scanner(list(fields), reads_times).scan, paths))
+
+
+def warning_of_unwritten(files: Iterable[ScannedFile]) -> str | None:
+    """Return a warning if the last rows of some files are left out."""
+    if not (cut := [file for file in files if file.unwritten_rows]):
+        return None
+    return (
+        f"The last rows of {listing((file.path for file in cut), 3)} were never written, as when "
+        f"a simulation is killed, so {sum(file.unwritten_rows for file in cut):,} are left out. "
+        "If they are data, store them: for Zarr, with write_empty_chunks."
+    )
 
 
 def group_of(columns: list[Column]) -> RowGroup:
@@ -83,9 +96,11 @@ class _Scanner:
             file.open()
             try:
                 stamp = Stamp.of(path)
-                groups = tuple(self._groups(file))
+                whole, cutter = list(self._groups(file)), UnwrittenRows(file)
+                groups = tuple(_written_part(group, cutter) for group in whole)
                 others = map(Stamp.of, sorted(file.other_files))
-                return ScannedFile(type(file), (stamp, *others), groups)
+                left_out = _rows_in(whole) - _rows_in(groups)
+                return ScannedFile(type(file), (stamp, *others), groups, unwritten_rows=left_out)
             except InputError as error:
                 raise type(error)(f"In {path}, {error}") from None
             except file.errors as error:
@@ -131,6 +146,16 @@ class _Scanner:
         if is_plain and column.dtype != TEXT:
             self._last_columns[key] = found, column
         return column
+
+
+def _written_part(group: RowGroup, cutter: UnwrittenRows) -> RowGroup:
+    if not any(column.storage.unwritten for column in group.columns):
+        return group
+    return _group(cutter.cut_off(list(group.columns)))
+
+
+def _rows_in(groups: Iterable[RowGroup]) -> int:
+    return sum(group.rows * group.trajectories for group in groups)
 
 
 def _placed(column: Column, group: list[Column]) -> Column:

@@ -7,6 +7,18 @@ import numpy as np
 Box = tuple[range, ...]  # A part of an array: one range for each axis.
 
 
+class Unwritten(NamedTuple):
+    """What is known of an array whose last chunk is not stored.
+
+    Attributes:
+        value: The bytes of the value that such chunks read as.
+        extent: For each axis, a place from which on nothing is stored.
+    """
+
+    value: bytes
+    extent: tuple[int, ...]
+
+
 class Storage(NamedTuple):
     """An array's layout, kept so that reading need not ask the file again."""
 
@@ -21,7 +33,7 @@ class Storage(NamedTuple):
     is_borrowed: bool = False  # Its values lie in other files.
     outsider: str | None = None  # One of those that is outside the folder of the shard.
     layout: object = None  # Whatever more its source needs in order to read it.
-    unwritten: bytes | None = None  # The value that the last chunk reads as, if it is not stored.
+    unwritten: Unwritten | None = None
 
 
 def overlaps(side: range, chunk: int) -> list[tuple[int, slice, slice]]:

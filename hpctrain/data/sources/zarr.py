@@ -13,7 +13,7 @@ import numpy as np
 from hpctrain.base.errors import InputError
 from hpctrain.base.extras import require_extra
 from hpctrain.data.sources.named_arrays import NamedArrays
-from hpctrain.data.sources.storage import Box, Storage
+from hpctrain.data.sources.storage import Box, Storage, Unwritten
 from hpctrain.data.sources.zarr_chunks import ZarrChunks
 from hpctrain.data.sources.zarr_stores import FolderStore, ZipStore
 
@@ -120,7 +120,7 @@ class Zarr(NamedArrays):
             chunks=array.chunks or None,
             filters=(0,),
             layout=chunks,
-            unwritten=chunks.fill if is_cut and chunks.fill else None,
+            unwritten=Unwritten(chunks.fill, array.shape) if is_cut and chunks.fill else None,
         )
 
 

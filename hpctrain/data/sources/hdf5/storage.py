@@ -11,7 +11,7 @@ from h5py import h5d, h5f, h5p, h5s, h5t, h5z
 from hpctrain.base.errors import InputError
 from hpctrain.data.sources.hdf5.files import find, open_file
 from hpctrain.data.sources.hdf5.virtual import VirtualMap, is_unlimited, most_open_files, pattern_of
-from hpctrain.data.sources.storage import Storage
+from hpctrain.data.sources.storage import Storage, Unwritten
 
 # The layout of a dataset for whose unwritten chunks HDF5 leaves the reader's memory as it is.
 UNFILLED = "unfilled"
@@ -92,21 +92,30 @@ def _storage(
         filters=codes,
         is_borrowed=is_borrowed,
         layout=None if is_filled else UNFILLED,
-        unwritten=_unwritten_value(dataset, chunks, dtype, bool(is_filled)),
+        unwritten=_unwritten(dataset, chunks, dtype, bool(is_filled)),
     )
 
 
-def _unwritten_value(
+def _unwritten(
     dataset: h5d.DatasetID, chunks: tuple[int, ...], dtype: np.dtype, is_filled: bool
-) -> bytes | None:
-    """Return the value that the last chunk reads as, or None if that chunk was written."""
+) -> Unwritten | None:
+    """Describe the unwritten end of a dataset, or return None if its last chunk was written."""
     last = tuple((n - 1) // side * side for n, side in zip(dataset.shape, chunks, strict=True))
     if dtype.hasobject or dataset.get_chunk_info_by_coord(last).byte_offset is not None:
         return None
     value = np.zeros(1, dtype)
     if is_filled and not dtype.shape:
         dataset.get_create_plist().get_fill_value(value)
-    return value.tobytes()
+    extent = np.array(dataset.shape)
+    if hasattr(dataset, "chunk_iter"):  # which the oldest versions of HDF5 lack
+        corner = np.zeros(len(chunks), np.int64)
+
+        def visit(chunk: h5d.StoreInfo) -> None:
+            np.maximum(corner, chunk.chunk_offset, out=corner)
+
+        dataset.chunk_iter(visit)
+        extent = np.minimum(extent, corner + chunks)
+    return Unwritten(value.tobytes(), tuple(extent.tolist()))
 
 
 def constant_record(group: h5py.Group, path: str) -> Storage:
