@@ -119,7 +119,9 @@ def speed(folder, values, files):
     return [
         Ratio("Windows against the faster DataLoader", best("HDF5"), peer, "rows/s", at_least=4),
         Ratio("The same without reader threads", rates["HDF5", 0], peer, "rows/s"),
-        Ratio("Windows from Zarr against xarray", best("Zarr"), best("xarray"), "rows/s"),
+        Ratio(
+            "Windows from Zarr against xarray", best("Zarr"), best("xarray"), "rows/s", at_least=3.5
+        ),
     ]
 
 

@@ -66,8 +66,9 @@ def test_any_layout_equals_h5py_within_the_budget(scratch, layout, shuffle, read
     values = random.integers(0, 100, layout.shape).astype(layout.dtype)
     with h5py.File(path, "w") as file:
         stored = file.create_dataset("v", layout.shape, layout.dtype, **layout.options)
-        for number, part in enumerate(stored.iter_chunks() if stored.chunks else [...]):
-            if not number or random.random() >= layout.holes:
+        parts = list(stored.iter_chunks()) if stored.chunks else [...]
+        for part in parts:  # Without the last chunk, the file might have been cut short.
+            if part is parts[-1] or random.random() >= layout.holes:
                 stored[part] = values[part]
     with h5py.File(path) as file:
         expected = np.moveaxis(file["v"][()], layout.axis, 0)

@@ -72,7 +72,7 @@ def warning_of_unwritten(files: Iterable[ScannedFile]) -> str | None:
     return (
         f"The last rows of {listing((file.path for file in cut), 3)} were never written, as when "
         f"a simulation is killed, so {sum(file.unwritten_rows for file in cut):,} are left out. "
-        "If they are data, store them: for Zarr, with write_empty_chunks."
+        "If they are data, set decode to false."
     )
 
 
@@ -97,7 +97,7 @@ class _Scanner:
             try:
                 stamp = Stamp.of(path)
                 whole, cutter = list(self._groups(file)), UnwrittenRows(file)
-                groups = tuple(_written_part(group, cutter) for group in whole)
+                groups = tuple(self._written_part(group, cutter) for group in whole)
                 others = map(Stamp.of, sorted(file.other_files))
                 left_out = _rows_in(whole) - _rows_in(groups)
                 return ScannedFile(type(file), (stamp, *others), groups, unwritten_rows=left_out)
@@ -113,6 +113,12 @@ class _Scanner:
             if not (last and all(map(operator.is_, columns, last))):
                 self._last_group = group_of(columns)
             yield self._last_group
+
+    def _written_part(self, group: RowGroup, cutter: UnwrittenRows) -> RowGroup:
+        is_open_ended = any(column.storage.unwritten for column in group.columns)
+        if not (is_open_ended and all(field.decode for field in self._fields)):
+            return group
+        return _group(cutter.cut_off(list(group.columns)))
 
     def _columns(self, file: Source, field: Field) -> dict[Stars, Column]:
         arrays = self._locator.locate(file, field)
@@ -146,12 +152,6 @@ class _Scanner:
         if is_plain and column.dtype != TEXT:
             self._last_columns[key] = found, column
         return column
-
-
-def _written_part(group: RowGroup, cutter: UnwrittenRows) -> RowGroup:
-    if not any(column.storage.unwritten for column in group.columns):
-        return group
-    return _group(cutter.cut_off(list(group.columns)))
 
 
 def _rows_in(groups: Iterable[RowGroup]) -> int:
