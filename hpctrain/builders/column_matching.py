@@ -1,11 +1,11 @@
-"""Holds data to the columns and units of the training data, and keeps validation rows apart."""
+"""Holds data to what is known of the training data, and keeps validation rows apart."""
 
 from hpctrain.base.collectives import Communicator, run_on_root
-from hpctrain.base.errors import listing
+from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.data.sources.paths import Paths, files_without
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.matching import match_fields
+from hpctrain.loaders.matching import still_true
 from hpctrain.loaders.schema import StoredMetadata
 from hpctrain.models.scaled import State
 
@@ -18,17 +18,18 @@ def metadata_of(loader: Loader) -> dict[str, State]:
     return loader.schema.stored_metadata() if loader.declares_fields else {}
 
 
-def still_true(known: StoredMetadata, loader: Loader, comm: Communicator) -> dict[str, State]:
-    """Return the part of `known` that the loader's data agrees with, and warn of the rest.
+def matched_to_train_on(known: StoredMetadata, loader: Loader, comm: Communicator) -> Loader:
+    """Return the loader in the form that a trained model knows, as far as it holds the same.
 
-    A model that trains on may well learn another quantity, so a difference is no error.
+    A model that trains on may well learn another quantity or grid, so a difference is no error
+    unless it would mix up levels or columns. Collective.
     """
-    matches = match_fields(loader.schema, known, EARLIER) if loader.declares_fields else {}
-    contrasts = {place: match.contrast for place, match in matches.items() if match.contrast}
-    if comm.rank == 0:
-        for contrast in contrasts.values():
-            logger.warning(f"{contrast} The model's weights and scaling start from the latter.")
-    return {place: dict(metadata) for place, metadata in known.items() if place not in contrasts}
+    if not (known and loader.declares_fields):
+        return loader
+    try:
+        return loader.matched_to(still_true(loader.schema, known, EARLIER, True), EARLIER, comm)
+    except InputError:  # The files may lack the levels that the slices took.
+        return loader.matched_to(still_true(loader.schema, known, EARLIER, False), EARLIER, comm)
 
 
 def without_validation_files(train: Paths, valid: Paths, comm: Communicator) -> Paths:

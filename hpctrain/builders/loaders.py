@@ -33,6 +33,7 @@ from hpctrain.loaders.foreign import ForeignData
 from hpctrain.loaders.framing import Framing
 from hpctrain.loaders.indexed import ArrayLoader, Arrays, DatasetLoader, whole_arrays
 from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.matching import with_space_axes
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, Unsplit
 from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
 from hpctrain.loaders.ragged import RaggedRows
@@ -100,7 +101,7 @@ class LoaderBuilder:
     def for_training(
         self, train: object, valid: object, needs_jacobian: bool = False
     ) -> tuple[Loader, Loader | None]:
-        """Return the loaders for training and for validation, with their columns in one order.
+        """Return the loaders for training and for validation, matched to each other.
 
         `needs_jacobian` says whether each predicted value is differentiated by itself.
         """
@@ -110,6 +111,10 @@ class LoaderBuilder:
             source, self._training_batching(source, chosen, needs_jacobian), chosen
         )
         _require_usable(loader, valid_loader, self._group.allgather(loader.rows))
+        known = self._metadata_of(loader)
+        if self._settings.per_rank:
+            known = next(filter(None, self._group.allgather(known)), {})
+        loader, valid_loader = self._matched(loader, valid_loader, known)
         if valid_loader:
             if self._has_fixed_shapes() and loader.reads_files and valid_loader.reads_files:
                 one_application = self._framing.one_application
@@ -118,21 +123,20 @@ class LoaderBuilder:
                 )
             if valid is not None and not are_apart(self._settings):
                 column_matching.warn_of_shared_rows(loader, valid_loader, self._comm)
-        known = column_matching.metadata_of(loader)
-        if self._settings.per_rank:
-            known = next(filter(None, self._group.allgather(known)), {})
-        return self._matched(loader, valid_loader, known, column_matching.TRAINING)
+        return loader, valid_loader
 
     def for_model(
         self, scaled: ScaledModel, train: Loader, valid: Loader | None
     ) -> tuple[Loader, Loader | None]:
-        """Return the loaders with the column order and the digits that the model needs.
+        """Return the loaders in the order and with the digits that the model needs.
 
         The model notes the metadata of the training data.
         """
-        known = column_matching.still_true(scaled.fields, train, self._comm)
-        train, valid = self._matched(train, valid, known, column_matching.EARLIER)
-        scaled.fields = known | column_matching.metadata_of(train)
+        train = column_matching.matched_to_train_on(scaled.fields, train, self._comm)
+        known = self._metadata_of(train)
+        if scaled.fields:
+            train, valid = self._matched(train, valid, known)
+        scaled.fields = {place: dict(one) for place, one in {**scaled.fields, **known}.items()}
         return self.for_task(train, scaled), self.for_task(valid, scaled) if valid else None
 
     def for_one_pass(
@@ -236,9 +240,14 @@ class LoaderBuilder:
             crop=crop,
         )
 
+    def _metadata_of(self, train: Loader) -> StoredMetadata:
+        """Return what other data is held to. Along `grid_axes` it may lie at other points."""
+        return with_space_axes(column_matching.metadata_of(train), self._settings.grid_axes)
+
     def _matched(
-        self, train: Loader, valid: Loader | None, known: StoredMetadata, origin: str
+        self, train: Loader, valid: Loader | None, known: StoredMetadata
     ) -> tuple[Loader, Loader | None]:
+        origin = column_matching.TRAINING
         train = train.matched_to(known, origin, self._comm)
         return train, valid.matched_to(known, origin, self._comm) if valid else None
 

@@ -1,9 +1,9 @@
 """Compares a data set with another, a trained model or a run, for hpctrain's own use."""
 
-import warnings
 from collections.abc import Mapping
 from fractions import Fraction
 from itertools import pairwise, starmap
+from typing import Any
 
 import numpy as np
 
@@ -15,58 +15,65 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
-from hpctrain.data.sources.field_metadata import FieldMetadata
+from hpctrain.data.sources.field_metadata import FieldMetadata, as_plain_values, metadata_from
+from hpctrain.data.sources.matching import Agreement
 from hpctrain.data.sources.paths import identity
 from hpctrain.data.sources.scan import scan_files
 
-# For each field that has any: `columns`, `parts` and `categories` as lists, and `units`.
-Meanings = Mapping[str, Mapping[str, str | list[str]]]
+# The stored form of each field's `FieldMetadata`.
+Meanings = Mapping[str, Mapping[str, Any]]
 
 MARKS = "w"  # The field in which `pack` gives a missing target the weight 0.
 _MARKED = {"y": Field("y"), MARKS: Field(MARKS)}
 
 
-def meanings_of(data: ShardedDataset) -> dict[str, dict[str, str | list[str]]]:
+def metadata_of(data: ShardedDataset, name: str) -> FieldMetadata:
+    """Return what the files say that a field means, with the time step of its windows."""
+    table = data.reader.table
+    if (output := table.outputs.get(name)) is None:  # such as the lengths of a ragged field
+        return FieldMetadata()
+    step = table.catalog.timeline.step if isinstance(table.catalog, Windows) else None
+    if step and (frames := output.field.steps) and not output.field.constant:
+        amount, unit, is_even = step.times(frames.step)
+        return output.meaning._replace(time_step=(float(amount), unit, bool(is_even)))
+    return output.meaning
+
+
+def meanings_of(data: ShardedDataset) -> dict[str, dict[str, Any]]:
     """Return what the files say that each field means, as plain values that can be stored."""
-    return {
-        name: {
-            key: value if isinstance(value, str) else list(value)
-            for key, value in output.meaning._asdict().items()
-            if value
-        }
-        for name, output in data.reader.table.outputs.items()
-        if any(output.meaning)
-    }
+    found = {name: as_plain_values(metadata_of(data, name)) for name in data.reader.table.outputs}
+    return {name: stored for name, stored in found.items() if stored}
 
 
 def matched(
     data: ShardedDataset, meanings: Meanings, origin: str, comm: Communicator
 ) -> ShardedDataset:
-    """Return the data with its columns in the order of `meanings`, or refuse if it disagrees.
+    """Return the data in the form that `meanings` describe, or refuse it if it disagrees.
 
     `origin` says whose meanings they are, as in "the training data". Collective.
     """
-    table, expected = data.reader.table, _expected(data, meanings)
-    if all(meaning == table.outputs[name].meaning for name, meaning in expected.items()):
+    table, old = data.reader.table, data.reader.table.catalog
+    expected = {name: metadata_from(meanings[name]) for name in table.outputs if name in meanings}
+    if all(meaning == metadata_of(data, name) for name, meaning in expected.items()):
         return data
-    kept = {name: output.meaning for name, output in table.catalog.outputs.items()}
-    for name, meaning in expected.items():  # Columns that `meanings` leaves open stay as they are.
-        expected[name] = meaning._replace(columns=meaning.columns or kept[name].columns)
-    old = table.catalog
-    stored = Catalog(old.files, old.fields, kept | expected, origin)
-    stored.checksums = (old.stored if isinstance(old, Windows) else old).checksums
-    if comm.rank == 0:
-        for doubt in stored.doubts:
-            warnings.warn(doubt, stacklevel=2)
+    for name, meaning in expected.items():
+        if isinstance(old, Windows) and old.timeline.step:
+            step = FieldMetadata(time_step=metadata_of(data, name).time_step)
+            where = f"{old.fields[name].path!r} in {old.timeline.step_origin}"
+            Agreement(FieldMetadata(time_step=meaning.time_step), origin).match(step, where)
+    for (
+        name,
+        output,
+    ) in old.outputs.items():  # Columns that are left open stay as they are.
+        meaning = expected.get(name, FieldMetadata())
+        expected[name] = meaning._replace(columns=meaning.columns or output.meaning.columns)
+    before = old.stored if isinstance(old, Windows) else old
+    stored = Catalog(old.files, old.fields, expected, origin)
+    stored.checksums = before.checksums
     catalog: Catalog | Windows = stored
     if isinstance(old, Windows):
         catalog = Windows(stored, old.fields, old.series, old.stride)
-    has_same_values = isinstance(old, Catalog) and all(
-        kept[name].columns in ((), catalog.outputs[name].meaning.columns)
-        and kept[name].directions in ((), catalog.outputs[name].meaning.directions)
-        for name in table.outputs
-    )
-    return with_reader(data, data.reader.with_catalog(catalog, has_same_values, comm))
+    return with_reader(data, data.reader.with_catalog(catalog, _read_alike(before, stored), comm))
 
 
 def in_order(data: ShardedDataset, version: int, comm: Communicator) -> ShardedDataset:
@@ -127,18 +134,10 @@ def _parts_of_files(data: ShardedDataset) -> dict[str, Fraction]:
     return {file.path: Fraction(some, rows) for file, some, rows in files if some}
 
 
-def _expected(data: ShardedDataset, meanings: Meanings) -> dict[str, FieldMetadata]:
-    return {
-        name: _meaning(meanings[name]) for name in data.reader.table.outputs if name in meanings
-    }
-
-
-def _meaning(stored: Mapping[str, str | list[str]]) -> FieldMetadata:
-    return FieldMetadata(
-        columns=tuple(stored.get("columns", ())),
-        parts=tuple(stored.get("parts", ())),
-        categories=tuple(stored.get("categories", ())),
-        units=str(stored.get("units", "")),
-        axes=tuple(stored.get("axes", ())),
-        directions=tuple(stored.get("directions", ())),
+def _read_alike(first: Catalog, second: Catalog) -> bool:
+    """Return whether two catalogs of the same files arrange all their values in the same way."""
+    return all(
+        ours is theirs or (ours.storage, ours.picks) == (theirs.storage, theirs.picks)
+        for (_, one), (_, other) in zip(first.groups, second.groups, strict=True)
+        for ours, theirs in zip(one.columns, other.columns, strict=True)
     )

@@ -23,7 +23,6 @@ from hpctrain.data.reader.blocks import DEFAULT_BUDGET
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.reader.groups import HoldOut
-from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.row_reader import AnyTable, RowReader
 from hpctrain.data.reader.selection import Selection
@@ -102,9 +101,6 @@ class ShardedDataset:
                 None, [gap, cut, *table.catalog.doubts, blocks.warning, crowding]
             ):
                 warnings.warn(warning, stacklevel=2)
-            if stored.other_grid:
-                words = f"{stored.other_grid} Their values are taken as they lie."
-                warnings.warn(words, OtherGrid, stacklevel=2)
 
     def __len__(self) -> int:
         return len(self.reader.table)

@@ -1,6 +1,5 @@
 """Makes rows of fields on a grid: windows over time, and patches of the grid."""
 
-import warnings
 from collections.abc import Callable, Sequence
 
 from hpctrain.base.collectives import Communicator, run_on_root
@@ -8,7 +7,6 @@ from hpctrain.base.errors import InputError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import croppable, frame_shape_of, other_grid, with_longer_windows
 from hpctrain.data.grids import Crop, Grid
-from hpctrain.data.reader.orienting import OtherGrid
 from hpctrain.grids.leaks import require_unseen_future
 from hpctrain.loaders.framing import Framing
 from hpctrain.loaders.loader import Loader
@@ -53,11 +51,8 @@ class GridFraming(Framing):
         return {name: None if name in constants else some or None for name, some in found.items()}
 
     def open(self, open_files: Callable[[], ShardedDataset]) -> ShardedDataset:
-        if not (self._settings.grid_axes and self._settings.window):
-            return open_files()
-        with warnings.catch_warnings(action="ignore", category=OtherGrid):
-            data = open_files()
-        if contrast := other_grid(data):
+        data = open_files()
+        if self._settings.grid_axes and self._settings.window and (contrast := other_grid(data)):
             raise InputError(f"{contrast} With grid_axes, the files must share one grid.")
         return data
 

@@ -16,7 +16,6 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hpctrain.base.collectives import Communicator
 from hpctrain.base.errors import InputError
-from hpctrain.base.log import logger
 from hpctrain.cluster import signals
 from hpctrain.data.batch import Batch
 from hpctrain.data.reader.digests import Fingerprint
@@ -25,7 +24,7 @@ from hpctrain.data.sources.field_metadata import FieldMetadata
 from hpctrain.loaders.batching import Batching, Cut, RankPosition
 from hpctrain.loaders.contents import Part, parts_of
 from hpctrain.loaders.loader import PROBED_ROWS, Loader
-from hpctrain.loaders.matching import match_fields
+from hpctrain.loaders.matching import column_orders
 from hpctrain.loaders.micro_batch import MicroBatch, SlicePosition, Steps, unmasked
 from hpctrain.loaders.ragged import RaggedRows, collated
 from hpctrain.loaders.schema import FieldSchema, Schema, StoredMetadata, place_of
@@ -91,13 +90,8 @@ class ArrayLoader(IndexedLoader):
 
     def matched_to(self, known: StoredMetadata, origin: str, comm: Communicator) -> Self:
         loader = self
-        for place, match in match_fields(self.schema, known, origin).items():
-            if match.refusal:
-                raise match.refusal
-            if match.order:
-                loader = loader._reordered(place, match.order)
-            if match.doubt and comm.rank == 0:
-                logger.warning(match.doubt)
+        for place, order in column_orders(self.schema, known, origin).items():
+            loader = loader._reordered(place, order)
         return loader
 
     def _reordered(self, place: str, order: Sequence[int]) -> Self:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
+from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata, as_plain_values
 
 VARIES = -1  # The length of a ragged field's rows.
 
@@ -25,7 +25,8 @@ class FieldSchema:
             and with `VARIES` if the field is ragged. It is empty for a member that is no array.
         dtype: The type of the tensor in a micro-batch, or None for a member that is no tensor,
             such as a graph.
-        metadata: The columns, units and axes that the data states. Empty parts are unknown.
+        metadata: The columns, units, axes, coordinates and time step that the data states. Empty
+            parts are unknown.
         frames: The frames of a window that a row holds, or None if rows are not windows.
         is_constant: Whether one stored value is repeated for many rows.
         is_padded: Whether the rows are padded to one length, and their true lengths are known.
@@ -106,7 +107,7 @@ class Schema:
     def stored_metadata(self) -> dict[str, dict[str, Any]]:
         """Return the known metadata of each input and target, in the form of a model file."""
         return {
-            place: _as_plain_values(field.metadata)
+            place: as_plain_values(field.metadata)
             for place, field in self.by_place().items()
             if any(field.metadata)
         }
@@ -115,17 +116,3 @@ class Schema:
 def place_of(role: str, index: int) -> str:
     """Return a name such as "input 1", which stays true when other data names the field anew."""
     return f"{role} {index + 1}"
-
-
-def metadata_from(stored: Mapping[str, Any]) -> FieldMetadata:
-    """Return the metadata that one entry of `Schema.stored_metadata` stands for."""
-    known = {key: stored[key] for key in FieldMetadata._fields if key in stored}
-    parts: dict[str, Any] = {
-        key: value if isinstance(value, str) else tuple(value) for key, value in known.items()
-    }
-    return FieldMetadata(**parts)
-
-
-def _as_plain_values(metadata: FieldMetadata) -> dict[str, Any]:
-    known = {key: value for key, value in metadata._asdict().items() if value}
-    return {key: value if isinstance(value, str) else list(value) for key, value in known.items()}

@@ -10,7 +10,7 @@ import torch
 from hpctrain.base.collectives import Communicator
 from hpctrain.data import ShardedDataset
 from hpctrain.data.batch import Batch, view
-from hpctrain.data.comparing import matched, meanings_of, shared_files
+from hpctrain.data.comparing import matched, metadata_of, shared_files
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.data.forecasting import cropped, each_frame, narrowed_in_time, read_windows
 from hpctrain.data.ragged import concatenated, sizes_of
@@ -25,7 +25,7 @@ from hpctrain.loaders.micro_batch import (
     one_each,
 )
 from hpctrain.loaders.nested import tensors_in
-from hpctrain.loaders.schema import FieldSchema, Schema, StoredMetadata, metadata_from
+from hpctrain.loaders.schema import FieldSchema, Schema, StoredMetadata
 from hpctrain.loaders.weights import laid_over
 
 _BURST_STEPS, _BURST_BYTES = 32, 1 << 17
@@ -105,7 +105,7 @@ class ShardLoader(Loader):
 
     def _describe(self) -> Schema:
         roles, data = self.batching.roles, self.data
-        fields, shapes, stored, metadata = data.fields, data.shapes, data.dtypes, meanings_of(data)
+        fields, shapes, stored = data.fields, data.shapes, data.dtypes
         weights = one_each(roles.weights, len(roles.targets))
         dtypes = MicroBatch(roles.inputs, roles.targets, weights, 0).map(stored.__getitem__)
 
@@ -114,7 +114,7 @@ class ShardLoader(Loader):
                 name,
                 shapes[name],
                 dtype,
-                metadata_from(metadata.get(name, {})),
+                metadata_of(data, name),
                 frames=fields[name].steps,
                 is_constant=fields[name].constant,
                 is_padded=lengths_name(name) in shapes and name not in self._ragged,

@@ -1,6 +1,7 @@
 """Loads trained models from their run folders, alone or together as an ensemble."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from hpctrain.base.log import logger
 from hpctrain.base.options import CLASSIFICATION_LOSSES
 from hpctrain.builders import subjects
 from hpctrain.builders.models import other_parts, restore_model
+from hpctrain.data.sources.field_metadata import as_plain_values, metadata_from
+from hpctrain.data.sources.matching import Agreement
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.ensemble import Ensemble
 from hpctrain.models.scaled import ScaledModel, State
@@ -74,7 +77,30 @@ def load_runs(
                 f"The runs do not fit together. {what} is {theirs} in {paths[0]}, "
                 f"and {ours} in {path}."
             )
+    if len(loaded) > 1:  # Data is matched to the first model, for all of them.
+        loaded[0].scaled.fields = _common_metadata(loaded, paths)
     return loaded
+
+
+def _common_metadata(predictors: Sequence[Predictor], paths: Sequence[str]) -> dict[str, State]:
+    """Return all that the runs know of their data, or refuse runs whose data disagrees."""
+    agreements: defaultdict[str, Agreement] = defaultdict(Agreement)
+    for predictor, path in zip(predictors, paths, strict=True):
+        for place, stored in predictor.scaled.fields.items():
+            agreement, theirs = agreements[place], metadata_from(stored)
+            origin = f"{place} of {path}"
+            try:
+                moves_values = agreement.match(theirs, origin).moves_values
+            except InputError as error:
+                raise InputError(f"The runs do not fit together. {error}") from None
+            if moves_values:
+                raise InputError(
+                    f"The runs do not fit together. {origin} has its columns, axes or coordinates "
+                    f"in another order than in {paths[0]}. Train them on files of one order."
+                )
+            if not agreement.meaning.coordinates:
+                agreement.take_frame(theirs, origin)
+    return {place: as_plain_values(one.meaning) for place, one in agreements.items()}
 
 
 def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> ScaledModel:
@@ -133,10 +159,6 @@ def _differences(first: Predictor, other: Predictor) -> dict[str, tuple[object, 
     if first.scaled.columns and other.scaled.columns and not first.scaled.packs_fields:
         shapes = ([list(column.shape) for column in one.scaled.columns] for one in (first, other))
         pairs["The shape of the inputs' rows"] = next(shapes), next(shapes)
-    for place, meaning in first.scaled.fields.items():
-        theirs = other.scaled.fields.get(place, {})
-        for key in meaning.keys() & theirs.keys():
-            pairs[f"What {place} says of its {key}"] = meaning[key], theirs[key]
     return {what: pair for what, pair in pairs.items() if pair[0] != pair[1]}
 
 

@@ -75,14 +75,15 @@ def test_init_from_and_its_resume_take_the_order_of_the_first_run():
     assert_close(DistributedTrainer.restore("run").predict("one"), expected.predict(X))
 
 
-def test_other_columns_are_refused_except_to_train_on(capsys):
+def test_other_columns_are_refused_except_to_train_on():
     trainer, _ = trained(packed("one"), out="first")
     other = packed("other", "dbc", "ut")
     for use in (trainer.predict, trainer.evaluate, lambda data: trained("one", data)):
         with pytest.raises(InputError, match=r"has the columns d, b, c, but the .*data.* has a, b"):
             use(other)
     fit_here(train=other, init_from="first", out="run", **SMALL)
-    assert "'y' has the columns u, t, but the data that the model" in capsys.readouterr().err
+    with pytest.raises(InputError, match="must at least keep their places"):
+        trained(packed("moved", "bcd"), init_from="first")
     with pytest.raises(InputError, match="has the columns a, b, c, but"):
         DistributedTrainer.restore("run").predict("one")
 

@@ -36,10 +36,10 @@ def test_columns_take_the_order_of_the_first_file(tmp_path, budget):
     assert found.tolist() == [list(b"abc")] * 150
 
 
-def test_other_columns_are_refused_and_wholly_renamed_ones_warned_of(tmp_path):
+def test_other_columns_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"has the columns d, a, b, but .* has c, a, b"):
         ShardedDataset(named_columns(tmp_path / "other", "abc", "abd"), "x")
-    with pytest.warns(UserWarning, match=r"has the columns c, d, but .* taken as the same"):
+    with pytest.raises(InputError, match=r"has the columns c, d, but .* has a, b"):
         ShardedDataset(named_columns(tmp_path / "renamed", "ab", "cd"), "x")
 
 
@@ -65,8 +65,8 @@ def test_other_units_are_refused(tmp_path, units):
         ShardedDataset(in_units(tmp_path, "", *units), "v")
 
 
-def test_units_that_are_not_understood_are_warned_of(tmp_path):
-    with pytest.warns(UserWarning, match=r"is in 'days since 2001', but .* 'days since 2000'"):
+def test_units_that_are_not_understood_must_be_spelt_alike(tmp_path):
+    with pytest.raises(InputError, match=r"is in 'days since 2001', but .* 'days since 2000'"):
         ShardedDataset(in_units(tmp_path, "days since 2000", "days since 2001"), "v")
 
 
@@ -129,8 +129,8 @@ def test_paths_that_cannot_lead_to_a_file(pack):
 @pytest.mark.parametrize(
     "units", [("m/s", "ms-1"), ("kg/m2 s", "kg m-2 s-1"), ("K", "none"), ("kg kg-1", "mol/mol")]
 )
-def test_units_that_may_or_may_not_be_the_same_are_warned_of(tmp_path, units):
-    with pytest.warns(UserWarning, match="Unless these are the same"):
+def test_units_that_may_or_may_not_be_the_same_are_refused(tmp_path, units):
+    with pytest.raises(InputError, match="Convert one, or correct"):
         ShardedDataset(in_units(tmp_path, *units), "v")
 
 

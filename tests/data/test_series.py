@@ -109,10 +109,6 @@ def test_a_long_trajectory_is_not_held_out_for_a_small_share(tmp_path, seed):
             "lon 2 where .* has 2.5",
         ),
         (
-            lambda: weather(start="2021-01-01").transpose(..., "lon", "lat"),
-            "axes longitude, latitude",
-        ),
-        (
             lambda: weather(start="2021-01-01").isel(time=slice(None, None, -1)),
             "time runs backwards",
         ),
@@ -136,8 +132,8 @@ def test_grids_are_turned_round_to_suit_the_first(tmp_path):
     found = everything(ShardedDataset(tmp_path, fields, series=True))
     assert_array_equal(found["z"], windows(whole.z, range(29), range(2)))
     assert_array_equal(found["map"][-1], whole.terrain)
-    with pytest.warns(UserWarning, match="level 500 where .* has 850"):
-        ShardedDataset([tmp_path / "a.nc", tmp_path / "b.zarr"], "z[:, 0]")
+    level = everything(ShardedDataset([tmp_path / "a.nc", tmp_path / "b.zarr"], "z[:, 0]"))
+    assert_array_equal(level["z[:, 0]"], whole.z.sel(level=850))
 
 
 def test_files_and_axes_that_would_be_used_wrongly_are_named(tmp_path):

@@ -13,11 +13,11 @@ from hpctrain.base.collectives import Communicator, run_on_root
 from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field, lengths_name
 from hpctrain.data.ragged import COUNT, Elements
-from hpctrain.data.reader.orienting import Orientation, described
+from hpctrain.data.reader.orienting import Matcher
 from hpctrain.data.reader.scanning import scan_shards
 from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.columns import TEXT, Column
-from hpctrain.data.sources.field_metadata import UNKNOWN, Agreement, FieldMetadata
+from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
 from hpctrain.data.sources.locating import home_of
 from hpctrain.data.sources.paths import Paths, find_files, identity
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
@@ -73,7 +73,7 @@ class Catalog:
     """The stored rows, numbered through files, then groups, then trajectories.
 
     Attributes:
-        doubts: Warnings of differences that may lie only in the naming.
+        doubts: Warnings of rows that were left out.
         other_grid: A sentence, if some files hold a field at different coordinates.
         checksums: The checksums of its blocks, once some have been taken.
     """
@@ -90,19 +90,16 @@ class Catalog:
         """Match the files to each other, and to the meanings that `origin` has `expected`."""
         self.files, self.fields = files, fields
         known = [(expected or {}).get(name, UNKNOWN) for name in fields]
-        agreements, orientation = (
-            [Agreement(one, origin) for one in known],
-            Orientation(known, origin),
-        )
-        self.groups = list(_matched(files, list(fields.values()), agreements, orientation))
-        self.doubts = [agreement.doubt for agreement in agreements if agreement.doubt]
+        matcher = Matcher(list(fields.values()), known, origin)
+        self.groups = list(_matched(files, list(fields.values()), matcher))
+        self.doubts: list[str] = []
         if (join := files[0].join) and join.warning:
             self.doubts.append(join.warning)
-        self.other_grid = orientation.contrast
+        self.other_grid = matcher.other_grid
         self.trajectories = np.array([group.trajectories for _, group in self.groups], np.int64)
         self.trajectory_rows = np.array([group.rows for _, group in self.groups], np.int64)
         self.group_edges = edges_of(self.trajectories * self.trajectory_rows)
-        self.outputs = dict(self._outputs([a.meaning for a in agreements]))
+        self.outputs = dict(self._outputs(matcher.meanings))
 
     def __len__(self) -> int:
         return int(self.group_edges[-1])
@@ -165,7 +162,7 @@ class Catalog:
             shape, is_padded = _common_shape(field, examples)
             dtype = _common_type(examples)
             text_bytes = _typical_text(groups, place) if dtype == TEXT and not field.constant else 0
-            meaning = described(meanings[place], groups[0][1].columns[place])
+            meaning = meanings[place]
             if field.concatenate:
                 elements = Elements(shape[1:], dtype, _mean_length(groups, place))
                 yield name, BatchField(field, place, (), TEXT, meaning=meaning, elements=elements)
@@ -202,42 +199,21 @@ def _shards(files: list[str], fields: Mapping[str, Field]) -> list[str]:
 
 
 def _matched(
-    files: list[ScannedFile],
-    fields: list[Field],
-    agreements: list[Agreement],
-    orientation: Orientation,
+    files: list[ScannedFile], fields: list[Field], matcher: Matcher
 ) -> Iterator[tuple[ScannedFile, RowGroup]]:
-    """Yield each group, with its columns in the agreed order and its grids the agreed way."""
-    orders: dict[tuple[int, int], tuple[int, ...] | None] = {}
+    """Yield each group with its columns in the agreed form."""
 
     def origin(place: int) -> str:
-        column = columns[place]
+        column = group.columns[place]
         path = column.storage.path if "*" in fields[place].path else fields[place].path
         return f"{path!r} in {column.home[1] if column.home else file.path}"
 
     for file in files:
         for group in file.groups:
-            columns = list(group.columns)
             # An empty group's metadata does not count.
-            to_match = [
-                n for n, c in enumerate(columns) if group.rows and (any(c.meaning) or c.axes)
-            ]
-            # Constants come last, so that they are turned to suit the others.
-            for place in sorted(to_match, key=lambda n: fields[n].constant):
-                column = columns[place]
-                key = place, id(column.meaning)  # Scans give one object for equal meanings.
-                if key not in orders:
-                    orders[key] = agreements[place].match(column.meaning, origin(place))
-                if orders[key]:
-                    column = column._replace(picks=orders[key])
-                if column.axes:
-                    column = orientation.turned(column, place, origin(place))
-                if column.axes and column.home:
-                    orientation.compare_constant(column, origin(place))
-                if column is not columns[place]:
-                    columns[place] = column
-                    group = group._replace(columns=tuple(columns))
-            yield file, group
+            columns = matcher.matched(group.columns, origin) if group.rows else group.columns
+            is_unchanged = all(map(operator.is_, columns, group.columns))
+            yield file, group if is_unchanged else group._replace(columns=tuple(columns))
 
 
 def _refuse_borrowed_rows(files: list[ScannedFile]) -> None:

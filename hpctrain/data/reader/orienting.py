@@ -1,111 +1,314 @@
-"""Brings all files to one orientation of their grids, and notices grids that still differ."""
+"""Brings the fields of all files into one form: the same axes, places and columns, in one order."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-from hpctrain.base.errors import InputError
+from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import Axis, key_of
+from hpctrain.data.sources.axis_matching import AS_STORED, counterpart
 from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.field_metadata import FieldMetadata
-from hpctrain.data.sources.indexing import sliced
+from hpctrain.data.sources.field_metadata import FieldMetadata, KnownCoordinate, encode
+from hpctrain.data.sources.indexing import View, sliced, split_index, taken, transposed
+from hpctrain.data.sources.matching import Agreement, Arrangement, as_space
+from hpctrain.data.sources.points import comparable, places_of, role_of
 
-_BACKWARDS = slice(None, None, -1)
+_Value = TypeVar("_Value")
+_Takes = dict[int, slice | np.ndarray]  # The places to take along some axes of a frame.
+_CACHED_PER_FIELD = 16  # Files mostly share their coordinates, but each may have large ones.
 
 
-class OtherGrid(UserWarning):
-    """Files hold a field at different coordinates."""
+class Matcher:
+    """Matches the fields of one group of rows after another.
 
+    The first file that has a field is held to what is `expected` of it, and to the other fields
+    along the axes that they share. Later files are held to the first.
 
-class Orientation:
-    """The direction of each named axis, which the first field that has the axis decides.
+    Args:
+        expected: What is known of each field already.
+        origin: Who says so, as in "the training data".
 
     Attributes:
-        contrast: The first difference that no turning removes.
+        other_grid: A sentence, if the files lie on different regions or resolutions.
     """
 
-    def __init__(self, expected: Iterable[FieldMetadata], origin: str) -> None:
-        self.contrast: str | None = None
-        self._directions: dict[str, str] = {}
-        self._seen: dict[object, tuple[Axis, str]] = {}
-        self._orders: dict[int, tuple[tuple[str, ...], str]] = {}
-        for place, meaning in enumerate(expected):
-            self._directions |= {
-                key_of(name): sign
-                for name, sign in zip(meaning.axes, meaning.directions, strict=True)
-                if sign
-            }
-            if meaning.axes:
-                self._orders[place] = tuple(map(key_of, meaning.axes)), origin
+    def __init__(
+        self, fields: Sequence[Field], expected: Sequence[FieldMetadata], origin: str
+    ) -> None:
+        self.other_grid: str | None = None
+        self._fields = fields
+        self._agreements = [Agreement(one, origin) for one in expected]
+        self._selections = [_selection_of(field) for field in fields]
+        # Constants and unknown fields come last, so that they are arranged to suit the others.
+        self._sequence = sorted(
+            range(len(fields)), key=lambda n: (not expected[n].axes, fields[n].constant)
+        )
+        self._settled: dict[int, set[tuple[int, ...]]] = {}  # The axes with coordinates so far.
+        self._first_with_axis: dict[str, tuple[FieldMetadata, str]] = {}
+        self._cache: dict[Hashable, tuple[object, object]] = {}
 
-    def turned(self, column: Column, place: int, origin: str) -> Column:
-        """Return the column with its axes running the agreed way.
+    @property
+    def meanings(self) -> list[FieldMetadata]:
+        """What each field means once it is arranged."""
+        return [agreement.meaning for agreement in self._agreements]
 
-        `place` is the number of its field, and `origin` names the field and its file.
+    def matched(self, columns: Sequence[Column], origin: Callable[[int], str]) -> list[Column]:
+        """Return a group's columns in the agreed form, or refuse them.
+
+        `origin` names a column and its file, given its number.
         """
-        axes, items = list(column.axes), [slice(None)] * len(column.axes)
-        self._require_order(tuple(axes[n].key for n in column.inner_axes), place, origin)
-        for number in column.inner_axes:
-            axis = axes[number]
-            if (sign := _direction(axis)) and self._directions.setdefault(axis.key, sign) != sign:
-                axes[number], items[number] = axis.part(_BACKWARDS), _BACKWARDS
-            self._compare(axes[number], (place, axis.key), origin)
-            if column.row_axis is not None:
-                self._seen.setdefault(axis.key, (axes[number], origin))
-        for axis in column.picked:
-            if axis.kind != "time":
-                self._compare(axis, (place, axis.key), origin)
-        if _BACKWARDS not in items:
+        columns, arrangements = list(columns), {}
+        for place in self._sequence:
+            column = columns[place]
+            if any(column.meaning) or column.axes or column.unsliced:
+                columns[place] = column = self._repicked(place, column)
+                arrangements[place] = self._arrangement(place, column, origin(place))
+        if not any(arrangement.moves_values for arrangement in arrangements.values()):
+            return columns
+        # A field that does not name the coordinates of a mesh still moves with those that do.
+        moves = {
+            _identity(columns[place], axis): places
+            for place, arrangement in arrangements.items()
+            for axis, places in arrangement.frame.takes.items()
+            if places is not AS_STORED and not columns[place].unsliced
+        }
+        for place, arrangement in arrangements.items():
+            column = columns[place]
+            identities = (_identity(column, axis) for axis in range(len(_frame_axes(column))))
+            takes = {axis: moves[one] for axis, one in enumerate(identities) if one in moves}
+            column = _arranged(column, takes | arrangement.frame.takes, arrangement.frame.order)
+            if arrangement.columns:
+                column = column._replace(picks=arrangement.columns)
+            columns[place] = column
+        return columns
+
+    def _arrangement(self, place: int, column: Column, origin: str) -> Arrangement:
+        agreement, given = self._agreements[place], self._described(place, column)
+        covered = {one.axes for one in given.coordinates}
+        if place not in self._settled or not covered <= self._settled[place]:
+            self._settle(place, column, origin)
+            self._settled[place] = self._settled.get(place, set()) | covered
+        # Scans give one object for equal meanings, whose columns may be too many to hash.
+        key = place, id(column.meaning), given.axes, given.coordinates
+        arrangement = self._cached(key, column.meaning, lambda: agreement.match(given, origin))
+        self.other_grid = self.other_grid or arrangement.frame.other_grid
+        return arrangement
+
+    def _settle(self, place: int, column: Column, origin: str) -> None:
+        """Decide the form of a field's frame from the first file that states its coordinates."""
+        agreement = self._agreements[place]
+        frame = agreement.match(self._described(place, column), origin).frame
+        if place in self._settled:
+            self.other_grid = self.other_grid or frame.other_grid
+        column = _arranged(column, frame.takes, frame.order)
+        own = self._described(place, column)
+        shared = (self._first_with_axis.get(key_of(name)) for name in own.axes)
+        for other, source in dict.fromkeys(filter(None, shared)):
+            frame = Agreement(_seen_from(own, other), source).match(own, origin).frame
+            column = _arranged(column, frame.takes, ())
+            own = self._described(place, column)
+            if column.home and _has_space(column):
+                self.other_grid = self.other_grid or frame.other_grid
+        agreement.take_frame(own, origin)
+        for axis in {axis for one in own.coordinates for axis in one.axes if own.axes[axis]}:
+            self._first_with_axis.setdefault(key_of(own.axes[axis]), (own, origin))
+
+    def _repicked(self, place: int, column: Column) -> Column:
+        """Return the column with its slice at the values that the same slice took at first."""
+        wanted, view = self._agreements[place].meaning, column.storage.layout
+        if not (column.unsliced and wanted.selection == self._selections[place]):
             return column
-        return column._replace(storage=sliced(column.storage, items), axes=tuple(axes))
+        axes = column.unsliced[0]
+        if not isinstance(view, View) or len(view.places) != len(axes):
+            return column
+        found = {}
+        for number, (axis, places) in enumerate(zip(axes, view.places, strict=True)):
+            if _is_compared(axis) and places != range(view.whole.shape[number]):
+                whole = self._known(axis, (0,))
+                at = [places] if isinstance(places, int) else list(places)
+                own = [one for one in wanted.coordinates if not one.is_auxiliary]
+                own = [one for one in own if bool(one.axes) != isinstance(places, int)]
+                ours = counterpart(whole, own) or (own[0] if len(own) == 1 else None)
+                there = ours and self._cached((ours, whole), None, lambda: _find(ours, whole))  # noqa: B023
+                if there and len(there) == len(at) and there != at:
+                    found[number] = there[0] if isinstance(places, int) else np.array(there)
+        return _resliced(column, view, found) if found else column
 
-    def compare_constant(self, column: Column, origin: str) -> None:
-        """Compare the grid of a constant from another file with that of the other fields."""
-        for axis in (column.axes[number] for number in column.inner_axes):
-            if axis.key in self._seen and axis.kind == "space":
-                self._compare(axis, axis.key, origin)
+    def _described(self, place: int, column: Column) -> FieldMetadata:
+        """Return what the file says of the column, with the coordinates of its frame."""
+        axes, field = _frame_axes(column), self._fields[place]
+        found = [self._known(axis, (n,)) for n, axis in enumerate(axes) if _is_compared(axis)]
+        directions = [""] * len(axes)
+        for one in found:
+            if axes[one.axes[0]].name:
+                directions[one.axes[0]] = self._cached(one, None, lambda: _direction(one))  # noqa: B023
+        auxiliary = list(self._auxiliary(column, axes))
+        free = {n for one in auxiliary if one.is_space for n in one.axes}
+        found = [
+            one if one.has_labels else as_space([one], free)[0] for one in (*found, *auxiliary)
+        ]
+        has_levels = any(one.axes == (0,) and (one.has_labels or one.role == "Z") for one in found)
+        if field.pad or field.concatenate or ("*" in field.path and not has_levels):
+            found = list(as_space(found, {0}))  # Rows may differ in length.
+        found += [self._known(axis, ()) for axis in column.picked if _is_compared(axis)]
+        if not any(axis.name or axis.values is not None for axis in axes):
+            axes, directions = [], []
+        return column.meaning._replace(
+            axes=tuple(axis.name for axis in axes),
+            directions=tuple(directions),
+            coordinates=tuple(found),
+            selection=self._selections[place] if column.unsliced and found else "",
+        )
 
-    def _require_order(self, keys: tuple[str, ...], place: int, origin: str) -> None:
-        ours, first = self._orders.setdefault(place, (keys, origin))
-        if keys != ours and sorted(keys) == sorted(ours):
-            raise InputError(
-                f"{origin} has the axes {', '.join(keys)}, but {first} has {', '.join(ours)}. "
-                "Write both in one order."
+    def _known(self, axis: Axis, numbers: tuple[int, ...]) -> KnownCoordinate:
+        def describe() -> KnownCoordinate:
+            assert axis.values is not None
+            return KnownCoordinate(
+                axis.name,
+                numbers,
+                encode(axis.values if numbers else axis.values.reshape(())),
+                axis.attributes.get("units", ""),
+                role_of(axis.name, axis.attributes),
+                is_space=axis.kind == "space" and not axis.has_labels,
             )
 
-    def _compare(self, axis: Axis, key: object, origin: str) -> None:
-        if axis.values is None or self.contrast:
-            return
-        ours, first = self._seen.setdefault(key, (axis, origin))
-        if (
-            ours.values is None
-            or ours.values is axis.values
-            or len(ours.values) != len(axis.values)
-        ):
-            return
-        wanted = ours.values.astype(float)
-        # One file may hold in float32 what another holds in float64.
-        tolerance = 1e-3 * np.abs(np.diff(wanted)).min() if len(wanted) > 1 else 0
-        if (differs := ~np.isclose(axis.values, wanted, 1e-6, tolerance)).any():
-            at = differs.argmax()
-            self.contrast = (
-                f"{origin} has the {axis.name} {axis.values[at]:g} "
-                f"where {first} has {wanted[at]:g}."
-            )
+        key = id(axis.values), numbers, axis.name, axis.kind, *axis.attributes.items()
+        return self._cached(key, axis.values, describe)
+
+    def _auxiliary(self, column: Column, axes: Sequence[Axis]) -> Iterator[KnownCoordinate]:
+        """Yield the auxiliary coordinates that say what a frame's places are, or its one level."""
+        names = [axis.name if axis.kind in ("", "space") else None for axis in axes]
+        for one in column.coordinates.auxiliary:
+            role, units = role_of(one.name, one.attributes), str(one.attributes.get("units", ""))
+            if " since " in units or not all(names.count(name) == 1 for name in one.axes):
+                continue
+            numbers = tuple(map(names.index, one.axes))
+            is_position = role in ("X", "Y") or any(axes[n].kind == "space" for n in numbers)
+            if len(numbers) == 1 or role in (("X", "Y") if numbers else ("Z",)):
+                encoded = self._cached(one.key, None, lambda: encode(one.values))  # noqa: B023
+                yield KnownCoordinate(one.name, numbers, encoded, units, role, True, is_position)
+
+    def _cached(self, key: Hashable, owner: object, make: Callable[[], _Value]) -> _Value:
+        """Return what `make` gave for this key. `owner` is kept alive, as the key has its id."""
+        if (entry := self._cache.get(key)) is None:
+            if len(self._cache) > _CACHED_PER_FIELD * len(self._fields):
+                self._cache.clear()
+            entry = self._cache[key] = owner, make()
+        return entry[1]  # type: ignore[return-value]
 
 
-def described(meaning: FieldMetadata, column: Column) -> FieldMetadata:
-    """Add the names and directions of a frame's axes to `meaning`, if the file names any."""
-    axes = [column.axes[number] for number in column.inner_axes] if column.axes else []
-    if not (column.is_box and any(axis.name for axis in axes)):
-        return meaning
-    return meaning._replace(
-        axes=tuple(a.name for a in axes), directions=tuple(map(_direction, axes))
+def _selection_of(field: Field) -> str:
+    return "".join(field.path[field.path.rindex("[") :].split()) if split_index(field.path) else ""
+
+
+def _frame_axes(column: Column) -> list[Axis]:
+    """Return the axes of a frame, unless its places go by the names of columns, or it is no box."""
+    if not (column.axes and column.is_box) or column.meaning.columns:
+        return []
+    return [column.axes[number] for number in column.inner_axes]
+
+
+def _identity(column: Column, axis: int) -> Hashable:
+    """Return a value that is equal for the axes of different fields that are one dimension."""
+    name = _frame_axes(column)[axis].name
+    return (column.home, name, column.row_shape[axis]) if name else (id(column), axis)
+
+
+def _is_compared(axis: Axis) -> bool:
+    """Return whether the axis has coordinates that files must share, as times need not."""
+    return axis.values is not None and axis.kind in ("", "space") and not axis.joins_files
+
+
+def _has_space(column: Column) -> bool:
+    return bool(column.coordinates.auxiliary) or any(a.kind == "space" for a in column.axes)
+
+
+def _direction(coordinate: KnownCoordinate) -> str:
+    if coordinate.has_labels or len(values := coordinate.values) < 2:
+        return ""
+    if (values[1:] > values[:-1]).all():
+        return "+"
+    return "-" if (values[1:] < values[:-1]).all() else ""
+
+
+def _seen_from(own: FieldMetadata, other: FieldMetadata) -> FieldMetadata:
+    """Return what another field says of the axes that this one shares, all free to differ."""
+    keys = [key_of(name) for name in own.axes]
+    numbers = {
+        axis: keys.index(key)
+        for axis, key in enumerate(map(key_of, other.axes))
+        if key and keys.count(key) == 1
+    }
+    signs = {numbers[axis]: other.directions[axis] for axis in numbers}
+    return FieldMetadata(
+        axes=own.axes,
+        directions=tuple(signs.get(axis, "") for axis in range(len(keys))),
+        coordinates=tuple(
+            one._replace(axes=tuple(numbers[axis] for axis in one.axes), is_space=True)
+            for one in other.coordinates
+            if one.axes and set(one.axes) <= numbers.keys()
+        ),
     )
 
 
-def _direction(axis: Axis) -> str:
-    if axis.values is None or len(axis.values) < 2 or not axis.name:
-        return ""
-    before, after = axis.values[:-1], axis.values[1:]
-    return "+" if (after > before).all() else "-" if (after < before).all() else ""
+def _find(wanted: KnownCoordinate, whole: KnownCoordinate) -> list[int] | None:
+    """Return the places of the wanted values along a whole axis, if it has them all."""
+    if (side := comparable(wanted, whole)) is None:
+        return None
+    places = places_of([side._replace(wanted=side.wanted.ravel())])
+    return None if places is None else places[0].tolist()
+
+
+def _resliced(column: Column, view: View, found: dict[int, int | np.ndarray]) -> Column:
+    """Return a sliced column with other places along some axes of its whole array."""
+    assert column.unsliced is not None
+    storage, (whole_axes, coordinates) = view.whole, column.unsliced
+    items: list[int | slice] = []
+    axes, picked = [], []
+    for number, (axis, old) in enumerate(zip(whole_axes, view.places, strict=True)):
+        places = found.get(number, old)
+        if isinstance(places, int):
+            items.append(places)
+            picked.append(axis.part(slice(places, places + 1)))
+            coordinates = coordinates.take(axis.name, places)
+            continue
+        if isinstance(places, range):
+            part = slice(places.start, places.stop if places.stop >= 0 else None, places.step)
+            items.append(part)
+            axes.append(axis.part(part))
+            coordinates = coordinates.take(axis.name, part)
+        else:
+            storage = taken(storage, number, np.asarray(places))
+            items.append(AS_STORED)
+            axes.append(axis.part(np.asarray(places)))
+            coordinates = coordinates.take(axis.name, np.asarray(places))
+    return column._replace(
+        storage=sliced(storage, items),
+        axes=tuple(axes) if column.axes else (),
+        picked=tuple(picked),
+        coordinates=coordinates,
+    )
+
+
+def _arranged(column: Column, takes: _Takes, order: Sequence[int]) -> Column:
+    """Return the column with these places of its frame's axes, and those axes in this order."""
+    takes = {axis: places for axis, places in takes.items() if places is not AS_STORED}
+    is_transposed = list(order) != sorted(order)
+    if not (takes or is_transposed):
+        return column
+    inner = column.inner_axes
+    storage, axes, coordinates = column.storage, list(column.axes), column.coordinates
+    for number, places in ((inner[axis], places) for axis, places in takes.items()):
+        stored_places = np.arange(storage.shape[number])[places]
+        axes[number] = axes[number].part(places)._replace(places=stored_places)
+        storage = taken(storage, number, places)
+        coordinates = coordinates.take(axes[number].name, places)
+    if is_transposed:
+        moved = dict(zip(inner, (inner[axis] for axis in order), strict=True))
+        whole_order = tuple(moved.get(number, number) for number in range(len(axes)))
+        storage, axes = transposed(storage, whole_order), [axes[n] for n in whole_order]
+    row_shape = tuple(storage.shape[number] for number in inner)
+    return column._replace(
+        storage=storage, axes=tuple(axes), coordinates=coordinates, row_shape=row_shape
+    )

@@ -31,6 +31,7 @@ class Axis(NamedTuple):
         attributes: What the file says of those.
         joins_files: Whether these are times by which `pack` says where a trajectory goes on.
         bounds: The two edges of each place's cell, if the file gives them.
+        places: The file's place for each of this axis's, if matching has moved them.
         variable: The array that holds the values, if its name is not the axis's.
     """
 
@@ -41,6 +42,7 @@ class Axis(NamedTuple):
     joins_files: bool = False
     bounds: np.ndarray | None = None
     variable: str = ""
+    places: np.ndarray | None = None
 
     @property
     def key(self) -> str:

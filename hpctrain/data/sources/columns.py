@@ -45,6 +45,8 @@ class Column(NamedTuple):
     picked: tuple[Axis, ...] = ()  # The axes of which a slice has taken one place.
     home: tuple[type[Source], str] | None = None  # The file of a constant that lives elsewhere.
     coordinates: FieldCoordinates = NO_COORDINATES
+    # The axes and coordinates of the whole array, if the field is a slice of it.
+    unsliced: tuple[tuple[Axis, ...], FieldCoordinates] | None = None
 
     @property
     def inner_axes(self) -> list[int]:

@@ -2,9 +2,10 @@
 
 import itertools
 import re
+from array import array
 from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,14 +19,31 @@ _SLICE = re.compile(f"{_NUMBER}:{_NUMBER}(?::{_NUMBER})?")
 
 
 class View(NamedTuple):
-    """The layout of an array that is a slice of another. A number in `places` drops its axis."""
+    """The layout of an array that is a slice of another.
+
+    Attributes:
+        places: What is taken along each axis. A number drops its axis. At most one axis has its
+            places listed.
+        order: The whole array's axis for each of the view's, if the view only transposes it.
+    """
 
     whole: Storage
-    places: tuple[range | int, ...]
+    places: "tuple[range | int | array[int], ...]"
+    order: tuple[int, ...] = ()
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether the view neither transposes nor lists places."""
+        return not self.order and all(isinstance(side, range | int) for side in self.places)
 
     def read(
         self, read_whole: Callable[[Storage, Box], np.ndarray], box: Box, out: np.ndarray
     ) -> None:
+        if self.order:
+            stored_box = tuple(box[axis] for axis in np.argsort(self.order))
+            values = read_whole(self.whole, stored_box)
+            out[...] = values.transpose(*self.order, *range(len(box), values.ndim))
+            return
         sides, chunks = iter(box), self.whole.chunks or self._plain_chunks()
         wanted = [
             range(p, p + 1) if isinstance(p, int) else p[(side := next(sides)).start : side.stop]
@@ -79,10 +97,14 @@ def one_for_each_axis(index: Index, shape: tuple[int, ...]) -> list[int | slice]
 
 def sliced(storage: Storage, items: Sequence[int | slice]) -> Storage:
     """Return the storage of a slice of an array. `items` has one item for each axis."""
-    places = tuple(
+    places: tuple[Any, ...] = tuple(
         range(n or 1)[i] if isinstance(i, int) else range(n)[i]
         for n, i in zip(storage.shape, items, strict=True)
     )
+    if isinstance(view := storage.layout, View) and view.is_slice:  # One slice does for both.
+        rest = iter(items)
+        places = tuple(s[next(rest)] if isinstance(s, range) else s for s in view.places)
+        storage = view.whole
     kept = [(axis, side) for axis, side in enumerate(places) if isinstance(side, range)]
     chunks = storage.chunks and tuple(
         -(-storage.chunks[axis] // abs(side.step)) for axis, side in kept
@@ -95,8 +117,31 @@ def sliced(storage: Storage, items: Sequence[int | slice]) -> Storage:
     )
 
 
-def _parts(side: range, chunk: int) -> list[tuple[range, slice, slice]]:
+def taken(storage: Storage, axis: int, places: slice | np.ndarray) -> Storage:
+    """Return the storage of an array with only these places along one axis, in their order."""
+    numbers = range(len(storage.shape))
+    if isinstance(places, slice):
+        return sliced(storage, [places if number == axis else slice(None) for number in numbers])
+    listed = array("q", places.astype(np.int64).tobytes())  # Unlike numpy's, these can be compared.
+    sides = tuple(listed if n == axis else range(storage.shape[n]) for n in numbers)
+    return storage._replace(shape=tuple(map(len, sides)), offset=None, layout=View(storage, sides))
+
+
+def transposed(storage: Storage, order: tuple[int, ...]) -> Storage:
+    """Return the storage of an array with its axes in this order."""
+    return storage._replace(
+        shape=tuple(storage.shape[axis] for axis in order),
+        offset=None,
+        chunks=tuple(storage.chunks[axis] for axis in order) if storage.chunks else None,
+        layout=View(storage, tuple(map(range, storage.shape)), order),
+    )
+
+
+def _parts(side: "range | array[int]", chunk: int) -> list[tuple[range, slice | np.ndarray, slice]]:
     """Return what to read along one axis, what to keep of that, and where it goes."""
+    if not isinstance(side, range):
+        listed = np.asarray(side)
+        return [(range(listed.min(), listed.max() + 1), listed - listed.min(), slice(None))]
     if abs(side.step) > max(chunk, 1):  # whole chunks lie between
         return [(range(p, p + 1), slice(None), slice(n, n + 1)) for n, p in enumerate(side)]
     first, last = sorted((side[0], side[-1]))

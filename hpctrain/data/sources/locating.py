@@ -26,6 +26,7 @@ class Located(NamedTuple):
     picked: tuple[Axis, ...] = ()
     home: tuple[type[Source], str] | None = None
     coordinates: FieldCoordinates = NO_COORDINATES
+    unsliced: tuple[tuple[Axis, ...], FieldCoordinates] | None = None
 
 
 def home_of(path: str, shard: str) -> Path | None:
@@ -84,7 +85,7 @@ class Locator:
                 return whole(path)
         arrays = whole(name)
         try:
-            return {stars: _part(one, index) for stars, one in arrays.items()}
+            return {stars: _sliced_by_value(one, index) for stars, one in arrays.items()}
         except InputError as error:
             raise InputError(f"the field {name!r} {error}") from None
 
@@ -95,6 +96,18 @@ class Locator:
             self._finders[file.path] = CoordinateFinder(file, self._known, self._reads_times)
         axes, coordinates = self._finders[file.path].find(found)
         return Located(found, axes, coordinates=coordinates)
+
+
+def _sliced_by_value(whole: Located, index: Index) -> Located:
+    """Return a slice that keeps the whole axes, so that matching can take other places of them."""
+    part, axes = _part(whole, index), whole.axes
+    shape, names = whole.found.storage.shape, whole.found.meaning.columns
+    if shape[-1:] == (len(names),) and isinstance(at := one_for_each_axis(index, shape)[-1], int):
+        columns = Axis("column", "", np.array(names))
+        axes = (*(axes or [Axis()] * len(shape))[:-1], columns)
+        others = part.picked[:-1] if whole.axes else ()
+        part = part._replace(picked=(*others, columns.part(slice(at, at + 1 or None))))
+    return part._replace(unsliced=(axes, whole.coordinates)) if axes else part
 
 
 def _part(whole: Located, index: Index) -> Located:

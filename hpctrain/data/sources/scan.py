@@ -132,17 +132,19 @@ class _Scanner:
         return {stars: _end_to_end(file, columns[stars], lengths[stars]) for stars in columns}
 
     def _column(self, file: Source, field: Field, located: Located) -> Column:
-        found, axes, picked, home, coordinates = located
+        found, axes, picked, home, coordinates, unsliced = located
         key = field, found.member
         # Attributes may differ between equal layouts, and so may the values that are looked at.
-        is_plain = found.attributes is None and found.storage.is_raw and not (axes or home)
+        is_plain = (
+            found.attributes is None and found.storage.is_raw and not (axes or home or unsliced)
+        )
         if is_plain and (last := self._last_columns.get(key)) and last[0] == found:
             return last[1]
         # Thousands of shards may each name the same thousands of columns.
         found = found._replace(meaning=self._meanings.setdefault(found.meaning, found.meaning))
         try:
             column = _new_column(field, found)._replace(
-                axes=axes, picked=picked, home=home, coordinates=coordinates
+                axes=axes, picked=picked, home=home, coordinates=coordinates, unsliced=unsliced
             )
             if self._has_windows:
                 require_rows_in_time(field, column)
