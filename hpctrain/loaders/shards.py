@@ -89,7 +89,8 @@ class ShardLoader(Loader):
         for weights, target in zip(given, schema.targets, strict=False):
             if not (weights and any(weights.metadata) and target.name in expected):
                 continue
-            if weights.metadata == target.metadata:  # It is reordered with its target.
+            alike = weights.metadata._replace(attributes=target.metadata.attributes)
+            if alike == target.metadata:  # It is reordered with its target.
                 expected[weights.name] = expected[target.name]
         data = matched(self.data, expected, origin, comm)
         return self if data is self.data else ShardLoader(data, self.batching)

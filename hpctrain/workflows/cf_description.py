@@ -8,20 +8,21 @@ from functools import cached_property
 import numpy as np
 
 from hpctrain.base.log import logger
+from hpctrain.base.options import CLASSIFICATION_LOSSES
 from hpctrain.base.version import __version__
 from hpctrain.builders import subjects
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import coordinate_of, other_grid
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.coordinates import Coordinate
+from hpctrain.data.sources.times import TimeStep
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.description import Description, OutputArray
 from hpctrain.workflows.output_store import Variable
-from hpctrain.workflows.target_places import TargetPlace, target_places
+from hpctrain.workflows.target_places import TargetPlace, target_places, trained_metadata
 
 _CONVENTIONS = "CF-1.11"
-_LOSSES_OF_SCORES = ("bce", "cross_entropy")
 # Attributes that say how a source was stored, or that name variables of the source.
 _NOT_COPIED = re.compile(
     r"_.*|missing_value|scale_factor|add_offset|(valid|actual)_(range|min|max)|bounds|climatology"
@@ -78,7 +79,8 @@ class CFDescription(Description):
         return TargetPlace() if array.target is None else self._places[array.target]
 
     def _add_leading(self) -> None:
-        step = None
+        known = trained_metadata(self._scaled, "target", 0).time_step
+        step = TimeStep(*known) if known else None
         self._leading, along = subjects.leading_coordinates(self._data, self._settings, step)
         self._along_rows = {self._coordinate(one, one.axes): set(one.axes) for one in along}
         self._uses.update(name for name in self._leading if name not in self._along_rows)
@@ -107,7 +109,7 @@ class CFDescription(Description):
         place = self._place_of(array)
         known = place.coordinates.attributes
         name = known.get("long_name") or self._settings.targets[array.target]
-        if self._settings.loss in _LOSSES_OF_SCORES:
+        if self._settings.loss in CLASSIFICATION_LOSSES:
             meaning = {"long_name": f"raw score of {name}"}
         elif array.is_deviation:
             meaning = {"long_name": f"standard deviation of {name}", "units": place.units}

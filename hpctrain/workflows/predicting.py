@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from hpctrain.builders.tasks import task_to_predict
 from hpctrain.data.periods import Period
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.ensemble import stacked
 from hpctrain.models.protocols import rows_outside_training_range
 from hpctrain.models.scaled import ScaledModel, Values, dtype_of
@@ -28,6 +30,7 @@ from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.task import BatchOrigin, ModelOutputs, Task
 from hpctrain.workflows.loading import Predictor
+from hpctrain.workflows.target_places import TargetPlace, target_places
 
 Arrays = tuple[np.ndarray, ...]
 NAMED_ROWS = 10
@@ -127,6 +130,9 @@ def predictions(
         else loader.converting(replace(conversion, exact_inputs=EVERY))
     )
     at_once = min(_rows_at_once(task, loader, spec) for task in tasks)
+    places = []
+    if isinstance(loader, ShardLoader):
+        places = target_places(loader.data, spec.settings, predictors[0].scaled)
     first = 0 if whole else loader.first_sampled
     for batch in (
         subjects.framing(spec.settings).one_application(shared).sample(None, at_once, whole)
@@ -139,6 +145,8 @@ def predictions(
             of_tasks.append(_checked_predictions(task, converted, BatchOrigin(own, rows)))
         for application, members in enumerate(zip(*of_tasks, strict=True)):
             arrays = tuple(map(_as_array, _with_deviations([one.outputs for one in members])))
+            if len(members[0].outputs) == len(places):
+                arrays = tuple(map(TargetPlace.in_file_order, cycle(places), arrays))
             outside = _outside(predictors, rows)
             yield PredictedRows(arrays, application, batch.rows, members[0].names, outside)
 

@@ -1,14 +1,18 @@
 """Where a model's outputs lie in the data that it predicts on, which need not hold the targets."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from hpctrain.data import ShardedDataset
+from hpctrain.data.comparing import metadata_of
 from hpctrain.data.forecasting import axes_of, column_of
 from hpctrain.data.sources.axes import Axis, key_of
-from hpctrain.data.sources.coordinates import NO_COORDINATES, FieldCoordinates
+from hpctrain.data.sources.coordinates import NO_COORDINATES, Coordinate, FieldCoordinates
+from hpctrain.data.sources.field_metadata import FieldMetadata, KnownCoordinate, metadata_from
 from hpctrain.loaders.schema import place_of
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
@@ -42,45 +46,110 @@ def target_places(
     data: ShardedDataset, settings: Settings, scaled: ScaledModel
 ) -> list[TargetPlace]:
     """Return the place of each target, given data that has been matched to the model."""
-    inputs = {target: settings.inputs[index] for index, target in fed_inputs(settings).items()}
-    grid = _GridOfInputs(data)
-    places = []
+    fed = {target: settings.inputs[index] for index, target in fed_inputs(settings).items()}
+    trained_inputs = {
+        name: trained_metadata(scaled, "input", index)
+        for index, name in enumerate(settings.inputs)
+        if name in data.shapes
+    }
+    inputs, places = _Inputs(data, trained_inputs), []
     for index in range(len(settings.targets)):
-        trained = scaled.fields.get(place_of("target", index), {})
-        if inputs.get(index) in data.shapes:
-            column = column_of(data, inputs[index])
-            axes = tuple(axes_of(data, inputs[index]))
-            place = TargetPlace(axes, column.picked, column.coordinates)
+        trained = trained_metadata(scaled, "target", index)
+        if index in fed and fed[index] in trained_inputs:
+            column = column_of(data, fed[index])
+            place = TargetPlace(tuple(axes_of(data, fed[index])), column.picked, column.coordinates)
         else:
-            place = grid.place_of(trained.get("axes", ()))
-        places.append(place._replace(units=trained.get("units", "")))
+            place = inputs.place_of(trained)
+        place = place._replace(units=trained.units)
+        # Models of earlier releases know no coordinates, and keep the order that they always gave.
+        places.append(_in_file_order(place) if trained.coordinates else place)
     return places
 
 
-class _GridOfInputs:
-    """The axes and coordinates of all inputs, which a target shares where it has the same axes."""
+def trained_metadata(scaled: ScaledModel, role: str, index: int) -> FieldMetadata:
+    """Return what the training data said of an input or a target."""
+    return metadata_from(scaled.fields.get(place_of(role, index), {}))
 
-    def __init__(self, data: ShardedDataset) -> None:
-        names = list(reversed(data.shapes))  # so that the first input has the last word
-        self._axes = {axis.key: axis for name in names for axis in axes_of(data, name)}
-        self._coordinates = [column_of(data, name).coordinates for name in data.shapes]
 
-    def place_of(self, names: Sequence[str]) -> TargetPlace:
-        axes = tuple(self._axes.get(key_of(name), Axis(name)) for name in names)
-        return TargetPlace(axes, (), self._shared(axes))
+class _Inputs:
+    """The axes and coordinates of the inputs, which a target has if it had them in training."""
 
-    def _shared(self, axes: Sequence[Axis]) -> FieldCoordinates:
-        """Return the inputs' maps of coordinates along these axes, and their grid mapping."""
+    def __init__(self, data: ShardedDataset, trained: Mapping[str, FieldMetadata]) -> None:
+        self._data, self._trained = data, trained
+        self._coordinates = [column_of(data, name).coordinates for name in trained]
+        self._axes: dict[Hashable, Axis] = {}
+        for name, metadata in trained.items():
+            for number, axis in enumerate(axes_of(data, name)[: len(metadata.axes)]):
+                if metadata.axes[number]:
+                    self._axes.setdefault(_identity(metadata, number), axis)
+
+    def place_of(self, target: FieldMetadata) -> TargetPlace:
+        """Return the place of a target that is no input. What they lack comes from training."""
+        described = json.loads(target.attributes or "{}")
+        shared = [self._axes.get(_identity(target, number)) for number in range(len(target.axes))]
+        axes = [axis or Axis(name) for axis, name in zip(shared, target.axes, strict=True)]
+        found, own = self._along([axis for axis in shared if axis]), []
+        for one in target.coordinates:
+            if any(shared[n] for n in one.axes) or (one.is_space and self._have_moved):
+                continue
+            attributes = described.get(one.name) or ({"units": one.units} if one.units else {})
+            if one.axes and not one.is_auxiliary:
+                number = one.axes[0]
+                axes[number] = axes[number]._replace(values=one.values, attributes=attributes)
+            else:
+                names = tuple(target.axes[number] for number in one.axes)
+                own.append(Coordinate.of(one.name, names, one.values, attributes))
+        found = found._replace(
+            auxiliary=(*found.auxiliary, *own),
+            attributes={**described.get("", {}), **found.attributes},
+        )
+        return TargetPlace(tuple(axes), (), found)
+
+    @cached_property
+    def _have_moved(self) -> bool:
+        """Whether the inputs lie on another region or mesh than in training."""
+        for name, trained in self._trained.items():
+            pairs = zip(_in_space(trained), _in_space(metadata_of(self._data, name)), strict=False)
+            for before, now in ((first.values, second.values) for first, second in pairs):
+                if before.shape != now.shape or not np.allclose(before, now, 1e-6, equal_nan=True):
+                    return True
+        return False
+
+    def _along(self, axes: Sequence[Axis]) -> FieldCoordinates:
+        """Return the inputs' auxiliary coordinates along these axes, and their grid mapping."""
         names = {axis.name for axis in axes}
-        auxiliary = {
-            one.name: one
-            for known in reversed(self._coordinates)
-            for one in known.auxiliary
-            if one.axes and names.issuperset(one.axes)
-        }
-        shared = FieldCoordinates(tuple(auxiliary.values()))
+        auxiliary = tuple(one for one in self._auxiliary if names.issuperset(one.axes))
         mapped = next((known for known in self._coordinates if known.grid_mappings), None)
         if mapped is None or not (auxiliary or any(axis.kind == "space" for axis in axes)):
-            return shared
+            return FieldCoordinates(auxiliary)
         attributes = {k: text for k, text in mapped.attributes.items() if k == "grid_mapping"}
-        return shared._replace(grid_mappings=mapped.grid_mappings, attributes=attributes)
+        return FieldCoordinates(auxiliary, mapped.grid_mappings, attributes)
+
+    @cached_property
+    def _auxiliary(self) -> list[Coordinate]:
+        """The auxiliary coordinates of all inputs, except scalars, which hold for only one."""
+        every = (one for known in reversed(self._coordinates) for one in known.auxiliary)
+        return list({one.name: one for one in every if one.axes}.values())
+
+
+def _identity(metadata: FieldMetadata, axis: int) -> Hashable:
+    """Return a value that is equal for the axes that two fields shared in training."""
+    own = (one for one in metadata.coordinates if one.axes == (axis,) and not one.is_auxiliary)
+    # In space, the same name and length suffice, as the fields of one data set share their grid.
+    places = [one.values.shape if one.is_space else tuple(one.values.tolist()) for one in own]
+    return key_of(metadata.axes[axis]), *places
+
+
+def _in_space(metadata: FieldMetadata) -> list[KnownCoordinate]:
+    return [one for one in metadata.coordinates if one.is_space and not one.has_labels]
+
+
+def _in_file_order(place: TargetPlace) -> TargetPlace:
+    axes, orders, coordinates = [], [], place.coordinates
+    for axis in place.axes:
+        order = None if axis.places is None else np.argsort(axis.places)
+        if order is not None:
+            axis, coordinates = axis.part(order), coordinates.take(axis.name, order)
+        axes.append(axis)
+        orders.append(order)
+    return place._replace(axes=tuple(axes), coordinates=coordinates, orders=tuple(orders))

@@ -186,6 +186,19 @@ def test_the_report_shows_each_field_and_its_error_by_lead(run):
     assert len(shown) == 2
     true = json.loads((run / "comparison.json").read_text())["maps"]["z[1]"]["true"]
     assert_allclose(true, weather(40).z[33, 1], rtol=1e-6)
+    assert page.count(">lat (degrees_north)</text>") == 3 and page.count(">Error (K)</text>") == 1
+    assert 'id="leads"' not in page
+
+
+def test_losses_over_different_leads_are_pointed_out(tmp_path, capsys):
+    data = save(weather(20), tmp_path / "a.nc")
+    fields = {"inputs": "t", "targets": "t", "window": [1, 1], "grid_axes": [0, 1]}
+    fit_here(
+        train=data, valid=data, **fields, valid_rollout=3, epochs=1, report=True, out=tmp_path / "r"
+    )
+    sentence = "over lead 1 and the validation loss over leads 1 to 3"
+    assert sentence in capsys.readouterr().out
+    assert sentence in (tmp_path / "r" / "report.html").read_text()
 
 
 @pytest.mark.slow

@@ -196,7 +196,7 @@ def test_a_trained_model_takes_another_grid_and_another_orientation(files, tmp_p
     z, t = trainer.predict(save(larger, tmp_path / "a.nc"), rollout=2)
     assert (z.shape, t.shape) == ((3, 2, 2, 9, 12), (3, 2, 9, 12))
     turned = save(larger.isel(lat=slice(None, None, -1)), tmp_path / "b.nc")
-    assert_close(trainer.predict(turned, rollout=2)[1], t)
+    assert_close(trainer.predict(turned, rollout=2)[1], t[:, :, ::-1].copy())
     with pytest.raises(InputError, match=r"has the level 850, but .* level 850, 500"):
         trainer.predict(save(larger.isel(level=[0]), tmp_path / "c.nc"))
 

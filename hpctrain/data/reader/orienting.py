@@ -1,7 +1,8 @@
 """Brings the fields of all files into one form: the same axes, places and columns, in one order."""
 
+import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from hpctrain.data.sources.points import comparable, places_of, role_of
 
 _Value = TypeVar("_Value")
 _Takes = dict[int, slice | np.ndarray]  # The places to take along some axes of a frame.
+_DESCRIPTIVE = ("standard_name", "long_name", "cell_methods")
 _CACHED_PER_FIELD = 16  # Files mostly share their coordinates, but each may have large ones.
 
 
@@ -111,6 +113,7 @@ class Matcher:
             if column.home and _has_space(column):
                 self.other_grid = self.other_grid or frame.other_grid
         agreement.take_frame(own, origin)
+        agreement.meaning = agreement.meaning._replace(attributes=_attributes_of(column, own))
         for axis in {axis for one in own.coordinates for axis in one.axes if own.axes[axis]}:
             self._first_with_axis.setdefault(key_of(own.axes[axis]), (own, origin))
 
@@ -196,6 +199,20 @@ class Matcher:
                 self._cache.clear()
             entry = self._cache[key] = owner, make()
         return entry[1]  # type: ignore[return-value]
+
+
+def _attributes_of(column: Column, described: FieldMetadata) -> str:
+    """Return `FieldMetadata.attributes`, since the data of a prediction need not hold a target."""
+    kept = {one.name for one in described.coordinates}
+    owners: list[Any] = [*column.axes, *column.picked, *column.coordinates.auxiliary]
+    found = {one.name: one.attributes for one in owners if one.name in kept}
+    found[""] = {k: v for k, v in column.coordinates.attributes.items() if k in _DESCRIPTIVE}
+    texts = {
+        name: {key: text for key, text in attributes.items() if isinstance(text, str)}
+        for name, attributes in found.items()
+        if attributes
+    }
+    return json.dumps(texts, sort_keys=True) if texts else ""
 
 
 def _selection_of(field: Field) -> str:

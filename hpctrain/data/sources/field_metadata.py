@@ -58,6 +58,8 @@ class FieldMetadata(NamedTuple):
         coordinates: The levels, labels and points of a frame, and those that a slice has picked.
         selection: The slice that the field's path ends in.
         time_step: The members of the `TimeStep` between the frames of a window.
+        attributes: What describes the field in an output, as JSON: the attributes of each of its
+            coordinates by name, and its own under the empty name. They are never compared.
     """
 
     columns: tuple[str, ...] = ()
@@ -69,6 +71,7 @@ class FieldMetadata(NamedTuple):
     coordinates: tuple[KnownCoordinate, ...] = ()
     selection: str = ""
     time_step: tuple[Any, ...] = ()
+    attributes: str = ""
 
 
 UNKNOWN = FieldMetadata()
