@@ -19,7 +19,7 @@ from hpctrain.builders.fields import (
     require_weighted_gaps,
     trained_shapes,
 )
-from hpctrain.builders.periods import are_apart, period_of
+from hpctrain.builders.periods import period_of
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.shape_checks import require_same_shapes
 from hpctrain.builders.splits import hold_out
@@ -27,7 +27,7 @@ from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.comparing import in_order
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.periods import Period
-from hpctrain.data.splits import split_off, without_period
+from hpctrain.data.splits import apart_from, split_off
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.foreign import ForeignData
 from hpctrain.loaders.framing import Framing
@@ -121,7 +121,7 @@ class LoaderBuilder:
                 require_same_shapes(
                     one_application(loader).schema, one_application(valid_loader).schema
                 )
-            if valid is not None and not are_apart(self._settings):
+            if valid is not None and not self._settings.valid_period:
                 column_matching.warn_of_shared_rows(loader, valid_loader, self._comm)
         return loader, valid_loader
 
@@ -196,13 +196,15 @@ class LoaderBuilder:
         valid_period = period_of(self._settings, "valid_period", train if valid is None else valid)
         source, pad_to = self._opened(train, self._framing, period=period), {}
         if valid_period and valid is None:
-            source, valid = without_period(source, valid_period), train
+            valid = train
         if isinstance(source, ShardedDataset):
             source = self._framing.training_rows(source, self._comm)
             if self._has_fixed_shapes():
                 pad_to = source.shapes
         if valid is not None:
             valid_source = self._opened(valid, self._framing.for_validation(), pad_to, valid_period)
+            if valid_period and isinstance(source, ShardedDataset):
+                source = apart_from(source, valid_source)
             return source, None, self._loader(valid_source, self._batching)
         if self._settings.valid_fraction or self._settings.folds:
             return self._held_out(source, train)

@@ -24,11 +24,3 @@ def period_of_starts(settings: Settings, data: object) -> Period | None:
     """Return the period of predictions, in which each forecast's last input frame must lie."""
     last_input = (settings.window[0] - 1) * settings.dilation if settings.window else None
     return period_of(settings, "period", data, last_input)
-
-
-def are_apart(settings: Settings) -> bool:
-    """Return whether the periods of training and validation are known to share no time."""
-    if not (settings.period and settings.valid_period):
-        return False
-    training, validation = (Period(d[0], d[1]) for d in (settings.period, settings.valid_period))
-    return not training.overlaps(validation)

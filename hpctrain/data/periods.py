@@ -55,10 +55,6 @@ class Period:
     def __str__(self) -> str:
         return f"{self.setting} {self.start} {self.end}"
 
-    def overlaps(self, other: "Period") -> bool:
-        first = max(_first_moment(self.start), _first_moment(other.start))
-        return first <= min(_last_moment(self.end), _last_moment(other.end))
-
     def holds(self, times: Axis) -> np.ndarray:
         """Return which of these times, which must be dates, lie in the period."""
         calendar, values = calendar_of(times), times.values

@@ -9,13 +9,13 @@ from hpctrain.base.collectives import Communicator, run_on_all
 from hpctrain.base.errors import InputError
 from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.fields import Field
-from hpctrain.data.periods import Period
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.groups import Groups, HoldOut
 from hpctrain.data.reader.splitting import positions_outside
 from hpctrain.data.reader.timed_files import timed_files
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
+from hpctrain.data.sources.paths import identity
 
 PLACES = ("file", "group")
 _LABEL = "the label of a split"
@@ -31,9 +31,16 @@ def split_off(
     return with_reader(data, rest), with_reader(longer, held_out)
 
 
-def without_period(data: ShardedDataset, period: Period) -> ShardedDataset:
-    """Return the rows that take no frame of the period."""
-    return with_reader(data, data.reader.narrowed(positions_outside(data.reader.table, period)))
+def apart_from(data: ShardedDataset, other: ShardedDataset) -> ShardedDataset:
+    """Return the rows that take no frame of the period of `other`, if the two share any file."""
+    ours, theirs = (
+        {identity(f.path) for f in one.reader.table.catalog.files} for one in (data, other)
+    )
+    if other.period is None or ours.isdisjoint(theirs):
+        return data
+    return with_reader(
+        data, data.reader.narrowed(positions_outside(data.reader.table, other.period))
+    )
 
 
 def groups_by_place(data: ShardedDataset, place: str) -> Groups:

@@ -16,6 +16,7 @@ from hpctrain.cli.main import main
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.yaml_file import parse
+from tests.ranks import on_ranks
 from tests.support import write_h5
 from tests.training import flags, saved_weights
 from tests.weather import everything, save, save_pieces, weather, windows
@@ -118,8 +119,10 @@ def test_training_on_periods_equals_training_on_files_of_them(changes, tmp_path)
         return history["train_loss"] + history["valid_loss"]
 
     periods = {"period": period, "valid_period": held}
-    assert_allclose(losses(pieces, **periods), losses(rest, valid), rtol=1e-9)
-    assert_allclose(losses(pieces, pieces, **periods), losses(train, valid), rtol=1e-9)
+    for same_files in ([pieces], [pieces, pieces]):
+        assert_allclose(losses(*same_files, **periods), losses(rest, valid), rtol=1e-9)
+    other = save(data, tmp_path / "other.nc")
+    assert_allclose(losses(pieces, other, **periods), losses(train, valid), rtol=1e-9)
 
 
 def test_flags_choose_the_times_of_training_and_the_starts_of_forecasts(tmp_path, capsys):
@@ -144,6 +147,22 @@ def test_flags_choose_the_times_of_training_and_the_starts_of_forecasts(tmp_path
     xr.testing.assert_allclose(forecast("--period", *period, "--stride", "4"), wanted[::4])
     in_python = DistributedTrainer.restore("run").predict(pieces, 3, period=period)
     assert_allclose(in_python, wanted)
+
+
+def fit_and_forecast(folder):
+    periods = {"period": "2020-02-27 2020-03-05", "valid_period": "2020-03-01 2020-03-02"}
+    trainer = DistributedTrainer(**FORECAST, **periods, rollout=2)
+    trainer.fit(folder)
+    return trainer.predict(folder, 2, period=("2020-03", "2020-03"))
+
+
+def test_periods_give_one_result_on_two_ranks_and_from_one_file_for_each_variable(tmp_path):
+    data = in_calendar("standard", steps=40)
+    wanted = fit_and_forecast(save(data, tmp_path / "all.nc"))
+    save_pieces(data[["t"]], tmp_path / "apart", [9, 25])
+    save(data[["sun"]], tmp_path / "apart" / "sun.nc")
+    for found in on_ranks(2, fit_and_forecast, tmp_path / "apart"):
+        assert_allclose(found, wanted, rtol=1e-9)
 
 
 def test_a_period_goes_with_trajectories_and_with_a_split_by_a_field(tmp_path):

@@ -101,6 +101,8 @@ def test_the_page_on_fields_makes_a_forecast_from_the_line_of_inspect(tmp_path):
     ).groups()
     assert float(ours) < 0.85 * float(persistence)
     assert "{'time': 31, 'lead': 24, 'latitude': 33, 'longitude': 49}" in output
+    assert "Wrote 1 rows to newest.nc" in output
+    assert "Wrote 24 rows to region.nc" in output
 
 
 def test_the_page_on_atoms_trains_both_potentials(tmp_path):
