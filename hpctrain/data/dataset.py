@@ -35,7 +35,7 @@ from hpctrain.data.reader.window_table import WindowTable
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.paths import Paths, as_paths, missing_shards
-from hpctrain.data.sources.scan import warning_of_unwritten
+from hpctrain.data.sources.scan import warning_of_coordinates, warning_of_unwritten
 
 
 class ShardedDataset:
@@ -97,9 +97,9 @@ class ShardedDataset:
             gap = missing_shards(paths, (file.path for file in stored.files))
             crowding = blocks.crowding(self.size, lanes) if lanes else None
             cut = warning_of_unwritten(stored.files)
-            for warning in filter(
-                None, [gap, cut, *table.catalog.doubts, blocks.warning, crowding]
-            ):
+            unread = warning_of_coordinates(stored.files)
+            said = [gap, cut, unread, *table.catalog.doubts, blocks.warning, crowding]
+            for warning in filter(None, said):
                 warnings.warn(warning, stacklevel=2)
 
     def __len__(self) -> int:

@@ -116,8 +116,21 @@ def require_own_folder(folder: RunFolder, identity: State, settings: Settings) -
     elif folder.has_results() and (changes := _differences(theirs, identity, settings)):
         raise InputError(
             f"{folder.path} holds another run: {'; '.join(changes[:8])}. "
-            "Put those back to resume it, or set another out."
+            f"Put those back to resume it, or set another out.{_hint_of_times(theirs, identity)}"
         )
+
+
+def _hint_of_times(theirs: State, ours: State) -> str:
+    """Explain why a run of an earlier release may find other windows in the same files."""
+    is_earlier = CODE_FILES not in theirs and theirs.get("window")
+    data = filter(_DATA_KEY.fullmatch, theirs.keys() & ours.keys())
+    if not is_earlier or all(_are_same(theirs[key], ours[key]) for key in data):
+        return ""
+    return (
+        " If the files are the same, the release that began this run overlooked some of their "
+        "times or coordinates. Finish it with that release, or start from its weights with "
+        "init_from."
+    )
 
 
 def _read(folder: RunFolder) -> State | None:

@@ -1,5 +1,6 @@
 """Coordinates are found as CF says, and where well-known models keep them."""
 
+import json
 import pickle
 
 import cftime
@@ -10,6 +11,7 @@ import xarray as xr
 import zarr
 
 from hpctrain import InputError
+from hpctrain.cli.main import main
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.reader.timeline import frame_times
 from hpctrain.data.sources.axes import Axis
@@ -268,3 +270,19 @@ def test_whole_times_are_never_rounded():
         "time", "time", np.int32([0, 1]), {"units": "milliseconds since 2024-05-01 12:00"}
     )
     assert converted(coarse, fine).tolist() == [ticks[0], ticks[0] + 10**6]
+
+
+def test_a_run_that_overlooked_the_times_is_refused_with_the_cause(tmp_path, capsys):
+    minutes = np.float32([0, 60, 120, 7200, 7260])
+    time = ("Time", minutes, {"units": "minutes since 2010-06-01"})
+    data = xr.Dataset({"u": ("Time", minutes)}, {"XTIME": time})
+    path, run = tmp_path / "a.nc", tmp_path / "run"
+    fit = f"fit --train {path} --inputs u --targets u --window 1 1 --report false --out {run}"
+    save(data.drop_vars("XTIME"), path)  # which gives the windows that the releases found
+    assert main([*fit.split(), "--epochs", "1"]) == 0
+    stored = json.loads((run / "run.json").read_text())
+    del stored["identity"]["code files"]  # which the releases did not record
+    (run / "run.json").write_text(json.dumps(stored))
+    save(data, path)
+    assert main([*fit.split(), "--epochs", "2"]) == 2
+    assert "overlooked some of their times" in capsys.readouterr().err

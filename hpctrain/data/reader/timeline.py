@@ -1,9 +1,7 @@
 """What time coordinates decide: the order of files, and where time jumps."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,28 +19,7 @@ from hpctrain.data.sources.times import (
     usual_gap,
 )
 
-_SECONDS = "seconds since 1970-01-01"
-_CALENDARS = {
-    "gregorian": "standard",
-    "proleptic_gregorian": "standard",
-    "365_day": "noleap",
-    "366_day": "all_leap",
-}
 _IGNORING = "To take the steps as they are stored, set decode to false."
-
-
-class TimeConversion(NamedTuple):
-    """Converts a file's times to ones that compare with those of any file on the same `scale`."""
-
-    scale: str
-    factor: float = 1.0
-    offset: float = 0.0
-
-    def common(self, times: np.ndarray) -> np.ndarray:
-        return times * np.float64(self.factor) + self.offset
-
-    def own(self, times: np.ndarray) -> np.ndarray:
-        return (times - self.offset) / self.factor
 
 
 def time_axis(group: RowGroup) -> Axis | None:
@@ -50,18 +27,6 @@ def time_axis(group: RowGroup) -> Axis | None:
     axes = (column.time for column in group.columns)
     known = (a for a in axes if a and a.values is not None and (a.kind == "time" or a.joins_files))
     return next(known, None)
-
-
-def conversion_of(axis: Axis) -> TimeConversion:
-    return _conversion(
-        axis.attributes.get("units", ""), axis.attributes.get("calendar", "standard").lower()
-    )
-
-
-def times_of(group: RowGroup) -> np.ndarray | None:
-    """Return the times of the group's frames on their common scale, if the file gives them."""
-    axis = time_axis(group)
-    return None if axis is None or axis.values is None else conversion_of(axis).common(axis.values)
 
 
 def dates_axis(file: ScannedFile, group: RowGroup, user: str) -> Axis:
@@ -205,19 +170,3 @@ def _common_step(
     if series and timed:
         return step_of(series), steps[0][1] if steps else timed[0][0]
     return steps[0] if steps else (None, "")
-
-
-@lru_cache(maxsize=4096)
-def _conversion(units: str, calendar: str) -> TimeConversion:
-    if " since " in units.lower():
-        import cftime
-
-        try:
-            dates = cftime.num2date([0, 1], units, calendar)
-            offset = float(cftime.date2num(dates[0], _SECONDS, calendar))
-        except ValueError:  # such as months, which have no one length
-            pass
-        else:
-            scale = f"dates of the {_CALENDARS.get(calendar, calendar)} calendar"
-            return TimeConversion(scale, (dates[1] - dates[0]).total_seconds(), offset)
-    return TimeConversion(f"times in {units}" if units else "times without a unit")

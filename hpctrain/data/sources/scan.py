@@ -76,6 +76,21 @@ def warning_of_unwritten(files: Iterable[ScannedFile]) -> str | None:
     )
 
 
+def warning_of_coordinates(files: Iterable[ScannedFile]) -> str | None:
+    """Return a warning that names the coordinates which could not be read, if there are any."""
+    firsts: dict[str, str] = {}
+    for file in files:
+        for group in file.groups:
+            for column in group.columns:
+                for problem in column.coordinates.problems:
+                    firsts.setdefault(problem, column.home[1] if column.home else file.path)
+    if not firsts:
+        return None
+    said = [f"In {path}, {problem}" for problem, path in firsts.items()]
+    more = f" So it is with {len(said) - 3:,} more." if len(said) > 3 else ""
+    return f"{' '.join(said[:3])}{more} The fields are read, but not checked against these."
+
+
 def group_of(columns: list[Column]) -> RowGroup:
     """Return the columns as one group, or refuse if they count other rows or trajectories."""
     return _group([_placed(column, columns) for column in columns])

@@ -4,6 +4,7 @@ Times stay the numbers that a file stores. Whole numbers never pass through floa
 """
 
 import math
+import re
 from datetime import timedelta
 from fractions import Fraction
 from functools import lru_cache
@@ -15,6 +16,7 @@ from hpctrain.data.sources.axes import Axis
 
 # The time between frames may vary by this factor, as months do, and still be no jump.
 _TOLERATED = 1.4
+_SINCE = re.compile(" since ", re.IGNORECASE)
 _DAY = 86400
 _MEAN_MONTH = 30.436875 * _DAY
 _MICROSECOND = timedelta(microseconds=1)
@@ -254,7 +256,7 @@ def _linear(values: np.ndarray, factor: Fraction, offset: Fraction) -> np.ndarra
 
 
 def _unit_name(axis: Axis) -> str:
-    return axis.attributes.get("units", "").partition(" since ")[0].strip()
+    return _SINCE.split(axis.attributes.get("units", ""))[0].strip()
 
 
 def _seconds_in_unit(axis: Axis) -> Fraction | None:
@@ -273,11 +275,11 @@ def _units_of(axis: Axis) -> _Units | None:
 
 @lru_cache(maxsize=4096)
 def _parsed(units: str, calendar: str) -> _Units | None:
-    unit, since, origin = units.partition(" since ")
-    if not since:
+    if len(parts := _SINCE.split(units)) != 2:
         return None
     import cftime
 
+    unit, origin = parts
     is_nano = _SECONDS_IN.get(unit.strip().lower()) == Fraction("1e-9")  # which cftime lacks
     try:
         zero, one = cftime.num2date(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import h5py
 import numpy as np
+from h5py import h5a, h5d, h5ds, h5g
 
 from hpctrain.data.sources.conventions import numbers_in, text_in, texts_of
 from hpctrain.data.sources.source import Dimension, Kind
@@ -16,28 +17,47 @@ TRAJECTORY_MARKS = "trajectory_marks"
 _NO_COORDINATE = "This is a netCDF dimension but not a netCDF variable"
 
 
-def dimensions_of(root: h5py.Group, path: str) -> tuple[Dimension, ...]:
+Scales = dict[int, Dimension]  # The dimension scales that were met in a file, by their addresses.
+
+
+def dimensions_of(root: h5py.Group, path: str, scales: Scales) -> tuple[Dimension, ...]:
     """Describe the dataset's axes by the first convention that fits, or return none."""
     dataset = root.get(path)
     if not (isinstance(dataset, h5py.Dataset) and dataset.shape):
         return ()
-    for convention in (_of_netcdf, _of_the_well, _of_pdebench, _of_pack):
+    # A dataset behind an external link has the addresses of another file.
+    is_own = dataset.id.fileno == root.id.fileno
+    if len(found := _of_netcdf(dataset, scales if is_own else {})) == dataset.ndim:
+        return tuple(found)
+    for convention in (_of_the_well, _of_pdebench, _of_pack):
         if len(found := convention(root, dataset)) == dataset.ndim:
             return tuple(found)
     return ()
 
 
-def _of_netcdf(_: h5py.Group, dataset: h5py.Dataset) -> Sequence[Dimension]:
-    def of_scale(scale: h5py.Dataset) -> Dimension:
-        is_bare = text_in(scale.attrs, "NAME").startswith(_NO_COORDINATE)
-        path = (scale.name or "").strip("/")
-        return Dimension(posixpath.basename(path), coordinate="" if is_bare else path)
+def _of_netcdf(dataset: h5py.Dataset, scales: Scales) -> Sequence[Dimension]:
+    def of_scale(identifier: h5d.DatasetID) -> Dimension:
+        if (address := h5g.get_objinfo(identifier).objno[0]) not in scales:
+            scale = h5py.Dataset(identifier)
+            is_bare = text_in(scale.attrs, "NAME").startswith(_NO_COORDINATE)
+            path = (scale.name or "").strip("/")
+            scales[address] = Dimension(posixpath.basename(path), None, "" if is_bare else path)
+        return scales[address]
 
     if dataset.is_scale:
-        return [of_scale(dataset)]
-    if "DIMENSION_LIST" not in dataset.attrs:
+        return [of_scale(dataset.id)]
+    if not h5a.exists(dataset.id, b"DIMENSION_LIST"):
         return ()
-    return [of_scale(axis[0]) if len(axis) else Dimension(axis.label) for axis in dataset.dims]
+    firsts = [
+        h5ds.iterate(dataset.id, number, lambda scale: scale)
+        if h5ds.get_num_scales(dataset.id, number)
+        else None
+        for number in range(dataset.ndim)
+    ]
+    return [
+        Dimension(dataset.dims[number].label) if first is None else of_scale(first)
+        for number, first in enumerate(firsts)
+    ]
 
 
 def _of_the_well(root: h5py.Group, dataset: h5py.Dataset) -> Sequence[Dimension]:

@@ -14,7 +14,7 @@ from h5py import h5d, h5f, h5p, h5s, h5z
 from hpctrain.base.errors import InputError
 from hpctrain.data.sources.dataset_info import DatasetInfo
 from hpctrain.data.sources.hdf5.arrays import describe
-from hpctrain.data.sources.hdf5.dimensions import dimensions_of
+from hpctrain.data.sources.hdf5.dimensions import Scales, dimensions_of
 from hpctrain.data.sources.hdf5.files import (
     HDF5_ERRORS,
     Match,
@@ -50,6 +50,7 @@ class HDF5(Source):
         self._file: h5f.FileID | None = None
         self._datasets: dict[str, h5d.DatasetID] = {}
         self._files_held = 0
+        self._scales: Scales = {}
 
     @staticmethod
     def recognises(entry: Path | os.DirEntry[str]) -> bool:
@@ -65,6 +66,7 @@ class HDF5(Source):
     def close(self) -> None:
         super().close()
         self._datasets.clear()
+        self._scales.clear()
         self._file = None
 
     def has(self, path: str) -> bool:
@@ -105,7 +107,7 @@ class HDF5(Source):
             ) from None
 
     def dimensions(self, found: Found) -> tuple[Dimension, ...]:
-        return dimensions_of(root_of(self.open()), found.storage.path)
+        return dimensions_of(root_of(self.open()), found.storage.path, self._scales)
 
     def coordinate(self, path: str) -> Found:
         return describe(self, self.open(), Match(path, "", root_of(self.open())[path].id))
