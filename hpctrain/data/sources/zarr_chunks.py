@@ -86,4 +86,5 @@ def _encoding(array: Any) -> tuple[np.dtype | None, tuple[str, ...]]:
 def _compressor(settings: str) -> Any:
     import numcodecs
 
+    numcodecs.blosc.use_threads = False  # as Zarr sets it. The ranks have the other cores.
     return numcodecs.get_codec(json.loads(settings))
