@@ -19,6 +19,7 @@ from hpctrain.data.sources.field_metadata import FieldMetadata, as_plain_values,
 from hpctrain.data.sources.matching import Agreement
 from hpctrain.data.sources.paths import identity
 from hpctrain.data.sources.scan import scan_files
+from hpctrain.data.sources.times import TimeStep
 
 # The stored form of each field's `FieldMetadata`.
 Meanings = Mapping[str, Mapping[str, Any]]
@@ -73,6 +74,10 @@ def matched(
     catalog: Catalog | Windows = stored
     if isinstance(old, Windows):
         catalog = Windows(stored, old.fields, old.series, old.stride)
+        for name, meaning in expected.items():
+            if meaning.time_step and (frames := old.outputs[name].field.steps):
+                amount, unit, is_even = meaning.time_step
+                catalog.assumed_step = TimeStep(amount / frames.step, unit, is_even)
     return with_reader(data, data.reader.with_catalog(catalog, _read_alike(before, stored), comm))
 
 

@@ -190,7 +190,7 @@ def test_computed_fields_follow_the_calendar_past_the_end(calendar, freq, ending
             assert_allclose(found[name], windows(values, range(15), range(frames)), atol=1e-9)
 
 
-@pytest.mark.parametrize(("frames_in", "grid_axes"), [(2, [0, 1]), (2, [1])])
+@pytest.mark.parametrize(("frames_in", "grid_axes"), [(2, [0, 1]), (1, [1])])
 def test_a_forecast_from_the_newest_analysis_gets_the_times_ahead(frames_in, grid_axes, tmp_path):
     data = in_calendar("noleap", "2020-12-28").rename(time="valid_time")
     save(data, tmp_path / "all.nc")

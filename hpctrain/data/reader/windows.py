@@ -15,7 +15,7 @@ from hpctrain.data.reader.timeline import Timeline, frame_times, is_packed
 from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.clocks import ClockColumn
-from hpctrain.data.sources.times import advanced
+from hpctrain.data.sources.times import TimeStep, advanced
 
 
 class Windows:
@@ -28,7 +28,11 @@ class Windows:
         stored: The catalog of the frames.
         span: The frames from a window's first to its last. Computed fields may reach further.
         segment_edges: The frame at which each segment starts, and at which the last ends.
+        assumed_step: The time between frames that a trained model expects. It stands in for the
+            data's own, which a single frame does not have.
     """
+
+    assumed_step: TimeStep | None = None
 
     def __init__(
         self, stored: Catalog, fields: Mapping[str, Field], series: bool = False, stride: int = 1
@@ -115,7 +119,7 @@ class Windows:
         lasts = self.segment_edges[self.segment_edges.searchsorted(starts, "right")] - 1
         frames = starts[:, None] + np.array(offsets)
         known = np.minimum(frames, lasts[:, None])
-        if self._times is None or (step := self.timeline.step) is None:
+        if self._times is None or (step := self.timeline.step or self.assumed_step) is None:
             raise InputError(
                 "The times of the steps ahead are unknown, since the data has no one time step "
                 "and calendar. Give at least two steps in a row, all in one calendar."
@@ -173,11 +177,12 @@ class Windows:
         stepped = [(field.path, field.steps) for field in self._read_fields if field.steps]
         lacking = [path for path, steps in stepped if steps[-1] >= longest]
         if 0 < len(lacking) < len(stepped) and all(steps[0] == 0 for _, steps in stepped):
+            causes = " ".join(filter(None, (*self.stored.doubts, self._jumps())))
             raise InputError(
                 f"The forecast needs {self.span} steps of {listing(map(repr, lacking))}, and the "
                 f"data has {longest} in a row. The model does not predict this forcing, so give it "
-                "for the steps ahead too, where the other fields may be missing. Or shorten the "
-                f"rollout. {self._jumps() or ''}".rstrip()
+                "for the steps ahead too, with NaN there for the other fields. Or shorten the "
+                f"rollout. {causes}".rstrip()
             )
 
     def _jumps(self) -> str | None:
