@@ -174,7 +174,7 @@ def test_one_changed_label_is_another_run(tmp_path):
     data, settings = on_disk(tmp_path / "data"), QUIET | {"epochs": 1, "out": tmp_path / "run"}
     DistributedTrainer(**settings).fit(data)
     np.save(tmp_path / "data/shard-5-y.npy", Y[75:90] + np.eye(15, 2))
-    with pytest.raises(InputError, match="another run: digest of the values"):
+    with pytest.raises(InputError, match="another run: the training data has changed"):
         DistributedTrainer(**settings).fit(data)
 
 

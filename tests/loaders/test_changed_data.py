@@ -35,7 +35,7 @@ def test_one_changed_value_in_memory_is_another_run(form, tmp_path):
     x, y = x.copy(), y.copy()
     fit()
     y[101, 1] = -999
-    with pytest.raises(InputError, match="another run: digest of the values"):
+    with pytest.raises(InputError, match="another run: the training data has changed"):
         fit()
 
 
@@ -72,7 +72,7 @@ def test_a_touch_costs_nothing_and_a_change_no_step_on_two_ranks(tmp_path):
         assert error.startswith("DataChanged") and "edited.h5 changed while" in error
     assert_close(saved_weights(tmp_path / "touched"), expected := fit("alone"))
     assert Path(tmp_path, "edited/checkpoints/step-000000004.pt").exists()
-    with pytest.raises(InputError, match=r"another run:.*digest of the values"):
+    with pytest.raises(InputError, match=r"another run: the training data.* has changed"):
         fit("edited")
     set_target(tmp_path / "edited.h5", y[101, 1])
     assert_close(fit("edited"), expected)
