@@ -352,5 +352,5 @@ def _sample(storage: Storage) -> list[Box]:
         if storage.chunks[0] * 3 >= rows:
             return [whole]
         length, runs = storage.chunks[0], 3
-    starts = np.linspace(0, -(-rows // length) - 1, runs).astype(int) * length
+    starts = np.unique(np.linspace(0, -(-rows // length) - 1, runs).astype(int)) * length
     return [(range(start, min(start + length, rows)), *whole[1:]) for start in starts.tolist()]
