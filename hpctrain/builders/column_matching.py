@@ -3,11 +3,13 @@
 from hpctrain.base.collectives import Communicator, run_on_root
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
+from hpctrain.data.reader.holdings import holds_any
 from hpctrain.data.sources.paths import Paths, files_without
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.matching import still_true
 from hpctrain.loaders.schema import StoredMetadata
 from hpctrain.models.scaled import State
+from hpctrain.settings.definitions import Settings
 
 TRAINING = "the training data"
 EARLIER = "the data that the model was trained on"
@@ -32,9 +34,24 @@ def matched_to_train_on(known: StoredMetadata, loader: Loader, comm: Communicato
         return loader.matched_to(still_true(loader.schema, known, EARLIER, False), EARLIER, comm)
 
 
-def without_validation_files(train: Paths, valid: Paths, comm: Communicator) -> Paths:
-    """Return the training files without any validation files in their folders. Collective."""
-    rest, shared = run_on_root(comm, lambda: files_without(train, valid))
+def without_validation_files(
+    train: Paths, valid: Paths, settings: Settings, comm: Communicator
+) -> Paths:
+    """Return the training files without any validation files in their folders. Collective.
+
+    A file that holds only constants serves both.
+    """
+    with_rows = {*settings.inputs, *settings.targets} - {*settings.constants}
+
+    def is_static(path: str) -> bool:
+        return holds_any(path, settings.constants) and not holds_any(path, with_rows)
+
+    def divided() -> tuple[list[str], list[str]]:
+        rest, shared = files_without(train, valid)
+        static = list(filter(is_static, shared)) if rest and settings.constants else []
+        return rest + static, [path for path in shared if path not in static]
+
+    rest, shared = run_on_root(comm, divided)
     if not (rest and shared):
         return train
     if comm.rank == 0:

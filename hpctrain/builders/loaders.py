@@ -183,7 +183,7 @@ class LoaderBuilder:
         if settings.crop and not (are_paths(train) or isinstance(train, ShardedDataset)):
             raise InputError("crop applies to files. For other data, crop in a transform.")
         if are_paths(train) and are_paths(valid):
-            train = column_matching.without_validation_files(train, valid, self._comm)
+            train = column_matching.without_validation_files(train, valid, settings, self._comm)
         elif not (are_paths(train) or are_paths(valid)):
             check_file_settings(settings, train, self._group.rank)
         return train, valid

@@ -1,6 +1,7 @@
 """List the fields of data files, suggest flags for `fit`, and warn of slow layouts."""
 
 import argparse
+import glob
 import os
 import shlex
 from collections.abc import Iterable
@@ -125,5 +126,12 @@ def _kinds(words: Iterable[str]) -> str:
 
 
 def _few(files: list[str]) -> list[str]:
+    """Name the files briefly: one by one, by a pattern that matches just them, or in part."""
     names = [os.path.relpath(file) if Path.cwd() in Path(file).parents else file for file in files]
-    return names if len(names) <= _MOST_FILES_NAMED else [names[0], "...", names[-1]]
+    if len(names) <= _MOST_FILES_NAMED:
+        return names
+    start = os.path.commonprefix(names)  # noqa: RUF071  (by letters is meant)
+    end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
+    pattern = f"{glob.escape(start)}*{glob.escape(end)}"
+    is_exact = sorted(glob.glob(pattern)) == sorted(names)  # noqa: PTH207
+    return [pattern] if is_exact else [names[0], "...", names[-1]]

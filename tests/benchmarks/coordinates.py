@@ -109,8 +109,8 @@ def run(folder: Path) -> list[Ratio]:
         opening(f"{FILES:,} files of one variable each", apart),
         growth(
             "Reading 10 times the files",
-            partial(read, together[: FILES // 5], few),
-            partial(read, together[: FILES // 50], few),
+            partial(read, together[: FILES // 10], few),
+            partial(read, together[: FILES // 100], few),
         ),
         growth(
             "Reading 10 times the fields",

@@ -10,8 +10,11 @@ import xarray as xr
 
 from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import DataChanged, InputError
+from hpctrain.cli.main import main
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.splits import groups_by_field
+from tests.ranks import on_ranks
+from tests.training import fit_here, flags, summary
 from tests.weather import everything, save, weather, windows
 
 DATA = weather()
@@ -79,9 +82,10 @@ def test_only_the_times_of_all_fields_are_used_and_that_is_said(tmp_path, steps)
     np.testing.assert_array_equal(found["z"], expected.z)
 
 
-def test_a_variable_on_a_grid_that_runs_the_other_way_is_turned(tmp_path):
+def test_a_variable_whose_places_are_in_another_order_is_rearranged(tmp_path):
     archive(tmp_path, t=[0, 10, 30])
-    save(DATA[["z"]].isel(lat=slice(None, None, -1)), tmp_path / "z.nc")
+    other = DATA[["z"]].isel(lat=slice(None, None, -1)).roll(lon=3, roll_coords=True)
+    save(other.assign_coords(lon=other.lon - 360 * (other.lon > 11)), tmp_path / "z.nc")
     found = everything(ShardedDataset(tmp_path, WINDOWS, series=True))
     np.testing.assert_array_equal(found["z"], windows(DATA.z, range(28), range(3)))
 
@@ -143,3 +147,53 @@ def test_a_change_to_the_file_of_any_variable_is_noticed(tmp_path):
     with pytest.raises(DataChanged, match=r"z\.nc"):
         everything(data)
     assert opened().fingerprint() != before
+
+
+def test_training_and_forecasts_are_those_of_the_merged_files(tmp_path):
+    archive(tmp_path / "apart", t=[0, 9, 20, 30], z=[0, 14, 20, 30])
+    save(DATA.isel(time=slice(20)), tmp_path / "merged/first.nc")
+    save(DATA.isel(time=slice(20, None)), tmp_path / "merged/part_79.nc")
+    static = {"apart": [tmp_path / "apart/static.nc"], "merged": []}
+    found = []
+    for name, others in static.items():
+        train, run, out = tmp_path / name, tmp_path / f"run_{name}", tmp_path / f"{name}.nc"
+        fit_here(
+            train=train,
+            valid=[train / "*_79.*", *others],
+            inputs=["t", "z", "terrain", "time:day"],
+            targets=["t", "z"],
+            constants="terrain",
+            window=[2, 1],
+            series=True,
+            grid_axes=[-2, -1],
+            crop=[4, 4],
+            epochs=1,
+            out=run,
+        )
+        period = ["2020-01-02", "2020-01-06"]
+        assert (
+            main(["predict", *flags(run=run, data=train, rollout=2, period=period, out=out)]) == 0
+        )
+        found.append((summary(run), xr.load_dataset(out)))
+    (ours, forecast), (merged, expected) = found
+    assert (ours["train_rows"], ours["valid_rows"]) == (18, 8)
+    assert ours["valid_loss"] == pytest.approx(merged["valid_loss"], rel=1e-5)
+    xr.testing.assert_allclose(forecast, expected)
+
+
+def joined_on_ranks(folder, broken):
+    from mpi4py import MPI
+
+    data = ShardedDataset(folder, WINDOWS, MPI.COMM_WORLD, series=True)
+    with pytest.raises(InputError, match=r"b\.nc, there is no field 'z'"):
+        ShardedDataset(broken, ["t", "z"], MPI.COMM_WORLD)
+    return everything(data, size=9)
+
+
+def test_ranks_share_the_scan_and_fail_together(mixed, tmp_path):
+    save(DATA[["t", "z"]], tmp_path / "a.nc")
+    save(DATA[["t"]], tmp_path / "b.nc")
+    found = on_ranks(3, joined_on_ranks, mixed, tmp_path)
+    assert sorted(np.concatenate([rows["index"] for rows in found])) == list(range(28))
+    for rows in found:
+        np.testing.assert_array_equal(rows["z"], windows(DATA.z, rows["index"], range(3)))

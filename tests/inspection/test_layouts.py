@@ -167,8 +167,10 @@ def test_it_asks_if_only_coordinates_could_be_the_target(tmp_path, capsys, array
 
 
 def test_variables_that_cannot_be_joined_get_the_cause_and_a_line_each(tmp_path, capsys):
-    save(weather()[["t"]], tmp_path / "t.nc")
+    for day in range(1, 6):
+        save(weather(4, start=f"2020-01-0{day}")[["t"]], tmp_path / f"t_{day}.nc")
     save(weather(start="1990-01-01")[["z"]], tmp_path / "z.nc")
     assert main(["inspect", str(tmp_path)]) == 0
     output = capsys.readouterr().out
     assert "share none with" in output and output.count("hpctrain fit") == 2
+    assert f"--train '{tmp_path}/t_*.nc' --inputs t " in output

@@ -67,6 +67,17 @@ def contents_of(paths: Iterable[str]) -> dict[str, frozenset[str]]:
     return contents
 
 
+def holds_any(path: str, fields: Iterable[str]) -> bool:
+    """Return whether the file has an array for any of these paths of fields."""
+    with closing(source_of(path)) as file:
+        for field in fields:
+            parts = split_index(field)
+            for name in (field, parts[0]) if parts else (field,):
+                with suppress(InputError, *file.errors):
+                    return bool(file.find(name))
+    return False
+
+
 def holdings_of(contents: Contents, fields: list[Field]) -> Holdings | None:
     """Share the fields out among sets of files, or return None if there is nothing to share.
 

@@ -284,15 +284,18 @@ def _is_cut(column: Column, axis: int) -> bool:
 
 
 def _are_same(first: Axis, second: Axis, in_order: bool) -> bool:
-    """Return whether two axes have the same coordinates. An axis of space may be turned round."""
+    """Return whether two axes have the same coordinates. Places are put in one order later."""
     ours, theirs = np.asarray(first.values), np.asarray(second.values)
     if ours is theirs or np.array_equal(ours, theirs):
         return True
     if len(ours) != len(theirs) or not {ours.dtype.kind, theirs.dtype.kind} <= set("iuf"):
         return False
     tolerance = _TOLERANCE * np.abs(np.diff(ours.astype(float))).min() if len(ours) > 1 else 0
-    orders = [theirs] if in_order else [theirs, theirs[::-1]]
-    return any(np.allclose(ours, order, 1e-6, tolerance) for order in orders)
+    if not in_order:
+        if first.key == "longitude":
+            ours, theirs = ((side + tolerance) % 360 for side in (ours, theirs))
+        ours, theirs = np.sort(ours), np.sort(theirs)
+    return np.allclose(ours, theirs, 1e-6, tolerance)
 
 
 def _extent(axis: Axis) -> str:
