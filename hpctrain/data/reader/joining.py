@@ -15,7 +15,7 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.indexing import View, sliced
+from hpctrain.data.sources.indexing import View
 from hpctrain.data.sources.scan import Join, RowGroup, ScannedFile, group_of
 from hpctrain.data.sources.times import calendar_of, converted, scale_of
 
@@ -237,21 +237,14 @@ def _taken(column: Column, piece: _Piece, shard: ScannedFile) -> Column:
         column = column._replace(home=(piece.file.source, piece.file.path))
     if column.row_axis is None or piece.rows is None:
         return column
-    if (rows := len(range(column.rows)[piece.rows])) == column.rows:
+    if len(range(column.rows)[piece.rows]) == column.rows:
         return column
     if column.end_to_end:
         raise InputError(
             f"The rows of {column.storage.path!r} in {piece.file.path} lie end to end, so the "
             "other fields must be cut into the same files."
         )
-    items = [slice(None)] * len(column.storage.shape)
-    items[column.row_axis] = piece.rows
-    axes = tuple(axis.part(item) for axis, item in zip(column.axes, items, strict=False))
-    coordinates = column.coordinates
-    if column.time:
-        coordinates = coordinates.take(column.time.name, piece.rows)
-    storage = sliced(column.storage, items)
-    return column._replace(storage=storage, rows=rows, axes=axes, coordinates=coordinates)
+    return column.with_rows(piece.rows)
 
 
 def _require_same_places(pieces: list[_Piece]) -> None:

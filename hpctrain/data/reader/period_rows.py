@@ -8,8 +8,6 @@ from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.timeline import dates_axis, frame_times
 from hpctrain.data.sizing import edges_of
-from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.indexing import sliced
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
 from hpctrain.data.sources.times import dates_of
 
@@ -80,26 +78,13 @@ def _widened(
 def _part(group: RowGroup, rows: range) -> RowGroup:
     if len(rows) == group.rows:
         return group
-    columns = tuple(_with_rows(column, slice(rows.start, rows.stop)) for column in group.columns)
-    return group._replace(columns=columns, rows=len(rows))
-
-
-def _with_rows(column: Column, rows: slice) -> Column:
-    if column.row_axis is None:
-        return column
-    if column.end_to_end:
+    if ragged := [column.storage.path for column in group.columns if column.end_to_end]:
         raise InputError(
-            f"The rows of {column.storage.path!r} lie end to end, so a period cannot take a part "
-            "of a file. Let the period begin and end with whole files."
+            f"The rows of {ragged[0]!r} lie end to end, so a period cannot take a part of a file. "
+            "Let the period begin and end with whole files."
         )
-    items = [slice(None)] * len(column.storage.shape)
-    items[column.row_axis] = rows
-    return column._replace(
-        storage=sliced(column.storage, items),
-        rows=rows.stop - rows.start,
-        axes=tuple(axis.part(item) for axis, item in zip(column.axes, items, strict=False)),
-        coordinates=column.coordinates.take(column.time.name if column.time else "", rows),
-    )
+    columns = tuple(column.with_rows(slice(rows.start, rows.stop)) for column in group.columns)
+    return group._replace(columns=columns, rows=len(rows))
 
 
 def _extent(groups: list[tuple[ScannedFile, RowGroup]]) -> str:

@@ -8,6 +8,7 @@ from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.conventions import Packing
 from hpctrain.data.sources.coordinates import NO_COORDINATES, FieldCoordinates
 from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
+from hpctrain.data.sources.indexing import sliced
 from hpctrain.data.sources.source import Source
 from hpctrain.data.sources.storage import Box, Storage
 
@@ -91,6 +92,21 @@ class Column(NamedTuple):
             return 1
         stored_rows = self.storage.shape[self.row_axis]
         return max(1, min(chunks[self.row_axis], stored_rows) * self.rows // max(stored_rows, 1))
+
+    def with_rows(self, rows: slice) -> "Column":
+        """Return the column with only these rows, which must not lie end to end."""
+        if self.row_axis is None:
+            return self
+        items = [slice(None)] * len(self.storage.shape)
+        items[self.row_axis] = rows
+        return self._replace(
+            storage=sliced(self.storage, items),
+            rows=len(range(self.rows)[rows]),
+            axes=tuple(axis.part(item) for axis, item in zip(self.axes, items, strict=False)),
+            coordinates=self.coordinates.take(self.time.name, rows)
+            if self.time
+            else self.coordinates,
+        )
 
     def read(self, file: Source, trajectory: int, rows: range, out: np.ndarray) -> None:
         """Fill `out`, which may be of a wider type and, for padding, have longer rows."""
