@@ -25,6 +25,7 @@ from hpctrain.builders.shape_checks import require_same_shapes
 from hpctrain.builders.splits import hold_out
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.comparing import in_order
+from hpctrain.data.forecasting import other_grid
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.periods import Period
 from hpctrain.data.splits import apart_from, split_off
@@ -33,7 +34,7 @@ from hpctrain.loaders.foreign import ForeignData
 from hpctrain.loaders.framing import Framing
 from hpctrain.loaders.indexed import ArrayLoader, Arrays, DatasetLoader, whole_arrays
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.matching import with_space_axes
+from hpctrain.loaders.matching import with_fixed_points, with_space_axes
 from hpctrain.loaders.micro_batch import Conversion, FieldRoles, Unsplit
 from hpctrain.loaders.own_batches import OwnBatchLoader, TestDataBase
 from hpctrain.loaders.ragged import RaggedRows
@@ -212,12 +213,14 @@ class LoaderBuilder:
 
     def _has_fixed_shapes(self) -> bool:
         """Return whether the scaling or a built-in model will take only one shape of row."""
-        builtin = BUILTINS.get(self._settings.model)
         if self._framing.has_free_sizes:
             return False
-        return self._settings.standardize or bool(
-            builtin and builtin.load().traits.has_fixed_shapes
-        )
+        return self._settings.standardize or self._is_fixed_builtin()
+
+    def _is_fixed_builtin(self) -> bool:
+        """Return whether the model is a built-in one that has weights for each place of a row."""
+        builtin = BUILTINS.get(self._settings.model)
+        return bool(builtin and builtin.load().traits.has_fixed_shapes)
 
     def _training_batching(
         self, source: OpenData, chosen: np.ndarray | None, needs_jacobian: bool
@@ -243,8 +246,14 @@ class LoaderBuilder:
         )
 
     def _metadata_of(self, train: Loader) -> StoredMetadata:
-        """Return what other data is held to. Along `grid_axes` it may lie at other points."""
-        return with_space_axes(column_matching.metadata_of(train), self._settings.grid_axes)
+        """Return what other data is held to, which says whether it may lie on another region."""
+        known, settings = column_matching.metadata_of(train), self._settings
+        if settings.grid_axes:
+            return with_space_axes(known, settings.grid_axes)
+        has_one_grid = isinstance(train, ShardLoader) and not other_grid(train.data)
+        if has_one_grid and self._is_fixed_builtin() and not settings.per_rank:
+            return with_fixed_points(known, train.schema)
+        return known
 
     def _matched(
         self, train: Loader, valid: Loader | None, known: StoredMetadata

@@ -57,5 +57,17 @@ def with_space_axes(known: StoredMetadata, numbers: Sequence[int]) -> dict[str, 
     return freed
 
 
+def with_fixed_points(known: StoredMetadata, schema: Schema) -> dict[str, dict[str, Any]]:
+    """Return the metadata for a model with weights for each point, which takes no other region."""
+    fields, fixed = schema.by_place(), {}
+    for place, stored in known.items():
+        metadata = metadata_from(stored)
+        if not (fields[place].is_padded or fields[place].is_ragged):
+            points = (one._replace(is_space=False) for one in metadata.coordinates)
+            metadata = metadata._replace(coordinates=tuple(points))
+        fixed[place] = as_plain_values(metadata)
+    return fixed
+
+
 def _label(place: str, field: FieldSchema) -> str:
     return f"The data frame of {place}" if field.path is None else repr(field.path)

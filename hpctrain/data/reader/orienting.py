@@ -73,7 +73,7 @@ class Matcher:
             _identity(columns[place], axis): places
             for place, arrangement in arrangements.items()
             for axis, places in arrangement.frame.takes.items()
-            if places is not AS_STORED and not columns[place].unsliced
+            if places is not AS_STORED
         }
         for place, arrangement in arrangements.items():
             column = columns[place]

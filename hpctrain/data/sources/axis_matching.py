@@ -115,8 +115,10 @@ def _coordinates_to_compare(
     Labels come first, and then auxiliary positions, since the numbers of a mesh's cells or of
     stations say nothing of where they lie.
     """
+    if not order:
+        return
     pairs: list[Pair] = []
-    for ours in wanted.coordinates if order else ():
+    for ours in wanted.coordinates:
         axes = {order[axis] for axis in ours.axes}
         candidates = [one for one in given.coordinates if axes and set(one.axes) == axes]
         if theirs := counterpart(ours, candidates) or _sole_partner(ours, candidates):
@@ -147,7 +149,8 @@ def _sole_partner(
 
 
 def _is_position(coordinate: KnownCoordinate) -> bool:
-    return coordinate.is_auxiliary and coordinate.is_space and bool(coordinate.role)
+    roles = ("X", "Y", "Z") if coordinate.is_space else ("X", "Y")
+    return coordinate.is_auxiliary and coordinate.role in roles
 
 
 def _single_places(wanted: FieldMetadata, given: FieldMetadata) -> Iterator[list[Pair]]:

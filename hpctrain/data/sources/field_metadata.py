@@ -93,4 +93,4 @@ def metadata_from(stored: Mapping[str, Any]) -> FieldMetadata:
         KnownCoordinate(**one | {"axes": tuple(one["axes"])})
         for one in stored.get("coordinates", ())
     )
-    return FieldMetadata(**parts | {"coordinates": tuple(coordinates)})
+    return FieldMetadata(**parts)._replace(coordinates=tuple(coordinates))

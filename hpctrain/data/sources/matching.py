@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-import numpy as np
-
 from hpctrain.base.errors import InputError, listing
 from hpctrain.data.sources.axis_matching import AS_STORED, AxisMatch, axis_order, match_axes
 from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata, KnownCoordinate
@@ -171,6 +169,7 @@ def transferable(
                 f"{error} For init_from, those that both have must at least keep their places."
             )
 
+    known = known._replace(attributes=theirs.attributes)
     for key in ("columns", "parts", "categories", "units", "time_step"):
         if error := refusal(UNKNOWN._replace(**{key: getattr(known, key)})):
             if key in ("columns", "parts"):
@@ -179,7 +178,8 @@ def transferable(
     frame = FieldMetadata(axes=known.axes, directions=known.directions, selection=known.selection)
     if refusal(frame):
         return known._replace(axes=(), directions=(), coordinates=())
-    order, kept = axis_order(known, theirs, origin, source), []
+    order = axis_order(known, theirs, origin, source)
+    kept: list[KnownCoordinate] = []
     for axes in dict.fromkeys(one.axes for one in known.coordinates):
         some = tuple(one for one in known.coordinates if one.axes == axes)
         if not (error := refusal(frame._replace(coordinates=some))):
@@ -189,7 +189,7 @@ def transferable(
             given = next(one for one in theirs.coordinates if one.axes == (order[axes[0]],))
             if side := comparable(some[0], given):
                 values = side.given[::-1] if is_turned else side.given
-                refuse_moved(error, *(np.float32(v).tolist() for v in (side.wanted, values)))
+                refuse_moved(error, *(v.astype("f4").tolist() for v in (side.wanted, values)))
     return known._replace(coordinates=tuple(kept))
 
 

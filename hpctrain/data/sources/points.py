@@ -76,7 +76,7 @@ def places_of(sides: Sequence[Comparable]) -> tuple[np.ndarray, ...] | None:
         for steps in product((1, -1), repeat=len(given_shape)):
             turned = tuple(slice(None, None, step) for step in steps)
             if all(side.agrees(side.given[turned]).all() for side in sides):
-                return tuple(places[turned] for places in np.indices(given_shape))
+                return tuple(places[turned] for places in map(np.asarray, np.indices(given_shape)))
     if not (sides[0].wanted.size <= sides[0].given.size and all(map(_spans, sides))):
         return None
     nearest = _nearest(sides)
