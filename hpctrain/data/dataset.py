@@ -4,6 +4,7 @@ import copy
 import heapq
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from hpctrain.base.collectives import Alone, Communicator
-from hpctrain.base.errors import InputError, require_at_least
+from hpctrain.base.errors import InputError, blaming, require_at_least
 from hpctrain.base.units import parse_size
 from hpctrain.data.batch import Batch, view
 from hpctrain.data.fields import Field, Fields, companions, lengths_name, named_fields, rows_name
@@ -85,7 +86,8 @@ class ShardedDataset:
             raise InputError(f"{stored.other_grid} The files of a series must share one grid.")
         table: AnyTable
         if has_windows:
-            windows = Windows(stored, fields, series, stride)
+            with blaming(self.period) if self.period else nullcontext():
+                windows = Windows(stored, fields, series, stride)
             table = WindowTable(windows, Selection.first(len(windows)), windows.outputs, budget)
         else:
             table = Table(stored, Selection.first(len(stored)), stored.outputs, budget)

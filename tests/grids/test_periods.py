@@ -100,6 +100,8 @@ def test_a_period_that_cannot_be_taken_is_refused(tmp_path):
         DistributedTrainer(period="2020 2020").fit((np.ones((4, 1)), np.ones((4, 1))))
     with pytest.raises(InputError, match="leaves nothing to train on"):
         DistributedTrainer(**FORECAST, valid_period="2020 2020").fit("a.nc")
+    with pytest.raises(InputError, match="valid_period 2020-02-26T00 2020-02-26T06: A window of 3"):
+        DistributedTrainer(**FORECAST, valid_period="2020-02-26T00 2020-02-26T06").fit("a.nc")
 
 
 @pytest.mark.parametrize(
