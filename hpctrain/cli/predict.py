@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="file",
         type=Path,
         metavar="FILE",
-        help="HDF5, or netCDF if it ends in .nc.",
+        help="HDF5, or netCDF if it ends in .nc, or Zarr if it ends in .zarr.",
     )
     add("--ids", metavar="FIELD", help="A field to copy along, or none. [ids, if the data has it]")
     add_settings(parser, (*_OF_THE_MACHINE, *_OF_THE_RUN))

@@ -131,7 +131,7 @@ def predictions(
     )
     at_once = min(_rows_at_once(task, loader, spec) for task in tasks)
     places = []
-    if isinstance(loader, ShardLoader):
+    if isinstance(loader, ShardLoader) and loader.rows:
         places = target_places(loader.data, spec.settings, predictors[0].scaled)
     first = 0 if whole else loader.first_sampled
     for batch in (
