@@ -62,6 +62,7 @@ class Gaps(nn.Module):
         unknown: For each input and then each target, the places of a frame that had no value or
             no weight in all of training, with axes of length 1 for rows and frames. None stands
             for no such place.
+        is_elsewhere: Whether coordinates have shown that the data lies on another grid.
     """
 
     def __init__(
@@ -69,9 +70,11 @@ class Gaps(nn.Module):
         origins: Sequence[Any],
         sides: Sequence[int] = (),
         unknown: Sequence[Tensor | None] = (),
+        is_elsewhere: bool = False,
     ) -> None:
         super().__init__()
         self.origins, self.sides, self._fields = Origins(*origins), list(sides), len(unknown)
+        self._is_elsewhere = is_elsewhere
         for place, mask in enumerate(unknown):
             self.register_buffer(f"unknown_{place}", mask)
 
@@ -125,6 +128,8 @@ class Gaps(nn.Module):
         """Return for each row whether it has the size of training, and no other coast."""
         sizes = (along[-1:] == side - 1 for along, side in zip(points, self.sides, strict=True))
         is_same = reduce(torch.logical_and, sizes)
+        if self._is_elsewhere:
+            return torch.zeros_like(is_same)
         for now, then in zip(gaps, unknown, strict=False):
             if then is not None:
                 has_moved = (then & ~now).flatten(1).any(1) & (now & ~then).flatten(1).any(1)

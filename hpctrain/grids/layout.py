@@ -83,6 +83,11 @@ class Layout(FieldLayout):
         placed = [*self.inputs, *self.targets]
         return self.gaps.marked(outputs, inputs, placed, self._grid_of(inputs))
 
+    def for_other_grid(self) -> "Layout":
+        if self.gaps is None:
+            return self
+        return Layout(**self.describe() | {"gaps": self.gaps.describe() | {"is_elsewhere": True}})
+
     def unusable_rows(self) -> UnusableRows | None:
         return None if self.gaps is None else self.gaps.origins.unusable_rows
 

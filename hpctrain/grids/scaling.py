@@ -164,7 +164,7 @@ class GridScaleFinder(WindowScaleFinder):
         names = [*settings.inputs, *settings.targets]
         constants = {place for place, name in enumerate(names) if name in settings.constants}
         varying = [place for place in range(len(self._placed)) if place not in constants]
-        framed = [place for place in varying if settings.window or self._placed[place].steps]
+        framed = [place for place in varying if self._placed[place].steps]
         input_of = {target: index for index, target in self._fed.items()}
         maps = [n for n, one in enumerate(own.inputs) if n in varying and None not in one.grid]
         fed = [input_of.get(target) for target in range(len(own.targets))]

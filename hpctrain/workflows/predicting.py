@@ -30,7 +30,7 @@ from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.task import BatchOrigin, ModelOutputs, Task
 from hpctrain.workflows.loading import Predictor
-from hpctrain.workflows.target_places import TargetPlace, target_places
+from hpctrain.workflows.target_places import TargetPlace, placed_for, target_places
 
 Arrays = tuple[np.ndarray, ...]
 NAMED_ROWS = 10
@@ -122,6 +122,11 @@ def predictions(
     The members of an ensemble share one pass over the data, and each is rolled out by itself.
     """
     device, spec, conversion = runtime.device, predictors[0].spec, loader.batching.conversion
+    if isinstance(loader, ShardLoader):
+        predictors = [
+            one._replace(scaled=placed_for(loader.data, one.spec.settings, one.scaled))
+            for one in predictors
+        ]
     tasks = [task_to_predict(own.settings, scaled, device) for own, scaled in predictors]
     loaders = [loader.converting(conversion.for_model(scaled)) for _, scaled in predictors]
     shared = (

@@ -11,6 +11,7 @@ from hpctrain.data import ShardedDataset
 from hpctrain.data.comparing import metadata_of
 from hpctrain.data.forecasting import axes_of, column_of
 from hpctrain.data.sources.axes import Axis, key_of
+from hpctrain.data.sources.axis_matching import match_axes
 from hpctrain.data.sources.coordinates import NO_COORDINATES, Coordinate, FieldCoordinates
 from hpctrain.data.sources.field_metadata import FieldMetadata, KnownCoordinate, metadata_from
 from hpctrain.loaders.schema import place_of
@@ -64,6 +65,19 @@ def target_places(
         # Models of earlier releases know no coordinates, and keep the order that they always gave.
         places.append(_in_file_order(place) if trained.coordinates else place)
     return places
+
+
+def placed_for(data: ShardedDataset, settings: Settings, scaled: ScaledModel) -> ScaledModel:
+    """Return the model, told so if its matched inputs lie on another region of the same size."""
+    pairs = (
+        (trained_metadata(scaled, "input", index), metadata_of(data, name), name)
+        for index, name in enumerate(settings.inputs)
+        if name in data.shapes
+    )
+    if scaled.layout is None or not any(match_axes(*one, "training").other_grid for one in pairs):
+        return scaled
+    scales, layout = (scaled.input_scales, scaled.target_scales), scaled.layout.for_other_grid()
+    return ScaledModel(scaled.model, *scales, scaled.columns, scaled.fields, layout)
 
 
 def trained_metadata(scaled: ScaledModel, role: str, index: int) -> FieldMetadata:

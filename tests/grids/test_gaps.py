@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from hpctrain import DistributedTrainer, load_model
 from hpctrain.cli.main import main
+from tests.ranks import on_ranks
 from tests.training import fit_here, flags
 
 LAND = np.arange(24).reshape(4, 6) < 9
@@ -29,9 +30,9 @@ def ocean(land=LAND, frames=10):
     return np.where(land, np.nan, values)
 
 
-def saved(path, **fields):
+def saved(path, west=0, **fields):
     named = {name: (("time", "y", "x")[-v.ndim :], v) for name, v in fields.items()}
-    xr.Dataset(named).to_netcdf(path)
+    xr.Dataset(named, {"y": np.arange(4.0), "x": west + np.arange(6.0)}).to_netcdf(path)
     return path
 
 
@@ -80,6 +81,28 @@ def test_models_and_exports_keep_the_land_and_find_that_of_another_grid(run, tmp
         for land, expected in cases:
             rows = torch.tensor(ocean(land, 4)).unflatten(0, (2, 2))
             assert_missing(model(rows).detach(), expected)
+
+
+def test_another_region_of_the_same_size_has_its_own_land(run, tmp_path):
+    open_sea = ocean(np.zeros_like(LAND))
+    assert_missing(predicted(run, saved(tmp_path / "a.nc", west=40, sst=open_sea)).sst, False)
+    assert_missing(predicted(run, saved(tmp_path / "b.nc", sst=open_sea)).sst, LAND)
+
+
+def losses_and_forecast(data):
+    trainer = DistributedTrainer(**SEA_MODEL, batch_size=4, print_loss=False)
+    return trainer.fit(data)["train_loss"], trainer.predict(data)
+
+
+def test_ranks_agree_on_the_gaps_though_each_sees_some(tmp_path):
+    sst = ocean(frames=12)
+    sst[3], sst[:8, 3, 3] = np.nan, np.nan
+    data = saved(tmp_path / "a.nc", sst=sst)
+    loss, forecast = losses_and_forecast(data)
+    assert_missing(forecast, LAND | np.isin(range(11), [2, 3])[:, None, None, None])
+    for found in on_ranks(2, losses_and_forecast, data):
+        assert_allclose(found[0], loss, rtol=1e-5)
+        assert_allclose(found[1], forecast, rtol=1e-5)
 
 
 def test_further_training_moves_the_land(run, tmp_path):
