@@ -151,9 +151,10 @@ def _labels(values: np.ndarray, joins_letters: bool) -> np.ndarray:
 @lru_cache(maxsize=8)
 def _load(values: ValuesInFile) -> np.ndarray:
     with closing(values.source(values.path)) as file:
+        errors: tuple[type[Exception], ...] = (InputError, *file.errors)
         try:
             return read_values(file, values.found, values.rank)
-        except (InputError, *file.errors) as error:
+        except errors as error:
             raise InputError(
                 f"In {values.path}, the coordinate {values.found.storage.path!r} cannot be read "
                 f"({error}). Copy or write the file again."

@@ -87,8 +87,10 @@ def _date_of_text(text: str, calendar: str) -> Any:
     if not (match := _DATE.fullmatch(text.strip())):
         raise ValueError(text)
     year, month, day, *clock, fraction = match.groups("")
-    parts = (year, month, day or 1, *(part or 0 for part in clock), f"{fraction:0<6.6}")
-    return cftime.datetime(*map(int, parts), calendar=calendar)
+    hour, minute, second = (int(part or 0) for part in clock)
+    midnight = cftime.datetime(int(year), int(month), int(day or 1), calendar=calendar)
+    microsecond = int(f"{fraction:0<6.6}")
+    return midnight.replace(hour=hour, minute=minute, second=second, microsecond=microsecond)
 
 
 def _date_of_digits(number: float, period: str, calendar: str) -> Any:

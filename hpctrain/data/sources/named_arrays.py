@@ -106,6 +106,7 @@ class NamedArrays(Source):
         """Return the path of the nearest array that has an axis's name, or an empty one."""
         if not axis:
             return ""
+        errors: tuple[type[Exception], ...] = (InputError, *self.errors)
         for path in paths_by_proximity(folder, axis):
             try:
                 if not self.has(path):
@@ -113,6 +114,6 @@ class NamedArrays(Source):
                 # A group may have an axis of its own with the name of one above it.
                 is_beside = posixpath.dirname(path) == folder
                 return path if is_beside or self._described(path)[0].shape[:1] == (length,) else ""
-            except (InputError, *self.errors):
+            except errors:
                 return path  # Whoever reads it says what is wrong with it.
         return ""

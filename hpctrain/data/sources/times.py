@@ -24,10 +24,10 @@ _CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap
 _SECONDS_IN = {
     spelling: Fraction(seconds)
     for seconds, spellings in {
-        _DAY: "days day d",
-        3600: "hours hour hrs hr h",
-        60: "minutes minute mins min",
-        1: "seconds second secs sec s",
+        "86400": "days day d",
+        "3600": "hours hour hrs hr h",
+        "60": "minutes minute mins min",
+        "1": "seconds second secs sec s",
         "1e-3": "milliseconds millisecond msec ms",
         "1e-6": "microseconds microsecond usec us",
         "1e-9": "nanoseconds nanosecond ns",
