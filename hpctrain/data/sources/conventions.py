@@ -90,13 +90,17 @@ def packing_of(found: Found, stored: np.dtype) -> Packing | None:
 
 def numbers_in(attributes: Mapping[str, object], name: str) -> np.ndarray:
     """Return an attribute's numbers, or none if it is missing or holds something else."""
-    values = np.asarray(attributes.get(name, ())).ravel()
+    if name not in attributes:
+        return np.empty(0)
+    values = np.asarray(attributes[name]).ravel()
     return values if values.dtype.kind in "iuf" else np.empty(0)
 
 
 def text_in(attributes: Mapping[str, object], name: str) -> str:
     """Return an attribute as text, which is empty if it is missing or holds something else."""
-    texts = texts_of(attributes.get(name, ""))
+    if type(value := attributes.get(name, "")) is str and not value:
+        return ""
+    texts = texts_of(value)
     return texts[0] if len(texts) == 1 else ""
 
 
@@ -116,7 +120,8 @@ def _valid_range(
     """
 
     def limits(name: str) -> list[float]:
-        given = numbers_in(attributes, name)
+        if not (given := numbers_in(attributes, name)).size:
+            return []
         if is_scaled and given.dtype.kind == "f" and stored.kind != "f":
             return []  # They are in unpacked units, and would mask nearly everything.
         with np.errstate(all="ignore"):
