@@ -119,7 +119,8 @@ def stored_rows(data: ShardedDataset) -> StoredRows:
     catalog, frames, is_series = table.catalog, table.selection.rows(), False
     has_trajectories = isinstance(catalog, Windows)
     if isinstance(catalog, Windows):
-        catalog, frames, is_series = catalog.stored, catalog.starts(frames), catalog.series
+        frames, is_series = catalog.starts(frames), catalog.series
+        catalog = catalog.stored
     trajectories = catalog.trajectory_edges.searchsorted(frames, "right") - 1
     outputs = table.outputs.values()
     place = min(outputs, key=lambda output: output.field.constant).column

@@ -111,7 +111,7 @@ def _along_rows(axis: Axis, rows: StoredRows, counted: str) -> tuple[str, list[C
         is_index = len(np.unique(axis.values)) == len(axis.values)
     else:
         is_ordered = (after > before).all() or (after < before).all()
-        is_index = is_ordered and np.isfinite(axis.values).all()
+        is_index = bool(is_ordered and np.isfinite(axis.values).all())
     if is_index:
         return name, [coordinate_of(axis, name, (name,))]
     attributes = {key: text for key, text in axis.attributes.items() if key != "axis"}

@@ -28,7 +28,11 @@ _NOT_COPIED = re.compile(
     r"_.*|missing_value|scale_factor|add_offset|(valid|actual)_(range|min|max)|bounds|climatology"
     r"|coordinates|grid_mapping|formula_terms|cell_measures|ancillary_variables"
 )
-_WIDER_TYPES = {np.dtype(bool): np.dtype("i1"), np.dtype("f2"): np.dtype("f4")}  # netCDF lacks them
+# netCDF has neither booleans nor half precision.
+_WIDER_TYPES: dict[np.dtype, np.dtype] = {
+    np.dtype(bool): np.dtype("i1"),
+    np.dtype("f2"): np.dtype("f4"),
+}
 
 
 class CFDescription(Description):
