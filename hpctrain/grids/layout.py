@@ -86,7 +86,9 @@ class Layout(FieldLayout):
     def for_other_grid(self) -> "Layout":
         if self.gaps is None:
             return self
-        return Layout(**self.describe() | {"gaps": self.gaps.describe() | {"is_elsewhere": True}})
+        description = self.describe()
+        description["gaps"]["is_elsewhere"] = True
+        return Layout(**description)
 
     def unusable_rows(self) -> UnusableRows | None:
         return None if self.gaps is None else self.gaps.origins.unusable_rows
