@@ -107,4 +107,5 @@ def _date_after(text: str, calendar: str) -> Any:
 def _date(numbers: tuple[int, ...], calendar: str) -> Any:
     import cftime
 
-    return cftime.datetime(*numbers, calendar=calendar)
+    year, month, day, hour, minute, second, microsecond = numbers + _EARLIEST[len(numbers) :]
+    return cftime.datetime(year, month, day, hour, minute, second, microsecond, calendar=calendar)

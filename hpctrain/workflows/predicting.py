@@ -57,7 +57,7 @@ def for_predicting(
     spec: RunSpec, rollout: int = 1, stride: int = 1, period: Sequence[object] = ()
 ) -> RunSpec:
     """Replace the rollout, stride, period and slices of training by those for predicting."""
-    given = {
+    given: dict[str, object] = {
         "rollout": rollout,
         "valid_rollout": None,
         "stride": stride,

@@ -4,7 +4,6 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from hpctrain.base.errors import InputError
@@ -46,12 +45,8 @@ def _is_same_array(path: str, one: Located, two: Located) -> bool:
     first, second = (_whole(located.found.storage) for located in (one, two))
     if first.shape != second.shape or not Path(files[0]).samefile(files[1]):
         return False
-    if first.path == second.path:
-        return True
-    if not (Path(files[0]).is_file() and h5py.is_hdf5(files[0])):
-        return False
-    with h5py.File(files[0], "r", locking=False) as file:  # Links give one dataset several names.
-        return first.path in file and file[first.path] == file.get(second.path)
+    with closing(source_of(files[0])) as file:
+        return file.are_one_array(first.path, second.path)
 
 
 def _share_a_member(one: Found, two: Found) -> bool:

@@ -93,6 +93,10 @@ class Source(ABC):
     def top_arrays(self) -> Iterable[tuple[str, np.dtype]]:
         """List the names and types of the arrays with rows among which `pack` chooses."""
 
+    def are_one_array(self, first: str, second: str) -> bool:
+        """Return whether two paths lead to one stored array, as links make them do."""
+        return first == second
+
     def only_pandas_table(self) -> str | None:
         """Return the name of the pandas table, if the file holds one and nothing else."""
         return None

@@ -90,6 +90,10 @@ class HDF5(Source):
     def top_arrays(self) -> Iterable[tuple[str, np.dtype]]:
         return top_arrays_of(root_of(self.open()))
 
+    def are_one_array(self, first: str, second: str) -> bool:
+        file = h5py.Group(self.open())
+        return first == second or (first in file and file[first] == file.get(second))
+
     def only_pandas_table(self) -> str | None:
         root = root_of(self.open())
         names = list(root)
