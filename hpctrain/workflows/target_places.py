@@ -51,7 +51,7 @@ def target_places(
     trained_inputs = {
         name: trained_metadata(scaled, "input", index)
         for index, name in enumerate(settings.inputs)
-        if name in data.shapes
+        if name in data.reader.table.outputs  # which lacks the lengths of ragged rows
     }
     inputs, places = _Inputs(data, trained_inputs), []
     for index in range(len(settings.targets)):
@@ -72,7 +72,7 @@ def placed_for(data: ShardedDataset, settings: Settings, scaled: ScaledModel) ->
     pairs = (
         (trained_metadata(scaled, "input", index), metadata_of(data, name), name)
         for index, name in enumerate(settings.inputs)
-        if name in data.shapes
+        if name in data.reader.table.outputs  # which lacks the lengths of ragged rows
     )
     if scaled.layout is None or not any(match_axes(*one, "training").other_grid for one in pairs):
         return scaled
