@@ -30,7 +30,8 @@ def _model_2_to_3(saved: Stored) -> Stored:
     """The first files of version 2 also lack what grids and buffers need."""
     settings = {"grid_axes": [], "residual": False} | saved["settings"]
     added: Stored = {"layout": None, "buffers": [], "parts": {}, "buffer_types": {}, "knobs": []}
-    return added | {"response": None, "code": None} | saved | {"settings": settings}
+    added |= {"fixed_buffers": {}, "files_read": {}, "response": None, "code": None}
+    return added | saved | {"settings": settings}
 
 
 def _checkpoint_1_to_2(saved: Stored) -> Stored:
@@ -42,14 +43,11 @@ def _checkpoint_1_to_2(saved: Stored) -> Stored:
 
 
 def _checkpoint_2_to_3(saved: Stored) -> Stored:
-    return saved | {"buffers": [], "knobs": [], "probe": None}
-
-
-def _checkpoint_3_to_4(saved: Stored) -> Stored:
-    """Up to version 3, each epoch was one pass over the data."""
+    """Version 2 made each epoch one pass over the data, and kept nothing of the user's code."""
     progress = json.loads(saved["progress"])
     progress |= {"data_pass": progress["epoch"], "pass_step": progress["epoch_step"]}
-    return saved | {"progress": json.dumps(progress), "model": {"response": None} | saved["model"]}
+    added: Stored = {"buffers": [], "knobs": [], "probe": None, "code_digest": None}
+    return saved | added | {"progress": json.dumps(progress)}
 
 
 def _sweep_1_to_2(saved: Stored) -> Stored:
@@ -62,7 +60,7 @@ def _sweep_2_to_3(saved: Stored) -> Stored:
 
 
 _MODEL_UPGRADES = (_model_1_to_2, _model_2_to_3)
-_CHECKPOINT_UPGRADES = (_checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4)
+_CHECKPOINT_UPGRADES = (_checkpoint_1_to_2, _checkpoint_2_to_3)
 _SWEEP_UPGRADES = (_sweep_1_to_2, _sweep_2_to_3)
 
 MODEL_FORMAT = len(_MODEL_UPGRADES) + 1
@@ -72,13 +70,13 @@ SWEEP_FORMAT = len(_SWEEP_UPGRADES) + 1
 
 def model(saved: Stored) -> Stored:
     """Upgrade the content of a `model.pt`."""
-    saved = {"fixed_buffers": {}, "files_read": {}} | _upgraded(saved, _MODEL_UPGRADES)
+    saved = _upgraded(saved, _MODEL_UPGRADES)
     return saved | {"settings": FORMER_DEFAULTS | saved["settings"]}
 
 
 def checkpoint(saved: Stored) -> Stored:
     """Upgrade a checkpoint and the model in it. A resume also needs `name_trainable_flags`."""
-    saved = {"code_digest": None} | _upgraded(saved, _CHECKPOINT_UPGRADES)
+    saved = _upgraded(saved, _CHECKPOINT_UPGRADES)
     return saved | {"model": model(saved["model"])}
 
 

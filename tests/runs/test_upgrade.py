@@ -4,8 +4,9 @@ import json
 import shutil
 
 import pytest
+import xarray as xr
 
-from hpctrain import DistributedTrainer
+from hpctrain import DistributedTrainer, InputError
 from hpctrain.runs import checkpoints, upgrade
 from tests.support import ROOT
 from tests.training import assert_close, flat
@@ -28,14 +29,25 @@ def test_an_upgraded_checkpoint_has_the_keys_of_a_new_one(version, tmp_path):
     assert json.loads(old["progress"]).keys() == json.loads(new["progress"]).keys()
 
 
-@pytest.mark.parametrize("version", [3, 4])
-def test_a_run_resumes_in_the_middle_of_a_pass(version, tmp_path):
+def test_a_run_of_version_3_resumes_in_the_middle_of_a_pass(tmp_path):
     """expected.json holds the results of the same run without an interruption."""
-    kept = shutil.copytree(FORMATS / str(version), tmp_path / "kept")
+    kept = shutil.copytree(FORMATS / "3", tmp_path / "kept")
     expected = json.loads((kept / "expected.json").read_text())
     trainer = DistributedTrainer.restore(kept / "interrupted", train=FORMATS / "1/shards")
     assert_close(trainer.fit()["valid_loss"], expected["valid_loss"])
     assert_close(flat(trainer.model), expected["weights"])
+
+
+def test_a_model_of_version_3_keeps_its_code_its_coordinates_and_its_land(tmp_path):
+    """The run is signed with another key than the tests', so its copy of the code is named."""
+    run, data = FORMATS / "3/forecaster", FORMATS / "3/sea.cdf"
+    (copy,) = run.glob("code/*/net.py")
+    expected = json.loads((FORMATS / "3/expected.json").read_text())["forecast"]
+    trainer = DistributedTrainer.restore(run, model=f"{copy}:net")
+    assert_close(trainer.predict(data, rollout=2), expected)
+    xr.load_dataset(data).assign_coords(level=[700, 300]).to_netcdf(tmp_path / "other.nc")
+    with pytest.raises(InputError, match="850"):
+        trainer.predict(tmp_path / "other.nc")
 
 
 def test_a_resumed_run_keeps_a_default_that_has_changed_since(tmp_path, monkeypatch):

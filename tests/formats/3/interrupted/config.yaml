@@ -3,8 +3,10 @@ inputs: [x]
 targets: [y]
 weights: []
 nan_as_missing: false
+period: []
 per_rank: false
 valid: []
+valid_period: []
 valid_fraction: 0.2
 folds: null
 fold: 0
@@ -42,7 +44,7 @@ reduction: mean
 optimizer: adam
 optimizer_file: null
 optimizer_of: {}
-lr: 0.001
+lr: 0.01
 schedule: null
 warmup: 0
 batch_step: false
@@ -80,7 +82,7 @@ report: false
 backend: auto
 ranks: null
 parallel_processes: null
-threads: null
+threads: 1
 device: auto
 memory_budget: 256MiB
 lanes: null

@@ -4,8 +4,10 @@ inputs: [x]
 targets: [y]
 weights: []
 nan_as_missing: false
+period: []
 per_rank: false
 valid: []
+valid_period: []
 valid_fraction: 0.2
 folds: null
 fold: 0

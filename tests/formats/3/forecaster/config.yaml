@@ -1,11 +1,13 @@
-train: [/tmp/example/shards]
-inputs: [x]
-targets: [y]
+train: [/tmp/example/sea.cdf]
+inputs: [z]
+targets: [z]
 weights: []
-nan_as_missing: false
+nan_as_missing: true
+period: []
 per_rank: false
 valid: []
-valid_fraction: 0.2
+valid_period: []
+valid_fraction: 0.0
 folds: null
 fold: 0
 split_by: null
@@ -18,18 +20,18 @@ pad: []
 concatenate: []
 lengths: {}
 decode: true
-window: []
+window: [1, 1]
 series: false
 stride: 1
 dilation: 1
-grid_axes: []
-residual: false
+grid_axes: [-2, -1]
+residual: true
 rollout: 1
 valid_rollout: null
 crop: []
-model: mlp
+model: /tmp/example/net.py:net
 model_args: {}
-hidden: [4]
+hidden: [64, 64]
 activation: relu
 init_from: null
 standardize: true
@@ -48,9 +50,9 @@ warmup: 0
 batch_step: false
 clip_grad: null
 after_update: null
-ema: 0.9
+ema: null
 on_nonfinite: stop
-batch_size: 4
+batch_size: 64
 num_batches: null
 step_freq: 1
 shuffle: true
@@ -58,14 +60,14 @@ seed: 0
 drop_last: false
 allow_duplicates: false
 slices: null
-epochs: 3
+epochs: 2
 rel_loss_tol: 0.0
-patience: 5
+patience: null
 monitor: null
 monitor_mode: null
 keep_best: memory
 max_n: null
-out: /tmp/example/interrupted
+out: /tmp/example/forecaster
 checkpoint_every: 10m
 keep_checkpoints: 3
 max_time: null
@@ -80,7 +82,7 @@ report: false
 backend: auto
 ranks: null
 parallel_processes: null
-threads: null
+threads: 1
 device: auto
 memory_budget: 256MiB
 lanes: null
