@@ -114,6 +114,7 @@ class JobBuilder:
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
         if scaled.packs_fields and not is_plain:
+            rows = self._loaders.as_trained(scaled, rows)
             models.adapt_layout(scaled, spec.settings, self._loaders.by_roles(rows), group)
         return self._job(scaled, labels, is_new=is_plain)
 
@@ -176,9 +177,8 @@ class JobBuilder:
     def _require_fit(self, scaled: ScaledModel, loader: Loader) -> None:
         """Refuse rows that do not fit the model. An objective's calls are checked as they come."""
         if self._tasks.maps_inputs_to_targets or self._model is None:
-            require_fitting_rows(
-                scaled, self._tasks.loss, self._loaders.by_roles(loader), self._group
-            )
+            rows = self._loaders.by_roles(self._loaders.as_trained(scaled, loader))
+            require_fitting_rows(scaled, self._tasks.loss, rows, self._group)
 
     def _job(
         self,

@@ -133,12 +133,16 @@ class LoaderBuilder:
 
         The model notes the metadata of the training data.
         """
-        train = column_matching.matched_to_train_on(scaled.fields, train, self._comm)
+        train = self.as_trained(scaled, train)
         known = self._metadata_of(train)
         if scaled.fields:
             train, valid = self._matched(train, valid, known)
         scaled.fields = {place: dict(one) for place, one in {**scaled.fields, **known}.items()}
         return self.for_task(train, scaled), self.for_task(valid, scaled) if valid else None
+
+    def as_trained(self, scaled: ScaledModel, loader: Loader) -> Loader:
+        """Return the loader with the axes and places that a model knows in the model's order."""
+        return column_matching.matched_to_train_on(scaled.fields, loader, self._comm)
 
     def for_one_pass(
         self, data: object, scaled: ScaledModel, period: Period | None = None

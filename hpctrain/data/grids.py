@@ -58,8 +58,10 @@ class Grid(NamedTuple):
                     placed[name] = _found(name, frame, shape, names, grid_axes)
                 continue
             theirs = _names_at(frame, axes[name])
-            is_transposed = all(names) and theirs != names and sorted(theirs) == sorted(names)
-            if is_transposed or any(
+            if all(names) and theirs != names and sorted(theirs) == sorted(names):  # Transposed.
+                axes[name] = tuple(axes[name][theirs.index(one)] for one in names)
+                theirs, sides[name] = names, tuple(frame.shape[axis] for axis in axes[name])
+            if any(
                 n not in (m if name in targets else 1, m)
                 for n, m in zip(sides[name], shape, strict=True)
             ):

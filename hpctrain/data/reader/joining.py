@@ -15,7 +15,9 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.columns import Column
+from hpctrain.data.sources.field_metadata import KnownCoordinate, encode
 from hpctrain.data.sources.indexing import View
+from hpctrain.data.sources.points import comparable, places_of, role_of
 from hpctrain.data.sources.scan import Join, RowGroup, ScannedFile, group_of
 from hpctrain.data.sources.times import calendar_of, converted, scale_of
 
@@ -281,14 +283,14 @@ def _are_same(first: Axis, second: Axis, in_order: bool) -> bool:
     ours, theirs = np.asarray(first.values), np.asarray(second.values)
     if ours is theirs or np.array_equal(ours, theirs):
         return True
-    if len(ours) != len(theirs) or not {ours.dtype.kind, theirs.dtype.kind} <= set("iuf"):
+    if len(ours) != len(theirs) or (side := comparable(_known(first), _known(second))) is None:
         return False
-    tolerance = _TOLERANCE * np.abs(np.diff(ours.astype(float))).min() if len(ours) > 1 else 0
-    if not in_order:
-        if first.key == "longitude":
-            ours, theirs = ((side + tolerance) % 360 for side in (ours, theirs))
-        ours, theirs = np.sort(ours), np.sort(theirs)
-    return np.allclose(ours, theirs, 1e-6, tolerance)
+    return bool(side.agrees(side.given).all()) if in_order else places_of([side]) is not None
+
+
+def _known(axis: Axis) -> KnownCoordinate:
+    units, role = axis.attributes.get("units", ""), role_of(axis.name, axis.attributes)
+    return KnownCoordinate(axis.name, (0,), encode(np.asarray(axis.values)), units, role)
 
 
 def _extent(axis: Axis) -> str:

@@ -105,17 +105,36 @@ class Matcher:
             self.other_grid = self.other_grid or frame.other_grid
         column = _arranged(column, frame.takes, frame.order)
         own = self._described(place, column)
+        names = self._shared_names(own)
+        own = own._replace(axes=names)
         shared = (self._first_with_axis.get(key_of(name)) for name in own.axes)
         for other, source in dict.fromkeys(filter(None, shared)):
             frame = Agreement(_seen_from(own, other), source).match(own, origin).frame
             column = _arranged(column, frame.takes, ())
-            own = self._described(place, column)
+            own = self._described(place, column)._replace(axes=names)
             if column.home and _has_space(column):
                 self.other_grid = self.other_grid or frame.other_grid
         agreement.take_frame(own, origin)
         agreement.meaning = agreement.meaning._replace(attributes=_attributes_of(column, own))
         for axis in {axis for one in own.coordinates for axis in one.axes if own.axes[axis]}:
             self._first_with_axis.setdefault(key_of(own.axes[axis]), (own, origin))
+
+    def _shared_names(self, own: FieldMetadata) -> tuple[str, ...]:
+        """Return the names of a frame's axes, as earlier fields call those with the same points.
+
+        One variable's `lat` may be another's `y`, and the two must still be put in one order.
+        """
+        names = list(own.axes)
+        for ours in filter(_is_horizontal, own.coordinates):
+            if key_of(names[ours.axes[0]]) in self._first_with_axis:
+                continue
+            for other, _ in self._first_with_axis.values():
+                for theirs in filter(_is_horizontal, other.coordinates):
+                    name = other.axes[theirs.axes[0]]
+                    is_free = name and key_of(name) not in map(key_of, names)
+                    if is_free and ours.role == theirs.role and _are_same_points(ours, theirs):
+                        names[ours.axes[0]] = name
+        return tuple(names)
 
     def _repicked(self, place: int, column: Column) -> Column:
         """Return the column with its slice at the values that the same slice took at first."""
@@ -267,6 +286,16 @@ def _seen_from(own: FieldMetadata, other: FieldMetadata) -> FieldMetadata:
             if one.axes and set(one.axes) <= numbers.keys()
         ),
     )
+
+
+def _is_horizontal(coordinate: KnownCoordinate) -> bool:
+    """Return whether this is an axis's own coordinate, and counts eastwards or northwards."""
+    is_of_axis = len(coordinate.axes) == 1 and not coordinate.is_auxiliary
+    return is_of_axis and coordinate.role in ("X", "Y")
+
+
+def _are_same_points(first: KnownCoordinate, second: KnownCoordinate) -> bool:
+    return first.values.shape == second.values.shape and _find(first, second) is not None
 
 
 def _find(wanted: KnownCoordinate, whole: KnownCoordinate) -> list[int] | None:
