@@ -24,13 +24,17 @@ def leading_coordinates(
         model_step: The time between leads in training, for data that has too few frames to tell.
     """
     rows, times = stored_rows(data), times_of_frames(data)
-    if settings.window:
-        return _of_forecasts(data, settings, rows, times, model_step)
-    if times is None:
-        return _of_untimed_rows(rows)
-    dimension, found = _along_rows(times.part(rows.frames), rows, "row")
-    named = {one.name for one in found}
-    return (dimension,), found + [c for c in _auxiliary(rows, dimension) if c.name not in named]
+    if settings.window:  # A forecast starts at its last input frame.
+        rows = rows._replace(frames=rows.frames + (settings.window[0] - 1) * settings.dilation)
+        dimensions, found = _of_forecasts(data, settings, rows, times, model_step)
+    elif times is None:
+        dimensions, found = _of_untimed_rows(rows)
+    else:
+        dimension, found = _along_rows(times.part(rows.frames), rows, "row")
+        dimensions = (dimension,)
+    further = [*_members(rows, dimensions[0]), *_auxiliary(rows, dimensions[0])]
+    named = {one.name for one in found if one.axes == dimensions[:1]}
+    return dimensions, found + [one for one in further if one.name not in named]
 
 
 def _of_forecasts(
@@ -40,15 +44,13 @@ def _of_forecasts(
     times: Axis | None,
     model_step: TimeStep | None,
 ) -> tuple[tuple[str, ...], list[Coordinate]]:
-    """Describe forecasts, which start at the time of their last input frame."""
-    frames_in, frames_out = settings.window
-    counts = np.arange(1, settings.rollout * frames_out + 1)
+    """Describe the forecasts that start at the frames of `rows`."""
+    counts = np.arange(1, settings.rollout * settings.window[1] + 1)
     leads = settings.dilation * counts
     lead = Coordinate.of(_LEAD, (_LEAD,), leads, {"long_name": "time steps ahead"})
     if times is None:
         return ("start", _LEAD), [lead, *_trajectory(rows, "start")]
-    last_inputs = rows.frames + (frames_in - 1) * settings.dilation
-    starts = times.part(last_inputs)
+    starts = times.part(rows.frames)
     clock = {key: times.attributes[key] for key in ("units", "calendar") if key in times.attributes}
     of_starts = {**times.attributes, "long_name": "time of the last input step"}
     of_leads = clock | {"long_name": "time that is forecast"}
@@ -60,7 +62,7 @@ def _of_forecasts(
     step = frame_step.times(settings.dilation) if frame_step else model_step
     if step and step.is_even:
         name = "forecast_time" if times.name == "valid_time" else "valid_time"
-        ahead = _ahead(times, last_inputs, step, counts, settings.dilation)
+        ahead = _ahead(times, rows.frames, step, counts, settings.dilation)
         found.append(coordinate_of(ahead._replace(attributes=of_leads), name, (dimension, _LEAD)))
     return (dimension, _LEAD), [lead, *found]
 
@@ -96,7 +98,7 @@ def _of_untimed_rows(rows: StoredRows) -> tuple[tuple[str, ...], list[Coordinate
     else:
         whole = first._replace(values=rows.picked_from(parts), bounds=None)
         dimension, found = _along_rows(whole, rows, "row")
-    return (dimension,), found + _auxiliary(rows, dimension)
+    return (dimension,), found
 
 
 def _along_rows(axis: Axis, rows: StoredRows, counted: str) -> tuple[str, list[Coordinate]]:
@@ -126,6 +128,19 @@ def _trajectory(rows: StoredRows, dimension: str) -> list[Coordinate]:
     return [Coordinate.of("trajectory", (dimension,), rows.trajectories, attributes)]
 
 
+def _members(rows: StoredRows, dimension: str) -> list[Coordinate]:
+    """Return the source's own coordinate of each row's trajectory, if all files have one."""
+    parts = []
+    for column, _ in rows.columns:
+        if column.trajectory_axis is None or not column.axes:
+            return []
+        if (axis := column.axes[column.trajectory_axis]).values is None:
+            return []
+        parts.append(axis.values.repeat(column.rows))
+    attributes = {key: text for key, text in axis.attributes.items() if key != "axis"}
+    return [Coordinate.of(axis.name, (dimension,), np.concatenate(parts)[rows.frames], attributes)]
+
+
 def _auxiliary(rows: StoredRows, dimension: str) -> list[Coordinate]:
     """Return the auxiliary coordinates that have one value for each row, such as a station's."""
     first = rows.columns[0][0]
@@ -144,6 +159,8 @@ def _auxiliary(rows: StoredRows, dimension: str) -> list[Coordinate]:
                 "value for each row, in the same units in all files."
             )
             continue
-        values = rows.picked_from([part.values for part in parts])
+        # An analysis that ends before its forcing has rows without a value, where nothing starts.
+        pairs = zip(parts, rows.columns, strict=True)
+        values = rows.picked_from([np.resize(part.values, c.rows) for part, (c, _) in pairs])
         found.append(Coordinate.of(name, (dimension,), values, one.attributes))
     return found

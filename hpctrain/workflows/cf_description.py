@@ -15,6 +15,7 @@ from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import coordinate_of, other_grid
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.coordinates import Coordinate
+from hpctrain.data.sources.indexing import split_index
 from hpctrain.data.sources.times import TimeStep
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
@@ -52,6 +53,9 @@ class CFDescription(Description):
 
     def names_for(self, names: Sequence[str]) -> list[str]:
         """Return names that netCDF accepts: without a slash, and without a star at the start."""
+        bare = list(map(_without_region, names))
+        uses = Counter(bare)
+        names = [one if uses[one] == 1 else name for one, name in zip(bare, names, strict=True)]
         short = [name.rpartition("/")[2] for name in names]
         if len(set(short)) < len(short):
             short = [name.replace("/", "_") for name in names]
@@ -175,6 +179,12 @@ class CFDescription(Description):
                 name = self._name(f"{wanted}_{self._uses[wanted]}", key)
             self._names[key] = name
         return self._names[key]
+
+
+def _without_region(name: str) -> str:
+    """Return a field's name without a slice that keeps all its axes, as `[:, :16]` does."""
+    parts = split_index(name)
+    return parts[0] if parts and not any(isinstance(item, int) for item in parts[1]) else name
 
 
 def _variable(

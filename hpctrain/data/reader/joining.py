@@ -2,7 +2,8 @@
 
 The fields that are cut into the most files decide the shards. Each of those files becomes a shard
 whose other columns are slices of other files, with one group for each run of rows in which no
-file ends. Only the rows that every field has are kept.
+file ends. Only the rows that every field has are kept, and after them the steps for which a
+forecast needs only its forcings.
 """
 
 from collections.abc import Iterator, Sequence
@@ -35,12 +36,17 @@ class ScannedSet(NamedTuple):
 
 
 class _Piece(NamedTuple):
-    """Some rows of one group, or with None all of them."""
+    """Some rows of one group, or with None all of them.
+
+    Attributes:
+        times: The times of the rows, if they go on into steps that only the forcings must have.
+    """
 
     file: ScannedFile
     group: RowGroup
     places: list[int]
     rows: slice | None = None
+    times: Axis | None = None
 
 
 def joined(
@@ -60,8 +66,9 @@ def joined(
     else:
         series = [_Series(one, fields) for one in varying]
         shared = _shared_rows(series)
-        warning = _warning_of_unshared(series, shared)
-        for pieces in _runs(series, shared):
+        ahead = _rows_ahead(series, shared)
+        warning = _warning_of_unshared(series, shared, spares_forcings=bool(ahead.size))
+        for pieces in _runs(series, shared, ahead):
             runs[pieces[0].file.path].append(pieces)
     join = Join(tuple(paths), warning)
     return [
@@ -95,13 +102,14 @@ class _Series:
     Attributes:
         name: The set's fields, for messages.
         scale: What the coordinates count.
+        spare_steps: How many of a forecast's last steps need none of these fields. Forcings have 0.
         files: The files that have rows, in order.
         edges: The row at which each of those starts, and at which the last ends.
         coordinates: The coordinate of each row.
     """
 
     def __init__(self, scanned: ScannedSet, fields: list[Field]) -> None:
-        self.places = scanned.places
+        self.places, self.spare_steps = scanned.places, _spare_steps(scanned.places, fields)
         paths = (repr(fields[n].path) for n in self.places if not fields[n].constant)
         self.name = listing(dict.fromkeys(paths), 3)
         filled = [file for file in scanned.files if _only_group(file).rows]
@@ -146,6 +154,18 @@ class _Series:
         )
 
 
+def _spare_steps(places: list[int], fields: list[Field]) -> int:
+    """Count the last steps of a window that take none of the fields at these places.
+
+    The answer is 0 unless all fields begin with the window, as the inputs of a forecast do.
+    """
+    steps = {n: field.steps or range(1) for n, field in enumerate(fields) if not field.constant}
+    if any(some[0] for some in steps.values()):
+        return 0
+    own = max((steps[place][-1] for place in places if place in steps), default=0)
+    return max(some[-1] for some in steps.values()) - own
+
+
 def _only_group(file: ScannedFile) -> RowGroup:
     if len(file.groups) != 1:
         raise InputError(
@@ -167,9 +187,7 @@ def _require_one_scale(path_by_scale: dict[str, str]) -> None:
 def _shared_rows(series: list[_Series]) -> np.ndarray:
     """Return for each series its rows at the coordinates that all of them have."""
     _require_one_scale({one.scale: one.files[0].path for one in series})
-    steps = np.concatenate([np.diff(one.coordinates) for one in series])
-    tolerance = _TOLERANCE * steps.min() if len(steps) else 0
-    wanted, found = series[0].coordinates, []
+    wanted, found, tolerance = series[0].coordinates, [], _tolerance(series)
     is_shared = np.ones(len(wanted), bool)
     for number, one in enumerate(series):
         rows = np.minimum(one.coordinates.searchsorted(wanted - tolerance), one.edges[-1] - 1)
@@ -185,9 +203,38 @@ def _shared_rows(series: list[_Series]) -> np.ndarray:
     return np.array(found)[:, is_shared]
 
 
-def _warning_of_unshared(series: list[_Series], shared: np.ndarray) -> str | None:
+def _rows_ahead(series: list[_Series], shared: np.ndarray) -> np.ndarray:
+    """Return each series' rows for the steps after the shared ones that need only the forcings.
+
+    They are so few that no window takes them of the other series, which may have ended.
+    """
+    count = min((one.spare_steps for one in series if one.spare_steps), default=0)
+    ahead = shared[:, -1:] + _strides(shared)[:, None] * np.arange(1, count + 1)
+    pairs = zip(series, ahead, strict=True)
+    forcings = [(one, rows[rows < one.edges[-1]]) for one, rows in pairs if not one.spare_steps]
+    count = min(len(rows) for _, rows in forcings)
+    times = np.array([one.coordinates[rows[:count]] for one, rows in forcings])
+    agree = np.ptp(times, axis=0) <= _tolerance(series)
+    return ahead[:, : np.logical_and.accumulate(agree).sum()]
+
+
+def _tolerance(series: list[_Series]) -> float:
+    steps = np.concatenate([np.diff(one.coordinates) for one in series])
+    return float(_TOLERANCE * steps.min()) if len(steps) else 0
+
+
+def _strides(rows: np.ndarray) -> np.ndarray:
+    """Return the usual distance between these rows in each series."""
+    return np.diff(rows).min(axis=1) if rows.shape[1] > 1 else np.ones(len(rows), int)
+
+
+def _warning_of_unshared(
+    series: list[_Series], shared: np.ndarray, spares_forcings: bool
+) -> str | None:
     losses = []
     for one, rows in zip(series, shared, strict=True):
+        if spares_forcings and not one.spare_steps:
+            continue
         if len(lost := np.setdiff1d(np.arange(one.edges[-1]), rows, assume_unique=True)):
             losses.append(f"{len(lost):,} of {one.name} (the first in {one.path_at(lost[0])})")
     if not losses:
@@ -198,19 +245,27 @@ def _warning_of_unshared(series: list[_Series], shared: np.ndarray) -> str | Non
     )
 
 
-def _runs(series: list[_Series], shared: np.ndarray) -> Iterator[list[_Piece]]:
-    """Yield each run of shared rows that is one slice of one file in every series."""
-    numbers = np.array([one.file_numbers(rows) for one, rows in zip(series, shared, strict=True)])
-    steps = np.diff(shared)
-    strides = steps.min(axis=1) if steps.size else np.ones(len(series), int)
-    ends = ((np.diff(numbers) != 0) | (steps != strides[:, None])).any(axis=0)
-    for start, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), shared.shape[1]]):
+def _runs(series: list[_Series], shared: np.ndarray, ahead: np.ndarray) -> Iterator[list[_Piece]]:
+    """Yield each run of these rows that is one slice of one file in every series."""
+    used, count = np.hstack([shared, ahead]), shared.shape[1]
+    numbers = np.array([one.file_numbers(rows) for one, rows in zip(series, used, strict=True)])
+    may_end = np.array([one.spare_steps > 0 for one in series])
+    numbers[may_end, count:] = numbers[may_end, count - 1, None]
+    strides = _strides(used)
+    ends = ((np.diff(numbers) != 0) | (np.diff(used) != strides[:, None])).any(axis=0)
+    for start, stop in pairwise([0, *(np.flatnonzero(ends) + 1).tolist(), used.shape[1]]):
         pieces = []
         for place, one in enumerate(series):
             file = one.files[numbers[place, start]]
-            first, last = shared[place, [start, stop - 1]] - one.edges[numbers[place, start]]
+            first, last = used[place, [start, stop - 1]] - one.edges[numbers[place, start]]
             rows = slice(int(first), int(last) + 1, int(strides[place]))
             pieces.append(_Piece(file, file.groups[0], one.places, rows))
+        if stop > count:
+            forcing = pieces[may_end.argmin()]
+            axis = row_axis_of(forcing.group)
+            assert axis and forcing.rows
+            for place in np.flatnonzero(may_end):
+                pieces[place] = pieces[place]._replace(times=axis.part(forcing.rows))
         yield pieces
 
 
@@ -239,14 +294,28 @@ def _taken(column: Column, piece: _Piece, shard: ScannedFile) -> Column:
         column = column._replace(home=(piece.file.source, piece.file.path))
     if column.row_axis is None or piece.rows is None:
         return column
-    if len(range(column.rows)[piece.rows]) == column.rows:
+    if len(range(column.rows)[piece.rows]) == column.rows and not piece.times:
         return column
     if column.end_to_end:
         raise InputError(
             f"The rows of {column.storage.path!r} in {piece.file.path} lie end to end, so the "
             "other fields must be cut into the same files."
         )
-    return column.with_rows(piece.rows)
+    column = column.with_rows(piece.rows)
+    return _padded(column, piece.times) if piece.times else column
+
+
+def _padded(column: Column, times: Axis) -> Column:
+    """Return the column with a row for each of these times, however few its array holds."""
+    assert times.values is not None and column.row_axis is not None
+    axes = list(column.axes)
+    if own := column.time:
+        values, bounds = times.values, None if own.bounds is None else times.bounds
+        if calendar_of(times):
+            values = converted(times, own)
+            bounds = None if bounds is None else converted(times._replace(values=bounds), own)
+        axes[column.row_axis] = own._replace(values=values, bounds=bounds)
+    return column._replace(rows=len(times.values), axes=tuple(axes))
 
 
 def _require_same_places(pieces: list[_Piece]) -> None:

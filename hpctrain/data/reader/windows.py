@@ -181,8 +181,8 @@ class Windows:
             raise InputError(
                 f"The forecast needs {self.span} steps of {listing(map(repr, lacking))}, and the "
                 f"data has {longest} in a row. The model does not predict this forcing, so give it "
-                "for the steps ahead too, with NaN there for the other fields. Or shorten the "
-                f"rollout. {causes}".rstrip()
+                "for the steps ahead too, in a file of its own or with NaN there for the other "
+                f"fields. Or shorten the rollout. {causes}".rstrip()
             )
 
     def _jumps(self) -> str | None:

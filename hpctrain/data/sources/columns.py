@@ -76,6 +76,13 @@ class Column(NamedTuple):
         return self.is_vlen or self.end_to_end is not None
 
     @property
+    def is_padded(self) -> bool:
+        """Whether the rows go on after the array ends. No window takes those, which read as 0."""
+        if self.row_axis is None or self.end_to_end:
+            return False
+        return self.rows > self.storage.shape[self.row_axis]
+
+    @property
     def mean_length(self) -> float:
         """The mean length of the rows. For variable-length arrays, the longest stands in."""
         if self.end_to_end:
@@ -140,6 +147,8 @@ class Column(NamedTuple):
 
     def values(self, file: Source, trajectory: int, rows: range, part: Box = ()) -> np.ndarray:
         """Read and decode rows, or a part of each, with the row axis first. A constant has one."""
+        if self.is_padded:
+            return self._padded_values(file, trajectory, rows, part)
         if self.home:
             file = file.companion(*self.home)
         box = [range(length) for length in self.storage.shape]
@@ -168,7 +177,16 @@ class Column(NamedTuple):
         changes = (self.trajectory_axis, self.packing, self.picks)
         is_plain = self.row_axis == 0 and changes == (None, None, None)
         is_alike = (row_shape, dtype) == (self.storage.shape[1:], self.storage.dtype)
-        return is_plain and is_alike and not (dtype == TEXT or self.is_ragged or self.gives_lengths)
+        is_built = dtype == TEXT or self.is_ragged or self.gives_lengths or self.is_padded
+        return is_plain and is_alike and not is_built
+
+    def _padded_values(self, file: Source, trajectory: int, rows: range, part: Box) -> np.ndarray:
+        assert self.row_axis is not None
+        count = self.storage.shape[self.row_axis]
+        stored = range(count)[rows.start : rows.stop]
+        values = self._replace(rows=count).values(file, trajectory, stored, part)
+        padding = np.zeros((len(rows) - len(stored), *values.shape[1:]), values.dtype)
+        return np.concatenate([values, padding])
 
     def _lengths(self, file: Source, trajectory: int, rows: range) -> np.ndarray | int:
         if self.end_to_end:
