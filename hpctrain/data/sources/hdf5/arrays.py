@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import h5py
+import numpy as np
 from h5py import h5a, h5d, h5f
 
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.data.sources.axes import COORDINATE_ATTRIBUTES, LINKING_ATTRIBUTES
 from hpctrain.data.sources.conventions import ATTRIBUTES, numbers_in, text_in, texts_of
 from hpctrain.data.sources.field_metadata import FieldMetadata
+from hpctrain.data.sources.hdf5.attributes import attribute_names, read_attribute
 from hpctrain.data.sources.hdf5.files import HDF5_ERRORS, Match, root_of
 from hpctrain.data.sources.hdf5.pandas_tables import (
     blocks_of,
@@ -69,24 +71,31 @@ def _dataset(file: Source, identifier: h5d.DatasetID, path: str, member: str) ->
     storage = _storage(file, identifier, path)
     if not h5a.get_num_attrs(identifier):
         return Found(storage, member)
-    dataset = h5py.Dataset(identifier)
-    names = set(dataset.attrs)
-    attributes = {name: dataset.attrs[name] for name in names & _WANTED}
+    names = attribute_names(identifier)
+    attributes = {name: read_attribute(identifier, name) for name in names & _WANTED}
     _refuse_lookalikes(attributes)
     if path.endswith("/values") and storage.dtype.kind in "iub":
-        _refuse_masked(dataset.parent)
+        _refuse_masked(h5py.Dataset(identifier).parent)
     if {"transposed", "value_type", "shape"} <= names:  # pandas' stand-in for an empty array
         storage = storage._replace(shape=(0, *storage.shape[1:]))
     meaning = FieldMetadata(
         units=next(filter(None, (text_in(attributes, n).strip() for n in _UNITS)), "")
     )
     if names & {"transposed", f"{member}_kind"} or path.endswith("/codes"):
-        meaning = _names_from_group(dataset.parent, path.rpartition("/")[2], member) or meaning
+        group = h5py.Dataset(identifier).parent
+        meaning = _names_from_group(group, path.rpartition("/")[2], member) or meaning
     if meaning.categories:
         attributes["valid_min"] = 0  # The code -1 stands for no category.
-    fill = dataset.fillvalue if storage.dtype.kind in "iuf" else None
+    fill = _fill_value(identifier, storage.dtype) if storage.dtype.kind in "iuf" else None
     found = Found(storage, member, attributes, fill, bool(names & _NETCDF_MARKS), meaning)
     return found._replace(lengths=text_in(attributes, LENGTHS_ATTRIBUTE) or None)
+
+
+def _fill_value(dataset: h5d.DatasetID, dtype: np.dtype) -> np.generic:
+    value = np.zeros(1, dtype)
+    dataset.get_create_plist().get_fill_value(value)
+    fill: np.generic = value[0]
+    return fill
 
 
 def _table_column(file: Source, table: h5py.Group, path: str, name: str) -> Found:

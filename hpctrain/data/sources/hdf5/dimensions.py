@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import h5py
 import numpy as np
-from h5py import h5a, h5d, h5ds, h5g
+from h5py import h5a, h5d, h5ds, h5f, h5g, h5i
 
 from hpctrain.data.sources.conventions import numbers_in, text_in, texts_of
+from hpctrain.data.sources.hdf5.attributes import read_attribute
+from hpctrain.data.sources.hdf5.files import open_dataset, root_of
 from hpctrain.data.sources.source import Dimension, Kind
 
 # In a shard of `pack`: pairs of a row and its time. Times count the rows, and skip one where a new
@@ -20,42 +22,47 @@ _NO_COORDINATE = "This is a netCDF dimension but not a netCDF variable"
 Scales = dict[int, Dimension]  # The dimension scales that were met in a file, by their addresses.
 
 
-def dimensions_of(root: h5py.Group, path: str, scales: Scales) -> tuple[Dimension, ...]:
+def dimensions_of(file: h5f.FileID, path: str, scales: Scales) -> tuple[Dimension, ...]:
     """Describe the dataset's axes by the first convention that fits, or return none."""
-    dataset = root.get(path)
-    if not (isinstance(dataset, h5py.Dataset) and dataset.shape):
+    try:
+        identifier = open_dataset(file, path)
+    except (KeyError, ValueError):  # a group that stands for an array
+        return ()
+    if not (rank := identifier.rank):
         return ()
     # A dataset behind an external link has the addresses of another file.
-    is_own = dataset.id.fileno == root.id.fileno
-    if len(found := _of_netcdf(dataset, scales if is_own else {})) == dataset.ndim:
+    is_own = identifier.fileno == file.fileno
+    if len(found := _of_netcdf(identifier, rank, scales if is_own else {})) == rank:
         return tuple(found)
+    root, dataset = root_of(file), h5py.Dataset(identifier)
     for convention in (_of_the_well, _of_pdebench, _of_pack):
         if len(found := convention(root, dataset)) == dataset.ndim:
             return tuple(found)
     return ()
 
 
-def _of_netcdf(dataset: h5py.Dataset, scales: Scales) -> Sequence[Dimension]:
+def _of_netcdf(dataset: h5d.DatasetID, rank: int, scales: Scales) -> Sequence[Dimension]:
     def of_scale(identifier: h5d.DatasetID) -> Dimension:
         if (address := h5g.get_objinfo(identifier).objno[0]) not in scales:
-            scale = h5py.Dataset(identifier)
-            is_bare = text_in(scale.attrs, "NAME").startswith(_NO_COORDINATE)
-            path = (scale.name or "").strip("/")
+            has_name = h5a.exists(identifier, b"NAME")
+            named = {"NAME": read_attribute(identifier, "NAME")} if has_name else {}
+            is_bare = text_in(named, "NAME").startswith(_NO_COORDINATE)
+            path = (h5i.get_name(identifier) or b"").decode(errors="surrogateescape").strip("/")
             scales[address] = Dimension(posixpath.basename(path), None, "" if is_bare else path)
         return scales[address]
 
-    if dataset.is_scale:
-        return [of_scale(dataset.id)]
-    if not h5a.exists(dataset.id, b"DIMENSION_LIST"):
+    if h5ds.is_scale(dataset):
+        return [of_scale(dataset)]
+    if not h5a.exists(dataset, b"DIMENSION_LIST"):
         return ()
     firsts = [
-        h5ds.iterate(dataset.id, number, lambda scale: scale)
-        if h5ds.get_num_scales(dataset.id, number)
+        h5ds.iterate(dataset, number, lambda scale: scale)
+        if h5ds.get_num_scales(dataset, number)
         else None
-        for number in range(dataset.ndim)
+        for number in range(rank)
     ]
     return [
-        Dimension(dataset.dims[number].label) if first is None else of_scale(first)
+        Dimension(h5py.Dataset(dataset).dims[number].label) if first is None else of_scale(first)
         for number, first in enumerate(firsts)
     ]
 

@@ -111,10 +111,10 @@ class HDF5(Source):
             ) from None
 
     def dimensions(self, found: Found) -> tuple[Dimension, ...]:
-        return dimensions_of(root_of(self.open()), found.storage.path, self._scales)
+        return dimensions_of(self.open(), found.storage.path, self._scales)
 
     def coordinate(self, path: str) -> Found:
-        return describe(self, self.open(), Match(path, "", root_of(self.open())[path].id))
+        return describe(self, self.open(), Match(path, "", open_dataset(self.open(), path)))
 
     def attributes(self, path: str) -> Mapping[str, object]:
         attributes: Mapping[str, object] = root_of(self.open())[path or "/"].attrs
