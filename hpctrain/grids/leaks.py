@@ -32,5 +32,6 @@ def require_unseen_future(data: ShardedDataset, settings: Settings) -> None:
                 raise InputError(
                     f"The input {name!r} holds values of the target {target!r}, so a rollout would "
                     f"read their future from the data. Give {target!r} as an input, which is then "
-                    f"fed back, and slice {name!r} so that it leaves those values out."
+                    f"fed back, and slice {name!r} so that it leaves those values out. A run "
+                    "that was trained with such a rollout has seen its answers, so train anew."
                 )

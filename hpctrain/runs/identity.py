@@ -116,20 +116,20 @@ def require_own_folder(folder: RunFolder, identity: State, settings: Settings) -
     elif folder.has_results() and (changes := _differences(theirs, identity, settings)):
         raise InputError(
             f"{folder.path} holds another run: {'; '.join(changes[:8])}. "
-            f"Put those back to resume it, or set another out.{_hint_of_times(theirs, identity)}"
+            f"Put those back to resume it, or set another out.{_hint_of_release(theirs, identity)}"
         )
 
 
-def _hint_of_times(theirs: State, ours: State) -> str:
-    """Explain why a run of an earlier release may find other windows in the same files."""
-    is_earlier = CODE_FILES not in theirs and theirs.get("window")
+def _hint_of_release(theirs: State, ours: State) -> str:
+    """Explain why a run of an earlier release may find other rows or values in the same files."""
     data = filter(_DATA_KEY.fullmatch, theirs.keys() & ours.keys())
-    if not is_earlier or all(_are_same(theirs[key], ours[key]) for key in data):
+    if CODE_FILES in theirs or all(_are_same(theirs[key], ours[key]) for key in data):
         return ""
     return (
-        " If the files are the same, the release that began this run overlooked some of their "
-        "times or coordinates. Finish it with that release, or start from its weights with "
-        "init_from."
+        " If the files are the same, the release that began this run read them otherwise. It "
+        "overlooked some times and coordinates, took rows that were never written for data, and "
+        "took zeros in Zarr for missing values. Finish the run with that release, or start from "
+        "its weights with init_from."
     )
 
 

@@ -285,4 +285,4 @@ def test_a_run_that_overlooked_the_times_is_refused_with_the_cause(tmp_path, cap
     (run / "run.json").write_text(json.dumps(stored))
     save(data, path)
     assert main([*fit.split(), "--epochs", "2"]) == 2
-    assert "overlooked some of their times" in capsys.readouterr().err
+    assert "overlooked some times" in capsys.readouterr().err
