@@ -95,9 +95,10 @@ class JobBuilder:
 
     def new_job(self, scaling_rows: Loader | None = None) -> Job:
         """Return a job at step 0, scaled by all training rows unless other rows are given."""
-        if self._start:
-            return self._job(self._start)
         spec, group, rows = self.spec, self._group, scaling_rows or self.train
+        if self._start:
+            self._adapt_gaps(self._start, rows)
+            return self._job(self._start)
         group.phase = "the first pass over the data"
         labels = self._labels()
         if not (source := spec.settings.init_from):
@@ -113,9 +114,8 @@ class JobBuilder:
             self._require_fit(scaled, self.train)
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
-        if scaled.packs_fields and not is_plain:
-            rows = self._loaders.as_trained(scaled, rows)
-            models.adapt_layout(scaled, spec.settings, self._loaders.by_roles(rows), group)
+        if not is_plain:
+            self._adapt_gaps(scaled, rows)
         return self._job(scaled, labels, is_new=is_plain)
 
     def resumed_job(self, checkpoint: State) -> Job:
@@ -131,6 +131,11 @@ class JobBuilder:
         upgrade.name_trainable_flags(checkpoint, job.named_parameters())
         job.load_state_dict(checkpoint)
         return job
+
+    def _adapt_gaps(self, scaled: ScaledModel, rows: Loader) -> None:
+        if scaled.leaves_gaps:
+            rows = self._loaders.by_roles(self._loaders.as_trained(scaled, rows))
+            models.adapt_gaps(scaled, self.spec.settings, rows, self._group)
 
     def _describe_objects(self) -> State:
         """Describe the user's objects: those that were given, and those that their code made."""

@@ -147,10 +147,10 @@ def new_model(
     return scaled
 
 
-def adapt_layout(scaled: ScaledModel, settings: Settings, train: Loader, group: Group) -> None:
-    """Tell a trained model's layout of the data on which it is trained further. Collective."""
+def adapt_gaps(scaled: ScaledModel, settings: Settings, train: Loader, group: Group) -> None:
+    """Tell a trained model the gaps of the data on which it is trained further. Collective."""
     schema = shared_schema(train, group)
-    subjects.scale_finder(settings, scaled.layout, train, group, schema).adapt_layout()
+    subjects.scale_finder(settings, scaled.layout, train, group, schema).adapt_gaps(scaled)
 
 
 def _scaled_targets(

@@ -19,7 +19,7 @@ from hpctrain.loaders.schema import Schema
 from hpctrain.loaders.weights import spread
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.field_layout import FieldLayout
-from hpctrain.models.scaled import Scale
+from hpctrain.models.scaled import Scale, ScaledModel
 from hpctrain.settings.definitions import Settings
 from hpctrain.train.passes import one_pass
 from hpctrain.train.scaling import CONSTANT_SHARE, ByPlace, ScaleFinder, Statistics, Weighted
@@ -132,7 +132,7 @@ class GridScaleFinder(WindowScaleFinder):
         layout.gaps = self._gaps()
         return layout
 
-    def adapt_layout(self) -> None:
+    def adapt_gaps(self, scaled: ScaledModel) -> None:
         """Give the layout the gaps of this data, which may lie elsewhere than those before."""
         self._measure_places([])
         self._layout.gaps = self._gaps()
@@ -158,6 +158,9 @@ class GridScaleFinder(WindowScaleFinder):
         found = dict(zip(places, measured, strict=False))
         self._refuse_gaps(found, [one.name for one in self._placed], fills=True)
         return found
+
+    def _unshaped(self, found: ByPlace) -> dict[int, Tensor]:
+        return {}  # The layout marks those places, on any grid.
 
     def _find_origins(self) -> Origins:
         settings, own = self._settings, self._layout

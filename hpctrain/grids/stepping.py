@@ -62,7 +62,7 @@ class Stepping(NamedTuple):
             if number + 1 < count:
                 fields = scaled.unscale(outputs)
                 for index, target in self.fed.items():
-                    now[index] = _advanced(now[index], fields[target], scaled.packs_fields)
+                    now[index] = _advanced(now[index], fields[target], scaled.leaves_gaps)
 
     def first_inputs(self, inputs: Values) -> Values:
         """Return the inputs of the first application, with the forcings cut to its frames."""

@@ -36,17 +36,26 @@ class Scale(nn.Module):
         mean: The mean, in the model's type, or in float64 if the scale is wide.
         deviation: The deviation, in the model's type.
         unit: A float64 factor on `deviation`, if the data lies beyond the model's type.
+        unshaped: A mask of the places of a target that no loss has shaped, if there are any.
     """
 
     mean: Tensor
     deviation: Tensor
     unit: Tensor | None
+    unshaped: Tensor | None
 
-    def __init__(self, mean: Tensor, deviation: Tensor, unit: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        mean: Tensor,
+        deviation: Tensor,
+        unit: Tensor | None = None,
+        unshaped: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.register_buffer("mean", mean)
         self.register_buffer("deviation", deviation)
         self.register_buffer("unit", unit)
+        self.register_buffer("unshaped", unshaped)
 
     @classmethod
     def of(cls, mean: Tensor, deviation: Tensor, dtype: torch.dtype, is_wide: bool) -> "Scale":
@@ -62,7 +71,9 @@ class Scale(nn.Module):
             return self
         deviation = self.full_deviation
         is_wide = self.mean.dtype == torch.float64 and dwarfs(self.mean, deviation)
-        return Scale.of(self.mean, deviation, dtype, is_wide)
+        converted = Scale.of(self.mean, deviation, dtype, is_wide)
+        converted.unshaped = self.unshaped
+        return converted
 
     @property
     def is_wide(self) -> bool:
@@ -90,6 +101,10 @@ class Scale(nn.Module):
             return spread + self.mean
         spread = spread.to(self.mean.dtype)
         return (spread if self.unit is None else spread * self.unit) + self.mean
+
+    def with_missing(self, values: Tensor) -> Tensor:
+        """Return predictions with NaN at the places that no loss has shaped."""
+        return values if self.unshaped is None else values.masked_fill(self.unshaped, torch.nan)
 
 
 class ScaledModel(nn.Module):
@@ -132,6 +147,12 @@ class ScaledModel(nn.Module):
         """The bare module if it has no scale and no layout, and otherwise this object."""
         return self.model if self.is_plain else self
 
+    @property
+    def leaves_gaps(self) -> bool:
+        """Whether some places of the predictions may be missing, since training had no values."""
+        masks = (scale.unshaped for scale in self.target_scales if scale)
+        return self.packs_fields or any(mask is not None for mask in masks)
+
     def around(self, model: nn.Module) -> "ScaledModel":
         """Return the same scales and layout around another module, such as a compiled one."""
         return ScaledModel(
@@ -159,7 +180,7 @@ class ScaledModel(nn.Module):
 
     def predictions(self, outputs: Values, inputs: Values) -> Values:
         """Return scaled outputs in original units, and missing wherever they would mean nothing."""
-        outputs = self.unscale(outputs)
+        outputs = _scale_each(Scale.with_missing, self.target_scales, self.unscale(outputs))
         return outputs if self.layout is None else self.layout.with_missing(outputs, inputs)
 
     def note_inputs(self, inputs: Values) -> None:

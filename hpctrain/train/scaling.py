@@ -16,7 +16,7 @@ from hpctrain.loaders.micro_batch import EVERY, MicroBatch
 from hpctrain.loaders.schema import Schema, place_of
 from hpctrain.loaders.weights import spread
 from hpctrain.models.field_layout import FieldLayout
-from hpctrain.models.scaled import Scale, dwarfs, exceeds_float32
+from hpctrain.models.scaled import Scale, ScaledModel, dwarfs, exceeds_float32
 from hpctrain.settings.definitions import Settings
 from hpctrain.train.passes import one_pass
 
@@ -87,6 +87,7 @@ class ScaleFinder:
 
     def scales(self, found: ByPlace) -> tuple[list[Scale | None], list[Scale | None]]:
         """Return the scales of the inputs and of the targets, with None for any not in `found`."""
+        unshaped = self._unshaped(found)
         found = self._pooled(found)
         spreads = self._spreads(found)
         deviations = self._deviations(found, spreads)
@@ -99,15 +100,33 @@ class ScaleFinder:
         scales: list[Scale | None] = [None] * len(self._shapes)
         for place, one in found.items():
             mean = torch.tensor(one.moments.mean)
-            scales[place] = self._scale(place, mean, deviations[place], place in wide)
+            scale = scales[place] = self._scale(place, mean, deviations[place], place in wide)
+            scale.unshaped = unshaped.get(place)
         return scales[: self._first_target], scales[self._first_target :]
 
     def completed(self, layout: FieldLayout | None, found: ByPlace) -> FieldLayout | None:
         """Return the model's layout with whatever it needs of the statistics."""
         return layout
 
-    def adapt_layout(self) -> None:
-        """Tell the layout of a trained model what it must know of new data. Its scales stay."""
+    def adapt_gaps(self, scaled: ScaledModel) -> None:
+        """Tell a trained model which of its places new data shapes. Means and deviations stay."""
+        masked = {
+            place: scale
+            for place, scale in enumerate(scaled.target_scales, self._first_target)
+            if scale and scale.unshaped is not None
+        }
+        found = self._measure_places(list(masked))
+        for place, scale in masked.items():
+            assert scale.unshaped is not None
+            left = scale.unshaped & _has_no_weight(found[place]).to(scale.unshaped.device)
+            scale.unshaped = left if left.any() else None
+
+    def _unshaped(self, found: ByPlace) -> dict[int, Tensor]:
+        """Return a mask for each target with places that are missing in all rows."""
+        if not self._settings.nan_as_missing or self._settings.objective:
+            return {}
+        masks = {p: _has_no_weight(one) for p, one in found.items() if p >= self._first_target}
+        return {place: mask for place, mask in masks.items() if mask.any()}
 
     def _measure_places(self, places: list[int]) -> ByPlace:
         def fields_of(batch: MicroBatch) -> Weighted:
@@ -223,6 +242,10 @@ class ScaleFinder:
                     "units, where float32 cannot hold their gradients. Store them in other units, "
                     "or set dtype to float64."
                 )
+
+
+def _has_no_weight(found: Statistics) -> Tensor:
+    return torch.tensor(found.moments.weight) == 0
 
 
 def _is_wide(found: Statistics, deviation: Tensor, varies: Tensor) -> bool:
