@@ -10,6 +10,7 @@ The sections come in the order in which a run is built:
     2. rows of data             Framing, ForeignData                grids, integrations
     3. layouts and tasks        FieldLayout, ScaleFinder, Task      grids, integrations
     4. gathered optimizers      Optimizer, Update                   kalman
+    5. outputs                  Description, orders, map labels     grids
 """
 
 import sys
@@ -18,12 +19,12 @@ from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
+    from hpctrain.base.description import Description
     from hpctrain.data import ShardedDataset
-    from hpctrain.data.sources.coordinates import Coordinate
-    from hpctrain.data.sources.times import TimeStep
     from hpctrain.distributed.group import Group
     from hpctrain.loaders.foreign import ForeignData
     from hpctrain.loaders.framing import Framing
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from hpctrain.loaders.micro_batch import FieldRoles
     from hpctrain.loaders.schema import Schema
     from hpctrain.models.field_layout import FieldLayout
+    from hpctrain.models.scaled import ScaledModel
     from hpctrain.optim.assigned import Assigned
     from hpctrain.settings.definitions import Settings
     from hpctrain.settings.run_spec import RunSpec
@@ -235,15 +237,6 @@ def task_to_predict(task: "Supervised", settings: "Settings") -> "Task":
     return task_to_train(task, settings) if settings.rollout > 1 else task
 
 
-def leading_coordinates(
-    data: "ShardedDataset", settings: "Settings", model_step: "TimeStep | None"
-) -> tuple[tuple[str, ...], list["Coordinate"]]:
-    """Return the dimensions of predictions before those of a frame, and their coordinates."""
-    from hpctrain.grids.forecast_axes import leading_coordinates
-
-    return leading_coordinates(data, settings, model_step)
-
-
 def library_task(objective: Any, forward: "Forward", loss: "Loss") -> "Task":
     """Return the task of an objective that is a `LibraryModel`."""
     from hpctrain.integrations.deepchem.task import DeepChemTask
@@ -294,3 +287,40 @@ def optimizer_state_for_other_ranks(saved: dict[str, Any]) -> dict[str, Any]:
     from hpctrain.kalman.adapter import without_covariance
 
     return {**saved, "gathered": without_covariance(saved["gathered"])}
+
+
+# 5. Outputs
+
+
+def cf_description(
+    data: "ShardedDataset", settings: "Settings", scaled: "ScaledModel"
+) -> "Description":
+    """Return the description of predictions for netCDF and Zarr."""
+    from hpctrain.grids.cf_description import CFDescription
+
+    return CFDescription(data, settings, scaled)
+
+
+def placed_for(
+    data: "ShardedDataset", settings: "Settings", scaled: "ScaledModel"
+) -> "ScaledModel":
+    """Return the model for the region on which this data lies."""
+    from hpctrain.grids import target_places
+
+    return target_places.placed_for(data, settings, scaled)
+
+
+def to_file_order(
+    data: "ShardedDataset", settings: "Settings", scaled: "ScaledModel"
+) -> list[Callable[["np.ndarray"], "np.ndarray"]]:
+    """Return for each target what puts its predictions in the order of the data's first file."""
+    from hpctrain.grids.target_places import target_places
+
+    return [place.in_file_order for place in target_places(data, settings, scaled)]
+
+
+def labelled_map(shown: dict[str, Any], loader: "Loader", settings: "Settings") -> dict[str, Any]:
+    """Add the units and axes to one of the report's maps."""
+    from hpctrain.grids.map_labels import labelled
+
+    return labelled(shown, loader, settings.grid_axes)

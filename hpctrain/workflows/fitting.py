@@ -29,7 +29,6 @@ from hpctrain.train.job import Job
 from hpctrain.train.loop import train
 from hpctrain.train.policies import Requests
 from hpctrain.train.response import response_of
-from hpctrain.workflows.map_labels import labelled
 from hpctrain.workflows.observers import observing
 from hpctrain.workflows.resuming import resumed_job
 from hpctrain.workflows.summary import facts_of, standing
@@ -265,7 +264,7 @@ class _RunAttempt:
             loader, reached = job.valid or job.train, job.progress.reached
             sample = sample_predictions(job.task, loader, job.group, reached)
             for name, shown in sample["maps"].items():
-                sample["maps"][name] = labelled(shown, loader, self._settings.grid_axes)
+                sample["maps"][name] = subjects.labelled_map(shown, loader, self._settings)
             return {"data": "validation" if job.valid else "training", **sample}
         except Exception as error:
             if self._writer:

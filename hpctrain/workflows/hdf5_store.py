@@ -10,8 +10,9 @@ import h5py
 import numpy as np
 
 from hpctrain.base import atomic
+from hpctrain.base.description import Variable
 from hpctrain.workflows.output_file import require_replaceable
-from hpctrain.workflows.output_store import MARK, OutputStore, Variable, mark_of
+from hpctrain.workflows.output_store import MARK, OutputStore, mark_of
 
 _UNMARKED_NAME = re.compile(r"(prediction|deviation|lengths)(_\d+)?|ids")
 

@@ -7,36 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from hpctrain.base.description import Variable
 from hpctrain.base.errors import InputError
 from hpctrain.workflows.output_file import naming
 
 # The attribute by which an output is known as ours. Its value is the result of `mark_of`.
 MARK = "hpctrain_predictions"
-
-
-class Variable(NamedTuple):
-    """The description of one array of an output.
-
-    Attributes:
-        dimensions: The name of each axis. Plain HDF5 has none.
-        values: The values of a coordinate. Other variables are filled piece by piece.
-        piece: The shape of one row of such a piece, if it is smaller than a whole row.
-    """
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    dimensions: tuple[str, ...] = ()
-    attributes: Mapping[str, Any] = {}
-    values: np.ndarray | None = None
-    piece: tuple[int, ...] | None = None
-
-    @property
-    def is_text(self) -> bool:
-        return self.dtype.kind in "OUT"
 
 
 class OutputStore(ABC):

@@ -30,7 +30,6 @@ from hpctrain.settings.checking import make_settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.task import BatchOrigin, ModelOutputs, Task
 from hpctrain.workflows.loading import Predictor
-from hpctrain.workflows.target_places import TargetPlace, placed_for, target_places
 
 Arrays = tuple[np.ndarray, ...]
 NAMED_ROWS = 10
@@ -124,7 +123,7 @@ def predictions(
     device, spec, conversion = runtime.device, predictors[0].spec, loader.batching.conversion
     if isinstance(loader, ShardLoader):
         predictors = [
-            one._replace(scaled=placed_for(loader.data, one.spec.settings, one.scaled))
+            one._replace(scaled=subjects.placed_for(loader.data, one.spec.settings, one.scaled))
             for one in predictors
         ]
     tasks = [task_to_predict(own.settings, scaled, device) for own, scaled in predictors]
@@ -135,9 +134,9 @@ def predictions(
         else loader.converting(replace(conversion, exact_inputs=EVERY))
     )
     at_once = min(_rows_at_once(task, loader, spec) for task in tasks)
-    places = []
+    orders = []
     if isinstance(loader, ShardLoader) and loader.rows:
-        places = target_places(loader.data, spec.settings, predictors[0].scaled)
+        orders = subjects.to_file_order(loader.data, spec.settings, predictors[0].scaled)
     first = 0 if whole else loader.first_sampled
     for batch in (
         subjects.framing(spec.settings).one_application(shared).sample(None, at_once, whole)
@@ -150,8 +149,8 @@ def predictions(
             of_tasks.append(_checked_predictions(task, converted, BatchOrigin(own, rows)))
         for application, members in enumerate(zip(*of_tasks, strict=True)):
             arrays = tuple(map(_as_array, _with_deviations([one.outputs for one in members])))
-            if len(members[0].outputs) == len(places):
-                arrays = tuple(map(TargetPlace.in_file_order, cycle(places), arrays))
+            if len(members[0].outputs) == len(orders):
+                arrays = tuple(order(array) for order, array in zip(cycle(orders), arrays))
             outside = _outside(predictors, rows)
             yield PredictedRows(arrays, application, batch.rows, members[0].names, outside)
 

@@ -10,9 +10,11 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from hpctrain.base.description import Description
 from hpctrain.base.errors import InputError
 from hpctrain.base.log import logger
 from hpctrain.base.units import parse_duration, parse_size
+from hpctrain.builders import subjects
 from hpctrain.builders.fields import inputs_of, open_shards, trained_shapes
 from hpctrain.builders.periods import period_of_starts
 from hpctrain.builders.runtime import Runtime
@@ -23,8 +25,6 @@ from hpctrain.distributed.group import Group
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
-from hpctrain.workflows.cf_description import CFDescription
-from hpctrain.workflows.description import Description
 from hpctrain.workflows.hdf5_store import HDF5Store, NetCDFStore
 from hpctrain.workflows.loading import Predictor
 from hpctrain.workflows.output_file import is_zarr, naming
@@ -110,7 +110,7 @@ def _writer(
         if settings.concatenate:
             raise InputError("Rows of different lengths are written as HDF5. End --out in .h5.")
         store = ZarrStore(out) if is_zarr(out) else NetCDFStore(out)
-        return PredictionWriter(store, plan, CFDescription(data, settings, scaled))
+        return PredictionWriter(store, plan, subjects.cf_description(data, settings, scaled))
     if settings.objective and not scaled.packs_fields:  # Its outputs need not be the targets.
         plan = plan._replace(targets=())
     if data.reader.table.concatenated:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.description import Description, OutputArray, Variable
 from hpctrain.base.errors import RunError
 from hpctrain.data.sizing import share
-from hpctrain.workflows.description import Description, OutputArray
 from hpctrain.workflows.output_file import naming
-from hpctrain.workflows.output_store import OutputStore, Variable
+from hpctrain.workflows.output_store import OutputStore
 from hpctrain.workflows.predicting import (
     NAMED_ROWS,
     Arrays,

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from hpctrain.base.description import Description
 from hpctrain.base.errors import InputError, RunError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.fields import lengths_name
 from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.hdf5.arrays import LENGTHS_ATTRIBUTE
-from hpctrain.workflows.description import Description
 from hpctrain.workflows.hdf5_store import HDF5Store
 from hpctrain.workflows.output_file import naming
 from hpctrain.workflows.predicting import output_name

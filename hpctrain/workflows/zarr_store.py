@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from hpctrain.base import atomic
+from hpctrain.base.description import Variable
 from hpctrain.base.extras import require_extra
 from hpctrain.workflows.output_file import require_replaceable
-from hpctrain.workflows.output_store import MARK, OutputStore, Variable, mark_of
+from hpctrain.workflows.output_store import MARK, OutputStore, mark_of
 
 _CHUNK_BYTES = 1 << 20
 _METADATA = "zarr.json"

@@ -264,7 +264,7 @@ def _runs(series: list[_Series], shared: np.ndarray, ahead: np.ndarray) -> Itera
             forcing = pieces[may_end.argmin()]
             axis = row_axis_of(forcing.group)
             assert axis and forcing.rows
-            for place in np.flatnonzero(may_end):
+            for place in np.flatnonzero(may_end).tolist():
                 pieces[place] = pieces[place]._replace(times=axis.part(forcing.rows))
         yield pieces
 

@@ -1,9 +1,30 @@
 """The description of an output's arrays, which is the same for every format that can hold it."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hpctrain.workflows.output_store import Variable
+import numpy as np
+
+
+class Variable(NamedTuple):
+    """The description of one array of an output.
+
+    Attributes:
+        dimensions: The name of each axis. Plain HDF5 has none.
+        values: The values of a coordinate. Other variables are filled piece by piece.
+        piece: The shape of one row of such a piece, if it is smaller than a whole row.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    dimensions: tuple[str, ...] = ()
+    attributes: Mapping[str, Any] = {}
+    values: np.ndarray | None = None
+    piece: tuple[int, ...] | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "OUT"
 
 
 class OutputArray(NamedTuple):

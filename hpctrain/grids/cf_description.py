@@ -7,21 +7,20 @@ from functools import cached_property
 
 import numpy as np
 
+from hpctrain.base.description import Description, OutputArray, Variable
 from hpctrain.base.log import logger
 from hpctrain.base.options import CLASSIFICATION_LOSSES
 from hpctrain.base.version import __version__
-from hpctrain.builders import subjects
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import coordinate_of, other_grid
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.coordinates import Coordinate
 from hpctrain.data.sources.indexing import split_index
 from hpctrain.data.sources.times import TimeStep
+from hpctrain.grids.forecast_axes import leading_coordinates
+from hpctrain.grids.target_places import TargetPlace, target_places, trained_metadata
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
-from hpctrain.workflows.description import Description, OutputArray
-from hpctrain.workflows.output_store import Variable
-from hpctrain.workflows.target_places import TargetPlace, target_places, trained_metadata
 
 _CONVENTIONS = "CF-1.11"
 # Attributes that say how a source was stored, or that name variables of the source.
@@ -89,7 +88,7 @@ class CFDescription(Description):
     def _add_leading(self) -> None:
         known = trained_metadata(self._scaled, "target", 0).time_step
         step = TimeStep(*known) if known else None
-        self._leading, along = subjects.leading_coordinates(self._data, self._settings, step)
+        self._leading, along = leading_coordinates(self._data, self._settings, step)
         self._along_rows = {self._coordinate(one, one.axes): set(one.axes) for one in along}
         self._uses.update(name for name in self._leading if name not in self._along_rows)
 
