@@ -142,7 +142,8 @@ class LoaderBuilder:
 
     def as_trained(self, scaled: ScaledModel, loader: Loader) -> Loader:
         """Return the loader with the axes and places that a model knows in the model's order."""
-        return column_matching.matched_to_train_on(scaled.fields, loader, self._comm)
+        matched = column_matching.matched_to_train_on(scaled.fields, loader, self._comm)
+        return loader if matched is loader else self._placed(matched)
 
     def for_one_pass(
         self, data: object, scaled: ScaledModel, period: Period | None = None
@@ -151,7 +152,7 @@ class LoaderBuilder:
         shapes = trained_shapes(self._batching.roles, scaled)
         source = self._opened(data, self._framing.for_validation(), shapes, period)
         loader = self._loader(source, self._batching)
-        return loader.matched_to(scaled.fields, column_matching.EARLIER, self._comm)
+        return self._placed(loader.matched_to(scaled.fields, column_matching.EARLIER, self._comm))
 
     def for_task(self, loader: Loader, scaled: ScaledModel) -> Loader:
         """Return the loader with the digits that the model's scaling needs."""
@@ -263,8 +264,20 @@ class LoaderBuilder:
         self, train: Loader, valid: Loader | None, known: StoredMetadata
     ) -> tuple[Loader, Loader | None]:
         origin = column_matching.TRAINING
-        train = train.matched_to(known, origin, self._comm)
-        return train, valid.matched_to(known, origin, self._comm) if valid else None
+        train = self._placed(train.matched_to(known, origin, self._comm))
+        return train, self._placed(valid.matched_to(known, origin, self._comm)) if valid else None
+
+    def _placed(self, loader: Loader) -> Loader:
+        """Return the loader, told which axes its weights and its crop lie along.
+
+        Matching may transpose the fields, so this follows every match.
+        """
+        if not isinstance(loader, ShardLoader):
+            return loader
+        data, roles = loader.data, loader.batching.roles
+        crop = self._framing.crop(data, roles) if loader.batching.crop else None
+        axes = subjects.weight_axes(data, roles, self._settings)
+        return loader.changed(weight_axes=axes, crop=crop)
 
     def _opened(
         self,
@@ -334,8 +347,7 @@ class LoaderBuilder:
     ) -> Loader:
         if isinstance(source, ShardedDataset):
             roles = fitted_roles(batching.roles, source)
-            axes = subjects.weight_axes(source, roles, self._settings)
-            return ShardLoader(source, replace(batching, roles=roles, weight_axes=axes))
+            return ShardLoader(source, replace(batching, roles=roles))
         if isinstance(source, TestDataBase):
             return OwnBatchLoader(source, batching)
         if isinstance(source, Arrays):

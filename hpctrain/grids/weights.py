@@ -6,6 +6,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import frame_shape_of
 from hpctrain.data.grids import Grid, GridAxes
+from hpctrain.data.sources.axes import key_of
 from hpctrain.grids.framing import grid_of
 from hpctrain.loaders.micro_batch import FieldRoles
 
@@ -49,6 +50,9 @@ def _axes_in_frame(
     weights, values = frame_shape_of(data, name), frame_shape_of(data, target)
     every_axis = range(len(values.shape))
     if weights.shape == values.shape:
+        ours, theirs = ([key_of(name) for name in side.names] for side in (values, weights))
+        if len(set(ours)) == len(every_axis) and sorted(ours) == sorted(theirs):
+            return [theirs.index(name) for name in ours]  # A square map may be transposed.
         return every_axis
     if grid_axes:
         grid = grid_of(data, roles, grid_axes)

@@ -1,4 +1,4 @@
-"""One small data set, and the many forms in which xarray can write it without changing its meaning."""
+"""One small data set, and the many forms in which xarray can write it with the same meaning."""
 
 from itertools import pairwise
 from random import Random

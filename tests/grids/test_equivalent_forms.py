@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from hpctrain.cli.main import main
 from hpctrain.data import Field, ShardedDataset
 from tests.grids.forms import STEPS, dates, in_original_form, original, write_archive
-from tests.training import fit_here, flags, metrics
+from tests.training import fit_here, flags, metrics, saved_weights
 from tests.weather import everything, save, windows
 
 DATA = original()
@@ -152,6 +152,26 @@ def test_every_form_trains_on_alike_with_init_from(seed, run, tmp_path):
     more = archive(tmp_path / "more", seed)
     fit_here(**TRAINING, train=more, init_from=run, out=tmp_path / "run")
     assert_forecast(tmp_path / "run", more, plain_model(2), tmp_path / "forecast.nc")
+
+
+@pytest.mark.parametrize("turns_validation", [False, True])
+def test_a_square_map_of_weights_is_placed_by_the_names_of_its_axes(turns_validation, tmp_path):
+    square = DATA.isel(level=0, lon=slice(3), drop=True)
+    square["area"] = abs(square.terrain).T
+    valid = (
+        square.assign(t=square.t.transpose("time", "lon", "lat")) if turns_validation else square
+    )
+    fit_here(
+        train=save(square, tmp_path / "train.nc"), valid=save(valid, tmp_path / "valid.nc"),
+        inputs="t", targets="t", weights="area", constants="area", window=[1, 1],
+        grid_axes=[0, 1], epochs=1, standardize=False, dtype="float64", out=tmp_path / "run",
+        model="torch.nn:Conv2d", model_args=["in_channels=1", "out_channels=1", "kernel_size=1"],
+    )  # fmt: skip
+    factor, offset = saved_weights(tmp_path / "run")
+    errors = (factor * square.t.shift(time=1) + offset - square.t) ** 2
+    assert_allclose(
+        metrics(tmp_path / "run")[-1]["valid_loss"], errors.weighted(square.area).mean()
+    )
 
 
 # Data that means another thing, and patterns for its side and the original's in the refusal.
