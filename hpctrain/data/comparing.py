@@ -1,6 +1,7 @@
 """Compares a data set with another, a trained model or a run, for hpctrain's own use."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from fractions import Fraction
 from itertools import pairwise, starmap
 from typing import Any
@@ -146,3 +147,19 @@ def _read_alike(first: Catalog, second: Catalog) -> bool:
         for (_, one), (_, other) in zip(first.groups, second.groups, strict=True)
         for ours, theirs in zip(one.columns, other.columns, strict=True)
     )
+
+
+def former_gaps(data: ShardedDataset) -> str | None:
+    """Name the first array, and its file, with values that earlier releases took for missing."""
+    catalog = data.reader.table.catalog
+    arrays = {
+        (*(column.home or (file.source, file.path)), column.storage.path): None
+        for file, group in catalog.groups
+        for field, column in zip(catalog.fields.values(), group.columns, strict=True)
+        if field.decode
+    }
+    for source, path, array in arrays:
+        with closing(source(path)) as opened:
+            if opened.has_former_gaps(array):
+                return f"{array!r} in {path}"
+    return None

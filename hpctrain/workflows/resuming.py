@@ -8,6 +8,8 @@ from hpctrain.base.log import logger
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.optimizers import runs_own_code
 from hpctrain.cluster import slurm
+from hpctrain.data.comparing import former_gaps
+from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.scaled import State
 from hpctrain.report import console
 from hpctrain.runs import code_copy
@@ -28,6 +30,8 @@ def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
         for setting, recorded in checkpoint["model"]["files_read"].items():
             if setting != "metrics":  # which a resume may change
                 require_unchanged(recorded, spec.code.all_files_read())
+        if checkpoint["code_digest"] is None:  # as in the checkpoints of earlier releases
+            _require_same_gaps(builder)
 
     builder.runtime.group.run_on_root(compare_files)
     job = builder.resumed_job(checkpoint)
@@ -45,6 +49,17 @@ def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
 
     job.group.run_on_root(compare)
     return job
+
+
+def _require_same_gaps(builder: JobBuilder) -> None:
+    """Refuse values that are now read otherwise. The run's fingerprint has only a sample."""
+    for loader in (builder.train, builder.valid):
+        if isinstance(loader, ShardLoader) and (array := former_gaps(loader.data)):
+            raise InputError(
+                f"The release that began {builder.spec.settings.out} took the zeros of {array} "
+                "for missing values, and they now count as data. If they are missing, give the "
+                f"array the attribute missing_value 0 to resume. Otherwise {_NEW_RUN}."
+            )
 
 
 def _require_harmless(

@@ -62,3 +62,15 @@ def test_the_forecasts_of_members_keep_their_labels(tmp_path):
     found = forecast(tmp_path, whole)
     assert found.member.values.tolist() == [7] * 15 + [3] * 15
     assert_array_equal(found.cycle, np.tile(DATA.cycle[1:], 2))
+
+
+def test_a_period_picks_the_newest_start_of_a_packed_level(tmp_path):
+    train(tmp_path, inputs=["z[:, 1]", "sun"], targets=["z[:, 1]"], series=True, residual=True)
+    packed = {"z": {"dtype": "i4", "scale_factor": 1e-5, "_FillValue": -1}}
+    now = save(DATA[["z"]].isel(time=slice(6), level=[1, 0]), tmp_path / "now.nc", packed)
+    files = [now, save(DATA[["sun"]], tmp_path / "sun.zarr")]
+    options = {"rollout": 4, "period": ["2020-01-02T06"] * 2}
+    expected = forecast(tmp_path, tmp_path / "all.nc", **options)
+    found = forecast(tmp_path, files, **options)
+    assert_allclose(found.prediction, expected.prediction, atol=1e-3)
+    assert_array_equal(found.valid_time[0], DATA.time[6:10])

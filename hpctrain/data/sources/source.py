@@ -97,6 +97,10 @@ class Source(ABC):
         """Return whether two paths lead to one stored array, as links make them do."""
         return first == second
 
+    def has_former_gaps(self, path: str) -> bool:
+        """Return whether an array holds values that earlier releases took for missing ones."""
+        return False
+
     def only_pandas_table(self) -> str | None:
         """Return the name of the pandas table, if the file holds one and nothing else."""
         return None

@@ -12,6 +12,7 @@ import numpy as np
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.extras import require_extra
+from hpctrain.data.sources.conventions import numbers_in
 from hpctrain.data.sources.named_arrays import NamedArrays
 from hpctrain.data.sources.storage import Box, Storage, Unwritten
 from hpctrain.data.sources.zarr_chunks import ZarrChunks
@@ -73,6 +74,17 @@ class Zarr(NamedArrays):
     def attributes(self, path: str) -> Mapping[str, object]:
         node = self._node(path) if path else self.open()
         return {} if isinstance(node, dict) else dict(node.attrs)
+
+    def has_former_gaps(self, path: str) -> bool:
+        if not self.has(path):
+            return False
+        array = self._node(path)
+        attributes = dict(array.attrs)
+        was_masked = "_ARRAY_DIMENSIONS" in attributes and array.metadata.fill_value == 0
+        is_masked = _missing_mark(array, attributes) is not None
+        if not was_masked or is_masked or 0 in numbers_in(attributes, "missing_value"):
+            return False
+        return any((array.blocks[chunk] == 0).any() for chunk in np.ndindex(array.cdata_shape))
 
     def read_box(self, storage: Storage, box: Box, out: np.ndarray) -> None:
         chunks = storage.layout
