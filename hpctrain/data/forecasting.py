@@ -99,7 +99,7 @@ class StoredRows(NamedTuple):
         trajectories: Which trajectory each row belongs to.
         has_trajectories: Whether those numbers tell more than which file a plain row is from.
         columns: For each group with frames, the first field that is no constant, and the group's
-            number of trajectories.
+            number of trajectories. The field has the auxiliary coordinates of the others too.
     """
 
     frames: np.ndarray
@@ -124,13 +124,25 @@ def stored_rows(data: ShardedDataset) -> StoredRows:
     trajectories = catalog.trajectory_edges.searchsorted(frames, "right") - 1
     outputs = table.outputs.values()
     place = min(outputs, key=lambda output: output.field.constant).column
-    columns = [(g.columns[place], g.trajectories) for _, g in catalog.groups if g.rows]
+    groups = (group for _, group in catalog.groups if group.rows)
+    columns = [(_with_all_auxiliary(g.columns[place], g.columns), g.trajectories) for g in groups]
     return StoredRows(
         frames,
         np.zeros_like(trajectories) if is_series else trajectories,
         has_trajectories or any(column.trajectory_axis is not None for column, _ in columns),
         columns,
     )
+
+
+def _with_all_auxiliary(column: Column, group: Sequence[Column]) -> Column:
+    """Return the column with the auxiliary coordinates of all the group's fields that have rows."""
+    found: dict[str, Coordinate] = {}
+    for other in (column, *group):
+        if other.time:
+            for one in other.coordinates.auxiliary:
+                found.setdefault(one.name, one)
+    auxiliary = tuple(found.values())
+    return column._replace(coordinates=column.coordinates._replace(auxiliary=auxiliary))
 
 
 def times_of_frames(data: ShardedDataset) -> Axis | None:

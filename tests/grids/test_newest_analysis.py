@@ -31,14 +31,16 @@ def test_a_forcing_may_run_further_than_the_analysis(tmp_path, capsys, frames, s
     expected = forecast(tmp_path, whole, rollout=4).sel(time=DATA.time[[5]])
     analysis = DATA[["t"]].isel(time=slice(6 - frames, 6), lat=slice(None, None, -1))
     files = [save(analysis, tmp_path / "now.nc")]
+    sun = DATA[["sun"]].assign_coords(orbit=("time", np.arange(16)))
     for part in [slice(0, 7), slice(7, None)] if series else [slice(2, None)]:
-        files.append(save(DATA[["sun"]].isel(time=part), tmp_path / f"sun{part.start}.nc"))
+        files.append(save(sun.isel(time=part), tmp_path / f"sun{part.start}.nc"))
     capsys.readouterr()
     found = forecast(tmp_path, files, rollout=4).sortby("lat", ascending=False)
     assert "warning" not in capsys.readouterr().err
     assert_allclose(found.t, expected.t, atol=1e-4)
     assert_array_equal(found.valid_time[0], DATA.time[6:10])
     assert found.cycle.values.tolist() == [105]
+    assert found.orbit.values.tolist() == [5]
 
 
 def test_no_forecast_spans_a_gap_in_the_forcing(tmp_path):
