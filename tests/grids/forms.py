@@ -11,11 +11,11 @@ from tests.weather import FORMATS, save
 STEPS = 8
 AXES = ("time", "level", "species", "lat", "lon")
 NAMES = {
-    "time": ["time", "valid_time", "time_counter"],
-    "level": ["level", "plev", "pressure_level", "isobaricInhPa"],
+    "time": ["time", "valid_time", "time_counter", "date"],
+    "level": ["level", "plev", "pressure_level", "isobaricInhPa", "p"],
     "species": ["species", "tracer"],
-    "lat": ["lat", "latitude", "y"],
-    "lon": ["lon", "longitude", "x"],
+    "lat": ["lat", "latitude", "y", "phi"],
+    "lon": ["lon", "longitude", "x", "lambda"],
 }
 # The names in one list are the same calendar, for these dates.
 CALENDARS = [
@@ -54,9 +54,12 @@ def original():
 
 
 class Form:
-    """A random way to store the data. With `grid_last`, `grid_axes -2 -1` names the grid."""
+    """A random way to store the data. Time is its first axis, unless `time_last` is set.
 
-    def __init__(self, seed, calendars, grid_last):
+    With `grid_last`, the setting `grid_axes -2 -1` names the grid, as a new model needs.
+    """
+
+    def __init__(self, seed, calendars, grid_last=False, time_last=False):
         random = Random(seed)
         self.ending = random.choice(list(FORMATS))
         self.calendar, self.time_units = random.choice(calendars), random.choice(TIME_UNITS)
@@ -64,16 +67,21 @@ class Form:
         self.axes = ["time", *random.sample(AXES[1:], 4)]
         if grid_last:
             self.axes.sort(key=lambda axis: axis in ("lat", "lon"))
+        if time_last:
+            self.axes = [*self.axes[1:], "time"]
         self.places = {
             "level": random.sample(range(3), 3),
             "species": random.sample(range(3), 3),
-            "lat": random.choice([[0, 1, 2], [2, 1, 0]]),
+            "lat": random.choice([[0, 1, 2], [2, 1, 0], [1, 2, 0]]),
             "lon": random.choice([[0, 1, 2, 3], [2, 3, 0, 1], [3, 2, 1, 0], [1, 2, 3, 0]]),
         }
         self.has_negative_longitudes = random.choice([False, True])
         self.level_units = random.choice(["hPa", "millibars", "Pa"])
         self.coordinate_type = random.choice(["float32", "float64"])
         self.spells_out_units = random.choice([False, True])
+        self.label_type = random.choice([str, bytes, object])
+        self.level_type = random.choice(["int32", "float32", "float64"])
+        self.has_bare_grid = random.random() < 0.3  # Usual names need no units.
 
     def __repr__(self):
         return f"Form({vars(self)})"
@@ -90,8 +98,13 @@ class Form:
         if "level" in data.dims:
             factor = 100 if self.level_units == "Pa" else 1
             data["level"] = "level", data.level.values * factor, {"units": self.level_units}
-        for axis in {"level", "lat", "lon"} & set(data.dims):
+            data["level"] = data.level.astype(self.level_type)
+        if "species" in data.dims:
+            data["species"] = data.species.astype(self.label_type)
+        for axis in ("lat", "lon"):
             data[axis].encoding["dtype"] = self.coordinate_type
+            if self.has_bare_grid and self.names[axis].startswith(axis):
+                data[axis].attrs = {}
         if self.spells_out_units:
             for field in data.values():
                 spellings = {"K": "kelvin", "kg m-3": "kg/m^3", "m": "meters"}
@@ -107,11 +120,11 @@ class Form:
         return save(data, stem.with_suffix(self.ending), encoding)
 
 
-def write_archive(data, folder, seed, grid_last=False):
+def write_archive(data, folder, seed, grid_last=False, time_last=False):
     """Write the data in random pieces, all in one form or each in its own. Return their forms."""
     random = Random(seed)
     calendars, is_mixed = random.choice(CALENDARS), random.choice([False, True])
-    form = Form(random.random(), calendars, grid_last)
+    form = Form(random.random(), calendars, grid_last, time_last)
     pieces = []
     for names in random.choice([[["t", "gas", "terrain"]], [["t"], ["gas"], ["terrain"]]]):
         if names == ["terrain"]:
@@ -124,7 +137,7 @@ def write_archive(data, folder, seed, grid_last=False):
     forms = {}
     for number, piece in enumerate(pieces):
         if is_mixed:
-            form = Form(random.random(), calendars, grid_last)
+            form = Form(random.random(), calendars, grid_last, time_last)
         forms[form.write(piece, folder / f"piece{number}")] = form
     return forms
 

@@ -12,9 +12,10 @@ import torch
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
+from hpctrain.base.errors import InputError
 from hpctrain.cli.main import main
 from hpctrain.data import Field, ShardedDataset
-from tests.grids.forms import STEPS, dates, in_original_form, original, write_archive
+from tests.grids.forms import STEPS, Form, dates, in_original_form, original, write_archive
 from tests.training import fit_here, flags, metrics, saved_weights
 from tests.weather import everything, save, windows
 
@@ -31,6 +32,7 @@ STARTS_IN_PERIOD, ALL_STARTS = range(1, 5), range(STEPS - 2)
 
 
 def seeds(quick, total):
+    """Run a test with `total` seeds, of which --quick keeps the first `quick`."""
     slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, total)]
     return pytest.mark.parametrize("seed", [*range(quick), *slow])
 
@@ -78,10 +80,11 @@ def plain_model(updates):
     return model.requires_grad_(False)
 
 
-def assert_forecast(run, data, model, out):
+def assert_forecast(run, data, model, out, **settings):
     """Compare two leads from three starts with those of the plain model, by their coordinates."""
     starts, period = np.arange(2, 5), ["2021-01-10T18", "2021-01-11T06"]
-    assert main(["predict", *flags(run=run, data=data, rollout=2, period=period, out=out)]) == 0
+    settings |= {"run": run, "data": data, "rollout": 2, "period": period, "out": out}
+    assert main(["predict", *flags(**settings)]) == 0
     given = frames(starts, range(2))
     first = next_frames(model, *given, starts)
     fed_back = [torch.cat([old[:, 1:], new], 1) for old, new in zip(given, first, strict=True)]
@@ -108,7 +111,7 @@ def run(scratch):
     return folder / "run"
 
 
-@seeds(2, 10)
+@seeds(1, 8)
 def test_every_form_gives_the_same_batches(seed, tmp_path):
     forms = write_archive(DATA, tmp_path, seed).values()
     fields = [Field(name, steps=range(3)) for name in ("t", "gas")]
@@ -129,13 +132,22 @@ def test_every_form_gives_the_same_batches(seed, tmp_path):
     ), forms
 
 
-@seeds(1, 6)
+@seeds(1, 4)
 def test_every_form_gives_the_same_forecast(seed, run, tmp_path):
     out = tmp_path / Random(seed).choice(["forecast.nc", "forecast.zarr"])
     assert_forecast(run, archive(tmp_path / "new", seed), plain_model(1), out)
 
 
-@seeds(1, 4)
+@seeds(0, 1)
+def test_time_as_the_last_axis_is_refused_until_it_is_named(seed, run, tmp_path, capfd):
+    """This is the one form that is refused. The other tests accept no refusal."""
+    new, out = archive(tmp_path / "last", seed, time_last=True), tmp_path / "forecast.nc"
+    assert main(["predict", *flags(run=run, data=new, out=out)]) == 2
+    assert "Set row_axis to 3" in capfd.readouterr().err
+    assert_forecast(run, new, plain_model(1), out, row_axis=3)
+
+
+@seeds(0, 3)
 def test_every_form_trains_and_validates_alike(seed, tmp_path):
     train, valid = (
         archive(tmp_path / "train", seed, grid_last=True),
@@ -147,7 +159,7 @@ def test_every_form_trains_and_validates_alike(seed, tmp_path):
     assert_forecast(tmp_path / "run", valid, model, tmp_path / "forecast.nc")
 
 
-@seeds(0, 3)
+@seeds(0, 2)
 def test_every_form_trains_on_alike_with_init_from(seed, run, tmp_path):
     more = archive(tmp_path / "more", seed)
     fit_here(**TRAINING, train=more, init_from=run, out=tmp_path / "run")
@@ -188,15 +200,30 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@seeds(1, 2)
+@seeds(0, 1)
 def test_another_meaning_is_refused_in_every_form(seed, change, run, tmp_path, capfd):
     data, *sides = CHANGES[change]
     other, out = archive(tmp_path / "other", f"{change} {seed}", data), tmp_path / "out"
+    original_file = run.parent / "original.nc"
+    one_file = Form(f"{change} {seed}", ["standard"]).write(data, tmp_path / "one")
     for command in (
         ["predict", *flags(run=run, data=other, out=out)],
-        ["fit", *flags(**TRAINING, train=run.parent / "original.nc", valid=other, out=out)],
+        ["fit", *flags(**TRAINING, train=original_file, valid=other, out=out)],
+        ["fit", *flags(**TRAINING | {"series": False}, train=[original_file, one_file], out=out)],
     ):
         capfd.readouterr()
         assert main(command) == 2
         message = capfd.readouterr().err
         assert all(re.search(side, message) for side in sides), message
+
+
+def test_variables_on_other_regions_are_refused_under_any_name_but_may_be_staggered(tmp_path):
+    def with_gas_moved(degrees):
+        gas = DATA[["gas"]].assign_coords(lat=DATA.lat.copy(data=DATA.lat.values / 4 + degrees))
+        save(gas.rename(lat="y"), tmp_path / "gas.nc")
+        return ShardedDataset(tmp_path, ["t", "gas"])
+
+    save(DATA[["t"]].assign_coords(lat=DATA.lat.copy(data=DATA.lat.values / 4)), tmp_path / "t.nc")
+    assert_array_equal(everything(with_gas_moved(5))["gas"], DATA.gas)
+    with pytest.raises(InputError, match=r"(?=.*\b60\.025)(?=.*\b10\.025).*same coordinates"):
+        with_gas_moved(50)

@@ -330,13 +330,39 @@ def _require_same_places(pieces: list[_Piece]) -> None:
                     continue
                 if is_space and _is_cut(column, number):
                     continue
+                is_new = axis.key not in seen
                 first, path = seen.setdefault(axis.key, (axis, piece.file.path))
                 if path != piece.file.path and not _are_same(first, axis, is_trajectory):
-                    raise InputError(
-                        f"{_BY_COORDINATES}, but the {axis.name} of {piece.file.path} is "
-                        f"{_extent(axis)}, and that of {path} is {_extent(first)}. Give files "
-                        "with the same coordinates, or interpolate one to the other's."
-                    )
+                    raise _other_places(axis, piece.file.path, first, path)
+                if is_new and is_space:
+                    for other, path in seen.values():
+                        if path != piece.file.path and _lie_apart(other, axis):
+                            raise _other_places(axis, piece.file.path, other, path)
+
+
+def _other_places(axis: Axis, path: str, other: Axis, other_path: str) -> InputError:
+    return InputError(
+        f"{_BY_COORDINATES}, but the {axis.name} of {path} is {_extent(axis)}, and that of "
+        f"{other_path} is {_extent(other)}. Give files with the same coordinates, or interpolate "
+        "one to the other's."
+    )
+
+
+def _lie_apart(first: Axis, second: Axis) -> bool:
+    """Return whether two axes of one length and direction in space cover different regions.
+
+    The axes of a staggered grid do not, since neither reaches over a cell beyond the other.
+    """
+    ours, theirs = _known(first), _known(second)
+    if not (ours.role and ours.role == theirs.role and bool(ours.units) == bool(theirs.units)):
+        return False
+    side = comparable(ours, theirs)
+    if side is None or len(side.wanted) != len(side.given) or len(side.wanted) < 2:
+        return False
+    points = np.sort(side.wanted)
+    cell = np.median(np.diff(points))
+    is_inside = (points[0] - cell <= side.given) & (side.given <= points[-1] + cell)
+    return bool((~is_inside).sum() > 1)  # One point may have gone round the globe.
 
 
 def _is_cut(column: Column, axis: int) -> bool:
