@@ -140,7 +140,7 @@ def test_every_form_gives_the_same_forecast(seed, run, tmp_path):
 
 @seeds(0, 1)
 def test_time_as_the_last_axis_is_refused_until_it_is_named(seed, run, tmp_path, capfd):
-    """This is the one form that is refused. The other tests accept no refusal."""
+    """Time as the last axis is the one form that is refused. No other test accepts a refusal."""
     new, out = archive(tmp_path / "last", seed, time_last=True), tmp_path / "forecast.nc"
     assert main(["predict", *flags(run=run, data=new, out=out)]) == 2
     assert "Set row_axis to 3" in capfd.readouterr().err
