@@ -1,6 +1,6 @@
 """Windows, patches, times and axes of a data set's fields, for hpctrain's own use."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -164,6 +164,20 @@ def column_of(data: ShardedDataset, name: str) -> Column:
     """Return a field as the first file holds it, rearranged as the batches are."""
     table = data.reader.table
     return next(g for _, g in table.catalog.groups if g.rows).columns[table.outputs[name].column]
+
+
+def in_order_of_files(data: ShardedDataset, names: Iterable[str]) -> list[str]:
+    """Sort fields by the first of the given files that holds them, with the constants last."""
+    table = data.reader.table
+    catalog = table.catalog.stored if isinstance(table.catalog, Windows) else table.catalog
+    shard = next(file for file, group in catalog.groups if group.rows)
+    numbers = {path: number for number, path in enumerate(catalog.given_paths)}
+
+    def rank(name: str) -> tuple[bool, int]:
+        home = column_of(data, name).home
+        return table.outputs[name].field.constant, numbers.get(home[1] if home else shard.path, 0)
+
+    return sorted(names, key=rank)
 
 
 def axes_of(data: ShardedDataset, name: str) -> list[Axis]:

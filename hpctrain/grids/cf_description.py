@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from hpctrain.base.description import Description, OutputArray, Variable
+from hpctrain.base.errors import listing
 from hpctrain.base.log import logger
 from hpctrain.base.options import CLASSIFICATION_LOSSES
 from hpctrain.base.version import __version__
@@ -18,6 +19,7 @@ from hpctrain.data.sources.coordinates import Coordinate
 from hpctrain.data.sources.indexing import split_index
 from hpctrain.data.sources.times import TimeStep
 from hpctrain.grids.forecast_axes import leading_coordinates
+from hpctrain.grids.scalar_coordinates import with_true_scalars
 from hpctrain.grids.target_places import TargetPlace, target_places, trained_metadata
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
@@ -45,6 +47,7 @@ class CFDescription(Description):
         self._uses: Counter[str] = Counter()
         self._leading: tuple[str, ...] = ()
         self._along_rows: dict[str, set[str]] = {}  # coordinates, with their dimensions
+        self._formulas: dict[str, str] = {}  # the source's formula_terms, by coordinate
 
     @property
     def attributes(self) -> Mapping[str, str]:
@@ -72,11 +75,37 @@ class CFDescription(Description):
             self._new[array.name] = array.bare._replace(
                 dtype=dtype, dimensions=own, attributes=attributes
             )
+        while self._formulas:
+            self._add_formula(*self._formulas.popitem())
         return self._new
+
+    def _add_formula(self, name: str, formula: str) -> None:
+        """Give a parametric coordinate its `formula_terms`, if the output holds all the terms."""
+        terms = dict(re.findall(r"(\S+):\s*(\S+)", formula))
+        if absent := [v for v in terms.values() if v not in self._new or self._uses[v] > 1]:
+            logger.warning(
+                f"The coordinate {name!r} loses its formula_terms, since the predictions do not "
+                f"hold {listing(absent)}."
+            )
+            return
+        formulas = {name: terms}
+        if bounds := self._new[name].attributes.get("bounds"):
+            along = self._new[name].dimensions
+            formulas[bounds] = {
+                term: self._new[v].attributes.get("bounds", v)
+                if self._new[v].dimensions == along
+                else v
+                for term, v in terms.items()
+            }
+        for owner, its_terms in formulas.items():
+            text = " ".join(f"{term}: {variable}" for term, variable in its_terms.items())
+            attributes = {**self._new[owner].attributes, "formula_terms": text}
+            self._new[owner] = self._new[owner]._replace(attributes=attributes)
 
     @cached_property
     def _places(self) -> list[TargetPlace]:
         places = target_places(self._data, self._settings, self._scaled)
+        places = with_true_scalars(places, self._data, self._settings)
         if contrast := other_grid(self._data):
             logger.warning(f"{contrast} So the predictions get no coordinates in space.")
             return list(map(_without_space, places))
@@ -163,6 +192,8 @@ class CFDescription(Description):
         if not (is_mapping or attributes.keys() & {"long_name", "standard_name"}):
             attributes["long_name"] = one.name
         self._new[name] = _variable(one, dimensions, attributes)
+        if formula := one.attributes.get("formula_terms"):
+            self._formulas[name] = str(formula)
         if bounds := one.bounds:
             vertices = self._dimension(Axis(bounds.axes[-1]), bounds.shape[-1])
             attributes["bounds"] = self._name(bounds.name, ("bounds", name))

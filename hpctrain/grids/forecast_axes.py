@@ -8,6 +8,7 @@ from hpctrain.data.forecasting import StoredRows, coordinate_of, stored_rows, ti
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.coordinates import Coordinate
 from hpctrain.data.sources.times import TimeStep, advanced, calendar_of
+from hpctrain.grids.scalar_coordinates import is_timing
 from hpctrain.settings.definitions import Settings
 
 _LEAD = "lead"
@@ -33,6 +34,8 @@ def leading_coordinates(
         dimension, found = _along_rows(times.part(rows.frames), rows, "row")
         dimensions = (dimension,)
     further = [*_members(rows, dimensions[0]), *_auxiliary(rows, dimensions[0])]
+    if settings.window:
+        further = [one for one in further if not is_timing(one)]
     named = {one.name for one in found if one.axes == dimensions[:1]}
     return dimensions, found + [one for one in further if one.name not in named]
 
@@ -96,7 +99,8 @@ def _of_untimed_rows(rows: StoredRows) -> tuple[tuple[str, ...], list[Coordinate
     if len(parts) < len(axes):
         dimension, found = first.name, _trajectory(rows, first.name)
     else:
-        whole = first._replace(values=rows.picked_from(parts), bounds=None)
+        bounds = _bounds_of_rows(rows, [axis.bounds for axis in axes])
+        whole = first._replace(values=rows.picked_from(parts), bounds=bounds)
         dimension, found = _along_rows(whole, rows, "row")
     return (dimension,), found
 
@@ -162,5 +166,17 @@ def _auxiliary(rows: StoredRows, dimension: str) -> list[Coordinate]:
         # An analysis that ends before its forcing has rows without a value, where nothing starts.
         pairs = zip(parts, rows.columns, strict=True)
         values = rows.picked_from([np.resize(part.values, c.rows) for part, (c, _) in pairs])
-        found.append(Coordinate.of(name, (dimension,), values, one.attributes))
+        bounds = _bounds_of_rows(rows, [p.bounds.values if p.bounds else None for p in parts])
+        axis = Axis(values=values, bounds=bounds)
+        found.append(coordinate_of(axis, name, (dimension,))._replace(attributes=one.attributes))
     return found
+
+
+def _bounds_of_rows(rows: StoredRows, of_files: list[np.ndarray | None]) -> np.ndarray | None:
+    """Return the vertices of each row's cell, if all files give as many."""
+    known = [bounds for bounds in of_files if bounds is not None]
+    if len(known) < len(of_files) or len({bounds.shape[1] for bounds in known}) > 1:
+        return None
+    pairs = zip(known, rows.columns, strict=True)
+    padded = [np.resize(bounds, (column.rows, bounds.shape[1])).T for bounds, (column, _) in pairs]
+    return np.stack([rows.picked_from(vertex) for vertex in zip(*padded, strict=True)], -1)

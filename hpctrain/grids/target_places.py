@@ -9,7 +9,7 @@ import numpy as np
 
 from hpctrain.data import ShardedDataset
 from hpctrain.data.comparing import metadata_of
-from hpctrain.data.forecasting import axes_of, column_of
+from hpctrain.data.forecasting import axes_of, column_of, frame_shape_of, in_order_of_files
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.data.sources.axis_matching import match_axes
 from hpctrain.data.sources.coordinates import NO_COORDINATES, Coordinate, FieldCoordinates
@@ -57,8 +57,7 @@ def target_places(
     for index in range(len(settings.targets)):
         trained = trained_metadata(scaled, "target", index)
         if index in fed and fed[index] in trained_inputs:
-            column = column_of(data, fed[index])
-            place = TargetPlace(tuple(axes_of(data, fed[index])), column.picked, column.coordinates)
+            place = inputs.place_of_input(fed[index])
         else:
             place = inputs.place_of(trained)
         place = place._replace(units=trained.units)
@@ -90,12 +89,41 @@ class _Inputs:
 
     def __init__(self, data: ShardedDataset, trained: Mapping[str, FieldMetadata]) -> None:
         self._data, self._trained = data, trained
-        self._coordinates = [column_of(data, name).coordinates for name in trained]
+        self._names = in_order_of_files(data, trained)
+        self._coordinates = [column_of(data, name).coordinates for name in self._names]
         self._axes: dict[Hashable, Axis] = {}
-        for name, metadata in trained.items():
+        self._owners: dict[Hashable, tuple[str, int]] = {}  # the input and the length of each axis
+        for name in self._names:
+            metadata, sides = trained[name], frame_shape_of(data, name).shape
             for number, axis in enumerate(axes_of(data, name)[: len(metadata.axes)]):
                 if metadata.axes[number]:
                     self._axes.setdefault(_identity(metadata, number), axis)
+                    self._owners.setdefault(_identity(metadata, number), (name, sides[number]))
+
+    def place_of_input(self, name: str) -> TargetPlace:
+        """Return an input's place. Axes that it shares with an earlier file are as in that file."""
+        column, axes, metadata = (
+            column_of(self._data, name),
+            axes_of(self._data, name),
+            self._trained[name],
+        )
+        sides, renamed = frame_shape_of(self._data, name).shape, {}
+        for number, axis in enumerate(axes[: len(metadata.axes)]):
+            identity = _identity(metadata, number)
+            owner, length = self._owners.get(identity, (name, 0))
+            if length == sides[number] and column_of(self._data, owner).home != column.home:
+                axes[number] = self._axes[identity]
+                renamed[axis.name] = axes[number].name
+        shared = {(one.name, one.axes, one.shape): one for one in self._auxiliary}
+        auxiliary = []
+        for one in column.coordinates.auxiliary:
+            if renamed.keys().isdisjoint(one.axes):
+                auxiliary.append(one)
+                continue
+            along = tuple(renamed.get(axis, axis) for axis in one.axes)
+            auxiliary.append(shared.get((one.name, along, one.shape), one._replace(axes=along)))
+        coordinates = column.coordinates._replace(auxiliary=tuple(auxiliary))
+        return TargetPlace(tuple(axes), column.picked, coordinates)
 
     def place_of(self, target: FieldMetadata) -> TargetPlace:
         """Return the place of a target that is no input. What they lack comes from training."""

@@ -1,11 +1,12 @@
 """Tells a family's data from its clocks and coordinates, and what the data's axes count."""
 
 import re
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.formats import source_of
@@ -20,9 +21,11 @@ _CLOCK = re.compile(
 _COORDINATE = re.compile(
     r"(x|c|nav_)?(lat|long?)(itudes?)?(_(u|v|t|m|rho|psi))?|(lat|lon|[xyz])(cell|edge|vertex)"
     r"|(\w+_)?(bounds|bnds|vertices)(_\w+)?|coord(inate)?s|grid|mesh|pbc|cell|lattice"
-    r"|indexto\w+|n?(cells|edges|vertices)on\w+"
+    r"|indexto\w+|n?(cells|edges|vertices)on\w+|\w+_(face|edge)_(nodes|edges|faces|links)"
 )
-_MESH_AXIS = re.compile(r"n?_?(cells?|edges?|vertices|nodes?|col)|values|(grid_?)?points?")
+_MESH_AXIS = re.compile(
+    r"n?_?(cells?|edges?|vertices|nodes?|col)|values|(grid_?)?points?|n\w+_(face|edge|node)"
+)
 _TEMPERATURE = re.compile(r"k|kelvin|celsius|(°|deg(rees?)?_?)[ck]")
 _VALUES_READ = 1000
 
@@ -79,7 +82,11 @@ def arrays_of(family: Family) -> Arrays:
     entries = {path: entry for path, entry in family.entries.items() if _holds_numbers(entry)}
     locator = Locator(reads_times=True)
     with closing(source_of(family.files[0])) as file:
-        located = {p: next(iter(locator.locate(file, Field(p)).values())) for p in entries}
+        located = {}
+        steps = range(1) if len(family.files) > 1 else None  # Each file may be one frame.
+        for path in entries:
+            with suppress(InputError):  # A grid mapping has only attributes, and no value to read.
+                located[path] = next(iter(locator.locate(file, Field(path, steps=steps)).values()))
         shapes = {path: one.found.storage.shape for path, one in located.items()}
         named = {name for one in located.values() for name in _coordinate_names(one)}
         coordinates = {

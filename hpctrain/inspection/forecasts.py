@@ -12,15 +12,18 @@ from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import InputError, listing
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.data.batch import Batch
-from hpctrain.data.forecasting import frame_shape_of, other_grid
+from hpctrain.data.forecasting import frame_shape_of, other_grid, stored_rows, times_of_frames
 from hpctrain.data.grids import Grid
 from hpctrain.data.reader.catalog import scan_together
 from hpctrain.data.reader.timeline import in_time_order, time_axis
 from hpctrain.data.sources.scan import RowGroup, ScannedFile
+from hpctrain.data.sources.times import calendar_of, converted
 from hpctrain.inspection.arrays import Described
 
 _HELD_OUT = 0.1
 _MOST_LEADS = 6
+_MOST_BLANK = 1000  # How many windows are read at each end in search of values.
+_SECONDS = "seconds since 1970-01-01"
 
 
 class Forecast(NamedTuple):
@@ -82,10 +85,11 @@ def forecast(files: list[str], arrays: list[Described], budget: int) -> Forecast
             "forecast. Give files of more times, or give fit --inputs and --targets."
         ])  # fmt: skip
     window = [2 if length > 2 else 1, 1]
+    windowed, period = fields(range(sum(window))), []
     with warnings.catch_warnings(action="ignore"):  # the caller says them
-        data = ShardedDataset(
-            files, fields(range(sum(window))), memory_budget=budget, series=series
-        )
+        data = ShardedDataset(files, windowed, memory_budget=budget, series=series)
+        if series and (period := _period_with_values(data, targets, sum(window))):
+            data = ShardedDataset(files, windowed, memory_budget=budget, series=True, period=period)
     ends = [data.reader.table.read(row, row + 1) for row in (0, len(data) - 1)]
     # Such as terrain, which WRF writes again at every time.
     targets = [array for array in targets if _changes(array, ends)] or targets
@@ -98,12 +102,15 @@ def forecast(files: list[str], arrays: list[Described], budget: int) -> Forecast
         "row_axis": [row_axis] if row_axis else [],
         "window": window,
         "series": ["true"] if series else [],
+        "period": period,
         "grid_axes": grid_axes,
         "residual": ["true"],
         "nan_as_missing": ["true"] if has_gaps else [],
         **_validation(data, sum(window), series),
     }
     notes = _channels(data, grid_axes, window[0], targets)
+    if period:
+        notes.append("The period leaves out the first or last steps, whose values are missing.")
     if is_grid_unknown:
         notes.append(
             f"The file does not say which axes of {main.path} are space, so this takes each step "
@@ -166,6 +173,27 @@ def _is_one_trajectory(groups: list[RowGroup]) -> bool:
     return all(group.trajectories == 1 for group in groups) and (
         len(groups) == 1 or all(group.rows == 1 for group in groups)
     )
+
+
+def _period_with_values(data: ShardedDataset, targets: list[Described], span: int) -> list[str]:
+    """Return the dates of a series without the steps that have no values at its ends, if any."""
+
+    def is_whole(row: int) -> bool:
+        window = data.reader.table.read(row, row + 1)
+        frames = zip(*(window[array.path][0] for array in targets), strict=True)
+        return not any(all(np.isnan(field).all() for field in frame) for frame in frames)
+
+    rows, times = range(len(data)), times_of_frames(data)
+    if times is None or times.values is None or not (calendar := calendar_of(times)):
+        return []
+    first, last = (next(filter(is_whole, way[:_MOST_BLANK]), None) for way in (rows, rows[::-1]))
+    if first is None or last is None or (first, last) == (0, rows[-1]):
+        return []
+    import cftime
+
+    common = times._replace(attributes={"units": _SECONDS, "calendar": calendar})
+    seconds = converted(times, common)[stored_rows(data).frames[[first, last]] + [0, span - 1]]
+    return [date.isoformat() for date in cftime.num2date(seconds, _SECONDS, calendar)]
 
 
 def _changes(array: Described, windows: list[Batch]) -> bool:

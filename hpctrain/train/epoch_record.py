@@ -7,7 +7,7 @@ from hpctrain.base.errors import InputError, RunError, near_choices
 from hpctrain.base.scores import METRICS, USUAL_METRICS, is_score, metric_of
 from hpctrain.loaders.loader import Loader
 from hpctrain.tasks.tally import Metrics
-from hpctrain.train.evaluation import evaluate
+from hpctrain.train.evaluation import evaluate, has_targets
 from hpctrain.train.job import Job
 from hpctrain.train.progress import Record
 
@@ -77,8 +77,14 @@ def _score(
         job.task, loader, job.group, moment, metrics, most, job.interrupts.is_signalled, job.seed
     )
     if scores and not (math.isfinite(scores["loss"]) or job.skips_nonfinite):
+        if not has_targets(job.task, loader, job.group, moment, most):
+            advice = "All targets in it are missing or have the weight 0, so choose other rows."
+        elif loader.batching.conversion.nan_as_missing:
+            advice = "Look for NaN in its inputs, since nan_as_missing leaves out only targets."
+        else:
+            advice = "Look for NaN in it, or set nan_as_missing if targets are missing."
         raise RunError(
             f"After epoch {job.progress.epoch}, the loss on the {name} data is {scores['loss']}. "
-            "Look for NaN in it, or set nan_as_missing if targets are missing."
+            f"{advice}"
         )
     return scores

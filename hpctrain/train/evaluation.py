@@ -61,6 +61,19 @@ def evaluate(
     return scores
 
 
+def has_targets(
+    task: Task, loader: Loader, group: Group, moment: StepIndex, most: int | None
+) -> bool:
+    """Return whether any target of the first `most` rows counts in the loss. Collective."""
+
+    def in_my_rows() -> bool:
+        with task.evaluating():
+            results = _results(task, loader, moment, most)
+            return sum(one.weight for _, terms, _ in results for one in terms.values()) != 0
+
+    return any(group.allgather(group.run_on_all(in_my_rows)))
+
+
 def sample_predictions(
     task: Task, loader: Loader, group: Group, moment: StepIndex
 ) -> dict[str, Any]:

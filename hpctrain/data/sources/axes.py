@@ -10,7 +10,15 @@ from hpctrain.data.sources.conventions import text_in
 from hpctrain.data.sources.source import Kind
 
 # The attributes of a coordinate that a source must pass on.
-COORDINATE_ATTRIBUTES = ("units", "calendar", "axis", "standard_name", "long_name", "positive")
+COORDINATE_ATTRIBUTES = (
+    "units",
+    "calendar",
+    "axis",
+    "standard_name",
+    "long_name",
+    "positive",
+    "formula_terms",
+)
 # The attributes that name other arrays, which a source must pass on too.
 LINKING_ATTRIBUTES = ("coordinates", "grid_mapping", "bounds")
 

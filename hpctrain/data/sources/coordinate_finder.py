@@ -336,6 +336,15 @@ def _may_be_times(coordinate: Coordinate, is_certain: bool) -> bool:
     return kind_of(coordinate.name, {}) == "time"
 
 
+def scalar_time(coordinates: FieldCoordinates) -> Coordinate | None:
+    """Return the scalar coordinate that gives the date at which a whole array holds."""
+    for one in coordinates.auxiliary:
+        has_dates = " since " in str(one.attributes.get("units"))
+        if has_dates and not one.axes and _may_be_times(one, is_certain=False):
+            return one
+    return None
+
+
 def _frame(found: Found, number: int) -> Found:
     rest = [slice(None)] * (len(found.storage.shape) - 1)
     return found._replace(storage=sliced(found.storage, [number, *rest]))

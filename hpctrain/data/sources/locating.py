@@ -9,11 +9,13 @@ import numpy as np
 from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import Axis
-from hpctrain.data.sources.coordinate_finder import CoordinateFinder
+from hpctrain.data.sources.coordinate_finder import CoordinateFinder, scalar_time
 from hpctrain.data.sources.coordinates import NO_COORDINATES, FieldCoordinates
 from hpctrain.data.sources.formats import source_of
 from hpctrain.data.sources.indexing import Index, one_for_each_axis, sliced, split_index
+from hpctrain.data.sources.points import role_of
 from hpctrain.data.sources.source import Found, Source, Stars
+from hpctrain.data.sources.storage import OneFrame, as_one_frame
 
 ELSEWHERE = "::"
 
@@ -95,7 +97,36 @@ class Locator:
         if file.path not in self._finders:
             self._finders[file.path] = CoordinateFinder(file, self._known, self._reads_times)
         axes, coordinates = self._finders[file.path].find(found)
-        return Located(found, axes, coordinates=coordinates)
+        located = Located(found, axes, coordinates=coordinates)
+        has_windows = field.steps and not field.constant
+        if has_windows and field.row_axis == 0 and field.trajectory_axis is None:
+            return _with_time_axis(located)
+        return located
+
+
+def _with_time_axis(array: Located) -> Located:
+    """Return a snapshot as one frame along its scalar time, and any other array as it is."""
+    axes, coordinates = array.axes, array.coordinates
+    if any(axis.kind == "time" for axis in axes) or not (time := scalar_time(coordinates)):
+        return array
+    if len(axes) != len(array.found.storage.shape) or (axes and _may_count_frames(array)):
+        return array
+    bounds = time.bounds.values[None] if time.bounds else None
+    attributes = {key: str(text) for key, text in time.attributes.items()}
+    others = tuple(one for one in coordinates.auxiliary if one is not time)
+    return Located(
+        array.found._replace(storage=as_one_frame(array.found.storage)),
+        (Axis(time.name, "time", time.values[None], attributes, bounds=bounds), *axes),
+        coordinates=coordinates._replace(auxiliary=others),
+    )
+
+
+def _may_count_frames(array: Located) -> bool:
+    """Return whether nothing says that an array's first axis counts places, levels or members."""
+    first = array.axes[0]
+    along = [one for one in array.coordinates.auxiliary if first.name in one.axes]
+    roles = [role_of(first.name, first.attributes), *(role_of(c.name, c.attributes) for c in along)]
+    return not (first.kind or any(roles))
 
 
 def _sliced_by_value(whole: Located, index: Index) -> Located:
@@ -113,6 +144,11 @@ def _sliced_by_value(whole: Located, index: Index) -> Located:
 def _part(whole: Located, index: Index) -> Located:
     found = whole.found
     items = one_for_each_axis(index, found.storage.shape)
+    if isinstance(found.storage.layout, OneFrame) and items[0] != slice(None):
+        names = ", ".join(axis.name for axis in whole.axes)
+        raise InputError(
+            f"is one step in time, so its slice counts the axes {names}. Begin it with ':'."
+        )
     meaning, last = found.meaning, items[-1] if items else slice(None)
     columns = meaning.columns[last] if isinstance(last, slice) else ()
     pairs = list(zip(whole.axes, items, strict=False))

@@ -1,7 +1,6 @@
 """Finds out whether two fields take some of the same stored values, whatever they are called."""
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +34,7 @@ def shares_values(path: str, field: Field, other: Field, after: int) -> bool:
 
 def _arrays(file: Source, field: Field) -> dict[tuple[str, ...], Located]:
     try:
-        return Locator(False).locate(file, replace(field, decode=False))
+        return Locator(False).locate(file, field)
     except InputError:
         return {}
 

@@ -17,7 +17,7 @@ from hpctrain.base.errors import DataChanged
 from hpctrain.data.sources.dataset_info import DatasetInfo
 from hpctrain.data.sources.field_metadata import UNKNOWN, FieldMetadata
 from hpctrain.data.sources.indexing import View
-from hpctrain.data.sources.storage import Box, Storage
+from hpctrain.data.sources.storage import Box, OneFrame, Storage
 
 Kind = Literal["trajectory", "time", "space", ""]  # What an axis counts.
 Stars = tuple[str, ...]  # What the stars in a field's path matched.
@@ -144,6 +144,8 @@ class Source(ABC):
             return out
         if storage.value is not None:
             out[...] = storage.value
+        elif isinstance(storage.layout, OneFrame):
+            self.read(storage.layout.whole, box[1:], out[0, ...])
         elif isinstance(storage.layout, View):
             storage.layout.read(self.read, box, out)
         elif storage.offset is not None and (first := run_start(storage.shape, box)) is not None:

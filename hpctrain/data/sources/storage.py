@@ -36,6 +36,23 @@ class Storage(NamedTuple):
     unwritten: Unwritten | None = None
 
 
+class OneFrame(NamedTuple):
+    """The layout of an array that is another with a first axis of length 1 put before it."""
+
+    whole: Storage
+
+
+def as_one_frame(storage: Storage) -> Storage:
+    """Return the storage of an array with a new first axis of length 1."""
+    return storage._replace(
+        shape=(1, *storage.shape),
+        offset=None,
+        chunks=(1, *storage.chunks) if storage.chunks else None,
+        layout=OneFrame(storage),
+        unwritten=None,
+    )
+
+
 def overlaps(side: range, chunk: int) -> list[tuple[int, slice, slice]]:
     """Return each chunk's corner on one axis, and its overlap as a slice of chunk and of box."""
     found = []
