@@ -7,6 +7,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import croppable, frame_shape_of, other_grid, with_longer_windows
 from hpctrain.data.grids import Crop, Grid
+from hpctrain.grids.alignment import require_aligned
 from hpctrain.grids.leaks import require_unseen_future
 from hpctrain.loaders.framing import Framing
 from hpctrain.loaders.loader import Loader
@@ -54,6 +55,8 @@ class GridFraming(Framing):
         data = open_files()
         if self._settings.grid_axes and self._settings.window and (contrast := other_grid(data)):
             raise InputError(f"{contrast} With grid_axes, the files must share one grid.")
+        if self._settings.grid_axes:
+            require_aligned(data, self._settings.grid_axes)
         return data
 
     def require_usable(self, data: ShardedDataset, comm: Communicator) -> None:

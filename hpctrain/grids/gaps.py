@@ -10,6 +10,11 @@ from torch import Tensor, nn
 from hpctrain.grids.placement import Placement
 from hpctrain.models.field_layout import Fields
 
+# A component that is empty in a larger share of the training frames is so by nature, as sunlight
+# is at night, and the model learns what that means.
+_RARELY = 0.25
+_SAMPLES_PER_SIDE = 4
+
 
 class Origins(NamedTuple):
     """The inputs from which each target is predicted. The attributes are stored.
@@ -53,7 +58,7 @@ class Origins(NamedTuple):
 class Gaps(nn.Module):
     """Marks the outputs that mean nothing as missing.
 
-    On the grid of training, those are the places that no loss has shaped. On another grid, they
+    At the points of training, those are the places that no loss has shaped. At other points, they
     are the places that are missing in the inputs. No branch depends on a batch, so an export
     behaves in the same way.
 
@@ -62,7 +67,10 @@ class Gaps(nn.Module):
         unknown: For each input and then each target, the places of a frame that had no value or
             no weight in all of training, with axes of length 1 for rows and frames. None stands
             for no such place.
-        is_elsewhere: Whether coordinates have shown that the data lies on another grid.
+        needed: For each input, the components without which there is no prediction, in the shape
+            of a frame whose sides on the grid are 1.
+        trained_points: If coordinates tell, each point's index along each axis of the grid of
+            training, as [axes, *grid]. It is -1 where training had no such point.
     """
 
     def __init__(
@@ -70,11 +78,16 @@ class Gaps(nn.Module):
         origins: Sequence[Any],
         sides: Sequence[int] = (),
         unknown: Sequence[Tensor | None] = (),
-        is_elsewhere: bool = False,
+        needed: Sequence[Tensor] = (),
+        trained_points: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.origins, self.sides, self._fields = Origins(*origins), list(sides), len(unknown)
-        self._is_elsewhere = is_elsewhere
+        self._needing = len(needed)
+        self.trained_points: Tensor | None
+        self.register_buffer("trained_points", trained_points, persistent=False)
+        for index, components in enumerate(needed):
+            self.register_buffer(f"needed_{index}", components)
         for place, mask in enumerate(unknown):
             self.register_buffer(f"unknown_{place}", mask)
 
@@ -84,26 +97,87 @@ class Gaps(nn.Module):
             "origins": tuple(self.origins),
             "sides": self.sides,
             "unknown": [None if mask is None else mask.cpu() for mask in unknown],
+            "needed": [self._needed(index).cpu() for index in range(self._needing)],
         }
 
     def marked(
         self, outputs: Fields, inputs: Fields, placed: Sequence[Placement], grid: Sequence[int]
     ) -> Fields:
         """Return the outputs with NaN where they mean nothing. `placed` has inputs and targets."""
-        points = [torch.arange(side, device=outputs[0].device) for side in grid]
-        gaps = [self._gaps_in(values, index) for index, values in enumerate(inputs)]
-        unknown = [self._unknown_on(points, place, one) for place, one in enumerate(placed)]
-        is_same = self._is_grid_of_training(points, gaps, unknown)
+        gaps, unknown, is_same = self._compared_to_training(inputs, placed, grid)
+        lacking = self._lacking(inputs, placed, unknown, is_same)
         marked = []
         for target, values in enumerate(outputs):
             place, per_row = len(inputs) + target, (-1, *[1] * (values.ndim - 1))
-            missing = ~is_same.reshape(per_row) & self._by_inputs(target, gaps, placed, grid)
+            is_trained = _as_field(is_same, placed[place])
+            missing = ~is_trained & self._by_inputs(target, gaps, placed, grid)
+            missing = missing | lacking.reshape(per_row)
             if (unshaped := unknown[place]) is not None:
-                missing = missing | (is_same.reshape(per_row) & unshaped)
+                missing = missing | (is_trained & unshaped)
             if (empty := self.origins.empty_rows(inputs, target)) is not None:
                 missing = missing | empty.reshape(per_row)
             marked.append(values.masked_fill(missing, torch.nan))
         return tuple(marked)
+
+    def lacking_rows(
+        self, inputs: Fields, placed: Sequence[Placement], grid: Sequence[int]
+    ) -> Tensor:
+        """Return for each row whether a needed component of an input has an empty frame."""
+        _, unknown, is_same = self._compared_to_training(inputs, placed, grid)
+        return self._lacking(inputs, placed, unknown, is_same)
+
+    def may_lack(self, inputs: Fields, placed: Sequence[Placement]) -> bool:
+        """Return False if a few points show that `lacking_rows` would find none. This is quick."""
+        for index, (values, field) in enumerate(zip(inputs[: self._needing], placed, strict=False)):
+            steps = [slice(None)] * values.ndim
+            for axis in _axes_on_grid(values, field):
+                steps[axis] = slice(None, None, max(1, values.shape[axis] // _SAMPLES_PER_SIDE))
+            missing = values[tuple(steps)].isnan()
+            if missing.any() and (all_over_grid(missing, field).cpu() & self._needed(index)).any():
+                return True
+        return False
+
+    def _lacking(
+        self,
+        inputs: Fields,
+        placed: Sequence[Placement],
+        unknown: list[Tensor | None],
+        is_same: Tensor,
+    ) -> Tensor:
+        lacking = torch.zeros(1, dtype=torch.bool, device=is_same.device)
+        for index, (values, field) in enumerate(zip(inputs[: self._needing], placed, strict=False)):
+            empty = all_over_grid(values.isnan(), field) & self._needed(index)
+            if (land := unknown[index]) is not None:  # A patch or a region may be all land.
+                empty = empty & ~all_over_grid(land | ~_as_field(is_same, field), field)
+            lacking = lacking | empty.unsqueeze(-1).flatten(1).any(1)
+        return lacking
+
+    def _compared_to_training(
+        self, inputs: Fields, placed: Sequence[Placement], grid: Sequence[int]
+    ) -> tuple[list[Tensor], list[Tensor | None], Tensor]:
+        """Return the gaps of the inputs, the masks of training, and where those masks hold.
+
+        The last is [rows, *grid], where any side may be 1. No mask holds for another coast.
+        """
+        points = [torch.arange(side, device=inputs[0].device) for side in grid]
+        gaps = [self._gaps_in(values, index) for index, values in enumerate(inputs)]
+        unknown = [self._unknown_on(points, place, one) for place, one in enumerate(placed)]
+        per_row = (-1, *[1] * len(grid))
+        if self.trained_points is None:
+            sizes = (at[-1:] == side - 1 for at, side in zip(points, self.sides, strict=True))
+            is_known = reduce(torch.logical_and, sizes).reshape(per_row)
+        else:
+            is_known = (self.trained_points >= 0).all(0, keepdim=True)
+        is_same = is_known
+        for now, then, field in zip(gaps, unknown, placed, strict=False):
+            if then is not None:
+                moved = (now ^ then) & _as_field(is_known, field)
+                has_moved = (moved & then).flatten(1).any(1) & (moved & now).flatten(1).any(1)
+                is_same = is_same & ~has_moved.reshape(per_row)
+        return gaps, unknown, is_same
+
+    def _needed(self, index: int) -> Tensor:
+        return self.get_buffer(f"needed_{index}")
 
     def _unknown(self, place: int) -> Tensor | None:
         return getattr(self, f"unknown_{place}", None)
@@ -118,23 +192,13 @@ class Gaps(nn.Module):
         if (mask := self._unknown(place)) is None:
             return None
         spanned = [number for number, axis in enumerate(field.grid) if axis is not None]
+        if self.trained_points is not None and spanned:
+            along = self.trained_points[spanned][:, *_first_of_lacking_axes(field)].clamp(min=0)
+            last = list(range(mask.ndim - len(spanned), mask.ndim))
+            return mask.movedim(field.grid_axes, last)[..., *along].movedim(last, field.grid_axes)
         for number, axis in zip(spanned, field.grid_axes, strict=True):
             mask = mask.index_select(axis, points[number].clamp(max=self.sides[number] - 1))
         return mask
-
-    def _is_grid_of_training(
-        self, points: list[Tensor], gaps: list[Tensor], unknown: list[Tensor | None]
-    ) -> Tensor:
-        """Return for each row whether it has the size of training, and no other coast."""
-        sizes = (along[-1:] == side - 1 for along, side in zip(points, self.sides, strict=True))
-        is_same = reduce(torch.logical_and, sizes)
-        if self._is_elsewhere:
-            return torch.zeros_like(is_same)
-        for now, then in zip(gaps, unknown, strict=False):
-            if then is not None:
-                has_moved = (then & ~now).flatten(1).any(1) & (now & ~then).flatten(1).any(1)
-                is_same = is_same & ~has_moved
-        return is_same
 
     def _by_inputs(
         self, target: int, gaps: list[Tensor], placed: Sequence[Placement], grid: Sequence[int]
@@ -151,6 +215,52 @@ class Gaps(nn.Module):
                 if self._unknown(index) is not None:
                     missing = missing | one
         return field.from_channels(missing.expand(-1, field.channels, *grid))
+
+
+def all_over_grid(mask: Tensor, field: Placement) -> Tensor:
+    """Return whether a field's mask holds at all points, with the sides of the grid kept as 1."""
+    for axis in _axes_on_grid(mask, field):
+        mask = mask.all(axis, keepdim=True)
+    return mask
+
+
+def _axes_on_grid(values: Tensor, field: Placement) -> list[int]:
+    """Return the axes that run along the grid, whether or not there is one for frames."""
+    return [values.ndim - len(field.shape) + axis for axis in field.grid if axis is not None]
+
+
+def _first_of_lacking_axes(field: Placement) -> list[int | slice]:
+    return [0 if axis is None else slice(None) for axis in field.grid]
+
+
+def _as_field(on_grid: Tensor, field: Placement) -> Tensor:
+    """Return [rows, *grid] with the axes of a batch of the field, so that the two broadcast."""
+    values = on_grid[:, *_first_of_lacking_axes(field)]
+    for _ in field.channel_shape:
+        values = values.unsqueeze(1)
+    last = range(values.ndim - len(field.grid_axes), values.ndim)
+    order = dict(zip(field.grid_axes, last, strict=True))
+    others = iter(range(values.ndim))
+    return values.permute([order[n] if n in order else next(others) for n in range(values.ndim)])
+
+
+class EmptyFrames(NamedTuple):
+    """The number of frames in which each component of an input has no value, and that of all."""
+
+    empty: Tensor
+    frames: int
+
+    @classmethod
+    def of(cls, values: Tensor, field: Placement) -> "EmptyFrames":
+        empty = all_over_grid(values.isnan(), field).flatten(0, -1 - len(field.shape))
+        return cls(empty.sum(0).cpu(), len(empty))
+
+    def joined(self, other: "EmptyFrames") -> "EmptyFrames":
+        return EmptyFrames(self.empty + other.empty, self.frames + other.frames)
+
+    def are_rare(self) -> Tensor:
+        """Return for each component whether an empty frame is a gap, and not its nature."""
+        return self.empty <= _RARELY * self.frames
 
 
 class KnownPlaces(NamedTuple):

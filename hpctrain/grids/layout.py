@@ -83,15 +83,23 @@ class Layout(FieldLayout):
         placed = [*self.inputs, *self.targets]
         return self.gaps.marked(outputs, inputs, placed, self._grid_of(inputs))
 
-    def for_other_grid(self) -> "Layout":
-        if self.gaps is None:
+    def at_points(self, trained_points: Tensor) -> "Layout":
+        """Return the layout for data whose points have these indices in the grid of training."""
+        if self.gaps is None or self.gaps.sides != self.grid:
             return self
         description = self.describe()
-        description["gaps"]["is_elsewhere"] = True
+        description["gaps"]["trained_points"] = trained_points
         return Layout(**description)
 
+    def lacking_rows(self, inputs: Fields) -> Tensor | None:
+        """Return for each row whether an input has an empty frame that the model cannot bear."""
+        if self.gaps is None:
+            return None
+        return self.gaps.lacking_rows(inputs, [*self.inputs, *self.targets], self._grid_of(inputs))
+
     def unusable_rows(self) -> UnusableRows | None:
-        return None if self.gaps is None else self.gaps.origins.unusable_rows
+        # A loader's workers must not touch the device, so they get a copy on the CPU.
+        return None if self.gaps is None else Layout(**self.describe())._unusable_rows
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -138,6 +146,18 @@ class Layout(FieldLayout):
         """The sides of the grid in training."""
         first = self.targets[0]
         return [first.shape[axis] for axis in first.grid if axis is not None]
+
+    def _unusable_rows(self, inputs: Fields) -> list[Tensor | None]:
+        assert self.gaps is not None
+        found = self.gaps.origins.unusable_rows(inputs)
+        if not self.gaps.may_lack(inputs, self.inputs):
+            return found
+        if any(v.ndim <= len(one.pattern) for v, one in zip(inputs, self.inputs, strict=True)):
+            return found  # These are single frames that are being measured, and no windows.
+        lacking = self.lacking_rows(tuple(values.cpu() for values in inputs))
+        assert lacking is not None
+        lacking = lacking.to(inputs[0].device)
+        return [lacking if rows is None else rows | lacking for rows in found]
 
     def _filled(self, values: Tensor, index: int) -> Tensor:
         """Return an input with its training mean in place of missing values."""

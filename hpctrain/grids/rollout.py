@@ -1,12 +1,14 @@
 """The task of a forecast, which wraps the task of one application of the model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
 from hpctrain.grids.error_by_lead import ErrorByLead
-from hpctrain.grids.stepping import Stepping
+from hpctrain.grids.layout import Layout
+from hpctrain.grids.stepping import Forcings, Stepping
 from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.weights import spread
 from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.supervised import Supervised
@@ -68,7 +70,25 @@ class Rollout(Task):
         if self.applications == 1:
             return super()._outputs(batch, origin)
         forcings = self._stepping.forcings_to_predict(batch, origin, self.applications)
-        return self._stepping.roll(self.forward, batch.inputs, forcings, self.applications)
+        return self._while_forced(batch.inputs, forcings)
+
+    def _while_forced(self, inputs: Values, forcings: Forcings) -> Iterator[Values]:
+        """Yield the outputs of a rollout, missing in each row once a forcing has an empty frame."""
+        layout, lost = self.forward.scaled.layout, None
+
+        def checked(at: int) -> Mapping[int, torch.Tensor]:
+            nonlocal lost
+            given = forcings(at)
+            if given and isinstance(layout, Layout):
+                now = tuple(given.get(index, values) for index, values in enumerate(inputs))
+                lacking = layout.lacking_rows(now)
+                lost = lacking if lost is None else lost | lacking
+            return given
+
+        for outputs in self._stepping.roll(self.forward, inputs, checked, self.applications):
+            if lost is not None and lost.any():
+                outputs = tuple(v.masked_fill(spread(lost, v.shape), torch.nan) for v in outputs)
+            yield outputs
 
     def _unscaled(self, outputs: Values) -> Values:
         if not any(self.forward.scaled.target_scales):

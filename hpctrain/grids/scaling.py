@@ -10,7 +10,7 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.base.moments import Moments
 from hpctrain.distributed.group import Group
-from hpctrain.grids.gaps import Gaps, KnownPlaces, Origins
+from hpctrain.grids.gaps import EmptyFrames, Gaps, KnownPlaces, Origins
 from hpctrain.grids.layout import Layout
 from hpctrain.grids.stepping import Stepping
 from hpctrain.loaders.loader import Loader
@@ -122,6 +122,7 @@ class GridScaleFinder(WindowScaleFinder):
         self._layout, self._placed = layout, [*layout.inputs, *layout.targets]
         self._origins = self._find_origins()
         self._known: list[KnownPlaces] = []
+        self._empty: list[EmptyFrames] = []
 
     def completed(self, layout: FieldLayout | None, found: ByPlace) -> Layout:
         """Give the layout the means with which it fills missing inputs, and its gaps."""
@@ -148,13 +149,15 @@ class GridScaleFinder(WindowScaleFinder):
         def of_batch(batch: MicroBatch) -> list[Any]:
             fields = zip(self._fields(batch, places), pooled, strict=True)
             statistics = [Statistics.of(*field, axes) for field, axes in fields]
-            return [*statistics, *self._known_places(batch, has_frames)]
+            empty = map(EmptyFrames.of, batch.inputs, self._layout.inputs)
+            return [*statistics, *empty, *self._known_places(batch, has_frames)]
 
         with np.errstate(over="ignore", invalid="ignore"):  # `_refuse_extremes` says it better
             measured = one_pass(
                 loader, self._group, self._schema, of_batch, lambda one, other: one.joined(other)
             )
-        self._known = measured[len(places) :]
+        first_known = len(places) + len(self._layout.inputs)
+        self._empty, self._known = measured[len(places) : first_known], measured[first_known:]
         found = dict(zip(places, measured, strict=False))
         self._refuse_gaps(found, [one.name for one in self._placed], fills=True)
         return found
@@ -188,10 +191,12 @@ class GridScaleFinder(WindowScaleFinder):
     def _gaps(self) -> Gaps:
         masks = [known.mask for known in self._known if known.mask is not None]
         axes = self._layout.targets[0].grid_axes
+        needed = [empty.are_rare() for empty in self._empty]
         if len(masks) < len(self._placed):
-            return Gaps(self._origins, [0] * len(axes))
+            return Gaps(self._origins, [0] * len(axes), needed=needed)
         sides = [masks[self._first_target].shape[axis] for axis in axes]
-        return Gaps(self._origins, sides, [None if mask.all() else ~mask for mask in masks])
+        unknown = [None if mask.all() else ~mask for mask in masks]
+        return Gaps(self._origins, sides, unknown, needed)
 
     def _pooled(self, found: ByPlace) -> ByPlace:
         return found | {target: found[index] for index, target in self._pairs(found).items()}

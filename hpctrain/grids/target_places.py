@@ -6,14 +6,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from hpctrain.data import ShardedDataset
 from hpctrain.data.comparing import metadata_of
 from hpctrain.data.forecasting import axes_of, column_of, frame_shape_of, in_order_of_files
 from hpctrain.data.sources.axes import Axis, key_of
-from hpctrain.data.sources.axis_matching import match_axes
+from hpctrain.data.sources.axis_matching import places_among
 from hpctrain.data.sources.coordinates import NO_COORDINATES, Coordinate, FieldCoordinates
 from hpctrain.data.sources.field_metadata import FieldMetadata, KnownCoordinate, metadata_from
+from hpctrain.grids.layout import Layout
 from hpctrain.loaders.schema import place_of
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
@@ -67,15 +69,29 @@ def target_places(
 
 
 def placed_for(data: ShardedDataset, settings: Settings, scaled: ScaledModel) -> ScaledModel:
-    """Return the model, told so if its matched inputs lie on another region of the same size."""
-    pairs = (
-        (trained_metadata(scaled, "input", index), metadata_of(data, name), name)
-        for index, name in enumerate(settings.inputs)
-        if name in data.reader.table.outputs  # which lacks the lengths of ragged rows
-    )
-    if scaled.layout is None or not any(match_axes(*one, "training").other_grid for one in pairs):
+    """Return the model, told which points of its matched inputs are those of training."""
+    if not (isinstance(layout := scaled.layout, Layout) and layout.packs_fields):
         return scaled
-    scales, layout = (scaled.input_scales, scaled.target_scales), scaled.layout.for_other_grid()
+    sides, found = layout.grid, dict[int, np.ndarray]()
+    for index, (name, field) in enumerate(zip(settings.inputs, layout.inputs, strict=False)):
+        shape = frame_shape_of(data, name).shape
+        if len(shape) != len(field.shape):  # The check of shapes says so.
+            return scaled
+        spanned = {n: axis for n, axis in enumerate(field.grid) if axis is not None}
+        among = places_among(trained_metadata(scaled, "input", index), metadata_of(data, name))
+        for number, axis in spanned.items():
+            sides[number] = shape[axis]
+            if axis in among:
+                places = field._replace(steps=0).to_channels(torch.tensor(among[axis])[None])
+                found.setdefault(number, places[0, 0].numpy())
+    if not found:
+        return scaled
+    for number, along in enumerate(np.indices(sides, sparse=True)):
+        # An axis without coordinates is that of training if it is as long.
+        found.setdefault(number, np.where(sides[number] == layout.grid[number], along, -1))
+    points = np.stack(np.broadcast_arrays(*(found[number] for number in sorted(found))))
+    scales = scaled.input_scales, scaled.target_scales
+    layout = layout.at_points(torch.tensor(points))
     return ScaledModel(scaled.model, *scales, scaled.columns, scaled.fields, layout)
 
 

@@ -44,10 +44,6 @@ class FieldLayout(nn.Module, ABC):
         """Return the predictions for these inputs with NaN wherever they would mean nothing."""
 
     @abstractmethod
-    def for_other_grid(self) -> "FieldLayout":
-        """Return the layout for data that lies at other coordinates than the training data."""
-
-    @abstractmethod
     def unusable_rows(self) -> UnusableRows | None:
         """Return what finds the rows whose inputs say nothing of a target, if there can be any.
 

@@ -53,9 +53,16 @@ class PredictedRows(NamedTuple):
 
 
 def for_predicting(
-    spec: RunSpec, rollout: int = 1, stride: int = 1, period: Sequence[object] = ()
+    spec: RunSpec,
+    rollout: int = 1,
+    stride: int = 1,
+    period: Sequence[object] = (),
+    dilation: int | None = None,
 ) -> RunSpec:
-    """Replace the rollout, stride, period and slices of training by those for predicting."""
+    """Replace the rollout, stride, period and slices of training by those for predicting.
+
+    The dilation stays that of training unless one is given.
+    """
     given: dict[str, object] = {
         "rollout": rollout,
         "valid_rollout": None,
@@ -63,7 +70,9 @@ def for_predicting(
         "slices": None,
         "period": [],
     }
-    if (rollout, stride) == (1, 1) and not period:
+    if dilation is not None:
+        given["dilation"] = dilation
+    elif (rollout, stride) == (1, 1) and not period:
         return spec.changed(**given)
     checked = make_settings(spec.settings.model_dump() | given | {"period": period})
     return spec.changed(**{name: getattr(checked, name) for name in given})

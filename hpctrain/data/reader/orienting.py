@@ -1,11 +1,12 @@
 """Brings the fields of all files into one form: the same axes, places and columns, in one order."""
 
 import json
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.data.sources.axis_matching import AS_STORED, counterpart
@@ -41,6 +42,11 @@ class Matcher:
         self.other_grid: str | None = None
         self._fields = fields
         self._agreements = [Agreement(one, origin) for one in expected]
+        self._standard_names = {  # With who says so.
+            place: (name, origin)
+            for place, one in enumerate(expected)
+            if (name := _standard_name(json.loads(one.attributes or "{}").get("", {})))
+        }
         self._selections = [_selection_of(field) for field in fields]
         # Constants and unknown fields come last, so that they are arranged to suit the others.
         self._sequence = sorted(
@@ -63,6 +69,8 @@ class Matcher:
         columns, arrangements = list(columns), {}
         for place in self._sequence:
             column = columns[place]
+            if name := _standard_name(column.coordinates.attributes):
+                self._require_standard_name(place, name, origin(place))
             if any(column.meaning) or column.axes or column.unsliced:
                 columns[place] = column = self._repicked(place, column)
                 arrangements[place] = self._arrangement(place, column, origin(place))
@@ -84,6 +92,14 @@ class Matcher:
                 column = column._replace(picks=arrangement.columns)
             columns[place] = column
         return columns
+
+    def _require_standard_name(self, place: int, name: str, origin: str) -> None:
+        known, source = self._standard_names.setdefault(place, (name, origin))
+        if name != known:
+            raise InputError(
+                f"{origin} has the standard_name {name!r}, but {source} has {known!r} in its "
+                "place. Give the same quantities in the same order, or correct that attribute."
+            )
 
     def _arrangement(self, place: int, column: Column, origin: str) -> Arrangement:
         agreement, given = self._agreements[place], self._described(place, column)
@@ -232,6 +248,12 @@ def _attributes_of(column: Column, described: FieldMetadata) -> str:
         if attributes
     }
     return json.dumps(texts, sort_keys=True) if texts else ""
+
+
+def _standard_name(attributes: Mapping[str, Any]) -> str:
+    """Return a field's standard name, if it has one. Files made from GRIB may say "unknown"."""
+    name = " ".join(str(attributes.get("standard_name", "")).lower().split())
+    return "" if name == "unknown" else name
 
 
 def _selection_of(field: Field) -> str:

@@ -11,11 +11,11 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import BatchField, Catalog
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.reader.timeline import Timeline, frame_times, is_packed
+from hpctrain.data.reader.timeline import Timeline, frame_times, is_packed, time_axis
 from hpctrain.data.sizing import edges_of
 from hpctrain.data.sources.axes import Axis
 from hpctrain.data.sources.clocks import ClockColumn
-from hpctrain.data.sources.times import TimeStep, advanced
+from hpctrain.data.sources.times import TimeStep, advanced, calendar_of, dates_of
 
 
 class Windows:
@@ -197,9 +197,15 @@ class Windows:
             return None
         (number, frame, _), count = min(places), sum(count for *_, count in places)
         others = f", and in {count - 1:,} more place(s)" if count > 1 else ""
+        file, group = self.groups[number]
+        where = f"In {file.path}, time jumps before step {frame:,}"
+        if self.stored.files[0].join and (axis := time_axis(group)) and axis.values is not None:
+            # The steps of joined files are not those of any one file.
+            time = (dates_of(axis) if calendar_of(axis) else axis.values)[frame]
+            where = f"In the joined files, time jumps before {time}"
         return (
-            f"In {self.groups[number][0].path}, time jumps before step {frame:,}{others}. No "
-            "window spans a jump. To take the steps as they are stored, set decode to false."
+            f"{where}{others}. No window spans a jump. "
+            "To take the steps as they are stored, set decode to false."
         )
 
     def _unused(self) -> str | None:

@@ -8,7 +8,14 @@ import numpy as np
 from hpctrain.base.errors import InputError, listing
 from hpctrain.data.sources.axes import key_of
 from hpctrain.data.sources.field_metadata import FieldMetadata, KnownCoordinate
-from hpctrain.data.sources.points import Comparable, comparable, places_of, role_of
+from hpctrain.data.sources.points import (
+    Comparable,
+    comparable,
+    geographic_order,
+    places_of,
+    places_of_given,
+    role_of,
+)
 
 AS_STORED, BACKWARDS = slice(None), slice(None, None, -1)
 
@@ -57,13 +64,33 @@ def match_axes(wanted: FieldMetadata, given: FieldMetadata, origin: str, source:
                 f"{origin} has the {_telling(theirs, ours)}, but {source} has the "
                 f"{_telling(ours, theirs)}. Give both the same."
             )
-        elif is_alike:
-            other_grid = other_grid or _first_difference(pairs, origin, source)
+        else:
+            if is_alike:
+                other_grid = other_grid or _first_difference(pairs, origin, source)
+            if len(axes) == 1 and (along := geographic_order(*pairs[0])) is not None:
+                takes[order[axes[0]]] = _simplest(along, len(along))
     for axis, own in enumerate(order):
         signs = {wanted.directions[axis], given.directions[own]}
         if own not in takes and "" not in signs:
             takes[own] = AS_STORED if len(signs) == 1 else BACKWARDS
     return AxisMatch(order, takes, other_grid)
+
+
+def places_among(known: FieldMetadata, matched: FieldMetadata) -> dict[int, np.ndarray]:
+    """Return for each axis with coordinates where a matched frame's points lie in the known frame.
+
+    Each array can be broadcast to the matched frame, and holds -1 for a point that is not there.
+    """
+    if len(known.axes) != len(matched.axes):
+        return {}
+    order, found = tuple(range(len(known.axes))), dict[int, np.ndarray]()
+    for pairs in _coordinates_to_compare(known, matched, order):
+        axes = sorted({axis for ours, _ in pairs for axis in ours.axes})
+        sides = _on_common_axes(pairs, axes, order)
+        places = places_of_given(sides) if sides else np.full([len(axes)] + [1] * len(axes), -1)
+        others = tuple(axis for axis in order if axis not in axes)
+        found |= {n: np.expand_dims(one, others) for n, one in zip(axes, places, strict=True)}
+    return found
 
 
 def axis_order(

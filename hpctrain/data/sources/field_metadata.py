@@ -59,7 +59,8 @@ class FieldMetadata(NamedTuple):
         selection: The slice that the field's path ends in.
         time_step: The members of the `TimeStep` between the frames of a window.
         attributes: What describes the field in an output, as JSON: the attributes of each of its
-            coordinates by name, and its own under the empty name. They are never compared.
+            coordinates by name, and its own under the empty name. Only its standard name is
+            compared.
     """
 
     columns: tuple[str, ...] = ()

@@ -91,7 +91,10 @@ def one_for_each_axis(index: Index, shape: tuple[int, ...]) -> list[int | slice]
             not -length <= item < length if isinstance(item, int) else not range(length)[item]
         )
         if is_outside and length:
-            raise InputError(f"has the shape {shape}, so the slice takes nothing of axis {axis}.")
+            raise InputError(
+                f"has the shape {shape}, so the slice takes nothing of axis {axis}. If the file "
+                "holds only a part, such as one level, give the field a slice that fits this file."
+            )
     return items
 
 

@@ -17,6 +17,7 @@ _ROLES_BY_NAME = {
 }
 _FLOAT32_ERROR = 2.5e-7  # One file may hold in float32 what another holds in float64.
 _MISSING = -1e30
+_EDGE = 1.5  # A gap between longitudes that is this much wider than any other is outside a region.
 
 
 def role_of(name: str, attributes: Mapping[str, object]) -> str:
@@ -83,6 +84,39 @@ def places_of(sides: Sequence[Comparable]) -> tuple[np.ndarray, ...] | None:
     places = np.unravel_index(nearest.reshape(wanted_shape), given_shape)
     is_found = all(side.agrees(side.given[places]).all() for side in sides)
     return places if is_found and len(np.unique(nearest)) == len(nearest) else None
+
+
+def places_of_given(sides: Sequence[Comparable]) -> np.ndarray:
+    """Return where each given point lies among the wanted ones, as [axes, *given], or -1."""
+    if sides[0].wanted.shape == sides[0].given.shape and all(
+        s.agrees(s.given).all() for s in sides
+    ):
+        return np.indices(sides[0].given.shape)
+    nearest = _nearest([side._replace(wanted=side.given, given=side.wanted) for side in sides])
+    places = np.unravel_index(nearest.reshape(sides[0].given.shape), sides[0].wanted.shape)
+    near = [np.abs(side.wanted[places] - side.given) <= side.tolerance[places] for side in sides]
+    return np.where(np.all(near, 0), places, -1)
+
+
+def geographic_order(wanted: KnownCoordinate, given: KnownCoordinate) -> np.ndarray | None:
+    """Return the places of a region's longitudes from edge to edge, the way the wanted ones run.
+
+    The result is None for coordinates that are no axis of longitudes, or that go round the globe.
+    """
+    ours, theirs = _period(wanted), _period(given)
+    for one in (wanted, given):
+        if one.is_auxiliary or one.has_labels or one.values.size < 2:
+            return None
+    if not (ours and theirs):
+        return None
+    around = given.values.astype(float) % theirs
+    order = np.argsort(around, kind="stable")
+    gaps = np.diff(around[order], append=around[order[0]] + theirs)
+    if not gaps.max() > _EDGE * np.sort(gaps)[-2]:
+        return None
+    eastwards = np.roll(order, -1 - gaps.argmax())
+    steps = np.diff(wanted.values.astype(float)) % ours
+    return eastwards if np.median(steps) <= ours / 2 else eastwards[::-1]
 
 
 def _spans(side: Comparable) -> bool:
