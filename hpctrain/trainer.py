@@ -54,6 +54,7 @@ class DistributedTrainer:
         collate_fn: Joins a list of a Dataset's items into a batch.
         step_callbacks: Called with (train_loss, learning_rate, gradient_norm).
         epoch_callbacks: Called with (epoch, train_loss, test_loss, learning_rate, model, data).
+            A parameter `metrics` gets the epoch's named numbers. StopIteration ends the run.
         train_callbacks: Called with (epoch, best_epoch, best_loss, max_epochs_reached, history).
         **settings: Any setting. Those that name code also take the objects themselves.
 

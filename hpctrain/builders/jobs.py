@@ -2,7 +2,8 @@
 
 import torch
 
-from hpctrain.base.errors import InputError
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.log import logger
 from hpctrain.builders import init_from, models, policies, subjects
 from hpctrain.builders.data_scan import Labels, survey_labels
 from hpctrain.builders.loaders import LoaderBuilder
@@ -200,7 +201,12 @@ class JobBuilder:
             self._require_fit(scaled, loader)
         train, valid = self._loaders.for_model(scaled, self.train, self.valid)
         scaled.to(self.runtime.device)
-        enter_training_mode(model)
+        if (parts := enter_training_mode(model)) and group.rank == 0:
+            logger.warning(
+                f"These parts of the model are trained in evaluation mode: {listing(parts, 4)}. So "
+                "their dropout, BatchNorm statistics and activation checkpointing are off. To "
+                "turn those on, call train() on the model after building it."
+            )
         checks = {"checks_scaling": is_new and self._model is not None, "warns": group.rank == 0}
         task = self._tasks.task(scaled, train, labels, **checks)
         modules = {"": model} | ({} if task.criterion is None else {"loss": task.criterion})

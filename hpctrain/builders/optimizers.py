@@ -210,7 +210,8 @@ def _claims(
 ) -> dict[Tensor, set[int]]:
     """Return the numbers of the optimizers that claim each parameter.
 
-    The setting `optimizer_of`, given as `patterns`, replaces what the modules themselves say.
+    The setting `optimizer_of`, given as `patterns`, replaces what the modules themselves say. Its
+    pattern `*` stands for the parameters that nothing else claims.
     """
     parts: dict[str, list[Tensor]] = {n: list(m.parameters()) for n, m in model.named_modules()}
     parts |= {name: [parameter] for name, parameter in model.named_parameters()}
@@ -218,6 +219,8 @@ def _claims(
     if any(set(model.parameters()).isdisjoint(held) for held, _ in claimed) and len(choices) == 1:
         raise InputError(_FOREIGN)
     for pattern, number in patterns.items():
+        if pattern == "*":
+            continue
         if not (names := [name for name in parts if fnmatchcase(name, pattern)]):
             raise InputError(
                 f"optimizer_of names {pattern!r}, which is no part of the model. "
@@ -230,6 +233,9 @@ def _claims(
     for parameters, number in claimed:
         for parameter in parameters:
             claims.setdefault(parameter, set()).add(number)
+    if "*" in patterns:
+        for parameter in model.parameters():
+            claims.setdefault(parameter, {patterns["*"]})
     return claims
 
 

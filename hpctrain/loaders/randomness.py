@@ -6,7 +6,7 @@ Nothing random then depends on what was drawn before, so a resumed run repeats e
 import hashlib
 import pickle
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -37,15 +37,25 @@ def generator_states() -> object:
     )
 
 
-@contextmanager
-def borrowing_generators() -> Iterator[None]:
-    """Restore the state of the global generators when the block ends."""
+def note_generators() -> Callable[[], None]:
+    """Return a function that puts the global generators back to their present state."""
     of_devices = [(device, device.generator_state()) for device in devices_in_use()]
     of_numpy, of_python = np.random.get_state(), random.getstate()
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         for device, state in of_devices:
             device.set_generator_state(state)
         np.random.set_state(of_numpy)
         random.setstate(of_python)
+
+    return put_back
+
+
+@contextmanager
+def borrowing_generators() -> Iterator[None]:
+    """Restore the state of the global generators when the block ends."""
+    put_back = note_generators()
+    try:
+        yield
+    finally:
+        put_back()

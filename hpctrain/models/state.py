@@ -27,14 +27,22 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         _set_modes(modes)
 
 
-def enter_training_mode(model: nn.Module) -> None:
+def enter_training_mode(model: nn.Module) -> list[str]:
     """Put a model in training mode, except for the parts that the user has set to evaluation.
 
-    If the whole model is in evaluation mode, all its parts are switched.
+    If the whole model is in evaluation mode, all its parts are switched. Return the names of the
+    outermost trainable parts that stay in evaluation mode, where `model.train()` would switch.
     """
     was_training = {module: module.training or not model.training for module in model.modules()}
     model.train()  # which may itself keep some parts in evaluation mode
+    left = {module for module, was in was_training.items() if module.training and not was}
     _set_modes([(module, module.training and was) for module, was in was_training.items()])
+    names: list[str] = []
+    for name, part in model.named_modules():
+        is_outermost = part in left and not any(name.startswith(f"{outer}.") for outer in names)
+        if is_outermost and any(parameter.requires_grad for parameter in part.parameters()):
+            names.append(name)
+    return list(map(uncompiled_name, names))
 
 
 def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:

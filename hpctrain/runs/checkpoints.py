@@ -1,10 +1,11 @@
 """Writes and reads checkpoints. A file gets its final name only once it is whole."""
 
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from time import monotonic
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving, upgrade
 from hpctrain.runs.folder import RunFolder
+from hpctrain.runs.frozen_weights import FrozenWeights
 
 _NAME = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})\.pt")  # exactly what `save` gives
 _SHARE_OF_FREE_MEMORY = 0.25  # the node's other ranks count on the rest
@@ -35,6 +37,7 @@ class Checkpoints:
         self._publisher = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._snapshots = Snapshots()
+        self._frozen = FrozenWeights(folder)
         self.seconds: float | None = None
 
     def paths(self) -> list[Path]:
@@ -54,15 +57,23 @@ class Checkpoints:
                     path.replace(path.with_suffix(".damaged"))
         return None
 
-    def save(self, step: int, state: State, check: Callable[[], None], wait: bool) -> None:
+    def save(
+        self,
+        step: int,
+        state: State,
+        frozen: Collection[str],
+        check: Callable[[], None],
+        wait: bool,
+    ) -> None:
         """Save a checkpoint, in the background unless `wait` is set.
 
         If memory is too short for a copy of the state, the file is written now and only synced in
         the background.
 
-        `check` may still forbid publishing.
+        `frozen` names the weights that are not trained. `check` may still forbid publishing.
         """
         self.wait()
+        self._frozen_names = frozen
         target, started = self._folder / f"step-{step:09}.pt", monotonic()
         state = {"format": upgrade.CHECKPOINT_FORMAT, **state}
         copy = None if wait else self._snapshots.take(state)
@@ -78,16 +89,19 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _write(self, state: object, target: Path) -> None:
+    def _write(self, state: State, target: Path) -> None:
         self._folder.mkdir(exist_ok=True)
         for leftover in self._folder.glob(".*.partial"):
             leftover.unlink()
         # A user who has made the weights private means those to come too.
-        weights = filter(Path.exists, [*self.paths()[:1], RunFolder(self._folder.parent).model])
+        model = RunFolder(self._folder.parent).model
+        weights = filter(Path.exists, [*self.paths()[:1], model, *self._frozen.paths()])
         like = min(weights, key=lambda path: path.stat().st_mode & 0o077, default=None)
         self._partial = atomic.new_draft(target, like)
         try:
-            saving.write(state, self._partial)
+            rest = self._frozen.take_out(state, self._frozen_names, like)
+            self._frozen_in_use = list(rest["frozen"].values())
+            saving.write(rest, self._partial)
         except BaseException as error:
             self._partial.unlink(missing_ok=True)
             # This save would remove them anyway. The newest stays until there is a newer one.
@@ -96,10 +110,11 @@ class Checkpoints:
                 raise
             for old in spare:
                 old.unlink()
+            self._frozen.remove_unused(())
             self._write(state, target)
 
     def _publish(
-        self, unwritten: object, target: Path, check: Callable[[], None], started: float
+        self, unwritten: State | None, target: Path, check: Callable[[], None], started: float
     ) -> None:
         if unwritten is not None:
             self._write(unwritten, target)
@@ -111,11 +126,13 @@ class Checkpoints:
         self.seconds = monotonic() - started
         for old in [path for path in self.paths() if path != target][self._keep - 1 :]:
             old.unlink()
+        self._frozen.remove_unused(self._frozen_in_use)
 
 
 def read(path: Path, mapped: bool = False) -> State:
     """Read a checkpoint of any version. If `mapped`, tensors are read only when they are used."""
-    return upgrade.checkpoint(saving.read(path, upgrade.CHECKPOINT_FORMAT, mapped))
+    saved = upgrade.checkpoint(saving.read(path, upgrade.CHECKPOINT_FORMAT, mapped))
+    return FrozenWeights(path.parent).put_back(saved, mapped)
 
 
 def read_on_root(group: Group, path: Path, for_other_ranks: Callable[[State], State]) -> State:
@@ -139,7 +156,7 @@ class Snapshots:
     def __init__(self) -> None:
         self._copies: list[Tensor] = []
 
-    def take(self, state: object) -> object | None:
+    def take(self, state: State) -> State | None:
         """Return a storable copy of the state on the host, or None if memory is short."""
         tensors: dict[Hashable, Tensor] = {}  # tied weights are copied once, and stay tied
         saving.storable(state, lambda tensor: tensors.setdefault(_identity(tensor), tensor))
@@ -150,7 +167,7 @@ class Snapshots:
             return None
         self._copies = [_copied(t, spare.pop(n, None)) for n, t in enumerate(tensors.values())]
         copies = dict(zip(tensors, self._copies, strict=True))
-        return saving.storable(state, lambda tensor: copies[_identity(tensor)])
+        return cast(State, saving.storable(state, lambda tensor: copies[_identity(tensor)]))
 
 
 def _is_plain(tensor: Tensor) -> bool:

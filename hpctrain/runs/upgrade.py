@@ -46,8 +46,9 @@ def _checkpoint_2_to_3(saved: Stored) -> Stored:
     """Version 2 made each epoch one pass over the data, and kept nothing of the user's code."""
     progress = json.loads(saved["progress"])
     progress |= {"data_pass": progress["epoch"], "pass_step": progress["epoch_step"]}
+    progress["is_last_epoch"] = False
     added: Stored = {"buffers": [], "knobs": [], "probe": None, "code_digest": None}
-    return saved | added | {"progress": json.dumps(progress)}
+    return saved | added | {"frozen": {}, "progress": json.dumps(progress)}
 
 
 def _sweep_1_to_2(saved: Stored) -> Stored:

@@ -19,6 +19,7 @@ from hpctrain.runs.folder import (
     read_json,
     write_json,
 )
+from hpctrain.runs.frozen_weights import frozen_names
 from hpctrain.runs.hidden_text import Hidden
 from hpctrain.runs.identity import require_own_folder
 from hpctrain.runs.lease import Lease
@@ -142,7 +143,8 @@ class RunWriter(Observer):
         self.summary |= summary
         try:
             state["model"] |= {"code": self._kept_code(), "files_read": self._code.files_read}
-            self._checkpoints.save(job.progress.step, state, self._before_publishing, wait)
+            frozen = frozen_names(job.scaled.model)
+            self._checkpoints.save(job.progress.step, state, frozen, self._before_publishing, wait)
             if self._metrics_failed:
                 self.folder.write_metrics(job.progress.history)
                 self._metrics_failed = False

@@ -18,6 +18,7 @@ from hpctrain.loaders.weights import per_row
 from hpctrain.models import state
 from hpctrain.models.base import BuiltinModel, traits_of
 from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple, name_of
+from hpctrain.tasks.lean_graph import LeanGraph
 
 # How torch's layers refuse values of another size or type than they were built for.
 _MISFITS = re.compile(
@@ -60,6 +61,7 @@ class Forward:
         self.scaled, self.device, self.precision = scaled, device, precision
         self._differentiates = differentiates or traits_of(scaled.model).differentiates_inputs
         self._warns = warns
+        self.lean_graph = LeanGraph()
         # A compiled model cannot be trained on its own derivatives.
         is_compiled = uncompiled(scaled.model) is not scaled.model
         self._is_unchecked = checks_scaling and bool(scaled.scales) and not is_compiled

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -115,5 +116,5 @@ def _results(
     exact = loader.converting(replace(conversion, exact_targets=EVERY))
     for true in exact.sample(most, task.rows_at_once(loader.batching.rows_per_micro_batch)):
         batch = conversion.with_rounded_targets(true)
-        result = task.run(batch, moment)
+        result = task.forward.lean_graph.call(partial(task.run, batch, moment))
         yield batch.rows, sums_of(result.terms), task.compare(result, batch, true.targets)

@@ -200,6 +200,7 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
     with _calling_back_after_epoch(job) if job.callbacks.epochs else nullcontext():
         for observer in observers:
             observer.epoch(record)
+    progress.is_last_epoch = job.group.bcast(progress.is_last_epoch)
     job.stepper.set_mode(training=True)
     job.probe.require_ranks_alike(progress.reached)
     job.replicas.buffers.unpool()

@@ -51,8 +51,10 @@ class StopPolicy:
         return not self.reached(progress)
 
     def reached(self, progress: Progress) -> str | None:
-        """Return the name of the setting that ends the run here, if one does."""
+        """Return the name of the setting that ends the run here, or "callback", or None."""
         done = len(progress.history)
+        if progress.is_last_epoch and not progress.epoch_step:
+            return "callback"
         if self.is_pruned:
             return "prune"
         if self.patience and done - progress.best_epoch >= self.patience:

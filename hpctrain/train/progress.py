@@ -27,6 +27,8 @@ class Progress:
         updates: The steps since the run began that have changed the weights.
         best_loss: The best value so far of the monitored number, which need not be a loss.
         history: The record of each finished epoch.
+        is_last_epoch: Whether a callback has ended the run with this epoch. Until the epoch is
+            closed, only rank 0 knows.
     """
 
     epoch: int = 1
@@ -42,6 +44,7 @@ class Progress:
     best_epoch: int = 0
     best_loss: float = math.inf
     history: list[Record] = field(default_factory=list)
+    is_last_epoch: bool = False
 
     @property
     def epochs_begun(self) -> int:

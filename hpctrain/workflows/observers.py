@@ -1,11 +1,13 @@
 """The observers of a job on rank 0: the console and the user's callbacks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hpctrain.callbacks import TensorBoard, write_other_scores
 from hpctrain.report.console import EpochLines, TimeLeft
+from hpctrain.runs.folder import strict
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
@@ -21,19 +23,66 @@ class _Callbacks(Observer):
     def step(self, progress: Progress, loss: float, lr: float, gradient_norm: float) -> None:
         if progress.pass_step % self._every == 0:
             for callback in self._steps:
-                callback(loss, lr, gradient_norm)
+                try:
+                    callback(loss, lr, gradient_norm)
+                except StopIteration:
+                    progress.is_last_epoch = True
 
     def epoch(self, record: Record) -> None:
         job, loader = self._job, self._job.valid or self._job.train
-        numbers = [record[name] for name in ("epoch", "train_loss", "valid_loss", "lr")]
+        numbers = {
+            "epoch": record["epoch"],
+            "train_loss": record["train_loss"],
+            "test_loss": record["valid_loss"],
+            "learning_rate": record["lr"],
+        }
         for callback in self._epochs:
             batches = loader.sample(
                 None if job.valid else job.max_n, loader.batching.size, whole=True
             )
+            data = (batch.as_batch() for batch in batches)
             with job.task.forward.evaluating():
-                callback(*numbers, job.scaled.plain, (batch.as_batch() for batch in batches))
+                try:
+                    _call(callback, numbers | {"model": job.scaled.plain, "data": data}, record)
+                except StopIteration:
+                    job.progress.is_last_epoch = True
             if isinstance(callback, TensorBoard):
                 write_other_scores(callback, record)
+
+
+def _call(callback: Callback, usual: Mapping[str, object], record: Record) -> None:
+    """Call an epoch callback with the usual arguments, or with those that it asks for.
+
+    A callback with a parameter `metrics` may leave out any others. Each of its parameters gets the
+    argument of its name, or else that of its place.
+    """
+    values = list(usual.values())
+    try:
+        parameters = dict(inspect.signature(callback).parameters)
+    except (TypeError, ValueError):  # Compiled functions may have no signature.
+        parameters = {}
+    asked = parameters.get("metrics")
+    # Another default is a value that the user has bound, as with functools.partial.
+    if asked is None or not (asked.default is None or asked.default is asked.empty):
+        callback(*values)
+        return
+    named = {**usual, "metrics": strict(record)}
+    arguments, keywords = [], {}
+    for place, (name, parameter) in enumerate(parameters.items()):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            arguments += values[place:]
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            continue
+        elif parameter.kind is parameter.KEYWORD_ONLY:
+            if name in named:
+                keywords[name] = named[name]
+        elif name in named:
+            arguments.append(named[name])
+        elif parameter.default is not parameter.empty:
+            arguments.append(parameter.default)
+        else:
+            arguments += values[place : place + 1]
+    callback(*arguments, **keywords)
 
 
 @contextmanager
@@ -59,7 +108,8 @@ def observing(job: Job, spec: RunSpec) -> Iterator[list[Observer]]:
             return
         for callback in spec.train_callbacks:
             best = progress.best_epoch, progress.best_loss
-            callback(len(progress.history), *best, reason == "epochs", progress.columns())
+            with suppress(StopIteration):  # The run has ended already.
+                callback(len(progress.history), *best, reason == "epochs", progress.columns())
 
 
 def _closing(things: Sequence[object]) -> ExitStack:

@@ -57,6 +57,7 @@ def test_each_part_gets_its_optimizer_however_that_is_said():
     expected, model = plain_halves(), small_net()
     assert_close(trained(marked(1, 2), optimizer=TWO), expected)
     assert_close(trained(marked(2, 2), optimizer=TWO, optimizer_of=HALVES), expected)
+    assert_close(trained(optimizer=TWO, optimizer_of={"*": 1, "3": 2}), expected)
     patterns = {"0.*": 1, "3.weight": 2, "[3].bias": 2}
     assert_close(trained(optimizer=[*TWO, "optimizer 3"], optimizer_of=patterns), expected)
     objects = [SGD(model[0].parameters(), 0.1), Adam(model[3].parameters(), 0.01)]
@@ -220,7 +221,7 @@ def test_a_part_that_starts_frozen_trains_once_it_is_unfrozen():
     [
         ({"optimizer": TWO}, "No optimizer updates 0.weight, 0.bias, 3.weight, 3.bias"),
         ({"optimizer": TWO, "optimizer_of": {"0": 1}}, "No optimizer updates 3.weight, 3.bias"),
-        ({"optimizer": TWO, "optimizer_of": {"*": 1, "3.bias": 2}}, "3.bias has optimizers 1, 2"),
+        ({"optimizer": TWO, "optimizer_of": {"?": 1, "3.bias": 2}}, "3.bias has optimizers 1, 2"),
         ({"optimizer": TWO, "optimizer_of": {"0": 1, "3": 5}}, "3.weight asks for optimizer 5"),
         ({"optimizer": TWO, "optimizer_of": {"0.wieght": 1}}, "Did you mean 0.weight"),
         ({"optimizer": "kalman", "clip_grad": 1}, "the key clip_norm"),
