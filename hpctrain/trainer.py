@@ -159,17 +159,23 @@ class DistributedTrainer:
             )
 
     def predict(
-        self, data: object, rollout: int = 1, stride: int = 1, period: Sequence[object] = ()
+        self,
+        data: object,
+        rollout: int = 1,
+        stride: int = 1,
+        period: Sequence[object] = (),
+        dilation: int | None = None,
     ) -> np.ndarray | tuple[np.ndarray, ...]:
         """Return one row for each input row, in order and in original units, on every rank.
 
         With windows, the model is applied `rollout` times, from starts that are `stride` apart.
         `period` holds two dates, between which the rows or the starts in files are taken.
+        `dilation` replaces that of training, for files with another time step.
         """
         if isinstance(self._spec["objective"], LibraryModel):
             return self._spec["objective"].predict(data)
         with running(self._spec.settings, self._group) as runtime:
-            spec = for_predicting(self._spec, rollout, stride, period)
+            spec = for_predicting(self._spec, rollout, stride, period, dilation)
             outputs = predict(spec, runtime, self._current_model(), data)
         return outputs[0] if len(outputs) == 1 else outputs
 

@@ -110,6 +110,7 @@ def test_dilation_takes_finer_data_to_the_time_step_of_training(save, tmp_path):
     coarse = save(fine.isel(time=slice(None, None, 2)))
     trainer = trained(coarse, inputs="u", targets="u", out=tmp_path / "run")
     expected = trainer.predict(coarse, rollout=2)
+    assert_allclose(trainer.predict(save(fine), 2, stride=2, dilation=2), expected, atol=1e-6)
     forecast = predicted(tmp_path / "run", save(fine), rollout=2, stride=2, dilation=2)
     assert_allclose(forecast.u, expected, atol=1e-6)
     assert_array_equal(forecast.time, fine.time[2::2])
