@@ -85,7 +85,7 @@ def forecast(files: list[str], arrays: list[Described], budget: int) -> Forecast
             "forecast. Give files of more times, or give fit --inputs and --targets."
         ])  # fmt: skip
     window = [2 if length > 2 else 1, 1]
-    windowed, period = fields(range(sum(window))), []
+    windowed, period = fields(range(sum(window))), None
     with warnings.catch_warnings(action="ignore"):  # the caller says them
         data = ShardedDataset(files, windowed, memory_budget=budget, series=series)
         if series and (period := _period_with_values(data, targets, sum(window))):
@@ -102,7 +102,7 @@ def forecast(files: list[str], arrays: list[Described], budget: int) -> Forecast
         "row_axis": [row_axis] if row_axis else [],
         "window": window,
         "series": ["true"] if series else [],
-        "period": period,
+        "period": period or [],
         "grid_axes": grid_axes,
         "residual": ["true"],
         "nan_as_missing": ["true"] if has_gaps else [],
@@ -175,7 +175,9 @@ def _is_one_trajectory(groups: list[RowGroup]) -> bool:
     )
 
 
-def _period_with_values(data: ShardedDataset, targets: list[Described], span: int) -> list[str]:
+def _period_with_values(
+    data: ShardedDataset, targets: list[Described], span: int
+) -> tuple[str, str] | None:
     """Return the dates of a series without the steps that have no values at its ends, if any."""
 
     def is_whole(row: int) -> bool:
@@ -185,15 +187,16 @@ def _period_with_values(data: ShardedDataset, targets: list[Described], span: in
 
     rows, times = range(len(data)), times_of_frames(data)
     if times is None or times.values is None or not (calendar := calendar_of(times)):
-        return []
+        return None
     first, last = (next(filter(is_whole, way[:_MOST_BLANK]), None) for way in (rows, rows[::-1]))
     if first is None or last is None or (first, last) == (0, rows[-1]):
-        return []
+        return None
     import cftime
 
     common = times._replace(attributes={"units": _SECONDS, "calendar": calendar})
     seconds = converted(times, common)[stored_rows(data).frames[[first, last]] + [0, span - 1]]
-    return [date.isoformat() for date in cftime.num2date(seconds, _SECONDS, calendar)]
+    start, end = cftime.num2date(seconds, _SECONDS, calendar)
+    return start.isoformat(), end.isoformat()
 
 
 def _changes(array: Described, windows: list[Batch]) -> bool:

@@ -154,7 +154,8 @@ class _RunAttempt:
         group, writer = self._group, self._writer
         if path := group.run_on_root(lambda: writer.newest_checkpoint() if writer else None):
             saved = checkpoints.read_on_root(group, path, subjects.optimizer_state_for_other_ranks)
-            return resumed_job(self._builder, saved)
+            has_failed = writer is not None and writer.summary.get("status") == "failed"
+            return resumed_job(self._builder, saved, has_failed)
         try:
             return self._builder.new_job()
         except Interrupted:

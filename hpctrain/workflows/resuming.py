@@ -22,8 +22,12 @@ from hpctrain.train.job import Job
 _NEW_RUN = "set another out, with init_from to start from this run's weights"
 
 
-def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
-    """Return the job at its checkpoint, unless it would now compute something else. Collective."""
+def resumed_job(builder: JobBuilder, checkpoint: State, has_failed: bool = False) -> Job:
+    """Return the job at its checkpoint, unless it would now compute something else. Collective.
+
+    `has_failed` says on rank 0 whether the last attempt ended with an error. The code may then
+    have been mended, as long as the probe shows the same loss.
+    """
     spec, record = builder.spec, checkpoint["model"]["code"]
 
     def compare_files() -> None:
@@ -40,7 +44,9 @@ def resumed_job(builder: JobBuilder, checkpoint: State) -> Job:
 
     def compare() -> None:
         changes = job.code_digest.changes_since(checkpoint["code_digest"])
-        if record and (edited := code_copy.edited_files(record, spec.code)):
+        if changes and has_failed and probe.vouches(saved, now) and not _makes_updates(spec):
+            console.say(f"The run had failed, and goes on with the change in {listing(changes)}.")
+        elif record and (edited := code_copy.edited_files(record, spec.code)):
             _require_harmless(spec, record, edited, probe.vouches(saved, now) and not changes)
         elif not probe.agree(saved, now):
             _refuse_other_loss(spec, has_callbacks=any(job.callbacks))
@@ -62,15 +68,17 @@ def _require_same_gaps(builder: JobBuilder) -> None:
             )
 
 
+def _makes_updates(spec: RunSpec) -> bool:
+    """Return whether the user's code changes weights, which the probe does not see."""
+    return bool(spec.settings.after_update or runs_own_code(spec))
+
+
 def _require_harmless(
     spec: RunSpec, record: code_copy.Record, edited: Sequence[Path], gives_same_loss: bool
 ) -> None:
-    """Refuse edited files, unless the loss is the same and none of the code makes updates.
-
-    The probe sees only the loss, and so cannot vouch for an optimizer or `after_update`.
-    """
+    """Refuse edited files, unless the loss is the same and none of the code makes updates."""
     out = spec.settings.out or ""
-    if gives_same_loss and not (spec.settings.after_update or runs_own_code(spec)):
+    if gives_same_loss and not _makes_updates(spec):
         console.say(f"The edit of {listing(edited)} leaves the loss as it was.")
         return
     raise InputError(

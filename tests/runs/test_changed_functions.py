@@ -97,3 +97,24 @@ def test_a_run_without_a_probe_compares_the_numbers_of_its_loss(tmp_path):
         fit(loss=scaled_error(0.5, doubled=False), epochs=2, out=kept / "run")
     resumed = fit(loss=scaled_error(0.5), epochs=2, out=kept / "run")
     assert_close(resumed, json.loads((kept / "expected.json").read_text())["weights"])
+
+
+def objective_that_fails_in(bad_epoch, factor=1):
+    def objective(model, batch, epoch):
+        if epoch == bad_epoch:
+            raise InputError("a slip")
+        return factor * (model(batch["x"]) - batch["y"]).square()
+
+    return objective
+
+
+def test_a_run_that_has_failed_goes_on_with_mended_code_of_the_same_loss(tmp_path):
+    settings = {"epochs": 3, "checkpoint_every": 1, "out": tmp_path}
+    with pytest.raises(InputError, match="a slip"):
+        fit(objective=objective_that_fails_in(3), **settings)
+    with pytest.raises(InputError, match="compute something else"):
+        fit(objective=objective_that_fails_in(8, factor=2), **settings)
+    expected = fit(objective=objective_that_fails_in(8), epochs=3)
+    assert_close(fit(objective=objective_that_fails_in(8), **settings), expected)
+    with pytest.raises(InputError, match="the value of bad_epoch"):
+        fit(objective=objective_that_fails_in(9), **settings)
