@@ -42,7 +42,7 @@ class OutputArray(NamedTuple):
     is_deviation: bool = False
 
 
-class Description:
+class OutputDescription:
     """Describes bare arrays, as plain HDF5 holds them. A subclass adds what CF asks for."""
 
     @property

@@ -10,7 +10,7 @@ The sections come in the order in which a run is built:
     2. rows of data             Framing, ForeignData                grids, integrations
     3. layouts and tasks        FieldLayout, ScaleFinder, Task      grids, integrations
     4. gathered optimizers      Optimizer, Update                   kalman
-    5. outputs                  Description, orders, map labels     grids
+    5. outputs                  OutputDescription, orders, labels   grids
 """
 
 import sys
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
-    from hpctrain.base.description import Description
+    from hpctrain.base.description import OutputDescription
     from hpctrain.data import ShardedDataset
     from hpctrain.distributed.group import Group
     from hpctrain.loaders.foreign import ForeignData
@@ -294,7 +294,7 @@ def optimizer_state_for_other_ranks(saved: dict[str, Any]) -> dict[str, Any]:
 
 def cf_description(
     data: "ShardedDataset", settings: "Settings", scaled: "ScaledModel"
-) -> "Description":
+) -> "OutputDescription":
     """Return the description of predictions for netCDF and Zarr."""
     from hpctrain.grids.cf_description import CFDescription
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hpctrain.base.description import Description, OutputArray, Variable
+from hpctrain.base.description import OutputArray, OutputDescription, Variable
 from hpctrain.base.errors import listing
 from hpctrain.base.log import logger
 from hpctrain.base.options import CLASSIFICATION_LOSSES
@@ -37,7 +37,7 @@ _WIDER_TYPES: dict[np.dtype, np.dtype] = {
 }
 
 
-class CFDescription(Description):
+class CFDescription(OutputDescription):
     """The variables of netCDF and Zarr. A forecast's dimensions begin with its start and lead."""
 
     def __init__(self, data: ShardedDataset, settings: Settings, scaled: ScaledModel) -> None:

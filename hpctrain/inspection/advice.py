@@ -12,7 +12,7 @@ from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.scan import scan_files
-from hpctrain.inspection.arrays import Arrays, Described, arrays_of
+from hpctrain.inspection.arrays import Described, NumericArrays, arrays_of
 from hpctrain.inspection.contents import Entry, Family
 from hpctrain.inspection.forecasts import forecast
 
@@ -107,7 +107,7 @@ def advise_together(families: list[Family], budget: int) -> Advice | None:
     return advice if is_forecast and advice.flags else None
 
 
-def _may_be_forecast(arrays: Arrays, usable: list[Entry]) -> bool:
+def _may_be_forecast(arrays: NumericArrays, usable: list[Entry]) -> bool:
     """Return whether time may be what matters. A table with a clock is still a table."""
     if not arrays.clock:
         return True
@@ -143,7 +143,7 @@ def _with_size(advice: Advice, catalog: Catalog | Windows, budget: int) -> Advic
 
 
 def _choose(
-    usable: list[Entry], arrays: Arrays, first_file: str, advice: Advice
+    usable: list[Entry], arrays: NumericArrays, first_file: str, advice: Advice
 ) -> dict[str, Field]:
     """Choose the inputs and targets by names and shapes, and put their flags in `advice`.
 

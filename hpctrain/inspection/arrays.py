@@ -61,7 +61,7 @@ class Described(NamedTuple):
         return many, times[0] - (many is not None and many < times[0])
 
 
-class Arrays(NamedTuple):
+class NumericArrays(NamedTuple):
     """The arrays of numbers in a family's first file.
 
     Attributes:
@@ -77,7 +77,7 @@ class Arrays(NamedTuple):
     grid: list[str]
 
 
-def arrays_of(family: Family) -> Arrays:
+def arrays_of(family: Family) -> NumericArrays:
     """Sort the family's arrays, by what the file says of them and else by names and values."""
     entries = {path: entry for path, entry in family.entries.items() if _holds_numbers(entry)}
     locator = Locator(reads_times=True)
@@ -103,7 +103,7 @@ def arrays_of(family: Family) -> Arrays:
         if clock and not axes:
             axes = _axes_by_lengths(shapes[path], shapes[clock], {p: shapes[p][0] for p in grid})
         data.append(Described(path, shapes[path], axes))
-    return Arrays(data, coordinates, clock, grid)
+    return NumericArrays(data, coordinates, clock, grid)
 
 
 def _holds_numbers(entry: Entry) -> bool:

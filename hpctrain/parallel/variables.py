@@ -4,40 +4,38 @@ Python keeps state in many places that no state dict shows. This module finds th
 a trial call can be undone, and so that a value that a callback has set can be set again elsewhere.
 """
 
-import argparse
 import random
-import site
-import sys
-import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Executor
-from contextlib import contextmanager, suppress
-from functools import cache, cached_property, partial
-from operator import is_
-from queue import Queue
-from threading import Thread
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from contextlib import contextmanager
+from functools import cached_property
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
-from torch.optim.lr_scheduler import LambdaLR
 
-from hpctrain.base.torch_compat import buffer_table, call_hooks, persistent_buffers
+from hpctrain.base.torch_compat import buffer_table
 from hpctrain.models.state import assign
 from hpctrain.parallel.bytecode import words_in
+from hpctrain.parallel.variable_holders import (
+    ABSENT,
+    MOST_ITEMS,
+    Holder,
+    ModuleHolder,
+    are_same,
+    fixed_parts,
+    holder_of,
+)
 
 Path = tuple[str | int, ...]  # the keys that lead from a root to a variable
 
 # Anything larger is taken for data, which would cost too much to follow.
-_MOST_ITEMS, _MOST_BYTES, _DEEPEST = 256, 1 << 20, 8
+_MOST_BYTES, _DEEPEST = 1 << 20, 8
 _TORCHS_OWN = frozenset(vars(nn.Module()))  # the attributes of every module
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
-_THREADED = Thread, Executor, Queue
-_ABSENT = object()
 
 
 class Variables:
@@ -50,7 +48,7 @@ class Variables:
     def __init__(self, roots: Mapping[str, object]) -> None:
         self.functions: dict[Path, FunctionType] = {}
         self._things: dict[Path, object] = {}
-        self._holders: dict[Path, _Holder] = {}
+        self._holders: dict[Path, Holder] = {}
         self._arrays: dict[int, Tensor | np.ndarray] = {}
         self._generators: list[Any] = []
         self._modules: list[nn.Module] = []
@@ -87,7 +85,8 @@ class Variables:
             (*path, key): value
             for path, holder in self._holders.items()
             for key, value in holder.read().items()
-            if is_plain((key, value)) and not (isinstance(holder, _Module) and key in _TORCHS_OWN)
+            if is_plain((key, value))
+            and not (isinstance(holder, ModuleHolder) and key in _TORCHS_OWN)
         }
 
     def read(self) -> list[dict[Any, object]]:
@@ -104,9 +103,9 @@ class Variables:
         has_new_objects = False
         for (path, holder), old in zip(self._holders.items(), before, strict=True):
             new = holder.read()
-            if _are_same(old, new) or (holder.is_list and len(old) != len(new)):
+            if are_same(old, new) or (holder.is_list and len(old) != len(new)):
                 continue  # a list that grows is a log
-            changed = {key: item for key, item in new.items() if item is not old.get(key, _ABSENT)}
+            changed = {key: item for key, item in new.items() if item is not old.get(key, ABSENT)}
             if all(map(is_plain, changed.items())):
                 changes |= {(*path, key): value for key, value in changed.items()}
             else:
@@ -128,7 +127,7 @@ class Variables:
             if holder.is_list and len(old) != len(new):
                 with_caches.add(owner)
             for key, item in new.items():
-                was = old.get(key, _ABSENT)
+                was = old.get(key, ABSENT)
                 if not is_plain(item) and item is not was:
                     with_caches.add(owner)
                 elif (*path, key) in now and not (is_plain(was) and item == was):
@@ -140,7 +139,7 @@ class Variables:
         held = {
             path: self._holders[path[:-1]].read() for path in paths if path[:-1] in self._holders
         }
-        values = {path: content.get(path[-1], _ABSENT) for path, content in held.items()}
+        values = {path: content.get(path[-1], ABSENT) for path, content in held.items()}
         return {path: value for path, value in values.items() if is_plain(value)}
 
     def write(self, values: Mapping[Path, object]) -> None:
@@ -197,13 +196,13 @@ class Variables:
             if not isinstance(thing, random.SystemRandom):
                 self._generators.append(thing)
             return []
-        further = _fixed_parts(thing)
+        further = fixed_parts(thing)
         if isinstance(thing, nn.Module) and not isinstance(thing, ScriptModule):
             self._modules.append(thing)
         if isinstance(thing, nn.Module):
             own = [*thing.parameters(recurse=False), *thing.buffers(recurse=False)]
             self._arrays |= {id(tensor): tensor for tensor in own if is_dense(tensor)}
-        if holder := _holder_of(thing):
+        if holder := holder_of(thing):
             self._holders[path], self._things[path] = holder, thing
             if isinstance(thing, FunctionType):
                 self.functions[path] = thing
@@ -213,191 +212,10 @@ class Variables:
         return further
 
 
-class _Holder:
-    """A dict, as a place for variables. Subclasses make other places look like one."""
-
-    is_list = False
-
-    def __init__(self, thing: Any) -> None:
-        self._thing = thing
-
-    def read(self) -> dict[Any, object]:
-        return dict(self._thing)
-
-    def write(self, key: Any, value: object) -> None:
-        self._thing[key] = value
-
-    def remove(self, key: Any) -> None:
-        del self._thing[key]
-
-    def restore(self, content: dict[Any, object]) -> None:
-        now = self.read()
-        for key in now.keys() - content.keys():
-            self.remove(key)
-        for key, value in content.items():
-            if now.get(key, _ABSENT) is not value:
-                self.write(key, value)
-
-
-class _Module(_Holder):
-    """A module's attributes, and its unsaved buffers, which may be caches that go with them."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(vars(module))
-        self._buffers = buffer_table(module)
-        self._unsaved = self._buffers.keys() - persistent_buffers(module).keys()
-
-    def read(self) -> dict[Any, object]:
-        return self._thing | {name: self._buffers.get(name) for name in self._unsaved}
-
-    def write(self, key: Any, value: Any) -> None:
-        (self._buffers if key in self._unsaved else self._thing)[key] = value
-
-
-class _List(_Holder):
-    is_list = True
-
-    def read(self) -> dict[Any, object]:
-        return dict(enumerate(self._thing))
-
-    def write(self, key: Any, value: object) -> None:
-        with suppress(IndexError):
-            self._thing[key] = value
-
-    def restore(self, content: dict[Any, object]) -> None:
-        if not _are_same(content, self.read()):
-            self._thing.clear()
-            self._thing.extend(content.values())
-
-
-class _Class(_Holder):
-    def read(self) -> dict[Any, object]:
-        return dict(vars(self._thing))
-
-    def write(self, key: Any, value: object) -> None:
-        setattr(self._thing, key, value)
-
-    def remove(self, key: Any) -> None:
-        delattr(self._thing, key)
-
-
-class _Function(_Holder):
-    """A function's closure variables, and the globals that its code names."""
-
-    def __init__(self, function: FunctionType) -> None:
-        super().__init__(function.__globals__)
-        code = function.__code__
-        self._names = [name for name in _names_in(code) if name in self._thing]
-        self._cells: dict[str, CellType] = dict(
-            zip(code.co_freevars, function.__closure__ or (), strict=True)
-        )
-
-    def read(self) -> dict[Any, object]:
-        found = {name: self._thing[name] for name in self._names if name in self._thing}
-        for name, cell in self._cells.items():
-            with suppress(ValueError):  # it is not set yet
-                found[name] = cell.cell_contents
-        return found
-
-    def write(self, key: Any, value: object) -> None:
-        if key in self._cells:
-            self._cells[key].cell_contents = value
-        elif key in self._names:
-            self._thing[key] = value
-
-    def remove(self, key: Any) -> None:
-        if key in self._cells:
-            del self._cells[key].cell_contents
-
-
-def _holder_of(thing: object) -> _Holder | None:
-    if isinstance(thing, dict):
-        return _Holder(thing) if len(thing) <= _MOST_ITEMS else None
-    if isinstance(thing, list | deque):
-        return _List(thing) if len(thing) <= _MOST_ITEMS else None
-    if isinstance(thing, FunctionType):
-        return _Function(thing) if _is_users_file(thing.__code__.co_filename) else None
-    if isinstance(thing, type):
-        return _Class(thing) if _is_users_module(thing.__module__) else None
-    if isinstance(thing, ModuleType):
-        return _Holder(vars(thing)) if _is_users_module(thing.__name__) else None
-    if isinstance(thing, nn.Module):
-        return _Holder(vars(thing)) if isinstance(thing, ScriptModule) else _Module(thing)
-    return _Holder(vars(thing)) if _is_followed(thing) else None
-
-
-def _is_followed(thing: object) -> bool:
-    """Return whether an object holds the user's settings or state, and no thread works on it."""
-    module = str(type(thing).__module__)
-    if callable(thing):  # such as a loss or a transform from a library
-        is_open = not _is_of_the_platform(module)
-    else:
-        is_open = isinstance(thing, SimpleNamespace | argparse.Namespace) or _is_users_module(
-            module
-        )
-    if not (is_open and type(getattr(thing, "__dict__", None)) is dict):
-        return False
-    return not any(isinstance(value, _THREADED) for value in vars(thing).values())
-
-
-def _fixed_parts(thing: object) -> list[tuple[Any, object]]:
-    """Return what an object leads to other than through its variables, such as its class."""
-    if isinstance(thing, MethodType):
-        return [("__self__", thing.__self__), ("__func__", thing.__func__)]
-    if isinstance(thing, partial):
-        return [("func", thing.func), ("args", thing.args), ("keywords", thing.keywords)]
-    if isinstance(thing, staticmethod | classmethod):
-        return [("__func__", thing.__func__)]
-    if isinstance(thing, property):
-        return [("fget", thing.fget)]
-    if isinstance(thing, FunctionType):
-        return [
-            ("__defaults__", thing.__defaults__),
-            ("__wrapped__", vars(thing).get("__wrapped__")),
-        ]
-    if isinstance(thing, tuple):
-        return list(enumerate(thing[:_MOST_ITEMS]))
-    if isinstance(thing, type):
-        return [("__bases__", thing.__bases__)]
-    if isinstance(thing, LambdaLR):
-        return list(enumerate(thing.lr_lambdas))
-    if isinstance(thing, nn.Module):
-        hooks = [hook for table in call_hooks([thing]) for hook in table.values()]
-        return [*thing.named_children(), ("__class__", type(thing)), *enumerate(hooks)]
-    return [("__class__", type(thing))]
-
-
-def _names_in(code: CodeType) -> list[str]:
-    inner = (_names_in(one) for one in code.co_consts if isinstance(one, CodeType))
-    return [*code.co_names, *(name for names in inner for name in names)]
-
-
-def _is_of_the_platform(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in ("hpctrain", "torch", "numpy") or package in sys.stdlib_module_names
-
-
-def _is_users_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return not _is_of_the_platform(name) and _is_users_file(file)
-
-
-@cache
-def _is_users_file(name: str) -> bool:
-    """Return whether a file belongs to none of Python, an installed library and hpctrain."""
-    ours = sys.modules["hpctrain"].__path__[0] + "/"
-    libraries = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
-    return not (name.startswith((ours, "<frozen", *libraries)) or "/site-packages/" in name)
-
-
 def is_plain(value: object) -> bool:
     if type(value) is tuple:
-        return len(value) <= _MOST_ITEMS and all(map(is_plain, value))
+        return len(value) <= MOST_ITEMS and all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, np.number)
-
-
-def _are_same(old: dict[Any, object], new: dict[Any, object]) -> bool:
-    return len(old) == len(new) and all(map(is_, old.values(), new.values()))
 
 
 def is_dense(array: Tensor | np.ndarray) -> bool:

@@ -4,41 +4,41 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hpctrain.base import atomic
 from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import InputError
-from hpctrain.base.extras import require_extra
-from hpctrain.base.torch_compat import map_tensors, uncompiled
-from hpctrain.base.version import __version__
+from hpctrain.base.torch_compat import uncompiled
 from hpctrain.builders.fields import fitted_roles, inputs_of, open_shards, trained_shapes
 from hpctrain.builders.models import in_dtype, setting_for
 from hpctrain.builders.shape_checks import require_fitting_inputs
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
-from hpctrain.models.base import traits_of
-from hpctrain.models.ensemble import Ensemble, members_of
+from hpctrain.models.ensemble import members_of
 from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, dtype_of, name_of
 from hpctrain.models.state import copy_of
 from hpctrain.settings.definitions import Settings
-from hpctrain.workflows.export_marks import MARK, is_export
+from hpctrain.workflows.export_formats import (
+    ExportSource,
+    Reader,
+    Tensors,
+    Writer,
+    cut_rows,
+    ways_to_write,
+)
+from hpctrain.workflows.export_marks import is_export
 from hpctrain.workflows.output_file import naming, require_replaceable
 from hpctrain.workflows.predicting import output_name
-from hpctrain.workflows.tracing import trace
-
-Tensors = tuple[Tensor, ...]
-Runner = Callable[[Tensors], Tensors]
 
 _ROWS = 24
-# The checks have other rows and other batch sizes, which shows what a trace has fixed.
-_TRACED = range(3)
+# The checks have other rows and batch sizes than the trace, which shows what a trace has fixed.
 _CHECKED = (range(3, 4), range(4, 6), range(_ROWS))
 # Small rows are also checked in a large batch, for which a model may have a branch of its own.
 _MOST_ROWS, _MOST_VALUES = 2049, 1 << 15
@@ -51,37 +51,6 @@ class Examples(NamedTuple):
 
     inputs: tuple[Tensor, ...]  # of _ROWS rows each
     made_up: bool
-
-
-class _Source(NamedTuple):
-    """The model to export and its example inputs, in the dtype of the file."""
-
-    scaled: ScaledModel
-    inputs: Tensors
-    input_names: list[str]
-    output_names: list[str]
-    is_narrowed: bool  # to float32, although some scale works in float64
-
-    def module(self) -> nn.Module:
-        return _InOneType(self.scaled) if self.is_narrowed else self.scaled
-
-
-class _InOneType(nn.Module):
-    """Gives its outputs in float32 like its inputs, although a wide scale works in float64."""
-
-    def __init__(self, scaled: ScaledModel) -> None:
-        super().__init__()
-        self.scaled = scaled
-
-    def forward(self, *inputs: Tensor) -> Tensor | Tensors:
-        return map_tensors(
-            lambda t: t.float() if t.dtype == torch.float64 else t, self.scaled(*inputs)
-        )
-
-
-# The file is made in memory, since torch's writers abort the process on a full disk.
-Writer = Callable[[_Source], bytes]
-Loader = Callable[[bytes], Runner]
 
 
 class _Unfit(Exception):
@@ -116,12 +85,12 @@ def export(
         exported = in_dtype(exported, dtype).eval()
         ports = _converted(inputs, Conversion(getattr(torch, dtype)))
     is_narrowed = dtype == "float32" and _has_wide_scales(exported)
-    source = _Source(exported, ports, list(names), outputs, is_narrowed)
+    source = ExportSource(exported, ports, list(names), outputs, is_narrowed)
     precision = min(dtype or trained, trained)
     allowed = [_allowed_error(scaled, *pair, precision) for pair in enumerate(expected[-1])]
 
     failures = []
-    for write, load in _ways(kind, scaled):
+    for write, load in ways_to_write(kind, scaled):
         try:
             with _silenced():
                 content, found = _tried(write, load, source)
@@ -176,110 +145,13 @@ def _expected(scaled: ScaledModel, inputs: Tensors, advice: str) -> list[Tensors
     return [tuple(output.detach() for output in outputs) for outputs in results]
 
 
-def _tried(write: Writer, load: Loader, source: _Source) -> tuple[bytes, list[Tensors]]:
+def _tried(write: Writer, load: Reader, source: ExportSource) -> tuple[bytes, list[Tensors]]:
     """Return the file's content, and the export's outputs for each batch of the check."""
     try:
         content = write(source)
         return content, list(map(load(content), _batches(source.inputs)))
     except Exception as error:  # exporters fail with errors of many types
         raise _Unfit(_gist(error)) from None
-
-
-def _ways(kind: str, scaled: ScaledModel) -> list[tuple[Writer, Loader]]:
-    """Return the writers to try in turn, each with the loader of its files."""
-    if kind == "onnx":
-        for package in ("onnx", "onnxscript", "onnxruntime"):
-            require_extra(package, "onnx", "Exporting to ONNX")
-        return [(_write_onnx, _load_onnx)]
-    if kind == "pt2":
-        return [(_write_program, _load_program)]
-    # Compiling keeps branches and torch.autograd.grad, but takes only part of Python.
-    has_branches = any(traits_of(one.model).has_branches for one in members_of(scaled))
-    writers = [_write_compiled] if has_branches else []
-    return [(write, _load_torchscript) for write in (*writers, _write_traced)]
-
-
-def _write_compiled(source: _Source) -> bytes:
-    members = [one.around(torch.jit.script(one.model)) for one in members_of(source.scaled)]
-    compiled = members[0] if len(members) == 1 else source.scaled.around(Ensemble(members))
-    if len(members) > 1 or not compiled.is_plain:
-        return _write_traced(source._replace(scaled=compiled))
-    return _saved(compiled.model)
-
-
-def _write_traced(source: _Source) -> bytes:
-    return _saved(trace(source.module(), _cut(source.inputs, _TRACED)))
-
-
-def _saved(module: nn.Module) -> bytes:
-    file = io.BytesIO()
-    torch.jit.save(module, file, {MARK: __version__})
-    return file.getvalue()
-
-
-def _load_torchscript(content: bytes) -> Runner:
-    module = torch.jit.load(io.BytesIO(content))
-    return lambda inputs: as_tuple(module(*inputs))
-
-
-def _with_any_rows(source: _Source, fewest: int | None = None) -> tuple[object]:
-    return (({0: torch.export.Dim("rows", min=fewest)},) * len(source.inputs),)
-
-
-def _write_program(source: _Source) -> bytes:
-    def exported() -> torch.export.ExportedProgram:
-        # Some operations lay out a single row differently, so torch vouches only for 2 or more.
-        # The program takes 1 all the same, and the check shows whether it is right then.
-        inputs, shapes = _cut(source.inputs, _TRACED), _with_any_rows(source, fewest=2)
-        return torch.export.export(source.module(), inputs, dynamic_shapes=shapes, strict=False)
-
-    try:
-        program = exported()
-    except Exception:
-        # tensorly, which FNOs use, plans an einsum when it first sees its shapes, and that fixes
-        # the rows. The second time it takes the plan from its cache.
-        program = exported()
-    file = io.BytesIO()
-    program.example_inputs = None  # They may be rows of the user's data.
-    torch.export.save(program, file, extra_files={MARK: __version__})
-    return file.getvalue()
-
-
-def _load_program(content: bytes) -> Runner:
-    module = torch.export.load(io.BytesIO(content)).module()
-    return lambda inputs: as_tuple(module(*inputs))
-
-
-def _write_onnx(source: _Source) -> bytes:
-    program = torch.onnx.export(
-        source.module(),
-        _cut(source.inputs, _TRACED),
-        input_names=source.input_names,
-        output_names=source.output_names,
-        dynamic_shapes=_with_any_rows(source),
-        dynamo=True,
-        verbose=False,
-    )
-    assert program is not None
-    model = program.model_proto
-    model.producer_name, model.producer_version = MARK, __version__
-    return bytes(model.SerializeToString())
-
-
-def _load_onnx(content: bytes) -> Runner:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4  # its errors are raised as well
-    options.intra_op_num_threads = 1  # it would pin threads to cores outside a job's own
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-
-    def run(inputs: Tensors) -> Tensors:
-        pairs = zip(session.get_inputs(), inputs, strict=True)
-        outputs = session.run(None, {port.name: values.numpy() for port, values in pairs})
-        return tuple(map(torch.from_numpy, outputs))
-
-    return run
 
 
 def _allowed_error(scaled: ScaledModel, index: int, output: Tensor, dtype: str) -> Tensor:
@@ -355,14 +227,9 @@ def _batches(inputs: Tensors) -> Iterator[Tensors]:
     width = sum(values[0].numel() for values in inputs)
     many = min(_MOST_ROWS, _MOST_VALUES // max(width, 1))
     for rows in _CHECKED:
-        yield _cut(inputs, rows)
+        yield cut_rows(inputs, rows)
     if many > _ROWS:
-        yield _cut(inputs, range(many))
-
-
-def _cut(inputs: Tensors, rows: range) -> Tensors:
-    """Copy these rows, since a model may work in place. The examples repeat as needed."""
-    return tuple(values[torch.tensor(rows) % _ROWS] for values in inputs)
+        yield cut_rows(inputs, range(many))
 
 
 def _port(name: str, values: Tensor) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from hpctrain.base.description import Description
+from hpctrain.base.description import OutputDescription
 from hpctrain.base.errors import InputError
 from hpctrain.base.log import logger
 from hpctrain.base.units import parse_duration, parse_size
@@ -118,7 +118,7 @@ def _writer(
     # Programs that go through all datasets of a table's predictions must find each only once.
     is_forecast = bool(scaled.layout or settings.window)
     plan = plan._replace(has_aliases=is_forecast or plan.is_ensemble)
-    return PredictionWriter(HDF5Store(out), plan, Description())
+    return PredictionWriter(HDF5Store(out), plan, OutputDescription())
 
 
 def _open(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.base.description import Description, OutputArray, Variable
+from hpctrain.base.description import OutputArray, OutputDescription, Variable
 from hpctrain.base.errors import RunError
 from hpctrain.data.sizing import share
 from hpctrain.workflows.output_file import naming
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
 class PredictionWriter:
     """Writes predictions into a store as they come."""
 
-    def __init__(self, store: OutputStore, plan: Plan, description: Description) -> None:
+    def __init__(self, store: OutputStore, plan: Plan, description: OutputDescription) -> None:
         self._store, self._plan, self._description = store, plan, description
         # The next row of each rank, in each application.
         self._places = [

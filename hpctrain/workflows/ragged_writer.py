@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctrain.base.description import Description
+from hpctrain.base.description import OutputDescription
 from hpctrain.base.errors import InputError, RunError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.fields import lengths_name
@@ -26,7 +26,7 @@ class RaggedWriter(PredictionWriter):
     _store: HDF5Store
 
     def __init__(self, store: HDF5Store, plan: Plan, data: ShardedDataset) -> None:
-        super().__init__(store, plan, Description())
+        super().__init__(store, plan, OutputDescription())
         self._data: ShardedDataset | None = data
         self._edges = [np.arange(plan.rows + 1)]  # where each row starts, by each reading
         self._readings: dict[str, list[int]] = {}
