@@ -3,7 +3,7 @@
 A key is the data, a metric, and after a slash the term or target that it is about.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -63,6 +63,12 @@ def is_score(key: str) -> bool:
         "seconds",
         *BY_LEAD,
     )
+
+
+def pools_units(key: str, keys: Iterable[str]) -> bool:
+    """Return whether a key is of an error over several targets, whose units may differ."""
+    has_units = metric_of(key) in ("rmse", "mae", "max_error")
+    return has_units and sum(other.startswith(f"{key}/") for other in keys) > 1
 
 
 def more_is_better(key: str) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import EVERY, MicroBatch
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.schema import FieldSchema, Schema
 from hpctrain.models.protocols import AdaptsToData
 from hpctrain.tasks.losses import LabelRange, Loss
@@ -20,8 +20,6 @@ from hpctrain.train.describing import shared_schema
 from hpctrain.train.passes import one_pass
 
 Labels = Sequence[LabelRange | None]  # each target's classes, or None if it holds probabilities
-
-_MOST_GUESSED_CLASSES = 20
 
 
 def scaled_inputs(inputs: Sequence[FieldSchema], integers_too: bool) -> list[bool]:
@@ -32,32 +30,6 @@ def scaled_inputs(inputs: Sequence[FieldSchema], integers_too: bool) -> list[boo
 def scaled_targets(schema: Schema, loss: Loss) -> list[bool]:
     """Return for each target whether its type and the loss allow scaling it."""
     return [field.is_float and not loss.classifies for field in schema.targets]
-
-
-def without_labels(
-    wanted: list[bool], loader: Loader, group: Group, schema: Schema, loss: Loss
-) -> list[bool]:
-    """Return `wanted` without the targets whose values look like labels. Collective.
-
-    A user's loss or objective does not say whether it takes labels, so the values must.
-    """
-    if not any(wanted):
-        return wanted
-    conversion = loader.batching.conversion
-
-    def extent_of(exact: Tensor) -> _Extent:
-        rounded = exact.to(conversion.dtype)  # A label may be off in its last digits.
-        # A tiny value that rounds to 0 is not the label 0.
-        values = torch.where(rounded == 0, exact, rounded)
-        return _Extent.of(values.where(rounded.isfinite(), exact), loss.ignored_label)
-
-    def of_batch(batch: MicroBatch) -> list[_Extent]:
-        pairs = zip(batch.targets, wanted, strict=True)
-        return [extent_of(values) if is_wanted else _Extent() for values, is_wanted in pairs]
-
-    exact = loader.without_inputs().converting(replace(conversion, exact_targets=EVERY))
-    extents = one_pass(exact, group, schema, of_batch, _Extent.joined)
-    return [w and not extent.are_labels() for w, extent in zip(wanted, extents, strict=True)]
 
 
 def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group) -> Labels:
@@ -100,12 +72,6 @@ class _Extent(NamedTuple):
         if not len(known):
             return cls()
         return cls(known.min().item(), known.max().item(), bool((known % 1).any()))
-
-    def are_labels(self) -> bool:
-        """Return whether the values look like probabilities, signs or classes."""
-        if self.has_fractions:
-            return self.lowest >= 0 and self.lowest + 0.5 < self.highest <= 1
-        return self.lowest in (-1, 0) and self.highest <= _MOST_GUESSED_CLASSES
 
     def joined(self, other: "_Extent") -> "_Extent":
         lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)

@@ -256,7 +256,7 @@ class JobBuilder:
             callbacks=callbacks,
             optimizer_names=[one.description for one in assigned],
             average=average,
-            metrics=self._tasks.metrics,
+            metrics=self._tasks.metrics_for(scaled, monitor),
             monitor=monitor,
             stopping=policies.stop_policy(spec),
             interrupts=policies.interrupt_policy(spec, self.runtime),

@@ -135,10 +135,13 @@ def new_model(
         inputs = data_scan.scaled_inputs(taken, is_packed or not traits_of(model).takes_indices)
         untaken = [False] * (len(schema.inputs) - len(taken))
         finder = subjects.scale_finder(settings, layout, train, group, schema)
-        found = finder.measure(
-            [*inputs, *untaken, *_scaled_targets(settings, loss, train, group, schema)]
-        )
+        found = finder.measure([*inputs, *untaken, *data_scan.scaled_targets(schema, loss)])
         of_inputs, of_targets = finder.scales(found) if settings.standardize else ([], [])
+        if loss.kind == "own" and any(one and one.unit is not None for one in of_targets):
+            raise InputError(
+                "A loss of your own works in original units, where the targets are too large or "
+                "too small for float32. Store them in other units, or set dtype to float64."
+            )
         layout = finder.completed(layout, found)
         scaled = ScaledModel(model, of_inputs[: len(taken)], of_targets, layout=layout)
     # Otherwise the objective's first call shows what it gives the model.
@@ -151,20 +154,6 @@ def adapt_gaps(scaled: ScaledModel, settings: Settings, train: Loader, group: Gr
     """Tell a trained model the gaps of the data on which it is trained further. Collective."""
     schema = shared_schema(train, group)
     subjects.scale_finder(settings, scaled.layout, train, group, schema).adapt_gaps(scaled)
-
-
-def _scaled_targets(
-    settings: Settings, loss: Loss, train: Loader, group: Group, schema: Schema
-) -> list[bool]:
-    targets = data_scan.scaled_targets(schema, loss)
-    if settings.standardize and (settings.objective or loss.kind == "own"):
-        targets = data_scan.without_labels(targets, train, group, schema, loss)
-        if not settings.objective and any(targets) and group.rank == 0:
-            logger.warning(
-                "With standardize, your loss gets outputs and targets in scaled units, around 0. "
-                "If it needs them as stored, such as positive, set standardize to false."
-            )
-    return targets
 
 
 def restore_model(
@@ -191,6 +180,7 @@ def restore_model(
         columns,
         saved["fields"],
         layout,
+        saved["has_former_scoring"],
     )
     weights, trained_in = saved["weights"], saved["settings"]["dtype"]
     if (dtype_name := settings.dtype or trained_in) != trained_in:
@@ -272,7 +262,15 @@ def _with_scales_in(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
     dtype = getattr(torch, dtype_name)
     inputs = [scale.to_dtype(dtype) if scale else None for scale in scaled.input_scales]
     targets = [scale.to_dtype(dtype) if scale else None for scale in scaled.target_scales]
-    return ScaledModel(scaled.model, inputs, targets, scaled.columns, scaled.fields, scaled.layout)
+    return ScaledModel(
+        scaled.model,
+        inputs,
+        targets,
+        scaled.columns,
+        scaled.fields,
+        scaled.layout,
+        scaled.has_former_scoring,
+    )
 
 
 def _builtin(settings: Settings, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> nn.Module:

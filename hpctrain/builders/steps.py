@@ -58,12 +58,11 @@ def build_stepper(
     parallel = build_exchange(
         settings, task.modules, parameters, optimizers, backend, is_watched, slicing
     )
-    is_split = batching.working > 1 or batching.step_freq > 1 or (batching.slices or 1) > 1
     backpropagation = Backpropagation(
         task,
         loss_groups,
         parallel,
-        TermWeights(backend, task, is_split, is_exact=bool(slices)),
+        TermWeights(backend, task, batching.is_split, is_exact=bool(slices)),
         unsummed=[one for one in optimizers if derivative_for(one) is Derivative.RANK_GRADIENTS],
         slices=slices,
         seed=settings.seed,

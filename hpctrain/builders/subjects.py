@@ -195,6 +195,13 @@ def new_layout(
     return layout_for(settings, loss, describe)
 
 
+def grid_axes_of_targets(layout: "FieldLayout") -> list[list[int]]:
+    """Return the axes of each target's batches that run along the grid, if there is one."""
+    from hpctrain.grids.layout import Layout
+
+    return [target.grid_axes for target in layout.targets] if isinstance(layout, Layout) else []
+
+
 def stored_layout(description: Mapping[str, Any]) -> "FieldLayout":
     """Make a layout again from what its `describe` gave."""
     from hpctrain.grids.layout import Layout

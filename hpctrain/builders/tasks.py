@@ -70,17 +70,26 @@ class TaskBuilder:
             scaled, self._device, settings.precision, differentiates=differentiates, **checks
         )
         factors, frame_axes = settings.loss_weights, 2 if settings.window else 1
+        grid_axes = subjects.grid_axes_of_targets(scaled.layout) if scaled.layout else []
         if self.objective is None:
             names = [name.removesuffix(NEXT) for name in roles.targets]
-            task = Supervised(forward, self.loss, factors, names, labels, frame_axes)
+            task = Supervised(forward, self.loss, factors, names, labels, frame_axes, grid_axes)
             return subjects.task_to_train(task, settings)
         if isinstance(self.objective, LibraryModel):
             return subjects.library_task(self.objective, forward, self.loss)
         # Weights that no setting names mark the missing targets of `pack` or of another library.
         has_marks = roles.weights and not settings.weights
         gaps = range(len(roles.targets)) if has_marks else loader.padded_targets()
-        layout = BatchLayout(roles, gaps, settings.nan_as_missing, frame_axes, loader.is_ragged)
+        layout = BatchLayout(
+            roles, gaps, settings.nan_as_missing, frame_axes, loader.is_ragged, grid_axes
+        )
         return Objective(forward, self.loss, factors, self.objective, layout)
+
+    def metrics_for(self, scaled: ScaledModel, monitor: Monitor) -> Metrics:
+        """Return a run's metrics. A run that R² judges keeps the form that it began with."""
+        if scaled.has_former_scoring and metric_of(monitor.key) == "r2":
+            return [metrics.FormerR2("r2"), *self.metrics]
+        return self.metrics
 
     def monitor(self, validates: bool, warns: bool, resumes: bool) -> Monitor:
         """Choose the number that judges a run, and whether more or less of it is better.

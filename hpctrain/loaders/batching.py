@@ -84,6 +84,11 @@ class Batching:
         return self.size * self.step_freq
 
     @property
+    def is_split(self) -> bool:
+        """Whether the rows of a step go through the model in several parts."""
+        return self.working > 1 or self.step_freq > 1 or (self.slices or 1) > 1
+
+    @property
     def rows_per_micro_batch(self) -> int:
         return ceil_div(self.size, self.slices or self.place.size)
 

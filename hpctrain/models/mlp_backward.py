@@ -52,7 +52,7 @@ class DenseBackward:
                 values = layer.onednn(values, layer.weight, layer.bias)
             if layer is not last:
                 values = self._activate(values)
-        errors = values.sub_(target.reshape(rows, -1))
+        errors = values.sub_(target.reshape(values.shape))
         flat_errors = errors.view(-1)
         loss = flat_errors.dot(flat_errors)
 

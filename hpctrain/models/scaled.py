@@ -117,6 +117,8 @@ class ScaledModel(nn.Module):
         layout: What lies between the fields and the module besides the scales, if anything.
         packs_fields: Whether the layout packs all fields into one tensor for the module.
         is_plain: Whether there is neither a scale nor a layout.
+        has_former_scoring: Whether an earlier release began the training. A user's loss then gets
+            scaled units, and every entry of an objective's dict is a term.
     """
 
     def __init__(
@@ -127,8 +129,10 @@ class ScaledModel(nn.Module):
         columns: Sequence[InputSpec] = (),
         fields: Mapping[str, State] | None = None,
         layout: FieldLayout | None = None,
+        has_former_scoring: bool = False,
     ) -> None:
         super().__init__()
+        self.has_former_scoring = has_former_scoring
         self.layout, self.packs_fields = layout, layout is not None and layout.packs_fields
         self.is_plain = not (layout or any(input_scales) or any(target_scales))
         self.model, self.columns, self.fields = model, list(columns), dict(fields or {})
@@ -156,7 +160,13 @@ class ScaledModel(nn.Module):
     def around(self, model: nn.Module) -> "ScaledModel":
         """Return the same scales and layout around another module, such as a compiled one."""
         return ScaledModel(
-            model, self.input_scales, self.target_scales, self.columns, self.fields, self.layout
+            model,
+            self.input_scales,
+            self.target_scales,
+            self.columns,
+            self.fields,
+            self.layout,
+            self.has_former_scoring,
         ).eval()
 
     def scale_inputs(self, inputs: Values) -> Values:

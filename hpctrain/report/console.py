@@ -5,7 +5,15 @@ import sys
 import time
 
 from hpctrain.base.errors import listing
-from hpctrain.base.scores import USUAL_KEYS, by_lead, is_score, metric_label, metric_of, part_of
+from hpctrain.base.scores import (
+    USUAL_KEYS,
+    by_lead,
+    is_score,
+    metric_label,
+    metric_of,
+    part_of,
+    pools_units,
+)
 from hpctrain.base.units import format_duration
 from hpctrain.cluster import signals
 from hpctrain.models.scaled import State
@@ -68,7 +76,7 @@ def print_close(summary: State, monitor: Monitor) -> None:
     )
     lines: dict[str, list[str]] = {}
     for key in filter(is_score, summary):
-        if metric_of(key) != "loss":
+        if metric_of(key) != "loss" and not pools_units(key, summary):
             part, name = part_of(key), _plain_label(key)
             field = f"{name}: {summary[key]:.4g}"
             lines.setdefault(part, [part] if part else []).append(f"Validation {field}")
@@ -92,6 +100,8 @@ def _details(record: Record) -> list[str]:
     """Format each term's losses, the metrics that were asked for, and a metric per target."""
     fields = []
     for key in filter(is_score, record):
+        if pools_units(key, record):
+            continue
         metric, part = metric_of(key), part_of(key)
         if part and metric == "loss":
             name = "Valid. loss" if key.startswith("valid_") else "Loss"

@@ -9,7 +9,15 @@ import numpy as np
 from markupsafe import Markup
 
 from hpctrain.base.errors import InputError
-from hpctrain.base.scores import USUAL_KEYS, is_score, label, metric_of, part_of, place_of
+from hpctrain.base.scores import (
+    USUAL_KEYS,
+    is_score,
+    label,
+    metric_of,
+    part_of,
+    place_of,
+    pools_units,
+)
 from hpctrain.report import drawing, fields, speed
 from hpctrain.report.leads import leads_sentence
 from hpctrain.report.page import Record, duration, number, write_page
@@ -86,7 +94,7 @@ def _latest(summary: Record, epochs: list[Record]) -> Record:
 def _headline(latest: Record, epochs: list[Record]) -> dict[str, str]:
     others = [key for key in latest if is_score(key) and not part_of(key)]
     keys = [key for key in sorted({*USUAL_KEYS, *others}, key=place_of) if key != "train_seconds"]
-    found = {label(key): number(latest.get(key)) for key in keys}
+    found = {label(key): number(latest.get(key)) for key in keys if not pools_units(key, latest)}
     found |= {"Epochs": number(len(epochs)), "Training time": duration(latest.get("train_seconds"))}
     return {heading: text for heading, text in found.items() if text}
 

@@ -31,6 +31,7 @@ def _model_2_to_3(saved: Stored) -> Stored:
     settings = {"grid_axes": [], "residual": False} | saved["settings"]
     added: Stored = {"layout": None, "buffers": [], "parts": {}, "buffer_types": {}, "knobs": []}
     added |= {"fixed_buffers": {}, "files_read": {}, "response": None, "code": None}
+    added["has_former_scoring"] = True
     return added | saved | {"settings": settings}
 
 

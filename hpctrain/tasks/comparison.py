@@ -1,6 +1,6 @@
 """An output beside its target, in the form that metrics and plots are made from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ class Comparison(NamedTuple):
         frame_axes: The number of leading axes that count frames: rows, and a window's frames.
         images: The layout's function that makes images of this target, if it has one.
         last_input: The frame before the target's first, if the target is an input too.
+        grid_axes: The axes that run along a grid, if the target is known to lie on one.
     """
 
     output: Tensor
@@ -34,6 +35,7 @@ class Comparison(NamedTuple):
     frame_axes: int = 1
     images: Callable[[Tensor, bool], Tensor] | None = None
     last_input: Tensor | None = None
+    grid_axes: Sequence[int] = ()
 
 
 def compared(

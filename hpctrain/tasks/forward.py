@@ -43,8 +43,8 @@ class Forward:
 
     Args:
         differentiates: Whether the caller may differentiate the output, also outside training.
-        checks_scaling: Whether the first call checks that the model takes no derivatives, which
-            scaling would distort.
+        checks_scaling: Whether the first call checks that the model gives no derivatives or
+            probabilities, which scaling would distort.
         warns: Whether this rank prints the warnings.
     """
 
@@ -60,8 +60,8 @@ class Forward:
     ) -> None:
         self.scaled, self.device, self.precision = scaled, device, precision
         self._differentiates = differentiates or traits_of(scaled.model).differentiates_inputs
-        self._warns = warns
         self.lean_graph = LeanGraph()
+        self.warns = warns
         # A compiled model cannot be trained on its own derivatives.
         is_compiled = uncompiled(scaled.model) is not scaled.model
         self._is_unchecked = checks_scaling and bool(scaled.scales) and not is_compiled
@@ -98,11 +98,18 @@ class Forward:
 
     def _checked(self, inputs: Values, keywords: dict[str, object]) -> Value:
         self._is_unchecked = False
-        with _Derivatives() as derivatives:
+        with _Operations() as seen:
             output = self(inputs, **keywords)
-        if derivatives.were_taken and len(as_tuple(output)) > 1 and not self.scaled.packs_fields:
+        for scale, values in zip(self.scaled.target_scales, as_tuple(output), strict=False):
+            if scale and seen.are_probabilities(values):
+                raise InputError(
+                    "The model ends in a sigmoid or a softmax, and standardize would scale those "
+                    "probabilities like values of the target. Set standardize to false, or store "
+                    "the labels as integers."
+                )
+        if seen.took_derivatives and len(as_tuple(output)) > 1 and not self.scaled.packs_fields:
             raise InputError(_SCALED_APART)
-        if derivatives.were_taken and self._warns:
+        if seen.took_derivatives and self.warns:
             logger.warning(
                 "The model takes derivatives, which with standardize are by scaled inputs. To have "
                 "them in original units, take them in an objective."
@@ -110,10 +117,20 @@ class Forward:
         return output
 
 
-class _Derivatives(TorchFunctionMode):
-    """Notices calls of autograd.grad, which torch.func's transforms also call."""
+class _Operations(TorchFunctionMode):
+    """Notices probabilities, and calls of autograd.grad, also by torch.func's transforms."""
 
-    were_taken = False
+    took_derivatives = False
+    _probabilities: Tensor | None = None  # the latest result of a sigmoid or a softmax
+
+    def are_probabilities(self, values: object) -> bool:
+        """Return whether `values` are the latest probabilities, or a view of them."""
+        if self._probabilities is None or not isinstance(values, Tensor) or not values.numel():
+            return False
+        try:
+            return values.untyped_storage() is self._probabilities.untyped_storage()
+        except NotImplementedError:  # Sparse tensors and those of torch.func have no storage.
+            return False
 
     def __torch_function__(
         self,
@@ -122,8 +139,11 @@ class _Derivatives(TorchFunctionMode):
         arguments: Values = (),
         keywords: Any = None,
     ) -> object:
-        self.were_taken |= function is torch.autograd.grad
-        return function(*arguments, **(keywords or {}))
+        self.took_derivatives |= function is torch.autograd.grad
+        result: Any = function(*arguments, **(keywords or {}))
+        if getattr(function, "__name__", "") in ("sigmoid", "softmax", "log_softmax"):
+            self._probabilities = result
+        return result
 
 
 def _widened(values: Tensor) -> Tensor:

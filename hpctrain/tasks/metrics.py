@@ -64,34 +64,64 @@ class Mean(Metric[np.ndarray]):
 
 class _ErrorSums(NamedTuple):
     sums: np.ndarray  # of the weights, the absolute errors and the squared errors
-    truth: dict[int, Moments]  # by the number of columns
+    truth: dict[int, Moments]  # of each component, by the components' number of axes
+
+    @property
+    def spread(self) -> float:
+        """The summed squared deviations of the true values from their components' means."""
+        return sum(float(one.squares.sum()) for one in self.truth.values())
 
 
 class Errors(Metric[_ErrorSums]):
-    """The usual errors of values: `rmse`, `mae` and `r2`."""
+    """The usual errors of values: `rmse`, `mae` and `r2`.
+
+    R² is measured from the mean of each component of a target, such as a column or a level. Over
+    several targets it is the mean of theirs, since their units may differ.
+    """
 
     def of(self, comparison: Comparison) -> _ErrorSums | None:
         if (errors := absolute_errors(comparison)) is None:
             return None
         true, weights = _widened(comparison.true), comparison.weights
         sums = [weights, weights * errors, weights * errors**2]
-        # R² measures against each column's mean in a table, and otherwise against one.
-        width = true.shape[1] if true.ndim == 2 else 1
-        truth = {width: _moments(true, weights, width)} if true.numel() else {}
+        truth = self._truth(comparison, true) if true.numel() else {}
         return _ErrorSums(np.array([values.sum().item() for values in sums]), truth)
 
     def merged(self, first: _ErrorSums, second: _ErrorSums) -> _ErrorSums:
-        both = {n: first.truth[n] + second.truth[n] for n in first.truth.keys() & second.truth}
+        both = {
+            n: _joined(first.truth[n], second.truth[n]) for n in first.truth if n in second.truth
+        }
         return _ErrorSums(first.sums + second.sums, first.truth | second.truth | both)
 
     def values(self, states: Sequence[_ErrorSums]) -> dict[str, float]:
         weight, absolute, square = np.sum([state.sums for state in states], axis=0).tolist()
-        spread = sum(float(one.squares.sum()) for state in states for one in state.truth.values())
+        unexplained = [float(one.sums[2]) / one.spread for one in states if one.spread]
         return {
             "rmse": math.sqrt(ratio(square, weight)),
             "mae": ratio(absolute, weight),
-            "r2": 1 - ratio(square, spread),
+            "r2": 1 - ratio(sum(unexplained), len(unexplained)),
         }
+
+    def _truth(self, comparison: Comparison, true: Tensor) -> dict[int, Moments]:
+        """Measure each component over the rows, the frames and the grid."""
+        frames = range(comparison.frame_axes if true.ndim > 2 else 1)
+        moments = _moments(true, comparison.weights, [*frames, *comparison.grid_axes])
+        return {moments.mean.ndim: moments}
+
+
+class FormerR2(Errors):
+    """R² as earlier releases had it, for runs that they began and that are judged by it.
+
+    Only a table's columns had their own means, and the sums were pooled over all targets.
+    """
+
+    def values(self, states: Sequence[_ErrorSums]) -> dict[str, float]:
+        square = sum(float(one.sums[2]) for one in states)
+        return {"r2": 1 - ratio(square, sum(one.spread for one in states))}
+
+    def _truth(self, comparison: Comparison, true: Tensor) -> dict[int, Moments]:
+        moments = _moments(true, comparison.weights, range(1 if true.ndim == 2 else true.ndim))
+        return {len(moments.mean): moments}
 
 
 class LargestError(Metric[float]):
@@ -171,11 +201,31 @@ def _widened(values: Tensor) -> Tensor:
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
-def _moments(true: Tensor, weights: Tensor, width: int) -> Moments:
-    columns, weights = true.reshape(-1, width), weights.reshape(-1, width)
-    if columns.is_complex():
-        columns, weights = torch.cat([columns.real, columns.imag], 1), weights.repeat(1, 2)
-    return Moments.of(columns.numpy(), weights.numpy())
+def _moments(true: Tensor, weights: Tensor, pooled: Sequence[int]) -> Moments:
+    """Return the moments along the `pooled` axes, for each place along the others."""
+    shape = [side for axis, side in enumerate(true.shape) if axis not in pooled] or [1]
+    true, weights = (
+        values.movedim(tuple(pooled), tuple(range(len(pooled)))).reshape(-1, *shape)
+        for values in (true, weights)
+    )
+    if true.is_complex():
+        true, weights = torch.view_as_real(true.resolve_conj()), torch.stack([weights] * 2, -1)
+    return Moments.of(true.numpy(), weights.numpy())
+
+
+def _joined(first: Moments, second: Moments) -> Moments:
+    """Add the moments of two batches, which may have been padded to different lengths."""
+    shape = np.maximum(first.mean.shape, second.mean.shape)
+
+    def padded(moments: Moments) -> Moments:
+        widths = [(0, missing) for missing in shape - moments.mean.shape]
+        return Moments(
+            *(np.pad(a, widths) for a in (moments.weight, moments.mean, moments.squares))
+        )
+
+    if first.mean.shape == second.mean.shape:
+        return first + second
+    return padded(first) + padded(second)
 
 
 def ratio(numerator: float, denominator: float) -> float:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from hpctrain.base.errors import InputError, blaming, listing, near_choices
+from hpctrain.base.log import logger
 from hpctrain.loaders.micro_batch import FieldRoles, MicroBatch, Unsplit
 from hpctrain.loaders.weights import require_not_negative, spread, without_missing
 from hpctrain.models.scaled import Value, Values
@@ -50,6 +51,7 @@ class BatchLayout(NamedTuple):
     Attributes:
         with_gaps: The positions of the targets that have weights of 0 where they are not data.
         frame_axes: The number of a target's leading axes that count frames.
+        grid_axes: The axes of each target that run along a grid, if there is one.
     """
 
     roles: FieldRoles
@@ -57,6 +59,7 @@ class BatchLayout(NamedTuple):
     nan_as_missing: bool
     frame_axes: int
     is_ragged: bool = False
+    grid_axes: Sequence[Sequence[int]] = ()
 
 
 class Objective(Task):
@@ -77,6 +80,7 @@ class Objective(Task):
         self._with_gaps = () if self._is_collated else layout.with_gaps
         is_plain = forward.scaled.is_plain and not forward.precision
         self._model = forward.scaled.model if is_plain else InOriginalUnits(forward)
+        self._warns_of_entries = forward.warns
         self._first_calls: list[Values] | None = None
         if isinstance(function, nn.Module) and loss.module:
             self.criterion = nn.ModuleDict({"objective": function, "loss": loss.module})
@@ -90,6 +94,8 @@ class Objective(Task):
         named = given if isinstance(given, Mapping) else {WHOLE: given}
         if named is given and not (named and all(isinstance(n, str) and n for n in named)):
             raise InputError(f"The objective's terms need names, and have {list(named)}. {_FORMS}")
+        if "loss" in named and not self.forward.scaled.has_former_scoring:
+            named = self._terms_beside_loss(named)
         terms, pairs = {}, {}
         for name, value in named.items():
             try:
@@ -114,6 +120,9 @@ class Objective(Task):
                     target, _ = without_missing(exact, weights, False)
                     break
             found[name] = compared(self.loss, output, target, weights, self._layout.frame_axes)
+            for exact, axes in zip(true, self._layout.grid_axes, strict=False):
+                if exact.shape == target.shape:
+                    found[name] = found[name]._replace(grid_axes=axes)
         return found
 
     def own_code(self) -> list[object]:
@@ -127,6 +136,24 @@ class Objective(Task):
         if passed is None:
             return inputs_taken(self.forward.scaled.model, batch.inputs)
         return batch.inputs[: len(list(takewhile(lambda one: not _is_option(one), passed)))]
+
+    def _terms_beside_loss(self, named: Mapping[str, object]) -> dict[str, object]:
+        """Keep `loss` and what `loss_weights` names. The other entries may be outputs."""
+        terms = {n: v for n, v in named.items() if n == "loss" or n in self.weighting.factors}
+        others = [name for name in named if name not in terms]
+        for name in others:
+            if _looks_like_a_term(named[name]):
+                raise InputError(
+                    f"The objective returns {name} beside loss, which may already include it. Name "
+                    f"{name} in loss_weights, with 1 to add it or 0 to only report it."
+                )
+        if others and self._warns_of_entries:
+            self._warns_of_entries = False
+            logger.warning(
+                f"The objective returns {listing(others)} beside loss, and only loss is minimized. "
+                "To make another entry a term, name it in loss_weights."
+            )
+        return terms
 
     def _first_call(self, model: object, batch: Value, **numbers: int) -> object:
         module = self.forward.scaled.model
@@ -184,7 +211,10 @@ class Objective(Task):
         if not losses.is_floating_point():
             losses = losses.to(torch.get_default_dtype())
         if weights is not None:
-            weights = spread(_weights(weights, losses), losses.shape)
+            weights = _weights(weights, losses)
+            if not losses.ndim and weights.numel() == 1:  # a mean and its count
+                losses, weights = losses.reshape(1), weights.reshape(1)
+            weights = spread(weights, losses.shape)
             require_not_negative(weights)
             return weighted(losses.where(weights != 0, 0), weights)
         if losses.ndim:
@@ -196,7 +226,7 @@ class Objective(Task):
                 "rank's part of them would depend on the ranks. Return the losses of its elements, "
                 'as in {"forces": (predicted - true).square()}, or a pair of a mean and its count.'
             )
-        return Term(losses * rows, rows)
+        return Term(losses * rows, rows, from_mean=True)
 
 
 class _Batch(dict[str, Value]):
@@ -230,6 +260,11 @@ def _weights(given: object, like: Tensor) -> Tensor:
             f"Its weights have a gradient. Detach them, or multiply them into the losses. {_FORMS}"
         )
     return weights
+
+
+def _looks_like_a_term(value: object) -> bool:
+    is_trained_number = isinstance(value, Tensor) and not value.ndim and value.requires_grad
+    return is_trained_number or isinstance(value, Compare)
 
 
 def _is_option(argument: object) -> bool:

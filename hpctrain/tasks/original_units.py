@@ -1,4 +1,4 @@
-"""The model as an objective sees it: in original units, and in the run's precision."""
+"""The model as the user's code sees it: in original units, and in the run's precision."""
 
 import inspect
 from collections.abc import Iterator, Sequence
@@ -65,6 +65,36 @@ class InOriginalUnits:
     @property
     def _container(self) -> Any:
         return uncompiled(self._forward.scaled.model)
+
+
+def unscaled_output(output: Value, scales: Sequence[Scale | None], targets: Values) -> Value:
+    """Return the model's output in original units, in the kind of container that it came in."""
+    if not any(scales):
+        return output
+    outputs = list(as_tuple(output))
+    for index, (scale, values, target) in enumerate(zip(scales, outputs, targets, strict=False)):
+        if scale is not None:
+            outputs[index] = _unscaled(values, scale, target, index + 1)
+    if isinstance(output, tuple | list):
+        return getattr(output, "_make", type(output))(outputs)
+    return outputs[0]
+
+
+def _unscaled(values: Value, scale: Scale, target: Tensor, number: int) -> Tensor:
+    shape = scale.mean.shape
+    found = f"a {type(values).__name__}"
+    if isinstance(values, Tensor):
+        sides = zip(reversed(shape), reversed(values.shape), strict=False)
+        if values.ndim > len(shape) and all(side in (1, theirs) for side, theirs in sides):
+            return scale.undo(values)
+        if values.shape == target.shape:  # A rollout joins the frames of several applications.
+            return scale.undo(values.unflatten(1, (-1, shape[0]))).flatten(1, 2)
+        found = f"of shape {per_row(values.shape)}"
+    raise InputError(
+        f"With standardize, the model's output {number} is scaled like its target, of shape "
+        f"{per_row(target.shape)}, and it is {found}. Return the target's shape, store labels as "
+        "integers, or set standardize to false."
+    )
 
 
 @contextmanager

@@ -17,12 +17,15 @@ from hpctrain.tasks.terms import WHOLE, pooled
 
 
 class Supervised(Task):
-    """Applies a loss to the model's outputs and the targets, in scaled units.
+    """Applies a loss to the model's outputs and the targets.
+
+    The built-in losses work in scaled units, and a user's own in original ones.
 
     Args:
         factors: The weight of each target in the loss. If there are any, each target is a term.
         labels: The range of each target's classes, where it is known.
         frame_axes: The number of a target's leading axes that count frames.
+        grid_axes: The axes of each target that run along a grid, if there is one.
     """
 
     maps_inputs_to_targets = True
@@ -35,9 +38,11 @@ class Supervised(Task):
         target_names: Sequence[str],
         labels: Sequence[LabelRange | None],
         frame_axes: int,
+        grid_axes: Sequence[Sequence[int]] = (),
     ) -> None:
         super().__init__(forward, loss, factors)
         self._target_names, self._labels, self._frame_axes = target_names, labels, frame_axes
+        self._grid_axes = grid_axes
         is_own, traits = loss.kind == "own", traits_of(forward.scaled.model)
         self.draws_random_numbers = is_own or traits.draws_random_numbers
         self.has_plain_loss = not (factors or is_own)
@@ -48,7 +53,7 @@ class Supervised(Task):
 
     def score(self, output: Value, targets: Values, batch: MicroBatch) -> TaskResult:
         """Compute the terms for an output and the batch's targets, both in scaled units."""
-        terms = self.loss.terms(output, targets, batch.weights)
+        terms = self.terms_by(self.loss, output, targets, batch.weights, batch.targets)
         for scores, labels in zip(as_tuple(output), self._labels, strict=False):
             if labels:
                 require_classes(labels, scores.shape[1])
@@ -63,7 +68,7 @@ class Supervised(Task):
                 "Return each target's losses per element, or set objective."
             )
         proportions = _proportions(targets) if terms[0].from_mean else ()
-        return TaskResult(named, output, targets, batch.weights, names, proportions)
+        return TaskResult(named, output, targets, batch.weights, names, proportions, batch.targets)
 
     def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
         return self.compare_unscaled(self.forward.scaled.unscale, result, batch, true)
@@ -91,6 +96,8 @@ class Supervised(Task):
         if (layout := self.forward.scaled.layout) and layout.packs_fields:
             for index, name in enumerate(result.names):
                 found[name] = found[name]._replace(images=partial(layout.images, index))
+        for name, axes in zip(result.names, self._grid_axes, strict=False):
+            found[name] = found[name]._replace(grid_axes=axes)
         return found
 
     def initialize(self, row: MicroBatch) -> None:

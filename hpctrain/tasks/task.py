@@ -19,6 +19,7 @@ from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.metrics import Metric
+from hpctrain.tasks.original_units import unscaled_output
 from hpctrain.tasks.terms import Term, Weighting
 
 
@@ -30,12 +31,13 @@ class StepIndex(NamedTuple):
 
 
 class TaskResult(NamedTuple):
-    """The terms of the loss, and the outputs and targets that they compare, in the loss's units.
+    """The terms of the loss, and the outputs and targets that they compare.
 
     Attributes:
         names: The names of the targets.
         proportions: Each target's length relative to the first. They are given only if a single
             term stands for a mean over each target.
+        stored_targets: The targets in original units, if `output` and `targets` are scaled.
     """
 
     terms: dict[str, Term]
@@ -44,6 +46,7 @@ class TaskResult(NamedTuple):
     weights: Weights
     names: Sequence[str] = ()
     proportions: tuple[float, ...] = ()
+    stored_targets: Values = ()
 
 
 class BatchOrigin(NamedTuple):
@@ -127,6 +130,16 @@ class Task(ABC):
             return ModelOutputs(unscaled, getattr(output, "_fields", ()))
 
         return (apply_model(application) for application in range(self.applications))
+
+    def terms_by(
+        self, loss: Loss, output: Value, targets: Values, weights: Weights, stored_targets: Values
+    ) -> list[Term]:
+        """Apply a loss to the members of a `TaskResult`. A user's own gets original units."""
+        scaled = self.forward.scaled
+        if loss.kind == "own" and stored_targets and not scaled.has_former_scoring:
+            output = unscaled_output(output, scaled.target_scales, stored_targets)
+            targets = stored_targets
+        return loss.terms(output, targets, weights)
 
     def initialize(self, row: MicroBatch) -> None:
         """Call the model once on the CPU, so that its lazy layers learn their sizes."""

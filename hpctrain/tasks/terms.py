@@ -17,7 +17,7 @@ class Term(NamedTuple):
     """The sums of weight times loss, and of weight, over some elements.
 
     Attributes:
-        from_mean: Whether the user's loss gave only a mean, so that the weight counts rows.
+        from_mean: Whether the user's code gave only a mean, so that the weight counts rows.
     """
 
     total: Tensor

@@ -31,6 +31,8 @@ def train(job: Job, observers: Sequence[Observer], save: Callable[[], object]) -
     job.stepper.set_mode(training=True)
     if job.saves or job.probe.compares_ranks:
         job.probe.fetch_rows()
+    if not job.progress.step:
+        job.probe.fetch_rows_to_split()
     walk, stop = _DataWalk(job, observers, save), None
     while not stop and job.stopping.goes_on(job.progress, job.group):
         job.group.phase = f"training in epoch {job.progress.epoch}"
@@ -120,6 +122,7 @@ def _check_first_step(job: Job) -> None:
             job.replicas.buffers.pool()
             job.replicas.buffers.unpool(only_statistics=True)
             job.replicas.sync_first_step()
+            job.probe.require_terms_that_add_up(job.progress.reached)
         job.probe.begin_comparing_ranks(job.progress.reached)
         rehearse_validation(job)
 

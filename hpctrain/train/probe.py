@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpctrain.base.errors import RunError, listing
+from hpctrain.base.errors import InputError, RunError, listing
 from hpctrain.base.torch_compat import uncompiled_calls
 from hpctrain.cluster.device import device_of
 from hpctrain.distributed.broadcast import digest
@@ -29,6 +29,7 @@ from hpctrain.models.state import saved_buffers, set_buffers
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.variables import Path, Variables
 from hpctrain.tasks.task import StepIndex, Task
+from hpctrain.train import additivity
 
 # None stands for a probe that says nothing: the job has no code of the user's, or that code gives
 # other numbers each time.
@@ -62,12 +63,43 @@ class Probe:
         self._group, self._task, self._loader, self._replicas = group, task, loader, replicas
         self._roots, self.compares_ranks = roots, has_callbacks and group.size > 1
         self._ranks_began_alike = False
+        self._rows_to_split: MicroBatch | None = None
         self.noted: Reading = None
         self.counters: list[Path] = []
 
     def fetch_rows(self) -> None:
         """Read the probe's rows now, and not in the middle of a pass over the data. Collective."""
         _ = self._batch
+
+    def fetch_rows_to_split(self) -> None:
+        """Read the rows for `require_terms_that_add_up`, if it applies. Collective."""
+        batching, task = self._loader.batching, self._task
+        may_be_a_mean = task.loss.kind == "own" or not task.maps_inputs_to_targets
+        if batching.is_split and may_be_a_mean:
+            self._rows_to_split = self._shared_rows(min(additivity.ROWS, batching.rows_per_step))
+
+    def require_terms_that_add_up(self, moment: StepIndex) -> None:
+        """Refuse a term that depends on how a batch is split. Collective."""
+        batch, self._rows_to_split = self._rows_to_split, None
+        if batch is None:
+            return
+        name, modules = None, self._task.modules
+        buffers = _copied_buffers(modules)
+        for differentiates in (False, True):
+            with (
+                self._without_trace() as variables,
+                uncompiled_calls(),
+                self._task.evaluating(),
+                torch.set_grad_enabled(differentiates),
+                suppress(Exception),  # Code that fails on these parts cannot be judged.
+            ):
+                _seed(variables)
+                rows = self._as_in_training(deepcopy(batch))
+                name = additivity.term_that_differs(self._task, rows, moment, self._rounding())
+                break
+        set_buffers(modules, buffers)
+        if (name := self._group.bcast(name)) is not None:
+            raise InputError(additivity.refusal(name, self._task))
 
     def take(self, moment: StepIndex) -> Reading:
         """Take this rank's reading, with the buffers that all ranks pool. Collective."""
@@ -132,19 +164,21 @@ class Probe:
             )
 
     def _rows_agree(self) -> bool:
-        batch = self._first_rows()
+        batch = self._first_rows(min(_ROWS, self._loader.batching.size))
         first, *others = self._group.allgather(batch and _checksums(batch))
         return all(theirs == first for theirs in others)
 
     @cached_property
     def _batch(self) -> MicroBatch | None:
         """The first rows of rank 0, on all ranks."""
+        return self._shared_rows(min(_ROWS, self._loader.batching.size))
 
+    def _shared_rows(self, rows: int) -> MicroBatch | None:
         if not self._roots:
             return None
         # The user's data may have a state, which must stay the same on all ranks.
         is_files = self._loader.reads_files
-        batch = None if is_files and self._group.rank else self._first_rows()
+        batch = None if is_files and self._group.rank else self._first_rows(rows)
         if self._group.size == 1:
             return batch
         try:
@@ -153,10 +187,10 @@ class Probe:
             pickled = pickle.dumps(None)
         return pickle.loads(self._group.bcast(pickled))
 
-    def _first_rows(self) -> MicroBatch | None:
+    def _first_rows(self, rows: int) -> MicroBatch | None:
         """Read the first rows onto the CPU, or return None if the data gives no sample."""
         batching = self._loader.batching
-        rows = 1 if batching.crop else min(_ROWS, batching.size)  # a sample is never cropped
+        rows = 1 if batching.crop else rows  # a sample is never cropped
         unmasked = replace(batching.conversion, masks=False)
         loader = self._loader.changed(device=torch.device("cpu"), conversion=unmasked, workers=0)
         variables = Variables(vars(loader))  # Its caches and open files cannot be put back.
@@ -177,7 +211,7 @@ class Probe:
         Such code has a state or a source of chance that the probe cannot reset.
         """
         modules = self._task.modules
-        buffers = {n: b.clone() for n, b in saved_buffers(modules).items() if b is not None}
+        buffers = _copied_buffers(modules)
 
         def read() -> Reading:
             reading = self._reading(batch, moment, variables)
@@ -202,18 +236,21 @@ class Probe:
         }
         if not all(map(math.isfinite, means.values())):
             return None
-        forward = self._task.forward
-        dtype = self._loader.batching.conversion.dtype
-        if forward.precision:
-            dtype = getattr(torch, forward.precision)
         return {
             "terms": means,
             "rows": _checksums(batch),
             "draws": generator_states() != undrawn,
-            "arithmetic": _arithmetic(forward.device),
-            "rounding": torch.finfo(dtype).eps,
+            "arithmetic": _arithmetic(self._task.forward.device),
+            "rounding": self._rounding(),
             "magnitude": _magnitude(tensors_in(list(result.targets))),
         }
+
+    def _rounding(self) -> float:
+        """Return the relative rounding error of the type that the model computes in."""
+        dtype = self._loader.batching.conversion.dtype
+        if precision := self._task.forward.precision:
+            dtype = getattr(torch, precision)
+        return torch.finfo(dtype).eps
 
     def _as_in_training(self, batch: MicroBatch) -> MicroBatch:
         batching = self._loader.batching
@@ -258,6 +295,10 @@ def _are_alike(saved: Reading, now: Reading) -> bool | None:
         math.isclose(_root(value), _root(now["terms"][name]), rel_tol=relative, abs_tol=absolute)
         for name, value in saved["terms"].items()
     )
+
+
+def _copied_buffers(modules: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: one.clone() for name, one in saved_buffers(modules).items() if one is not None}
 
 
 def _checksums(batch: MicroBatch) -> list[int]:

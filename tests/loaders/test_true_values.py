@@ -176,14 +176,8 @@ def test_a_users_loss_gets_labels_as_they_are_stored(labels):
     assert seen == set(labels)
 
 
-def test_a_users_loss_that_gets_scaled_values_is_told_so(capsys):
-    x, y = regression()
-    DistributedTrainer(loss=lambda a, b: (a - b).square(), epochs=1).fit((x, 300 + y))
-    assert "your loss gets outputs and targets in scaled units" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("y", [60 + (9 * SIGNAL).round(), 0.9 + 1e-4 * SIGNAL])
-def test_values_that_only_resemble_labels_are_scaled_for_a_users_loss(y):
+def test_values_far_from_zero_are_learned_with_a_users_loss(y):
     trainer = DistributedTrainer(loss=lambda output, target: (output - target) ** 2, **LINE)
     assert trainer.fit((SIGNAL, y), (SIGNAL, y))["valid_r2"][-1] > 0.99
 

@@ -43,14 +43,17 @@ def test_passing_by_the_scaling_is_refused():
         trained(small_net(), lambda model, batch: model[0](batch["x"]).square(), standardize=True)
 
 
-def test_labels_stay_unscaled():
+def test_probabilities_are_refused_for_scaled_targets_and_integer_labels_stay_unscaled():
     def objective(model, batch):
-        return nn.functional.binary_cross_entropy(model(batch["x"]), batch["y"], reduction="none")
+        return nn.functional.binary_cross_entropy(
+            model(batch["x"]), batch["y"].double(), reduction="none"
+        )
 
-    data = DATA | {"y": (Y > 0).astype(float)}
-    trainer, _ = trained(
-        nn.Sequential(small_net(), nn.Sigmoid()), objective, data, standardize=True
-    )
+    model = nn.Sequential(small_net(), nn.Sigmoid(), nn.Unflatten(1, (2, 1)), nn.Flatten())
+    with pytest.raises(InputError, match="ends in a sigmoid"):
+        trained(model, objective, DATA | {"y": (Y > 0).astype(float)}, standardize=True)
+    data = DATA | {"y": (Y > 0).astype(int)}
+    trainer, _ = trained(model, objective, data, standardize=True)
     inner = trainer.model.model(torch.tensor((X - X.mean(0)) / X.std(0)))
     assert_close(trainer.predict(data), inner.detach(), 0.02)
 
