@@ -9,7 +9,7 @@ from tests.support import ROOT, python, shared
 # The lowest R2 on held-out data.
 EXAMPLES = {
     "heat_equation": [0.99],
-    "energies_and_forces": [0.98, 0.98],
+    "energies_and_forces": [0.98, 0.98, 0.98],  # validation's, then the energy and the forces
 }
 
 
