@@ -1,7 +1,6 @@
 """Objectives against plain PyTorch on whole batches."""
 
 import copy
-import os
 
 import numpy as np
 import pytest
@@ -90,21 +89,23 @@ CASES = {
 
 
 def stop_in_mid_epoch(model, batch, epoch, step):
-    if step == 6 and os.environ.pop("KILL_ONCE", None):
+    if step == 6:
         raise InputError("as good as a kill")
     return uneven_terms(model, batch, epoch, step)
+
+
+stop_in_mid_epoch.__qualname__ = uneven_terms.__qualname__
 
 
 def run_cases(folder):
     found = {}
     for name, (settings, _) in CASES.items():
-        settings = QUIET | NAMED | settings | {"objective": uneven_terms}
+        settings = QUIET | NAMED | settings
         if "ema" in settings:
             settings |= {"out": folder / "run", "checkpoint_every": 1}
-            settings["objective"], os.environ["KILL_ONCE"] = stop_in_mid_epoch, "yes"
-            first = DistributedTrainer(small_net(), **settings)
+            first = DistributedTrainer(small_net(), objective=stop_in_mid_epoch, **settings)
             assert "as good as a kill" in caught(lambda first=first: first.fit(DATA, DATA))
-        trainer = DistributedTrainer(small_net(), **settings)
+        trainer = DistributedTrainer(small_net(), objective=uneven_terms, **settings)
         history = trainer.fit(DATA, DATA)
         found[name] = flat(trainer.model), history, trainer.evaluate(DATA)
     return found
