@@ -22,7 +22,7 @@ from hpctrain.cluster.device import device_of
 from hpctrain.distributed.broadcast import digest
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import MicroBatch, on_device
+from hpctrain.loaders.micro_batch import MicroBatch, Unsplit, on_device
 from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all
 from hpctrain.models.state import saved_buffers, set_buffers
@@ -75,7 +75,8 @@ class Probe:
         """Read the rows for `require_terms_that_add_up`, if it applies. Collective."""
         batching, task = self._loader.batching, self._task
         may_be_a_mean = task.loss.kind == "own" or not task.maps_inputs_to_targets
-        if batching.is_split and may_be_a_mean:
+        can_be_cut = not isinstance(batching.roles, Unsplit)
+        if batching.is_split and may_be_a_mean and can_be_cut:
             self._rows_to_split = self._shared_rows(min(additivity.ROWS, batching.rows_per_step))
 
     def require_terms_that_add_up(self, moment: StepIndex) -> None:
