@@ -83,12 +83,15 @@ def _note_opening(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _is_importing_a_library(frame: FrameType | None) -> bool:
-    """Return whether the innermost module that is being imported is an installed one."""
-    while frame and frame.f_code.co_name != "<module>":
+    """Return whether the innermost module that is being imported is an installed one.
+
+    The search ends at hpctrain's own call, since a library may have called that while it was run.
+    """
+    while frame and not frame.f_globals.get("__name__", "").startswith("hpctrain."):
+        if frame.f_code.co_name == "<module>":
+            return _is_installed(Path(frame.f_code.co_filename))
         frame = frame.f_back
-    if frame is None or frame.f_globals.get("__name__") == "__main__":
-        return False
-    return _is_installed(Path(frame.f_code.co_filename))
+    return False
 
 
 def _is_installed(path: Path) -> bool:

@@ -151,6 +151,18 @@ def test_a_file_that_the_code_reads_must_stay_as_it_was(name):
     assert torch.equal(load_model("run")(X), trained(X))
 
 
+def test_files_are_recorded_when_an_installed_program_starts_the_run():
+    Path("net.py").write_text(CONFIGURED)
+    torch.save(nn.Linear(3, 1).state_dict(), "pretrained.pt")
+    for one in ("early.json", "late.json"):
+        Path(one).write_text('{"secret_gain": 100}')
+    worker = compile("fit('net.py:Net')", "/lib/site-packages/worker.py", "exec")
+    exec(worker, {"__name__": "worker", "fit": fit})
+    Path("late.json").write_text('{"secret_gain": 101}')
+    with pytest.raises(InputError, match=r"late\.json, which has changed"):
+        load_model("run")
+
+
 def script(text):
     exec("import torch\n" + text, names := {})
     return names["loss"]
