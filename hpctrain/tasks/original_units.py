@@ -87,7 +87,7 @@ def _unscaled(values: Value, scale: Scale, target: Tensor, number: int) -> Tenso
         sides = zip(reversed(shape), reversed(values.shape), strict=False)
         if values.ndim > len(shape) and all(side in (1, theirs) for side, theirs in sides):
             return scale.undo(values)
-        if values.shape == target.shape:  # A rollout joins the frames of several applications.
+        if values.shape == target.shape:  # A task may join the frames of several calls.
             return scale.undo(values.unflatten(1, (-1, shape[0]))).flatten(1, 2)
         found = f"of shape {per_row(values.shape)}"
     raise InputError(

@@ -23,7 +23,7 @@ class Fated(torch.nn.Sequential):
 
     def forward(self, x):
         self.steps += self.training
-        if self.training and self.steps == 6:
+        if self.training and self.steps % 6 == 0:  # A resumed model goes on counting.
             self.meet_fate()
         return super().forward(x)
 
