@@ -7,7 +7,6 @@ replaces pretrained weights with its own, and a digest of a large file would slo
 import hashlib
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -17,6 +16,7 @@ from types import FrameType
 from typing import Any
 
 from hpctrain.base.errors import InputError
+from hpctrain.settings.importing import is_installed
 
 Digests = dict[str, str]  # by a file's absolute path
 
@@ -24,7 +24,6 @@ _MOST_BYTES = 1 << 20
 _WEIGHTS_AND_CODE = {".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".py", ".pyc"}
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/share", "/usr/lib")
 _HOME = os.environ.get("HOME", "")
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _OPENED: ContextVar[dict[Path, bool] | None] = ContextVar("opened", default=None)
 
 
@@ -89,20 +88,15 @@ def _is_importing_a_library(frame: FrameType | None) -> bool:
     """
     while frame and not frame.f_globals.get("__name__", "").startswith("hpctrain."):
         if frame.f_code.co_name == "<module>":
-            return _is_installed(Path(frame.f_code.co_filename))
+            return is_installed(Path(frame.f_code.co_filename))
         frame = frame.f_back
     return False
-
-
-def _is_installed(path: Path) -> bool:
-    is_of_python = path.is_relative_to(sysconfig.get_path("stdlib"))
-    return is_of_python or bool(_LIBRARY_FOLDERS.intersection(path.parts))
 
 
 def _is_the_users(path: Path) -> bool:
     """Return false for weights, code, and the files of libraries, with their caches and logins."""
     is_hidden = str(path).startswith(f"{_HOME}/.") or path.name.startswith(".")
-    is_of_the_system = any(map(path.is_relative_to, _OF_THE_SYSTEM)) or _is_installed(path)
+    is_of_the_system = any(map(path.is_relative_to, _OF_THE_SYSTEM)) or is_installed(path)
     return not (is_hidden or is_of_the_system or path.suffix in _WEIGHTS_AND_CODE)
 
 

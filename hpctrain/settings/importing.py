@@ -269,11 +269,15 @@ def is_library(name: str) -> bool:
     if not _source_path(spec):
         return True
     folders = [Path(folder) for folder in spec.submodule_search_locations or ()]
-    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")]
-    for place in folders or [Path(spec.origin or "")]:
-        if _LIBRARY_FOLDERS & set(place.parts) or any(map(place.is_relative_to, installed)):
-            return True
+    if any(map(is_installed, folders or [Path(spec.origin or "")])):
+        return True
     return spec.origin is not None and any(any(folder.glob("*.so")) for folder in folders)
+
+
+def is_installed(path: Path) -> bool:
+    """Return whether a file or folder belongs to Python or to an installed library."""
+    folders = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    return bool(_LIBRARY_FOLDERS & set(path.parts)) or any(map(path.is_relative_to, folders))
 
 
 def _usual_spec(name: str) -> ModuleSpec | None:
