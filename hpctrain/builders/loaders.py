@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from hpctrain.data.forecasting import other_grid
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.periods import Period
 from hpctrain.data.splits import apart_from, split_off
+from hpctrain.loaders.array_forms import are_arrays, lists_as_arrays
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.foreign import ForeignData
 from hpctrain.loaders.framing import Framing
@@ -46,8 +46,6 @@ from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.checking import DEFAULT_BATCH_SIZE
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.losses import Loss
-
-_MOST_ARRAYS = 16
 
 # Open data: a ShardedDataset, a TestDataBase, Arrays, ForeignData or a map-style Dataset.
 OpenData = Any
@@ -308,8 +306,8 @@ class LoaderBuilder:
         if type(data) is TensorDataset and not self._batching.collate_fn:
             data = data.tensors
         if not self._batching.collate_fn:
-            data = _lists_as_arrays(data)
-        if _are_arrays(data):
+            data = lists_as_arrays(data)
+        if are_arrays(data):
             return whole_arrays(self._batching.roles.split(data))
         if isinstance(data, TestDataBase):
             return data
@@ -358,35 +356,6 @@ class LoaderBuilder:
         if isinstance(source, ForeignData):
             return source.loader(batching, chosen)
         return DatasetLoader(source, batching, chosen)
-
-
-def _lists_as_arrays(data: object) -> object:
-    """Turn nested lists of numbers into arrays, so that they are not taken for several members."""
-    if isinstance(data, tuple):
-        return tuple(map(_lists_as_arrays, data))
-    if hasattr(data, "to_numpy"):
-        values = data.to_numpy()
-        return data if _is_data_frame(data) and values.dtype.kind in "fiubc" else values
-    first = data
-    while isinstance(first, list) and first:
-        first = first[0]
-    if first is data or not isinstance(first, Number | np.bool_):
-        return data
-    try:
-        return np.array(data)
-    except ValueError:  # of uneven shape, as are pairs of input and target
-        return data
-
-
-def _is_data_frame(data: object) -> bool:
-    return hasattr(data, "to_numpy") and hasattr(data, "columns")
-
-
-def _are_arrays(data: object) -> bool:
-    """Return whether the data is whole arrays. A list may be a data set of pairs instead."""
-    if isinstance(data, list):
-        return len(data) <= _MOST_ARRAYS and all(hasattr(member, "shape") for member in data)
-    return isinstance(data, tuple | Mapping | np.ndarray | torch.Tensor) or _is_data_frame(data)
 
 
 def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int]) -> None:
