@@ -10,7 +10,8 @@ from hpctrain.data.sources.source import Source
 from hpctrain.data.sources.storage import Box, Storage
 from hpctrain.data.sources.times import calendar_of, converted, numbers_of
 
-DAY, YEAR = CLOCKS = "time:day", "time:year"
+DAY = "time:day"
+CLOCKS = DAY, "time:year"
 CLOCK_AXIS = "sine_and_cosine"  # The one axis of a frame, which is never part of a grid.
 
 _DTYPE = np.dtype(np.float64)
