@@ -128,6 +128,12 @@ class Settings(BaseModel):
     dtype: Annotated[str, one_of("float32", "float64")] | None = _setting(
         None, "float32 or float64. Unset, float32, or what your own model already has."
     )
+    members: Annotated[Count, Field(le=10_000)] = _setting(
+        1, "Each row goes through the model this many times, with other random numbers."
+    )
+    constraint: Code | None = _setting(
+        None, "A function (outputs, inputs) that corrects each output, as file.py:name."
+    )
 
     loss: Annotated[str, one_of(*LOSSES, or_code=True)] = _setting(
         "mse", f"{', '.join(LOSSES)}, or your own as file.py:name or module:name.", "Loss"

@@ -24,6 +24,7 @@ class Comparison(NamedTuple):
         images: The layout's function that makes images of this target, if it has one.
         last_input: The frame before the target's first, if the target is an input too.
         grid_axes: The axes that run along a grid, if the target is known to lie on one.
+        members: The outputs of an ensemble, as [rows, members, ...]. `predicted` is their mean.
     """
 
     output: Tensor
@@ -36,6 +37,7 @@ class Comparison(NamedTuple):
     images: Callable[[Tensor, bool], Tensor] | None = None
     last_input: Tensor | None = None
     grid_axes: Sequence[int] = ()
+    members: Tensor | None = None
 
 
 def compared(

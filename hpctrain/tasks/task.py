@@ -112,17 +112,17 @@ class Task(ABC):
         """
 
     def predict(
-        self, batch: MicroBatch, origin: BatchOrigin, seed: int | None = None
+        self, batch: MicroBatch, origin: BatchOrigin, seed: int | None = None, member: int = 0
     ) -> Iterator[ModelOutputs]:
         """Return the predictions of each application, which are computed as they are asked for.
 
-        With a `seed`, the model's random draws follow from it and from the batch's first row.
+        With a `seed`, the model's random draws follow from it, the batch's first row and `member`.
         """
         outputs = self._outputs(batch, origin)
 
         def apply_model(application: int) -> ModelOutputs:
             if seed is not None:
-                seed_place(seed, "prediction", origin.rows.start, application)
+                seed_place(seed, "prediction", origin.rows.start, member, application)
             with self.forward.evaluating():
                 output = next(outputs)
             _require_rows(as_tuple(output), batch, origin.loader.is_ragged)
