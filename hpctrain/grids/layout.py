@@ -77,6 +77,20 @@ class Layout(FieldLayout):
             outputs[index] = change + (scale(last) if scale else last).to(change.dtype)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
+    def module_output(
+        self, targets: Fields, inputs: Fields, scales: Sequence[nn.Module | None]
+    ) -> Value:
+        outputs = []
+        for index, values in enumerate(targets):
+            scale = (scales[index] if scales else None) or (lambda same: same)
+            values = scale(values)
+            if self.bases and (base := self.bases[index]) is not None:
+                values = values - scale(self._filled(inputs[base][:, -1:], base))
+            outputs.append(values)
+        if self.packs_fields:
+            return self._joined(list(map(Placement.to_channels, self.targets, outputs)))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
     def with_missing(self, outputs: Fields, inputs: Fields) -> Fields:
         if self.gaps is None:
             return outputs
@@ -170,7 +184,10 @@ class Layout(FieldLayout):
         """Return [rows, channels, *grid], or for a pointwise model [points, channels]."""
         grid = self._grid_of(inputs)
         parts = (one.to_channels(v).to(dtype) for one, v in zip(self.inputs, inputs, strict=True))
-        joined = torch.cat([part.expand(-1, -1, *grid) for part in parts], 1)
+        return self._joined([part.expand(-1, -1, *grid) for part in parts])
+
+    def _joined(self, parts: list[Tensor]) -> Tensor:
+        joined = torch.cat(parts, 1)
         return joined.movedim(1, -1).flatten(0, -2) if self.is_pointwise else joined
 
     def _unpacked(self, output: object, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:

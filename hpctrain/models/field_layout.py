@@ -40,6 +40,16 @@ class FieldLayout(nn.Module, ABC):
         """
 
     @abstractmethod
+    def module_output(
+        self, targets: Fields, inputs: Fields, scales: Sequence[nn.Module | None]
+    ) -> Any:
+        """Return what the module would have to give for these inputs to predict these targets.
+
+        The targets are those of one application, in original units. This undoes `output_fields`
+        and the targets' `scales`.
+        """
+
+    @abstractmethod
     def with_missing(self, outputs: Fields, inputs: Fields) -> Fields:
         """Return the predictions for these inputs with NaN wherever they would mean nothing."""
 
