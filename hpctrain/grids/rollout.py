@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from hpctrain.grids.error_by_lead import ErrorByLead
+from hpctrain.grids.error_by_lead import BY_LEAD_METRICS
 from hpctrain.grids.layout import Layout
 from hpctrain.grids.stepping import Forcings, Stepping
 from hpctrain.loaders.micro_batch import MicroBatch
@@ -25,10 +25,7 @@ class Rollout(Task):
     """
 
     maps_inputs_to_targets = True
-    metrics = (
-        ErrorByLead("rmse_by_lead", of_persistence=False),
-        ErrorByLead("persistence_by_lead", of_persistence=True),
-    )
+    metrics = BY_LEAD_METRICS
 
     def __init__(
         self, task: Supervised, stepping: Stepping, applications: int, longer_by: float = 1

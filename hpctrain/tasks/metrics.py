@@ -14,6 +14,8 @@ from hpctrain.base.moments import Moments
 from hpctrain.tasks.comparison import Comparison
 
 S = TypeVar("S")
+# Gives values and their weights, or None where it does not apply.
+Measure = Callable[[Comparison], tuple[Tensor, Tensor] | None]
 _EPSILON = 1e-7  # under the root of nrmse and vrmse, in squared original units, as in The Well
 
 
@@ -44,9 +46,7 @@ class Metric(ABC, Generic[S]):
 class Mean(Metric[np.ndarray]):
     """A weighted mean. `measure` gives the values and their weights."""
 
-    def __init__(
-        self, name: str, measure: Callable[[Comparison], tuple[Tensor, Tensor] | None]
-    ) -> None:
+    def __init__(self, name: str, measure: Measure) -> None:
         super().__init__(name)
         self._measure = measure
 
@@ -82,7 +82,7 @@ class Errors(Metric[_ErrorSums]):
     def of(self, comparison: Comparison) -> _ErrorSums | None:
         if (errors := absolute_errors(comparison)) is None:
             return None
-        true, weights = _widened(comparison.true), comparison.weights
+        true, weights = widened(comparison.true), comparison.weights
         sums = [weights, weights * errors, weights * errors**2]
         truth = self._truth(comparison, true) if true.numel() else {}
         return _ErrorSums(np.array([values.sum().item() for values in sums]), truth)
@@ -180,7 +180,7 @@ class _Frames(NamedTuple):
         if (errors := absolute_errors(comparison)) is None:
             return None
         points = math.prod(errors.shape[comparison.frame_axes :])
-        members = errors, _widened(comparison.true), comparison.weights
+        members = errors, widened(comparison.true), comparison.weights
         return cls(*(member.reshape(-1, points) for member in members))
 
     def mean(self, values: Tensor) -> Tensor:
@@ -194,10 +194,10 @@ def absolute_errors(comparison: Comparison) -> Tensor | None:
     """Return the absolute errors in float64, or None if the comparison is not of values."""
     if comparison.are_classes or comparison.predicted is None:
         return None
-    return (_widened(comparison.predicted) - _widened(comparison.true)).abs()
+    return (widened(comparison.predicted) - widened(comparison.true)).abs()
 
 
-def _widened(values: Tensor) -> Tensor:
+def widened(values: Tensor) -> Tensor:
     return values.to(torch.complex128 if values.is_complex() else torch.float64)
 
 
