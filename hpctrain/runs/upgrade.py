@@ -57,8 +57,8 @@ def _sweep_1_to_2(saved: Stored) -> Stored:
 
 
 def _sweep_2_to_3(saved: Stored) -> Stored:
-    """Version 3 keeps the decisions to prune in other folders, and sweep.json is the same."""
-    return saved
+    """Version 3 keeps the decisions to prune in other folders, and ranks several targets by R²."""
+    return saved | {"has_former_ranking": True}
 
 
 _MODEL_UPGRADES = (_model_1_to_2, _model_2_to_3)
@@ -90,7 +90,7 @@ def name_trainable_flags(saved: Stored, parameter_names: Iterable[str]) -> None:
 
 def sweep(saved: Stored) -> Stored:
     """Upgrade the content of a `sweep.json`."""
-    return _upgraded(saved, _SWEEP_UPGRADES)
+    return {"has_former_ranking": False} | _upgraded(saved, _SWEEP_UPGRADES)
 
 
 def identity(saved: Stored, defaults: Mapping[str, object]) -> Stored:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ from pathlib import Path
 from hpctrain.base import atomic
 from hpctrain.base.errors import InputError, file_errors
 from hpctrain.base.options import DEFAULT_EPOCHS, as_float, merged_value
-from hpctrain.base.scores import full_key, more_is_better
+from hpctrain.base.scores import full_key, more_is_better, pools_units
 from hpctrain.report.page import Record
 from hpctrain.runs import upgrade
 from hpctrain.runs.folder import FORMAT, read_json
@@ -42,6 +42,8 @@ class Sweep:
         drawn: The samples of those that were given as ranges, in lists of equal length.
         prune: `min_epochs` and `factor`, or nothing.
         average_over: The swept settings in which the trials of a group differ.
+        has_former_ranking: Whether an earlier release began the sweep, and so its default metric
+            stays the RMSE that pools all targets.
     """
 
     out: Path
@@ -57,6 +59,7 @@ class Sweep:
     slurm: object
     prune: dict[str, int] = field(default_factory=dict)
     average_over: list[str] = field(default_factory=list)
+    has_former_ranking: bool = False
 
     @cached_property
     def count(self) -> int:
@@ -85,9 +88,12 @@ class Sweep:
         """Each trial's group."""
         return {number: group for group in self.groups for number in group}
 
-    def metric_among(self, is_known: Callable[[str], bool]) -> str:
-        """Return the metric to rank by: `metric`, the monitor, or the first known usual one."""
-        return self.metric or self.monitor or next(filter(is_known, _USUAL), _USUAL[0])
+    def metric_among(self, measured: Collection[str] = ()) -> str:
+        """Return the metric to rank by: `metric`, the monitor, or a usual one that is measured."""
+        usual = next((key for key in _USUAL if key in measured), _USUAL[0])
+        if pools_units(usual, measured) and not self.has_former_ranking:
+            usual = "valid_r2"  # the mean of each target's, so that no unit outweighs the others
+        return self.metric or self.monitor or usual
 
     def sign_of(self, metric: str) -> int:
         """Return 1 if a lower value of the metric is better, and else -1."""

@@ -1,5 +1,6 @@
 """Finds the sweep that a command names, and keeps an edited file away from old results."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from hpctrain.base.errors import InputError, blaming, listing
@@ -34,6 +35,7 @@ def proposed_sweep(path: Path, to_train: bool) -> tuple[Sweep, bool]:
         sweep = make_sweep(source, folder.path, runs_code=to_train)
         require_one_yardstick(sweep, stored)
     if stored:
+        sweep = replace(sweep, has_former_ranking=stored.has_former_ranking)
         _require_same_trials(path, stored, sweep)
     else:
         _require_vacant(folder)

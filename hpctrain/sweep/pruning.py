@@ -37,7 +37,7 @@ def goes_on(sweep: Sweep, number: int, coming: Collection[int], record: Record) 
         rungs = [rung for rung in rungs if rung == epoch]
     if not rungs:
         return True
-    metric = sweep.metric_among(record.__contains__)
+    metric = sweep.metric_among(record)
     if metric not in record:
         hint = near_choices(metric, filter(is_score, record))
         raise InputError(f"prune ranks by {metric}, which this trial does not measure. {hint}")

@@ -54,7 +54,7 @@ class Ranking:
 def rank(sweep: Sweep) -> Ranking:
     """Rank the trials as they stand now, by the sweep's metric or monitor, or by a usual one."""
     trials = trial_states(sweep)
-    metric = sweep.metric_among(lambda name: any(name in trial.scores for trial in trials))
+    metric = sweep.metric_among({key for trial in trials for key in trial.scores})
     sign = sweep.sign_of(metric)
     objection = unequal_yardstick(sweep, metric) or unequal_origins(
         sweep, (trial.number for trial in trials if trial.state in OVER)

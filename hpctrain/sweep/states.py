@@ -124,7 +124,7 @@ def how_it_ended(
     if summary.get("status") != "finished":
         return None
     if summary.get("stopped_by") == "prune":
-        metric = sweep.metric_among(summary.__contains__)
+        metric = sweep.metric_among(summary)
         judge = judges(metric) if judges else Judge(sweep, metric)
         return "pruned" if sweep.prune and judge.upholds_stop(number, summary["epochs"]) else None
     is_extended = summary.get("stopped_by") == "epochs" and summary["epochs"] < sweep.epochs(number)

@@ -28,15 +28,16 @@ _REMEDIES = {
     "period": "Set valid_period, so that all trials are validated on the same times.",
     "rollout": "Set valid_rollout, so that all trials are validated at the same leads.",
     "targets": "Set metric to that of one target, as in valid_rmse/NAME.",
+    "grid_axes": "Set metric to the error of one target, as in valid_rmse/NAME.",
     "objective": "Set metric to that of one term, as in valid_rmse/NAME.",
 }
 
 
 def require_one_yardstick(sweep: Sweep, stored: Sweep | None) -> None:
     """Refuse a sweep that cannot be ranked, unless it is already `stored` with that flaw."""
-    metric = sweep.metric_among(lambda _: True)
+    metric = sweep.metric_among()
     objection = unequal_yardstick(sweep, metric)
-    is_as_stored = stored is not None and stored.metric_among(lambda _: True) == metric
+    is_as_stored = stored is not None and stored.metric_among() == metric
     if objection and not (stored and unequal_yardstick(stored, metric) and is_as_stored):
         raise InputError(objection)
     has_direction = metric == sweep.monitor and _is_always_set(sweep, "monitor_mode")
@@ -81,6 +82,8 @@ def _settings_behind(sweep: Sweep, metric: str) -> set[str]:
         names.update(_OF_THE_TERMS)
     if metric == sweep.monitor:
         names.add("monitor_mode")
+    if metric_of(metric) == "r2":
+        names.add("grid_axes")  # whose points share one mean
     if _is_loss(metric):
         names.update(_OF_THE_LOSS)
         if not part_of(metric):

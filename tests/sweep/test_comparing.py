@@ -46,6 +46,7 @@ def opened(space, **settings):
         ({"model": ["mlp", FATED]}, LOSS, "valid_rmse"),
         ({"loss_weights.y": [1, 2]}, LOSS, "valid_loss/NAME"),
         ({"optimizer": ["adam", "adam loss_function=mae"]}, LOSS, "valid_rmse"),
+        ({"grid_axes": [[-1], [-2, -1]]}, {"metric": "r2"}, "error of one target"),
         ({"max_n": [5, 50]}, {"metric": "train_loss"}, "valid_rmse"),
         ({"fold": {"integer": [0, 1]}, "lr": {"log": [0.1, 1]}}, FOLDS | {"samples": 8}, "a list"),
     ],
@@ -94,6 +95,24 @@ def test_a_stored_sweep_of_two_yardsticks_goes_on_without_ranks(command):
     assert "No trial has a rank. Trials that differ in valid_fraction" in said
     assert (column("state"), column("rank")) == (["finished"] * 2, ["", ""])
     assert not Path("out/best.yaml").exists()
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_no_target_outweighs_another_by_its_unit(is_old, command):
+    """The input `a` explains a fifth of the pressure, and `b` all of the humidity."""
+    a, b, noise = np.random.default_rng(0).normal(size=(3, 400, 1))
+    write_h5(Path("two.h5"), a=a, b=b, pressure=1000 * (a + 2 * noise), humidity=b / 1000)
+    settings = {"train": "two.h5", "targets": ["pressure", "humidity"], "hidden": 4, "lr": 0.05}
+    settings |= {"epochs": 2, "prune": {"min_epochs": 1, "factor": 2}}
+    open_sweep(Path(write_sweep({"inputs": ["a", "b"]}, **settings)), to_train=True)
+    if is_old:
+        stored = json.loads(Path("out/sweep.json").read_text())
+        del stored["has_former_ranking"]
+        Path("out/sweep.json").write_text(json.dumps(stored | {"format": 2}))
+    said = command("sweep", "run", write_sweep({"inputs": ["a", "b"]}, **settings, report=False))
+    assert f" {'valid_rmse' if is_old else 'valid_r2'} " in said
+    assert column("state") == ["finished", "pruned" if is_old else "finished"]
+    assert column("rank") == (["1", ""] if is_old else ["2", "1"])
 
 
 def change_a_target():
