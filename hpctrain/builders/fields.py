@@ -103,8 +103,9 @@ def _fields_for(
     pad_to: Mapping[str, Shape],
 ) -> dict[str, Field]:
     """Return the reader's field for each name in `frames`, except those that come with another."""
-    target_paths = dict(zip(roles.targets, settings.targets, strict=False))
-    wanted = [(name, target_paths.get(name, name), some) for name, some in frames.items()]
+    paths = dict(zip(roles.weights, settings.weights, strict=False))
+    paths |= zip(roles.targets, settings.targets, strict=False)
+    wanted = [(name, paths.get(name, name), some) for name, some in frames.items()]
     owners = companions(settings.concatenate)
     wanted += [(owners[name], owners[name], None) for name in frames if name in owners]
     implied = {*owners, *(lengths_name(name) for name, _, _ in wanted)}

@@ -32,8 +32,10 @@ class GridFraming(Framing):
     def roles(
         self, inputs: Sequence[str], targets: Sequence[str], weights: Sequence[str]
     ) -> FieldRoles:
-        if self._settings.window:  # One field may then be both an input and a target.
+        if self._settings.window:  # An input's later frames may then be a target, or weights.
             targets = [name + NEXT if name in inputs else name for name in targets]
+            changing = set(inputs) - set(self._settings.constants)
+            weights = [name + NEXT if name in changing else name for name in weights]
         return super().roles(inputs, targets, weights)
 
     def frames(self, roles: FieldRoles, *extra: str) -> dict[str, range | None]:

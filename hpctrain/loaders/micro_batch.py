@@ -18,7 +18,7 @@ from hpctrain.models.ensemble import members_of
 from hpctrain.models.field_layout import UnusableRows
 from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple
 
-NEXT = " (next)"  # Ends the name of a target that, with a window, is an input too.
+NEXT = " (next)"  # Ends the name of a target or weight that, with a window, is an input too.
 EVERY = range(sys.maxsize)  # Holds every position, for `exact_inputs` and `exact_targets`.
 _PLAIN_FLOATS = (torch.float16, torch.float32, torch.float64)
 
