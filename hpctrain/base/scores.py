@@ -16,13 +16,21 @@ _LABELS = {
     "max_error": "largest error",
     "roc_auc": "ROC-AUC",
     "pr_auc": "PR-AUC",
+    "crps": "CRPS",
 }
 _OF_THE_EFFORT = {"train_seconds": "Training seconds", "rows_per_second": "Rows per second"}
 _MORE_IS_BETTER = ("r2", "accuracy", "roc_auc", "pr_auc", "rows_per_second")
 
 USUAL_METRICS = ("rmse", "mae", "r2", "accuracy")  # Validation gives those that apply, unasked.
 METRICS = (*USUAL_METRICS, "nrmse", "vrmse", "max_error", "roc_auc", "pr_auc")
-BY_LEAD = ("rmse_by_lead", "persistence_by_lead")  # Lists, with an RMSE for each step ahead.
+OF_ENSEMBLES = ("crps", "spread")  # Validation gives these when there are several members.
+BUILT_IN = (*METRICS, *OF_ENSEMBLES, "loss", "rel_loss", "seconds", "rows_per_second")
+BY_LEAD = {  # Lists, with a number for each step ahead.
+    "rmse_by_lead": "RMSE",
+    "persistence_by_lead": "Persistence",
+    "crps_by_lead": "CRPS",
+    "spread_by_lead": "Spread",
+}
 # Those that a run may have whatever its settings, in the order in which they are shown.
 USUAL_KEYS = (
     *(f"valid_{name}" for name in (*USUAL_METRICS, "loss")),
@@ -34,7 +42,7 @@ USUAL_KEYS = (
 def full_key(given: str) -> str:
     """Complete a typed key, which may lack `valid_` or have a built-in name in capitals."""
     head, slash, part = given.partition("/")
-    if metric_of(head.lower()) in (*METRICS, "loss", "rel_loss", "seconds", "rows_per_second"):
+    if metric_of(head.lower()) in BUILT_IN:
         head = head.lower()
     is_whole = head.startswith(("train_", "valid_")) or head in ("rel_loss", "rows_per_second")
     return f"{'' if is_whole else 'valid_'}{head}{slash}{part}"
@@ -66,9 +74,19 @@ def is_score(key: str) -> bool:
 
 
 def pools_units(key: str, keys: Iterable[str]) -> bool:
-    """Return whether a key is of an error over several targets, whose units may differ."""
-    has_units = metric_of(key) in ("rmse", "mae", "max_error")
+    """Return whether a key is of a number with units over several targets, which may differ."""
+    has_units = metric_of(key) in ("rmse", "mae", "max_error", *OF_ENSEMBLES)
     return has_units and sum(other.startswith(f"{key}/") for other in keys) > 1
+
+
+def stands_in_for_pooled(key: str, keys: Iterable[str]) -> bool:
+    """Return whether a target's number is to be shown because the one over all pools units."""
+    return bool(part_of(key)) and pools_units(key.partition("/")[0], keys)
+
+
+def has_no_direction(key: str) -> bool:
+    """Return whether neither more nor less is better. A spread should match the error."""
+    return metric_of(key) == "spread"
 
 
 def more_is_better(key: str) -> bool:
@@ -94,10 +112,9 @@ def place_of(key: str) -> tuple[int, str]:
 
 
 def by_lead(numbers: Mapping[str, Any]) -> dict[str, dict[str, list[float]]]:
-    """Return the model's and persistence's errors by lead, for each field and by label."""
-    labels = dict(zip(BY_LEAD, ("RMSE", "Persistence"), strict=True))
+    """Return the scores by lead, for each field and by label."""
     found: dict[str, dict[str, list[float]]] = {}
-    for key, errors in numbers.items():
-        if metric_of(key) in labels:
-            found.setdefault(part_of(key), {})[labels[metric_of(key)]] = errors
+    for key, scores in numbers.items():
+        if metric_of(key) in BY_LEAD:
+            found.setdefault(part_of(key), {})[BY_LEAD[metric_of(key)]] = scores
     return found

@@ -6,6 +6,7 @@ import time
 
 from hpctrain.base.errors import listing
 from hpctrain.base.scores import (
+    OF_ENSEMBLES,
     USUAL_KEYS,
     by_lead,
     is_score,
@@ -13,6 +14,7 @@ from hpctrain.base.scores import (
     metric_of,
     part_of,
     pools_units,
+    stands_in_for_pooled,
 )
 from hpctrain.base.units import format_duration
 from hpctrain.cluster import signals
@@ -106,11 +108,17 @@ def _details(record: Record) -> list[str]:
         if part and metric == "loss":
             name = "Valid. loss" if key.startswith("valid_") else "Loss"
             fields.append(f"{name}/{part}: {record[key]:.4g}")
-        elif metric in ("rmse", "accuracy") if part else key not in USUAL_KEYS:
+        elif _is_shown_by_target(key, record) if part else key not in USUAL_KEYS:
             name = _plain_label(key)
             suffix = f"/{part}" if part else ""
             fields.append(f"{name[0].upper()}{name[1:]}{suffix}: {record[key]:.4g}")
     return fields if len(fields) <= _MOST_IN_A_LINE else [*fields[:_MOST_IN_A_LINE], "..."]
+
+
+def _is_shown_by_target(key: str, record: Record) -> bool:
+    if metric_of(key) in OF_ENSEMBLES:
+        return stands_in_for_pooled(key, record)
+    return metric_of(key) in ("rmse", "accuracy")
 
 
 class EpochLines(Observer):

@@ -1,4 +1,6 @@
-"""Figures of fields: truth, prediction and error side by side, and the error against lead time."""
+"""Figures of fields: truth, prediction, error and members, and the scores against lead time."""
+
+import math
 
 import numpy as np
 from markupsafe import Markup
@@ -12,24 +14,28 @@ from hpctrain.report.page import Record
 
 _MOST_FIELDS = 12
 _MOST_MARKED_LEADS = 30
+_COLOURS = {
+    "RMSE": drawing.BLUE,
+    "Persistence": drawing.GREY,
+    "CRPS": drawing.GREEN,
+    "Spread": drawing.ORANGE,
+}
 
 
 def errors_by_lead(latest: Record) -> dict[str, Markup]:
     figures = {}
     for name, curves in list(by_lead(latest).items())[:_MOST_FIELDS]:
-        axes = drawing.new_axes("Steps ahead", f"RMSE of {name}")
-        for (label, errors), colour in zip(
-            curves.items(), (drawing.BLUE, drawing.GREY), strict=False
-        ):
-            marker = "o" if len(errors) <= _MOST_MARKED_LEADS else None
-            leads, legend = np.arange(1, len(errors) + 1), "Model" if label == "RMSE" else label
+        of_ensemble = "Spread" in curves
+        axes = drawing.new_axes("Steps ahead", name if of_ensemble else f"RMSE of {name}")
+        legends = {"RMSE": "RMSE of the mean" if of_ensemble else "Model"}
+        for label, scores in curves.items():
             axes.plot(
-                leads,
-                drawing.numbers(errors),
-                marker=marker,
+                np.arange(1, len(scores) + 1),
+                drawing.numbers(scores),
+                marker="o" if len(scores) <= _MOST_MARKED_LEADS else None,
                 markersize=3,
-                color=colour,
-                label=legend,
+                color=_COLOURS[label],
+                label=legends.get(label, label),
             )
         axes.set_ylim(bottom=0)
         drawing.whole_ticks(axes.xaxis)
@@ -38,33 +44,52 @@ def errors_by_lead(latest: Record) -> dict[str, Markup]:
     return figures
 
 
+def calibration_sentence(latest: Record, members: int) -> str | None:
+    """Say how to read the spread against the error, if the run has a spread by lead."""
+    if not any("Spread" in curves for curves in by_lead(latest).values()):
+        return None
+    return (
+        f"With {members} members, a calibrated ensemble's spread is "
+        f"{math.sqrt(members / (members + 1)):.2f} times the RMSE of its mean. With less spread it "
+        "is too sure of itself."
+    )
+
+
 def maps(comparison: Record) -> list[tuple[str, int | None, Markup]]:
     """Return the name, the lead that is shown, and a figure, for each field or component."""
     found = []
     for name, shown in comparison.get("maps", {}).items():
-        true, predicted = (drawing.numbers(shown[side]) for side in ("true", "predicted"))
-        if np.isfinite(true + predicted).any():
+        true = drawing.numbers(shown["true"])
+        predicted, *members = (
+            np.where(np.isnan(true), np.nan, drawing.numbers(values))
+            for values in (shown["predicted"], *shown.get("members", ()))
+        )
+        if np.isfinite(predicted).any():
             draw = _lines if len(true) == 1 else _pictures
-            figure = draw(true, np.where(np.isnan(true), np.nan, predicted), shown)
-            found.append((name, shown["lead"], figure))
+            found.append((name, shown["lead"], draw(true, predicted, members, shown)))
     return found
 
 
-def _pictures(true: np.ndarray, predicted: np.ndarray, shown: Record) -> Markup:
-    """Draw truth and prediction on one colour scale, and the error on one centred on 0."""
-    figure, error = Figure(figsize=(10.5, 3.1)), predicted - true
+def _pictures(
+    true: np.ndarray, predicted: np.ndarray, members: list[np.ndarray], shown: Record
+) -> Markup:
+    """Draw truth, prediction and members on one colour scale, and the error on one around 0."""
+    rows = 1 + math.ceil(len(members) / 3)
+    figure, error = Figure(figsize=(10.5, 3.1 * rows)), predicted - true
     low, high, worst = np.nanmin(true), np.nanmax(true), np.nanmax(np.abs(error)) or 1
     panels = [
         ("True", true, "viridis", low, high),
-        ("Predicted", predicted, "viridis", low, high),
+        ("Mean" if members else "Predicted", predicted, "viridis", low, high),
         ("Error", error, "RdBu_r", -worst, worst),
+        *((f"Member {n}", one, "viridis", low, high) for n, one in enumerate(members)),
     ]
     down, across = _axes_of(shown, true.shape)
     is_from_below = down["rises_upwards"] and down["values"][0] < down["values"][-1]
     aspect = float(np.clip(1, true.shape[1] / true.shape[0] / 4, 4 * true.shape[1] / true.shape[0]))
     for number, (title, values, colours, lowest, highest) in enumerate(panels):
-        left = 0.065 + 0.315 * number
-        axes = figure.add_axes((left, 0.16, 0.22, 0.74), title=_with_units(title, shown))
+        row, column = divmod(number, 3)
+        left, bottom = 0.065 + 0.315 * column, (rows - 1 - row + 0.16) / rows
+        axes = figure.add_axes((left, bottom, 0.22, 0.74 / rows), title=_with_units(title, shown))
         image = axes.imshow(
             values,
             colours,
@@ -77,16 +102,22 @@ def _pictures(true: np.ndarray, predicted: np.ndarray, shown: Record) -> Markup:
         axes.grid(False)
         _mark(axes.xaxis, across)
         _mark(axes.yaxis, down)
-        if number:
+        if column:
             axes.set(ylabel="", yticklabels=[])
-        figure.colorbar(image, figure.add_axes((left + 0.228, 0.21, 0.01, 0.64)))
+        bar = figure.add_axes((left + 0.228, bottom + 0.05 / rows, 0.01, 0.64 / rows))
+        figure.colorbar(image, bar)
     return drawing.to_svg(axes)
 
 
-def _lines(true: np.ndarray, predicted: np.ndarray, shown: Record) -> Markup:
+def _lines(
+    true: np.ndarray, predicted: np.ndarray, members: list[np.ndarray], shown: Record
+) -> Markup:
     along = _axes_of(shown, true.shape)[-1]
     axes = drawing.new_axes(along["label"], shown.get("units", ""), width=10.5)
-    curves = {"True": true, "Predicted": predicted}
+    for number, values in enumerate(members):
+        legend = None if number else "Members"
+        axes.plot(along["values"], values[0], color=drawing.GREY, linewidth=0.7, label=legend)
+    curves = {"True": true, "Mean" if members else "Predicted": predicted}
     for (label, values), colour in zip(curves.items(), drawing.COLOURS, strict=False):
         axes.plot(along["values"], values[0], color=colour, label=label)
     axes.set_position((0.07, 0.17, 0.41, 0.73))

@@ -17,6 +17,7 @@ from hpctrain.base.scores import (
     part_of,
     place_of,
     pools_units,
+    stands_in_for_pooled,
 )
 from hpctrain.report import drawing, fields, speed
 from hpctrain.report.leads import leads_sentence
@@ -69,6 +70,7 @@ def write_run_page(folder: Path) -> Path:
         limit=speed.limit_sentence(summary),
         hidden=speed.hidden_sentence(summary),
         leads=leads_sentence(summary),
+        calibration=fields.calibration_sentence(latest, settings.get("members", 1)),
         compared=comparison.get("data"),
         confusion=_confusion(comparison),
         clocks=clocks,
@@ -142,7 +144,7 @@ def _losses(epochs: list[Record], summary: Record) -> Markup | None:
 
 
 def _other_curves(epochs: list[Record]) -> dict[str, Markup]:
-    """Draw each term's loss and each metric that was asked for, and key them by heading."""
+    """Draw each term's loss and each metric beyond the usual ones, and key them by heading."""
     if not epochs:
         return {}
     keys = [key for key in epochs[-1] if is_score(key)]
@@ -151,7 +153,9 @@ def _other_curves(epochs: list[Record]) -> dict[str, Markup]:
         data = "Validation" if key.startswith("valid_") else "Training"
         if metric_of(key) == "loss" and part_of(key):
             figures.setdefault(f"Loss of {part_of(key)}", {})[data] = key
-        elif key not in USUAL_KEYS and not part_of(key):
+        elif key.partition("/")[0] not in USUAL_KEYS and (
+            stands_in_for_pooled(key, keys) if part_of(key) else not pools_units(key, keys)
+        ):
             figures[label(key)] = {data: key}
     colours, drawn = {"Training": drawing.BLUE, "Validation": drawing.ORANGE}, {}
     for heading, shown in list(figures.items())[:_MOST_SERIES]:

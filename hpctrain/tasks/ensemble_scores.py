@@ -54,4 +54,4 @@ class _RootOfMean(Mean):
         return {name: math.sqrt(mean) for name, mean in super().values(states).items()}
 
 
-ENSEMBLE_METRICS = {"crps": Mean("crps", crps_of), "spread": _RootOfMean("spread", variance_of)}
+ENSEMBLE_METRICS = (Mean("crps", crps_of), _RootOfMean("spread", variance_of))

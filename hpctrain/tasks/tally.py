@@ -6,12 +6,13 @@ from typing import Any
 
 from hpctrain.base.errors import InputError
 from hpctrain.tasks.comparison import Comparison
+from hpctrain.tasks.ensemble_scores import ENSEMBLE_METRICS
 from hpctrain.tasks.metrics import Errors, Mean, Metric, is_right
 from hpctrain.tasks.task import Task
 from hpctrain.tasks.terms import Sums, add_sums, require_same_names
 
 Metrics = Sequence[Metric[Any]]
-_USUAL: Metrics = (Mean("accuracy", is_right), Errors("errors"))
+_USUAL: Metrics = (Mean("accuracy", is_right), Errors("errors"), *ENSEMBLE_METRICS)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import math
 from time import perf_counter
 
 from hpctrain.base.errors import InputError, RunError, near_choices
-from hpctrain.base.scores import METRICS, USUAL_METRICS, is_score, metric_of
+from hpctrain.base.scores import METRICS, OF_ENSEMBLES, USUAL_METRICS, is_score, metric_of
 from hpctrain.loaders.loader import Loader
 from hpctrain.tasks.tally import Metrics
 from hpctrain.train.evaluation import evaluate, has_targets
@@ -58,12 +58,14 @@ def rehearse_validation(job: Job) -> None:
         keys += filter(is_score, (f"valid_{name}" for name in scores or ()))
     if (key := job.monitor.key) in keys:
         return
+    metric = metric_of(key)
+    is_absent = metric not in map(metric_of, keys)
     if key.startswith("valid_") and not job.valid:
         hint = "Set valid or valid_fraction."
-    elif metric_of(key) in set(METRICS) - set(USUAL_METRICS) and not any(
-        metric_of(key) == metric_of(k) for k in keys
-    ):
-        hint = f"Add {metric_of(key)} to metrics, if it suits the loss."
+    elif is_absent and metric in set(METRICS) - set(USUAL_METRICS):
+        hint = f"Add {metric} to metrics, if it suits the loss."
+    elif is_absent and metric in OF_ENSEMBLES:
+        hint = "It needs members of 2 or more, and outputs that are values."
     else:
         hint = near_choices(key, keys)
     raise InputError(f"monitor names {key!r}, which this run does not measure. {hint}")

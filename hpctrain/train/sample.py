@@ -11,6 +11,7 @@ from hpctrain.tasks.comparison import Comparison
 
 MOST_COLUMNS = 6
 _MOST_MAPS = 8
+_MOST_MEMBERS = 3
 _MOST_PIXELS = 96  # along a side
 
 
@@ -23,6 +24,7 @@ class Sample:
     Attributes:
         maps: Images of the first row of each target that has them, at its last frame. Each has
             its target's number, and in `steps` how many points lie between pixels, down and across.
+            An ensemble's also has the first few `members`.
     """
 
     def __init__(self, kept_share: float, seed: int, by_columns: bool = True) -> None:
@@ -62,6 +64,8 @@ class Sample:
         has_frames = comparison.frame_axes > 1
         true = comparison.images(comparison.true, has_frames)
         predicted = comparison.images(comparison.predicted, has_frames)
+        first = () if comparison.members is None else comparison.members.unbind(1)[:_MOST_MEMBERS]
+        members = [comparison.images(member, has_frames) for member in first]
         down, across = (math.ceil(side / _MOST_PIXELS) for side in true.shape[1:])
         for number in range(min(len(true), _MOST_MAPS - len(self.maps))):
             label = f"{name}[{number}]" if len(true) > 1 else name
@@ -71,6 +75,7 @@ class Sample:
                 "steps": [down, across],
                 "true": _digits(true[number, ::down, ::across]),
                 "predicted": _digits(predicted[number, ::down, ::across]),
+                "members": [_digits(member[number, ::down, ::across]) for member in members],
             }
 
 
