@@ -12,7 +12,7 @@ from pathlib import Path
 from hpctrain.base import atomic
 from hpctrain.base.errors import InputError, file_errors
 from hpctrain.base.options import DEFAULT_EPOCHS, as_float, merged_value
-from hpctrain.base.scores import full_key, more_is_better, pools_units
+from hpctrain.base.scores import OF_ENSEMBLES, full_key, more_is_better, pools_units
 from hpctrain.report.page import Record
 from hpctrain.runs import upgrade
 from hpctrain.runs.folder import FORMAT, read_json
@@ -91,6 +91,8 @@ class Sweep:
     def metric_among(self, measured: Collection[str] = ()) -> str:
         """Return the metric to rank by: `metric`, the monitor, or a usual one that is measured."""
         usual = next((key for key in _USUAL if key in measured), _USUAL[0])
+        if all(f"valid_{name}" in measured for name in OF_ENSEMBLES):
+            usual = "valid_crps"  # The error of the mean would favour members that are all alike.
         if pools_units(usual, measured) and not self.has_former_ranking:
             usual = "valid_r2"  # the mean of each target's, so that no unit outweighs the others
         return self.metric or self.monitor or usual

@@ -18,6 +18,7 @@ from hpctrain.base.options import (
 )
 from hpctrain.base.scores import (
     METRICS,
+    OF_ENSEMBLES,
     USUAL_KEYS,
     USUAL_METRICS,
     full_key,
@@ -283,6 +284,8 @@ def _optimizers(settings: Settings, runs_code: bool) -> list[OptimizerLine]:
 def _require_measured(name: str, key: str | None, settings: Settings) -> None:
     """Refuse a key that no trial measures. Names of terms and targets are checked only later."""
     asked = [f"valid_{metric_name(reference)}" for reference in settings.metrics]
+    if settings.members > 1:
+        asked += [f"valid_{metric}" for metric in OF_ENSEMBLES]
     if key is None or key.partition("/")[0] in (*USUAL_KEYS, *asked):
         return
     if (name, key) == ("monitor", "rel_loss"):
@@ -290,6 +293,8 @@ def _require_measured(name: str, key: str | None, settings: Settings) -> None:
     hint = near_choices(key, [*USUAL_KEYS, *asked])
     if metric_of(key) in METRICS and metric_of(key) not in USUAL_METRICS:
         hint = f"Add {metric_of(key)} to metrics."
+    elif metric_of(key) in OF_ENSEMBLES and settings.members == 1:
+        hint = "Set members to 2 or more."
     raise InputError(f"{name} cannot be {key.removeprefix('valid_')!r}. {hint}")
 
 

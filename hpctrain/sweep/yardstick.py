@@ -3,7 +3,7 @@
 import json
 
 from hpctrain.base.errors import InputError
-from hpctrain.base.scores import METRICS, metric_of, part_of
+from hpctrain.base.scores import BUILT_IN, OF_ENSEMBLES, has_no_direction, metric_of, part_of
 from hpctrain.builders import subjects
 from hpctrain.sweep.folder import Sweep
 
@@ -21,7 +21,6 @@ _OF_THE_LOSS = (
     *("standardize", "train", "period", "model", "init_from", "grid_axes", "residual"),
 )
 _OF_TRAINING = ("train", "period", "rollout", "crop", "max_n")
-_KNOWN = (*METRICS, "loss", "rel_loss", "seconds", "rows_per_second")  # with their directions
 
 _REMEDIES = {
     "train": "Set valid, so that all trials are validated on the same files.",
@@ -41,7 +40,8 @@ def require_one_yardstick(sweep: Sweep, stored: Sweep | None) -> None:
     if objection and not (stored and unequal_yardstick(stored, metric) and is_as_stored):
         raise InputError(objection)
     has_direction = metric == sweep.monitor and _is_always_set(sweep, "monitor_mode")
-    if metric_of(metric) not in _KNOWN and not (has_direction or is_as_stored):
+    needs_direction = metric_of(metric) not in BUILT_IN or has_no_direction(metric)
+    if needs_direction and not (has_direction or is_as_stored):
         raise InputError(
             f"To rank by {metric}, say which way it improves: set monitor to it, and monitor_mode "
             "to min or max."
@@ -80,6 +80,8 @@ def _settings_behind(sweep: Sweep, metric: str) -> set[str]:
         names = {*OF_THE_ROWS, *_OF_TRAINING} - {"valid_rollout"}
     if not part_of(metric):
         names.update(_OF_THE_TERMS)
+    if metric_of(metric) not in OF_ENSEMBLES:  # The mean of more members has less noise in it.
+        names.add("members")
     if metric == sweep.monitor:
         names.add("monitor_mode")
     if metric_of(metric) == "r2":
@@ -90,7 +92,7 @@ def _settings_behind(sweep: Sweep, metric: str) -> set[str]:
             names.add("loss_weights")
         if subjects.description_key(sweep.settings.get("model")):  # which sets terms and scaling
             names.add("model_args")
-    elif metric_of(metric) not in METRICS:
+    elif metric_of(metric) not in BUILT_IN:
         names.add("metrics")
     return names
 
@@ -127,6 +129,8 @@ def _remedy(sweep: Sweep, key: str, metric: str) -> str:
         return f"Give {key} as a list, so that each group has the same values."
     if key in OF_THE_ROWS:
         return "Give each value a sweep of its own, or name it in average_over."
+    if key == "members":
+        return "Set metric to valid_crps, which is fair to any number of members from 2."
     if _is_loss(metric):
         return "Set metric to an error such as valid_rmse, or to one term's, as in valid_loss/NAME."
     return _REMEDIES.get(key, "Give each value a sweep of its own.")

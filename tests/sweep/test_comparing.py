@@ -47,6 +47,8 @@ def opened(space, **settings):
         ({"loss_weights.y": [1, 2]}, LOSS, "valid_loss/NAME"),
         ({"optimizer": ["adam", "adam loss_function=mae"]}, LOSS, "valid_rmse"),
         ({"grid_axes": [[-1], [-2, -1]]}, {"metric": "r2"}, "error of one target"),
+        ({"members": [2, 8]}, {}, "valid_crps"),
+        ({"members": [2, 8]}, LOSS, "valid_crps"),
         ({"max_n": [5, 50]}, {"metric": "train_loss"}, "valid_rmse"),
         ({"fold": {"integer": [0, 1]}, "lr": {"log": [0.1, 1]}}, FOLDS | {"samples": 8}, "a list"),
     ],
@@ -70,6 +72,9 @@ def test_a_setting_that_changes_the_yardstick_cannot_be_swept(space, settings, a
             {"valid_period": [2020, 2020], "valid_fraction": 0},
         ),
         ({"optimizer": ["adam", "sgd"], "loss_weights.y": [1, 2]}, {"metric": "loss/y"}),
+        ({"members": [2, 8]}, {"metric": "CRPS"}),
+        ({"constraint": [None, "own.py:positive"]}, LOSS),
+        ({"lr": [0.1]}, {"members": 2, "monitor": "spread", "monitor_mode": "max"}),
         ({"lr": [0.1]}, OWN | {"monitor": "score", "monitor_mode": "max"}),
     ],
 )
@@ -84,6 +89,20 @@ def test_folds_are_averaged_unasked():
 def test_a_metric_of_ones_own_needs_its_direction():
     with pytest.raises(InputError, match="monitor_mode"):
         opened({"lr": [0.1]}, metric="score", **OWN)
+
+
+def test_spread_needs_its_direction_and_crps_needs_members():
+    with pytest.raises(InputError, match="valid_spread, say which way"):
+        opened({"lr": [0.1]}, metric="spread", members=2)
+    with pytest.raises(InputError, match=r"members=1.*Set members to 2"):
+        opened({"members": [1, 2]}, metric="crps")
+
+
+def test_ensembles_are_ranked_by_their_crps_unless_it_pools_units():
+    sweep = opened({"lr": [0.1]}, members=2)
+    keys = ["valid_rmse", "valid_crps", "valid_spread"]
+    assert sweep.metric_among(keys) == "valid_crps"
+    assert sweep.metric_among([*keys, "valid_crps/t", "valid_crps/z"]) == "valid_r2"
 
 
 def test_a_stored_sweep_of_two_yardsticks_goes_on_without_ranks(command):
