@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
 from torch import nn
 
 from hpctrain.base.errors import InputError
@@ -37,7 +36,7 @@ from hpctrain.train.evaluation import evaluate
 from hpctrain.train.progress import History
 from hpctrain.workflows.fitting import fit
 from hpctrain.workflows.loading import Runs, as_one, load_runs, trained_model
-from hpctrain.workflows.predicting import for_predicting, predict
+from hpctrain.workflows.predicting import EnsemblePrediction, Outputs, for_predicting, predict
 
 Model = nn.Module | Callable[..., nn.Module] | str
 
@@ -165,19 +164,28 @@ class DistributedTrainer:
         stride: int = 1,
         period: Sequence[object] = (),
         dilation: int | None = None,
-    ) -> np.ndarray | tuple[np.ndarray, ...]:
+        members: int | None = None,
+        seed: int | None = None,
+    ) -> Outputs | EnsemblePrediction:
         """Return one row for each input row, in order and in original units, on every rank.
 
         With windows, the model is applied `rollout` times, from starts that are `stride` apart.
         `period` holds two dates, between which the rows or the starts in files are taken.
         `dilation` replaces that of training, for files with another time step.
+
+        `members` and `seed` are the run's unless given. With several members, the result has the
+        attributes `prediction`, `deviation` and `members`. Several outputs come as a tuple, or as
+        a dict if the model returns a mapping or a dataclass.
         """
         if isinstance(self._spec["objective"], LibraryModel):
+            if members not in (None, 1) or seed is not None:
+                raise InputError("A DeepChem model predicts by itself, without members or seed.")
             return self._spec["objective"].predict(data)
         with running(self._spec.settings, self._group) as runtime:
-            spec = for_predicting(self._spec, rollout, stride, period, dilation)
-            outputs = predict(spec, runtime, self._current_model(), data)
-        return outputs[0] if len(outputs) == 1 else outputs
+            spec = for_predicting(
+                self._spec, rollout, stride, period, dilation=dilation, members=members, seed=seed
+            )
+            return predict(spec, runtime, self._current_model(), data)
 
     def _restore_evaluation_state(self, saved: State) -> None:
         """Take from a saved model what `evaluate` needs besides the weights."""

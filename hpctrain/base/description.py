@@ -1,9 +1,13 @@
 """The description of an output's arrays, which is the same for every format that can hold it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+
+# What an array holds of an output: its value or an ensemble's mean, the spread, or every member.
+Kind = Literal["prediction", "deviation", "members"]
+_LONGEST_NAME = 200  # in bytes, with room for an ending within netCDF's 256
 
 
 class Variable(NamedTuple):
@@ -33,13 +37,15 @@ class OutputArray(NamedTuple):
     Attributes:
         bare: The array's shape and type.
         target: The number of the target that it predicts, if that is known.
-        is_deviation: Whether it holds the spread of an ensemble.
+        kind: What it holds of the output. Members lie along the axis that follows the rows.
+        label: The name that the model gave the output, if any.
     """
 
     name: str
     bare: Variable
     target: int | None = None
-    is_deviation: bool = False
+    kind: Kind = "prediction"
+    label: str = ""
 
 
 class OutputDescription:
@@ -52,7 +58,8 @@ class OutputDescription:
 
     def names_for(self, names: Sequence[str]) -> list[str]:
         """Return the names under which targets or named outputs are written."""
-        return list(names)
+        printable = ("".join(c if c.isprintable() else "_" for c in name) for name in names)
+        return [name.encode()[:_LONGEST_NAME].decode(errors="ignore") for name in printable]
 
     def variables(self, arrays: Sequence[OutputArray]) -> dict[str, Variable]:
         """Return the arrays' variables, after those coordinates that no earlier call gave."""

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="Take the example rows from these HDF5 files. [made up from the scaling]",
     )
-    add_settings(parser, ("model", "model_args", "inputs"))
+    add_settings(parser, ("model", "model_args", "constraint", "inputs"))
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -15,7 +15,7 @@ _OF_THE_MACHINE = ("ranks", "parallel_processes", "threads", "device", "workers"
 _OF_THE_RUN = (
     "model", "model_args", "inputs", "row_axis", "trajectory_axis", "constants", "pad", "lengths",
     "decode", "memory_budget", "batch_size", "precision", "series", "rollout", "stride",
-    "concatenate", "period", "dilation",
+    "concatenate", "period", "dilation", "members", "seed", "constraint",
 )  # fmt: skip
 # The choices of training that do not carry over to a prediction.
 _OF_TRAINING = (

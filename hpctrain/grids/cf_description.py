@@ -25,6 +25,7 @@ from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
 
 _CONVENTIONS = "CF-1.11"
+_REALIZATION = "realization"
 # Attributes that say how a source was stored, or that name variables of the source.
 _NOT_COPIED = re.compile(
     r"_.*|missing_value|scale_factor|add_offset|(valid|actual)_(range|min|max)|bounds|climatology"
@@ -61,12 +62,12 @@ class CFDescription(OutputDescription):
         short = [name.rpartition("/")[2] for name in names]
         if len(set(short)) < len(short):
             short = [name.replace("/", "_") for name in names]
-        return [re.sub(r"^\W+", "", name) for name in short]
+        return [re.sub(r"^\W+| +$", "", name) for name in super().names_for(short)]
 
     def variables(self, arrays: Sequence[OutputArray]) -> dict[str, Variable]:
         self._new = {}
         if not self._leading:
-            self._add_leading()
+            self._add_leading({array.name for array in arrays})
         # Dimensions come first, so that they keep their names if a scalar coordinate has the same.
         dimensions = [self._dimensions_of(array) for array in arrays]
         for array, own in zip(arrays, dimensions, strict=True):
@@ -114,15 +115,29 @@ class CFDescription(OutputDescription):
     def _place_of(self, array: OutputArray) -> TargetPlace:
         return TargetPlace() if array.target is None else self._places[array.target]
 
-    def _add_leading(self) -> None:
+    def _add_leading(self, taken: set[str]) -> None:
+        """Add the coordinates along the rows. No coordinate gets a name that is `taken`."""
+
+        def free(*names: str) -> tuple[str, ...]:
+            return tuple(f"{name}_2" if name in taken else name for name in names)
+
         known = trained_metadata(self._scaled, "target", 0).time_step
         step = TimeStep(*known) if known else None
-        self._leading, along = leading_coordinates(self._data, self._settings, step)
-        self._along_rows = {self._coordinate(one, one.axes): set(one.axes) for one in along}
+        leading, along = leading_coordinates(self._data, self._settings, step)
+        self._uses.update(taken)
+        self._leading = free(*leading)
+        for one in along:
+            self._along_rows[self._coordinate(one, free(*one.axes))] = set(free(*one.axes))
         self._uses.update(name for name in self._leading if name not in self._along_rows)
 
     def _dimensions_of(self, array: OutputArray) -> tuple[str, ...]:
         shape, settings = array.bare.shape, self._settings
+        if array.kind == "members":
+            one = array._replace(
+                kind="prediction", bare=array.bare._replace(shape=(shape[0], *shape[2:]))
+            )
+            rows, *others = self._dimensions_of(one)
+            return rows, self._coordinate(_realization(shape[1]), None), *others
         has_leads = array.target is not None and shape[1:2] == (
             settings.rollout * sum(settings.window[1:]),
         )
@@ -134,20 +149,20 @@ class CFDescription(OutputDescription):
         for number, side in enumerate(sides):
             from_end = number - len(sides)
             axis = axes[from_end] if -from_end <= len(axes) else Axis()
-            name = axis.name or f"{array.name}_axis_{number}"
+            name = axis.name or f"{_of_prediction(array.name)}_axis_{number}"
             found.append(self._dimension(axis._replace(name=name), side))
         return (*leading, *found)
 
     def _meaning_of(self, array: OutputArray) -> dict[str, str]:
         """Return the attributes that say what an array's numbers are."""
         if array.target is None:
-            return {"long_name": array.name}
+            return {"long_name": array.label or array.name}
         place = self._place_of(array)
         known = place.coordinates.attributes
         name = known.get("long_name") or self._settings.targets[array.target]
         if self._settings.loss in CLASSIFICATION_LOSSES:
             meaning = {"long_name": f"raw score of {name}"}
-        elif array.is_deviation:
+        elif array.kind == "deviation":
             meaning = {"long_name": f"standard deviation of {name}", "units": place.units}
         else:
             meaning = {key: known.get(key, "") for key in ("standard_name", "cell_methods")}
@@ -209,6 +224,16 @@ class CFDescription(OutputDescription):
                 name = self._name(f"{wanted}_{self._uses[wanted]}", key)
             self._names[key] = name
         return self._names[key]
+
+
+def _realization(members: int) -> Coordinate:
+    attributes = {"standard_name": _REALIZATION, "long_name": "ensemble member", "units": "1"}
+    return Coordinate.of(_REALIZATION, (_REALIZATION,), np.arange(members, dtype="i4"), attributes)
+
+
+def _of_prediction(name: str) -> str:
+    """Return the prediction that a deviation or members belong to, and share their axes with."""
+    return re.sub("^(deviation|members)", "prediction", name)
 
 
 def _without_region(name: str) -> str:

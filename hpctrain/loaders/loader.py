@@ -17,7 +17,7 @@ from hpctrain.data.fields import rows_name
 from hpctrain.data.reader.checksums import ChecksumPass
 from hpctrain.data.reader.digests import DIGEST_KEY, Fingerprint, digest
 from hpctrain.data.reader.serving import count_steps
-from hpctrain.data.sizing import share
+from hpctrain.data.sizing import ceil_div, share
 from hpctrain.loaders.batching import ALONE, Batching, RankPosition
 from hpctrain.loaders.micro_batch import (
     Conversion,
@@ -55,6 +55,7 @@ class Loader(ABC):
     declares_fields = False
     interleaves_ranks = False
     _digest: str | None = None
+    _stretch_unit = 1  # Each rank's stretch starts at a multiple of this.
 
     def __init__(self, rows: int, batching: Batching) -> None:
         self.rows, self.batching = rows, batching
@@ -92,7 +93,8 @@ class Loader(ABC):
         if batching.rank >= batching.working and not whole:
             return
         place = ALONE if whole else batching.place
-        raw = self._sample(most, at_once or batching.rows_per_micro_batch, place)
+        at_once = at_once or max(batching.rows_per_micro_batch, self._stretch_unit)
+        raw = self._sample(most, at_once, place)
         ready = ([conversion.masked(conversion.tensors(one))] for one in raw if one.rows)
         for step in on_device(ready, batching.device):
             yield from step
@@ -114,6 +116,15 @@ class Loader(ABC):
     def first_sampled(self) -> int:
         """The row at which this rank's stretch of all rows starts."""
         return self._stretch(None, self.batching.place).start
+
+    def in_whole_batches(self) -> Self:
+        """Return a loader whose `sample` gives the ranks whole global batches.
+
+        The batches are then the same on any number of ranks.
+        """
+        other = copy.copy(self)
+        other._stretch_unit = self.batching.size
+        return other
 
     def without_inputs(self) -> "Loader":
         """Return a loader of the same rows for a pass that needs only the targets."""
@@ -255,7 +266,9 @@ class Loader(ABC):
         """Return the micro-batches of `sample` for the rank `place`, before their conversion."""
 
     def _stretch(self, most: int | None, place: RankPosition) -> range:
-        return share(min(most or self.rows, self.rows), *place)
+        rows, unit = min(most or self.rows, self.rows), self._stretch_unit
+        units = share(ceil_div(rows, unit), *place)
+        return range(rows)[units.start * unit : units.stop * unit]
 
     def _prepared(self, epoch: int, start: int) -> Steps:
         batching, conversion = self.batching, self.batching.conversion

@@ -29,10 +29,13 @@ class HDF5Store(OutputStore):
     def __getitem__(self, name: str) -> h5py.Dataset:
         return self.file[name]
 
-    def publish(self, aliases: Mapping[str, str], attributes: Mapping[str, str]) -> None:
-        for alias, name in aliases.items():
-            with suppress(ValueError, OSError):  # the name is taken
-                self.file[alias] = self.file[name]
+    def add_alias(self, alias: str, name: str) -> bool:
+        with suppress(ValueError, OSError, TypeError):
+            self.file[alias] = self.file[name]
+            return True
+        return False
+
+    def publish(self, attributes: Mapping[str, str]) -> None:
         for key, text in attributes.items():
             self.file.attrs[key] = _attribute(text)
         self.file.attrs[MARK] = _attribute(mark_of(dict(_members(self.file)), self.file.attrs))

@@ -20,9 +20,10 @@ MARK = "hpctrain_predictions"
 class OutputStore(ABC):
     """A file or folder of named arrays, which has a hidden name until it is complete.
 
-    The order of calls is `create`, then any number of `add` and assignments to the arrays, and
-    then `publish`. What stood at `out` is replaced only if it is an earlier output to which nothing
-    has been added. If the job fails, it stays as it was, and the draft is removed.
+    The order of calls is `create`, then any number of `add` and assignments to the arrays,
+    then `add_alias`, and then `publish`. What stood at `out` is replaced only if it is an earlier
+    output to which nothing has been added. If the job fails, it stays as it was, and the draft is
+    removed.
     """
 
     def __init__(self, out: Path) -> None:
@@ -47,8 +48,12 @@ class OutputStore(ABC):
         """Return an array, to which slices of values can be assigned."""
 
     @abstractmethod
-    def publish(self, aliases: Mapping[str, str], attributes: Mapping[str, str]) -> None:
-        """Give arrays the further names that are still free, and put the output in place."""
+    def add_alias(self, alias: str, name: str) -> bool:
+        """Give a complete array a further name. Returns False if that is taken or impossible."""
+
+    @abstractmethod
+    def publish(self, attributes: Mapping[str, str]) -> None:
+        """Put the output in place."""
 
     @abstractmethod
     def _require_replaceable(self) -> None:

@@ -1,16 +1,18 @@
 """Predictions of a trained model, with the rows shared among the ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from hpctrain.base.description import Kind
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.shapes import row_shapes
+from hpctrain.base.torch_compat import map_tensors
 from hpctrain.base.units import parse_size
 from hpctrain.builders import subjects
 from hpctrain.builders.fields import inputs_of
@@ -22,33 +24,56 @@ from hpctrain.builders.tasks import task_to_predict
 from hpctrain.data.periods import Period
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
+from hpctrain.loaders.randomness import generator_states
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.ensemble import stacked
 from hpctrain.models.protocols import rows_outside_training_range
-from hpctrain.models.scaled import ScaledModel, Values, dtype_of
+from hpctrain.models.scaled import ScaledModel, dtype_of
 from hpctrain.settings.checking import make_settings
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
 from hpctrain.tasks.task import BatchOrigin, ModelOutputs, Task
 from hpctrain.workflows.loading import Predictor
 
 Arrays = tuple[np.ndarray, ...]
+Outputs = np.ndarray | Arrays | dict[str, np.ndarray]
 NAMED_ROWS = 10
 _AMPLE_BUDGET = 64 << 20
+
+
+class EnsemblePrediction(NamedTuple):
+    """The members' mean, their deviation with n - 1, and all members, as [rows, members, ...]."""
+
+    prediction: Outputs
+    deviation: Outputs
+    members: Outputs
+
+
+class OutputMeaning(NamedTuple):
+    """What a model's outputs stand for.
+
+    Attributes:
+        names, by_name: As in `ModelOutputs`.
+        targets: For each output, the number of the target that it predicts, or None.
+    """
+
+    names: tuple[str, ...] = ()
+    by_name: bool = False
+    targets: tuple[int | None, ...] = ()
 
 
 class PredictedRows(NamedTuple):
     """The outputs for a rank's next rows. A rollout gives them one application at a time.
 
     Attributes:
-        arrays: The outputs. An ensemble gives each output's mean, and then each one's deviation.
-        names: The outputs' names, if the model gives a named tuple.
+        arrays: All outputs, for one of `kinds_of` after another.
         outside: The rows that the model says lie outside what it was trained on.
     """
 
     arrays: Arrays
     application: int = 0
-    rows: int = 0
-    names: tuple[str, ...] = ()
+    rows: range = range(0)
+    meaning: OutputMeaning = OutputMeaning()
     outside: Sequence[int] = ()
 
 
@@ -57,11 +82,11 @@ def for_predicting(
     rollout: int = 1,
     stride: int = 1,
     period: Sequence[object] = (),
-    dilation: int | None = None,
+    **if_given: int | None,
 ) -> RunSpec:
     """Replace the rollout, stride, period and slices of training by those for predicting.
 
-    The dilation stays that of training unless one is given.
+    The further settings, such as the dilation, stay those of training where they are None.
     """
     given: dict[str, object] = {
         "rollout": rollout,
@@ -70,23 +95,24 @@ def for_predicting(
         "slices": None,
         "period": [],
     }
-    if dilation is not None:
-        given["dilation"] = dilation
-    elif (rollout, stride) == (1, 1) and not period:
+    changes = {name: value for name, value in if_given.items() if value is not None}
+    given |= changes
+    if (rollout, stride) == (1, 1) and not (period or changes):
         return spec.changed(**given)
     checked = make_settings(spec.settings.model_dump() | given | {"period": period})
     return spec.changed(**{name: getattr(checked, name) for name in given})
 
 
-def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) -> Arrays:
+def predict(
+    spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object
+) -> Outputs | EnsemblePrediction:
     """Return all predictions on every rank, or with `per_rank` each rank's own. Collective."""
     period = period_of_starts(spec.settings, data)
     loader, group = loader_of(spec, runtime, scaled, data, period), runtime.group
     # Ranks would interleave the rows of an object's own batches, so each takes them all.
     alone = loader.interleaves_ranks or spec.settings.per_rank
-    pieces = group.run_on_all(
-        lambda: list(predictions([Predictor(spec, scaled)], runtime, loader, alone))
-    )
+    predictors = [Predictor(spec, scaled)]
+    pieces = group.run_on_all(lambda: list(predictions(predictors, runtime, loader, alone)))
     if not alone:
         pieces = [piece for theirs in group.allgather(pieces) for piece in theirs]
     if not pieces:
@@ -96,15 +122,42 @@ def predict(spec: RunSpec, runtime: Runtime, scaled: ScaledModel, data: object) 
     if group.rank == 0:
         outside = [row for piece in pieces for row in piece.outside]
         warn_of_outside(len(outside), outside, loader.rows)
-    count = spec.settings.rollout
+    names, by_name, targets = pieces[0].meaning
+    found: list[Outputs] = []
+    for kind in kinds_of(predictors):
+        numbers = range(len(found) * len(targets), (len(found) + 1) * len(targets))
+        arrays = tuple(_joined(pieces, n, spec.settings.rollout, lead_axis(kind)) for n in numbers)
+        if by_name:
+            found.append(dict(zip(names, arrays, strict=True)))
+        else:
+            found.append(arrays[0] if len(arrays) == 1 else arrays)
+    return found[0] if len(found) == 1 else EnsemblePrediction(*found)
+
+
+def _joined(pieces: list[PredictedRows], number: int, applications: int, axis: int) -> np.ndarray:
     each = [
-        _joined([piece.arrays for piece in pieces[number::count]], 0) for number in range(count)
+        np.concatenate([piece.arrays[number] for piece in pieces[application::applications]])
+        for application in range(applications)
     ]
-    return each[0] if count == 1 else _joined(each, 1)
+    return each[0] if applications == 1 else np.concatenate(each, axis)
 
 
-def _joined(parts: list[Arrays], axis: int) -> Arrays:
-    return tuple(np.concatenate(arrays, axis) for arrays in zip(*parts, strict=True))
+def kinds_of(predictors: Sequence[Predictor]) -> tuple[Kind, ...]:
+    """Return what is given of each output."""
+    counts = sorted({one.spec.settings.members for one in predictors})
+    if len(counts) > 1:
+        raise InputError(
+            f"The runs have different numbers of members, {listing(counts)}, and would count "
+            "unequally. Give --members."
+        )
+    if counts[0] > 1:
+        return "prediction", "deviation", "members"
+    return ("prediction", "deviation") if len(predictors) > 1 else ("prediction",)
+
+
+def lead_axis(kind: Kind) -> int:
+    """Return the axis along which the applications of a rollout follow each other."""
+    return 2 if kind == "members" else 1
 
 
 def loader_of(
@@ -128,56 +181,150 @@ def predictions(
     """Yield the predictions for this rank's rows in order, or with `whole` for all rows.
 
     The members of an ensemble share one pass over the data, and each is rolled out by itself.
+    Those of several runs are numbered through, so that no two draw the same numbers.
     """
-    device, spec, conversion = runtime.device, predictors[0].spec, loader.batching.conversion
+    settings, conversion = predictors[0].spec.settings, loader.batching.conversion
+    orders = []
     if isinstance(loader, ShardLoader):
         predictors = [
             one._replace(scaled=subjects.placed_for(loader.data, one.spec.settings, one.scaled))
             for one in predictors
         ]
-    tasks = [task_to_predict(own.settings, scaled, device) for own, scaled in predictors]
-    loaders = [loader.converting(conversion.for_model(scaled)) for _, scaled in predictors]
-    shared = (
-        loaders[0]
-        if len(loaders) == 1
-        else loader.converting(replace(conversion, exact_inputs=EVERY))
-    )
-    at_once = min(_rows_at_once(task, loader, spec) for task in tasks)
-    orders = []
-    if isinstance(loader, ShardLoader) and loader.rows:
-        orders = subjects.to_file_order(loader.data, spec.settings, predictors[0].scaled)
-    first = 0 if whole else loader.first_sampled
-    for batch in (
-        subjects.framing(spec.settings).one_application(shared).sample(None, at_once, whole)
-    ):
-        rows = range(first, first + batch.rows)
-        first = rows.stop
-        of_tasks = []
-        for task, own in zip(tasks, loaders, strict=True):
-            converted = batch if own is shared else own.batching.conversion.tensors(batch)
-            of_tasks.append(_checked_predictions(task, converted, BatchOrigin(own, rows)))
-        for application, members in enumerate(zip(*of_tasks, strict=True)):
-            arrays = tuple(map(_as_array, _with_deviations([one.outputs for one in members])))
-            if len(members[0].outputs) == len(orders):
-                arrays = tuple(order(array) for order, array in zip(cycle(orders), arrays))
-            outside = _outside(predictors, rows)
-            yield PredictedRows(arrays, application, batch.rows, members[0].names, outside)
+        if loader.rows:
+            orders = subjects.to_file_order(loader.data, settings, predictors[0].scaled)
+    runs = [
+        _Run(
+            task_to_predict(own.settings, scaled, runtime.device),
+            loader.converting(conversion.for_model(scaled)),
+            own.settings.seed,
+            range(number * settings.members, (number + 1) * settings.members),
+        )
+        for number, (own, scaled) in enumerate(predictors)
+    ]
+    shared = runs[0].loader
+    if len(runs) > 1:
+        shared = loader.converting(replace(conversion, exact_inputs=EVERY))
+    kinds = kinds_of(predictors)
+    for batch, rows in _batches(runs, shared, settings, whole):
+        each = chain.from_iterable(run.predict(batch, shared, rows) for run in runs)
+        for application, members in enumerate(zip(*each, strict=True)):
+            meaning = _meaning_of(members, settings)
+            arrays = _arrays_of(members, kinds, meaning, orders)
+            if settings.rollout > 1 and meaning.by_name:  # Only targets have an axis of frames.
+                places = ((kind, target) for kind in kinds for target in meaning.targets)
+                arrays = tuple(
+                    np.expand_dims(values, lead_axis(kind)) if target is None else values
+                    for (kind, target), values in zip(places, arrays, strict=True)
+                )
+            yield PredictedRows(arrays, application, rows, meaning, _outside(predictors, rows))
 
 
-def _checked_predictions(
-    task: Task, batch: MicroBatch, origin: BatchOrigin
-) -> Iterator[ModelOutputs]:
-    """Refuse inputs that do not fit, after the task's own checks and before the model's call."""
-    pending = task.predict(batch, origin)
-    require_fitting_inputs(task.forward.scaled, task.model_inputs(batch))
-    return pending
+class _Run(NamedTuple):
+    """One run's part in a prediction: the data as its model takes it, and its members' numbers."""
+
+    task: Task
+    loader: Loader
+    seed: int | None
+    members: range
+
+    def predict(
+        self, batch: MicroBatch, source: Loader, rows: range
+    ) -> Iterator[Iterator[ModelOutputs]]:
+        """Yield for each member the outputs of its applications, for a batch from `source`."""
+        task, origin = self.task, BatchOrigin(self.loader, rows)
+        if source is not self.loader:
+            batch = self.loader.batching.conversion.tensors(batch)
+        for member in self.members:
+            own = batch
+            if len(self.members) > 1:  # A model may add its noise in place.
+                own = batch.map(lambda values: map_tensors(torch.clone, values))
+            pending = map(_on_host, task.predict(own, origin, self.seed, member))
+            # The task's own checks come first, and the model has not been called yet.
+            require_fitting_inputs(task.forward.scaled, task.model_inputs(own))
+            # Only a rollout must keep its inputs while the other members are computed.
+            yield pending if task.applications > 1 else iter(list(pending))
+
+    def draws_for(self, batch: MicroBatch, source: Loader) -> bool:
+        """Return whether the model draws from a global generator for these first rows."""
+        before = generator_states()
+        unseeded = self._replace(seed=None, members=range(1))
+        next(next(unseeded.predict(batch, source, range(batch.rows))))
+        return generator_states() != before
 
 
-def _with_deviations(of_members: Sequence[Values]) -> Values:
-    if len(of_members) == 1:
-        return of_members[0]
-    stacks = [stack.detach() for stack in stacked(of_members)]
-    return *(stack.mean(0) for stack in stacks), *(stack.std(0) for stack in stacks)
+def _batches(
+    runs: Sequence[_Run], loader: Loader, settings: Settings, whole: bool
+) -> Iterator[tuple[MicroBatch, range]]:
+    """Yield this rank's batches, each with the numbers of its rows.
+
+    A model's draws follow from the batch, so a model that draws gets the same batches on any number
+    of ranks. Others get a rank's share of a batch, which spreads the rows better.
+    """
+    source = subjects.framing(settings).one_application(loader)
+    batching, members = loader.batching, settings.members
+    draws = any(run.task.draws_random_numbers for run in runs)
+    if draws and (members > 1 or batching.place.size > 1):
+        trial = next(source.sample(min(2, batching.rows_per_micro_batch), whole=True), None)
+        draws = trial is None or any(run.draws_for(trial, loader) for run in runs)
+        del trial
+    if members > 1 and not draws and batching.rank == 0:
+        logger.warning(
+            "The model draws no random numbers from the global generators, so its members may all "
+            "be the same. Dropout is off in predictions. For one member, set members to 1."
+        )
+    at_once = 0
+    if draws or members > 1:
+        source = source.in_whole_batches()
+    else:
+        at_once = min(_rows_at_once(run.task, loader, settings) for run in runs)
+    first = 0 if whole else source.first_sampled
+    for batch in source.sample(None, at_once, whole):
+        yield batch, range(first, first := first + batch.rows)
+
+
+def _on_host(given: ModelOutputs) -> ModelOutputs:
+    return given._replace(outputs=tuple(values.detach().cpu() for values in given.outputs))
+
+
+def _meaning_of(members: Sequence[ModelOutputs], settings: Settings) -> OutputMeaning:
+    """Match outputs to targets by name, or else by position if there is one for each."""
+    first, targets = members[0], settings.targets
+    by_name = getattr(first, "by_name", False)
+    for other in members:
+        if other.names != first.names and (by_name or getattr(other, "by_name", False)):
+            raise InputError(
+                f"One member of the ensemble gives the outputs {list(first.names)}, and another "
+                f"{list(other.names)}. Make them return the same names in the same order."
+            )
+    found: Sequence[int | None] = [None] * len(first.outputs)
+    if by_name and set(first.names) & set(targets):
+        found = [targets.index(name) if name in targets else None for name in first.names]
+    elif len(first.outputs) == len(targets):
+        found = range(len(targets))
+    return OutputMeaning(first.names, by_name, tuple(found))
+
+
+def _arrays_of(
+    members: Sequence[ModelOutputs],
+    kinds: Sequence[Kind],
+    meaning: OutputMeaning,
+    orders: Sequence[Callable[[np.ndarray], np.ndarray]],
+) -> Arrays:
+    """Return the outputs of each kind, with each target's points in the order of the file."""
+
+    def of(kind: Kind, values: torch.Tensor, target: int | None) -> np.ndarray:
+        if kind == "members":
+            return np.stack([in_order(member, target) for member in values], 1)
+        return in_order(values.mean(0) if kind == "prediction" else values.std(0), target)
+
+    def in_order(values: torch.Tensor, target: int | None) -> np.ndarray:
+        array = _as_array(values)
+        return orders[target](array) if orders and target is not None else array
+
+    if len(members) == 1:
+        return tuple(map(in_order, members[0].outputs, meaning.targets))
+    stacks = list(zip(stacked([one.outputs for one in members]), meaning.targets, strict=True))
+    return tuple(of(kind, stack, target) for kind in kinds for stack, target in stacks)
 
 
 def _outside(predictors: Sequence[Predictor], rows: range) -> list[int]:
@@ -194,10 +341,10 @@ def warn_of_outside(count: int, first: Sequence[int], rows: int) -> None:
         )
 
 
-def _rows_at_once(task: Task, loader: Loader, spec: RunSpec) -> int:
+def _rows_at_once(task: Task, loader: Loader, settings: Settings) -> int:
     """Return the rows that the model can take, or on a small budget as few as in training."""
     liked = task.forward.rows_at_once()
-    afforded = liked * parse_size(spec.settings.memory_budget) // _AMPLE_BUDGET
+    afforded = liked * parse_size(settings.memory_budget) // _AMPLE_BUDGET
     return min(liked, max(afforded, loader.batching.rows_per_micro_batch))
 
 

@@ -30,6 +30,7 @@ from hpctrain.workflows.loading import Predictor
 from hpctrain.workflows.output_file import is_zarr, naming
 from hpctrain.workflows.predicting import (
     PredictedRows,
+    kinds_of,
     loader_of,
     predictions,
 )
@@ -68,7 +69,7 @@ def predict_to_file(
     seconds = min(10, parse_duration(settings.stall_timeout) / 4 or 10)
     pieces = predictions(predictors, runtime, loader)
     assert isinstance(loader, ShardLoader)
-    plan = Plan(len(data), runtime.working, settings.targets, settings.rollout, len(predictors) > 1)
+    plan = Plan(len(data), settings.targets, settings.rollout, kinds_of(predictors))
     writer = _writer(out, plan, loader.data, settings, scaled)
     del loader  # Its rows then go with the last prediction, before the ids are read.
     rounds = _in_rounds(pieces, round_bytes // group.size, seconds)
@@ -111,13 +112,14 @@ def _writer(
             raise InputError("Rows of different lengths are written as HDF5. End --out in .h5.")
         store = ZarrStore(out) if is_zarr(out) else NetCDFStore(out)
         return PredictionWriter(store, plan, subjects.cf_description(data, settings, scaled))
-    if settings.objective and not scaled.packs_fields:  # Its outputs need not be the targets.
+    # With an objective, only outputs that are unpacked or fed back are known to be the targets.
+    if settings.objective and not (scaled.packs_fields or settings.rollout > 1):
         plan = plan._replace(targets=())
     if data.reader.table.concatenated:
         return RaggedWriter(HDF5Store(out), plan, data)
     # Programs that go through all datasets of a table's predictions must find each only once.
     is_forecast = bool(scaled.layout or settings.window)
-    plan = plan._replace(has_aliases=is_forecast or plan.is_ensemble)
+    plan = plan._replace(has_aliases=is_forecast or len(plan.kinds) > 1)
     return PredictionWriter(HDF5Store(out), plan, OutputDescription())
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctrain.base.description import OutputDescription
+from hpctrain.base.description import OutputArray, OutputDescription
 from hpctrain.base.errors import InputError, RunError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.fields import lengths_name
@@ -53,7 +53,8 @@ class RaggedWriter(PredictionWriter):
                 shape = (edges[-1], *bare.shape[1:])
                 self._store.add({f"{name} {reading}": bare._replace(shape=shape)})
 
-    def _put(self, name: str, rows: slice, values: np.ndarray, application: int) -> None:
+    def _put(self, output: OutputArray, rows: slice, values: np.ndarray, application: int) -> None:
+        name = output.name
         for reading in list(self._readings[name]):
             start, stop = self._edges[reading][[rows.start, rows.stop]]
             if stop - start == len(values):

@@ -49,10 +49,15 @@ class ZarrStore(OutputStore):
     def __getitem__(self, name: str) -> Any:
         return self._arrays[name]
 
-    def publish(self, aliases: Mapping[str, str], attributes: Mapping[str, str]) -> None:
-        for alias, name in aliases.items():
-            if not (self._draft / alias).exists():
-                shutil.copytree(self._draft / name, self._draft / alias, copy_function=_link)
+    def add_alias(self, alias: str, name: str) -> bool:
+        arrays = self._arrays.values()
+        is_dimension = any(alias in (array.metadata.dimension_names or ()) for array in arrays)
+        if is_dimension or (self._draft / alias).exists():
+            return False
+        shutil.copytree(self._draft / name, self._draft / alias, copy_function=_link)
+        return True
+
+    def publish(self, attributes: Mapping[str, str]) -> None:
         mark = mark_of(_arrays_in(self._draft), attributes)
         self._group.update_attributes({**attributes, MARK: mark})
         # The library warns that the specification lacks this summary, but xarray looks for it.

@@ -187,8 +187,10 @@ class DeepChemLoader(Loader):
     def _in_order(self, positions: range, at_once: int) -> Iterator[Batch]:
         for _, start, stop in cut(self._edges.data, positions.start, positions.stop):
             shard = self._shard_at(start)
-            for first in range(start, stop, at_once):
-                yield self._taken(shard, self._numbers[first : min(first + at_once, stop)])
+            # Batches end at multiples of their size, wherever a rank's rows begin.
+            for first in range(start - start % at_once, stop, at_once):
+                numbers = self._numbers[max(first, start) : min(first + at_once, stop)]
+                yield self._taken(shard, numbers)
 
     def _supply(self, epoch: Epoch, slots: range, steps: range) -> Iterator[Batch]:
         if not slots:
