@@ -70,6 +70,8 @@ def term_that_differs(
     largest = max([1.0, *(one.nan_to_num(0, 0, 0).abs().max().item() for one in floats)])
     for name, value in whole.items():
         joined = sum(part[name] * rows for part, rows in parts) / batch.rows
+        if math.isnan(joined) and math.isfinite(value):  # as a mean over a part without labels is
+            return name
         size = max(abs(part[name]) for part, _ in parts)
         noise = relative * size + 16 * rounding * largest * math.sqrt(size)
         if abs(joined - value) > noise + (16 * rounding * largest) ** 2:

@@ -97,8 +97,10 @@ def test_an_output_that_cannot_have_its_targets_units_is_refused():
     [{"loss": token_mean}, {"objective": lambda model, b: token_mean(model(b["x"]), b["y"])}],
 )
 def test_a_mean_over_tokens_is_refused_only_where_batches_are_split(code):
-    with pytest.raises(InputError, match="no mean over the rows"):
-        DistributedTrainer(tagger(), **code, **SPLIT).fit((X, LABELS[[0, 1, 2, 3, 3, 6, 6, 3]]))
+    # In the second order, the mean over two rows without labels is NaN.
+    for rows in ([0, 1, 2, 3, 3, 6, 6, 3], [0, 1, 2, 3, 4, 5, 6, 7]):
+        with pytest.raises(InputError, match="no mean over the rows"):
+            DistributedTrainer(tagger(), **code, **SPLIT).fit((X, LABELS[rows]))
     DistributedTrainer(model := tagger(), **code, **SPLIT | {"batch_size": 8, "step_freq": 1}).fit(
         (X, LABELS)
     )
