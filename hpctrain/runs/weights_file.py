@@ -18,13 +18,11 @@ _HOLDERS = ("state_dict", "model_state_dict", "model")
 def read_weights(path: Path) -> State:
     """Read a file of weights. It is a `model.pt` if it has the keys `format` and `weights`."""
     with file_errors(f"Cannot read init_from {path}"), path.open("rb") as file:
+        if path.suffix.lower() == ".safetensors":
+            return _read_safetensors(path)
         try:
-            if path.suffix.lower() == ".safetensors":
-                from safetensors.torch import load_file
-
-                return load_file(path)
             content = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception:  # both meet other content with errors of many types
+        except Exception:  # torch meets other content with errors of many types
             content = None
     if not isinstance(content, Mapping):
         raise InputError(
@@ -35,6 +33,18 @@ def read_weights(path: Path) -> State:
         content = FrozenWeights(path.parent).put_back(dict(content))
     holders = (content[key] for key in _HOLDERS if isinstance(content.get(key), Mapping))
     return dict(next(holders, content))
+
+
+def _read_safetensors(path: Path) -> State:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise InputError(
+            f"init_from {path} is cut short or no safetensors file ({error}). Fetch it again."
+        ) from None
 
 
 def named_like(weights: State, ours: State) -> tuple[State, list[str]]:

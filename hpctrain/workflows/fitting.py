@@ -29,7 +29,7 @@ from hpctrain.train.job import Job
 from hpctrain.train.loop import train
 from hpctrain.train.policies import Requests
 from hpctrain.train.response import response_of
-from hpctrain.workflows.observers import observing
+from hpctrain.workflows.observers import observing, require_fitting_callbacks
 from hpctrain.workflows.resuming import resumed_job
 from hpctrain.workflows.summary import facts_of, standing
 
@@ -57,6 +57,7 @@ def fit(
     """
     deferring = signals.deferring() if spec.settings.out else nullcontext()
     with deferring, running(spec.settings, group) as runtime:
+        group.run_on_root(partial(require_fitting_callbacks, spec))
         seconds_left = group.run_on_root(slurm.seconds_left) if spec.settings.out else None
         if spec.code.is_blank:
             code = group.run_on_root(partial(code_copy.code_to_train, spec.settings))

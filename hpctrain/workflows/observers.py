@@ -5,12 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from hpctrain.base.errors import InputError
 from hpctrain.callbacks import TensorBoard, write_other_scores
 from hpctrain.report.console import EpochLines, TimeLeft
 from hpctrain.runs.folder import strict
 from hpctrain.settings.run_spec import Callback, RunSpec
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
+
+_ARGUMENTS = {
+    "step_callbacks": ("train_loss", "learning_rate", "gradient_norm"),
+    "epoch_callbacks": ("epoch", "train_loss", "test_loss", "learning_rate", "model", "data"),
+    "train_callbacks": ("epoch", "best_epoch", "best_loss", "max_epochs_reached", "history"),
+}
 
 
 class _Callbacks(Observer):
@@ -50,6 +57,39 @@ class _Callbacks(Observer):
                 write_other_scores(callback, record)
 
 
+def require_fitting_callbacks(spec: RunSpec) -> None:
+    """Refuse a callback that cannot take its arguments now, and not after hours of training."""
+    for keyword, names in _ARGUMENTS.items():
+        for callback in getattr(spec, keyword):
+            try:
+                signature = inspect.signature(callback, follow_wrapped=False)
+            except (TypeError, ValueError):
+                continue
+            is_of_epochs = keyword == "epoch_callbacks"
+            if is_of_epochs and _parameters_with_metrics(callback):
+                continue
+            try:
+                signature.bind(*names)
+            except TypeError:
+                name = getattr(callback, "__name__", type(callback).__name__)
+                other = ", or have a parameter metrics" if is_of_epochs else ""
+                raise InputError(
+                    f"{name}{signature} is among {keyword}, which must take "
+                    f"({', '.join(names)}){other}."
+                ) from None
+
+
+def _parameters_with_metrics(callback: Callback) -> Mapping[str, inspect.Parameter]:
+    """Return all parameters of a callback that asks for `metrics`, and none of any other."""
+    try:
+        parameters = inspect.signature(callback).parameters
+    except (TypeError, ValueError):  # Compiled functions may have no signature.
+        return {}
+    asked = parameters.get("metrics")
+    # Another default is a value that the user has bound, as with functools.partial.
+    return parameters if asked and (asked.default is None or asked.default is asked.empty) else {}
+
+
 def _call(callback: Callback, usual: Mapping[str, object], record: Record) -> None:
     """Call an epoch callback with the usual arguments, or with those that it asks for.
 
@@ -57,13 +97,7 @@ def _call(callback: Callback, usual: Mapping[str, object], record: Record) -> No
     argument of its name, or else that of its place.
     """
     values = list(usual.values())
-    try:
-        parameters = dict(inspect.signature(callback).parameters)
-    except (TypeError, ValueError):  # Compiled functions may have no signature.
-        parameters = {}
-    asked = parameters.get("metrics")
-    # Another default is a value that the user has bound, as with functools.partial.
-    if asked is None or not (asked.default is None or asked.default is asked.empty):
+    if not (parameters := _parameters_with_metrics(callback)):
         callback(*values)
         return
     named = {**usual, "metrics": strict(record)}

@@ -2,7 +2,9 @@
 
 from functools import partial
 
-from hpctrain import DistributedTrainer
+import pytest
+
+from hpctrain import DistributedTrainer, InputError
 from tests.ranks import on_ranks
 from tests.training import assert_close, flat, metrics, regression, small_net, summary
 
@@ -22,6 +24,14 @@ def test_a_parameter_named_metrics_gets_the_epochs_line(tmp_path):
     DistributedTrainer(small_net(), **settings, **QUIET).fit(DATA, DATA)
     assert alone == last == metrics(tmp_path)
     assert (named, bound) == ([(1, 1), (2, 2)], [1, 2])
+
+
+@pytest.mark.parametrize("kind", ["step_callbacks", "epoch_callbacks", "train_callbacks"])
+def test_a_callback_that_cannot_take_its_arguments_is_refused_before_training(kind, tmp_path):
+    callback = (lambda epoch: None) if kind == "epoch_callbacks" else (lambda metrics: None)
+    with pytest.raises(InputError, match=f"is among {kind}, which must take"):
+        DistributedTrainer(out=tmp_path / "run", **{kind: callback}, **QUIET).fit(DATA)
+    assert not (tmp_path / "run").exists()
 
 
 def stopped_runs(folder):

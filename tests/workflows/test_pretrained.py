@@ -34,6 +34,13 @@ def test_a_tied_weight_loads_by_any_of_its_names(name, tmp_path):
     assert_close(model[1].weight.detach(), weight)
 
 
+def test_a_download_that_was_cut_short_is_called_so(tmp_path):
+    save_file(small_net().state_dict(), file := tmp_path / "w.safetensors")
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(InputError, match="is cut short"):
+        fit(small_net(), init_from=file)
+
+
 @pytest.mark.parametrize("is_trained", [True, False])
 def test_a_trained_part_in_evaluation_mode_is_named(is_trained, capsys):
     body = small_net(outputs=4).eval().requires_grad_(is_trained)
