@@ -8,7 +8,7 @@ from hpctrain.base.version import __version__ as __version__
 if TYPE_CHECKING:
     from hpctrain.atoms.objective import energy_and_forces
     from hpctrain.loaders.own_batches import TestDataBase, TrainDataBase
-    from hpctrain.tasks.objective import Compare
+    from hpctrain.tasks.objective_terms import Compare
     from hpctrain.trainer import DistributedTrainer, load_model
 
 __all__ = [
@@ -35,7 +35,7 @@ def __getattr__(name: str) -> object:
 
         return getattr(own_batches, name)
     if name == "Compare":
-        from hpctrain.tasks.objective import Compare
+        from hpctrain.tasks.objective_terms import Compare
 
         return Compare
     if name == "energy_and_forces":

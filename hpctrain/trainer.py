@@ -19,6 +19,7 @@ from hpctrain.builders.tasks import TaskBuilder
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.startup import join
 from hpctrain.loaders.randomness import borrowing_generators
+from hpctrain.models.constraint import Constraint
 from hpctrain.models.library_model import LibraryModel
 from hpctrain.models.scaled import ScaledModel, State, dtype_of
 from hpctrain.models.state import load_weights, weights_of
@@ -202,7 +203,9 @@ class DistributedTrainer:
             or settings.init_from
         ):
             raise InputError("There is no trained model yet. Call fit, or use restore.")
-        return ScaledModel(models.own_model(self._spec) or self._spec["model"])
+        return models.unscaled_model(
+            self._spec, models.own_model(self._spec) or self._spec["model"]
+        )
 
     def _fit_here(self, spec: RunSpec, train: object, valid: object) -> History:
         spec, job = fit(spec, self._group, train, valid, self._scaled)
@@ -232,13 +235,15 @@ class DistributedTrainer:
         return history
 
 
-def load_model(run: Runs, model: Model | None = None) -> nn.Module:
+def load_model(
+    run: Runs, model: Model | None = None, constraint: Constraint | str | None = None
+) -> nn.Module:
     """Load a run's model onto the CPU, in evaluation mode, taking and giving original units.
 
     For a list of runs it gives their mean. A run that was given a model object needs `model`: that
-    module, or its factory or name.
+    module, or its factory or name. So it is with `constraint`.
     """
-    given = {} if model is None else {"model": model}
+    given = {n: v for n, v in {"model": model, "constraint": constraint}.items() if v is not None}
     return as_one(load_runs(run, given)).plain
 
 

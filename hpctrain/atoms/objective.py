@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hpctrain.atoms.hdnnp.description import INPUTS
-from hpctrain.tasks.objective import Compare
+from hpctrain.tasks.objective_terms import Compare
 
 
 def energy_and_forces(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Compare]:

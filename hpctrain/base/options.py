@@ -15,7 +15,7 @@ from hpctrain.base.errors import InputError, file_errors
 from hpctrain.base.log import logger
 from hpctrain.base.units import format_size
 
-REGRESSION_LOSSES = ("mse", "mae", "huber")
+REGRESSION_LOSSES = ("mse", "mae", "huber", "crps")
 CLASSIFICATION_LOSSES = ("cross_entropy", "bce")
 LOSSES = (*REGRESSION_LOSSES, *CLASSIFICATION_LOSSES)
 DEFAULT_EPOCHS = 100

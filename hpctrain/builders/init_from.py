@@ -37,6 +37,9 @@ def restored_model(
     """Return the new run's model, with the weights and the scaling of a `model.pt`."""
     scaled = models.restore_model(saved, spec, model, resizes_buffers=False)
     scaled.has_former_scoring = False  # This is a new run, whatever began the weights.
+    if len(spec.settings.inputs) != len(scaled.ports.inputs):
+        scaled.ports = models.unscaled_model(spec, scaled.model, scaled.layout).ports
+    scaled.ports = scaled.ports._replace(inputs=spec.settings.inputs, targets=spec.settings.targets)
     _require_same_roles(saved["settings"], spec.settings, group)
     if group.rank == 0 and (changes := models.other_parts(saved, scaled.model)):
         logger.warning(f"init_from was trained in another model: {changes}.")

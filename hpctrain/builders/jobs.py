@@ -165,7 +165,7 @@ class JobBuilder:
         layout = subjects.new_layout(spec.settings, loss, lambda: shared_schema(split, group))
         if model is not None and models.is_lazy(model):
             one_call = subjects.framing(spec.settings).one_application(rows)
-            self._call_once(ScaledModel(model, layout=layout), one_call)
+            self._call_once(models.unscaled_model(spec, model, layout), one_call)
         scaled = models.new_model(spec, model, layout, loss, labels, split, group)
         require_digits(scaled, rows, group)
         return scaled
@@ -281,6 +281,7 @@ class JobBuilder:
     def _is_exposed(self, to_callbacks: bool) -> bool:
         """Whether any code of the user's can reach the model."""
         has_code = self._tasks.objective is not None or self._after_update is not None
+        has_code = has_code or self.spec.settings.constraint is not None
         return self._model is not None or bool(self.spec.objects) or has_code or to_callbacks
 
     def _callback_times(self) -> CallbackTimes:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,22 +15,25 @@ from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.builders import data_scan, subjects
 from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.script_classes import as_the_script_has_it
+from hpctrain.builders.tasks import own_function
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.loaders.schema import Schema
 from hpctrain.models.base import Shape, traits_of
 from hpctrain.models.builtins import BUILTINS
+from hpctrain.models.constraint import Constraint
 from hpctrain.models.ensemble import Ensemble
 from hpctrain.models.field_layout import FieldLayout
+from hpctrain.models.named_inputs import keywords_for
 from hpctrain.models.protocols import adapts_to_data
-from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, State, dtype_of
+from hpctrain.models.scaled import InputSpec, Ports, Scale, ScaledModel, State, dtype_of
 from hpctrain.models.state import add_buffers, assign, load_weights, weightless_parts, weights_of
 from hpctrain.parallel.trained_values import restore_values
 from hpctrain.runs.weights_file import named_like
-from hpctrain.settings.definitions import Settings
+from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.settings.user_code import find
+from hpctrain.settings.user_code import find, require_call
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.original_units import inputs_taken
 from hpctrain.train.describing import shared_schema
@@ -99,6 +103,30 @@ def empty_unused_layers(model: nn.Module) -> None:
             tensor.materialize((0,))
 
 
+def unscaled_model(
+    spec: RunSpec, model: nn.Module, layout: FieldLayout | None = None
+) -> ScaledModel:
+    """Return a new run's module with its names and its constraint, and still without scales."""
+    settings, keywords = spec.settings, tuple[str, ...]()
+    # The name that an input has by default says nothing of the user's parameters.
+    if is_set(settings, "inputs") and not (layout and layout.packs_fields):
+        keywords = keywords_for(model, settings.inputs, bool(settings.objective))
+    ports = Ports(settings.inputs, settings.targets, keywords)
+    return ScaledModel(model, layout=layout, ports=ports, constraint=_constraint(spec))
+
+
+def _constraint(spec: RunSpec) -> Constraint | None:
+    if (constraint := own_function(spec, "constraint")) is None:
+        return None
+    require_call("constraint", constraint, "outputs", "inputs")
+    if isinstance(constraint, nn.Module) and any(p.requires_grad for p in constraint.parameters()):
+        raise InputError(
+            "The constraint has parameters, which would be neither trained nor saved. Make them "
+            "part of the model."
+        )
+    return cast(Constraint, constraint)
+
+
 def new_model(
     spec: RunSpec,
     model: nn.Module | None,
@@ -113,7 +141,7 @@ def new_model(
     if adapts_to_data(model):
         data_scan.show_data_to(model, train, group)
     if model is not None and not (settings.standardize or layout):
-        return ScaledModel(model)
+        return unscaled_model(spec, model)
     schema = shared_schema(train, group)
     is_packed = layout is not None and layout.packs_fields
     if is_builtin := model is None:
@@ -125,12 +153,8 @@ def new_model(
             shapes, outputs = layout.row_shapes()
         model = _builtin(settings, shapes, outputs)
     assert model is not None
-    taken = (
-        inputs_taken(model, schema.inputs)
-        if settings.objective and not is_packed
-        else schema.inputs
-    )
-    scaled = ScaledModel(model, layout=layout)
+    scaled = unscaled_model(spec, model, layout)
+    taken = inputs_taken(scaled, schema.inputs) if settings.objective else schema.inputs
     if settings.standardize or is_packed:
         inputs = data_scan.scaled_inputs(taken, is_packed or not traits_of(model).takes_indices)
         untaken = [False] * (len(schema.inputs) - len(taken))
@@ -143,7 +167,9 @@ def new_model(
                 "too small for float32. Store them in other units, or set dtype to float64."
             )
         layout = finder.completed(layout, found)
-        scaled = ScaledModel(model, of_inputs[: len(taken)], of_targets, layout=layout)
+        scaled = scaled.changed(
+            input_scales=of_inputs[: len(taken)], target_scales=of_targets, layout=layout
+        )
     # Otherwise the objective's first call shows what it gives the model.
     if is_builtin or is_packed or not settings.objective:
         scaled.note_inputs(tuple(f.empty_batch() if f.dtype else None for f in taken))
@@ -181,6 +207,8 @@ def restore_model(
         saved["fields"],
         layout,
         saved["has_former_scoring"],
+        Ports(saved["settings"]["inputs"], saved["settings"]["targets"], saved["keywords"]),
+        _constraint(spec),
     )
     weights, trained_in = saved["weights"], saved["settings"]["dtype"]
     if (dtype_name := settings.dtype or trained_in) != trained_in:
@@ -262,15 +290,7 @@ def _with_scales_in(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
     dtype = getattr(torch, dtype_name)
     inputs = [scale.to_dtype(dtype) if scale else None for scale in scaled.input_scales]
     targets = [scale.to_dtype(dtype) if scale else None for scale in scaled.target_scales]
-    return ScaledModel(
-        scaled.model,
-        inputs,
-        targets,
-        scaled.columns,
-        scaled.fields,
-        scaled.layout,
-        scaled.has_former_scoring,
-    )
+    return scaled.changed(input_scales=inputs, target_scales=targets)
 
 
 def _builtin(settings: Settings, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> nn.Module:

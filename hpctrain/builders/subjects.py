@@ -8,7 +8,8 @@ The sections come in the order in which a run is built:
     The engine asks for         And gets                            From
     1. models and presets       settings, a model's class           atoms, integrations
     2. rows of data             Framing, ForeignData                grids, integrations
-    3. layouts and tasks        FieldLayout, ScaleFinder, Task      grids, integrations
+    3. layouts and tasks        FieldLayout, ScaleFinder,           grids, integrations
+                                Stepping, Task
     4. gathered optimizers      Optimizer, Update                   kalman
     5. outputs                  OutputDescription, orders, labels   grids
 """
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
     from hpctrain.settings.run_spec import RunSpec
     from hpctrain.tasks.forward import Forward
     from hpctrain.tasks.losses import Loss
-    from hpctrain.tasks.supervised import Supervised
+    from hpctrain.tasks.stepping import Stepping
     from hpctrain.tasks.task import Task
     from hpctrain.train.gradients import Backpropagation
     from hpctrain.train.scaling import ScaleFinder
@@ -229,19 +230,14 @@ def scale_finder(
     return WindowScaleFinder(settings, loader, group, schema)
 
 
-def task_to_train(task: "Supervised", settings: "Settings") -> "Task":
-    """Wrap the task in a rollout if the run trains or validates a forecast."""
+def stepping(settings: "Settings") -> "Stepping | None":
+    """Return the rollout of a run that trains or validates a forecast."""
     forecasts = settings.grid_axes or settings.residual or settings.valid_rollout
     if not (settings.window and (forecasts or settings.rollout > 1)):
-        return task
-    from hpctrain.grids.building import rollout_of
+        return None
+    from hpctrain.grids.rollout import Rollout
 
-    return rollout_of(task, settings)
-
-
-def task_to_predict(task: "Supervised", settings: "Settings") -> "Task":
-    """Wrap the task in a rollout if the model is to be applied more than once."""
-    return task_to_train(task, settings) if settings.rollout > 1 else task
+    return Rollout.of(settings)
 
 
 def library_task(objective: Any, forward: "Forward", loss: "Loss") -> "Task":

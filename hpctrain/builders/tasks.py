@@ -14,7 +14,7 @@ from hpctrain.builders import subjects
 from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.optimizers import main_loss
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import NEXT
+from hpctrain.loaders.micro_batch import NEXT, Unsplit
 from hpctrain.models.library_model import LibraryModel
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.checking import make_settings
@@ -24,6 +24,7 @@ from hpctrain.settings.user_code import find
 from hpctrain.tasks import metrics
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.members import Members
 from hpctrain.tasks.objective import BatchLayout, Objective
 from hpctrain.tasks.other_metrics import Area, OfTorchmetrics, measure_by
 from hpctrain.tasks.supervised import Supervised
@@ -64,7 +65,23 @@ class TaskBuilder:
         self, scaled: ScaledModel, loader: Loader, labels: Labels = (), **checks: bool
     ) -> Task:
         """Build the task for batches like those of `loader`. `checks` are options of `Forward`."""
-        settings, roles = self._settings, loader.batching.roles
+        members = self._settings.members
+        if members > 1 and (loader.is_ragged or isinstance(loader.batching.roles, Unsplit)):
+            raise InputError(
+                "members repeats the rows of a batch, which it cannot tell apart with concatenate "
+                "or with an objective's collate_fn. Repeat them in an objective."
+            )
+        task = self._for_each_row(scaled, loader, labels, checks)
+        return task if members == 1 else Members(task, members)
+
+    def _for_each_row(
+        self, scaled: ScaledModel, loader: Loader, labels: Labels, checks: Mapping[str, bool]
+    ) -> Task:
+        settings, roles, stepping = (
+            self._settings,
+            loader.batching.roles,
+            subjects.stepping(self._settings),
+        )
         differentiates = self.objective is not None
         forward = Forward(
             scaled, self._device, settings.precision, differentiates=differentiates, **checks
@@ -73,8 +90,9 @@ class TaskBuilder:
         grid_axes = subjects.grid_axes_of_targets(scaled.layout) if scaled.layout else []
         if self.objective is None:
             names = [name.removesuffix(NEXT) for name in roles.targets]
-            task = Supervised(forward, self.loss, factors, names, labels, frame_axes, grid_axes)
-            return subjects.task_to_train(task, settings)
+            return Supervised(
+                forward, self.loss, factors, names, labels, frame_axes, grid_axes, stepping
+            )
         if isinstance(self.objective, LibraryModel):
             return subjects.library_task(self.objective, forward, self.loss)
         # Weights that no setting names mark the missing targets of `pack` or of another library.
@@ -83,7 +101,9 @@ class TaskBuilder:
         layout = BatchLayout(
             roles, gaps, settings.nan_as_missing, frame_axes, loader.is_ragged, grid_axes
         )
-        return Objective(forward, self.loss, factors, self.objective, layout)
+        return Objective(
+            forward, self.loss, factors, self.objective, layout, stepping, settings.members > 1
+        )
 
     def metrics_for(self, scaled: ScaledModel, monitor: Monitor) -> Metrics:
         """Return a run's metrics. A run that R² judges keeps the form that it began with."""
@@ -120,12 +140,17 @@ def task_to_predict(settings: Settings, scaled: ScaledModel, device: torch.devic
     The run's own loss and objective are not needed for that, and their code may be gone.
     """
     forward = Forward(scaled.to(device), device, settings.precision)
-    task = Supervised(forward, make_loss("mse", settings, device), {}, settings.targets, (), 1)
-    return subjects.task_to_predict(task, settings)
+    loss, stepping = make_loss("mse", settings, device), subjects.stepping(settings)
+    return Supervised(
+        forward, loss, {}, settings.targets, (), 1, (), stepping if settings.rollout > 1 else None
+    )
 
 
 def make_loss(given: object, settings: Settings, device: torch.device) -> Loss:
-    return Loss(given, settings.reduction, device, getattr(torch, settings.dtype or "float32"))
+    if given == "crps" and settings.members < 2:
+        raise InputError("The loss crps scores an ensemble. Set members to 2 or more.")
+    dtype = getattr(torch, settings.dtype or "float32")
+    return Loss(given, settings.reduction, device, dtype, settings.members)
 
 
 def own_function(spec: RunSpec, setting: str) -> Any:

@@ -1,4 +1,4 @@
-"""Builds layouts and rollouts from the settings and the data's schema."""
+"""Builds layouts from the settings and the data's schema."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,14 +6,12 @@ from hpctrain.base.errors import InputError
 from hpctrain.data.grids import FrameShape, Grid
 from hpctrain.grids.layout import Layout
 from hpctrain.grids.placement import Placement
-from hpctrain.grids.rollout import Rollout
-from hpctrain.grids.stepping import Stepping
 from hpctrain.loaders.micro_batch import NEXT
 from hpctrain.loaders.schema import Schema
 from hpctrain.models.builtins import BUILTINS
 from hpctrain.settings.definitions import Settings
+from hpctrain.settings.field_names import fed_inputs
 from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.supervised import Supervised
 
 
 def layout_for(settings: Settings, loss: Loss, describe: Callable[[], Schema]) -> Layout:
@@ -24,7 +22,7 @@ def layout_for(settings: Settings, loss: Loss, describe: Callable[[], Schema]) -
         )
     bases = []
     if settings.residual:
-        input_of = {target: index for index, target in Stepping.of(settings).fed.items()}
+        input_of = {target: index for index, target in fed_inputs(settings).items()}
         bases = [input_of.get(target) for target in range(len(settings.targets))]
     if not settings.grid_axes:
         return Layout(bases=bases)
@@ -46,9 +44,3 @@ def _placements(schema: Schema, grid_axes: Sequence[int]) -> list[Placement]:
         Placement(name.removesuffix(NEXT), len(f.frames or ()), f.frame_shape, grid.axes[name])
         for name, f in fields
     ]
-
-
-def rollout_of(task: Supervised, settings: Settings) -> Rollout:
-    """Wrap a task in the stepping that the settings ask for."""
-    longer_by = (settings.valid_rollout or settings.rollout) / settings.rollout
-    return Rollout(task, Stepping.of(settings), settings.rollout, longer_by)

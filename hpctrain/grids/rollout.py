@@ -1,79 +1,133 @@
-"""The task of a forecast, which wraps the task of one application of the model."""
+"""The stepping of a forecast: the model's outputs become its next inputs, again and again."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import torch
+from torch import Tensor
 
+from hpctrain.base.errors import InputError, listing
 from hpctrain.grids.error_by_lead import BY_LEAD_METRICS
 from hpctrain.grids.layout import Layout
-from hpctrain.grids.stepping import Forcings, Stepping
 from hpctrain.loaders.micro_batch import MicroBatch
-from hpctrain.loaders.weights import spread
-from hpctrain.models.scaled import Value, Values
-from hpctrain.tasks.comparison import Comparison
-from hpctrain.tasks.supervised import Supervised
-from hpctrain.tasks.task import BatchOrigin, StepIndex, Task, TaskResult
+from hpctrain.loaders.weights import per_row, spread
+from hpctrain.models.named_outputs import like
+from hpctrain.models.scaled import Value, Values, as_tuple
+from hpctrain.settings.definitions import Settings
+from hpctrain.settings.field_names import fed_inputs
+from hpctrain.tasks.forward import Forward
+from hpctrain.tasks.stepping import Application, BatchOrigin, Stepping
+
+# Takes the frame of a window at which an application starts, and gives the forcings for that
+# application by their position among the inputs.
+Forcings = Callable[[int], Mapping[int, Tensor]]
 
 
-class Rollout(Task):
-    """Applies the model repeatedly, and lets the wrapped task score the joined outputs.
+@dataclass
+class Rollout(Stepping):
+    """Moves a window on by the frames that the model has predicted.
 
-    `run` applies the model as often as a batch has targets for, and `predict` `applications` times.
-
-    Args:
-        longer_by: How many times as long the windows of validation are as those of training.
+    Attributes:
+        frames_in, frames_out: The numbers of frames that one application takes and gives.
+        fed: For each input that is a target too, the position of that target.
+        forced: The forcings, which are inputs that the data holds for every frame. Inputs that are
+            neither fed nor forced are constants.
     """
 
-    maps_inputs_to_targets = True
+    frames_in: int
+    frames_out: int
+    fed: Mapping[int, int]
+    forced: Sequence[int]
+    applications: int = 1
+    longer_by: float = 1.0
+
     metrics = BY_LEAD_METRICS
 
-    def __init__(
-        self, task: Supervised, stepping: Stepping, applications: int, longer_by: float = 1
-    ) -> None:
-        super().__init__(task.forward, task.loss, task.weighting.factors)
-        self._task, self._stepping, self._longer_by = task, stepping, longer_by
-        self.applications = applications
-        self.draws_random_numbers = task.draws_random_numbers
-        self.has_plain_loss = task.has_plain_loss
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        frames_in, frames_out = settings.window
+        fed = fed_inputs(settings)
+        forced = [
+            index
+            for index, name in enumerate(settings.inputs)
+            if index not in fed and name not in settings.constants
+        ]
+        longer_by = (settings.valid_rollout or settings.rollout) / settings.rollout
+        return cls(frames_in, frames_out, fed, forced, settings.rollout, longer_by)
 
-    def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
-        stepping = self._stepping
-        if (count := batch.targets[0].shape[1] // stepping.frames_out) <= 1:
-            return self._task.run(batch, moment)
-        each = stepping.roll(self.forward, batch.inputs, stepping.forcings_in(batch.inputs), count)
-        outputs = tuple(torch.cat(frames, 1) for frames in zip(*each, strict=True))
-        targets = self._by_application(self.forward.scaled.scale_targets, batch.targets)
-        return self._task.score(outputs[0] if len(outputs) == 1 else outputs, targets, batch)
+    def held(self, batch: MicroBatch) -> int:
+        return max(1, int(batch.targets[0].shape[1]) // self.frames_out)
 
-    def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
-        """Add each fed target's last input frame, which is the forecast of persistence."""
-        found = self._task.compare_unscaled(self._unscaled, result, batch, true)
-        if found:
-            for index, target in self._stepping.fed.items():
-                name = result.names[target]
-                found[name] = found[name]._replace(last_input=batch.inputs[index][:, -1:].cpu())
-        return found
+    def cut(self, batch: MicroBatch, count: int) -> MicroBatch:
+        if (held := self.held(batch)) <= count:
+            return batch
 
-    def initialize(self, row: MicroBatch) -> None:
-        self._task.initialize(row)
+        def of_targets(members: Values) -> Values:
+            has_frames = (held * self.frames_out,)
+            return tuple(
+                one[:, : count * self.frames_out]
+                if one is not None and one.shape[1:2] == has_frames
+                else one
+                for one in members
+            )
 
-    def rows_at_once(self, in_training: int) -> int:
-        return max(1, int(self._task.rows_at_once(in_training) / max(1, self._longer_by)))
+        return batch._replace(
+            inputs=self._first_frames(batch.inputs, self._forced_frames(count)),
+            targets=of_targets(batch.targets),
+            weights=of_targets(batch.weights),
+        )
 
-    def model_inputs(self, batch: MicroBatch) -> Values:
-        return self._stepping.first_inputs(batch.inputs)
+    def first_inputs(self, inputs: Values) -> Values:
+        return self._first_frames(inputs, self.frames_in)
 
-    def _outputs(self, batch: MicroBatch, origin: BatchOrigin) -> Iterator[Value]:
+    def apply(
+        self, forward: Forward, inputs: Values, count: int, keeps_graph: bool = True
+    ) -> Iterator[Application]:
+        if count == 1:
+            return super().apply(forward, inputs, 1)
+        return self._roll(forward, inputs, self._forcings_in(inputs), count, keeps_graph)
+
+    def predict(self, forward: Forward, batch: MicroBatch, origin: BatchOrigin) -> Iterator[Value]:
         if self.applications == 1:
-            return super()._outputs(batch, origin)
-        forcings = self._stepping.forcings_to_predict(batch, origin, self.applications)
-        return self._while_forced(batch.inputs, forcings)
+            return super().predict(forward, batch, origin)
+        return self._while_forced(forward, batch.inputs, self._forcings_to_predict(batch, origin))
 
-    def _while_forced(self, inputs: Values, forcings: Forcings) -> Iterator[Values]:
+    def by_application(self, change: Callable[[Values], Values], members: Values) -> Values:
+        """A scale has the shape of just one application's frames."""
+        if members[0].ndim < 2 or members[0].shape[1] <= self.frames_out:
+            return change(members)
+        folded = tuple(values.unflatten(1, (-1, self.frames_out)) for values in members)
+        return tuple(values.flatten(1, 2) for values in change(folded))
+
+    def last_inputs(self, inputs: Values) -> Mapping[int, Tensor]:
+        return {target: inputs[index][:, -1:] for index, target in self.fed.items()}
+
+    def _roll(
+        self, forward: Forward, inputs: Values, forcings: Forcings, count: int, keeps_graph: bool
+    ) -> Iterator[Application]:
+        now, scaled = list(inputs), forward.scaled
+        for number in range(count):
+            for index, values in forcings(number * self.frames_out).items():
+                now[index] = values
+            output = forward(tuple(now))
+            self._require_feedable(as_tuple(output), now)
+            if not keeps_graph:  # It would grow with every application.
+                output = _each_tensor(Tensor.detach, output)
+            application = Application(scaled, output, tuple(now))
+            yield application
+            if number + 1 < count:
+                fields = as_tuple(application.original())
+                for index, target in self._fed_among(now):
+                    now[index] = _advanced(now[index], fields[target], scaled.leaves_gaps)
+
+    def _while_forced(
+        self, forward: Forward, inputs: Values, forcings: Forcings
+    ) -> Iterator[Value]:
         """Yield the outputs of a rollout, missing in each row once a forcing has an empty frame."""
-        layout, lost = self.forward.scaled.layout, None
+        layout, lost = forward.scaled.layout, None
 
-        def checked(at: int) -> Mapping[int, torch.Tensor]:
+        def checked(at: int) -> Mapping[int, Tensor]:
             nonlocal lost
             given = forcings(at)
             if given and isinstance(layout, Layout):
@@ -82,17 +136,83 @@ class Rollout(Task):
                 lost = lacking if lost is None else lost | lacking
             return given
 
-        for outputs in self._stepping.roll(self.forward, inputs, checked, self.applications):
-            if lost is not None and lost.any():
-                outputs = tuple(v.masked_fill(spread(lost, v.shape), torch.nan) for v in outputs)
-            yield outputs
+        def without_lost(values: Tensor) -> Tensor:
+            if lost is None or not (lost.any() and values.ndim and values.is_floating_point()):
+                return values
+            return values.masked_fill(spread(lost, values.shape), torch.nan)
 
-    def _unscaled(self, outputs: Values) -> Values:
-        if not any(self.forward.scaled.target_scales):
-            return outputs
-        return self._by_application(self.forward.scaled.unscale, outputs)
+        for one in self._roll(forward, inputs, checked, self.applications, keeps_graph=False):
+            yield _each_tensor(without_lost, one.original())
 
-    def _by_application(self, change: Callable[[Values], Values], members: Values) -> Values:
-        """Apply `change` to each application's frames, since a scale has the shape of just one."""
-        folded = tuple(values.unflatten(1, (-1, self._stepping.frames_out)) for values in members)
-        return tuple(values.flatten(1, 2) for values in change(folded))
+    def _fed_among(self, inputs: Sequence[Value]) -> list[tuple[int, int]]:
+        """An objective may keep the last inputs to itself."""
+        return [(index, target) for index, target in self.fed.items() if index < len(inputs)]
+
+    def _forced_frames(self, count: int) -> int:
+        return self.frames_in + (count - 1) * self.frames_out
+
+    def _first_frames(self, inputs: Values, frames: int) -> Values:
+        """Cut the forcings, and leave those alone that are short enough, as the same objects."""
+        return tuple(
+            one[:, :frames] if index in self.forced and one.shape[1] > frames else one
+            for index, one in enumerate(inputs)
+        )
+
+    def _forcings_in(self, inputs: Values) -> Forcings:
+        """Take the forcings from inputs that hold the frames of all applications."""
+        forced = [index for index in self.forced if index < len(inputs)]
+        return lambda at: {n: inputs[n][:, at : at + self.frames_in] for n in forced}
+
+    def _forcings_to_predict(self, batch: MicroBatch, origin: BatchOrigin) -> Forcings:
+        """Read the forcings from files as the forecast goes. Other data must hold all frames."""
+        loader, batching = origin.loader, origin.loader.batching
+        names = {n: name for n, name in enumerate(batching.roles.inputs) if n in self.forced}
+        needed = self._forced_frames(self.applications)
+
+        def read(at: int) -> dict[int, Tensor]:
+            frames = {
+                name: (loader.schema.inputs[index].frames or range(0))[at : at + self.frames_in]
+                for index, name in names.items()
+            }
+            if any(len(some) < self.frames_in for some in frames.values()):
+                raise InputError(f"For this rollout, {listing(frames)} must have {needed} steps.")
+            arrays = loader.read_frames(origin.rows, frames)
+            raw = batch._replace(inputs=tuple(arrays.get(name) for name in batching.roles.inputs))
+            inputs = batching.conversion.tensors(raw).inputs
+            return {index: inputs[index].to(batching.device) for index in names}
+
+        if names and loader.reads_files:
+            return read
+        for index, name in names.items():
+            if batch.inputs[index].shape[1:2] != (needed,):
+                raise InputError(
+                    f"For this rollout, each row of {name!r} must hold {needed} steps."
+                )
+        return self._forcings_in(batch.inputs)
+
+    def _require_feedable(self, outputs: Values, inputs: Sequence[Tensor]) -> None:
+        for index, target in self._fed_among(inputs):
+            wanted = (len(inputs[index]), self.frames_out, *inputs[index].shape[2:])
+            found = getattr(outputs[target], "shape", ()) if target < len(outputs) else ()
+            if found != wanted:
+                raise InputError(
+                    f"To be fed back, the model's output {target + 1} must have the shape "
+                    f"{per_row(wanted)}, and it has {per_row(found)}."
+                )
+
+
+def _each_tensor(change: Callable[[Tensor], Tensor], output: Value) -> Value:
+    return like(output, [change(v) if isinstance(v, Tensor) else v for v in as_tuple(output)])
+
+
+def _advanced(frames: Tensor, following: Tensor, keeps_gaps: bool) -> Tensor:
+    """Move a window on by the predicted frames.
+
+    With `keeps_gaps`, points that were missing in all frames, such as land in an ocean model, stay
+    missing. No loss has shaped the model's output there.
+    """
+    if frames.is_floating_point():
+        following = following.to(frames.dtype)
+    if keeps_gaps:
+        following = following.masked_fill(frames.isnan().all(1, keepdim=True), torch.nan)
+    return torch.cat([frames.to(following.dtype), following], 1)[:, -frames.shape[1] :]

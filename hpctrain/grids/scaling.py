@@ -12,7 +12,6 @@ from hpctrain.base.moments import Moments
 from hpctrain.distributed.group import Group
 from hpctrain.grids.gaps import EmptyFrames, Gaps, KnownPlaces, Origins
 from hpctrain.grids.layout import Layout
-from hpctrain.grids.stepping import Stepping
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.schema import Schema
@@ -21,6 +20,7 @@ from hpctrain.models.builtins import BUILTINS
 from hpctrain.models.field_layout import FieldLayout
 from hpctrain.models.scaled import Scale, ScaledModel
 from hpctrain.settings.definitions import Settings
+from hpctrain.settings.field_names import fed_inputs
 from hpctrain.train.passes import one_pass
 from hpctrain.train.scaling import CONSTANT_SHARE, ByPlace, ScaleFinder, Statistics, Weighted
 
@@ -33,7 +33,7 @@ class WindowScaleFinder(ScaleFinder):
 
     def __init__(self, settings: Settings, loader: Loader, group: Group, schema: Schema) -> None:
         super().__init__(settings, loader, group, schema)
-        self._fed = Stepping.of(settings).fed
+        self._fed = fed_inputs(settings)
 
     def _measure_places(self, places: list[int]) -> ByPlace:
         found = super()._measure_places(places)

@@ -90,9 +90,7 @@ def placed_for(data: ShardedDataset, settings: Settings, scaled: ScaledModel) ->
         # An axis without coordinates is that of training if it is as long.
         found.setdefault(number, np.where(sides[number] == layout.grid[number], along, -1))
     points = np.stack(np.broadcast_arrays(*(found[number] for number in sorted(found))))
-    scales = scaled.input_scales, scaled.target_scales
-    layout = layout.at_points(torch.tensor(points))
-    return ScaledModel(scaled.model, *scales, scaled.columns, scaled.fields, layout)
+    return scaled.changed(layout=layout.at_points(torch.tensor(points)))
 
 
 def trained_metadata(scaled: ScaledModel, role: str, index: int) -> FieldMetadata:

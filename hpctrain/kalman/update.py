@@ -59,14 +59,17 @@ class GatheredUpdate(Update):
 
     def _offer_jacobian(self, moment: StepIndex, batch: MicroBatch, result: TaskResult) -> None:
         weights = self._observations.weights(result, moment.step, batch.place.slot)
+        outputs = as_tuple(result.output)[: len(result.targets)]
         for adapter in self._filters:
-            adapter.offer_jacobian(as_tuple(result.output), result.targets, weights)
+            adapter.offer_jacobian(outputs, result.targets, weights)
 
     def _check_settings(self, settings: Settings) -> None:
         if self._filters and self.backpropagation.task.loss.kind != "regression":
             raise InputError(
                 "The Kalman filter fits squared errors of a regression. Set loss to mse."
             )
+        if self._filters and settings.members > 1:
+            raise InputError("The Kalman filter fits one output to each target. Remove members.")
         if settings.clip_grad and len(self._filters) == len(self.optimizers):
             raise InputError("The Kalman filter takes no clip_grad. Give it the key clip_norm.")
         if self._first_order and self.backpropagation.slices:

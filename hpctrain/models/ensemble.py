@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError
+from hpctrain.models.named_outputs import NamedOutputs, as_returned, like, tensors_of
 from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple
 
 
@@ -20,12 +21,15 @@ class Ensemble(nn.Module):
     def each(self) -> list[ScaledModel]:
         return cast(list[ScaledModel], list(self.members))
 
-    def forward(self, *inputs: Value) -> Value:
-        outputs = [member(*_in_its_type(member, inputs)) for member in self.each()]
-        means = tuple(stack.mean(0) for stack in stacked(outputs))
-        if isinstance(first := outputs[0], Tensor):
-            return means[0]
-        return first._make(means) if hasattr(first, "_make") else means
+    def forward(self, *inputs: Value, **keywords: Value) -> Value:
+        outputs = [member.predict(_in_its_type(member, inputs), keywords) for member in self.each()]
+        first, (_, names) = outputs[0], tensors_of(outputs[0])
+        means = [stack.mean(0) for stack in stacked([tensors_of(one)[0] for one in outputs])]
+        if isinstance(first, NamedOutputs):
+            if any(tensors_of(one)[1] != names for one in outputs):
+                raise InputError("The members of an ensemble must return the same names.")
+            return as_returned(NamedOutputs(means, names, first._returned))
+        return like(first, means)
 
 
 def stacked(outputs: Sequence[Value]) -> list[Tensor]:

@@ -45,6 +45,7 @@ def describe(job: Job, settings: Settings, code: code_copy.Record | None = None)
         "parts": weightless_parts(model),
         "loss": {} if loss is None else _on_cpu(weights_of(loss)),
         "has_former_scoring": scaled.has_former_scoring,
+        "keywords": list(scaled.ports.keywords),
         "input_scales": [_of_scale(scale) for scale in scaled.input_scales],
         "target_scales": [_of_scale(scale) for scale in scaled.target_scales],
     }

@@ -29,7 +29,7 @@ Description = dict[str, object]
 _KNOWN: WeakKeyDictionary[object, tuple[Description, Description]] = WeakKeyDictionary()
 # The probe sees what these compute. The arguments of the user's classes there are no sure sign,
 # as they may just as well name a device or a log file.
-_PROBED = ("model", "objective", "transform")
+_PROBED = ("model", "objective", "constraint", "transform")
 _COUNTERS = ("last_epoch", "verbose")
 _MOST_VALUES = 64
 _SAMPLED_STEPS = (1, 3, 10, 30, 100, 1000, 10_000)

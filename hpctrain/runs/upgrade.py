@@ -72,7 +72,7 @@ SWEEP_FORMAT = len(_SWEEP_UPGRADES) + 1
 
 def model(saved: Stored) -> Stored:
     """Upgrade the content of a `model.pt`."""
-    saved = _upgraded(saved, _MODEL_UPGRADES)
+    saved = {"keywords": []} | _upgraded(saved, _MODEL_UPGRADES)  # Without any, inputs go in order.
     return saved | {"settings": FORMER_DEFAULTS | saved["settings"]}
 
 

@@ -29,7 +29,7 @@ ALTERNATIVES = (
     ("drop_last", "allow_duplicates"),
     ("optimizer", "optimizer_file"),
 )
-NAMING_CODE = ("model", "loss", "objective", "after_update")
+NAMING_CODE = ("model", "loss", "objective", "constraint", "after_update")
 OF_WINDOWS = ("series", "stride", "dilation", "residual", "rollout", "valid_rollout")
 _RANK_DEPENDENT = {
     "per_rank": "the rows of a batch then depend on the ranks",
@@ -152,10 +152,6 @@ def _check_time_and_grid(settings: Settings) -> None:
     for name, is_used in (("residual", settings.residual), ("A rollout", repeats)):
         if is_used and not fed_inputs(settings):
             raise InputError(f"{name} needs a target that is among the inputs too, written alike.")
-    if repeats and settings.objective:
-        raise InputError(
-            "An objective calls the model itself, so it takes no rollout or valid_rollout."
-        )
 
 
 def most_applications(settings: Settings) -> int:

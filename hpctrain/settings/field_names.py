@@ -69,7 +69,7 @@ def with_other_inputs(trained: Mapping[str, Any], given: Mapping[str, object]) -
     changes: dict[str, object] = {}
     others = [*trained["targets"], *trained["weights"]]
     if trained["window"]:
-        _require_same_places(old, new)
+        require_same_places(old, new)
         targets = [_target_for(name, names) for name in trained["targets"]]
         changes["targets"], others = targets, [*targets, *trained["weights"]]
     for option in FIELD_OPTIONS:
@@ -89,7 +89,8 @@ def _plain(item: slice) -> slice:
     return slice(item.start or None, item.stop)
 
 
-def _require_same_places(old: Sequence[str], new: Sequence[str]) -> None:
+def require_same_places(old: Sequence[str], new: Sequence[str]) -> None:
+    """Refuse the inputs of training in another order, since they stand for those by place."""
     keys = list(map(field_key, old))
     if keys != (moved := list(map(field_key, new))) and all(key in moved for key in keys):
         raise InputError(

@@ -8,12 +8,12 @@ from typing import Any, TypeGuard
 
 from hpctrain.base.errors import InputError
 from hpctrain.optim.factors import WarmedUp
-from hpctrain.settings.checking import make_settings
+from hpctrain.settings.checking import NAMING_CODE, make_settings
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.user_code import Code
 
 Callback = Callable[..., object]
-_MAY_BE_OBJECTS = ("model", "loss", "optimizer", "schedule", "objective", "metrics", "after_update")
+_MAY_BE_OBJECTS = (*NAMING_CODE, "optimizer", "schedule", "metrics")
 # Runs store these descriptions, so a class that is renamed keeps its first name there.
 _STORED_NAMES = {"ScaledModel": "Network"}
 

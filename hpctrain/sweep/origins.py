@@ -18,7 +18,7 @@ from hpctrain.sweep.yardstick import settings_behind_validation
 _OF_THE_SHAPES = ("constants", "pad", "concatenate", "lengths")
 _OF_PADDING = ("model", "standardize", "grid_axes")  # which decide the width of padded rows
 _OF_TRAINING = ("train", "rollout", "crop")
-_NAMING_CODE = ("model", "loss", "objective", "after_update", "metrics")
+_NAMING_CODE = ("model", "loss", "objective", "constraint", "after_update", "metrics")
 _MOST_NEIGHBOURS = 32  # Each was compared with its own, and the ranking compares all.
 
 

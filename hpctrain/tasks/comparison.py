@@ -54,6 +54,27 @@ def compared(
     return of_values(output, target, weights, frame_axes)
 
 
+def of_members(loss: Loss, repeated: Comparison, rows: int, count: int) -> Comparison:
+    """Compare the mean of each row's `count` members, where the rows hold members of one target."""
+    if {len(repeated.output), len(repeated.target)} != {rows * count}:
+        return repeated
+    members, targets = (v.unflatten(0, (rows, count)) for v in (repeated.output, repeated.target))
+    if not targets.isclose(targets[:, :1], rtol=0, atol=0, equal_nan=True).all():
+        return repeated  # An objective may draw its targets.
+    weights, last = repeated.weights[::count], repeated.last_input
+    mean = (
+        members if members.is_floating_point() or members.is_complex() else members.double()
+    ).mean(1)
+    found = compared(loss, mean, targets[:, 0], None, repeated.frame_axes)
+    return found._replace(
+        weights=weights,
+        images=repeated.images,
+        last_input=None if last is None else last[::count],
+        grid_axes=repeated.grid_axes,
+        members=members,
+    )
+
+
 def of_values(
     output: Tensor, target: Tensor, weights: Tensor | None, frame_axes: int
 ) -> Comparison:

@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from torch.overrides import TorchFunctionMode
 from hpctrain.base.errors import InputError
 from hpctrain.base.log import logger
 from hpctrain.base.torch_compat import map_tensors, uncompiled
+from hpctrain.loaders.nested import map_nested
 from hpctrain.loaders.weights import per_row
 from hpctrain.models import state
 from hpctrain.models.base import BuiltinModel, traits_of
-from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple, name_of
+from hpctrain.models.named_outputs import tensors_of
+from hpctrain.models.scaled import ScaledModel, State, Value, Values, as_tuple, name_of
 from hpctrain.tasks.lean_graph import LeanGraph
 
 # How torch's layers refuse values of another size or type than they were built for.
@@ -66,17 +69,21 @@ class Forward:
         is_compiled = uncompiled(scaled.model) is not scaled.model
         self._is_unchecked = checks_scaling and bool(scaled.scales) and not is_compiled
 
-    def __call__(self, inputs: Values, **keywords: object) -> Value:
+    def __call__(
+        self, inputs: Values, further: Values = (), keywords: State | None = None
+    ) -> Value:
+        """Return the output before the constraint. What is not an input is passed on as it is."""
         if self._is_unchecked:
-            return self._checked(inputs, keywords)
+            return self._checked(inputs, further, keywords)
         scaled = self.scaled
-        model, taken = scaled.model, scaled.scale_inputs(inputs)
+        model, (taken, keywords) = scaled.model, scaled.arguments(inputs, further, keywords)
         try:
             if not self.precision:
                 output = model(*taken, **keywords)
             else:
                 with torch.autocast(self.device.type, getattr(torch, self.precision)):
-                    output = map_tensors(_widened, model(*taken, **keywords))
+                    output = model(*taken, **keywords)
+                output = (map_nested if is_dataclass(output) else map_tensors)(_widened, output)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             if mistake := _ordinary_mistake(model, taken, keywords, error):
                 raise InputError(mistake) from None
@@ -96,10 +103,10 @@ class Forward:
             return 0
         return model.rows_at_once()
 
-    def _checked(self, inputs: Values, keywords: dict[str, object]) -> Value:
+    def _checked(self, inputs: Values, further: Values, keywords: State | None) -> Value:
         self._is_unchecked = False
         with _Operations() as seen:
-            output = self(inputs, **keywords)
+            output = self(inputs, further, keywords)
         for scale, values in zip(self.scaled.target_scales, as_tuple(output), strict=False):
             if scale and seen.are_probabilities(values):
                 raise InputError(
@@ -107,7 +114,11 @@ class Forward:
                     "probabilities like values of the target. Set standardize to false, or store "
                     "the labels as integers."
                 )
-        if seen.took_derivatives and len(as_tuple(output)) > 1 and not self.scaled.packs_fields:
+        if (
+            seen.took_derivatives
+            and len(tensors_of(output)[0]) > 1
+            and not self.scaled.packs_fields
+        ):
             raise InputError(_SCALED_APART)
         if seen.took_derivatives and self.warns:
             logger.warning(
@@ -161,7 +172,7 @@ def _ordinary_mistake(
         )
     given = ", ".join(
         f"{name_of(v.dtype)} {per_row(v.shape)}" if isinstance(v, Tensor) else type(v).__name__
-        for v in inputs
+        for v in (*inputs, *keywords.values())
     )
     try:
         inspect.signature(uncompiled(model).forward).bind(*inputs, **keywords)

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hpctrain.base.errors import InputError
+from hpctrain.base.errors import InputError, listing
 from hpctrain.base.torch_compat import summed_squared_error
 from hpctrain.loaders.deferred_checks import refuse_if
-from hpctrain.loaders.weights import Weights, per_row
+from hpctrain.loaders.weights import Weights, per_row, spread
+from hpctrain.models.named_outputs import NamedOutputs, as_returned
 from hpctrain.models.scaled import Value, Values, as_tuple, rows_of
 from hpctrain.settings.user_code import find, require_call
+from hpctrain.tasks.crps import fair_crps
 from hpctrain.tasks.terms import Term, weighted
 
 Kind = Literal["regression", "classes", "binary", "own"]
@@ -24,6 +26,7 @@ _NAMED: dict[str, tuple[Kind, Callable[..., Tensor]]] = {
     "mse": ("regression", functional.mse_loss),
     "mae": ("regression", functional.l1_loss),
     "huber": ("regression", functional.huber_loss),
+    "crps": ("regression", functional.l1_loss),  # which it is for one member
     "cross_entropy": ("classes", functional.cross_entropy),
     "bce": ("binary", functional.binary_cross_entropy_with_logits),
 }
@@ -50,14 +53,21 @@ class Loss:
     Attributes:
         function: Gives the loss of each element, unless a user's own function reduces them.
         is_mean: Whether the sum is divided by the weight.
+        joint_rows: How many rows in a run are scored together, as the members of one forecast.
         threshold: The output above which a binary prediction is 1.
         takes_probabilities: Whether the model must end in a sigmoid or a log-softmax.
     """
 
     def __init__(
-        self, given: object, reduction: str, device: torch.device, dtype: torch.dtype
+        self,
+        given: object,
+        reduction: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        members: int = 1,
     ) -> None:
         self.name = given if isinstance(given, str) else None
+        self.joint_rows = members if self.name == "crps" else 1
         if isinstance(given, str) and given not in _NAMED:
             given = find("loss", given)
         given = _made(given)
@@ -91,6 +101,8 @@ class Loss:
         if self.kind == "own":
             return self._own_terms(output, targets, weights)
         outputs = as_tuple(output)
+        if isinstance(output, NamedOutputs):
+            outputs = _entries_of_targets(output, len(targets))
         if len(outputs) != len(targets) or not all(map(torch.is_tensor, outputs)):
             kinds = ", ".join(type(one).__name__ for one in outputs)
             raise InputError(
@@ -103,6 +115,8 @@ class Loss:
         if self.kind == "classes":
             return self._class_term(output, target, weight)
         require_same_shape(output, target)
+        if self.joint_rows > 1:
+            return self._crps_term(output - target, weight)
         if output.is_complex() or target.is_complex():
             distance = (output - target).abs()
             return weighted(self.function(distance, torch.zeros_like(distance)), weight)
@@ -112,6 +126,15 @@ class Loss:
         if weight is None and self.name == "mse":
             return Term(summed_squared_error(output, target), target.numel())
         return weighted(self.function(output, target), weight)
+
+    def _crps_term(self, errors: Tensor, weight: Tensor | None) -> Term:
+        """Count each score once for each of its members, as other losses count their rows."""
+        count = self.joint_rows
+        scores = fair_crps(errors.unflatten(0, (-1, count)))
+        total, size, _ = weighted(
+            scores, weight if weight is None else spread(weight, errors.shape)[::count]
+        )
+        return Term(total * count, size * count)
 
     def _class_term(self, scores: Tensor, target: Tensor, weight: Tensor | None) -> Term:
         labels = labels_for(scores, target, self.ignored_label)
@@ -132,7 +155,9 @@ class Loss:
         if len(self._arguments) > 2:
             losses = self.function(*self._own_arguments(outputs, targets))
         else:
-            losses = self.function(output, targets[0] if len(targets) == 1 else targets)
+            losses = self.function(
+                as_returned(output), targets[0] if len(targets) == 1 else targets
+            )
         if isinstance(losses, Tensor) and losses.ndim == 0:
             if any(weight is not None for weight in weights):
                 raise InputError(
@@ -162,6 +187,16 @@ class Loss:
         # GaussianNLLLoss, for one, takes (input, target, var).
         at = names.index("target") if len(targets) == 1 and "target" in names else len(outputs)
         return (*outputs[:at], *targets, *outputs[at:])
+
+
+def _entries_of_targets(output: NamedOutputs, targets: int) -> Values:
+    pairs = zip(output._fields[:targets], output, strict=False)
+    if missing := [name for name, values in pairs if values is None]:
+        raise InputError(
+            f"The model returns {listing(output.with_rows())}, and nothing by the name of the "
+            f"target {missing[0]}. Name its entries like the targets, or set objective."
+        )
+    return output[:targets]
 
 
 def _made(given: Any) -> object:

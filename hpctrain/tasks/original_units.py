@@ -1,10 +1,9 @@
 """The model as the user's code sees it: in original units, and in the run's precision."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
@@ -12,6 +11,8 @@ from torch.jit import ScriptModule
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import uncompiled
 from hpctrain.loaders.weights import per_row
+from hpctrain.models.named_inputs import signature_of
+from hpctrain.models.named_outputs import as_returned, like
 from hpctrain.models.scaled import Scale, ScaledModel, Value, Values, as_tuple
 from hpctrain.tasks.forward import Forward
 
@@ -22,18 +23,15 @@ class InOriginalUnits:
     def __init__(self, forward: Forward) -> None:
         vars(self)["_forward"] = forward
 
-    def __call__(self, *inputs: Value, **keywords: object) -> Value:
+    def __call__(self, *arguments: Value, **keywords: object) -> Value:
         scaled: ScaledModel = self._forward.scaled
+        inputs, further, keywords = scaled.split_call(arguments, keywords)
         if not scaled.packs_fields:  # Otherwise the layout checks the fields.
-            inputs, keywords = _by_position(scaled.model, inputs, keywords)
             _require_scalable("input", scaled.input_scales, inputs)
-        output = self._forward(inputs, **keywords)
-        if not any(scaled.target_scales):
-            return output
+        output = self._forward(inputs, further, keywords)
         if not scaled.packs_fields:
             _require_scalable("output", scaled.target_scales, as_tuple(output))
-        outputs = scaled.unscale(as_tuple(output))
-        return outputs[0] if isinstance(output, Tensor) else outputs
+        return as_returned(scaled.in_original_units(output, inputs))
 
     forward = __call__
 
@@ -73,11 +71,9 @@ def unscaled_output(output: Value, scales: Sequence[Scale | None], targets: Valu
         return output
     outputs = list(as_tuple(output))
     for index, (scale, values, target) in enumerate(zip(scales, outputs, targets, strict=False)):
-        if scale is not None:
+        if scale is not None and values is not None:
             outputs[index] = _unscaled(values, scale, target, index + 1)
-    if isinstance(output, tuple | list):
-        return getattr(output, "_make", type(output))(outputs)
-    return outputs[0]
+    return like(output, outputs)
 
 
 def _unscaled(values: Value, scale: Scale, target: Tensor, number: int) -> Tensor:
@@ -97,37 +93,40 @@ def _unscaled(values: Value, scale: Scale, target: Tensor, number: int) -> Tenso
     )
 
 
+class Call(NamedTuple):
+    """One call of the module, with its arguments as `ScaledModel.split_call` sorts them."""
+
+    inputs: Values
+    further: Values
+
+
 @contextmanager
-def noting_calls(model: nn.Module) -> Iterator[list[Values]]:
-    """Record the arguments of each call of the model, in the order of its parameters."""
-    calls: list[Values] = []
+def noting_calls(scaled: ScaledModel) -> Iterator[list[Call]]:
+    """Record each call of the module."""
+    calls: list[Call] = []
 
-    def note(_: nn.Module, inputs: Values, keywords: dict[str, object]) -> None:
-        with suppress(TypeError, ValueError):  # The call itself will say what is wrong
-            calls.append(_by_position(model, inputs, keywords)[0])
+    def note(_: nn.Module, arguments: Values, keywords: dict[str, object]) -> None:
+        if scaled.packs_fields:  # The module gets all fields as its first argument.
+            calls.append(Call(arguments[:1], (*arguments[1:], *keywords.values())))
+            return
+        with suppress(TypeError, ValueError):  # The call itself will say what is wrong.
+            inputs, further, keywords = scaled.split_call(arguments, keywords)
+            calls.append(Call(inputs, (*further, *keywords.values())))
 
-    if isinstance(model, ScriptModule):  # A scripted module takes no hooks.
+    if isinstance(scaled.model, ScriptModule):  # A scripted module takes no hooks.
         yield calls
         return
-    with model.register_forward_pre_hook(note, with_kwargs=True):
+    with scaled.model.register_forward_pre_hook(note, with_kwargs=True):
         yield calls
 
 
-def _by_position(
-    model: nn.Module, inputs: Values, keywords: dict[str, object]
-) -> tuple[Values, dict[str, object]]:
-    if not keywords:
-        return inputs, keywords
-    call = inspect.signature(uncompiled(model).forward).bind(*inputs, **keywords)
-    return call.args, call.kwargs
-
-
-def inputs_taken(model: nn.Module, inputs: Values) -> Values:
-    """Return as many inputs as the model has parameters for. An objective may use the others."""
-    try:
-        parameters = inspect.signature(uncompiled(model).forward).parameters.values()
-    except ValueError:  # The model has no signature.
+def inputs_taken(scaled: ScaledModel, inputs: Values) -> Values:
+    """Return as many inputs as the module has parameters for. An objective may use the others."""
+    if scaled.ports.keywords:
+        return inputs[: len(scaled.ports.keywords)]
+    if scaled.packs_fields or not (signature := signature_of(scaled.model)):
         return inputs
+    parameters = signature.parameters.values()
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         return inputs
     return inputs[: sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)]
@@ -136,7 +135,7 @@ def inputs_taken(model: nn.Module, inputs: Values) -> Values:
 def _require_scalable(role: str, scales: Sequence[Scale | None], members: Values) -> None:
     """Refuse values of another shape than their scale, which would silently broadcast."""
     for number, (scale, values) in enumerate(zip(scales, members, strict=False), 1):
-        if scale is None:
+        if scale is None or values is None:
             continue
         wanted = scale.mean.shape
         if not isinstance(values, Tensor):

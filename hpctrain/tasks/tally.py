@@ -32,15 +32,22 @@ class Scorer:
     """Computes the usual metrics and the task's where they apply, and all that are `asked` for."""
 
     def __init__(self, task: Task, asked: Metrics = ()) -> None:
-        self._weighting, self._asked = task.weighting, asked
+        self._weighting, self._asked, self._of_task = task.weighting, asked, task.metrics
         self._metrics = [*_USUAL, *task.metrics, *asked]
-        self._names_each_target = bool(task.metrics) or task.forward.scaled.packs_fields
+        self._names_each_target = bool(task.stepping.metrics) or task.forward.scaled.packs_fields
 
-    def tally(self, rows: int, terms: dict[str, Sums], compared: Mapping[str, Comparison]) -> Tally:
-        """Return the tally of one micro-batch."""
-        found = Tally(rows, terms)
+    def tally(
+        self,
+        rows: int,
+        terms: dict[str, Sums],
+        compared: Mapping[str, Comparison],
+        predicted: Mapping[str, Comparison] | None = None,
+    ) -> Tally:
+        """Return the tally of one micro-batch, from `Task.compare` and `compare_predictions`."""
+        found, compared = Tally(rows, terms), compared or predicted or {}
         for number, metric in enumerate(self._metrics):
-            states = {name: metric.of(comparison) for name, comparison in compared.items()}
+            scored = predicted if predicted and metric in self._of_task else compared
+            states = {name: metric.of(comparison) for name, comparison in scored.items()}
             found.states[number] = states
             if metric in self._asked and all(state is None for state in states.values()):
                 reason = _why_not_applicable(metric, compared)

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError
-from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.loaders.weights import Weights
-from hpctrain.models.scaled import Value, Values, as_tuple
+from hpctrain.models.named_outputs import NamedOutputs, tensors_of
+from hpctrain.models.scaled import Value, Values
 from hpctrain.models.state import evaluating
 from hpctrain.tasks.comparison import Comparison
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.metrics import Metric
 from hpctrain.tasks.original_units import unscaled_output
+from hpctrain.tasks.stepping import BatchOrigin, Stepping
 from hpctrain.tasks.terms import Term, Weighting
 
 
@@ -38,6 +39,8 @@ class TaskResult(NamedTuple):
         proportions: Each target's length relative to the first. They are given only if a single
             term stands for a mean over each target.
         stored_targets: The targets in original units, if `output` and `targets` are scaled.
+        original_output: The output in original units, where the task has it at hand. Undoing the
+            scaling would round away what a constraint has made exact.
     """
 
     terms: dict[str, Term]
@@ -47,24 +50,20 @@ class TaskResult(NamedTuple):
     names: Sequence[str] = ()
     proportions: tuple[float, ...] = ()
     stored_targets: Values = ()
-
-
-class BatchOrigin(NamedTuple):
-    """The loader that a micro-batch came from, and the numbers of its rows there."""
-
-    loader: Loader
-    rows: range
+    original_output: Value = None
 
 
 class ModelOutputs(NamedTuple):
     """The outputs of one application of the model, in original units.
 
     Attributes:
-        names: The outputs' names, if the model returns a named tuple.
+        names: The outputs' names, if the model returns them with names.
+        by_name: Whether they came in a mapping or a dataclass, whose order says nothing.
     """
 
     outputs: tuple[Tensor, ...]
     names: tuple[str, ...] = ()
+    by_name: bool = False
 
 
 class Task(ABC):
@@ -84,7 +83,7 @@ class Task(ABC):
             that the data's shapes can be checked against the model before any call.
         draws_random_numbers: Whether `run` may draw, so that the global generators must be seeded.
         has_plain_loss: Whether `run` surely gives one unnamed term, over counted elements.
-        applications: How often `predict` applies the model to each batch.
+        stepping: How one application of the model leads to the next.
         metrics: The task's own metrics, which are reported besides the usual ones.
         criterion: The user's loss or objective, if it is a module with parameters or a state.
     """
@@ -92,11 +91,16 @@ class Task(ABC):
     maps_inputs_to_targets = False
     draws_random_numbers = True
     has_plain_loss = False
-    applications = 1
-    metrics: Sequence[Metric[Any]] = ()
 
-    def __init__(self, forward: Forward, loss: Loss, factors: Mapping[str, float]) -> None:
-        self.forward, self.loss = forward, loss
+    def __init__(
+        self,
+        forward: Forward,
+        loss: Loss,
+        factors: Mapping[str, float],
+        stepping: Stepping | None = None,
+    ) -> None:
+        self.forward, self.loss, self.stepping = forward, loss, stepping or Stepping()
+        self.metrics: Sequence[Metric[Any]] = self.stepping.metrics
         self.weighting = Weighting(loss.is_mean, factors)
         self.criterion: nn.Module | None = loss.module
 
@@ -110,6 +114,20 @@ class Task(ABC):
 
         `true` holds the batch's targets as they were before they were rounded to the model's type.
         """
+
+    def compare_predictions(
+        self, result: TaskResult, batch: MicroBatch, true: Values
+    ) -> dict[str, Comparison]:
+        """Pair what `predict` would give with the targets, where `compare` pairs something else.
+
+        The task's own metrics score these.
+        """
+        return {}
+
+    @property
+    def applications(self) -> int:
+        """How often `predict` applies the model to each batch."""
+        return self.stepping.applications
 
     def predict(
         self, batch: MicroBatch, origin: BatchOrigin, seed: int | None = None, member: int = 0
@@ -125,21 +143,20 @@ class Task(ABC):
                 seed_place(seed, "prediction", origin.rows.start, member, application)
             with self.forward.evaluating():
                 output = next(outputs)
-            _require_rows(as_tuple(output), batch, origin.loader.is_ragged)
-            unscaled = self.forward.scaled.predictions(as_tuple(output), self.model_inputs(batch))
-            return ModelOutputs(unscaled, getattr(output, "_fields", ()))
+            _require_rows(tensors_of(output)[0], batch, origin.loader.is_ragged)
+            output = self.forward.scaled.with_missing(output, self.model_inputs(batch))
+            return ModelOutputs(*tensors_of(output), isinstance(output, NamedOutputs))
 
         return (apply_model(application) for application in range(self.applications))
 
-    def terms_by(
-        self, loss: Loss, output: Value, targets: Values, weights: Weights, stored_targets: Values
-    ) -> list[Term]:
-        """Apply a loss to the members of a `TaskResult`. A user's own gets original units."""
-        scaled = self.forward.scaled
-        if loss.kind == "own" and stored_targets and not scaled.has_former_scoring:
-            output = unscaled_output(output, scaled.target_scales, stored_targets)
-            targets = stored_targets
-        return loss.terms(output, targets, weights)
+    def terms_by(self, loss: Loss, result: TaskResult) -> list[Term]:
+        """Apply a loss to a result's output and targets. A user's own gets original units."""
+        scaled, output, targets = self.forward.scaled, result.output, result.targets
+        if loss.kind == "own" and result.stored_targets and not scaled.has_former_scoring:
+            output, targets = result.original_output, result.stored_targets
+            if output is None:
+                output = unscaled_output(result.output, scaled.target_scales, targets)
+        return loss.terms(output, targets, result.weights)
 
     def initialize(self, row: MicroBatch) -> None:
         """Call the model once on the CPU, so that its lazy layers learn their sizes."""
@@ -161,19 +178,20 @@ class Task(ABC):
 
     def rows_at_once(self, in_training: int) -> int:
         """Return how many rows go through the model together in validation."""
-        return self.forward.rows_at_once() or in_training
+        rows = self.forward.rows_at_once() or in_training
+        return max(1, int(rows / max(1, self.stepping.longer_by)))
 
     def own_code(self) -> list[object]:
         """Return the user's functions and objects, whose state a callback may change."""
-        return [self.loss.function]
+        return [self.loss.function, *filter(None, [self.forward.scaled.constraint])]
 
     def model_inputs(self, batch: MicroBatch) -> Values:
         """Return the inputs that the model takes of a batch, as far as `run` has shown them."""
-        return batch.inputs
+        return self.stepping.first_inputs(batch.inputs)
 
     def _outputs(self, batch: MicroBatch, origin: BatchOrigin) -> Iterator[Value]:
-        """Return the model's output for each application, in scaled units and computed lazily."""
-        return map(self.forward, [batch.inputs])
+        """Return the model's output for each application, in original units and lazily."""
+        return self.stepping.predict(self.forward, batch, origin)
 
 
 def _require_rows(outputs: Values, batch: MicroBatch, is_ragged: bool) -> None:
@@ -182,5 +200,5 @@ def _require_rows(outputs: Values, batch: MicroBatch, is_ragged: bool) -> None:
     if is_ragged:
         lengths |= {values.shape[:1] for values in batch.inputs}
         message += ", or for each element of a concatenated input"
-    if not all(torch.is_tensor(output) and output.shape[:1] in lengths for output in outputs):
+    if not outputs or not all(torch.is_tensor(v) and v.shape[:1] in lengths for v in outputs):
         raise InputError(f"{message}.")

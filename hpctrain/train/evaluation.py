@@ -42,8 +42,8 @@ def evaluate(
             seed_place(seed, "validation", number)
         tally = Tally()
         with task.evaluating():
-            for rows, terms, comparisons in _results(task, stretch, moment, most):
-                scorer.add(tally, scorer.tally(rows, terms, comparisons))
+            for scored in _results(task, stretch, moment, most):
+                scorer.add(tally, scorer.tally(*scored))
                 if gives_up():
                     return None
         return tally
@@ -70,7 +70,7 @@ def has_targets(
     def in_my_rows() -> bool:
         with task.evaluating():
             results = _results(task, loader, moment, most)
-            return sum(one.weight for _, terms, _ in results for one in terms.values()) != 0
+            return sum(one.weight for _, terms, *_ in results for one in terms.values()) != 0
 
     return any(group.allgather(group.run_on_all(in_my_rows)))
 
@@ -87,7 +87,8 @@ def sample_predictions(
 
     def sample_my_rows() -> None:
         with task.evaluating():
-            for rows, _, comparisons in _results(task, loader, moment, _MOST_SAMPLED_ROWS):
+            for rows, _, compared, predicted in _results(task, loader, moment, _MOST_SAMPLED_ROWS):
+                comparisons = compared | predicted
                 for target, name in enumerate(islice(comparisons, MOST_COLUMNS)):
                     sample.add(target, name, comparisons[name], rows)
 
@@ -107,8 +108,8 @@ def sample_predictions(
 
 def _results(
     task: Task, loader: Loader, moment: StepIndex, most: int | None
-) -> Iterator[tuple[int, dict[str, Sums], dict[str, Comparison]]]:
-    """Yield each micro-batch's rows, terms and comparisons.
+) -> Iterator[tuple[int, dict[str, Sums], dict[str, Comparison], dict[str, Comparison]]]:
+    """Yield each micro-batch's rows, terms and both kinds of comparisons.
 
     The terms use rounded targets, as training does, and the comparisons use the stored ones.
     """
@@ -117,4 +118,6 @@ def _results(
     for true in exact.sample(most, task.rows_at_once(loader.batching.rows_per_micro_batch)):
         batch = conversion.with_rounded_targets(true)
         result = task.forward.lean_graph.call(partial(task.run, batch, moment))
-        yield batch.rows, sums_of(result.terms), task.compare(result, batch, true.targets)
+        compared = task.compare(result, batch, true.targets)
+        predict = partial(task.compare_predictions, result, batch, true.targets)
+        yield batch.rows, sums_of(result.terms), compared, task.forward.lean_graph.call(predict)

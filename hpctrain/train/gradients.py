@@ -263,8 +263,7 @@ class Backpropagation:
         for group in self._groups:
             own = total
             if group.loss is not self.task.loss:
-                members = result.output, result.targets, result.weights, result.stored_targets
-                own = pooled(self.task.terms_by(group.loss, *members)).total
+                own = pooled(self.task.terms_by(group.loss, result)).total
             trainable = [parameter for parameter in group.parameters if parameter.requires_grad]
             if own.requires_grad and trainable:
                 (own * scale).backward(inputs=trainable, retain_graph=True)

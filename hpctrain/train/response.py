@@ -58,7 +58,8 @@ def _outputs(scaled: ScaledModel, factors: list[float]) -> list[Tensor]:
         try:
             for factor in factors:
                 with torch.no_grad():
-                    outputs = tensors_in(model(*scaled.scale_inputs(_rows(scaled, factor))))
+                    arguments, keywords = scaled.arguments(_rows(scaled, factor))
+                    outputs = tensors_in(model(*arguments, **keywords))
                 values = torch.cat(
                     [
                         one.flatten().to("cpu", torch.float64)

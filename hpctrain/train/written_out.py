@@ -28,7 +28,7 @@ class WrittenOutStep(GradientStep):
             and task.loss.name == "mse"
             and not task.forward.precision
             and isinstance(scaled.model, MLP)
-            and not scaled.layout
+            and not (scaled.layout or scaled.constraint or task.stepping.metrics)
         )
 
     def differentiate(self, batches: list[MicroBatch], moment: StepIndex, scale: float) -> RankLoss:

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from hpctrain.base.torch_compat import map_tensors
 from hpctrain.base.version import __version__
 from hpctrain.models.base import traits_of
 from hpctrain.models.ensemble import Ensemble, members_of
+from hpctrain.models.named_outputs import NamedOutputs, tensors_of
 from hpctrain.models.scaled import ScaledModel, as_tuple
 from hpctrain.workflows.export_marks import MARK
 from hpctrain.workflows.tracing import trace
@@ -30,22 +31,28 @@ class ExportSource(NamedTuple):
     input_names: list[str]
     output_names: list[str]
     is_narrowed: bool  # to float32, although some scale works in float64
+    has_names: bool = False  # since the model returns a mapping or a dataclass
 
     def module(self) -> nn.Module:
-        return _InOneType(self.scaled) if self.is_narrowed else self.scaled
+        return _Exported(self)
 
 
-class _InOneType(nn.Module):
-    """Gives its outputs in float32 like its inputs, although a wide scale works in float64."""
+class _Exported(nn.Module):
+    """Takes the inputs in their order, and gives only tensors, in the type of the file."""
 
-    def __init__(self, scaled: ScaledModel) -> None:
+    def __init__(self, source: ExportSource) -> None:
         super().__init__()
-        self.scaled = scaled
+        self.scaled, self._is_narrowed = source.scaled, source.is_narrowed
+        self.training = False
 
     def forward(self, *inputs: Tensor) -> Tensor | Tensors:
-        return map_tensors(
-            lambda t: t.float() if t.dtype == torch.float64 else t, self.scaled(*inputs)
-        )
+        output = self.scaled.predict(inputs, {})
+        if isinstance(output, NamedOutputs):
+            tensors, _ = tensors_of(output)
+            output = tensors[0] if len(tensors) == 1 else tensors
+        if self._is_narrowed:  # A wide scale works in float64.
+            output = map_tensors(lambda t: t.float() if t.dtype == torch.float64 else t, output)
+        return cast(Tensor | Tensors, output)
 
 
 # The file is made in memory, since torch's writers abort the process on a full disk.
@@ -70,7 +77,7 @@ def ways_to_write(kind: str, scaled: ScaledModel) -> list[tuple[Writer, Reader]]
 def _write_compiled(source: ExportSource) -> bytes:
     members = [one.around(torch.jit.script(one.model)) for one in members_of(source.scaled)]
     compiled = members[0] if len(members) == 1 else source.scaled.around(Ensemble(members))
-    if len(members) > 1 or not compiled.is_plain:
+    if len(members) > 1 or not compiled.is_plain or compiled.ports.keywords or source.has_names:
         return _write_traced(source._replace(scaled=compiled))
     return _saved(compiled.model)
 

@@ -22,7 +22,8 @@ from hpctrain.builders.models import in_dtype, setting_for
 from hpctrain.builders.shape_checks import require_fitting_inputs
 from hpctrain.loaders.micro_batch import Conversion, MicroBatch
 from hpctrain.models.ensemble import members_of
-from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, as_tuple, dtype_of, name_of
+from hpctrain.models.named_outputs import NamedOutputs, tensors_of
+from hpctrain.models.scaled import InputSpec, Scale, ScaledModel, dtype_of, name_of
 from hpctrain.models.state import copy_of
 from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.export_formats import (
@@ -76,16 +77,18 @@ def export(
     advice = ""
     if examples.made_up:
         advice = " Give real rows with --data, if made-up ones do not suit it."
-    expected = _expected(scaled, inputs, advice)
+    expected, own_names = _expected(scaled, inputs, advice)
     if len(names) != len(inputs):
         names = [f"input_{number}" for number in range(1, len(inputs) + 1)]
-    outputs = [output_name(index) for index in range(len(expected[0]))]
+    # A forecast gives the fields that it takes, and ONNX has one set of names for both.
+    outputs = [f"{name}_out" if name in names else name for name in own_names]
+    outputs = outputs or [output_name(index) for index in range(len(expected[0]))]
     exported, ports = scaled.around(copy_of(scaled.model)), inputs
     if dtype:
         exported = in_dtype(exported, dtype).eval()
         ports = _converted(inputs, Conversion(getattr(torch, dtype)))
     is_narrowed = dtype == "float32" and _has_wide_scales(exported)
-    source = ExportSource(exported, ports, list(names), outputs, is_narrowed)
+    source = ExportSource(exported, ports, list(names), outputs, is_narrowed, bool(own_names))
     precision = min(dtype or trained, trained)
     allowed = [_allowed_error(scaled, *pair, precision) for pair in enumerate(expected[-1])]
 
@@ -133,16 +136,23 @@ def _refusal(kind: str, failures: list[str], dtype: str, needed: str) -> str:
     )
 
 
-def _expected(scaled: ScaledModel, inputs: Tensors, advice: str) -> list[Tensors]:
+def _expected(
+    scaled: ScaledModel, inputs: Tensors, advice: str
+) -> tuple[list[Tensors], tuple[str, ...]]:
+    """Return the outputs for each batch of the check, and their names in a mapping or dataclass."""
     try:
-        results = [as_tuple(scaled(*batch)) for batch in _batches(inputs)]
+        given = [scaled.predict(batch, {}) for batch in _batches(inputs)]
     except Exception as error:
         raise InputError(f"The model fails on the example rows: {_gist(error)}.{advice}") from None
-    if not all(isinstance(output, Tensor) for output in results[-1]):
-        raise InputError("To be exported, the model must return a tensor or a tuple of tensors.")
+    results = [tensors_of(output)[0] for output in given]
+    if not results[-1] or not all(isinstance(output, Tensor) for output in results[-1]):
+        raise InputError(
+            "To be exported, the model must return a tensor, or a tuple or dict of them."
+        )
     if not all(output.isfinite().any() for output in results[-1]):
         raise InputError(f"The model gives only NaN or infinity on the example rows.{advice}")
-    return [tuple(output.detach() for output in outputs) for outputs in results]
+    names = tensors_of(given[-1])[1] if isinstance(given[-1], NamedOutputs) else ()
+    return [tuple(output.detach() for output in outputs) for outputs in results], names
 
 
 def _tried(write: Writer, load: Reader, source: ExportSource) -> tuple[bytes, list[Tensors]]:
@@ -157,7 +167,7 @@ def _tried(write: Writer, load: Reader, source: ExportSource) -> tuple[bytes, li
 def _allowed_error(scaled: ScaledModel, index: int, output: Tensor, dtype: str) -> Tensor:
     """Return an output's tolerance: a share of its spread, which may be far below its size."""
     values, scales = _widened(output), members_of(scaled)[0].target_scales
-    if index < len(scales) and (scale := scales[index]):
+    if index < len(scales) and (scale := scales[index]) and scale.mean.ndim < values.ndim:
         deviation, own = scale.full_deviation, getattr(torch, dtype)
         size = _largest((values - scale.mean) / deviation) * deviation
     else:

@@ -20,7 +20,7 @@ from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import copy_of
 from hpctrain.runs import model_file
 from hpctrain.settings.checking import overlaid
-from hpctrain.settings.field_names import with_other_inputs
+from hpctrain.settings.field_names import require_same_places, with_other_inputs
 from hpctrain.settings.files_read import require_unchanged
 from hpctrain.settings.importing import SourceFile
 from hpctrain.settings.run_spec import RunSpec
@@ -109,12 +109,16 @@ def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> S
     Besides the run's own code, the code that the user has `given` may be imported.
     """
     spec.code.allow(given)
+    if saved["keywords"]:
+        require_same_places(saved["settings"]["inputs"], spec.settings.inputs)
     try:
         scaled = restore_model(saved, spec)
     finally:  # A changed file is also the better explanation of a failure to build.
         is_built = not isinstance(spec["model"], nn.Module)
         if is_built and spec.settings.model_args == saved["settings"]["model_args"]:
             require_unchanged(saved["files_read"].get("model", {}), spec.code.all_files_read())
+        if spec.settings.constraint == saved["settings"].get("constraint"):
+            require_unchanged(saved["files_read"].get("constraint", {}), spec.code.all_files_read())
     changes = other_parts(saved, scaled.model)
     # With other arguments or another type, the user asks for another function.
     is_as_saved = all(
@@ -147,7 +151,8 @@ def as_one(predictors: Sequence[Predictor]) -> ScaledModel:
     if len(predictors) == 1:
         return first
     members = Ensemble([one.scaled for one in predictors])
-    return ScaledModel(members, columns=first.columns, fields=first.fields).eval()
+    ports = first.ports._replace(keywords=())
+    return ScaledModel(members, columns=first.columns, fields=first.fields, ports=ports).eval()
 
 
 def _differences(first: Predictor, other: Predictor) -> dict[str, tuple[object, object]]:

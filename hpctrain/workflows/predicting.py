@@ -32,7 +32,8 @@ from hpctrain.models.scaled import ScaledModel, dtype_of
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
-from hpctrain.tasks.task import BatchOrigin, ModelOutputs, Task
+from hpctrain.tasks.stepping import BatchOrigin
+from hpctrain.tasks.task import ModelOutputs, Task
 from hpctrain.workflows.loading import Predictor
 
 Arrays = tuple[np.ndarray, ...]

@@ -16,7 +16,6 @@ import hpctrain
 from hpctrain import Compare
 from hpctrain.grids.layout import Layout
 from hpctrain.grids.rollout import Rollout
-from hpctrain.grids.stepping import Stepping
 from hpctrain.integrations.deepchem.model import DeepChemModel
 from hpctrain.integrations.deepchem.task import DeepChemTask
 from hpctrain.loaders.batching import Batching
@@ -25,9 +24,11 @@ from hpctrain.loaders.micro_batch import Conversion, FieldRoles, MicroBatch
 from hpctrain.models.scaled import Scale, ScaledModel
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
+from hpctrain.tasks.members import Members
 from hpctrain.tasks.objective import BatchLayout, Objective
+from hpctrain.tasks.stepping import BatchOrigin
 from hpctrain.tasks.supervised import Supervised
-from hpctrain.tasks.task import BatchOrigin, StepIndex, Task
+from hpctrain.tasks.task import StepIndex, Task
 from tests.support import unavailable
 
 CPU, FIRST, ROWS = torch.device("cpu"), StepIndex(1, 1), 7
@@ -119,10 +120,15 @@ def rollout():
         return torch.cat(frames[1:], 1)
 
     scaled = ScaledModel(net, [scale(1, 2), None], [scale(1, 2)], layout=Layout(bases=[0]))
-    once = Supervised(Forward(scaled, CPU), mse(), {}, ["x"], (), 2)
-    task = Rollout(once, Stepping(1, 1, fed={0: 0}, forced=[1]), applications=3)
+    stepping = Rollout(1, 1, fed={0: 0}, forced=[1], applications=3)
+    task = Supervised(Forward(scaled, CPU), mse(), {}, ["x"], (), 2, stepping=stepping)
     batch = MicroBatch((x, forcing), (values(3, 2),), (None,), ROWS)
     return Case(task, net, batch, predicted, DEVIATION)
+
+
+def members():
+    case = rollout()
+    return case._replace(task=Members(case.task, 3))
 
 
 def deepchem():
@@ -136,7 +142,13 @@ def deepchem():
     return Case(task, net, MicroBatch((x,), (values(2),), (None,), ROWS), lambda: net(x))
 
 
-CASES = {Supervised: supervised, Objective: objective, Rollout: rollout, DeepChemTask: deepchem}
+CASES = {
+    Supervised: supervised,
+    Objective: objective,
+    Rollout: rollout,
+    Members: members,
+    DeepChemTask: deepchem,
+}
 
 
 @pytest.fixture(

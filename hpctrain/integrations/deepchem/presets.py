@@ -12,6 +12,8 @@ _FIXED_BY_THE_MODEL = (
     "loss",
     "objective",
     "loss_weights",
+    "members",
+    "constraint",
     "reduction",
     "standardize",
     "nan_as_missing",

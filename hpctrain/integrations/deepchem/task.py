@@ -9,11 +9,13 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.integrations.deepchem.model import DatasetArrays, DeepChemModel
 from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.models.named_outputs import as_returned
 from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.comparison import Comparison, of_classes, of_values
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
-from hpctrain.tasks.task import BatchOrigin, StepIndex, Task, TaskResult
+from hpctrain.tasks.stepping import BatchOrigin
+from hpctrain.tasks.task import StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, Term
 
 
@@ -31,7 +33,7 @@ class DeepChemTask(Task):
         model, prediction = self._model, None
         prepared = model.prepare(_as_rows(batch), self.forward.device)
         if (loss := model.loss_without_outputs(prepared)) is None:
-            output = self.forward((prepared.inputs,))
+            output = as_returned(self.forward((prepared.inputs,)))
             loss = model.loss(output, prepared, batch.rows)
             prediction = model.prediction(output, batch.rows)
         return TaskResult({WHOLE: Term(loss * batch.rows, batch.rows)}, prediction, (), ())
@@ -61,7 +63,7 @@ class DeepChemTask(Task):
     def _outputs(self, batch: MicroBatch, origin: BatchOrigin) -> Iterator[Value]:
         rows = _as_rows(batch) if batch.targets else _without_labels(batch)
         prepared = self._model.prepare(rows, self.forward.device)
-        yield self._model.prediction(self.forward((prepared.inputs,)), batch.rows)
+        yield self._model.prediction(as_returned(self.forward((prepared.inputs,))), batch.rows)
 
 
 def _without_labels(batch: MicroBatch) -> DatasetArrays:
