@@ -28,7 +28,7 @@ class Members(Task):
         self._task, self._count, self.criterion = task, count, task.criterion
         self.maps_inputs_to_targets = task.maps_inputs_to_targets
         self.has_plain_loss = task.has_plain_loss
-        self.metrics = [*task.metrics, *ENSEMBLE_METRICS.values()]
+        self.metrics = [*task.metrics, *ENSEMBLE_METRICS]
         self._checks_spread = task.forward.warns
 
     def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:

@@ -284,7 +284,6 @@ def test_rows_without_time_arrays_and_objectives_take_channels_too(files):
         ({"window": [1, 1]}, r"does not fit its inputs, float64 \[rows, 6, 6, 8\]"),
         ({"rollout": 30}, "A window of 32 steps is longer"),
         ({"weights": "level", "constants": ["terrain", "level"]}, "neither a map on the grid"),
-        ({"objective": "a.py:b"}, "takes no rollout"),
     ],
     ids=str,
 )

@@ -26,7 +26,7 @@ from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.members import Members
 from hpctrain.tasks.objective import BatchLayout, Objective
-from hpctrain.tasks.stepping import BatchOrigin
+from hpctrain.tasks.stepping import BatchOrigin, Stepping
 from hpctrain.tasks.supervised import Supervised
 from hpctrain.tasks.task import StepIndex, Task
 from tests.support import unavailable
@@ -166,7 +166,7 @@ def gradient(loss, net):
 
 
 def test_every_task_in_the_package_is_in_this_suite():
-    names = "|".join(kind.__name__ for kind in (Task, *CASES))
+    names = "|".join(kind.__name__ for kind in (Task, Stepping, *CASES))
     derived = re.compile(rf"^class (\w+)\((?:{names})\)", re.MULTILINE)
     sources = Path(hpctrain.__file__).parent.rglob("*.py")
     found = {name for path in sources for name in derived.findall(path.read_text())}
