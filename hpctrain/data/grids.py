@@ -1,6 +1,7 @@
 """Where a grid lies among a field's axes, and the patch of it that a row is cropped to."""
 
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
@@ -39,12 +40,10 @@ class Grid(NamedTuple):
 
         Targets must span the whole grid. Constants need not, nor do inputs with too few axes.
         """
-        clocks = {name for name, frame in frames.items() if frame.names == (CLOCK_AXIS,)}
         axes = {
             name: _given(name, frame, grid_axes)
             for name, frame in frames.items()
-            if name in targets
-            or (len(frame.shape) >= len(grid_axes) and not (frame.is_constant or name in clocks))
+            if name in targets or _has_grid_axes(frame, grid_axes)
         }
         sides = {name: tuple(frames[name].shape[a] for a in found) for name, found in axes.items()}
         first = max(sides, key=lambda name: np.prod(sides[name]))
@@ -52,7 +51,7 @@ class Grid(NamedTuple):
         placed: dict[str, GridAxes] = {}
         for name, frame in frames.items():
             if name not in axes:
-                if name in clocks:
+                if frame.names == (CLOCK_AXIS,):
                     placed[name] = (None,) * len(shape)
                 else:
                     placed[name] = _found(name, frame, shape, names, grid_axes)
@@ -75,6 +74,59 @@ class Grid(NamedTuple):
                 for axis, side in zip(axes[name], shape, strict=True)
             )
         return cls(shape, placed)
+
+
+def grids_of(
+    frames: Mapping[str, FrameShape], grid_axes: Sequence[int], targets: Sequence[str]
+) -> list[Grid]:
+    """Return the grid of the targets, and then those of the inputs that do not lie on it.
+
+    Only a field that varies makes a grid. Each other field joins the grid of which it follows
+    most axes, and among equals that of the earliest input.
+    """
+    leaders = [targets[0]]  # a field that spans each grid
+    numbers = dict.fromkeys(targets, 0)
+
+    def followed(name: str, leader: str) -> int:
+        """Count the axes that a field has of the leader's grid, or give -1 if it does not fit."""
+        with suppress(InputError):
+            grid = Grid.of({leader: frames[leader], name: frames[name]}, grid_axes, [leader])
+            return sum(axis is not None for axis in grid.axes[name])
+        return -1
+
+    sizes = {
+        name: np.prod([frame.shape[axis] for axis in _given(name, frame, grid_axes)])
+        for name, frame in frames.items()
+        if name not in targets and _has_grid_axes(frame, grid_axes)
+    }
+    for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        counts = [followed(name, leader) for leader in leaders]
+        if max(counts) >= 0 or _differs_by_components(frames[name], frames[leaders[0]], grid_axes):
+            numbers[name] = counts.index(max(counts))
+        else:
+            numbers[name] = len(leaders)
+            leaders.append(name)
+    in_order = [*(numbers[name] for name in sizes), 0]
+    for name in frames.keys() - numbers.keys():
+        numbers[name] = max(in_order, key=lambda number: followed(name, leaders[number]))
+    return [
+        Grid.of(
+            {n: f for n, f in frames.items() if numbers[n] == number}, grid_axes, [*targets, one]
+        )
+        for number, one in enumerate(leaders)
+    ]
+
+
+def _has_grid_axes(frame: FrameShape, grid_axes: Sequence[int]) -> bool:
+    """Return whether `grid_axes` says where the grid lies in a field that is no target."""
+    is_clock = frame.names == (CLOCK_AXIS,)
+    return len(frame.shape) >= len(grid_axes) and not (frame.is_constant or is_clock)
+
+
+def _differs_by_components(one: FrameShape, other: FrameShape, grid_axes: Sequence[int]) -> bool:
+    """Return whether two fields end in the same grid, which only `grid_axes` fails to find."""
+    count = len(grid_axes)
+    return len(one.shape) != len(other.shape) and one.shape[-count:] == other.shape[-count:]
 
 
 @dataclass(frozen=True)

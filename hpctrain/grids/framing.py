@@ -6,7 +6,7 @@ from hpctrain.base.collectives import Communicator, run_on_root
 from hpctrain.base.errors import InputError
 from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import croppable, frame_shape_of, other_grid, with_longer_windows
-from hpctrain.data.grids import Crop, Grid
+from hpctrain.data.grids import Crop, grids_of
 from hpctrain.grids.alignment import require_aligned
 from hpctrain.grids.leaks import require_unseen_future
 from hpctrain.loaders.framing import Framing
@@ -80,7 +80,13 @@ class GridFraming(Framing):
     def crop(self, data: ShardedDataset, roles: FieldRoles) -> Crop | None:
         if not (sides := self._settings.crop):
             return None
-        grid = grid_of(data, roles, self._settings.grid_axes)
+        frames = {name: frame_shape_of(data, name) for name in data.shapes}
+        grid, *others = grids_of(frames, self._settings.grid_axes, roles.targets)
+        if others:
+            raise InputError(
+                f"crop takes one patch of all fields, but they lie on grids of {list(grid.shape)} "
+                f"and {list(others[0].shape)}. Remove crop, or cut them to one size with slices."
+            )
         size = tuple(sides * (len(grid.shape) // len(sides)))  # One side stands for all.
         if any(part > side for part, side in zip(size, grid.shape, strict=True)):
             raise InputError(
@@ -94,10 +100,3 @@ class GridFraming(Framing):
             return loader
         frames_in, frames_out = settings.window
         return loader.with_first_frames(frames_in, frames_out)
-
-
-def grid_of(data: ShardedDataset, roles: FieldRoles, grid_axes: Sequence[int]) -> Grid:
-    """Return the grid that the data's fields share."""
-    return Grid.of(
-        {name: frame_shape_of(data, name) for name in data.shapes}, grid_axes, roles.targets
-    )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hpctrain.grids.placement import Placement
+from hpctrain.grids.placement import Grids, Placement
 from hpctrain.models.field_layout import Fields
 
 # A component that is empty in a larger share of the training frames is so by nature, as sunlight
@@ -63,14 +63,15 @@ class Gaps(nn.Module):
     behaves in the same way.
 
     Args:
-        sides: The sides of the grid in training, or zeros if they varied.
+        sides: The sides of the targets' grid in training, or zeros if they varied.
         unknown: For each input and then each target, the places of a frame that had no value or
             no weight in all of training, with axes of length 1 for rows and frames. None stands
             for no such place.
         needed: For each input, the components without which there is no prediction, in the shape
             of a frame whose sides on the grid are 1.
-        trained_points: If coordinates tell, each point's index along each axis of the grid of
-            training, as [axes, *grid]. It is -1 where training had no such point.
+        other_sides: The same as `sides` for each further grid.
+        trained_points: For each grid, if coordinates tell, each point's index along each axis of
+            that grid in training, as [axes, *grid]. It is -1 where training had no such point.
     """
 
     def __init__(
@@ -79,13 +80,14 @@ class Gaps(nn.Module):
         sides: Sequence[int] = (),
         unknown: Sequence[Tensor | None] = (),
         needed: Sequence[Tensor] = (),
-        trained_points: Tensor | None = None,
+        other_sides: Sequence[Sequence[int]] = (),
+        trained_points: Sequence[Tensor | None] = (),
     ) -> None:
         super().__init__()
-        self.origins, self.sides, self._fields = Origins(*origins), list(sides), len(unknown)
-        self._needing = len(needed)
-        self.trained_points: Tensor | None
-        self.register_buffer("trained_points", trained_points, persistent=False)
+        self.origins, self.grids = Origins(*origins), [list(one) for one in (sides, *other_sides)]
+        self._fields, self._needing = len(unknown), len(needed)
+        for number, points in enumerate(trained_points):
+            self.register_buffer(f"points_{number}", points, persistent=False)
         for index, components in enumerate(needed):
             self.register_buffer(f"needed_{index}", components)
         for place, mask in enumerate(unknown):
@@ -95,22 +97,23 @@ class Gaps(nn.Module):
         unknown = map(self._unknown, range(self._fields))
         return {
             "origins": tuple(self.origins),
-            "sides": self.sides,
+            "sides": self.grids[0],
+            "other_sides": self.grids[1:],
             "unknown": [None if mask is None else mask.cpu() for mask in unknown],
             "needed": [self._needed(index).cpu() for index in range(self._needing)],
         }
 
     def marked(
-        self, outputs: Fields, inputs: Fields, placed: Sequence[Placement], grid: Sequence[int]
+        self, outputs: Fields, inputs: Fields, placed: Sequence[Placement], grids: Grids
     ) -> Fields:
         """Return the outputs with NaN where they mean nothing. `placed` has inputs and targets."""
-        gaps, unknown, is_same = self._compared_to_training(inputs, placed, grid)
+        gaps, unknown, is_same = self._compared_to_training(inputs, placed, grids)
         lacking = self._lacking(inputs, placed, unknown, is_same)
         marked = []
         for target, values in enumerate(outputs):
             place, per_row = len(inputs) + target, (-1, *[1] * (values.ndim - 1))
             is_trained = _as_field(is_same, placed[place])
-            missing = ~is_trained & self._by_inputs(target, gaps, placed, grid)
+            missing = ~is_trained & self._by_inputs(target, gaps, placed, grids[0])
             missing = missing | lacking.reshape(per_row)
             if (unshaped := unknown[place]) is not None:
                 missing = missing | (is_trained & unshaped)
@@ -119,11 +122,9 @@ class Gaps(nn.Module):
             marked.append(values.masked_fill(missing, torch.nan))
         return tuple(marked)
 
-    def lacking_rows(
-        self, inputs: Fields, placed: Sequence[Placement], grid: Sequence[int]
-    ) -> Tensor:
+    def lacking_rows(self, inputs: Fields, placed: Sequence[Placement], grids: Grids) -> Tensor:
         """Return for each row whether a needed component of an input has an empty frame."""
-        _, unknown, is_same = self._compared_to_training(inputs, placed, grid)
+        _, unknown, is_same = self._compared_to_training(inputs, placed, grids)
         return self._lacking(inputs, placed, unknown, is_same)
 
     def may_lack(self, inputs: Fields, placed: Sequence[Placement]) -> bool:
@@ -142,9 +143,9 @@ class Gaps(nn.Module):
         inputs: Fields,
         placed: Sequence[Placement],
         unknown: list[Tensor | None],
-        is_same: Tensor,
+        is_same: list[Tensor],
     ) -> Tensor:
-        lacking = torch.zeros(1, dtype=torch.bool, device=is_same.device)
+        lacking = torch.zeros(1, dtype=torch.bool, device=inputs[0].device)
         for index, (values, field) in enumerate(zip(inputs[: self._needing], placed, strict=False)):
             empty = all_over_grid(values.isnan(), field) & self._needed(index)
             if (land := unknown[index]) is not None:  # A patch or a region may be all land.
@@ -153,28 +154,42 @@ class Gaps(nn.Module):
         return lacking
 
     def _compared_to_training(
-        self, inputs: Fields, placed: Sequence[Placement], grid: Sequence[int]
-    ) -> tuple[list[Tensor], list[Tensor | None], Tensor]:
+        self, inputs: Fields, placed: Sequence[Placement], grids: Grids
+    ) -> tuple[list[Tensor], list[Tensor | None], list[Tensor]]:
         """Return the gaps of the inputs, the masks of training, and where those masks hold.
 
-        The last is [rows, *grid], where any side may be 1. No mask holds for another coast.
+        The last is [rows, *grid] for each grid, where any side may be 1. No mask holds for another
+        coast.
         """
-        points = [torch.arange(side, device=inputs[0].device) for side in grid]
+        points = [[torch.arange(side, device=inputs[0].device) for side in one] for one in grids]
         gaps = [self._gaps_in(values, index) for index, values in enumerate(inputs)]
-        unknown = [self._unknown_on(points, place, one) for place, one in enumerate(placed)]
-        per_row = (-1, *[1] * len(grid))
-        if self.trained_points is None:
-            sizes = (at[-1:] == side - 1 for at, side in zip(points, self.sides, strict=True))
-            is_known = reduce(torch.logical_and, sizes).reshape(per_row)
-        else:
-            is_known = (self.trained_points >= 0).all(0, keepdim=True)
-        is_same = is_known
+        unknown = [self._unknown_on(points[f.grid_number], n, f) for n, f in enumerate(placed)]
+        is_known = self._known_points(points, placed[: len(inputs)])
+        is_same, per_row = is_known, (-1, *[1] * len(grids[0]))
         for now, then, field in zip(gaps, unknown, placed, strict=False):
             if then is not None:
                 moved = (now ^ then) & _as_field(is_known, field)
                 has_moved = (moved & then).flatten(1).any(1) & (moved & now).flatten(1).any(1)
-                is_same = is_same & ~has_moved.reshape(per_row)
+                is_same = [one & ~has_moved.reshape(per_row) for one in is_same]
         return gaps, unknown, is_same
+
+    def _known_points(
+        self, points: list[list[Tensor]], inputs: Sequence[Placement]
+    ) -> list[Tensor]:
+        """Return [1, *grid] for each grid: whether training had a point, by coordinates or size."""
+        known, is_whole = [], []
+        for number, (along, sides) in enumerate(zip(points, self.grids, strict=True)):
+            sizes = (at[-1:] == side - 1 for at, side in zip(along, sides, strict=True))
+            has_size = reduce(torch.logical_and, sizes).reshape([1] * (1 + len(sides)))
+            trained = self._trained_points(number)
+            known.append(has_size if trained is None else (trained >= 0).all(0, keepdim=True))
+            is_whole.append(has_size if trained is None else has_size & known[-1].all())
+        if all(one.grid_number for one in inputs):  # Only the other grids show where targets lie.
+            known[0] = reduce(torch.logical_and, is_whole)
+        return known
+
+    def _trained_points(self, grid_number: int) -> Tensor | None:
+        return getattr(self, f"points_{grid_number}", None)
 
     def _needed(self, index: int) -> Tensor:
         return self.get_buffer(f"needed_{index}")
@@ -191,13 +206,13 @@ class Gaps(nn.Module):
         """Return a field's stored mask, cut or extended to the present grid so that shapes fit."""
         if (mask := self._unknown(place)) is None:
             return None
-        spanned = [number for number, axis in enumerate(field.grid) if axis is not None]
-        if self.trained_points is not None and spanned:
-            along = self.trained_points[spanned][:, *_first_of_lacking_axes(field)].clamp(min=0)
+        spanned, sides = field.spanned, self.grids[field.grid_number]
+        if (trained := self._trained_points(field.grid_number)) is not None and spanned:
+            along = trained[spanned][:, *_first_of_lacking_axes(field)].clamp(min=0)
             last = list(range(mask.ndim - len(spanned), mask.ndim))
             return mask.movedim(field.grid_axes, last)[..., *along].movedim(last, field.grid_axes)
         for number, axis in zip(spanned, field.grid_axes, strict=True):
-            mask = mask.index_select(axis, points[number].clamp(max=self.sides[number] - 1))
+            mask = mask.index_select(axis, points[number].clamp(max=sides[number] - 1))
         return mask
 
     def _by_inputs(
@@ -207,11 +222,17 @@ class Gaps(nn.Module):
         own, field = self.origins.fed[target], placed[len(gaps) + target]
         if own is not None:
             return gaps[own]
-        on_grid = [placed[n].to_channels(one).all(1, keepdim=True) for n, one in enumerate(gaps)]
-        main = [on_grid[index] for index in self.origins.main]
-        missing = reduce(torch.logical_and, main) if main else torch.zeros_like(on_grid[0])
+        on_grid = {
+            index: placed[index].to_channels(one).all(1, keepdim=True)
+            for index, one in enumerate(gaps)
+            if placed[index].grid_number == field.grid_number
+        }
+        main = [on_grid[index] for index in self.origins.main if index in on_grid]
+        missing = (
+            reduce(torch.logical_and, main) if main else gaps[0].new_zeros([1] * (2 + len(grid)))
+        )
         if self._unknown(len(gaps) + target) is not None:  # Inputs that had land show it now.
-            for index, one in enumerate(on_grid):
+            for index, one in on_grid.items():
                 if self._unknown(index) is not None:
                     missing = missing | one
         return field.from_channels(missing.expand(-1, field.channels, *grid))
@@ -233,9 +254,9 @@ def _first_of_lacking_axes(field: Placement) -> list[int | slice]:
     return [0 if axis is None else slice(None) for axis in field.grid]
 
 
-def _as_field(on_grid: Tensor, field: Placement) -> Tensor:
-    """Return [rows, *grid] with the axes of a batch of the field, so that the two broadcast."""
-    values = on_grid[:, *_first_of_lacking_axes(field)]
+def _as_field(on_grids: Sequence[Tensor], field: Placement) -> Tensor:
+    """Return the [rows, *grid] of the field's grid with the axes of its batch, to broadcast."""
+    values = on_grids[field.grid_number][:, *_first_of_lacking_axes(field)]
     for _ in field.channel_shape:
         values = values.unsqueeze(1)
     last = range(values.ndim - len(field.grid_axes), values.ndim)

@@ -1,4 +1,4 @@
-"""Fields on a grid as the channels of one tensor, and outputs that are changes of an input."""
+"""The fields of each grid as the channels of one tensor, and outputs as changes of an input."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hpctrain.base.errors import InputError
 from hpctrain.base.shapes import first_misfit, row_shapes
 from hpctrain.grids.gaps import Gaps
-from hpctrain.grids.placement import Placement
+from hpctrain.grids.placement import Grids, Placement, resized, trained_grids
 from hpctrain.models.field_layout import FieldLayout, Fields, Shapes, UnusableRows
 from hpctrain.models.scaled import Value, as_tuple, dtype_of
 
@@ -17,12 +17,17 @@ from hpctrain.models.scaled import Value, as_tuple, dtype_of
 class Layout(FieldLayout):
     """The layout of `grid_axes` and `residual`.
 
+    The module takes one tensor for each grid that has inputs, in the order of their first inputs.
+    It gives one tensor on the grid of the targets.
+
     Attributes:
         inputs, targets: The fields' places among the channels. Both are empty without a grid, and
             the fields then reach the module as they are.
         bases: For each target, the input to whose last frame the module's output is added, or None.
         is_pointwise: Whether the module takes each grid point as a row.
         with_gaps: The names of the inputs that had missing values in training.
+        turned: For each grid, the axes along which its tensor is reversed to run as the targets do.
+        grids: The sides of each grid in training.
         gaps: Marks the outputs that mean nothing. Models of the first releases have none.
     """
 
@@ -35,12 +40,17 @@ class Layout(FieldLayout):
         means: Sequence[Tensor] = (),
         with_gaps: Sequence[str] = (),
         gaps: Mapping[str, Any] | None = None,
+        turned: Sequence[Sequence[int]] = (),
     ) -> None:
         super().__init__()
         self.inputs = [Placement(*placement) for placement in inputs]
         self.targets = [Placement(*placement) for placement in targets]
         self.bases, self.is_pointwise, self.with_gaps = list(bases), is_pointwise, list(with_gaps)
         self.packs_fields = bool(self.inputs)
+        self.grids = trained_grids([*self.inputs, *self.targets]) if self.packs_fields else []
+        self.turned = [list(axes) for axes in turned] or [[] for _ in self.grids]
+        self._taken_grids = list(dict.fromkeys(one.grid_number for one in self.inputs))
+        self.packed_arguments = len(self._taken_grids)
         self.gaps = Gaps(**gaps) if gaps else None
         for number, mean in enumerate(means):
             self.register_buffer(f"mean_{number}", mean)
@@ -53,7 +63,7 @@ class Layout(FieldLayout):
         if not torch.jit.is_tracing():
             self.require_inputs(inputs)
         filled = tuple(self._filled(values, index) for index, values in enumerate(inputs))
-        return (self._packed(scale(filled), dtype_of(module)),)
+        return self._packed(scale(filled), dtype_of(module))
 
     def output_fields(
         self, output: Value, inputs: Fields, scales: Sequence[nn.Module | None]
@@ -94,12 +104,14 @@ class Layout(FieldLayout):
     def with_missing(self, outputs: Fields, inputs: Fields) -> Fields:
         if self.gaps is None:
             return outputs
-        placed = [*self.inputs, *self.targets]
-        return self.gaps.marked(outputs, inputs, placed, self._grid_of(inputs))
+        grids = self._grids_of(inputs)
+        if self.has_own_target_grid:
+            grids = resized(grids, self.targets[:1], outputs[:1])
+        return self.gaps.marked(outputs, inputs, [*self.inputs, *self.targets], grids)
 
-    def at_points(self, trained_points: Tensor) -> "Layout":
-        """Return the layout for data whose points have these indices in the grid of training."""
-        if self.gaps is None or self.gaps.sides != self.grid:
+    def at_points(self, trained_points: Sequence[Tensor | None]) -> "Layout":
+        """Return the layout for data whose points have these indices in the grids of training."""
+        if self.gaps is None or self.gaps.grids != self.grids:
             return self
         description = self.describe()
         description["gaps"]["trained_points"] = trained_points
@@ -109,7 +121,7 @@ class Layout(FieldLayout):
         """Return for each row whether an input has an empty frame that the model cannot bear."""
         if self.gaps is None:
             return None
-        return self.gaps.lacking_rows(inputs, [*self.inputs, *self.targets], self._grid_of(inputs))
+        return self.gaps.lacking_rows(inputs, [*self.inputs, *self.targets], self._grids_of(inputs))
 
     def unusable_rows(self) -> UnusableRows | None:
         # A loader's workers must not touch the device, so they get a copy on the CPU.
@@ -123,15 +135,21 @@ class Layout(FieldLayout):
             "is_pointwise": self.is_pointwise,
             "means": [mean.cpu() for mean in self.buffers(recurse=False)],
             "with_gaps": self.with_gaps,
+            "turned": self.turned,
             "gaps": None if self.gaps is None else self.gaps.describe(),
         }
 
     def summary(self) -> list[str]:
         if not self.packs_fields:
             return []
-        lines = [f"Grid: {' x '.join(map(str, self.grid))}"]
-        for way, placements in (("in", self.inputs), ("out", self.targets)):
-            lines.append(f"Channels {way}: {_channels(placements)} ({_in_words(placements)})")
+        is_one = len(self.grids) == 1
+        lines = [f"Grid: {_sides(self.grids[0])}"] if is_one else []
+        tensors = [
+            ("in", [one for one in self.inputs if one.grid_number == n]) for n in self._taken_grids
+        ]
+        for way, some in [*tensors, ("out", self.targets)]:
+            where = "" if is_one else f" on a grid of {_sides(self.grids[some[0].grid_number])}"
+            lines.append(f"Channels {way}: {_channels(some)} ({_in_words(some)}){where}")
         lines += [f"Missing values of {name} are filled with its mean" for name in self.with_gaps]
         return lines
 
@@ -156,10 +174,9 @@ class Layout(FieldLayout):
         return values.reshape(-1, *sides)
 
     @property
-    def grid(self) -> list[int]:
-        """The sides of the grid in training."""
-        first = self.targets[0]
-        return [first.shape[axis] for axis in first.grid if axis is not None]
+    def has_own_target_grid(self) -> bool:
+        """Whether no input lies on the targets' grid, so that the module decides its size."""
+        return self.packs_fields and 0 not in self._taken_grids
 
     def _unusable_rows(self, inputs: Fields) -> list[Tensor | None]:
         assert self.gaps is not None
@@ -180,11 +197,16 @@ class Layout(FieldLayout):
             return values
         return torch.where(values.isnan(), mean.to(values.dtype), values)
 
-    def _packed(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """Return [rows, channels, *grid], or for a pointwise model [points, channels]."""
-        grid = self._grid_of(inputs)
-        parts = (one.to_channels(v).to(dtype) for one, v in zip(self.inputs, inputs, strict=True))
-        return self._joined([part.expand(-1, -1, *grid) for part in parts])
+    def _packed(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """Return [rows, channels, *grid] for each grid, or if pointwise [points, channels]."""
+        grids = self._grids_of(inputs)
+        parts: dict[int, list[Tensor]] = {number: [] for number in self._taken_grids}
+        for one, values in zip(self.inputs, inputs, strict=True):
+            channels = one.to_channels(values).to(dtype)
+            if turned := self.turned[one.grid_number]:
+                channels = channels.flip([2 + number for number in turned])
+            parts[one.grid_number].append(channels.expand(-1, -1, *grids[one.grid_number]))
+        return tuple(self._joined(some) for some in parts.values())
 
     def _joined(self, parts: list[Tensor]) -> Tensor:
         joined = torch.cat(parts, 1)
@@ -192,7 +214,7 @@ class Layout(FieldLayout):
 
     def _unpacked(self, output: object, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """Return the module's output for these inputs as one tensor for each target."""
-        grid, channels = self._grid_of(inputs), [target.channels for target in self.targets]
+        grid, channels = self._grid_to_give(output, inputs), [one.channels for one in self.targets]
         if self.is_pointwise and isinstance(output, Tensor):
             output = output.reshape(-1, *grid, sum(channels)).movedim(-1, 1)
         if not isinstance(output, Tensor) or list(output.shape[1:]) != [sum(channels), *grid]:
@@ -209,13 +231,17 @@ class Layout(FieldLayout):
         parts = zip(self.targets, output.split(channels, 1), strict=True)
         return tuple(target.from_channels(values) for target, values in parts)
 
-    def _grid_of(self, inputs: Sequence[Tensor]) -> list[int]:
-        sides = self.grid
-        for one, values in zip(self.inputs, inputs, strict=True):
-            places = [place for place, axis in enumerate(one.grid) if axis is not None]
-            for place, axis in zip(places, one.grid_axes, strict=True):
-                sides[place] = values.shape[axis]
-        return sides
+    def _grid_to_give(self, output: object, inputs: Sequence[Tensor]) -> list[int]:
+        """Return the targets' sides. Inputs on other grids tell them only at their trained size."""
+        grids = self._grids_of(inputs)
+        if self.has_own_target_grid and isinstance(output, Tensor):
+            is_traced = torch.jit.is_tracing()  # A trace must not be tied to one size.
+            if output.ndim == 2 + len(grids[0]) and (is_traced or grids != self.grids):
+                return list(output.shape[2:])
+        return grids[0]
+
+    def _grids_of(self, inputs: Sequence[Tensor]) -> Grids:
+        return resized(self.grids, self.inputs, inputs)
 
 
 def _require_placeable(verb: str, placements: Sequence[Placement], members: Sequence[Any]) -> None:
@@ -229,6 +255,10 @@ def _require_placeable(verb: str, placements: Sequence[Placement], members: Sequ
             f"The model {verb} rows of {placements[misfit.position].name!r} of shape "
             f"{_shape(misfit.expected)}, and the data has {misfit.found}."
         )
+
+
+def _sides(grid: Sequence[int]) -> str:
+    return " x ".join(map(str, grid))
 
 
 def _channels(placements: Sequence[Placement]) -> int:

@@ -12,6 +12,7 @@ from hpctrain.base.moments import Moments
 from hpctrain.distributed.group import Group
 from hpctrain.grids.gaps import EmptyFrames, Gaps, KnownPlaces, Origins
 from hpctrain.grids.layout import Layout
+from hpctrain.grids.placement import resized
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.schema import Schema
@@ -129,7 +130,9 @@ class GridScaleFinder(WindowScaleFinder):
         own = self._layout
         means = [torch.tensor(found[place].moments.mean) for place in range(len(own.inputs))]
         with_gaps = [one.name for place, one in enumerate(own.inputs) if found[place].has_gaps]
-        layout = Layout(own.inputs, own.targets, own.bases, own.is_pointwise, means, with_gaps)
+        description = own.describe()
+        description.update(means=means, with_gaps=with_gaps)
+        layout = Layout(**description)
         layout.gaps = self._gaps()
         return layout
 
@@ -190,13 +193,12 @@ class GridScaleFinder(WindowScaleFinder):
 
     def _gaps(self) -> Gaps:
         masks = [known.mask for known in self._known if known.mask is not None]
-        axes = self._layout.targets[0].grid_axes
         needed = [empty.are_rare() for empty in self._empty]
-        if len(masks) < len(self._placed):
-            return Gaps(self._origins, [0] * len(axes), needed=needed)
-        sides = [masks[self._first_target].shape[axis] for axis in axes]
-        unknown = [None if mask.all() else ~mask for mask in masks]
-        return Gaps(self._origins, sides, unknown, needed)
+        grids, unknown = [[0] * len(sides) for sides in self._layout.grids], []
+        if len(masks) == len(self._placed):
+            grids = resized(grids, self._placed, masks)
+            unknown = [None if mask.all() else ~mask for mask in masks]
+        return Gaps(self._origins, grids[0], unknown, needed, grids[1:])
 
     def _pooled(self, found: ByPlace) -> ByPlace:
         return found | {target: found[index] for index, target in self._pairs(found).items()}

@@ -8,13 +8,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from hpctrain.base.errors import InputError
+from hpctrain.base.log import logger
 from hpctrain.data import ShardedDataset
 from hpctrain.data.comparing import metadata_of
 from hpctrain.data.forecasting import axes_of, column_of, frame_shape_of, in_order_of_files
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.data.sources.axis_matching import places_among
 from hpctrain.data.sources.coordinates import NO_COORDINATES, Coordinate, FieldCoordinates
-from hpctrain.data.sources.field_metadata import FieldMetadata, KnownCoordinate, metadata_from
+from hpctrain.data.sources.field_metadata import (
+    PROJECTIONS,
+    FieldMetadata,
+    KnownCoordinate,
+    metadata_from,
+)
 from hpctrain.grids.layout import Layout
 from hpctrain.loaders.schema import place_of
 from hpctrain.models.scaled import ScaledModel
@@ -55,7 +62,7 @@ def target_places(
         for index, name in enumerate(settings.inputs)
         if name in data.reader.table.outputs  # which lacks the lengths of ragged rows
     }
-    inputs, places = _Inputs(data, trained_inputs), []
+    inputs, places = _Inputs(data, trained_inputs, _other_grid_axes(settings, scaled)), []
     for index in range(len(settings.targets)):
         trained = trained_metadata(scaled, "target", index)
         if index in fed and fed[index] in trained_inputs:
@@ -72,25 +79,60 @@ def placed_for(data: ShardedDataset, settings: Settings, scaled: ScaledModel) ->
     """Return the model, told which points of its matched inputs are those of training."""
     if not (isinstance(layout := scaled.layout, Layout) and layout.packs_fields):
         return scaled
-    sides, found = layout.grid, dict[int, np.ndarray]()
+    fields = list(zip(settings.inputs, layout.inputs, strict=False))
+    if any(len(frame_shape_of(data, name).shape) != len(one.shape) for name, one in fields):
+        return scaled  # The check of shapes says so.
+    points = [_points(data, settings, scaled, layout, n) for n in range(len(layout.grids))]
+    if all(one is None for one in points):
+        return scaled
+    _check_grids_moved_together(points, layout)
+    layout = layout.at_points([None if one is None else torch.tensor(one) for one in points])
+    return scaled.changed(layout=layout)
+
+
+def _points(
+    data: ShardedDataset, settings: Settings, scaled: ScaledModel, layout: Layout, grid_number: int
+) -> np.ndarray | None:
+    """Return `Gaps.trained_points` of one grid, or None if none of its inputs has coordinates."""
+    trained = layout.grids[grid_number]
+    sides, found = list(trained), dict[int, np.ndarray]()
     for index, (name, field) in enumerate(zip(settings.inputs, layout.inputs, strict=False)):
-        shape = frame_shape_of(data, name).shape
-        if len(shape) != len(field.shape):  # The check of shapes says so.
-            return scaled
-        spanned = {n: axis for n, axis in enumerate(field.grid) if axis is not None}
+        if field.grid_number != grid_number:
+            continue
         among = places_among(trained_metadata(scaled, "input", index), metadata_of(data, name))
-        for number, axis in spanned.items():
-            sides[number] = shape[axis]
+        for number, axis in enumerate(field.grid):
+            if axis is not None:
+                sides[number] = frame_shape_of(data, name).shape[axis]
             if axis in among:
                 places = field._replace(steps=0).to_channels(torch.tensor(among[axis])[None])
                 found.setdefault(number, places[0, 0].numpy())
     if not found:
-        return scaled
+        return None
     for number, along in enumerate(np.indices(sides, sparse=True)):
         # An axis without coordinates is that of training if it is as long.
-        found.setdefault(number, np.where(sides[number] == layout.grid[number], along, -1))
-    points = np.stack(np.broadcast_arrays(*(found[number] for number in sorted(found))))
-    return scaled.changed(layout=layout.at_points(torch.tensor(points)))
+        found.setdefault(number, np.where(sides[number] == trained[number], along, -1))
+    return np.stack(np.broadcast_arrays(*(found[number] for number in sorted(found))))
+
+
+def _check_grids_moved_together(points: Sequence[np.ndarray | None], layout: Layout) -> None:
+    """Refuse inputs of which only some grids have left the region of training."""
+    is_kept = {
+        number: np.array_equal(one, np.indices(layout.grids[number]))
+        for number, one in enumerate(points)
+        if one is not None
+    }
+    names = {is_kept.get(one.grid_number): one.name for one in reversed(layout.inputs)}
+    if True in names and False in names:
+        raise InputError(
+            f"The input {names[False]!r} lies at other points than in training, and "
+            f"{names[True]!r}, on another grid, at the same. Give both for one region."
+        )
+    if layout.has_own_target_grid and False in names:
+        logger.warning(
+            f"The input {names[False]!r} lies at other points than in training, and no input lies "
+            "on the grid of the targets. So the predictions get no coordinates in space, and no "
+            "place is marked as missing."
+        )
 
 
 def trained_metadata(scaled: ScaledModel, role: str, index: int) -> FieldMetadata:
@@ -98,19 +140,33 @@ def trained_metadata(scaled: ScaledModel, role: str, index: int) -> FieldMetadat
     return metadata_from(scaled.fields.get(place_of(role, index), {}))
 
 
-class _Inputs:
-    """The axes and coordinates of the inputs, which a target has if it had them in training."""
+def _other_grid_axes(settings: Settings, scaled: ScaledModel) -> dict[str, Sequence[int | None]]:
+    """Return the axes in space of each input that does not lie on the grid of the targets."""
+    placed = scaled.layout.inputs if isinstance(scaled.layout, Layout) else []
+    return {n: one.grid for n, one in zip(settings.inputs, placed, strict=False) if one.grid_number}
 
-    def __init__(self, data: ShardedDataset, trained: Mapping[str, FieldMetadata]) -> None:
+
+class _Inputs:
+    """The axes and coordinates of the inputs, which a target has if it had them in training.
+
+    The axes in `apart` belong to other grids, whatever they are called, and so to no target.
+    """
+
+    def __init__(
+        self,
+        data: ShardedDataset,
+        trained: Mapping[str, FieldMetadata],
+        apart: Mapping[str, Sequence[int | None]],
+    ) -> None:
         self._data, self._trained = data, trained
         self._names = in_order_of_files(data, trained)
-        self._coordinates = [column_of(data, name).coordinates for name in self._names]
+        self._coordinates = [column_of(data, n).coordinates for n in self._names if n not in apart]
         self._axes: dict[Hashable, Axis] = {}
         self._owners: dict[Hashable, tuple[str, int]] = {}  # the input and the length of each axis
         for name in self._names:
             metadata, sides = trained[name], frame_shape_of(data, name).shape
             for number, axis in enumerate(axes_of(data, name)[: len(metadata.axes)]):
-                if metadata.axes[number]:
+                if metadata.axes[number] and number not in apart.get(name, ()):
                     self._axes.setdefault(_identity(metadata, number), axis)
                     self._owners.setdefault(_identity(metadata, number), (name, sides[number]))
 
@@ -155,6 +211,13 @@ class _Inputs:
             else:
                 names = tuple(target.axes[number] for number in one.axes)
                 own.append(Coordinate.of(one.name, names, one.values, attributes))
+        if not (found.grid_mappings or self._have_moved):
+            mappings = described.get(PROJECTIONS, {}).items()
+            found = found._replace(
+                grid_mappings=tuple(
+                    Coordinate.of(n, (), np.zeros((), "i4"), a) for n, a in mappings
+                )
+            )
         found = found._replace(
             auxiliary=(*found.auxiliary, *own),
             attributes={**described.get("", {}), **found.attributes},

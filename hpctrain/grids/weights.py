@@ -7,8 +7,7 @@ from hpctrain.data import ShardedDataset
 from hpctrain.data.forecasting import frame_shape_of
 from hpctrain.data.grids import Grid, GridAxes
 from hpctrain.data.sources.axes import key_of
-from hpctrain.grids.framing import grid_of
-from hpctrain.loaders.micro_batch import FieldRoles
+from hpctrain.loaders.micro_batch import NEXT, FieldRoles
 
 
 def weight_axes(
@@ -18,7 +17,7 @@ def weight_axes(
     found = {}
     names = roles.weights * len(roles.targets) if len(roles.weights) == 1 else roles.weights
     for index, (name, target) in enumerate(zip(names, roles.targets, strict=False)):
-        axes = _axes_in_frame(data, roles, grid_axes, name, target)
+        axes = _axes_in_frame(data, grid_axes, name, target)
         weights = frame_shape_of(data, name)
         is_placed = all(side == 1 or axis in axes for axis, side in enumerate(weights.shape))
         if grid_axes and not is_placed:
@@ -44,7 +43,7 @@ def weight_axes(
 
 
 def _axes_in_frame(
-    data: ShardedDataset, roles: FieldRoles, grid_axes: Sequence[int], name: str, target: str
+    data: ShardedDataset, grid_axes: Sequence[int], name: str, target: str
 ) -> Sequence[int | None]:
     """Return, for each axis of the target's frame, the axis of the weights along it, or None."""
     weights, values = frame_shape_of(data, name), frame_shape_of(data, target)
@@ -54,8 +53,9 @@ def _axes_in_frame(
         if len(set(ours)) == len(every_axis) and sorted(ours) == sorted(theirs):
             return [theirs.index(name) for name in ours]  # A square map may be transposed.
         return every_axis
+    target = target.removesuffix(NEXT)
     if grid_axes:
-        grid = grid_of(data, roles, grid_axes)
+        grid = Grid.of({target: values, name: weights}, grid_axes, [target])
         follows = dict(zip(grid.axes[target], grid.axes[name], strict=True))
         return [follows.get(axis) for axis in every_axis]
     frames = {target: values, name: weights._replace(is_constant=True)}

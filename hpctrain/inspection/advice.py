@@ -14,6 +14,7 @@ from hpctrain.data.sources.columns import TEXT
 from hpctrain.data.sources.scan import scan_files
 from hpctrain.inspection.arrays import Described, NumericArrays, arrays_of
 from hpctrain.inspection.contents import Entry, Family
+from hpctrain.inspection.downscaling import downscaling_notes
 from hpctrain.inspection.forecasts import forecast
 
 _INPUT_NAMES = ("x", "inputs", "input", "features", "data", "images")
@@ -120,7 +121,7 @@ def _add_forecast(advice: Advice, files: list[str], arrays: list[Described], bud
     """Put a forecast's flags or a question into `advice`. Return False if no field has times."""
     if not (found := forecast(files, arrays, budget)):
         return False
-    advice.flags, advice.notes = found.flags, found.notes
+    advice.flags, advice.notes = found.flags, [*found.notes, *downscaling_notes(arrays)]
     if found.data:
         _with_size(advice, found.data.reader.table.catalog, budget)
     return True

@@ -49,6 +49,11 @@ class Described(NamedTuple):
         return [n for n, axis in enumerate(self.frame_axes) if axis.kind == "space"]
 
     @property
+    def sides(self) -> list[int]:
+        """The lengths of the spatial axes."""
+        return [self.shape[number] for number in self.places("space")]
+
+    @property
     def frame_axes(self) -> list[Axis]:
         return [axis for axis in self.axes if axis.kind not in ("time", "trajectory")]
 

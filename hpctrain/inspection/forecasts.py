@@ -44,7 +44,7 @@ def forecast(files: list[str], arrays: list[Described], budget: int) -> Forecast
     is_grid_unknown = not main.grid and len(main.frame_axes) > 1
     if is_grid_unknown and any(axis.name for axis in main.frame_axes):
         return Forecast({}, [_question_of_grid(main)])
-    alike = [a for a in timed if a.outer == main.outer and a.names("space") == main.names("space")]
+    alike = [a for a in timed if a.outer == main.outer and _share_grid(a, main)]
     grid_axes, targets = _grid_axes(
         main, [a for a in alike if a.names("time") == main.names("time")]
     )
@@ -156,7 +156,11 @@ def _is_constant_of(array: Described, main: Described) -> bool:
         return array.path.startswith("scalars/") and bool(main.places("trajectory"))
     if array.places("trajectory") not in ([], main.places("trajectory")):
         return False
-    return bool(main.grid) and (not array.frame_axes or array.names("space") == main.names("space"))
+    return bool(main.grid) and (not array.frame_axes or _share_grid(array, main))
+
+
+def _share_grid(one: Described, other: Described) -> bool:
+    return one.names("space") == other.names("space") and one.sides == other.sides
 
 
 def _are_consecutive(shards: list[ScannedFile]) -> bool:

@@ -19,12 +19,14 @@ class FieldLayout(nn.Module, ABC):
     no parameters, is stored with the model, and can be traced.
 
     Attributes:
-        packs_fields: Whether the module takes and gives one tensor that holds all fields. The
+        packs_fields: Whether the module takes and gives tensors that hold several fields. The
             layout then knows the fields' shapes, and the module and the scales do not. Otherwise
             the module has one argument for each input, and one output for each target.
+        packed_arguments: How many such tensors the module takes, or 0. It gives one.
     """
 
     packs_fields: bool
+    packed_arguments: int
 
     @abstractmethod
     def module_inputs(

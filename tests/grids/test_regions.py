@@ -66,7 +66,7 @@ def test_other_quantities_and_fields_at_other_points_are_refused(save, tmp_path,
     for inputs, words in [
         (["va", "ua", "sea"], "has the standard_name 'northward_wind'"),
         (["ua[:, 2:]", "va[:, :2]", "sea[2:]"], "2 values of lat from 60.0 to 50.0, but"),
-        (["ua[:, 2:]", "va[:, 2:]", "sea"], "'sea' has 4 values of lat"),
+        (["ua[:, 2:]", "va[:, 2:]", "sea"], "'sea' of shape [2, 6], and the data has [4, 6]"),
     ]:
         given = flags(run=tmp_path / "run", data=data, inputs=inputs, out=tmp_path / "out.nc")
         assert main(["predict", *given])

@@ -319,8 +319,11 @@ def _padded(column: Column, times: Axis) -> Column:
 
 
 def _require_same_places(pieces: list[_Piece]) -> None:
-    """Refuse files that give the same axis of space or of trajectories other coordinates."""
-    seen: dict[str, tuple[Axis, str]] = {}
+    """Refuse files that give the same axis of space or of trajectories other coordinates.
+
+    Axes of space that differ in their lengths and spacings are those of different grids.
+    """
+    seen: dict[tuple[str, int], tuple[Axis, str]] = {}
     for piece in pieces:
         for column in piece.group.columns:
             for number, axis in enumerate(column.axes):
@@ -330,8 +333,9 @@ def _require_same_places(pieces: list[_Piece]) -> None:
                     continue
                 if is_space and _is_cut(column, number):
                     continue
-                is_new = axis.key not in seen
-                first, path = seen.setdefault(axis.key, (axis, piece.file.path))
+                key = axis.key, len(axis.values) if is_space else 0
+                is_new = key not in seen
+                first, path = seen.setdefault(key, (axis, piece.file.path))
                 if path != piece.file.path and not _are_same(first, axis, is_trajectory):
                     raise _other_places(axis, piece.file.path, first, path)
                 if is_new and is_space:
@@ -349,10 +353,12 @@ def _other_places(axis: Axis, path: str, other: Axis, other_path: str) -> InputE
 
 
 def _lie_apart(first: Axis, second: Axis) -> bool:
-    """Return whether two axes of one length and direction in space cover different regions.
+    """Return whether two axes of one length or spacing, and one direction, cover other regions.
 
     The axes of a staggered grid do not, since neither reaches over a cell beyond the other.
     """
+    if first.key == second.key:  # They differ in length.
+        return not abs(_spacing(first) - _spacing(second)) > _TOLERANCE * _spacing(first)
     ours, theirs = _known(first), _known(second)
     if not (ours.role and ours.role == theirs.role and bool(ours.units) == bool(theirs.units)):
         return False
@@ -363,6 +369,14 @@ def _lie_apart(first: Axis, second: Axis) -> bool:
     cell = np.median(np.diff(points))
     is_inside = (points[0] - cell <= side.given) & (side.given <= points[-1] + cell)
     return bool((~is_inside).sum() > 1)  # One point may have gone round the globe.
+
+
+def _spacing(axis: Axis) -> float:
+    """Return the usual distance between an axis's points, or NaN if it has none."""
+    values = np.asarray(axis.values)
+    if values.dtype.kind not in "iuf" or values.size < 2:
+        return np.nan
+    return float(np.median(np.diff(np.sort(values.astype(float)))))
 
 
 def _is_cut(column: Column, axis: int) -> bool:

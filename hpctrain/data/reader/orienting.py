@@ -11,7 +11,7 @@ from hpctrain.data.fields import Field
 from hpctrain.data.sources.axes import Axis, key_of
 from hpctrain.data.sources.axis_matching import AS_STORED, counterpart
 from hpctrain.data.sources.columns import Column
-from hpctrain.data.sources.field_metadata import FieldMetadata, KnownCoordinate, encode
+from hpctrain.data.sources.field_metadata import PROJECTIONS, FieldMetadata, KnownCoordinate, encode
 from hpctrain.data.sources.indexing import View, sliced, split_index, taken, transposed
 from hpctrain.data.sources.matching import Agreement, Arrangement, as_space
 from hpctrain.data.sources.points import comparable, places_of, role_of
@@ -242,12 +242,17 @@ def _attributes_of(column: Column, described: FieldMetadata) -> str:
     owners: list[Any] = [*column.axes, *column.picked, *column.coordinates.auxiliary]
     found = {one.name: one.attributes for one in owners if one.name in kept}
     found[""] = {k: v for k, v in column.coordinates.attributes.items() if k in _DESCRIPTIVE}
-    texts = {
+    texts: dict[str, Any] = {
         name: {key: text for key, text in attributes.items() if isinstance(text, str)}
         for name, attributes in found.items()
         if attributes
     }
-    return json.dumps(texts, sort_keys=True) if texts else ""
+    if mappings := column.coordinates.grid_mappings:
+        texts[PROJECTIONS] = {
+            one.name: {key: np.asarray(value).tolist() for key, value in one.attributes.items()}
+            for one in mappings
+        }
+    return json.dumps(texts, sort_keys=True, default=str) if texts else ""
 
 
 def _standard_name(attributes: Mapping[str, Any]) -> str:

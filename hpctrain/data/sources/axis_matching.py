@@ -100,7 +100,7 @@ def axis_order(
     if len(wanted.axes) != len(given.axes):
         return ()
     found: dict[int, int] = {}
-    roles = _roles(wanted), _roles(given)
+    roles = roles_of(wanted), roles_of(given)
     keys = [key_of(name) for name in wanted.axes], [key_of(name) for name in given.axes]
     for ours, theirs in (keys, roles):
         for axis, word in enumerate(ours):
@@ -129,7 +129,8 @@ def counterpart(
     return alike[0] if len(alike) == 1 else None
 
 
-def _roles(metadata: FieldMetadata) -> list[str]:
+def roles_of(metadata: FieldMetadata) -> list[str]:
+    """Return "X", "Y" or "Z" for each axis of a frame, or nothing where that is unknown."""
     own = {one.axes: one.role for one in metadata.coordinates if not one.is_auxiliary}
     return [own.get((axis,)) or role_of(name, {}) for axis, name in enumerate(metadata.axes)]
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+PROJECTIONS = "/"  # which is no variable's name
+
 
 class KnownCoordinate(NamedTuple):
     """A coordinate of a frame as plain values, which can be compared, hashed and stored.
@@ -59,8 +61,8 @@ class FieldMetadata(NamedTuple):
         selection: The slice that the field's path ends in.
         time_step: The members of the `TimeStep` between the frames of a window.
         attributes: What describes the field in an output, as JSON: the attributes of each of its
-            coordinates by name, and its own under the empty name. Only its standard name is
-            compared.
+            coordinates by name, and its own under the empty name. Those of its grid mappings are
+            under `PROJECTIONS`, by name. Only its standard name is compared.
     """
 
     columns: tuple[str, ...] = ()
