@@ -138,9 +138,8 @@ class CFDescription(OutputDescription):
             )
             rows, *others = self._dimensions_of(one)
             return rows, self._coordinate(_realization(shape[1]), None), *others
-        has_leads = array.target is not None and shape[1:2] == (
-            settings.rollout * sum(settings.window[1:]),
-        )
+        may_have_leads = array.target is not None or (array.label and settings.rollout > 1)
+        has_leads = may_have_leads and shape[1:2] == (settings.rollout * sum(settings.window[1:]),)
         leading = self._leading if has_leads else self._leading[:1]
         sides, axes = shape[len(leading) :], self._place_of(array).axes
         if len(axes) > len(sides):

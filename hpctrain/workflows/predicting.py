@@ -27,6 +27,7 @@ from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMap
 from hpctrain.loaders.randomness import generator_states
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.ensemble import stacked
+from hpctrain.models.named_outputs import by_target
 from hpctrain.models.protocols import rows_outside_training_range
 from hpctrain.models.scaled import ScaledModel, dtype_of
 from hpctrain.settings.checking import make_settings
@@ -209,7 +210,7 @@ def predictions(
     for batch, rows in _batches(runs, shared, settings, whole):
         each = chain.from_iterable(run.predict(batch, shared, rows) for run in runs)
         for application, members in enumerate(zip(*each, strict=True)):
-            meaning = _meaning_of(members, settings)
+            meaning = _meaning_of(members, predictors[0].scaled.ports.targets)
             arrays = _arrays_of(members, kinds, meaning, orders)
             if settings.rollout > 1 and meaning.by_name:  # Only targets have an axis of frames.
                 places = ((kind, target) for kind in kinds for target in meaning.targets)
@@ -287,22 +288,23 @@ def _on_host(given: ModelOutputs) -> ModelOutputs:
     return given._replace(outputs=tuple(values.detach().cpu() for values in given.outputs))
 
 
-def _meaning_of(members: Sequence[ModelOutputs], settings: Settings) -> OutputMeaning:
+def _meaning_of(members: Sequence[ModelOutputs], targets: Sequence[str]) -> OutputMeaning:
     """Match outputs to targets by name, or else by position if there is one for each."""
-    first, targets = members[0], settings.targets
-    by_name = getattr(first, "by_name", False)
+    first = members[0]
     for other in members:
-        if other.names != first.names and (by_name or getattr(other, "by_name", False)):
+        if other.names != first.names and (first.by_name or other.by_name):
             raise InputError(
                 f"One member of the ensemble gives the outputs {list(first.names)}, and another "
                 f"{list(other.names)}. Make them return the same names in the same order."
             )
     found: Sequence[int | None] = [None] * len(first.outputs)
-    if by_name and set(first.names) & set(targets):
-        found = [targets.index(name) if name in targets else None for name in first.names]
+    if first.by_name:
+        entries = dict(zip(first.names, first.outputs, strict=True))
+        of_targets = by_target(entries, targets)._fields[: len(targets)]
+        found = [of_targets.index(name) if name in of_targets else None for name in first.names]
     elif len(first.outputs) == len(targets):
         found = range(len(targets))
-    return OutputMeaning(first.names, by_name, tuple(found))
+    return OutputMeaning(first.names, first.by_name, tuple(found))
 
 
 def _arrays_of(

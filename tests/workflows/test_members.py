@@ -120,3 +120,12 @@ def test_members_of_a_model_that_draws_nothing_get_a_warning(table, tmp_path, co
     fit_here(train=table[1], epochs=1, out=tmp_path / "run")
     words = flags(run=tmp_path / "run", data=table[1], members=2, out=tmp_path / "out.h5")
     assert "draws no random numbers" in command("predict", *words)
+
+
+def test_the_members_are_the_runs_unless_given(table, tmp_path):
+    run, data = trained(tmp_path, "Noisy", table[1], members=3, loss="crps")
+    members = read(predict(run, data, tmp_path / "out.h5"))["members"]
+    assert members.shape == (45, 3, 2)
+    np.testing.assert_equal(
+        read(predict(run, data, tmp_path / "out.h5", members=1)), {"prediction": members[:, 0]}
+    )
