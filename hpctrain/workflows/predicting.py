@@ -315,19 +315,22 @@ def _arrays_of(
 ) -> Arrays:
     """Return the outputs of each kind, with each target's points in the order of the file."""
 
-    def of(kind: Kind, values: torch.Tensor, target: int | None) -> np.ndarray:
-        if kind == "members":
-            return np.stack([in_order(member, target) for member in values], 1)
-        return in_order(values.mean(0) if kind == "prediction" else values.std(0), target)
-
-    def in_order(values: torch.Tensor, target: int | None) -> np.ndarray:
-        array = _as_array(values)
+    def in_order(values: torch.Tensor, number: int) -> np.ndarray:
+        array, target = _as_array(values), meaning.targets[number]
         return orders[target](array) if orders and target is not None else array
 
+    numbers = range(len(meaning.targets))
     if len(members) == 1:
-        return tuple(map(in_order, members[0].outputs, meaning.targets))
-    stacks = list(zip(stacked([one.outputs for one in members]), meaning.targets, strict=True))
-    return tuple(of(kind, stack, target) for kind in kinds for stack, target in stacks)
+        return tuple(map(in_order, members[0].outputs, numbers))
+    stacks = stacked([one.outputs for one in members])
+
+    def of(kind: Kind, number: int) -> np.ndarray:
+        if kind == "members":  # Whole numbers keep their type here, and not in the stacks.
+            return np.stack([in_order(one.outputs[number], number) for one in members], 1)
+        stack = stacks[number]
+        return in_order(stack.mean(0) if kind == "prediction" else stack.std(0), number)
+
+    return tuple(of(kind, number) for kind in kinds for number in numbers)
 
 
 def _outside(predictors: Sequence[Predictor], rows: range) -> list[int]:
