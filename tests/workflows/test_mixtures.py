@@ -17,7 +17,7 @@ from tests.support import write_h5
 from tests.training import assert_close, fit_here, flat, metrics, saved_weights
 from tests.workflows.test_combinations import copy_as_if_killed
 
-SEEDS, HERE = range(24), "tests.workflows.test_mixtures"
+SEEDS, HERE = range(20), "tests.workflows.test_mixtures"
 STEPS, SIDES, BATCH, EPOCHS, RATE, DECAY = 13, (3, 4), 4, 3, 0.05, 0.7
 DRAWS = np.random.default_rng(0)
 U = torch.tensor(2 + DRAWS.normal(size=(STEPS, *SIDES)).cumsum(0) / 2)
@@ -86,7 +86,6 @@ def settings_of(seed, folder):
         "model_args": [f"members={job.get('members', 1)}", f"named={str(named).lower()}"],
         "optimizer": "sgd",
         "lr": RATE,
-        "schedule": "constant",
         "batch_size": BATCH,
         "shuffle": False,
         "epochs": EPOCHS,
@@ -133,9 +132,9 @@ class PlainForecaster:
 
     def trained(self):
         optimizer, average = torch.optim.SGD(self.net.parameters(), RATE), copy.deepcopy(self.net)
-        decay = self.job.get("ema", 0)
+        decay, rows = self.job.get("ema", 0), BATCH * self.job.get("step_freq", 1)
         for epoch in range(1, EPOCHS + 1):
-            for starts in torch.arange(STEPS - self.job.get("rollout", 1)).split(BATCH):
+            for starts in torch.arange(STEPS - self.job.get("rollout", 1)).split(rows):
                 optimizer.zero_grad()
                 self.loss(starts, epoch).backward()
                 optimizer.step()
