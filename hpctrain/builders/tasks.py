@@ -9,7 +9,14 @@ import torch
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.base.options import as_list
-from hpctrain.base.scores import METRICS, USUAL_METRICS, metric_name, metric_of, more_is_better
+from hpctrain.base.scores import (
+    METRICS,
+    USUAL_METRICS,
+    has_no_direction,
+    metric_name,
+    metric_of,
+    more_is_better,
+)
 from hpctrain.builders import subjects
 from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.optimizers import main_loss
@@ -129,7 +136,8 @@ class TaskBuilder:
         ]
         own = self._given_metrics.get(max(names, key=len, default=""))
         higher = getattr(own, "higher_is_better", None)
-        if callable(own) and higher is None and metric_of(key) not in METRICS and not resumes:
+        is_unknown = callable(own) and higher is None and metric_of(key) not in METRICS
+        if has_no_direction(key) or (is_unknown and not resumes):
             raise InputError(f"Set monitor_mode to min or max, to say which {key} is better.")
         return Monitor(key, more_is_better(key) if higher is None else higher, is_chosen=True)
 

@@ -135,7 +135,8 @@ class ScaledModel(nn.Module):
         columns: The shape and type of each input in training, once they are known.
         fields: What the training files said of each field, such as its columns' names.
         layout: What lies between the fields and the module besides the scales, if anything.
-        packs_fields: Whether the layout packs all fields into one tensor for the module.
+        packs_fields: Whether the layout packs the fields into channels for the module.
+        packed_arguments: How many tensors of channels the module then takes, or 0.
         constraint: The user's correction of the outputs, if there is one.
         is_plain: Whether there is no scale, no layout and no constraint.
         has_former_scoring: Whether an earlier release began the training. A user's loss then gets
@@ -157,6 +158,7 @@ class ScaledModel(nn.Module):
         super().__init__()
         self.has_former_scoring, self.ports, self.constraint = has_former_scoring, ports, constraint
         self.layout, self.packs_fields = layout, layout is not None and layout.packs_fields
+        self.packed_arguments = layout.packed_arguments if layout else 0
         self.is_plain = not (layout or constraint or any(input_scales) or any(target_scales))
         self.model, self.columns, self.fields = model, list(columns), dict(fields or {})
         self.input_scales, self.target_scales = list(input_scales), list(target_scales)

@@ -9,7 +9,7 @@ from dataclasses import is_dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from hpctrain.base.errors import InputError
@@ -85,7 +85,7 @@ class Forward:
                     output = model(*taken, **keywords)
                 output = (map_nested if is_dataclass(output) else map_tensors)(_widened, output)
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
-            if mistake := _ordinary_mistake(model, taken, keywords, error):
+            if mistake := _ordinary_mistake(scaled, taken, keywords, error):
                 raise InputError(mistake) from None
             raise
         return scaled.as_targets(output, inputs)
@@ -162,7 +162,7 @@ def _widened(values: Tensor) -> Tensor:
 
 
 def _ordinary_mistake(
-    model: nn.Module, inputs: Values, keywords: dict[str, object], error: Exception
+    scaled: ScaledModel, inputs: Values, keywords: dict[str, object], error: Exception
 ) -> str | None:
     """Explain an error that the data or the settings cause. Return None for any other error."""
     if "more than 1 value per channel" in str(error):
@@ -175,12 +175,13 @@ def _ordinary_mistake(
         for v in (*inputs, *keywords.values())
     )
     try:
-        inspect.signature(uncompiled(model).forward).bind(*inputs, **keywords)
+        inspect.signature(uncompiled(scaled.model).forward).bind(*inputs, **keywords)
     except TypeError as misfit:
-        return (
-            f"The model does not take {len(inputs)} input(s) ({given}): {misfit}. Set inputs to "
-            "one field for each argument of its forward."
-        )
+        advice = "Set inputs to one field for each argument of its forward."
+        if scaled.packs_fields:
+            advice = "With grid_axes, it gets one tensor for each grid of its inputs."
+        count = len(inputs) + len(keywords)
+        return f"The model does not take {count} input(s) ({given}): {misfit}. {advice}"
     except ValueError:  # The model has no signature.
         return None
     if isinstance(error, IndexError | RuntimeError) and _MISFITS.search(str(error)):

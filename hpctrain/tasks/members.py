@@ -10,7 +10,6 @@ from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.nested import map_nested
 from hpctrain.models.scaled import Value, Values
 from hpctrain.tasks.comparison import Comparison, of_members
-from hpctrain.tasks.ensemble_scores import ENSEMBLE_METRICS
 from hpctrain.tasks.stepping import BatchOrigin
 from hpctrain.tasks.task import ModelOutputs, StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import Term
@@ -28,7 +27,6 @@ class Members(Task):
         self._task, self._count, self.criterion = task, count, task.criterion
         self.maps_inputs_to_targets = task.maps_inputs_to_targets
         self.has_plain_loss = task.has_plain_loss
-        self.metrics = [*task.metrics, *ENSEMBLE_METRICS]
         self._checks_spread = task.forward.warns
 
     def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:

@@ -308,7 +308,7 @@ def _parameters_taken(function: Callable[..., object]) -> list[str]:
 
 
 def _can_call_alone(scaled: ScaledModel, inputs: Values) -> bool:
-    arguments, keywords = (inputs[:1] if scaled.packs_fields else inputs), {}
+    arguments, keywords = (None,) * scaled.packed_arguments or inputs, {}
     if scaled.ports.keywords:
         arguments, keywords = (), dict(zip(scaled.ports.keywords, inputs, strict=False))
     try:

@@ -106,8 +106,8 @@ def noting_calls(scaled: ScaledModel) -> Iterator[list[Call]]:
     calls: list[Call] = []
 
     def note(_: nn.Module, arguments: Values, keywords: dict[str, object]) -> None:
-        if scaled.packs_fields:  # The module gets all fields as its first argument.
-            calls.append(Call(arguments[:1], (*arguments[1:], *keywords.values())))
+        if packed := scaled.packed_arguments:
+            calls.append(Call(arguments[:packed], (*arguments[packed:], *keywords.values())))
             return
         with suppress(TypeError, ValueError):  # The call itself will say what is wrong.
             inputs, further, keywords = scaled.split_call(arguments, keywords)

@@ -32,9 +32,10 @@ class Scorer:
     """Computes the usual metrics and the task's where they apply, and all that are `asked` for."""
 
     def __init__(self, task: Task, asked: Metrics = ()) -> None:
-        self._weighting, self._asked, self._of_task = task.weighting, asked, task.metrics
+        self._weighting, self._asked = task.weighting, asked
+        self._of_predictions = [*ENSEMBLE_METRICS, *task.metrics]
         self._metrics = [*_USUAL, *task.metrics, *asked]
-        self._names_each_target = bool(task.stepping.metrics) or task.forward.scaled.packs_fields
+        self._names_each_target = bool(task.metrics) or task.forward.scaled.packs_fields
 
     def tally(
         self,
@@ -46,7 +47,7 @@ class Scorer:
         """Return the tally of one micro-batch, from `Task.compare` and `compare_predictions`."""
         found, compared = Tally(rows, terms), compared or predicted or {}
         for number, metric in enumerate(self._metrics):
-            scored = predicted if predicted and metric in self._of_task else compared
+            scored = predicted if predicted and metric in self._of_predictions else compared
             states = {name: metric.of(comparison) for name, comparison in scored.items()}
             found.states[number] = states
             if metric in self._asked and all(state is None for state in states.values()):

@@ -120,7 +120,7 @@ class Task(ABC):
     ) -> dict[str, Comparison]:
         """Pair what `predict` would give with the targets, where `compare` pairs something else.
 
-        The task's own metrics score these.
+        The task's own metrics, and those of an ensemble, score these.
         """
         return {}
 
