@@ -1,0 +1,31 @@
+"""The page on ensembles runs as printed, and its ensemble beats a single forecast."""
+
+import torch
+import xarray as xr
+
+from hpctrain import load_model
+from tests.manual.test_docs import run_page
+from tests.support import ROOT, shared
+from tests.training import fit_here, summary
+from tests.weather import windows
+
+
+def test_the_crps_on_era5_is_below_the_mae_of_the_net_trained_on_mse(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Threads wait long for each other on busy cores.
+    (era5 := tmp_path / "era5").symlink_to(shared("data/fields/era5"))
+    assert "'realization': 10, 'lead': 6" in run_page("ensembles.md", tmp_path)
+    ensemble = summary(tmp_path / "ensemble")
+    fit_here(
+        train=era5, inputs="t2m", targets="t2m", window=[2, 1], series=True, grid_axes=[0, 1],
+        residual=True, valid_fraction=0.1, lr=0.003, batch_size=16, epochs=3, threads=1,
+        model=f"{ROOT}/docs/examples/noisy_forecaster.py:Net", out=tmp_path / "single",
+        model_args="noise=0",  # Noise could only add to its error.
+    )  # fmt: skip
+    t2m = xr.concat(map(xr.load_dataset, sorted(era5.iterdir())), "time").t2m
+    starts = range(len(t2m) - 7)[-ensemble["valid_rows"] :]  # of the last windows of 8 steps
+    frames = torch.tensor(windows(t2m, starts, range(3))).float()
+    with torch.no_grad():
+        mae = (load_model(tmp_path / "single")(frames[:, :2]) - frames[:, 2:]).abs().mean()
+    crps, spread, rmse = (ensemble[f"valid_{n}_by_lead/t2m"][0] for n in ("crps", "spread", "rmse"))
+    assert crps < 0.9 * mae
+    assert 0.5 < spread / rmse < 1.3
