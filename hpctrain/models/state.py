@@ -45,6 +45,15 @@ def enter_training_mode(model: nn.Module) -> list[str]:
     return list(map(uncompiled_name, names))
 
 
+def trained_in_half_precision(model: nn.Module) -> list[str]:
+    """Return the names of the trainable parameters that have only 16 bits."""
+    return [
+        uncompiled_name(name)
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16)
+    ]
+
+
 def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
     """Set modes through each part's own `train`, which may do more than set a flag."""
     for module, training in modes:

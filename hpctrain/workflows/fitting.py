@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, NoReturn, TypeVar
 
-from hpctrain.base.errors import DataChanged, InputError, Interrupted
+from hpctrain.base.errors import DataChanged, InputError, Interrupted, listing
 from hpctrain.base.log import logger
 from hpctrain.builders import subjects
 from hpctrain.builders.jobs import JobBuilder
@@ -18,7 +18,7 @@ from hpctrain.distributed import failure
 from hpctrain.distributed.broadcast import broadcast, digest_of_all
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import ScaledModel, State
-from hpctrain.models.state import weights_of
+from hpctrain.models.state import trained_in_half_precision, weights_of
 from hpctrain.report import console
 from hpctrain.runs import attempts, checkpoints, code_copy
 from hpctrain.runs.folder import RunFolder
@@ -205,6 +205,7 @@ class _RunAttempt:
                 self._writer.begin(facts, progress.history, progress.step)
             if self._group.rank == 0:
                 console.print_header(facts, progress.step)
+                _warn_of_half_precision(job)
 
         self._group.run_on_all(begin)
         if self._settings.out:
@@ -306,6 +307,15 @@ class _RunAttempt:
     def _with_writer(self, work: Callable[[RunWriter], T]) -> T | None:
         """Call `work` on the rank that has the writer, and raise its error on all. Collective."""
         return self._group.run_on_all(lambda: work(self._writer) if self._writer else None)
+
+
+def _warn_of_half_precision(job: Job) -> None:
+    if names := trained_in_half_precision(job.scaled.model):
+        logger.warning(
+            f"These weights are trained in 16 bits, which round small updates away: "
+            f"{listing(names, 3)}. Call float() on the model after building it, and set precision "
+            "to compute in 16 bits."
+        )
 
 
 def _take_final_weights(job: Job) -> None:

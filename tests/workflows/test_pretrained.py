@@ -48,6 +48,17 @@ def test_a_trained_part_in_evaluation_mode_is_named(is_trained, capsys):
     assert ("in evaluation mode: 0. " in capsys.readouterr().err) == is_trained
 
 
+class InHalf(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.bfloat16()).double()
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_trained_weights_of_16_bits_are_named(is_trained, capsys):
+    fit(nn.Sequential(small_net(), InHalf(2, 2).bfloat16().requires_grad_(is_trained)))
+    assert ("small updates away: 1.weight" in capsys.readouterr().err) == is_trained
+
+
 class Watched(nn.Module):
     def __init__(self):
         super().__init__()
