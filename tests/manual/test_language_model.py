@@ -1,24 +1,27 @@
-"""The page on pretrained models, with a tiny GPT-2 in place of a downloaded one."""
+"""The page on pretrained models, with a tiny GPT-2 in place of a downloaded one.
+
+Tests import transformers themselves, since that takes seconds that collecting should not.
+"""
 
 import runpy
 
+import h5py
 import numpy as np
 import pytest
 import torch
 
-from hpctrain import load_model
+from hpctrain import DistributedTrainer, load_model
 from tests.manual.test_docs import run_page
 from tests.support import ROOT, hpctrain, write_h5
 from tests.training import assert_close, flags, flat, metrics
-
-peft = pytest.importorskip("peft")
-transformers = pytest.importorskip("transformers")
 
 EXAMPLE = ROOT / "docs" / "examples" / "language_model.py"
 WORDS, LENGTH = 20, 8
 
 
 def save_base(folder, dropout):
+    import transformers
+
     rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     sizes = {"vocab_size": WORDS, "n_positions": LENGTH, "n_embd": 16, "n_layer": 1, "n_head": 2}
     config = transformers.GPT2Config(
@@ -38,16 +41,16 @@ def write_tokens(path, lengths):
     return {name: torch.tensor(values) for name, values in fields.items()}
 
 
-def plain_steps(base, batch, rates):
+def plain_steps(base, batch, steps):
     torch.manual_seed(0)
     model, losses = runpy.run_path(str(EXAMPLE))["lora"](base), []
     first = {name: values.clone() for name, values in model.state_dict().items()}
-    for rate in rates:
+    for _ in range(steps):
         model.zero_grad()
         logits = model(batch["input_ids"], batch["attention_mask"]).logits
         loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:])
         loss.backward()
-        torch.optim.SGD(model.parameters(), rate).step()
+        torch.optim.SGD(model.parameters(), lr=1).step()
         losses.append(loss.item())
     return first, model, losses
 
@@ -57,7 +60,7 @@ def test_the_update_is_that_of_plain_pytorch_on_the_whole_batch(ranks, tmp_path)
     base, data, run = tmp_path / "base", tmp_path / "tokens.h5", tmp_path / "run"
     save_base(base, dropout=0.0)
     batch = write_tokens(data, [8, 7, 8, 2, 5, 1, 1])  # the last rank has nothing to predict
-    first, expected, losses = plain_steps(base, batch, rates=[1.0] * 3)
+    first, expected, losses = plain_steps(base, batch, steps=3)
     torch.save(first, tmp_path / "first.pt")
     settings = flags(
         train=data,
@@ -81,10 +84,32 @@ def test_the_update_is_that_of_plain_pytorch_on_the_whole_batch(ranks, tmp_path)
     assert losses[-1] < losses[0] - 0.01
 
 
-def test_the_page_makes_an_adapter_that_peft_loads(tmp_path):
+def test_the_page_predicts_what_its_adapter_gives_in_peft(tmp_path):
+    import peft
+    import transformers
+
     save_base(tmp_path / "base", dropout=0.1)
     batch = write_tokens(tmp_path / "tokens.h5", [8, 5, 3, 6] * 10)
     run_page("pretrained.md", tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     before = model(**batch).loss
-    assert peft.PeftModel.from_pretrained(model, tmp_path / "adapter")(**batch).loss < before - 0.05
+    tuned = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")(**batch)
+    assert tuned.loss < before - 0.05
+    with h5py.File(tmp_path / "scores.h5") as file:
+        assert_close(file["logits"], tuned.logits.detach(), 1e-6)
+
+
+@pytest.mark.slow
+def test_a_classifier_needs_no_objective(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        **sizes, vocab_size=WORDS, num_hidden_layers=1, initializer_range=0.5
+    )
+    model = transformers.BertForSequenceClassification(config).double()
+    batch = write_tokens(tmp_path / "tokens.h5", [8, 5, 3, 6])
+    batch["labels"] = batch["input_ids"][:, 0] % 2
+    settings = {"inputs": ["attention_mask", "input_ids"], "targets": "labels", "epochs": 1}
+    history = DistributedTrainer(model, loss="cross_entropy", **settings).fit(batch, batch)
+    assert_close(history["valid_loss"][-1], model.eval()(**batch).loss.item())
