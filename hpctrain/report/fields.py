@@ -44,9 +44,10 @@ def errors_by_lead(latest: Record) -> dict[str, Markup]:
     return figures
 
 
-def calibration_sentence(latest: Record, members: int) -> str | None:
+def calibration_sentence(latest: Record, settings: Record) -> str | None:
     """Say how to read the spread against the error, if the run has a spread by lead."""
-    if not any("Spread" in curves for curves in by_lead(latest).values()):
+    members = settings.get("members", 1)
+    if members == 1 or not any("Spread" in curves for curves in by_lead(latest).values()):
         return None
     return (
         f"With {members} members, a calibrated ensemble's spread is "
@@ -76,7 +77,8 @@ def _pictures(
     """Draw truth, prediction and members on one colour scale, and the error on one around 0."""
     rows = 1 + math.ceil(len(members) / 3)
     figure, error = Figure(figsize=(10.5, 3.1 * rows)), predicted - true
-    low, high, worst = np.nanmin(true), np.nanmax(true), np.nanmax(np.abs(error)) or 1
+    spanned = np.ma.masked_invalid([true, *members])  # Members are meant to stray from the truth.
+    low, high, worst = spanned.min(), spanned.max(), np.nanmax(np.abs(error)) or 1
     panels = [
         ("True", true, "viridis", low, high),
         ("Mean" if members else "Predicted", predicted, "viridis", low, high),

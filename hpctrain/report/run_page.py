@@ -70,7 +70,7 @@ def write_run_page(folder: Path) -> Path:
         limit=speed.limit_sentence(summary),
         hidden=speed.hidden_sentence(summary),
         leads=leads_sentence(summary),
-        calibration=fields.calibration_sentence(latest, settings.get("members", 1)),
+        calibration=fields.calibration_sentence(latest, settings),
         compared=comparison.get("data"),
         confusion=_confusion(comparison),
         clocks=clocks,
