@@ -6,11 +6,11 @@ Tensors and modules take a `torch.device`. Anything else that differs between de
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,15 +18,12 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import nccl_options
 
-T = TypeVar("T")
-CopyTensor = Callable[[Tensor], Tensor]
-
 # The one type of accelerator that jobs run on. To torch, AMD's GPUs are of this type too.
 _GPU_TYPE = "cuda"
 
 
 class Device(ABC):
-    """A device's name, memory, random generator, copies from the host and collective library.
+    """A device's name, memory, random generator and collective library.
 
     A `Device` holds no state of its own, so it can be made wherever it is needed.
 
@@ -62,14 +59,6 @@ class Device(ABC):
         """Put the default random generator back to a `generator_state`."""
 
     @abstractmethod
-    def copy_ahead(self, items: Iterator[T], move: Callable[[T, CopyTensor], T]) -> Iterator[T]:
-        """Yield the host's `items` on the device, in order, and ready for the current stream.
-
-        `move` rebuilds an item, with each tensor passed through the function that it is given.
-        The next item may be read and copied while the caller computes with the present one.
-        """
-
-    @abstractmethod
     def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
         """Return a new process group of the collective library for this device. Collective."""
 
@@ -102,9 +91,6 @@ class Cpu(Device):
 
     def set_generator_state(self, state: Tensor) -> None:
         torch.set_rng_state(state)
-
-    def copy_ahead(self, items: Iterator[T], move: Callable[[T, CopyTensor], T]) -> Iterator[T]:
-        return items
 
     def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
         return torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
@@ -143,29 +129,6 @@ class Accelerator(Device):
 
     def set_generator_state(self, state: Tensor) -> None:
         self._module.set_rng_state(state, self.torch_device)
-
-    def copy_ahead(self, items: Iterator[T], move: Callable[[T, CopyTensor], T]) -> Iterator[T]:
-        device, module = self.torch_device, self._module
-        copying, computing = module.Stream(device), module.current_stream(device)
-
-        def copy(tensor: Tensor) -> Tensor:
-            can_pin = tensor.is_cpu and tensor.layout == torch.strided
-            with module.stream(copying):
-                copied = (tensor.pin_memory() if can_pin else tensor).to(device, non_blocking=True)
-            if can_pin:
-                copied.record_stream(computing)
-            return copied
-
-        ready = None
-        for item in items:
-            computing.wait_stream(copying)
-            upcoming = move(item, copy)
-            if ready is not None:
-                yield ready
-            ready = upcoming
-        if ready is not None:
-            computing.wait_stream(copying)
-            yield ready
 
     def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
         return torch.distributed.ProcessGroupNCCL(store, rank, size, nccl_options(timeout))

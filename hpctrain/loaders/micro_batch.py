@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.cluster.device import CopyTensor, device_of
+from hpctrain.cluster.copy_ahead import CopyTensor, copy_ahead
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.loaders.nested import map_nested
 from hpctrain.loaders.weights import spread, without_missing, without_padding
@@ -308,4 +308,4 @@ def on_device(steps: Steps, device: torch.device) -> Steps:
 
         return [micro_batch.map(move_value) for micro_batch in micro_batches]
 
-    return device_of(device).copy_ahead(steps, move)
+    return steps if device.type == "cpu" else copy_ahead(steps, move, device)

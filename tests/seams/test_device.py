@@ -73,22 +73,6 @@ def test_a_restored_generator_repeats_its_draws(device):
     assert draw(device) == first
 
 
-@pytest.mark.parametrize("count", [0, 1, 4])
-def test_items_arrive_in_order_and_at_most_one_is_read_ahead(device, count):
-    read, totals = [], []
-
-    def items():
-        for number in range(count):
-            read.append(number)
-            yield [torch.full((1 << 16,), float(number))]
-
-    for (tensor,) in device.copy_ahead(items(), lambda item, copy: list(map(copy, item))):
-        assert tensor.device.type == device.torch_device.type
-        assert len(read) <= len(totals) + 2
-        totals.append(tensor.sum())
-    assert [total.item() for total in totals] == [number << 16 for number in range(count)]
-
-
 def test_the_name_identity_and_memory_are_those_that_torch_reports(device):
     assert device.name()
     if isinstance(device, Cpu):
