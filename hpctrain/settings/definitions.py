@@ -16,6 +16,7 @@ from hpctrain.settings.values import (
     Counts,
     Dates,
     Duration,
+    GraphsOrBool,
     Keywords,
     Metrics,
     ModelName,
@@ -253,8 +254,11 @@ class Settings(BaseModel):
     )
     lanes: Count | None = _setting(None, "How many distant places a streamed batch mixes.")
     workers: Natural = _free(0, "Readers on each rank that work ahead of the model.")
-    precision: Annotated[str, one_of("bfloat16", "float16")] | None = _setting(
-        None, "Mixed precision: bfloat16 or float16."
+    precision: Annotated[str, one_of("tf32", "bfloat16", "float16")] | None = _setting(
+        None, "tf32 for a GPU's products, or mixed precision: bfloat16 or float16."
+    )
+    compile: GraphsOrBool = _free(
+        False, "true: torch.compile the model with its scaling and loss. graphs: CUDA graphs too."
     )
     shard_optimizer: AutoOrBool = _free(
         "auto", "auto, true or false: each rank updates, and keeps the state of, its share."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from os import PathLike, fspath
 from typing import Annotated, Literal
 
@@ -104,8 +105,8 @@ def _steps_or_time(value: object) -> int | str:
     return int(text)
 
 
-def _auto_or_bool(value: object) -> object:
-    return "auto" if str(value).strip().lower() == "auto" else checked("", Boolean, value)
+def _word_or_bool(word: str, value: object) -> object:
+    return word if str(value).strip().lower() == word else checked("", Boolean, value)
 
 
 def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
@@ -141,7 +142,14 @@ def is_object(value: object) -> bool:
 
 
 AutoOrBool = Annotated[
-    bool | Literal["auto"], BeforeValidator(_auto_or_bool), must_be("auto, true or false")
+    bool | Literal["auto"],
+    BeforeValidator(partial(_word_or_bool, "auto")),
+    must_be("auto, true or false"),
+]
+GraphsOrBool = Annotated[
+    bool | Literal["graphs"],
+    BeforeValidator(partial(_word_or_bool, "graphs")),
+    must_be("false, true or graphs"),
 ]
 Count = Annotated[Integer, Field(ge=1)]
 Axis = Annotated[Integer, Field(gt=-(2**31), lt=2**31)]

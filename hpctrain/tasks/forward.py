@@ -61,7 +61,8 @@ class Forward:
         checks_scaling: bool = False,
         warns: bool = False,
     ) -> None:
-        self.scaled, self.device, self.precision = scaled, device, precision
+        self.scaled, self.device = scaled, device
+        self.precision = None if precision == "tf32" else precision  # which is no type of torch's
         self._differentiates = differentiates or traits_of(scaled.model).differentiates_inputs
         self.lean_graph = LeanGraph()
         self.warns = warns
