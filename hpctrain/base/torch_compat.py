@@ -189,10 +189,14 @@ def count_as_stepped(optimizer: Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-def nccl_options(timeout: timedelta) -> Any:
-    options = torch.distributed.ProcessGroupNCCL.Options()
+def new_process_group(library: str, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+    """Return a process group of the class that `library` names in torch.distributed."""
+    kind = getattr(torch.distributed, library)
+    if not hasattr(kind, "Options"):  # as in the first releases of XCCL's
+        return kind(store, rank, size)
+    options = kind.Options()
     options._timeout = timeout
-    return options
+    return kind(store, rank, size, options)
 
 
 def start_horovod_sum(optimizer: Any, parameter: Tensor) -> int | None:

@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 
 from hpctrain.base.units import parse_duration
-from hpctrain.cluster.device import choose_device
 from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.cores import count_threads
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.select_backend import start_backend
+from hpctrain.distributed.select_device import take_device
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.settings.definitions import Settings
 
@@ -33,7 +33,7 @@ class Runtime:
 
     def backend(self) -> Backend:
         """Start the backend, which is closed when the job ends. Collective."""
-        backend = start_backend(self._backend_name, self.group)
+        backend = start_backend(self._backend_name, self.group, self.device)
         self._at_the_end.callback(backend.close)
         return backend
 
@@ -48,12 +48,13 @@ def running(settings: Settings, group: Group) -> Iterator[Runtime]:
     group.phase, group.stall_timeout = "start-up", parse_duration(settings.stall_timeout)
     group.stall_folder = Path(settings.out or "")
     try:
-        with ExitStack() as at_the_end, failing_together(group), borrowing_generators():
+        with ExitStack() as at_the_end, failing_together(group):
             # A rank's share of the cores, and with it the rounding, would depend on the ranks.
             asked = settings.threads or (1 if settings.slices else None)
             threads = count_threads(group, asked, threads_before)
             torch.set_num_threads(threads)
-            device = group.run_on_all(lambda: choose_device(settings.device, group.local_rank))
+            device = take_device(settings.device, group)
+            at_the_end.enter_context(borrowing_generators())  # which now include the device's
             if settings.slices:
                 at_the_end.enter_context(device.deterministic())
             working = min(filter(None, (settings.parallel_processes, settings.slices, group.size)))

@@ -16,10 +16,14 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError
-from hpctrain.base.torch_compat import nccl_options
+from hpctrain.base.torch_compat import new_process_group
 
-# The one type of accelerator that jobs run on. To torch, AMD's GPUs are of this type too.
-_GPU_TYPE = "cuda"
+# The types of GPU that `auto` takes, each with torch's class for its collective library. To torch,
+# AMD's GPUs are of the type cuda, and their RCCL is NCCL.
+_LIBRARIES = {"cuda": "ProcessGroupNCCL", "xpu": "ProcessGroupXCCL"}
+
+# The GPU that `choose_device` has last made the current one. torch starts with the first.
+_our_index = 0
 
 
 class Device(ABC):
@@ -40,7 +44,7 @@ class Device(ABC):
 
     @abstractmethod
     def unique_id(self) -> str | None:
-        """Return what tells this device from all others, or None if ranks are meant to share it."""
+        """Return what tells this device from all others, or None if sharing it is no concern."""
 
     @abstractmethod
     def peak_memory(self) -> int | None:
@@ -102,7 +106,7 @@ class Cpu(Device):
 
 
 class Accelerator(Device):
-    """A GPU, with NCCL for collectives.
+    """A GPU of any vendor, with that vendor's library for collectives.
 
     `torch.accelerator` has no generators, and in torch 2.6 no memory statistics or stream contexts.
     Those come from the device's own module, whose functions torch names alike for all vendors.
@@ -115,8 +119,9 @@ class Accelerator(Device):
     def name(self) -> str:
         return self._module.get_device_name(self.torch_device)
 
-    def unique_id(self) -> str:
-        return str(self._module.get_device_properties(self.torch_device).uuid)
+    def unique_id(self) -> str | None:
+        properties = self._module.get_device_properties(self.torch_device)
+        return str(properties.uuid) if hasattr(properties, "uuid") else None
 
     def peak_memory(self) -> int:
         return self._module.max_memory_reserved(self.torch_device)
@@ -131,7 +136,7 @@ class Accelerator(Device):
         self._module.set_rng_state(state, self.torch_device)
 
     def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
-        return torch.distributed.ProcessGroupNCCL(store, rank, size, nccl_options(timeout))
+        return new_process_group(_LIBRARIES[self.torch_device.type], store, rank, size, timeout)
 
 
 CPU = Cpu(torch.device("cpu"))
@@ -142,19 +147,25 @@ def device_of(torch_device: torch.device) -> Device:
     return CPU if torch_device.type == "cpu" else Accelerator(torch_device)
 
 
-def choose_device(setting: str, local_rank: int) -> Device:
-    """Return the device that the setting `device` gives this rank, and make it the current one."""
-    gpus = 0 if setting == "cpu" else _count_gpus()
-    if setting == _GPU_TYPE and not gpus:
-        raise InputError(
-            "device is cuda, but torch sees no GPU. Ask for one with --gpus-per-task=1, "
-            "check that torch is a CUDA build, or set device to cpu."
-        )
-    if not gpus:
+def choose_device(setting: str, local_rank: int | None) -> Device:
+    """Return the device that the setting `device` gives this rank, and make it the current one.
+
+    Unless the setting has a number, `local_rank` picks the GPU, and None keeps the current one.
+    """
+    global _our_index
+    kind, _, number = setting.partition(":")
+    if kind == "cpu" or (kind == "auto" and gpu_type() not in _LIBRARIES):
         return CPU
-    index = gpu_of(local_rank, gpus)
+    kind = str(gpu_type()) if kind == "auto" else kind
+    if not (gpus := _count_gpus(kind)) and setting == "auto":
+        return CPU
+    _require_usable(setting, kind, int(number or 0), gpus)
+    if number or local_rank is not None:
+        index = _our_index = int(number) if number else gpu_of(local_rank or 0, gpus)
+    else:
+        index = torch.accelerator.current_device_index()
     torch.accelerator.set_device_index(index)
-    return Accelerator(torch.device(_GPU_TYPE, index))
+    return Accelerator(torch.device(kind, index))
 
 
 def gpu_of(local_rank: int, visible: int) -> int:
@@ -162,22 +173,51 @@ def gpu_of(local_rank: int, visible: int) -> int:
     return local_rank % visible
 
 
+def gpu_type() -> str | None:
+    """Return the type of accelerator that torch was built for, if any."""
+    found = torch.accelerator.current_accelerator()
+    return None if found is None or found.type == "cpu" else found.type  # cpu: torch 2.6's none
+
+
+def has_collective_library(device_type: str | None) -> bool:
+    """Return whether torch can sum tensors between such GPUs without the host."""
+    return device_type in _LIBRARIES and hasattr(torch.distributed, _LIBRARIES[device_type])
+
+
+def has_caller_chosen() -> bool:
+    """Return whether the host program has made another GPU the current one, as by `set_device`."""
+    return _is_gpu_started() and torch.accelerator.current_device_index() != _our_index
+
+
 def devices_in_use() -> list[Device]:
     """Return the CPU, and the current GPU if this process has started to use it."""
-    if torch.cuda.is_initialized():
-        return [CPU, Accelerator(torch.device(_GPU_TYPE))]
-    return [CPU]
+    if not _is_gpu_started():
+        return [CPU]
+    index = torch.accelerator.current_device_index()
+    return [CPU, Accelerator(torch.device(str(gpu_type()), index))]
 
 
-def has_amd_gpus() -> bool:
-    """Return whether the GPUs that torch sees are AMD's."""
-    return bool(torch.version.hip) and _count_gpus() > 0
+def _is_gpu_started() -> bool:
+    kind = gpu_type()
+    return kind is not None and getattr(torch.get_device_module(kind), "is_initialized", bool)()
 
 
-def _count_gpus() -> int:
-    # The device's own module can count without starting the driver, so forking stays safe.
-    module = torch.get_device_module(_GPU_TYPE)
-    return module.device_count() if module.is_available() else 0
+def _count_gpus(kind: str) -> int:
+    is_there = kind == gpu_type() and torch.accelerator.is_available()
+    return torch.accelerator.device_count() if is_there else 0
+
+
+def _require_usable(setting: str, kind: str, index: int, gpus: int) -> None:
+    if not gpus:
+        raise InputError(
+            f"device is {setting}, but torch sees no GPU of that type. Ask for some with "
+            f"--gpus-per-node, check that torch is built for {kind}, or set device to auto."
+        )
+    if index >= gpus:
+        raise InputError(
+            f"device is {setting}, but the last GPU that torch sees is {kind}:{gpus - 1}. "
+            f"Set device to {kind}, which gives each rank its own."
+        )
 
 
 @contextmanager

@@ -44,6 +44,13 @@ _LAUNCHERS = (
 )
 # These tell a task its number, and leave the count to MPI.
 UNCOUNTED = {"PALS": "PALS_RANKID", "aprun": "ALPS_APP_PE", "mpiexec": "PMI_ID"}
+# Where each launcher puts a task's number on its node.
+_NODE_RANKS = {
+    "torchrun": ("LOCAL_RANK",),
+    "mpirun": ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK"),
+    "srun": ("SLURM_LOCALID",),
+    "PALS": ("PALS_LOCAL_RANKID",),
+}
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
 
 
@@ -68,6 +75,12 @@ def find_launcher(env: Mapping[str, str] = os.environ) -> Launcher:
             least = max(int(env[task]) + 1, int(here) if here.isdigit() else 1)
             return Launcher(name, least, int(env[task]))
     return Launcher("none", 1, 0)
+
+
+def rank_on_node(env: Mapping[str, str] = os.environ) -> int | None:
+    """Return this task's number among all that the launcher started on its node, if it says so."""
+    values = (env.get(name, "") for name in _NODE_RANKS.get(find_launcher(env).name, ()))
+    return next((int(value) for value in values if value.isdigit()), None)
 
 
 def _is_typed_into_a_shell(env: Mapping[str, str]) -> bool:

@@ -18,6 +18,7 @@ from torch.optim.optimizer import ParamsT
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import LeanOptimizer, start_horovod_sum
+from hpctrain.cluster.device import gpu_type
 from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer, poll
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.mpi_backend import mpi_channel
@@ -39,6 +40,11 @@ def import_horovod() -> ModuleType:
     return hvd
 
 
+def horovod_reaches(device_type: str | None) -> bool:
+    """Return whether Horovod sums on such GPUs directly. It does so only through NCCL or RCCL."""
+    return device_type == "cuda" and bool(import_horovod().nccl_built())
+
+
 class HorovodBackend(Backend):
     """Sums through Horovod, which reaches GPUs only if it was built with NCCL."""
 
@@ -53,7 +59,7 @@ class HorovodBackend(Backend):
         if HorovodBackend._serving is not group:
             group.wait("Horovod's start", self._start, group)
             HorovodBackend._serving, HorovodBackend._numbers = group, itertools.count()
-        self.reaches_gpus = bool(self._hvd.nccl_built())
+        self.reaches_gpus = horovod_reaches(gpu_type())
 
     def keep(self) -> None:
         HorovodBackend._stays = True

@@ -1,4 +1,4 @@
-"""The exchange through Gloo on CPUs and NCCL on GPUs, unseen by the host program."""
+"""The exchange through Gloo on CPUs and NCCL or XCCL on GPUs, unseen by the host program."""
 
 import atexit
 import socket
@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpctrain.cluster.device import device_of
+from hpctrain.cluster.device import device_of, gpu_type, has_collective_library
 from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.torch_group import NO_TIMEOUT, is_lost_connection
 
 
 class TorchBackend(Backend):
-    reaches_gpus = True
+    def __init__(self, name: str, group: Group) -> None:
+        super().__init__(name, group)
+        self.reaches_gpus = has_collective_library(gpu_type())
 
     def _all_reduce(self, flat: Tensor) -> AllReduce:
         start = self._channel("sums", flat.device).all_reduce(flat)

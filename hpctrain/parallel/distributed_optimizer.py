@@ -10,8 +10,14 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import InputError, require_at_least
 from hpctrain.base.torch_compat import OFFER_TO_UNSCALE, module_behind, persistent_buffers
 from hpctrain.base.units import parse_size
-from hpctrain.distributed.broadcast import broadcast_parameters, digest, require_same_layout
+from hpctrain.distributed.broadcast import (
+    broadcast,
+    broadcast_parameters,
+    digest,
+    require_same_layout,
+)
 from hpctrain.distributed.select_backend import start_backend
+from hpctrain.distributed.select_device import require_one_kind
 from hpctrain.distributed.startup import join
 from hpctrain.optim.builtin import parameters_of
 from hpctrain.parallel.buckets import Bucketing
@@ -81,7 +87,9 @@ class DistributedOptimizer(Optimizer):
         self._group = join(comm)
         require_plain_steps(optimizer)
         require_at_least(1, parallel_processes=parallel_processes)
-        self._backend = start_backend(backend, self._group)
+        device = self._parameters()[0].device
+        require_one_kind(self._group, device.type)
+        self._backend = start_backend(backend, self._group, device)
         self._backend.keep()
         self.rank, self.size, self.backend = self._group.rank, self._group.size, self._backend.name
         self.working = min(parallel_processes or self.size, self.size)
@@ -109,7 +117,7 @@ class DistributedOptimizer(Optimizer):
         broadcast_parameters(self._group, self._named | others)
         if self._model is not None:
             self._share_buffers(self._model)
-        state = self._group.bcast(self.state_dict() if self.rank == 0 else None)
+        state = broadcast(self._group, self.state_dict() if self.rank == 0 else None)
         if self.rank:
             self.load_state_dict(state)
 

@@ -15,6 +15,7 @@ from hpctrain.settings.values import (
     Count,
     Counts,
     Dates,
+    DeviceName,
     Duration,
     GraphsOrBool,
     Keywords,
@@ -235,7 +236,7 @@ class Settings(BaseModel):
 
     backend: Annotated[str, one_of("auto", "horovod", "mpi", "torch")] = _free(
         "auto",
-        "horovod, mpi or torch. auto is horovod if it is installed, else mpi.",
+        "horovod, mpi or torch. auto prefers horovod, and on GPUs one that reaches them directly.",
         "Ranks and devices",
     )
     ranks: Annotated[Count, Field(lt=2**31)] | None = _free(
@@ -245,8 +246,8 @@ class Settings(BaseModel):
     threads: Annotated[Count, Field(le=4096)] | None = _free(
         None, "Threads on each rank. Unset, its share of the cores."
     )
-    device: Annotated[str, one_of("auto", "cpu", "cuda")] = _free(
-        "auto", "cpu or cuda. auto is cuda if torch sees a GPU."
+    device: DeviceName = _free(
+        "auto", "A device of torch, such as cpu, cuda, cuda:1 or xpu. auto takes a GPU if it can."
     )
 
     memory_budget: Size = _setting(

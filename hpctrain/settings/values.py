@@ -16,6 +16,8 @@ from hpctrain.base.units import parse_duration, parse_size
 from hpctrain.data.periods import Period
 from hpctrain.optim.factors import parse_schedule
 
+_DEVICES = ("auto", "cpu", "cuda", "xpu", "hpu", "mtia")
+
 
 def _text(value: object) -> object:
     return fspath(value) if isinstance(value, PathLike) else value
@@ -126,6 +128,16 @@ def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
+def _device_name(value: object) -> str:
+    """Return `auto`, or a type of torch's devices with or without a number."""
+    kind, colon, number = str(value).strip().lower().removeprefix("torch.").partition(":")
+    if kind not in _DEVICES:
+        raise InputError(f"cannot be {str(value)!r}. {near_choices(kind, _DEVICES)}")
+    if colon and (kind == "auto" or not number.isdecimal()):
+        raise InputError(f"cannot be {str(value)!r}. Name one GPU as in cuda:1.")
+    return kind + colon + number
+
+
 def _is_code(text: str) -> bool:
     return is_object(text) or bool(re.fullmatch(r".+:[A-Za-z_][\w.]*", text))
 
@@ -166,6 +178,7 @@ Duration = Annotated[str, BeforeValidator(_words), _checked_by(parse_duration)]
 StepsOrTime = Annotated[int | str, BeforeValidator(_steps_or_time)]
 ScheduleWords = Annotated[str, BeforeValidator(_words), _checked_by(parse_schedule)]
 OptimizerLines = Annotated[str | list[str], BeforeValidator(_optimizer_lines)]
+DeviceName = Annotated[str, BeforeValidator(_device_name)]
 ModelName = Annotated[str, BeforeValidator(_model_name)]
 Code = Annotated[str, one_of(or_code=True)]
 Metrics = Annotated[list[Annotated[str, one_of(*METRICS, or_code=True)]], BeforeValidator(_listed)]
