@@ -11,10 +11,13 @@ from hpctrain.atoms.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.extras import require_extra
 from hpctrain.base.log import logger
+from hpctrain.builders.runtime import device_setting
+from hpctrain.cluster.device import choose_device
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.loaders.schema import place_of
 from hpctrain.models.protocols import rows_outside_training_range
 from hpctrain.models.scaled import as_tuple, dtype_of
+from hpctrain.settings.checking import make_settings
 from hpctrain.trainer import Model
 from hpctrain.workflows.loading import Predictor, Runs, load_runs
 
@@ -35,6 +38,7 @@ class Calculator(_calculators.Calculator):
         model: As in `load_model`.
         energy_unit: If the training files did not say it: eV, hartree, kcal/mol or kJ/mol.
         length_unit: Likewise: angstrom, bohr or nm.
+        device: Where the model computes, as in the setting `device`.
     """
 
     implemented_properties = ("energy", "free_energy", "forces", "stress")
@@ -46,11 +50,16 @@ class Calculator(_calculators.Calculator):
         *,
         energy_unit: str | None = None,
         length_unit: str | None = None,
+        device: str | torch.device = "cpu",
     ) -> None:
         super().__init__()
         given = {} if model is None else {"model": model}
         self._predictors = load_runs(run, given)
         first = self._predictors[0]
+        asked = first.spec.changed(device=make_settings({"device": device}).device)
+        self._device = choose_device(device_setting(asked.settings), None).torch_device
+        for predictor in self._predictors:
+            predictor.scaled.to(self._device)
         self._energy = _size_of(
             "energy", energy_unit or _unit_of(first, "energy"), IN_ELECTRONVOLTS
         )
@@ -101,7 +110,7 @@ class Calculator(_calculators.Calculator):
         inputs: dict[str, Tensor] = {
             name: torch.tensor(
                 fields[name], dtype=dtype if fields[name].dtype.kind == "f" else None
-            )
+            ).to(self._device)
             for name in self._inputs
         }
         positions = inputs["positions"].requires_grad_()

@@ -9,7 +9,7 @@
 #SBATCH --time=04:00:00
 #
 # Keep these two equal. Every rank then sees all GPUs of its node, which NCCL needs for its direct
-# links, and takes the one of its local rank.
+# links, and takes the one of its local rank. On Intel's GPUs, add --device xpu.
 #SBATCH --ntasks-per-node=4
 #SBATCH --gpus-per-node=4
 #

@@ -199,6 +199,20 @@ def new_process_group(library: str, store: Any, rank: int, size: int, timeout: t
     return kind(store, rank, size, options)
 
 
+def all_gather_into(process_group: Any, whole: Tensor, share: Tensor) -> Any:
+    """Start to gather every rank's share into one tensor, of which the share may be a part."""
+    return process_group._allgather_base(whole, share)
+
+
+def has_reduce_scatter(process_group: Any) -> bool:
+    return hasattr(type(process_group), "_reduce_scatter_base")
+
+
+def reduce_scatter_into(process_group: Any, share: Tensor, whole: Tensor) -> Any:
+    """Start to sum this rank's share of one tensor over the ranks. The share may be part of it."""
+    return process_group._reduce_scatter_base(share, whole)
+
+
 def start_horovod_sum(optimizer: Any, parameter: Tensor) -> int | None:
     """Do what Horovod's hook does, and give the handle. With None, `synchronize` starts it."""
     if not hasattr(optimizer, "_allreduce_grad_async"):

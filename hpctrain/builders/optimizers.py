@@ -153,7 +153,8 @@ def _build(choice: Choice, parameters: list[Tensor], lr: float) -> Optimizer | N
         defaults: State = {"lr": lr} if "lr" in keys_of(choice.kind).rules else {}
         return make_averaged(choice.kind, parameters, defaults | choice.options)
     if isinstance(choice, Optimizer):
-        return choice.optimizer if isinstance(choice, DistributedOptimizer) else choice
+        given = choice.optimizer if isinstance(choice, DistributedOptimizer) else choice
+        return _with_state_in_place(given)
     kind = getattr(choice, "func", choice)
     takes_lr = isinstance(kind, type) and "lr" in inspect.signature(kind).parameters
     if takes_lr and "lr" not in getattr(choice, "keywords", {}):
@@ -164,7 +165,18 @@ def _build(choice: Choice, parameters: list[Tensor], lr: float) -> Optimizer | N
         raise InputError(
             f"optimizer must be a name, an optimizer or a factory of one, not {made!r}."
         )
-    return made
+    return _with_state_in_place(made)
+
+
+def _with_state_in_place(optimizer: Optimizer) -> Optimizer:
+    """Move the state of the user's optimizer to the device to which its parameters have moved."""
+    if any(
+        isinstance(value, Tensor) and key != "step" and value.device != parameter.device
+        for parameter in parameters_of(optimizer)
+        for key, value in optimizer.state.get(parameter, {}).items()
+    ):
+        optimizer.load_state_dict(optimizer.state_dict())  # torch knows where each entry belongs
+    return optimizer
 
 
 def _require_holding(

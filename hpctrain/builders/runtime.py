@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from hpctrain.base.units import parse_duration
+from hpctrain.builders import subjects
 from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.cores import count_threads
@@ -38,6 +39,12 @@ class Runtime:
         return backend
 
 
+def device_setting(settings: Settings) -> str:
+    """Return the setting `device`, or cpu for `auto` where a GPU would gain nothing."""
+    is_cpu = settings.device == "auto" and subjects.computes_on_cpu(settings)
+    return "cpu" if is_cpu else settings.device
+
+
 @contextmanager
 def running(settings: Settings, group: Group) -> Iterator[Runtime]:
     """Yield a job's `Runtime`. Inside, a failure of one rank ends all.
@@ -53,7 +60,7 @@ def running(settings: Settings, group: Group) -> Iterator[Runtime]:
             asked = settings.threads or (1 if settings.slices else None)
             threads = count_threads(group, asked, threads_before)
             torch.set_num_threads(threads)
-            device = take_device(settings.device, group)
+            device = take_device(device_setting(settings), group)
             at_the_end.enter_context(borrowing_generators())  # which now include the device's
             if settings.slices:
                 at_the_end.enter_context(device.deterministic())

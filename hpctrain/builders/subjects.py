@@ -88,6 +88,25 @@ def description_key(model: object) -> str | None:
     return MODELS[str(model)].description_key if str(model) in MODELS else None
 
 
+def computes_on_cpu(settings: "Settings") -> bool:
+    """Return whether a GPU would mostly wait: for hdnnp's descriptors, or for a gathered optimizer.
+
+    The user's own model or objective may be worth a GPU all the same, or rely on one.
+    """
+    from hpctrain.base.errors import InputError
+    from hpctrain.models.builtins import BUILTINS
+    from hpctrain.optim.spec_parser import is_gathered, parse_optimizers
+
+    if settings.objective or settings.model not in (*BUILTINS, "hdnnp"):
+        return False
+    try:
+        return settings.model == "hdnnp" or any(
+            map(is_gathered, parse_optimizers(settings.optimizer))
+        )
+    except InputError:  # an object, or a type that the user's code has yet to register
+        return False
+
+
 def with_presets(given: Mapping[str, object]) -> Mapping[str, object]:
     """Add the settings that the given model brings along, and refuse an unknown model's name."""
     from hpctrain.base.checker import checked

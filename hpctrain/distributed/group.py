@@ -2,7 +2,9 @@
 
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
@@ -26,8 +28,10 @@ class Group:
         comm: The group's own MPI communicator, if its ranks talk through MPI.
         borrowed: Whether the ranks are those of a caller's communicator.
         yields: Whether a waiting MPI frees its core.
+        allows_threads: Whether a second thread may call the group's MPI.
         waits: Rises on entering and on leaving each collective, so it is odd inside one.
         waiting_in: The latest collective.
+        queued: For each collective that a GPU still waits for, what tells whether it has ended.
         phase: What the job is busy with, for messages.
         stall_timeout: Seconds after which the watchdog gives up on a collective, or None.
         stall_folder: A folder that all ranks see, for the watchdog's markers.
@@ -38,11 +42,12 @@ class Group:
     rank = local_rank = 0
     size = local_size = 1
     comm: "MPI.Intracomm | None" = None
-    yields = False
+    yields, allows_threads = False, True
 
     def __init__(self, borrowed: bool = False) -> None:
         self.borrowed = borrowed
         self.waits, self.waiting_in, self.phase = 0, "", "start-up"
+        self.queued: deque[Callable[[], bool]] = deque()
         self.stall_timeout: float | None = None
         self.stall_folder = Path()
         self.last_words: Callable[[str], None] | None = None
@@ -60,6 +65,13 @@ class Group:
             return collective(*arguments)
         finally:
             self.waits += 1
+
+    def is_waiting(self) -> bool:
+        """Return whether this rank or its GPU waits in a collective. Only the watchdog asks."""
+        with suppress(IndexError):
+            while self.queued[0]():
+                self.queued.popleft()
+        return bool(self.waits % 2 or self.queued)
 
     def wait_to_be_ended(self) -> NoReturn:
         """Block as if in a collective that never finishes, so that the watchdog ends the job."""

@@ -42,15 +42,14 @@ class MpiGroup(Group):
         self._their_waits = array("q", [0])
         self._farewell = self._farewells.Irecv(self._their_waits, (self.rank - 1) % self.size)
         self._has_left = False
-        # The watchdog's thread asks for departures, which a host program's MPI may forbid.
-        self._allows_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        self.allows_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         before_finalize(self.leave)
 
     def fellow_failures(self, mine: T, seconds: float) -> list[T] | None:
         return self._failures.allgather(mine) if _done(self._failures.Ibarrier(), seconds) else None
 
     def departed(self) -> int | None:
-        if self._has_left or not self._allows_threads:
+        if self._has_left or not self.allows_threads:  # the watchdog's thread calls this
             return None
         if self._farewell.Test() and self._their_waits[0] < self.waits:
             return (self.rank - 1) % self.size

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpctrain.base.torch_compat import all_gather_into, has_reduce_scatter, reduce_scatter_into
 from hpctrain.cluster.device import device_of, gpu_type, has_collective_library
 from hpctrain.distributed.backends import AllReduce, Backend, Channel, Start, Transfer
 from hpctrain.distributed.group import Group
@@ -43,8 +44,12 @@ class _TorchChannel(Channel):
         return self._started(lambda: self._ranks().alltoall_base(incoming, outgoing, [], []))
 
     def all_gather(self, flat: Tensor) -> Start:
-        shares = list(flat.view(self._group.size, -1))
-        return self._started(lambda: self._ranks().allgather([shares], [self.share(flat)]))
+        return self._started(lambda: all_gather_into(self._ranks(), flat, self.share(flat)))
+
+    def reduce_scatter(self, flat: Tensor) -> Start:
+        if not (self._on_gpus and has_reduce_scatter(self._ranks())):  # Gloo's sums all of `flat`
+            return super().reduce_scatter(flat)
+        return self._started(lambda: reduce_scatter_into(self._ranks(), self.share(flat), flat))
 
     def _started(self, collective: Callable[[], Any]) -> Start:
         def start() -> Transfer:
@@ -63,6 +68,9 @@ class _TorchChannel(Channel):
             if is_lost_connection(error) and self._group.comm and self._group.come_back:
                 self._group.wait_to_be_ended()
             raise
+        if self._on_gpus:
+            # Only the GPU's stream waits now. The host blocks at its next read, wherever that is.
+            self._group.queued.append(work.is_completed)
 
 
 @cache
@@ -70,6 +78,7 @@ def _process_group(group: Group, name: str, device_type: str) -> Any:
     import torch.distributed as dist
 
     atexit.register(_process_group.cache_clear)
+    atexit.register(group.queued.clear)
     one_node = not group.spans_nodes
     address = None
     if group.rank == 0:

@@ -33,7 +33,7 @@ def _watch(group: Group, folder_name: str, hosts: list[str]) -> None:
     seen, ticks, wait_ended = -1, 0, None
     while True:
         time.sleep(_TICK_SECONDS)
-        if group.waits != seen or not seen % 2:
+        if not group.is_waiting() or group.waits != seen:
             if wait_ended:
                 wait_ended.set()
             seen, ticks, wait_ended = group.waits, 0, None

@@ -49,7 +49,7 @@ class Bucketing(NamedTuple):
         """Choose the bucket size, and whether transfers overlap with the backward pass.
 
         Within a node, the CPUs that compute also do the sums, so overlap gains nothing there.
-        A `size` that is given asks for overlap anywhere.
+        A `size` that is given asks for overlap wherever it is possible.
         """
         group, total = backend.group, buffer_bytes(parameters)
         dtype = getattr(torch, compression) if compression else None
@@ -58,7 +58,9 @@ class Bucketing(NamedTuple):
             return cls(PIECE_BYTES_PER_RANK * group.size, False, dtype)
         least = _GPU_BUCKET_BYTES if on_gpus else _BUCKET_BYTES * (2 if dtype else 1)
         size = size or max(least, _SMALLEST_MESSAGE * group.size, total // _MOST_BUCKETS)
-        return cls(size, total > size and group.size > 1, dtype)
+        # A GPU's backward pass runs on a thread of its own, from which buckets would call MPI.
+        may_send = not on_gpus or backend.name == "torch" or group.allows_threads
+        return cls(size, total > size and group.size > 1 and may_send, dtype)
 
 
 def buffer_bytes(parameters: Sequence[Tensor]) -> int:

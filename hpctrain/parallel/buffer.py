@@ -12,6 +12,7 @@ from hpctrain.base.torch_compat import copy_each
 
 ALIGNMENT = 16  # values, which keeps every gradient on a cache line of its own
 _PYTHON_NUMBERS = {bool, int, float}
+_LONGEST_DOT = 1 << 30  # cuBLAS counts in 32 bits
 
 
 class GradientBuffer:
@@ -109,3 +110,11 @@ def shaped_like(parameter: Tensor, values: Tensor) -> Tensor:
     if parameter.is_contiguous():
         return values.view(parameter.shape)
     return values.as_strided(parameter.shape, torch.empty_like(parameter).stride())
+
+
+def sum_squares(flat: Tensor, into: Tensor) -> None:
+    """Write the sum of a flat tensor's squares into one without axes."""
+    if len(flat) <= _LONGEST_DOT:
+        torch.dot(flat, flat, out=into)
+    else:
+        into.copy_(torch.stack([piece.dot(piece) for piece in flat.split(_LONGEST_DOT)]).sum())

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain.distributed.backends import Backend
-from hpctrain.parallel.buffer import ALIGNMENT, GradientBuffer
+from hpctrain.parallel.buffer import ALIGNMENT, GradientBuffer, sum_squares
 from hpctrain.parallel.parallel import Number, Parallel
 from hpctrain.parallel.slice_sums import BLOCK, PARAMETER_ALIGNMENT, SliceSums, Slicing
 
@@ -147,7 +147,7 @@ class GradientExchange(Parallel):
 
     def _measure(self) -> None:
         if not self._slices:
-            torch.dot(self._buffer.values, self._buffer.values, out=self._buffer.squares)
+            sum_squares(self._buffer.values, self._buffer.squares)
 
     def _read(self, also: Tensor | None) -> list[float]:
         tail, end = self._buffer.tail, self._stats + len(self._users) + 1

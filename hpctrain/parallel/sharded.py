@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from hpctrain.distributed.backends import Backend, Transfer
 from hpctrain.parallel.buckets import BucketExchange, Bucketing
+from hpctrain.parallel.buffer import sum_squares
 from hpctrain.parallel.optimizer_shards import OptimizerShard
 from hpctrain.parallel.routes import Route
 from hpctrain.parallel.slice_sums import Slicing
@@ -119,7 +120,7 @@ class ShardedExchange(BucketExchange):
 
         def route() -> Iterator[Transfer]:
             yield from to_shares()
-            torch.dot(share, share, out=squares)
+            sum_squares(share, squares)
 
         return route
 
