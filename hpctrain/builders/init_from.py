@@ -64,6 +64,11 @@ def _require_same_roles(saved: State, settings: Settings, group: Group) -> None:
             f"init_from was trained with the model_args {saved['model_args']}, and this run has "
             f"{settings.model_args}. It may start from another function."
         )
+    if saved.get("constraint") and not settings.constraint:
+        logger.warning(
+            f"init_from was trained with the constraint {saved['constraint']}, and this run has "
+            "none. To keep it, set constraint again."
+        )
     if saved["standardize"] != settings.standardize:
         logger.warning(
             f"init_from was trained with standardize {str(saved['standardize']).lower()}. Its "

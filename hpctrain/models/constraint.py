@@ -1,6 +1,6 @@
 """The user's correction of a model's outputs, such as rain that is not negative."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,9 +25,7 @@ def constrained(
 ) -> list[Any]:
     """Return the outputs as the constraint corrects them. Those that it leaves out stay."""
     given = {name: one for name, one in zip(output_names, outputs, strict=False) if one is not None}
-    # The constraint gets copies, so that it may work in place.
-    copies = _Fields({n: v.clone() if isinstance(v, Tensor) else v for n, v in given.items()})
-    corrected = constraint(copies, _Fields(zip(input_names, inputs, strict=False)))
+    corrected = constraint(_copies(given.items()), _copies(zip(input_names, inputs, strict=False)))
     if not isinstance(corrected, Mapping) or not corrected.keys() <= given.keys():
         found = f"a {type(corrected).__name__}"
         if isinstance(corrected, Mapping):
@@ -43,6 +41,11 @@ def constrained(
             values = values.to(before.dtype)
         changed[output_names.index(name)] = values
     return changed
+
+
+def _copies(fields: Iterable[tuple[str, Any]]) -> _Fields:
+    """Copy the tensors, so that a constraint may work in place."""
+    return _Fields({name: v.clone() if isinstance(v, Tensor) else v for name, v in fields})
 
 
 def _require_like(name: str, values: object, before: Tensor) -> None:

@@ -4,11 +4,11 @@ import io
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from itertools import zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ from hpctrain.workflows.export_formats import (
 from hpctrain.workflows.export_marks import is_export
 from hpctrain.workflows.output_file import naming, require_replaceable
 from hpctrain.workflows.predicting import output_name
+
+T = TypeVar("T")
 
 _ROWS = 24
 # The checks have other rows and batch sizes than the trace, which shows what a trace has fixed.
@@ -104,6 +106,11 @@ def export(
         else:
             _publish(content, out)
             return [*map(_port, names, source.inputs), *map(_port, outputs, found[-1])]
+    if (kind == "onnx" or (dtype or trained) != trained) and _draws(scaled, inputs):
+        raise InputError(
+            "The model draws random numbers, which would be others in ONNX or in another dtype, "
+            "so the export cannot be checked. Use --format torchscript or pt2, without --dtype."
+        )
     needed = "float64" if is_narrowed else trained
     raise InputError(_refusal(kind, failures, dtype or trained, needed))
 
@@ -141,7 +148,7 @@ def _expected(
 ) -> tuple[list[Tensors], tuple[str, ...]]:
     """Return the outputs for each batch of the check, and their names in a mapping or dataclass."""
     try:
-        given = [scaled.predict(batch, {}) for batch in _batches(inputs)]
+        given = _on_batches(lambda batch: scaled.predict(batch, {}), inputs)
     except Exception as error:
         raise InputError(f"The model fails on the example rows: {_gist(error)}.{advice}") from None
     results = [tensors_of(output)[0] for output in given]
@@ -159,7 +166,7 @@ def _tried(write: Writer, load: Reader, source: ExportSource) -> tuple[bytes, li
     """Return the file's content, and the export's outputs for each batch of the check."""
     try:
         content = write(source)
-        return content, list(map(load(content), _batches(source.inputs)))
+        return content, _on_batches(load(content), source.inputs)
     except Exception as error:  # exporters fail with errors of many types
         raise _Unfit(_gist(error)) from None
 
@@ -230,6 +237,20 @@ def _has_wide_scales(scaled: ScaledModel) -> bool:
 
 def _converted(inputs: Tensors, conversion: Conversion) -> Tensors:
     return conversion.tensors(MicroBatch(inputs, (), (), _ROWS)).inputs
+
+
+def _on_batches(call: Callable[[Tensors], T], inputs: Tensors) -> list[T]:
+    """Return the result for each batch of the check, with random draws that every call repeats."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return list(map(call, _batches(inputs)))
+
+
+def _draws(scaled: ScaledModel, inputs: Tensors) -> bool:
+    with torch.random.fork_rng(devices=[]):
+        before = torch.get_rng_state()
+        scaled.predict(next(_batches(inputs)), {})
+        return not before.equal(torch.get_rng_state())
 
 
 def _batches(inputs: Tensors) -> Iterator[Tensors]:
