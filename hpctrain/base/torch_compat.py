@@ -3,10 +3,12 @@
 Where the name is only a faster way, a release that lacks it gets the public way.
 """
 
+import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from inspect import unwrap
 from types import GeneratorType
 from typing import Any, TypeVar
@@ -14,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 T = TypeVar("T")
 Hooks = dict[int, Callable[[Tensor], Tensor | None]]
@@ -88,6 +90,11 @@ def map_tensors(change: Callable[[Tensor], Tensor], structure: T) -> T:
     return tree_map_only(Tensor, change, structure)
 
 
+def leaves_of(structure: object) -> list[object]:
+    """Return all that nested tuples, lists and dicts hold."""
+    return tree_leaves(structure)
+
+
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor]:
     """Return a module's own buffers, faster than its attributes give them."""
     return module.__dict__.get("_buffers") or dict(module.named_buffers(recurse=False))
@@ -150,6 +157,43 @@ def has_compiled() -> bool:
     """Return whether torch.compile has been run on anything in this process."""
     compiler = sys.modules.get("torch._dynamo.convert_frame")
     return compiler is not None and bool(getattr(compiler, "FRAME_COUNTER", True))
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule, examples: list[Any], options: dict[str, Any]
+) -> Callable[..., Any]:
+    """Do what torch.compile's default backend does."""
+    from torch._inductor import compile as by_inductor
+
+    return by_inductor(graph, examples, options)
+
+
+@contextmanager
+def widening_under_autocast(prefixes: tuple[str, ...], device: torch.device) -> Iterator[None]:
+    """Make the device's autocast run in float32 those operators of the CPU's list that it lacks.
+
+    Only names that begin with one of `prefixes` count. A `TorchFunctionMode` would slow all other
+    operators, and miss the calls that activation checkpointing repeats.
+    """
+    keys = str(torch._C._dispatch_keys(torch.empty(0, device=device)))
+    (key,) = re.findall(r"Autocast\w+", keys)
+    autocast = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))
+
+    def widened(values: Tensor) -> Tensor:
+        return values.float() if values.dtype in (torch.float16, torch.bfloat16) else values
+
+    def in_float32(operator: Any, *arguments: object, **keywords: object) -> object:
+        with torch._C._ExcludeDispatchKeyGuard(autocast):
+            return operator(*map_tensors(widened, arguments), **map_tensors(widened, keywords))
+
+    listed = torch._C._dispatch_get_registrations_for_dispatch_key
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in set(listed("AutocastCPU")) - set(listed(key)):
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            if packet.startswith(prefixes):
+                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                library.impl(operator, partial(in_float32, operator), key)
+        yield
 
 
 def uncompiled_calls() -> AbstractContextManager[object]:

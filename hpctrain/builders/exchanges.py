@@ -58,8 +58,9 @@ def build_exchange(
         pays = is_large and bucketing.overlaps and not settings.compression
         shards = all(group.allgather(pays and not (refusal or has_hooks or is_watched)))
     if shards:
-        # A scripted module reads its parameters where nothing can make it wait for them.
-        is_eager = not any(isinstance(module, ScriptModule) for module in modules.modules())
+        # Scripted or compiled code reads its parameters where nothing can make it wait for them.
+        is_scripted = any(isinstance(module, ScriptModule) for module in modules.modules())
+        is_eager = not (is_scripted or settings.compile)
         return ShardedExchange(parameters, backend, stats, bucketing, optimizers, is_eager, slicing)
     if bucketing.overlaps or bucketing.compression or slicing:
         return BucketExchange(parameters, backend, stats, bucketing, slicing=slicing)

@@ -9,6 +9,7 @@ import torch
 
 from hpctrain.base.units import parse_duration
 from hpctrain.builders import subjects
+from hpctrain.cluster.arithmetic import arithmetic
 from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.cores import count_threads
@@ -62,6 +63,7 @@ def running(settings: Settings, group: Group) -> Iterator[Runtime]:
             torch.set_num_threads(threads)
             device = take_device(device_setting(settings), group)
             at_the_end.enter_context(borrowing_generators())  # which now include the device's
+            at_the_end.enter_context(arithmetic(settings.precision, device.torch_device))
             if settings.slices:
                 at_the_end.enter_context(device.deterministic())
             working = min(filter(None, (settings.parallel_processes, settings.slices, group.size)))

@@ -48,6 +48,11 @@ def build_stepper(
     """
     group, optimizers = backend.group, [one.optimizer for one in assigned]
     on_loss = [one for one in assigned if derivative_for(one.optimizer) is not Derivative.JACOBIAN]
+    if settings.compile and len(on_loss) < len(assigned):
+        raise InputError(
+            "compile cannot go with an optimizer that takes Jacobians, such as a Kalman filter. "
+            "Set compile to false."
+        )
     loss_groups = _loss_groups(settings, task, on_loss)
     parameters = [parameter for one in loss_groups for parameter in one.parameters]
     slicing = slices = None
@@ -73,7 +78,11 @@ def build_stepper(
     update: Update
     if any(derivative_for(one) is not Derivative.SUMMED_GRADIENT for one in optimizers):
         update = subjects.gathered_update(optimizers, backpropagation, settings)
-    elif has_one_loss and not (is_exposed or slices) and WrittenOutStep.suits(task):
+    elif (
+        has_one_loss
+        and not (is_exposed or slices or settings.compile)
+        and WrittenOutStep.suits(task)
+    ):
         update = WrittenOutStep(optimizers, backpropagation)
     else:
         update = GradientStep(optimizers, backpropagation)

@@ -29,6 +29,7 @@ from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.tasks import metrics
+from hpctrain.tasks.compiling import Compiler
 from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.members import Members
@@ -59,6 +60,7 @@ class TaskBuilder:
 
     def __init__(self, spec: RunSpec, choices: Mapping[int, object], device: torch.device) -> None:
         self._settings, self._device = spec.settings, device
+        self._compiler = Compiler(spec.settings.compile, device)
         with spec.code.in_use():
             self.loss = make_loss(main_loss(spec, choices), spec.settings, device)
             self.objective = own_function(spec, "objective")
@@ -89,9 +91,13 @@ class TaskBuilder:
             loader.batching.roles,
             subjects.stepping(self._settings),
         )
-        differentiates = self.objective is not None
         forward = Forward(
-            scaled, self._device, settings.precision, differentiates=differentiates, **checks
+            scaled,
+            self._device,
+            settings.precision,
+            compiler=self._compiler,
+            differentiates=self.objective is not None,
+            **checks,
         )
         factors, frame_axes = settings.loss_weights, 2 if settings.window else 1
         grid_axes = subjects.grid_axes_of_targets(scaled.layout) if scaled.layout else []

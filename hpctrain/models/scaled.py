@@ -25,6 +25,15 @@ State = dict[str, Any]  # as `state_dict` gives it: tensors and plain values, ne
 _WIDE_RATIO = 1000
 # float32 ends near 1e38 and 1e-38. This leaves room for outliers above and for digits below.
 _LARGEST_NARROW = 1e30
+# The types of parameters from the widest down, each with the type of its real part.
+_REAL_TYPES = (
+    (torch.complex128, torch.float64),
+    (torch.float64, torch.float64),
+    (torch.complex64, torch.float32),
+    (torch.float32, torch.float32),
+    (torch.bfloat16, torch.bfloat16),
+    (torch.float16, torch.float16),
+)
 
 
 class InputSpec(NamedTuple):
@@ -311,10 +320,11 @@ class ScaledModel(nn.Module):
 
 def dtype_of(model: nn.Module) -> torch.dtype:
     """Return the widest type among the model's parameters, to which its inputs are converted."""
-    real = [
-        p.dtype.to_real() for p in model.parameters() if p.is_floating_point() or p.is_complex()
-    ]
-    return max(real, key=lambda dtype: dtype.itemsize, default=torch.float32)
+    found = [parameter.dtype for parameter in model.parameters()]
+    for dtype, real in _REAL_TYPES:  # torch.compile cannot follow `dtype.to_real`.
+        if dtype in found:
+            return real
+    return torch.float32
 
 
 def dwarfs(mean: Tensor, deviation: Tensor) -> bool:

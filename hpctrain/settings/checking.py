@@ -34,6 +34,7 @@ OF_WINDOWS = ("series", "stride", "dilation", "residual", "rollout", "valid_roll
 _RANK_DEPENDENT = {
     "per_rank": "the rows of a batch then depend on the ranks",
     "compression": "each rank then rounds its own sum",
+    "compile": "compiled and eager calls round differently",
 }
 _MOST_FRAMES = 10**8
 _UNSET = ("none", "null", "[]", "()", "false", "f", "no", "n", "off")

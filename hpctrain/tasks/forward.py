@@ -21,6 +21,7 @@ from hpctrain.models import state
 from hpctrain.models.base import BuiltinModel, traits_of
 from hpctrain.models.named_outputs import tensors_of
 from hpctrain.models.scaled import ScaledModel, State, Value, Values, as_tuple, name_of
+from hpctrain.tasks.compiling import Compiler
 from hpctrain.tasks.lean_graph import LeanGraph
 
 # How torch's layers refuse values of another size or type than they were built for.
@@ -45,6 +46,7 @@ class Forward:
     """Calls the model on inputs in original units, and gives its output in scaled units.
 
     Args:
+        compiler: Compiles the calls of training steps, if the setting `compile` asks for it.
         differentiates: Whether the caller may differentiate the output, also outside training.
         checks_scaling: Whether the first call checks that the model gives no derivatives or
             probabilities, which scaling would distort.
@@ -57,6 +59,7 @@ class Forward:
         device: torch.device,
         precision: str | None = None,
         *,
+        compiler: Compiler | None = None,
         differentiates: bool = False,
         checks_scaling: bool = False,
         warns: bool = False,
@@ -64,6 +67,8 @@ class Forward:
         self.scaled, self.device = scaled, device
         self.precision = None if precision == "tf32" else precision  # which is no type of torch's
         self._differentiates = differentiates or traits_of(scaled.model).differentiates_inputs
+        self.compiler = compiler or Compiler(False, device)
+        self._call = self.compiler.wrap(self._through_model)
         self.lean_graph = LeanGraph()
         self.warns = warns
         # A compiled model cannot be trained on its own derivatives.
@@ -76,6 +81,9 @@ class Forward:
         """Return the output before the constraint. What is not an input is passed on as it is."""
         if self._is_unchecked:
             return self._checked(inputs, further, keywords)
+        return self._call(inputs, further, keywords)
+
+    def _through_model(self, inputs: Values, further: Values, keywords: State | None) -> Value:
         scaled = self.scaled
         model, (taken, keywords) = scaled.model, scaled.arguments(inputs, further, keywords)
         try:

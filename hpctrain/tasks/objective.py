@@ -83,7 +83,7 @@ class Objective(Task):
                     f"The objective takes {listing(sorted(needs_fields))}, for which the batch "
                     "must hold fields by name. With collate_fn, call the model yourself."
                 )
-        is_plain = forward.scaled.is_plain and not forward.precision
+        is_plain = forward.scaled.is_plain and not (forward.precision or forward.compiler.is_wanted)
         self._model = forward.scaled.model if is_plain else InOriginalUnits(forward)
         self._target_names = [name.removesuffix(NEXT) for name in layout.roles.targets]
         self._alone = Supervised(
@@ -220,7 +220,7 @@ class Objective(Task):
 
     def _first_call(self, model: object, batch: Value, **offered: object) -> object:
         scaled, wanted = self.forward.scaled, self.stepping.applications
-        with noting_calls(scaled) as calls:
+        with noting_calls(scaled) as calls, self.forward.compiler.switched(False):
             given = self._function(model, batch, **offered)
         if not isinstance(scaled.model, ScriptModule):
             if not (calls or model is scaled.model):
@@ -327,6 +327,7 @@ def _settings_around(forward: Forward) -> list[str]:
         "residual": scaled.layout and not scaled.packs_fields,
         "standardize": len(scaled.scales),
         "precision": forward.precision,
+        "compile": forward.compiler.is_wanted,
         "constraint": scaled.constraint,
     }
     return [name for name, is_set in settings.items() if is_set]

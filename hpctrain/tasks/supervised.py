@@ -51,8 +51,15 @@ class Supervised(Task):
         self._is_one_call = type(self.stepping) is Stepping and not is_constrained
         self.draws_random_numbers = is_own or is_constrained or traits.draws_random_numbers
         self.has_plain_loss = not (factors or is_own)
+        # Otherwise each call of the model is compiled by itself. A whole rollout would take long
+        # to compile, and the check of class labels would cut the graph into many.
+        is_one_graph = self._is_one_call and loss.kind != "classes"
+        self._run = forward.compiler.wrap(self._result) if is_one_graph else self._result
 
     def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
+        return self._run(MicroBatch(*batch[:4]))  # Each new place would compile again.
+
+    def _result(self, batch: MicroBatch) -> TaskResult:
         scaled, original = self.forward.scaled, None
         if self._is_one_call:  # The smallest steps take 100 us, and would feel the general way.
             output, targets = self.forward(batch.inputs), scaled.scale_targets(batch.targets)

@@ -142,7 +142,7 @@ class Backpropagation:
         after_forward: AfterForward | None,
     ) -> RankLoss:
         self.parallel.start()
-        with torch.enable_grad():
+        with torch.enable_grad(), self.task.forward.compiler.stepping(moment.step):
             if self._groups:
                 parts = self._forward_and_backward(batches, moment, scale, after_forward)
             else:

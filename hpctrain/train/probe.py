@@ -18,6 +18,7 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError, RunError, listing
 from hpctrain.base.torch_compat import uncompiled_calls
+from hpctrain.cluster.arithmetic import uses_tf32
 from hpctrain.cluster.device import device_of
 from hpctrain.distributed.broadcast import digest
 from hpctrain.distributed.group import Group
@@ -251,6 +252,8 @@ class Probe:
         dtype = self._loader.batching.conversion.dtype
         if precision := self._task.forward.precision:
             dtype = getattr(torch, precision)
+        elif dtype == torch.float32 and uses_tf32(self._task.forward.device):
+            dtype = torch.float16  # which has as many digits
         return torch.finfo(dtype).eps
 
     def _as_in_training(self, batch: MicroBatch) -> MicroBatch:
