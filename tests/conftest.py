@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from hpctrain.cluster import signals
-from tests import support, workers
+from tests import simulation, support, workers
 from tests.browser import browser  # noqa: F401
 from tests.forks import ForkServers
 from tests.quick import LeaveOutSlowTests
@@ -17,11 +17,14 @@ from tests.sweeping import command, project  # noqa: F401
 os.environ.update(support.LOCAL_MPI)
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=80)
 settings.register_profile("few", settings.get_profile("seeded"), max_examples=15)
+settings.register_profile("fewest", settings.get_profile("seeded"), max_examples=5)
 settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help=LeaveOutSlowTests.__doc__)
+    parser.addoption("--device", choices=simulation.NAMES, help="Run on a simulated GPU.")
+    parser.addoption("--half", action="store_true", help="Take only this --device's test files.")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -38,6 +41,17 @@ def pytest_configure(config):
     if config.getoption("quick"):
         config.pluginmanager.register(LeaveOutSlowTests())
         settings.load_profile("few")
+    if config.getoption("device"):
+        _simulate(config)
+
+
+def _simulate(config):
+    from tests.simulated_suite import OnSimulatedDevice
+
+    if not simulation.FILE.exists():
+        pytest.exit(f"{simulation.FILE} is missing", returncode=int(bool(os.environ.get("CI"))))
+    config.pluginmanager.register(OnSimulatedDevice(config.option.device, config.option.half))
+    settings.load_profile("fewest")
 
 
 def _keep_out_of_the_users_home(config):

@@ -10,7 +10,7 @@ class LeaveOutSlowTests:
     """Skip each test that is marked slow, or that starts a program: ranks, SLURM or a browser."""
 
     def __init__(self):
-        self._was_stopped = False
+        self._was_stopped = self.allows_programs = False
         sys.addaudithook(self._stop_our_programs)
 
     def pytest_runtest_setup(self, item):
@@ -27,7 +27,7 @@ class LeaveOutSlowTests:
                 pytest.skip("starts a program")
 
     def _stop_our_programs(self, event, _):
-        if event != "subprocess.Popen":
+        if event != "subprocess.Popen" or self.allows_programs:
             return
         caller = inspect.currentframe().f_back
         while caller.f_globals["__name__"] == "subprocess":

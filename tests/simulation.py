@@ -19,6 +19,7 @@ from tests import support
 
 NAMES = ("cuda", "xpu")
 _FILE = "tools/simulated_device.py"
+FILE = support.SHARED / _FILE
 
 
 def on_device(function, *arguments, name="cuda", ranks=None, gpus=1, env=None, timeout=180):

@@ -33,6 +33,9 @@ PATIENCE = 2 if "PYTEST_XDIST_WORKER" in os.environ else 1
 # conftest.py sets this. Benchmarks, and tests that run without it, always start Python anew.
 fork_servers = None
 
+# With --device, the name of the simulated GPU that forked processes get.
+simulated_name = None
+
 
 def unavailable(reason):
     """Skip the test, except in CI, which must have everything."""
@@ -100,7 +103,8 @@ def forked_module_on(ranks):
     """Like `python_on(ranks)` followed by -m, in processes that need not import torch."""
     if fork_servers is None:
         return [*python_on(ranks), "-m"]
-    return [*_mpirun(ranks), *fork_servers.python_m(ranks or 1)]
+    simulation = ["tests.simulation", simulated_name, ranks or 1] if simulated_name else []
+    return [*_mpirun(ranks), *fork_servers.python_m(ranks or 1), *simulation]
 
 
 def _mpirun(ranks):

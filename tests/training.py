@@ -35,7 +35,7 @@ def flat(weights):
     """A model's parameters, or the values of a state dict, as one float64 vector."""
     tensors = weights.values() if isinstance(weights, dict) else weights.parameters()
     parts = [torch.view_as_real(t) if t.is_complex() else t for t in tensors]
-    return torch.cat([part.detach().double().reshape(-1) for part in parts]).numpy()
+    return torch.cat([part.detach().double().reshape(-1) for part in parts]).cpu().numpy()
 
 
 def saved_weights(run):
