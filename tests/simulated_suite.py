@@ -15,8 +15,10 @@ from tests import simulation, support
 from tests.quick import LeaveOutSlowTests
 
 # These never compute on a device, or only in programs that they start.
-LEFT_OUT = """cluster data devices distributed horovod_install inspection pack report settings
-    sweep test_atomic.py test_forks.py test_main_job.py test_package.py""".split()
+LEFT_OUT = (
+    "cluster", "data", "devices", "distributed", "horovod_install", "inspection", "pack", "report",
+    "settings", "sweep", "test_atomic.py", "test_forks.py", "test_main_job.py", "test_package.py",
+)  # fmt: skip
 
 
 def name_for(file):

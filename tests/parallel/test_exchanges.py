@@ -311,11 +311,12 @@ def test_an_optimizer_that_cannot_be_sharded_is_refused():
 
 
 def on_gpus():
-    settings = {"device": "cuda", "backend": "mpi", "clip_grad": 0.3}  # MPI lets ranks share one
+    settings = {"backend": "mpi", "clip_grad": 0.3}  # MPI lets ranks share one
     return [trained(made(Layers), **settings, **way) for way in WAYS.values()]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+@pytest.mark.main_on_ranks
 def test_every_way_on_gpus():
     for weights in on_ranks(2, on_gpus)[0]:
         assert_close(weights, plain(made(Layers), clip=0.3), 1e-9)

@@ -59,7 +59,7 @@ def assert_agreement(of_ranks, alone):
             np.testing.assert_array_equal(other[backend, name][0], weights)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.main_on_ranks), 5])
 def test_any_rank_count_and_backend_agree(shards, alone, ranks):
     assert_agreement(on_ranks(ranks, run_cases, shards, BACKENDS), alone)
 

@@ -174,7 +174,7 @@ def test_what_cannot_be_exact_is_refused(model, settings, words):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
 def test_a_gpu_repeats_its_bits(alone):
     assert sliced.outcomes(alone[0], "mpi", MAIN) == {name: alone[1][name] for name in MAIN}
 

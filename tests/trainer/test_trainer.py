@@ -224,10 +224,10 @@ def test_a_plain_script_starts_local_ranks_and_its_model_ends_up_trained(tmp_pat
     assert_close(np.load(tmp_path / "weights.npy"), trained((X, Y)))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision", [None, "bfloat16", "float16"])
 def test_a_gpu_learns_like_the_cpu(precision):
     settings = {"lr": 0.01, "epochs": 30, "batch_size": 8, "valid_fraction": 0.2}
     on_cpu = DistributedTrainer(device="cpu", **settings).fit((X, Y))["train_loss"]
-    on_gpu = DistributedTrainer(device="cuda", precision=precision, **settings).fit((X, Y))
+    on_gpu = DistributedTrainer(precision=precision, **settings).fit((X, Y))
     assert on_gpu["train_loss"][-1] == pytest.approx(on_cpu[-1], abs=0.01 * on_cpu[0])

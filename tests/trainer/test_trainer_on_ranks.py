@@ -12,6 +12,8 @@ from tests.ranks import caught, on_ranks
 from tests.trainer.test_trainer import Recorder
 from tests.training import assert_close, flat, plain_loop, regression, small_net
 
+pytestmark = pytest.mark.main_on_ranks
+
 QUIET = {"print_loss": False, "shuffle": False, "epochs": 1, "optimizer": "sgd", "lr": 0.1}
 
 

@@ -96,6 +96,7 @@ def part_of_a_run(data, out, stop, settings):
         trainer.fit(data)
 
 
+@pytest.mark.main_on_ranks
 def test_a_run_resumes_on_other_ranks_workers_and_backends(data, tmp_path):
     run, whole = tmp_path / "run", tmp_path / "whole"
     on_ranks(2, part_of_a_run, data, run, 13, {"backend": "horovod"})
