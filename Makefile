@@ -1,4 +1,4 @@
-# Every target sets up what it needs and can be run again. PYTHON picks the interpreter.
+# Every target but test-gpu sets up what it needs and can be run again. PYTHON picks the Python.
 export PYTHON ?= python3
 
 # For development only: the package itself takes any recent torch.
@@ -10,7 +10,7 @@ DEMO := runs/demo
 WORKERS := auto
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo quick test test-oldest-torch test-mpich bench lint horovod
+.PHONY: demo quick test test-simulated test-gpu test-oldest-torch test-mpich bench lint horovod
 
 demo: horovod
 	rm -rf $(DEMO)
@@ -25,6 +25,16 @@ test: horovod
 	.ci/system-packages slurm
 	.ci/system-packages browser
 	$(PYTEST) --timeout 1200 --durations 25
+	$(PYTEST) -rfE --device cuda --half
+	$(PYTEST) -rfE --device xpu --half
+
+test-simulated: horovod
+	$(PYTEST) -rfE --device cuda
+	$(PYTEST) -rfE --device xpu
+
+# Sets up nothing, since a node's own torch is the one to test.
+test-gpu:
+	$(PYTHON) -m tests.gpu
 
 test-oldest-torch:
 	.ci/supported oldest-torch

@@ -1,6 +1,5 @@
-"""The contract of `Device`, on the CPU, on a GPU, and on a simulated GPU."""
+"""The contract of `Device`, on the CPU, and on a GPU or with --device a simulated one."""
 
-import sys
 from datetime import timedelta
 
 import pytest
@@ -17,10 +16,9 @@ from hpctrain.cluster.device import (
     devices_in_use,
     gpu_of,
 )
-from tests.support import ROOT, finish, shared, start
 
-SETTINGS = {Cpu: "cpu", Accelerator: "cuda"}
-HAS_GPU = torch.cuda.is_available()
+HAS_GPU = torch.accelerator.is_available()
+SETTINGS = {Cpu: "cpu", Accelerator: HAS_GPU and torch.accelerator.current_accelerator().type}
 
 
 @pytest.fixture(params=SETTINGS, ids=lambda kind: kind.__name__)
@@ -79,9 +77,10 @@ def test_the_name_identity_and_memory_are_those_that_torch_reports(device):
         assert (device.unique_id(), device.peak_memory()) == (None, None)
         return
     torch.zeros(1 << 20, device=device.torch_device)
-    assert device.name() == torch.cuda.get_device_name(0)
-    assert device.unique_id() == str(torch.cuda.get_device_properties(0).uuid)
-    assert device.peak_memory() == torch.cuda.max_memory_reserved(0)
+    module = torch.get_device_module(SETTINGS[Accelerator])
+    assert device.name() == module.get_device_name(0)
+    assert device.unique_id() == str(module.get_device_properties(0).uuid)
+    assert device.peak_memory() == module.max_memory_reserved(0)
 
 
 def test_the_collective_library_takes_the_devices_tensors(device):
@@ -115,12 +114,3 @@ def test_a_missing_gpu_is_refused():
 
 def test_ranks_take_different_gpus_or_the_one_that_they_see():
     assert [[gpu_of(rank, visible) for rank in (0, 1)] for visible in (1, 2)] == [[0, 0], [0, 1]]
-
-
-@pytest.mark.skipif(HAS_GPU, reason="the tests above have run on a GPU")
-def test_the_suite_passes_on_a_simulated_gpu():
-    """The simulation cannot be undone, so it runs in a process of its own."""
-    simulation = shared("tools/simulated_device.py")
-    chosen = ["-k", "Accelerator or auto", "-q", "--noconftest", "-p", "no:cacheprovider"]
-    run = finish(start(sys.executable, simulation, "-m", "pytest", __file__, *chosen, cwd=ROOT))
-    assert "passed" in run.stdout and "skipped" not in run.stdout
