@@ -186,6 +186,7 @@ class TanhInNumpy(torch.autograd.Function):
         return torch.tensor(slope.numpy() * (1 - context.result**2))
 
 
+@pytest.mark.cpu_only("its model computes in numpy")
 def test_the_filter_takes_a_backward_pass_that_cannot_be_batched():
     model, plain = small_net(), small_net()
     model[1].forward = TanhInNumpy.apply

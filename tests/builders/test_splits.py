@@ -16,7 +16,7 @@ def sides(data, **settings):
     def objective(model, batch):
         rows = batch[settings.get("inputs", "x")]
         seen[model.training] += rows.reshape(len(rows), -1)[:, 0].tolist()
-        return model(torch.ones(len(rows), 1).double()).square()
+        return model(torch.ones(len(rows), 1, device=rows.device).double()).square()
 
     model = torch.nn.Linear(1, 1).double()
     DistributedTrainer(model, objective=objective, targets=[], epochs=1, **settings).fit(data)
