@@ -1,7 +1,7 @@
 """Spares validation the activations that autograd keeps, unless the user's code differentiates."""
 
 from collections.abc import Callable
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -32,9 +32,15 @@ class LeanGraph:
                 return result
         except RuntimeError:  # also from torch.func, which refuses the hooks
             self._needs_tensors = True
+        except TypeError:
+            if not self._needs_tensors:
+                raise
         put_back_generators()
         return work()
 
-    def _ask_for_tensor(self, _: object) -> NoReturn:
+    def _ask_for_tensor(self, _: object) -> None:
+        """Give no tensor, for which torch raises a TypeError.
+
+        An error raised here would be lost on the thread of a device that is written in Python.
+        """
         self._needs_tensors = True  # even if the user's code catches the error
-        raise RuntimeError("The call differentiates, and is repeated with its activations.")
