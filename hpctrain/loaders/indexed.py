@@ -147,7 +147,14 @@ class ArrayLoader(IndexedLoader):
 
     def _rows(self, numbers: np.ndarray, place: SlicePosition | None = None) -> MicroBatch:
         arrays = self._arrays._replace(place=place) if place else self._arrays
-        return arrays.map(lambda values: values[numbers], len(numbers))
+        return arrays.map(partial(_picked, numbers), len(numbers))
+
+
+def _picked(numbers: np.ndarray, values: np.ndarray | Tensor) -> np.ndarray | Tensor:
+    if isinstance(values, np.ndarray) or values.is_cpu:
+        return values[numbers]
+    # Indices on the host would make it wait.
+    return values[torch.tensor(numbers).pin_memory().to(values.device, non_blocking=True)]
 
 
 def whole_arrays(given: MicroBatch) -> Arrays:

@@ -175,6 +175,11 @@ class Loader(ABC):
         vars(other).pop("schema", None)
         return other
 
+    def on_host(self) -> Self:
+        """Return a loader of the same rows that sends nothing to a GPU."""
+        is_there = self.batching.device.type == "cpu"
+        return self if is_there else self.changed(device=torch.device("cpu"))
+
     def converting(self, conversion: Conversion) -> Self:
         """Return a loader of the same rows through another conversion."""
         return self.changed(conversion=conversion)

@@ -1,8 +1,10 @@
 """Splits a user's batch into inputs, targets and weights, and converts them to tensors."""
 
 import sys
+from collections import UserDict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +12,11 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.cluster.copy_ahead import CopyTensor, copy_ahead
+from hpctrain.cluster.copy_ahead import CopyAhead, CopyTensor
+from hpctrain.cluster.device import devices_in_use
 from hpctrain.data.fields import lengths_name, rows_name
-from hpctrain.loaders.nested import map_nested
+from hpctrain.loaders.nested import is_graph, map_nested
+from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.loaders.weights import spread, without_missing, without_padding
 from hpctrain.models.ensemble import members_of
 from hpctrain.models.field_layout import UnusableRows
@@ -298,14 +302,28 @@ def _is_text(member: object) -> bool:
 
 
 def on_device(steps: Steps, device: torch.device) -> Steps:
-    """Move the steps to the device. A GPU gets each from pinned memory during the step before."""
+    """Move the steps to the device. A GPU gets them from pinned memory, beside its other work."""
 
     def move(micro_batches: list[MicroBatch], copy: CopyTensor) -> list[MicroBatch]:
-        def move_value(value: Value) -> Value:
-            if hasattr(value, "to") and not isinstance(value, Tensor):  # it knows best how to move
-                return value.to(device)
-            return map_nested(copy, value)
+        return [one.map(partial(_moved, copy, device)) for one in micro_batches]
 
-        return [micro_batch.map(move_value) for micro_batch in micro_batches]
+    if device.type != "cpu":
+        return CopyAhead(steps, move, device)
+    if len(devices_in_use()) > 1:  # The data may lie on a GPU.
+        return (move(step, Tensor.cpu) for step in steps)
+    return steps
 
-    return steps if device.type == "cpu" else copy_ahead(steps, move, device)
+
+def prepare_next(steps: Steps) -> None:
+    """Read, transform and copy the next step for a GPU, and leave the generators as they are."""
+    if isinstance(steps, CopyAhead):
+        with borrowing_generators():
+            steps.prepare()
+
+
+def _moved(copy: CopyTensor, device: torch.device, value: Value) -> Value:
+    if isinstance(value, Tensor) or not hasattr(value, "to"):
+        return map_nested(copy, value)
+    if is_graph(value) or isinstance(value, UserDict):  # Their own `to` would make the host wait.
+        value = map_nested(copy, value)
+    return value.to(device)  # It knows best what else has to move.

@@ -39,6 +39,11 @@ def tensors_in(value: Value) -> list[Tensor]:
     return found
 
 
+def is_graph(value: Value) -> bool:
+    """Return whether this is a graph of PyTorch Geometric."""
+    return hasattr(value, "stores") and hasattr(value, "apply")
+
+
 def _mapped(change: Change, value: Value, depth: int, opens_objects: bool) -> Value:
     if isinstance(value, Tensor):
         return change(value)
@@ -46,7 +51,7 @@ def _mapped(change: Change, value: Value, depth: int, opens_objects: bool) -> Va
         return value
     if not depth:
         raise InputError(f"A batch is nested more than {_DEEPEST} deep. Does it contain itself?")
-    if hasattr(value, "stores") and hasattr(value, "apply"):  # a graph of PyTorch Geometric
+    if is_graph(value):
         return copy.copy(value).apply(lambda part: _mapped(change, part, depth - 1, False))
 
     def changes(parts: Mapping[Any, Value], opens: bool) -> dict[object, Value]:

@@ -39,10 +39,10 @@ def values_per_row(schema: Schema, loader: Loader, group: Group) -> int:
 
 
 def _first_row(loader: Loader) -> MicroBatch | None:
-    if not (batch := next(loader.sample(1), None)):
+    if not (batch := next(loader.on_host().sample(1), None)):
         return None
     kept = slice(None if loader.is_ragged else 1)
-    return batch.map(lambda v: v[kept].cpu().clone() if isinstance(v, Tensor) else v, 1)
+    return batch.map(lambda v: v[kept].clone() if isinstance(v, Tensor) else v, 1)
 
 
 def _from_lowest_rank(read: Callable[[], T | None], loader: Loader, group: Group) -> T | None:

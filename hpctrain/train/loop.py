@@ -72,10 +72,12 @@ class _DataWalk:
         if loader.in_lockstep:
             left_in_pass = (loader.steps_per_epoch or 0) - progress.pass_step
 
-        for _ in range(min(most, left_in_pass)):
+        for left in reversed(range(min(most, left_in_pass))):
             lr = stepper.lr if step_observers else math.nan
             index = StepIndex(progress.epoch, progress.step + 1)
-            outcome = stepper.step(self._batches, index, job.interrupts.requests, check)
+            is_due = job.callbacks.steps and (progress.pass_step + 1) % job.callbacks.steps == 0
+            reads_ahead = left > 0 and not is_due  # A callback may change the rows to come.
+            outcome = stepper.step(self._batches, index, job.interrupts.requests, check, reads_ahead)
             if outcome is None:  # no rank has any data left
                 self._close_pass()
                 return None
@@ -87,7 +89,6 @@ class _DataWalk:
             if outcome.gradient_norm is not None:
                 loss = sums.loss / sums.weight if job.task.loss.is_mean else sums.loss
                 job.schedule.after_update(loss)
-                is_due = job.callbacks.steps and progress.pass_step % job.callbacks.steps == 0
                 if step_observers or is_due:
                     with _relaying(job, is_after_epoch=False) if is_due else nullcontext():
                         for observer in step_observers:

@@ -54,7 +54,11 @@ def one_pass(
     merged: Callable[[T, T], T],
     most_rows: int = _VALUES_AT_ONCE,
 ) -> list[T]:
-    """Merge each of `of_batch`'s results over all rows. Without rows there are none. Collective."""
+    """Merge each of `of_batch`'s results over all rows. Without rows there are none. Collective.
+
+    The batches stay on the host, where they are read.
+    """
+    loader = loader.on_host()
     width = values_per_row(schema, loader, group)
     at_once = min(most_rows, max(1, _VALUES_AT_ONCE // max(width, 1)))
 

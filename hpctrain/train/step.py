@@ -14,12 +14,14 @@ from hpctrain.base.collectives import raise_together
 from hpctrain.base.errors import RunError, listing
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.deferred_checks import PutOff
-from hpctrain.loaders.micro_batch import MicroBatch, Steps
+from hpctrain.loaders.micro_batch import MicroBatch, Steps, prepare_next
 from hpctrain.models.state import copy_buffers, set_buffers
+from hpctrain.parallel.parallel import Number
 from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import Sums
 from hpctrain.train.gradients import RankLoss, copy_batch
 from hpctrain.train.policies import Requests
+from hpctrain.train.step_times import GpuClock, StepTimes
 from hpctrain.train.update import GlobalLoss, Update
 
 _LATE_WEIGHTS = " (if the model reads its weights outside torch, set shard_optimizer to false)"
@@ -58,15 +60,6 @@ class Outcome:
     terms: dict[str, Sums]
     gradient_norm: float | None = None
     fault: str | None = None
-
-
-@dataclass
-class StepTimes:
-    """The seconds that this rank has spent on each part of its steps."""
-
-    reading: float = 0.0
-    computing: float = 0.0
-    exchanging: float = 0.0
 
 
 @dataclass
@@ -124,7 +117,9 @@ class Stepper:
         self._skips_nonfinite = skips_nonfinite
         self._checks, self._steps_taken = PutOff(), 0
         self._own_loss = RankLoss()
-        self._seconds_in_finish = 0.0
+        self._seconds_in_finish = self._seconds_ahead = 0.0
+        device = passes.task.forward.device
+        self._gpu_clock = None if device.type == "cpu" else GpuClock(device)
         self._rated = [one for one in self.optimizers if one.param_groups[0].get("lr") is not None]
 
     @property
@@ -163,15 +158,17 @@ class Stepper:
         moment: StepIndex,
         requests: Callable[[], Requests],
         before_update: Callable[[bool], None] | None = None,
+        reads_ahead: bool = True,
     ) -> Outcome | None:
         """Take one step, or return None if the data of every rank has ended. Collective.
 
         An error on one rank is raised on all. `before_update` is told whether the model is known
-        to have changed its own weights.
+        to have changed its own weights. With `reads_ahead`, the next step's rows are prepared while
+        a GPU computes this one.
         """
         parallel, update = self.parallel, self.update
         started, waited = perf_counter(), parallel.seconds_waited
-        self._seconds_in_finish = 0.0
+        self._seconds_in_finish = self._seconds_ahead = 0.0
         buffers = {}
         if self._skips_nonfinite or update.evaluates_again:
             buffers = copy_buffers(self._modules)
@@ -183,8 +180,10 @@ class Stepper:
         read = perf_counter()
 
         parallel.admit_unfrozen()
-        outcome = self._sum_over_ranks(batches, moment, requests, error)
+        outcome = self._sum_over_ranks(batches, moment, requests, error, steps if reads_ahead else None)
         if not outcome.sums.has_data:
+            if self._gpu_clock:
+                self._gpu_clock.forget_latest()
             return None
         if before_update:
             before_update(bool(outcome.sums.has_changed_weights))
@@ -206,9 +205,11 @@ class Stepper:
 
         exchanging = self._seconds_in_finish + parallel.seconds_waited - waited
         self._steps_taken += 1
-        self.times.reading += read - started
+        self.times.reading += read - started + self._seconds_ahead
         self.times.exchanging += exchanging
-        self.times.computing += perf_counter() - read - exchanging
+        self.times.computing += perf_counter() - read - exchanging - self._seconds_ahead
+        if self._gpu_clock:
+            self._gpu_clock.correct(self.times)
         return outcome
 
     def _evaluate_again(
@@ -228,6 +229,7 @@ class Stepper:
         moment: StepIndex,
         requests: Callable[[], Requests],
         error: BaseException | None = None,
+        upcoming: Steps | None = None,
     ) -> Outcome:
         """Differentiate this rank's rows, and add up the results of all ranks. Collective.
 
@@ -253,9 +255,12 @@ class Stepper:
             parallel.were_weights_changed(),
             *requests(),
         ]
-        computed = perf_counter()
-        numbers = parallel.finish(stats, term_weights.unread)
-        self._seconds_in_finish += perf_counter() - computed
+        if self._gpu_clock:
+            numbers = self._finish_on_gpu(stats, upcoming, self._gpu_clock)
+        else:
+            computed = perf_counter()
+            numbers = parallel.finish(stats, term_weights.unread)
+            self._seconds_in_finish += perf_counter() - computed
 
         sums = StepStats(*numbers[:_STATS])
         if sums.has_failed:
@@ -265,6 +270,22 @@ class Stepper:
         if slices:
             sums = StepStats(*slices.finish(moment), *sums[2:])
         return Outcome(sums, term_weights.terms(sums.loss, sums.weight, numbers[_STATS:]))
+
+    def _finish_on_gpu(
+        self, stats: Sequence[Number], upcoming: Steps | None, clock: GpuClock
+    ) -> list[float]:
+        """Prepare the next step while the GPU works through this one, and only then wait."""
+        clock.passes_are_queued()
+        queued = perf_counter()
+        if upcoming:
+            prepare_next(upcoming)
+        prepared = perf_counter()
+        numbers = self.parallel.finish(stats, self.term_weights.unread)
+        reading, exchanging = prepared - queued, perf_counter() - prepared
+        clock.exchange_has_ended(reading, exchanging)
+        self._seconds_ahead += reading
+        self._seconds_in_finish += exchanging
+        return numbers
 
     def _differentiate(
         self, batches: list[MicroBatch], moment: StepIndex, error: BaseException | None
