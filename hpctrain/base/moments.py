@@ -1,6 +1,8 @@
 """Means and variances that add up over batches and ranks without losing digits."""
 
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -24,16 +26,24 @@ class Moments:
             shift = values.mean(0)
             values -= shift
             return cls(np.full_like(origin, len(values)), origin + shift, np.square(values).sum(0))
-        weights = np.isfinite(values) * (1.0 if weights is None else weights.astype(np.float64))
+        if not len(values):
+            return cls(*np.zeros((3, *values.shape[1:])))
+        return cls.weighted(values, 1.0 if weights is None else weights.astype(np.float64), np)
+
+    @classmethod
+    def weighted(cls, values: Any, weights: Any, library: ModuleType) -> "Moments":
+        """Measure one or more rows in float64, with numpy or with torch. Tensors add up too."""
+        weights = library.isfinite(values) * weights
         counted = weights > 0
-        origin = np.nan_to_num(values.max(0, where=counted, initial=-np.inf), neginf=0)
-        values, total = np.where(counted, values - origin, 0), weights.sum(0)
-        shift = (values * weights).sum(0) / np.where(total > 0, total, 1)
-        return cls(total, origin + shift, (np.square(values - shift) * weights).sum(0))
+        highest = library.amax(library.where(counted, values, -np.inf), 0)
+        origin = library.nan_to_num(highest, neginf=0)
+        values, total = library.where(counted, values - origin, 0), weights.sum(0)
+        shift = (values * weights).sum(0) / (total + (total == 0))
+        return cls(total, origin + shift, (library.square(values - shift) * weights).sum(0))
 
     def __add__(self, other: "Moments") -> "Moments":
         weight, gap = self.weight + other.weight, other.mean - self.mean
-        share = other.weight / np.where(weight > 0, weight, 1)
+        share = other.weight / (weight + (weight == 0))
         squares = self.squares + other.squares + gap * gap * self.weight * share
         return Moments(weight, self.mean + gap * share, squares)
 

@@ -5,7 +5,7 @@ import torch
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.builders import init_from, models, policies, subjects
-from hpctrain.builders.data_scan import Labels, survey_labels
+from hpctrain.builders.data_scan import Labels, device_of_module, survey_labels
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -21,6 +21,7 @@ from hpctrain.builders.shape_checks import require_fitting_rows
 from hpctrain.builders.steps import actions_after_update, build_stepper
 from hpctrain.builders.tasks import TaskBuilder, own_function
 from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.micro_batch import moved_to
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import enter_training_mode, load_weights
@@ -173,11 +174,19 @@ class JobBuilder:
     def _call_once(self, unscaled: ScaledModel, rows: Loader) -> None:
         """Give a lazy model its shapes by calling it on one row.
 
-        All ranks use the same row, on the CPU, where a seed gives the same weights.
+        All ranks use the same row. The call runs where the model lies, which is mostly the CPU,
+        so that a seed gives the same weights as in a run without a GPU.
         """
         row = first_row(self._loaders.for_task(rows, unscaled), self._group)
+        task = self._tasks.task(unscaled, rows)
+        device = task.forward.device = device_of_module(unscaled.model)
+        around = (task.criterion, task.loss.function)
+        losses = torch.nn.ModuleList(one for one in around if isinstance(one, torch.nn.Module))
+        unscaled.to(device)
+        losses.to(device)
         seed_all(self.spec.settings.seed)
-        self._tasks.task(unscaled, rows).initialize(row)
+        task.initialize(moved_to(device, row))
+        losses.to(self.runtime.device)
         models.empty_unused_layers(unscaled.model)
 
     def _require_fit(self, scaled: ScaledModel, loader: Loader) -> None:

@@ -34,7 +34,7 @@ from hpctrain.tasks.forward import Forward
 from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.members import Members
 from hpctrain.tasks.objective import BatchLayout, Objective
-from hpctrain.tasks.other_metrics import Area, OfTorchmetrics, measure_by
+from hpctrain.tasks.other_metrics import Area, OfFunction, OfTorchmetrics
 from hpctrain.tasks.supervised import Supervised
 from hpctrain.tasks.tally import Metrics
 from hpctrain.tasks.task import Task
@@ -225,4 +225,4 @@ def _metric(name: str, given: object) -> metrics.Metric[Any]:
         return OfTorchmetrics(name, given)
     if not callable(given):
         raise InputError(f"metrics takes names, functions and torchmetrics, not {given!r}.")
-    return metrics.Mean(name, measure_by(name, given))
+    return OfFunction(name, given)

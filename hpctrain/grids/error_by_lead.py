@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,25 +11,25 @@ from hpctrain.tasks.ensemble_scores import crps_of, variance_of
 from hpctrain.tasks.metrics import Measure, Metric, absolute_errors, ratio
 
 
-class ByLead(Metric[np.ndarray]):
+class ByLead(Metric[Tensor]):
     """The weighted mean of what `measure` gives, to some `power`, for each target and lead."""
 
     def __init__(self, name: str, measure: Measure, power: float = 1) -> None:
         super().__init__(name)
         self._measure, self._power = measure, power
 
-    def of(self, comparison: Comparison) -> np.ndarray | None:
+    def of(self, comparison: Comparison) -> Tensor | None:
         if (measured := self._measure(comparison)) is None:
             return None
         values, weights = measured
         other_axes = [0, *range(2, values.ndim)]
         weighted = weights * values.where(weights > 0, 0)
-        return torch.stack([weighted.sum(other_axes), weights.sum(other_axes)], 1).numpy()
+        return torch.stack([weighted.sum(other_axes), weights.sum(other_axes)], 1)
 
-    def values(self, states: Sequence[np.ndarray]) -> dict[str, float]:
+    def values(self, states: Sequence[Tensor]) -> dict[str, float]:
         return {}  # Targets differ in their units, so there is no number for all of them.
 
-    def values_of_one(self, state: np.ndarray) -> dict[str, Any]:
+    def values_of_one(self, state: Tensor) -> dict[str, Any]:
         return {self.name: [ratio(*sums) ** self._power for sums in state.tolist()]}
 
 

@@ -188,7 +188,7 @@ class GridScaleFinder(WindowScaleFinder):
                 known &= spread(weights, values.shape) > 0
             if place in self._origins.framed:
                 known = known.any(1, keepdim=True) if has_frames else known.unsqueeze(1)
-            found.append(KnownPlaces(known.any(0, keepdim=True).cpu()))
+            found.append(KnownPlaces(known.any(0, keepdim=True)))
         return found
 
     def _gaps(self) -> Gaps:

@@ -22,6 +22,14 @@ def refuse_if(is_wrong: Tensor | bool, refusal: Refusal) -> None:
         refusal()
 
 
+def assume(fact: Tensor, expected: bool) -> bool:
+    """Return `fact`. Inside a `PutOff` return `expected`, as a check that fails if it is wrong."""
+    if later := _put_off.get():
+        later.checks.append((fact != expected, lambda: None))
+        return expected
+    return bool(fact)
+
+
 class PutOff:
     """A context that collects the checks of `refuse_if`, so that all are read at once."""
 

@@ -314,6 +314,11 @@ def on_device(steps: Steps, device: torch.device) -> Steps:
     return steps
 
 
+def moved_to(device: torch.device, batch: MicroBatch) -> MicroBatch:
+    """Return one micro-batch on the device."""
+    return next(on_device(iter([[batch]]), device))[0]
+
+
 def prepare_next(steps: Steps) -> None:
     """Read, transform and copy the next step for a GPU, and leave the generators as they are."""
     if isinstance(steps, CopyAhead):

@@ -13,6 +13,7 @@ from torch import Tensor
 from hpctrain.distributed.backends import Transfer
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.ordered_sum import Node, Tree, cover, most_nodes
+from hpctrain.loaders.to_host import to_host_later
 from hpctrain.parallel.routes import ChannelPair, Route
 
 BLOCK = 1024  # values, which have one norm. Shares consist of whole blocks.
@@ -44,7 +45,7 @@ class SliceSums:
         self._earlier = len(cover(mine[:-1], self._total))
         # How many of the earlier slices' nodes the last slice does not merge with.
         self._apart = len(self._covers[group.rank][:-1])
-        self._norms: list[Tensor] = []
+        self._norms: list[Tensor] = []  # on the host
         self.start()
 
     def start(self) -> None:
@@ -61,7 +62,7 @@ class SliceSums:
     def finish_alone(self) -> None:
         """Leave the whole sum in `values`, on a rank that has all the slices."""
         self._add_earlier(self._values)
-        self._norms = [_block_norms(self._values)]
+        self._norms = [to_host_later(_block_norms(self._values))]
 
     def to_shares(self, channels: ChannelPair, values: Tensor) -> Route:
         """Return the route that gives each rank the ordered sums of its share of a bucket."""
@@ -71,14 +72,15 @@ class SliceSums:
         swaps = list(map(channels.inward.all_to_all, outgoing, incoming))
         share = channels.inward.share(values)
         additions = self._additions([one.view(channels.ranks, -1) for one in incoming], share)
-        self._norms.append(norms := share.new_zeros(len(share) // BLOCK))
+        norms = torch.zeros(len(share) // BLOCK, dtype=share.dtype, pin_memory=not share.is_cpu)
+        self._norms.append(norms)
 
         def route() -> Iterator[Transfer]:
             self._add_earlier(values)
             yield _together([swap() for swap in swaps])
             for left, right, total in additions:
                 torch.add(left, right, out=total)
-            norms.copy_(_block_norms(share))
+            norms.copy_(_block_norms(share), non_blocking=True)
 
         return route
 
@@ -92,7 +94,7 @@ class SliceSums:
         return route
 
     def squares(self) -> float:
-        """Return the squared norm of the summed gradients. Collective."""
+        """Return the squared norm of the summed gradients, after the step's wait. Collective."""
         mine = torch.cat(self._norms).double().square().tolist() if self._norms else []
         return self._group.exact_sums([mine])[0]
 

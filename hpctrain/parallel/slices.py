@@ -1,8 +1,9 @@
 """Keeps what a slice computes, and leaves behind, from depending on the slices beside it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,21 @@ from hpctrain.distributed.group import Group
 from hpctrain.distributed.ordered_sum import exact_parts, rounded_sum
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.randomness import seed_place
+from hpctrain.loaders.to_host import to_host, to_host_later
 from hpctrain.models.state import saved_buffers, set_buffers
 from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import Term
 
 _Packed = tuple[torch.Size, torch.dtype, np.ndarray]  # pickling a tensor takes far longer
+
+
+class _Noted(NamedTuple):
+    """What the host needs to know of a rank's slices."""
+
+    totals: list[Tensor]
+    weights: list[Tensor | float]
+    differs: dict[str, Tensor | bool]
+    buffers: dict[str, Tensor]  # those that are expected to differ
 
 
 class Slices:
@@ -33,11 +44,12 @@ class Slices:
     def __init__(self, group: Group, modules: nn.Module, mine: range, seed: int) -> None:
         self._group, self._modules, self.mine, self._seed = group, modules, mine, seed
         self._has_stepped = False
+        self._changing: list[str] = []  # the buffers that the last step has changed
 
     def start(self) -> None:
         self._before, self._is_used = self._buffers(), False
         self._after: dict[str, Tensor] = {}
-        self._terms: Sequence[Term] = ()
+        self._noted = _Noted([], [], {}, {})
         self._digests = {} if self._has_stepped else self._weights()
 
     @contextmanager
@@ -51,25 +63,47 @@ class Slices:
             self._after = self._buffers()
 
     def note(self, terms: Sequence[Term]) -> None:
-        """Record the loss of each of this rank's micro-batches."""
-        self._terms = terms
+        """Record the loss of each of this rank's micro-batches, and the buffers that have changed.
+
+        They reach the host with the step's one wait, which comes before `finish`.
+        """
+        after = self._after if self._group.size > 1 else {}
+        noted = _Noted(
+            [term.total for term in terms],
+            [term.weight for term in terms],
+            {name: _differs(self._before.get(name), values) for name, values in after.items()},
+            {name: after[name] for name in self._changing if name in after},
+        )
+        self._noted = noted if not terms or terms[0].total.is_cpu else to_host_later(noted)
         if self._digests:
             self._require_same_weights()
 
     def finish(self, moment: StepIndex) -> tuple[float, float]:
         """Return the sums of the loss and its weights, and make all buffers alike. Collective."""
         self._has_stepped = True
+        noted = self._noted
+        self._changing = [name for name, differs in noted.differs.items() if differs]
+        ours = {name: noted.buffers.get(name, self._after[name]) for name in self._changing}
         # These are `Group.exact_sums`, but with the buffers in the same message.
         mine = (
-            exact_parts([float(term.total) for term in self._terms]),
-            exact_parts([float(term.weight) for term in self._terms]),
-            _changed(self._before, self._after),
+            exact_parts(list(map(float, noted.totals))),
+            exact_parts(list(map(float, noted.weights))),
+            {name: _packed(values) for name, values in to_host(ours).items()},
         )
         totals, weights, changes = zip(*self._group.allgather(mine), strict=True)
-        changed = {name: _unpacked(*packed) for some in changes for name, packed in some.items()}
-        set_buffers(self._modules, self._before | changed)
+        changed = {
+            name: _unpacked(*packed, self._before.get(name))
+            for some in changes
+            for name, packed in some.items()
+            if name not in self._after
+        }
+        set_buffers(self._modules, self._before | changed | self._strided_after())
         seed_place(self._seed, "update", moment.step)  # for optimizers and callbacks
         return rounded_sum(chain(*totals)), rounded_sum(chain(*weights))
+
+    def _strided_after(self) -> dict[str, Tensor]:
+        """Return the buffers that this rank keeps. Other ranks cannot be sent sparse ones."""
+        return {name: one for name, one in self._after.items() if one.layout == torch.strided}
 
     def _buffers(self) -> dict[str, Tensor]:
         """Copy the saved buffers. The others are caches, which a resumed run starts without."""
@@ -89,15 +123,23 @@ class Slices:
             )
 
 
-def _changed(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> dict[str, _Packed]:
-    return {
-        name: (values.shape, values.dtype, byte_view(values).numpy())
-        for name, values in after.items()
-        if name not in before or (values.layout == torch.strided and not values.equal(before[name]))
-    }
+def _differs(before: Tensor | None, after: Tensor) -> Tensor | bool:
+    if before is None or after.layout != torch.strided:
+        return before is None
+    if after.is_cpu or after.shape != before.shape:
+        return not after.equal(before)
+    return (after != before).any()
 
 
-def _unpacked(shape: torch.Size, dtype: torch.dtype, content: np.ndarray) -> Tensor:
-    values = torch.empty(shape, dtype=dtype)
+def _packed(values: Tensor) -> _Packed:
+    return values.shape, values.dtype, byte_view(values).numpy()
+
+
+def _unpacked(
+    shape: torch.Size, dtype: torch.dtype, content: np.ndarray, before: Tensor | None
+) -> Tensor:
+    """Return a buffer on the device that it had `before`, without a wait."""
+    device = torch.device("cpu") if before is None else before.device
+    values = torch.empty(shape, dtype=dtype, pin_memory=device.type != "cpu")
     byte_view(values).numpy()[:] = content
-    return values
+    return values.to(device, non_blocking=True)

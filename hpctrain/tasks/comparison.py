@@ -11,7 +11,7 @@ from hpctrain.tasks.losses import Loss, labels_for
 
 
 class Comparison(NamedTuple):
-    """An output and its target, on the CPU and in original units.
+    """An output and its target, on the model's device and in original units.
 
     Attributes:
         output: Values, or a classifier's raw scores.
@@ -44,8 +44,7 @@ def compared(
     loss: Loss, output: Tensor, target: Tensor, weights: Tensor | None, frame_axes: int = 1
 ) -> Comparison:
     """Compare an output with its target, as values or as scores, whichever the loss takes."""
-    output, target = output.detach().cpu(), target.detach().cpu()
-    weights = None if weights is None else weights.cpu()
+    output, target = output.detach(), target.detach()
     if loss.kind == "classes":
         return of_classes(output, target, weights, loss.ignored_label)
     if loss.kind == "binary":
@@ -54,13 +53,20 @@ def compared(
     return of_values(output, target, weights, frame_axes)
 
 
+def has_one_target(repeated: Comparison, rows: int, count: int) -> Tensor | None:
+    """Return whether each row's members share their target, or None if the rows are no members.
+
+    An objective may draw its targets.
+    """
+    if {len(repeated.output), len(repeated.target)} != {rows * count}:
+        return None
+    targets = repeated.target.unflatten(0, (rows, count))
+    return ((targets == targets[:, :1]) | (targets.isnan() & targets[:, :1].isnan())).all()
+
+
 def of_members(loss: Loss, repeated: Comparison, rows: int, count: int) -> Comparison:
     """Compare the mean of each row's `count` members, where the rows hold members of one target."""
-    if {len(repeated.output), len(repeated.target)} != {rows * count}:
-        return repeated
     members, targets = (v.unflatten(0, (rows, count)) for v in (repeated.output, repeated.target))
-    if not targets.isclose(targets[:, :1], rtol=0, atol=0, equal_nan=True).all():
-        return repeated  # An objective may draw its targets.
     weights, last = repeated.weights[::count], repeated.last_input
     mean = (
         members if members.is_floating_point() or members.is_complex() else members.double()
@@ -93,5 +99,5 @@ def of_classes(scores: Tensor, target: Tensor, weights: Tensor | None, ignored: 
 
 def _in_full(weights: Tensor | None, true: Tensor) -> Tensor:
     if weights is None:
-        return torch.ones(true.shape, dtype=torch.float64)
+        return torch.ones(true.shape, dtype=torch.float64, device=true.device)
     return spread(weights.double(), true.shape)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
 from hpctrain.tasks.comparison import Comparison
@@ -33,7 +32,7 @@ def _members_of(comparison: Comparison) -> Tensor | None:
 
 
 class _RootOfMean(Mean):
-    def values(self, states: Sequence[np.ndarray]) -> dict[str, float]:
+    def values(self, states: Sequence[Tensor]) -> dict[str, float]:
         return {name: math.sqrt(mean) for name, mean in super().values(states).items()}
 
 

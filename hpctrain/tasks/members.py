@@ -6,10 +6,11 @@ from functools import partial
 from torch import Tensor
 
 from hpctrain.base.log import logger
+from hpctrain.loaders.deferred_checks import assume
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.nested import map_nested
 from hpctrain.models.scaled import Value, Values
-from hpctrain.tasks.comparison import Comparison, of_members
+from hpctrain.tasks.comparison import Comparison, has_one_target, of_members
 from hpctrain.tasks.stepping import BatchOrigin
 from hpctrain.tasks.task import ModelOutputs, StepIndex, Task, TaskResult
 from hpctrain.tasks.terms import Term
@@ -28,6 +29,7 @@ class Members(Task):
         self.maps_inputs_to_targets = task.maps_inputs_to_targets
         self.has_plain_loss = task.has_plain_loss
         self._checks_spread = task.forward.warns
+        self._shared: dict[tuple[str, str], bool] = {}
 
     def run(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
         result = self._task.run(self._repeated(batch), moment)
@@ -41,13 +43,14 @@ class Members(Task):
 
     def compare(self, result: TaskResult, batch: MicroBatch, true: Values) -> dict[str, Comparison]:
         found = self._task.compare(result, self._repeated(batch), tuple(map(self._repeat, true)))
-        return self._folded(found, batch.rows)
+        return self._folded("terms", found, batch.rows)
 
     def compare_predictions(
         self, result: TaskResult, batch: MicroBatch, true: Values
     ) -> dict[str, Comparison]:
         repeated = self._repeated(batch), tuple(map(self._repeat, true))
-        return self._folded(self._task.compare_predictions(result, *repeated), batch.rows)
+        found = self._task.compare_predictions(result, *repeated)
+        return self._folded("predictions", found, batch.rows)
 
     def predict(
         self, batch: MicroBatch, origin: BatchOrigin, seed: int | None = None, member: int = 0
@@ -72,9 +75,12 @@ class Members(Task):
     def _repeat(self, values: Value) -> Value:
         return map_nested(partial(_repeated_rows, self._count), values)
 
-    def _folded(self, found: dict[str, Comparison], rows: int) -> dict[str, Comparison]:
+    def _folded(self, kind: str, found: dict[str, Comparison], rows: int) -> dict[str, Comparison]:
         folded = {
-            name: of_members(self.loss, one, rows, self._count) for name, one in found.items()
+            name: of_members(self.loss, one, rows, self._count)
+            if self._share_a_target((kind, name), one, rows)
+            else one
+            for name, one in found.items()
         }
         ensembles = [one.members for one in folded.values() if one.members is not None]
         if self._checks_spread and ensembles:
@@ -85,6 +91,14 @@ class Members(Task):
                     "the model draw noise in evaluation mode too, where dropout is off."
                 )
         return folded
+
+    def _share_a_target(self, key: tuple[str, str], repeated: Comparison, rows: int) -> bool:
+        """Reading the answer would make a GPU wait, so it is assumed to be as last time."""
+        if (is_so := has_one_target(repeated, rows, self._count)) is None:
+            return False
+        last = self._shared.get(key)
+        self._shared[key] = bool(is_so) if last is None else assume(is_so, last)
+        return self._shared[key]
 
 
 def _repeated_rows(count: int, values: Tensor) -> Tensor:

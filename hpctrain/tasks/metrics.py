@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +19,15 @@ _EPSILON = 1e-7  # under the root of nrmse and vrmse, in squared original units,
 
 
 class Metric(ABC, Generic[S]):
-    """A score of outputs. Its state `S` summarizes some rows, and can be sent between ranks."""
+    """A score of outputs. Its state `S` summarizes some rows, and can be sent between ranks.
+
+    A state stays on the comparison's device, so `of` and `merged` must read no value.
+
+    Attributes:
+        needs_host: Whether the metric is other code's, and must get its comparisons on the host.
+    """
+
+    needs_host = False
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -43,27 +50,25 @@ class Metric(ABC, Generic[S]):
         return self.values([state])
 
 
-class Mean(Metric[np.ndarray]):
+class Mean(Metric[Tensor]):
     """A weighted mean. `measure` gives the values and their weights."""
 
     def __init__(self, name: str, measure: Measure) -> None:
         super().__init__(name)
         self._measure = measure
 
-    def of(self, comparison: Comparison) -> np.ndarray | None:
+    def of(self, comparison: Comparison) -> Tensor | None:
         if (measured := self._measure(comparison)) is None:
             return None
         values, weights = measured
-        return np.array(
-            [(values.where(weights > 0, 0) * weights).sum().item(), weights.sum().item()]
-        )
+        return torch.stack([(values.where(weights > 0, 0) * weights).sum(), weights.sum()])
 
-    def values(self, states: Sequence[np.ndarray]) -> dict[str, float]:
-        return {self.name: ratio(*np.sum(states, axis=0).tolist())}
+    def values(self, states: Sequence[Tensor]) -> dict[str, float]:
+        return {self.name: ratio(*reduce(torch.add, states).tolist())}
 
 
 class _ErrorSums(NamedTuple):
-    sums: np.ndarray  # of the weights, the absolute errors and the squared errors
+    sums: Tensor  # of the weights, the absolute errors and the squared errors
     truth: dict[int, Moments]  # of each component, by the components' number of axes
 
     @property
@@ -85,7 +90,7 @@ class Errors(Metric[_ErrorSums]):
         true, weights = widened(comparison.true), comparison.weights
         sums = [weights, weights * errors, weights * errors**2]
         truth = self._truth(comparison, true) if true.numel() else {}
-        return _ErrorSums(np.array([values.sum().item() for values in sums]), truth)
+        return _ErrorSums(torch.stack([values.sum() for values in sums]), truth)
 
     def merged(self, first: _ErrorSums, second: _ErrorSums) -> _ErrorSums:
         both = {
@@ -94,7 +99,7 @@ class Errors(Metric[_ErrorSums]):
         return _ErrorSums(first.sums + second.sums, first.truth | second.truth | both)
 
     def values(self, states: Sequence[_ErrorSums]) -> dict[str, float]:
-        weight, absolute, square = np.sum([state.sums for state in states], axis=0).tolist()
+        weight, absolute, square = reduce(torch.add, [one.sums for one in states]).tolist()
         unexplained = [float(one.sums[2]) / one.spread for one in states if one.spread]
         return {
             "rmse": math.sqrt(ratio(square, weight)),
@@ -124,19 +129,20 @@ class FormerR2(Errors):
         return {len(moments.mean): moments}
 
 
-class LargestError(Metric[float]):
+class LargestError(Metric[Tensor]):
     """The largest absolute error, which is NaN if any error is. No rows give minus infinity."""
 
-    def of(self, comparison: Comparison) -> float | None:
+    def of(self, comparison: Comparison) -> Tensor | None:
         if (errors := absolute_errors(comparison)) is None:
             return None
-        return float(errors[comparison.weights > 0].numpy().max(initial=-math.inf))
+        counted = errors.where(comparison.weights > 0, -math.inf)
+        return counted.amax() if counted.numel() else counted.new_full((), -math.inf)
 
-    def merged(self, first: float, second: float) -> float:
-        return float(np.maximum(first, second))
+    def merged(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.maximum(first, second)
 
-    def values(self, states: Sequence[float]) -> dict[str, float]:
-        largest = reduce(self.merged, states)
+    def values(self, states: Sequence[Tensor]) -> dict[str, float]:
+        largest = reduce(self.merged, states).item()
         return {self.name: math.nan if largest < 0 else largest}
 
 
@@ -210,22 +216,22 @@ def _moments(true: Tensor, weights: Tensor, pooled: Sequence[int]) -> Moments:
     )
     if true.is_complex():
         true, weights = torch.view_as_real(true.resolve_conj()), torch.stack([weights] * 2, -1)
-    return Moments.of(true.numpy(), weights.numpy())
+    return Moments.weighted(true, weights, torch)
 
 
 def _joined(first: Moments, second: Moments) -> Moments:
     """Add the moments of two batches, which may have been padded to different lengths."""
-    shape = np.maximum(first.mean.shape, second.mean.shape)
-
-    def padded(moments: Moments) -> Moments:
-        widths = [(0, missing) for missing in shape - moments.mean.shape]
-        return Moments(
-            *(np.pad(a, widths) for a in (moments.weight, moments.mean, moments.squares))
-        )
-
     if first.mean.shape == second.mean.shape:
         return first + second
-    return padded(first) + padded(second)
+    shape = list(map(max, first.mean.shape, second.mean.shape))
+
+    def padded(values: Any) -> Any:
+        larger = values.new_zeros(shape)
+        larger[tuple(map(slice, values.shape))] = values
+        return larger
+
+    first, second = (Moments(*map(padded, vars(one).values())) for one in (first, second))
+    return first + second
 
 
 def ratio(numerator: float, denominator: float) -> float:

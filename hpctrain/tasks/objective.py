@@ -125,10 +125,7 @@ class Objective(Task):
         found = {}
         members = zip(result.names, result.output, result.targets, result.weights, strict=True)
         for name, output, target, weights in members:
-            for exact in true:
-                if _is_rounded_form(target, exact, weights):
-                    target, _ = without_missing(exact, weights, False)
-                    break
+            target = _unrounded(target, true, weights)
             found[name] = compared(self.loss, output, target, weights, self._layout.frame_axes)
             for exact, axes in zip(true, self._layout.grid_axes, strict=False):
                 if exact.shape == target.shape:
@@ -343,13 +340,13 @@ def _without_rows(argument: Value) -> Value:
     return argument if _is_option(argument) else type(argument)
 
 
-def _is_rounded_form(target: Tensor, exact: Value, weights: Tensor | None) -> bool:
-    """Whether a term's target is `exact` after rounding, wherever it has weight."""
-    if not isinstance(exact, Tensor) or exact.shape != target.shape:
-        return False
-    if (exact.is_floating_point(), exact.is_complex()) != (
-        target.is_floating_point(),
-        target.is_complex(),
-    ):
-        return False
-    return without_missing(exact.to(target), weights, False)[0].equal(target)
+def _unrounded(target: Tensor, true: Values, weights: Tensor | None) -> Tensor:
+    """Return the first stored target that rounds to a term's wherever that has weight, if any."""
+    found, kind = target, (target.shape, target.is_floating_point(), target.is_complex())
+    for exact in reversed(true):
+        if not isinstance(exact, Tensor) or exact.dtype == target.dtype:
+            continue
+        if (exact.shape, exact.is_floating_point(), exact.is_complex()) == kind:
+            exact, _ = without_missing(exact.to(target.device), weights, False)
+            found = exact.where((exact.to(target) == target).all(), found)
+    return found

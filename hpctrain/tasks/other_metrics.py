@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hpctrain.base.errors import InputError
 from hpctrain.tasks.comparison import Comparison
-from hpctrain.tasks.metrics import Metric, frame_weights
+from hpctrain.tasks.metrics import Mean, Metric, frame_weights
 
 
 class _Scored(NamedTuple):
@@ -25,6 +25,8 @@ class _Scored(NamedTuple):
 
 class Area(Metric[list[_Scored]]):
     """The area `roc_auc` or `pr_auc`, as a mean over the tasks that have both kinds of label."""
+
+    needs_host = True
 
     def of(self, comparison: Comparison) -> list[_Scored] | None:
         scores, true, weights = comparison.output, comparison.true, comparison.weights
@@ -64,6 +66,8 @@ class OfTorchmetrics(Metric[list[tuple[Tensor, Tensor]]]):
     Rank 0 updates a copy of it with all rows, which is exact however its own states would merge.
     """
 
+    needs_host = True
+
     def __init__(self, name: str, metric: Any) -> None:
         super().__init__(name)
         self._metric = metric
@@ -101,7 +105,16 @@ class OfTorchmetrics(Metric[list[tuple[Tensor, Tensor]]]):
         return {f"{self.name}_{key}".rstrip("_"): v.double().mean().item() for key, v in parts}
 
 
-def measure_by(
+class OfFunction(Mean):
+    """The mean over the rows of a user's function."""
+
+    needs_host = True
+
+    def __init__(self, name: str, function: Callable[[Tensor, Tensor], object]) -> None:
+        super().__init__(name, _measure_by(name, function))
+
+
+def _measure_by(
     name: str, function: Callable[[Tensor, Tensor], object]
 ) -> Callable[[Comparison], tuple[Tensor, Tensor]]:
     """Wrap a user's metric so that it gives each row's value and weight.

@@ -118,13 +118,13 @@ class Supervised(Task):
         for name, axes in zip(names, self._grid_axes, strict=False):
             found[name] = found[name]._replace(grid_axes=axes)
         for index, last in self.stepping.last_inputs(batch.inputs).items():
-            found[names[index]] = found[names[index]]._replace(last_input=last.detach().cpu())
+            found[names[index]] = found[names[index]]._replace(last_input=last.detach())
         return found
 
     def initialize(self, row: MicroBatch) -> None:
         """Leave out the loss and the run's precision, which the sizes do not depend on."""
         with self.evaluating():
-            Forward(self.forward.scaled, torch.device("cpu"))(row.inputs)
+            Forward(self.forward.scaled, self.forward.device)(row.inputs)
 
     def _one_for_each(self, output: Value, true: Values) -> Values:
         """Return each target's output without its graph, or nothing if they do not match."""

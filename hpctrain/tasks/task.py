@@ -159,7 +159,7 @@ class Task(ABC):
         return loss.terms(output, targets, result.weights)
 
     def initialize(self, row: MicroBatch) -> None:
-        """Call the model once on the CPU, so that its lazy layers learn their sizes."""
+        """Call the model once, so that its lazy layers learn their sizes."""
         with self.evaluating():
             self.run(row, StepIndex(1, 1))
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -50,7 +50,18 @@ def pooled(terms: Iterable[Term]) -> Term:
 
 
 def sums_of(terms: Mapping[str, Term]) -> dict[str, Sums]:
-    return {name: Sums(term.total.item(), float(term.weight)) for name, term in terms.items()}
+    """Return the terms' numbers in float64. Those on a device stay there, for `as_numbers`."""
+
+    def widened(number: float | Tensor) -> Any:
+        if isinstance(number, Tensor) and not number.is_cpu:
+            return number.detach().double()
+        return number.item() if isinstance(number, Tensor) else float(number)
+
+    return {name: Sums(widened(term.total), widened(term.weight)) for name, term in terms.items()}
+
+
+def as_numbers(sums: Mapping[str, Sums]) -> dict[str, Sums]:
+    return {name: Sums(*map(float, one)) for name, one in sums.items()}
 
 
 def add_sums(into: dict[str, Sums], more: Mapping[str, Sums]) -> None:

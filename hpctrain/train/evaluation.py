@@ -1,24 +1,29 @@
 """Passes of a task over a whole data set, whose results are the same on any number of ranks."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
+from torch import Tensor
+
 from hpctrain.distributed.group import Group
+from hpctrain.loaders.deferred_checks import PutOff
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import EVERY
 from hpctrain.loaders.randomness import seed_place
-from hpctrain.tasks.comparison import Comparison
-from hpctrain.tasks.tally import Metrics, Scorer, Tally
+from hpctrain.loaders.to_host import to_host
+from hpctrain.tasks.tally import Metrics, Scored, Scorer, Tally
 from hpctrain.tasks.task import StepIndex, Task
-from hpctrain.tasks.terms import Sums, sums_of
+from hpctrain.tasks.terms import sums_of
 from hpctrain.train.passes import over_all_rows
 from hpctrain.train.sample import MOST_COLUMNS, Sample
 
 _MOST_SAMPLED_ROWS = 100_000
 _MOST_POINTS = 1500
+_AT_ONCE = nullcontext()  # for checks that are not put off
 
 
 def evaluate(
@@ -35,18 +40,27 @@ def evaluate(
 
     Collective.
     """
-    scorer = Scorer(task, metrics)
+    scorer, device = Scorer(task, metrics), task.forward.device
 
-    def tally_of(number: int, stretch: Loader) -> Tally | None:
+    def tally_of(number: int, stretch: Loader, puts_off: bool = True) -> Tally | None:
+        checks = _Unchecked() if puts_off and device.type != "cpu" else None
+        has_given_up = False
+
+        def scored() -> Iterator[Scored]:
+            nonlocal has_given_up
+            for one in _results(task, stretch, moment, most, checks or _AT_ONCE):
+                yield one
+                if has_given_up := bool(gives_up()):
+                    return
+
         if seed is not None:
             seed_place(seed, "validation", number)
-        tally = Tally()
         with task.evaluating():
-            for scored in _results(task, stretch, moment, most):
-                scorer.add(tally, scorer.tally(*scored))
-                if gives_up():
-                    return None
-        return tally
+            tally = scorer.tally(scored(), device)
+        if has_given_up:
+            return None
+        # The batches are gone, so only another pass can tell which check failed, and why.
+        return tally_of(number, stretch, puts_off=False) if checks and checks.failed else tally
 
     def merged(first: Tally | None, second: Tally | None) -> Tally | None:
         if first is None or second is None:
@@ -70,7 +84,7 @@ def has_targets(
     def in_my_rows() -> bool:
         with task.evaluating():
             results = _results(task, loader, moment, most)
-            return sum(one.weight for _, terms, *_ in results for one in terms.values()) != 0
+            return bool(sum(term.weight for one in results for term in one.terms.values()))
 
     return any(group.allgather(group.run_on_all(in_my_rows)))
 
@@ -88,9 +102,10 @@ def sample_predictions(
     def sample_my_rows() -> None:
         with task.evaluating():
             for rows, _, compared, predicted in _results(task, loader, moment, _MOST_SAMPLED_ROWS):
-                comparisons = compared | predicted
-                for target, name in enumerate(islice(comparisons, MOST_COLUMNS)):
-                    sample.add(target, name, comparisons[name], rows)
+                comparisons = {**compared, **predicted}
+                comparisons = to_host(dict(islice(comparisons.items(), MOST_COLUMNS)))
+                for target, (name, comparison) in enumerate(comparisons.items()):
+                    sample.add(target, name, comparison, rows)
 
     group.run_on_all(sample_my_rows)
     points, confusion = sample.points, sample.confusion
@@ -106,9 +121,23 @@ def sample_predictions(
     return {"series": series, "confusion": counts, "maps": sample.maps}
 
 
+class _Unchecked(PutOff):
+    """Puts off the checks of many micro-batches, and keeps only whether any has failed."""
+
+    failed: Tensor | bool = False
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        self.failed = self.failed | self.any_failed()
+
+
 def _results(
-    task: Task, loader: Loader, moment: StepIndex, most: int | None
-) -> Iterator[tuple[int, dict[str, Sums], dict[str, Comparison], dict[str, Comparison]]]:
+    task: Task,
+    loader: Loader,
+    moment: StepIndex,
+    most: int | None,
+    checking: AbstractContextManager[None] = _AT_ONCE,
+) -> Iterator[Scored]:
     """Yield each micro-batch's rows, terms and both kinds of comparisons.
 
     The terms use rounded targets, as training does, and the comparisons use the stored ones.
@@ -117,7 +146,9 @@ def _results(
     exact = loader.converting(replace(conversion, exact_targets=EVERY))
     for true in exact.sample(most, task.rows_at_once(loader.batching.rows_per_micro_batch)):
         batch = conversion.with_rounded_targets(true)
-        result = task.forward.lean_graph.call(partial(task.run, batch, moment))
-        compared = task.compare(result, batch, true.targets)
-        predict = partial(task.compare_predictions, result, batch, true.targets)
-        yield batch.rows, sums_of(result.terms), compared, task.forward.lean_graph.call(predict)
+        with checking:
+            result = task.forward.lean_graph.call(partial(task.run, batch, moment))
+            compared = task.compare(result, batch, true.targets)
+            predict = partial(task.compare_predictions, result, batch, true.targets)
+            predicted = task.forward.lean_graph.call(predict)
+        yield Scored(batch.rows, sums_of(result.terms), compared, predicted)

@@ -77,7 +77,9 @@ class _DataWalk:
             index = StepIndex(progress.epoch, progress.step + 1)
             is_due = job.callbacks.steps and (progress.pass_step + 1) % job.callbacks.steps == 0
             reads_ahead = left > 0 and not is_due  # A callback may change the rows to come.
-            outcome = stepper.step(self._batches, index, job.interrupts.requests, check, reads_ahead)
+            outcome = stepper.step(
+                self._batches, index, job.interrupts.requests, check, reads_ahead
+            )
             if outcome is None:  # no rank has any data left
                 self._close_pass()
                 return None

@@ -23,7 +23,7 @@ from hpctrain.cluster.device import device_of
 from hpctrain.distributed.broadcast import digest
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import MicroBatch, Unsplit, on_device
+from hpctrain.loaders.micro_batch import MicroBatch, Unsplit, moved_to
 from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all
 from hpctrain.models.state import saved_buffers, set_buffers
@@ -261,8 +261,7 @@ class Probe:
         if batching.transform:
             transformed = self._loader.apply_transform(batch, batching.transform)
             batch = batching.conversion.tensors(transformed)
-        ((ready,),) = on_device(iter([[batching.conversion.masked(batch)]]), batching.device)
-        return ready
+        return moved_to(batching.device, batching.conversion.masked(batch))
 
 
 def agree(saved: Reading, now: Reading) -> bool:

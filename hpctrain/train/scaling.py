@@ -43,7 +43,7 @@ class Statistics(NamedTuple):
 
         def as_rows(tensor: Tensor) -> np.ndarray:
             leading = tuple(range(1, len(pooled) + 1))
-            return tensor.cpu().movedim(tuple(pooled), leading).reshape(-1, *shape).numpy()
+            return tensor.movedim(tuple(pooled), leading).reshape(-1, *shape).numpy()
 
         counted = None if weights is None else as_rows(spread(weights, values.shape) > 0)
         has_more_digits = values.dtype in (torch.float64, torch.int32, torch.int64)

@@ -180,7 +180,9 @@ class Stepper:
         read = perf_counter()
 
         parallel.admit_unfrozen()
-        outcome = self._sum_over_ranks(batches, moment, requests, error, steps if reads_ahead else None)
+        outcome = self._sum_over_ranks(
+            batches, moment, requests, error, steps if reads_ahead else None
+        )
         if not outcome.sums.has_data:
             if self._gpu_clock:
                 self._gpu_clock.forget_latest()

@@ -17,6 +17,8 @@ from torch import Tensor
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.distributed.backends import Backend
 from hpctrain.loaders.deferred_checks import refuse_if
+from hpctrain.loaders.to_host import to_host
+from hpctrain.parallel.parallel import Number
 from hpctrain.tasks.task import Task, TaskResult
 from hpctrain.tasks.terms import WHOLE, Sums, Term, Weighting, pooled, require_same_names
 
@@ -162,12 +164,12 @@ class _SeveralTerms:
 
     def add_up(self, mine: Sequence[Mapping[str, Term]], exactly: bool) -> None:
         if exactly:
-            columns = [
-                [float(terms[name].total.detach()) for terms in mine] for name in self._names
-            ]
-            columns += [[float(terms[name].weight) for terms in mine] for name in self._names]
+            numbers: list[list[Number]]
+            numbers = [[terms[name].total.detach() for terms in mine] for name in self._names]
+            numbers += [[terms[name].weight for terms in mine] for name in self._names]
+            columns = [list(map(float, column)) for column in to_host(numbers)]
             sums = torch.tensor(self._group.exact_sums(columns), dtype=torch.float64)
-            self.sums.copy_(sums.view(2, -1).T)
+            self.sums.copy_(sums.view(2, -1).T.contiguous(), non_blocking=True)
         else:
             self.sums.zero_()
             for terms in mine:
