@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +12,8 @@ from torch import Tensor, nn
 from hpctrain.base.errors import InputError
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import MicroBatch, moved_to
-from hpctrain.loaders.nested import map_nested
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.loaders.schema import FieldSchema, Schema
-from hpctrain.loaders.to_host import to_host
 from hpctrain.models.protocols import AdaptsToData
 from hpctrain.tasks.losses import LabelRange, Loss
 from hpctrain.train.describing import shared_schema
@@ -51,26 +48,17 @@ def show_data_to(model: AdaptsToData, train: Loader, group: Group) -> None:
     """Let a new model measure each batch, and adapt to the sum of the results. Collective."""
     roles, conversion = train.batching.roles, replace(train.batching.conversion, masks=False)
     assert isinstance(model, nn.Module)
-    device = device_of_module(model)
+    model.cpu()  # where its batches are
 
     def of_batch(batch: MicroBatch) -> list[Any]:
-        batch = moved_to(device, batch)
         names, members = (*roles.inputs, *roles.targets), (*batch.inputs, *batch.targets)
-        return [to_host(model.measure_data(dict(zip(names, members, strict=False))))]
+        return [model.measure_data(dict(zip(names, members, strict=False)))]
 
     with torch.no_grad():
         schema, rows = shared_schema(train, group), train.batching.rows_per_micro_batch
         unmasked = train.converting(conversion)
         (measured,) = one_pass(unmasked, group, schema, of_batch, operator.add, rows)
-        if device.type != "cpu":
-            measured = map_nested(lambda tensor: tensor.to(device), measured)
         group.run_on_all(lambda: model.adapt_to_data(measured))
-
-
-def device_of_module(module: nn.Module) -> torch.device:
-    """Return the GPU to which the user has moved a module, or else the CPU."""
-    tensors = chain(module.parameters(), module.buffers())
-    return next((one.device for one in tensors if one.device.type != "cpu"), torch.device("cpu"))
 
 
 class _Extent(NamedTuple):

@@ -1,11 +1,13 @@
 """Builds a `Job` from a spec: first the cheap parts that can be wrong, then the model."""
 
+from itertools import chain
+
 import torch
 
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.builders import init_from, models, policies, subjects
-from hpctrain.builders.data_scan import Labels, device_of_module, survey_labels
+from hpctrain.builders.data_scan import Labels, survey_labels
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -179,7 +181,7 @@ class JobBuilder:
         """
         row = first_row(self._loaders.for_task(rows, unscaled), self._group)
         task = self._tasks.task(unscaled, rows)
-        device = task.forward.device = device_of_module(unscaled.model)
+        device = task.forward.device = _device_of(unscaled.model)
         around = (task.criterion, task.loss.function)
         losses = torch.nn.ModuleList(one for one in around if isinstance(one, torch.nn.Module))
         unscaled.to(device)
@@ -302,3 +304,9 @@ class JobBuilder:
         may_edit = spec.step_callbacks and self._is_exposed(bool(spec.epoch_callbacks))
         steps = spec.settings.cb_freq if may_edit else 0
         return self._group.bcast(CallbackTimes(steps, bool(spec.epoch_callbacks)))
+
+
+def _device_of(module: torch.nn.Module) -> torch.device:
+    """Return the GPU to which the user has moved a module, or else the CPU."""
+    tensors = chain(module.parameters(), module.buffers())
+    return next((one.device for one in tensors if one.device.type != "cpu"), torch.device("cpu"))
