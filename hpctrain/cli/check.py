@@ -1,4 +1,4 @@
-"""Try the launcher, MPI, Horovod, the data and a few steps. Run it as the job would run fit."""
+"""Try the launcher, the backend, the data and the fastest flags. Start it as you would fit."""
 
 import argparse
 from functools import partial

@@ -1,4 +1,4 @@
-"""A rehearsal of a job that takes seconds and writes nothing."""
+"""A rehearsal of a job that takes little time and writes nothing."""
 
 import math
 import resource
@@ -6,9 +6,8 @@ import socket
 import tempfile
 import time
 import timeit
-from collections.abc import Callable, Iterator
-from itertools import count
-from statistics import median
+from collections.abc import Callable, Generator, Iterator
+from statistics import fmean, median
 from typing import NamedTuple
 
 import psutil
@@ -17,7 +16,7 @@ import torch
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import format_duration, format_size, parse_size
 from hpctrain.builders.jobs import JobBuilder
-from hpctrain.builders.runtime import Runtime, running
+from hpctrain.builders.runtime import Runtime, device_setting, running
 from hpctrain.cluster.device import device_of
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed import cores, failure
@@ -25,19 +24,18 @@ from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.horovod_backend import import_horovod
 from hpctrain.distributed.select_backend import start_backend
+from hpctrain.distributed.select_device import take_device
 from hpctrain.report.speed import hidden_sentence
 from hpctrain.runs import code_copy, lease
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.runs.identity import require_own_folder
 from hpctrain.runs.writer import require_no_model, require_storable
 from hpctrain.settings.run_spec import RunSpec
-from hpctrain.tasks.task import StepIndex
 from hpctrain.train.epoch_record import rehearse_validation
-from hpctrain.train.policies import Requests
+from hpctrain.workflows.speed_trials import SpeedTrials, job_to_try, time_steps
 from hpctrain.workflows.summary import versions
 
-_MOST_STEPS, _MOST_SECONDS = 100, 3.0
-_ROWS_FOR_SCALING = 4096
+_MOST_SECONDS = 3.0
 _SLOW_EXCHANGE_SECONDS = 0.01
 
 
@@ -59,6 +57,12 @@ def check(spec: RunSpec, group: Group) -> Iterator[Finding]:
     yield (backend := _attempt("Backend", group, lambda: _backend(spec, group)))
     if backend.verdict == "FAIL":
         spec = spec.changed(backend="mpi" if group.comm is not None else "torch")
+    if trials := (yield from _rehearse(spec, group)):
+        yield _attempt("Fastest flags", group, trials.advice)
+
+
+def _rehearse(spec: RunSpec, group: Group) -> Generator[Finding, None, SpeedTrials | None]:
+    """Yield the findings on the job as it is given. Its memory is free again before any trial."""
     with running(spec.settings, group) as runtime:
         rehearsal = _Rehearsal(spec, runtime)
         yield _attempt("Cores and devices", group, rehearsal.cores)
@@ -76,6 +80,8 @@ def check(spec: RunSpec, group: Group) -> Iterator[Finding]:
                     yield _attempt("Overlap", group, rehearsal.overlap)
                 yield _attempt("Memory", group, rehearsal.memory)
                 yield _attempt("Time", group, rehearsal.time)
+                return rehearsal.trials()
+    return None
 
 
 def _attempt(subject: str, group: Group, test: Callable[[], str]) -> Finding:
@@ -95,7 +101,8 @@ def _launcher(group: Group) -> str:
 
 
 def _backend(spec: RunSpec, group: Group) -> str:
-    name = start_backend(spec.settings.backend, group).name
+    device = take_device(device_setting(spec.settings), group).torch_device
+    name = start_backend(spec.settings.backend, group, device).name
     if name == "horovod" and group.size == 1:
         import_horovod()
     shown = {
@@ -124,7 +131,10 @@ class _Rehearsal:
         if gpu := device_of(runtime.device).unique_id():
             gpus = group.allgather(gpu)
             if len(set(gpus)) < len(gpus):
-                raise CheckWarning(f"{words}, but ranks share a GPU. Ask for --gpus-per-task=1")
+                raise CheckWarning(
+                    f"{words}, but ranks share a GPU. Ask for as many GPUs as tasks, with "
+                    "--gpus-per-node"
+                )
         return words
 
     def exchange(self) -> str:
@@ -174,28 +184,12 @@ class _Rehearsal:
 
     def steps(self) -> str:
         assert self.builder
-        job = self.builder.new_job(self.builder.train.head(_ROWS_FOR_SCALING))
+        job = job_to_try(self.builder)
         if self._spec.settings.out:
             require_storable(job, self._spec.settings)
         self._start_up_seconds = time.monotonic() - (self._spec.started or time.monotonic())
-        deadline, seconds = time.monotonic() + _MOST_SECONDS, []
-        per_epoch = job.train.steps_per_epoch or 1
-        for number in count():
-            if number % per_epoch == 0:
-                rows = job.train.steps(1 + number // per_epoch, 0)
-            started = time.perf_counter()
-            moment = StepIndex(1 + number // per_epoch, 1 + number)
-            outcome = job.stepper.step(
-                rows, moment, lambda: Requests(end=time.monotonic() > deadline)
-            )
-            seconds.append(time.perf_counter() - started)
-            assert outcome
-            if outcome.fault and not job.skips_nonfinite:
-                raise InputError(
-                    f"at step {number + 1}, {outcome.fault}. Look for NaN, or lower lr."
-                )
-            if outcome.sums.end or len(seconds) == _MOST_STEPS:
-                break
+        timing = time_steps(job, _MOST_SECONDS)
+        self._start_up_seconds += timing.compiling
         with job.parallel.whole_weights():
             rehearse_validation(job)
         self._exchange_facts = {
@@ -203,9 +197,9 @@ class _Rehearsal:
             "exchange": job.parallel.description,
             "hidden_exchange": job.stepper.hidden_share(),
         }
-        warm = seconds[len(seconds) // 4 :]
-        self._step_seconds = self._group.bcast(sum(warm) / len(warm))
-        return f"{len(seconds)} ran, in {self._step_seconds * 1e3:.3g} ms each"
+        self._step_seconds = fmean(timing.warm)
+        after = f", after {timing.compiling:.0f} s of compiling" if timing.compiling else ""
+        return f"{timing.steps} ran, in {self._step_seconds * 1e3:.3g} ms each{after}"
 
     def overlap(self) -> str:
         sentence = hidden_sentence(self._exchange_facts) or ""
@@ -233,6 +227,12 @@ class _Rehearsal:
             f"about {epoch:.3g} s per epoch. For {epochs:,} epochs, ask for "
             f"--time={format_duration(60 * minutes)}, or for less and let the job requeue"
         )
+
+    def trials(self) -> SpeedTrials:
+        assert self.builder
+        per_epoch = self.builder.train.steps_per_epoch or 1
+        steps = self._group.bcast(per_epoch * max(1, self._spec.settings.epochs))
+        return SpeedTrials(self.builder.spec, self._group, self._runtime.device, steps)
 
     def _streams(self) -> bool:
         loader = self.builder.train if self.builder else None

@@ -24,7 +24,7 @@ def test_a_sound_job_passes_under_srun_and_leaves_nothing(tmp_path, slurm):
     output = finish(start(*command, env=slurm.env)).stdout
     assert list(verdicts(output)) == [
         "Launcher and MPI", "Backend", "Cores and devices", "All-reduce", "Data and model",
-        "Run folder", "Steps", "Overlap", "Memory", "Time",
+        "Run folder", "Steps", "Overlap", "Memory", "Time", "Fastest flags",
     ]  # fmt: skip
     assert "srun started 2 tasks" in output and "horovod loads" in output
     assert re.search(r"--mem=\d+G(.|\n)*--time=\d\d:\d\d:00", output)
@@ -50,3 +50,39 @@ def test_each_fault_gets_its_own_line(tmp_path, capsys):
         assert main(["check", *flags(**settings)]) == (2 if failed else 0)
         found = verdicts(capsys.readouterr().out)
         assert [subject for subject, verdict in found.items() if verdict == "FAIL"] == failed
+
+
+SLOW_IN_FLOAT32 = """
+import time
+import torch
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        output = super().forward(x)
+        if output.dtype == torch.float32:
+            time.sleep(0.3)
+        return output
+
+def make():
+    return Net(3, 2)
+"""
+
+
+def test_the_fastest_flags_are_those_of_the_users_model(tmp_path, capsys):
+    (tmp_path / "net.py").write_text(SLOW_IN_FLOAT32)
+    given = flags(train=uneven_shards(tmp_path / "data"), model=tmp_path / "net.py:make", epochs=1)
+    assert main(["check", *given]) == 0
+    output = capsys.readouterr().out
+    fastest = re.search(r"Fastest flags: (.*?)\. Another precision gives other", output)[1]
+    assert fastest == "--precision bfloat16 --compile false"
+    assert "--precision none --compile false: " in output and "compile was not tried" in output
+    assert main(["fit", *given, *fastest.split(), *flags(out=tmp_path / "run", report=False)]) == 0
+
+
+def test_a_long_run_tries_compile_and_a_failed_trial_says_why(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("CXX", "absent++")
+    given = flags(train=uneven_shards(tmp_path / "data"), dtype="float64", epochs=10**8)
+    assert main(["check", *given]) == 0
+    output = capsys.readouterr().out
+    assert "Fastest flags: --precision none --compile false\n" in output
+    assert "--compile true fails: compile needs a C++ compiler" in output

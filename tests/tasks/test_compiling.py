@@ -63,7 +63,8 @@ def test_results_are_the_eager_ones_and_only_a_short_batch_compiles_again(tmp_pa
         assert_close(compiled, eager)
         assert_close(switched, eager)
         np.testing.assert_array_equal(resumed, compiled)
-        assert graphs == (0, 2, 2, 2)
+        # On two ranks, the short batch is just rank 0's usual share.
+        assert graphs == ((0, 2, 2, 2) if ranks == 1 else (0, 1, 1, 1))
 
 
 def two_terms(model, batch):
