@@ -171,9 +171,9 @@ class Variables:
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """Undo whatever is done inside to the variables, tensors and generators."""
+        arrays = [(array, _copy_of(array)) for array in self._arrays.values()]
         contents = self.read()
         buffers = [(table, dict(table)) for table in map(buffer_table, self._modules)]
-        arrays = [(array, _copy_of(array)) for array in self._arrays.values()]
         try:
             with self.generators_preserved():
                 yield

@@ -118,6 +118,24 @@ def test_the_watchdog_sees_a_collective_that_only_the_gpu_waits_for(tmp_path):
     assert "rank 1 on" in done.stderr and "stopped answering" in done.stderr
 
 
+FUNNELED = """
+import mpi4py
+mpi4py.rc.thread_level = "funneled"
+import torch
+from hpctrain import DistributedTrainer
+
+x = torch.linspace(-1, 1, 48).reshape(16, 3)
+settings = {"backend": "mpi", "bucket_size": "1KiB", "epochs": 1}
+DistributedTrainer(torch.nn.Linear(3, 300), **settings).fit((x, x.repeat(1, 100)))
+"""
+
+
+def test_an_mpi_for_one_thread_is_not_called_from_the_backward_pass(tmp_path):
+    (tmp_path / "train.py").write_text(FUNNELED)
+    output = simulation.python("train.py", gpus=2, ranks=2, cwd=tmp_path).stdout
+    assert "Device: cuda" in output and "overlapped" not in output
+
+
 def test_squares_are_summed_in_pieces_that_cublas_can_count(monkeypatch):
     monkeypatch.setattr(buffer, "_LONGEST_DOT", 3)
     buffer.sum_squares(torch.arange(8.0), squares := torch.zeros(()))
