@@ -1,12 +1,16 @@
 """`pytest --device NAME`: the tests of one process, and the main ones on ranks, on a simulated GPU.
 
 `device=auto` takes that GPU, so a test needs no change. One that starts a program is skipped,
-unless it is marked `main_on_ranks`. Then the ranks that it forks have a GPU each.
+unless it is marked `main_on_ranks`. Then the ranks that it forks have a GPU each, and
+begin in this module: `python -m tests.simulated_suite MODULE ...`.
 """
 
 import inspect
+import runpy
+import sys
 import threading
 import zlib
+from functools import partial
 
 import pytest
 import torch
@@ -14,10 +18,11 @@ import torch
 from tests import simulation, support
 from tests.quick import LeaveOutSlowTests
 
-# These never compute on a device, or only in programs that they start.
+# Their subject is not what happens on a device, or they start the simulation themselves.
 LEFT_OUT = (
     "cluster", "data", "devices", "distributed", "horovod_install", "inspection", "pack", "report",
     "settings", "sweep", "test_atomic.py", "test_forks.py", "test_main_job.py", "test_package.py",
+    "manual",
 )  # fmt: skip
 
 
@@ -67,6 +72,7 @@ def _let_tests_look_at_results(simulator):
         return numpy(tensor if tensor.is_cpu or _hpctrain_is_at_work() else tensor.cpu(), **options)
 
     simulator._require_one_device, torch.Tensor.numpy = require_of_hpctrain, to_numpy
+    torch.testing.assert_close = partial(torch.testing.assert_close, check_device=False)
 
 
 def _hpctrain_is_at_work():
@@ -76,3 +82,9 @@ def _hpctrain_is_at_work():
         if frame.f_globals.get("__name__", "").startswith("hpctrain."):
             outermost = frame.f_code.co_name
     return outermost != "forward" or threading.current_thread() is not threading.main_thread()
+
+
+if __name__ == "__main__":
+    _let_tests_look_at_results(simulation.simulator())
+    sys.argv = sys.argv[1:]
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -103,8 +103,10 @@ def forked_module_on(ranks):
     """Like `python_on(ranks)` followed by -m, in processes that need not import torch."""
     if fork_servers is None:
         return [*python_on(ranks), "-m"]
-    simulation = ["tests.simulation", simulated_name, ranks or 1] if simulated_name else []
-    return [*_mpirun(ranks), *fork_servers.python_m(ranks or 1), *simulation]
+    words = [*_mpirun(ranks), *fork_servers.python_m(ranks or 1)]
+    if simulated_name:
+        words += ["tests.simulation", simulated_name, ranks or 1, "tests.simulated_suite"]
+    return words
 
 
 def _mpirun(ranks):

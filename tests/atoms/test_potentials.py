@@ -122,7 +122,7 @@ def test_reference_energies_are_fitted_if_the_file_has_none():
 
 def test_a_calculator_asks_for_units_and_averages_runs(tmp_path):
     runs = [tmp_path / name for name in "ab"]
-    models = [trained(run, seed=seed).model.eval() for seed, run in enumerate(runs)]
+    models = [trained(run, seed=seed).model.cpu().eval() for seed, run in enumerate(runs)]
     with pytest.raises(InputError, match=r"does not know its unit of energy. Give .* energy_unit"):
         Calculator(runs[0])
     atoms = Atoms(

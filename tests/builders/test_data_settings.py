@@ -165,7 +165,7 @@ class SumOverAtoms(torch.nn.Module):
         self.atom = torch.nn.Linear(3, 1).double()
 
     def forward(self, positions, lengths):
-        real = torch.arange(positions.shape[1]) < lengths[:, None]
+        real = torch.arange(positions.shape[1], device=lengths.device) < lengths[:, None]
         return (self.atom(positions)[..., 0] * real).sum(1)
 
 

@@ -307,7 +307,7 @@ def test_an_optimizer_that_cannot_be_sharded_is_refused():
     with pytest.raises(InputError, match="This Adam is none"):
         trained(model, optimizer=optimizer, shard_optimizer=True)
     with pytest.raises(InputError, match="share their memory"):
-        trained(made(awkward.SharingMemory), shard_optimizer=True)
+        trained(made(awkward.SharingMemory), shard_optimizer=True, device="cpu")
 
 
 def on_gpus():

@@ -164,7 +164,7 @@ def test_each_member_has_its_own_draws_and_rows_keep_their_weights(loss, reducti
     settings = {"members": 3, "loss": loss, "reduction": reduction, "shuffle": False}
     DistributedTrainer(net, weights="w", **settings, **ONE_STEP).fit((A, B, weights))
     assert len(net.draws[0].unique()) == 36
-    x = nn.Linear.forward(layer, A[:, None] + net.draws[0].view(12, 3, 1))[..., 0]
+    x = nn.Linear.forward(layer, A[:, None] + net.draws[0].cpu().view(12, 3, 1))[..., 0]
     losses = (x - B).square().mean(1)
     if loss == "crps":
         losses = (x - B).abs().mean(1) - (x[:, None] - x[..., None]).abs().sum((1, 2)) / 12

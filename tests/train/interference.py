@@ -124,7 +124,7 @@ def trained_by_hpctrain(plan):
 def trained_by_pytorch(plan):
     untrained = _trainer(plan, epochs=0)
     untrained.fit(DATA)
-    model = copy.deepcopy(untrained.model)
+    model = copy.deepcopy(untrained.model).cpu()
     optimizer = OPTIMIZERS[plan.optimizer](model.parameters(), lr=0.05)
     for edits in plan.edits:
         plain_loop(model, optimizer, in_order(DATA, plan.batch_size))

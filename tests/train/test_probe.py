@@ -63,7 +63,7 @@ def test_the_probe_is_the_loss_of_the_first_rows_through_the_transform(tmp_path)
     model = Slope(3, 1).double()
     fit(model, epochs=1, out=tmp_path, transform=lambda batch: ((2 * batch[0][0],), batch[1]))
     x, y = (torch.tensor(values[:4]) for values in DATA)
-    assert_close(last_probe(tmp_path)["terms"][""], (model(2 * x) - y).square().mean().item())
+    assert_close(last_probe(tmp_path)["terms"][""], (model.cpu()(2 * x) - y).square().mean().item())
 
 
 def test_a_built_in_model_takes_no_probe(tmp_path):

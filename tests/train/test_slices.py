@@ -164,7 +164,11 @@ class SetsItselfUp(nn.Linear):
         ("mlp", {"compression": "float16"}, "slices cannot go with compression"),
         ("mlp", {"batch_size": 3}, "A batch of 3 rows cannot be cut into 4 slices"),
         ("mlp", {"optimizer": GatheredSGD}, "gets a gradient from each rank"),
-        ("mlp", {"optimizer": "sgd", "shard_optimizer": True, "threads": 2}, "several threads"),
+        (
+            "mlp",
+            {"optimizer": "sgd", "shard_optimizer": True, "threads": 2, "device": "cpu"},
+            "several threads",
+        ),
         (SetsItselfUp(3, 2), {}, "The model changes bias as it runs"),
     ],
 )
