@@ -97,7 +97,8 @@ def computes_on_cpu(settings: "Settings") -> bool:
     from hpctrain.models.builtins import BUILTINS
     from hpctrain.optim.spec_parser import is_gathered, parse_optimizers
 
-    if settings.objective or settings.model not in (*BUILTINS, "hdnnp"):
+    has_own_objective = settings.objective not in (None, "hpctrain:energy_and_forces")  # hdnnp's
+    if has_own_objective or settings.model not in (*BUILTINS, "hdnnp"):
         return False
     try:
         return settings.model == "hdnnp" or any(

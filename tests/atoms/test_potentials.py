@@ -116,13 +116,17 @@ def trained(out=None, data=None, **more):
     return trainer
 
 
+def test_hdnnp_takes_a_gpu_only_if_it_is_named():
+    assert next(trained(epochs=0).model.parameters()).is_cpu
+
+
 def test_reference_energies_are_fitted_if_the_file_has_none():
     assert_allclose(trained(epochs=0).model.atom_energies, [-0.5, -80], atol=0.01)
 
 
 def test_a_calculator_asks_for_units_and_averages_runs(tmp_path):
     runs = [tmp_path / name for name in "ab"]
-    models = [trained(run, seed=seed).model.cpu().eval() for seed, run in enumerate(runs)]
+    models = [trained(run, seed=seed).model.eval() for seed, run in enumerate(runs)]
     with pytest.raises(InputError, match=r"does not know its unit of energy. Give .* energy_unit"):
         Calculator(runs[0])
     atoms = Atoms(

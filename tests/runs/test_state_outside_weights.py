@@ -52,7 +52,7 @@ class CountingBesideACache(Counting):
 
     def forward(self, x):
         if self.length != len(x):
-            self.length, self.ones = len(x), torch.ones(len(x), 1)
+            self.length, self.ones = len(x), torch.ones(len(x), 1, device=x.device)
         return super().forward(x) * self.ones
 
 

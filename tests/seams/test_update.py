@@ -76,7 +76,7 @@ def plain_momentum(model):
 def untrained_mlp():
     trainer = DistributedTrainer(**USUAL | MLP, optimizer="sgd lr=0")
     trainer.fit((X, Y))
-    return copy.deepcopy(trainer.model).train()
+    return copy.deepcopy(trainer.model).cpu().train()
 
 
 def plain_filter():
@@ -241,7 +241,7 @@ def test_a_request_to_stop_waits_until_the_line_search_has_ended():
         DistributedTrainer(small_net(), **USUAL | {"epochs": 1}).fit((X, Y))
     (stepper,) = built
     model = stepper.update.backpropagation.task.forward.scaled.model
-    x, y = torch.tensor(X), torch.tensor(Y)
+    x, y = (torch.tensor(values, device=model[0].bias.device) for values in (X, Y))
     before = mse_loss(model(x), y).item()
     rows = iter([[MicroBatch((x,), (y,), (None,), len(x))]])
     outcome = stepper.step(rows, StepIndex(2, 5), lambda: Requests(end=1))

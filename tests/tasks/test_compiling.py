@@ -14,6 +14,8 @@ from tests.ranks import on_ranks
 from tests.support import write_h5
 from tests.training import assert_close, flat, regression, small_net
 
+pytestmark = pytest.mark.cpu_only("the simulation has no torch.compile")
+
 X, Y = regression(22)  # With batches of 8, the last is short.
 FIELD = np.random.default_rng(0).normal(size=(13, 2, 4, 4))
 

@@ -21,7 +21,7 @@ class Noisy(torch.nn.Linear):
         super().__init__(3, 2)
 
     def forward(self, x):
-        return super().forward(x) + torch.randn(len(x), 2)
+        return super().forward(x) + torch.randn(len(x), 2, device=x.device)
 
 class Walk(torch.nn.Module):
     def __init__(self):

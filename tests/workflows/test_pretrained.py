@@ -98,7 +98,7 @@ class Slope(nn.Module):
 def test_validation_still_differentiates(how):
     model, (x, y) = Slope(how), regression(8, outputs=3)
     history = fit(model, (x, y), (x, y))
-    expected = nn.functional.mse_loss(model(torch.tensor(x)), torch.tensor(y))
+    expected = nn.functional.mse_loss(model.cpu()(torch.tensor(x)), torch.tensor(y))
     assert_close(history["valid_loss"][-1], expected.item())
 
 
