@@ -26,6 +26,7 @@ from hpctrain.loaders.micro_batch import (
     Unsplit,
     on_device,
     one_each,
+    prepare_next,
 )
 from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators
@@ -82,12 +83,13 @@ class Loader(ABC):
         return ([] for _ in range(idle_steps))
 
     def sample(
-        self, most: int | None = None, at_once: int = 0, whole: bool = False
+        self, most: int | None = None, at_once: int = 0, whole: bool = False, ahead: bool = False
     ) -> Iterator[MicroBatch]:
         """Yield this rank's stretch of the first `most` rows, in order and without a transform.
 
         A stretch is a run of consecutive rows. With `whole`, this rank gets all of them. `at_once`
-        is the number of rows in a micro-batch, if it is not to be that of training.
+        is the number of rows in a micro-batch, if it is not to be that of training. For a caller
+        that waits for its GPU after each batch, `ahead` starts the next one's copy before.
         """
         batching, conversion = self.batching, self.batching.conversion
         if batching.rank >= batching.working and not whole:
@@ -96,7 +98,9 @@ class Loader(ABC):
         at_once = at_once or max(batching.rows_per_micro_batch, self._stretch_unit)
         raw = self._sample(most, at_once, place)
         ready = ([conversion.masked(conversion.tensors(one))] for one in raw if one.rows)
-        for step in on_device(ready, batching.device):
+        for step in (steps := on_device(ready, batching.device)):
+            if ahead:
+                prepare_next(steps)
             yield from step
 
     def stretches(self) -> dict[int, "Loader"]:

@@ -92,7 +92,7 @@ class Slices:
         )
         totals, weights, changes = zip(*self._group.allgather(mine), strict=True)
         changed = {
-            name: _unpacked(*packed, self._before.get(name))
+            name: _unpacked(packed, self._before.get(name))
             for some in changes
             for name, packed in some.items()
             if name not in self._after
@@ -135,10 +135,9 @@ def _packed(values: Tensor) -> _Packed:
     return values.shape, values.dtype, byte_view(values).numpy()
 
 
-def _unpacked(
-    shape: torch.Size, dtype: torch.dtype, content: np.ndarray, before: Tensor | None
-) -> Tensor:
+def _unpacked(packed: _Packed, before: Tensor | None) -> Tensor:
     """Return a buffer on the device that it had `before`, without a wait."""
+    shape, dtype, content = packed
     device = torch.device("cpu") if before is None else before.device
     values = torch.empty(shape, dtype=dtype, pin_memory=device.type != "cpu")
     byte_view(values).numpy()[:] = content

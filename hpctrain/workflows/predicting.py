@@ -280,7 +280,7 @@ def _batches(
     else:
         at_once = min(_rows_at_once(run.task, loader, settings) for run in runs)
     first = 0 if whole else source.first_sampled
-    for batch in source.sample(None, at_once, whole):
+    for batch in source.sample(None, at_once, whole, ahead=True):
         yield batch, range(first, first := first + batch.rows)
 
 

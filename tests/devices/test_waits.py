@@ -204,5 +204,23 @@ def validate_with_a_late_mistake():
     return str(refusal.value)
 
 
-def test_validation_still_refuses_what_it_has_not_waited_to_check():
-    assert "label 5 is out of range" in simulation.on_device(validate_with_a_late_mistake)
+def drawn_for_some_rows(model, batch):
+    """The members share their target in the first batch, and in no other."""
+    noise = torch.randn(batch["y"].shape).to(batch["y"]) * batch["x"][:, :1]
+    return Compare(model(batch["x"]), batch["y"] + noise)
+
+
+def validate_with_surprises():
+    x, y = regression(ROWS * 3)
+    x[:ROWS, 0] = 0
+    settings = {"objective": drawn_for_some_rows, "members": 2, **QUIET}
+    trainers = (DistributedTrainer(noisy_net(), device=one, **settings) for one in ("auto", "cpu"))
+    scores = [trainer.fit((x[:ROWS], y[:ROWS]), (x, y)) for trainer in trainers]
+    return validate_with_a_late_mistake(), *scores
+
+
+def test_validation_still_finds_what_it_has_not_waited_to_check():
+    refusal, on_gpu, on_cpu = simulation.on_device(validate_with_surprises)
+    assert "label 5 is out of range" in refusal
+    assert "valid_crps" not in on_gpu
+    assert_close(on_gpu["valid_rmse"], on_cpu["valid_rmse"])
