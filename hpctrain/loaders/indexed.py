@@ -87,6 +87,8 @@ class ArrayLoader(IndexedLoader):
     def __init__(self, arrays: Arrays, batching: Batching, chosen: np.ndarray | None) -> None:
         super().__init__(arrays.whole.rows, batching, chosen)
         self._arrays, self._columns = arrays
+        members = self._arrays.members()
+        self._has_gpu_arrays = any(isinstance(one, Tensor) and not one.is_cpu for one in members)
 
     def matched_to(self, known: StoredMetadata, origin: str, comm: Communicator) -> Self:
         loader = self
@@ -147,7 +149,9 @@ class ArrayLoader(IndexedLoader):
 
     def _rows(self, numbers: np.ndarray, place: SlicePosition | None = None) -> MicroBatch:
         arrays = self._arrays._replace(place=place) if place else self._arrays
-        return arrays.map(partial(_picked, numbers), len(numbers))
+        if self._has_gpu_arrays:
+            return arrays.map(partial(_picked, numbers), len(numbers))
+        return arrays.map(lambda values: values[numbers], len(numbers))
 
 
 def _picked(numbers: np.ndarray, values: np.ndarray | Tensor) -> np.ndarray | Tensor:
