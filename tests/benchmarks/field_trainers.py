@@ -3,9 +3,9 @@
 All are timed alike, by the model's own calls, from the end of a warm-up to the last step.
 """
 
+import importlib.util
 import json
 import os
-import runpy
 import sys
 import time
 from functools import cache
@@ -25,7 +25,11 @@ RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("SLURM_PROCID",
 
 @cache
 def field_models():
-    return runpy.run_path(str(shared("tools/field_models.py")))
+    """The file's names. torch.compile must find its module by name."""
+    spec = importlib.util.spec_from_file_location("field_models", shared("tools/field_models.py"))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return vars(module)
 
 
 def loop(model, optimizer, path):

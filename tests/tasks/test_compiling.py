@@ -1,5 +1,6 @@
 """The setting compile: eager training's results, few compiles, and clear refusals."""
 
+import re
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,10 +10,11 @@ from torch import nn
 
 from hpctrain import DistributedTrainer
 from hpctrain.base.errors import InputError
+from hpctrain.cli.main import main
 from hpctrain.tasks import compiling
 from tests.ranks import on_ranks
 from tests.support import write_h5
-from tests.training import assert_close, flat, regression, small_net
+from tests.training import assert_close, flags, flat, regression, small_net
 
 pytestmark = pytest.mark.cpu_only("the simulation has no torch.compile")
 
@@ -49,6 +51,7 @@ def without_kernels(monkeypatch):
 def eager_compiled_and_resumed(folder):
     def run(name, **settings):
         shared = {"standardize": True, "valid_fraction": 0.1, "checkpoint_every": 2, "epochs": 3}
+        shared |= {"shard_optimizer": True, "bucket_size": "64"}
         return trained(small_net(dropout=0.2), out=folder / name, **shared | settings)
 
     run("resumed", compile=True, epochs=1)
@@ -120,6 +123,25 @@ def test_ever_new_sizes_share_one_graph(without_kernels):
     compiled, graphs = trained(small_net(), objective=growing, compile=True, epochs=3)
     assert_close(compiled, trained(small_net(), objective=growing, epochs=3)[0])
     assert graphs == 3
+
+
+NET = """
+import torch
+
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        return torch.tanh(super().forward(x))
+"""
+
+
+def test_check_times_a_compiled_model_from_a_file(without_kernels, tmp_path, capsys):
+    (tmp_path / "net.py").write_text(NET)
+    model = {"model": tmp_path / "net.py:Net", "model_args": ["in_features=3", "out_features=2"]}
+    given = flags(train=write_h5(tmp_path / "rows.h5", x=X, y=Y), dtype="float64", **model)
+    with counting_graphs() as graphs:
+        assert main(["check", *given, "--compile"]) == 0
+    assert re.search(r"--compile true: \S+ ms a step, after \d+ s of comp", capsys.readouterr().out)
+    assert graphs == [2]  # one for the rehearsal, and one for the trial
 
 
 def slope(model, batch):
