@@ -42,7 +42,10 @@ def uses_tf32(device: torch.device) -> bool:
 def _tf32_switches(device: torch.device) -> list[Any]:
     """Return the objects that have `allow_tf32`, the one for matrix products first."""
     backends = torch.backends
-    by_type = {"cuda": [backends.cuda.matmul, backends.cudnn], "xpu": [backends.mkldnn]}
+    by_type: dict[str, list[Any]] = {
+        "cuda": [backends.cuda.matmul, backends.cudnn],
+        "xpu": [backends.mkldnn],
+    }
     return [one for one in by_type.get(device.type, []) if _allows_tf32(one) is not None]
 
 
