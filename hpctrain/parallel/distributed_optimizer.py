@@ -87,7 +87,7 @@ class DistributedOptimizer(Optimizer):
         self._group = join(comm)
         require_plain_steps(optimizer)
         require_at_least(1, parallel_processes=parallel_processes)
-        device = self._parameters()[0].device
+        device = next((one.device for one in self._parameters()), torch.device("cpu"))
         require_one_kind(self._group, device.type)
         self._backend = start_backend(backend, self._group, device)
         self._backend.keep()
@@ -120,6 +120,7 @@ class DistributedOptimizer(Optimizer):
         state = broadcast(self._group, self.state_dict() if self.rank == 0 else None)
         if self.rank:
             self.load_state_dict(state)
+            _lay_out_like_parameters(self.optimizer)
 
     def synchronize(self, count: float | None = None) -> float:
         """Replace each `.grad` with the average over ranks, and return their total count.
@@ -190,3 +191,14 @@ class DistributedOptimizer(Optimizer):
 
     def _parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizer)
+
+
+def _lay_out_like_parameters(optimizer: Optimizer) -> None:
+    """Give state that has arrived contiguous its parameter's strides, as fused kernels expect."""
+    for parameter in parameters_of(optimizer):
+        if parameter.layout != torch.strided or parameter.is_contiguous():
+            continue
+        state = optimizer.state.get(parameter, {})
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -76,14 +76,15 @@ def test_the_state_of_an_optimizer_follows_its_model_to_the_gpu():
 def state_from_rank_0():
     from mpi4py import MPI
 
-    model = nn.Linear(200, 100).to("cuda")
+    model = nn.Conv2d(50, 50, 3).to("cuda", memory_format=torch.channels_last)
     adam = torch.optim.Adam(model.parameters())
     if MPI.COMM_WORLD.rank == 0:
-        model(torch.ones(200, device="cuda")).sum().backward()
+        model(torch.ones(1, 50, 3, 3, device="cuda")).sum().backward()
         adam.step()
     with counting() as counts:
         DistributedOptimizer(adam, model)
     mean = adam.state[model.weight]["exp_avg"]
+    assert mean.stride() == model.weight.stride()
     return counts.of("unpickled"), mean.device.type, mean.unique().tolist()
 
 
