@@ -64,7 +64,8 @@ def constrained_and_averaged():
 
 def with_noise():
     def shake(model):
-        model.layers[0].weight.data = model.layers[0].weight + 0.1 * torch.randn(64, 3)
+        weight = model.layers[0].weight
+        weight.data = weight + 0.1 * torch.randn_like(weight)
 
     trainer = DistributedTrainer(after_update=shake, epochs=2, dtype="float64", **QUIET)
     trainer.fit(DATA)
