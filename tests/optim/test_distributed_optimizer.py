@@ -38,7 +38,7 @@ class TwoHeads(nn.Module):
         self.heads = nn.ModuleList(nn.Linear(3, 2).double() for _ in range(3))
 
     def forward(self, x):
-        first = (x == X[0]).all(1, keepdim=True)
+        first = (x == X[0].to(x.device)).all(1, keepdim=True)
         return self.heads[0](x) + first * self.heads[1](x) if first.any() else self.heads[0](x)
 
 

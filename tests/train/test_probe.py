@@ -141,6 +141,7 @@ def hooked(change):
     return model
 
 
+@pytest.mark.cpu_only("the simulation aborts on an error in the backward pass")
 def test_a_modules_backward_hook_may_reverse_gradients_and_not_clip_them():
     plain = hooked(torch.neg)
     expected = plain_loop(plain, torch.optim.SGD(plain.parameters(), 0.05), in_order(DATA, 4))

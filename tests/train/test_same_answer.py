@@ -59,9 +59,15 @@ def assert_agreement(of_ranks, alone):
             np.testing.assert_array_equal(other[backend, name][0], weights)
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.main_on_ranks), 5])
+@pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_any_rank_count_and_backend_agree(shards, alone, ranks):
     assert_agreement(on_ranks(ranks, run_cases, shards, BACKENDS), alone)
+
+
+@pytest.mark.main_on_ranks
+@pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
+def test_two_gpus_agree_with_one(shards, alone):
+    assert_agreement(on_ranks(2, run_cases, shards, ["auto"]), alone)
 
 
 def test_sixteen_ranks_agree_over_tcp(shards, alone):
