@@ -34,7 +34,7 @@ class Packed(nn.Module):
         self.convolution = nn.Conv2d(3, 1, 3, padding=1).double()
 
     def forward(self, x):
-        noise = torch.arange(len(x)) % self.members * self.training
+        noise = torch.arange(len(x), device=x.device) % self.members * self.training
         x = torch.cat([x, noise.view(-1, 1, 1, 1).expand_as(x[:, :1])], 1)
         output = self.convolution(x).tanh()
         return {"hidden": x, "u": output} if self.named else output
