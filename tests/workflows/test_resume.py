@@ -76,10 +76,10 @@ def test_exactly_the_untrained_rows_follow(tmp_path, kind, stop):
     }[kind]()
     children = set(psutil.Process().children())
     before = rows_seen(data, tmp_path / "run", stop, workers=2, **settings)
-    assert len(before) == stop
+    assert stop <= len(before) <= stop + torch.accelerator.is_available()  # a GPU reads ahead
     assert set(psutil.Process().children()) <= children
     after = rows_seen(data, tmp_path / "run", **settings)
-    assert before + after == rows_seen(data, tmp_path / "whole", **settings)
+    assert before[:stop] + after == rows_seen(data, tmp_path / "whole", **settings)
     assert results(tmp_path / "run") == results(tmp_path / "whole")
 
 
