@@ -168,6 +168,10 @@ def compile_graph(
     return by_inductor(graph, examples, options)
 
 
+def is_of_the_compiler(error: Exception) -> bool:
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
 @contextmanager
 def widening_under_autocast(prefixes: tuple[str, ...], device: torch.device) -> Iterator[None]:
     """Make the device's autocast run in float32 those operators of the CPU's list that it lacks.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError
-from hpctrain.base.torch_compat import compile_graph, leaves_of
+from hpctrain.base.torch_compat import compile_graph, is_of_the_compiler, leaves_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,6 +59,10 @@ class Compiler:
         before, self.is_on = self.is_on, is_on
         try:
             yield
+        except Exception as error:
+            if is_on and is_of_the_compiler(error):  # A backward pass compiles when it first runs.
+                raise _failure(error) from None
+            raise
         finally:
             self.is_on = before
 
@@ -66,6 +70,9 @@ class Compiler:
         """Compile one graph, so that it draws the random numbers that eager code would."""
         self.graphs += 1
         options = {"fallback_random": True, "triton.cudagraphs": self._replays}
+        if any(map(_is_complex, graph.graph.nodes)):
+            # torch would put channels last for convolutions, and then fail to add complex values.
+            options["layout_optimization"] = False
         return partial(_with_one_derivative, compile_graph(graph, examples, options))
 
 
@@ -97,9 +104,9 @@ class _Compiled(Generic[P, T]):
             except (InputError, MemoryError, torch.OutOfMemoryError):
                 raise
             except Exception as error:
-                cause = _first_line(error)
+                failure = _failure(error)
             self._eager(*arguments, **keywords)  # A mistake in the model or the data shows here.
-        raise InputError(f"torch.compile fails on this model: {cause}. Set compile to false.")
+        raise failure
 
 
 def has_graphs(device: torch.device) -> bool:
@@ -152,6 +159,13 @@ def _require_cpp_compiler() -> None:
         )
 
 
-def _first_line(error: Exception) -> str:
+def _is_complex(node: torch.fx.Node) -> bool:
+    example = node.meta.get("example_value")
+    return isinstance(example, Tensor) and example.is_complex()
+
+
+def _failure(error: Exception) -> InputError:
     error = getattr(error, "inner_exception", error)
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}".rstrip(".: ")
+    first_line = str(error).strip().partition("\n")[0]
+    cause = f"{type(error).__name__}: {first_line}".rstrip(".: ")
+    return InputError(f"torch.compile fails on this model: {cause}. Set compile to false.")

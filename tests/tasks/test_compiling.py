@@ -183,3 +183,22 @@ def test_a_failure_of_the_compiler_is_one_sentence(monkeypatch):
     monkeypatch.setattr(compiling, "compile_graph", fail)
     with pytest.raises(InputError, match=r"RuntimeError: Triton is missing\. Set compile to false"):
         trained(small_net(), compile=True)
+
+
+def test_so_is_a_failure_to_compile_the_backward_pass(monkeypatch):
+    from torch._dynamo.exc import TorchDynamoException
+
+    def fail(_):
+        raise TorchDynamoException("No kernel.")
+
+    def failing_later(graph, *_):
+        def run(*inputs):
+            outputs = graph(*inputs)
+            next(one for one in outputs if one.requires_grad).register_hook(fail)
+            return outputs
+
+        return run
+
+    monkeypatch.setattr(compiling, "compile_graph", failing_later)
+    with pytest.raises(InputError, match=r"No kernel\. Set compile to false"):
+        trained(small_net(), compile=True)
