@@ -101,7 +101,7 @@ class SpeedTrials:
         if self.spec.settings.slices:
             self._lines.append("compile was not tried, as it cannot go with slices")
         elif given.compile or self._seconds.get(best, 0) >= _SHORTEST_COMPILED_RUN:
-            ways = [False, True, "graphs"] if has_graphs(self.device) else [False, True]
+            ways: list[bool | str] = [False, True, *(["graphs"] if has_graphs(self.device) else [])]
             best = self._fastest([_Options(best.precision, way) for way in ways])
         else:
             self._lines.append("compile was not tried, as the run is too short to repay it")
