@@ -267,3 +267,18 @@ def start_horovod_sum(optimizer: Any, parameter: Tensor) -> int | None:
         return None
     handle, _ = optimizer._handles[parameter] = optimizer._allreduce_grad_async(parameter)
     return handle
+
+
+def is_sharded(value: object) -> bool:
+    """Return whether a value is a DTensor, without the slow import of that class."""
+    return isinstance(value, Tensor) and hasattr(value, "_local_tensor")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    """Return this rank's part of a DTensor, or any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def change_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    """Replace each parameter and buffer as `Module.to` does, which FSDP2 knows how to follow."""
+    module._apply(change)

@@ -1,0 +1,134 @@
+"""Makes all ranks call a sharded model equally often, since each call is a collective."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from hpctrain.base.errors import InputError, RunError
+from hpctrain.base.torch_compat import is_sharded
+from hpctrain.distributed.failure import failing_together
+from hpctrain.distributed.group import Group
+from hpctrain.loaders.micro_batch import STAND_IN, MicroBatch
+from hpctrain.loaders.nested import map_nested
+
+T = TypeVar("T")
+
+_SAME_CALLS = "With a sharded model, all ranks must call the same parts in the same order"
+
+
+def units_of(model: nn.Module) -> list[Any]:
+    """Return the parts that `fully_shard` has made units, the outermost first."""
+    return [part for part in model.modules() if hasattr(part, "set_reshard_after_backward")]
+
+
+def has_shards(model: nn.Module) -> bool:
+    return bool(units_of(model)) or any(map(is_sharded, model.parameters()))
+
+
+def reshard(model: nn.Module) -> None:
+    """Free the whole weights that a forward pass without a backward pass has left."""
+    for unit in units_of(model):
+        unit.reshard()
+
+
+class Lockstep:
+    """Gives a rank that has run out of rows a stand-in: a copy of another rank's micro-batch.
+
+    What is computed from a stand-in counts nowhere. Its `place` is `STAND_IN`.
+    """
+
+    def __init__(self, group: Group, model: nn.Module, device: torch.device) -> None:
+        self._group, self._units, self._device = group, units_of(model), device
+        self._stand_in: tuple[MicroBatch, Any] | None = None
+        self._calls = 0  # a checksum of the order in which the units were called
+
+    def filled_up(self, batches: list[MicroBatch]) -> list[MicroBatch]:
+        """Return one step's micro-batches, and as many on every rank. Collective."""
+        counts = self._group.allgather(len(batches))
+        if min(counts) < max(counts):
+            self._share(counts.index(max(counts)), (batches[-1], None) if batches else None)
+        return batches + [self._copy()[0] for _ in range(max(counts) - len(batches))]
+
+    def each(
+        self,
+        items: Iterable[tuple[MicroBatch, T]],
+        gives_up: Callable[[], object] = bool,
+    ) -> Iterator[tuple[MicroBatch, T]]:
+        """Yield micro-batches, each with a note, until no rank has any or one gives up. Collective.
+
+        Use it inside `passes`.
+        """
+        remaining = iter(items)
+        while True:
+            item = next(remaining, None)
+            everyone = self._group.allgather((item is not None, bool(gives_up()), self._calls))
+            have, stop, calls = zip(*everyone, strict=True)
+            require_same_calls(calls)
+            if any(stop) or not any(have):
+                return
+            if not all(have):
+                self._share(have.index(True), item)
+            yield item or self._copy()
+
+    @contextmanager
+    def passes(self) -> Iterator[None]:
+        """Call the model inside. An error on some ranks ends the job, as the others would wait."""
+        self._calls = 0
+        hooks = [
+            unit.register_forward_pre_hook(partial(self._note_call, number))
+            for number, unit in enumerate(self._units, 1)
+        ]
+        try:
+            with failing_together(self._group), _explaining(), self._group.waiting("the sharded model"):
+                yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+        for unit in self._units:
+            unit.reshard()
+
+    def checksum(self, *more: object) -> int:
+        """Return a number that is the same on ranks that have called the model alike."""
+        return hash((self._calls, *more))
+
+    def _note_call(self, number: int, *_: object) -> None:
+        self._calls = hash((self._calls, number))
+
+    def _share(self, root: int, item: tuple[MicroBatch, Any] | None) -> None:
+        if self._stand_in is None:
+            if item is not None and self._group.rank == root:
+                on_host = item[0].map(partial(map_nested, lambda one: one.to("cpu", copy=True)))
+                item = on_host._replace(place=STAND_IN), item[1]
+            self._stand_in = self._group.bcast(item if self._group.rank == root else None, root)
+
+    def _copy(self) -> tuple[MicroBatch, Any]:
+        assert self._stand_in is not None
+        batch, note = deepcopy(self._stand_in)
+        return batch.map(partial(map_nested, lambda one: one.to(self._device))), note
+
+
+def require_same_calls(checksums: Iterable[int]) -> None:
+    """Refuse ranks whose collectives have paired one part's weights with another's."""
+    if len(set(checksums)) > 1:
+        raise RunError(
+            f"{_SAME_CALLS}, and use the same weights. This model chooses them by its rows or by "
+            "chance. Let every row take every branch, or use shard_optimizer in place of sharding."
+        )
+
+
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "mixed torch.Tensor and DTensor" not in str(error):
+            raise
+        raise InputError(
+            "Some code uses a sharded weight outside the forward of the part that holds it, where "
+            "a rank has only its share. Call the whole model, or name that part in shard_model."
+        ) from None

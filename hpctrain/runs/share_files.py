@@ -1,0 +1,217 @@
+"""The files in which each rank saves its share of the tensors that are divided among the ranks.
+
+They are safetensors files in the run's folder `shares`, named by their content, so frozen or
+unchanged weights are written once. A checkpoint or a `model.pt` has an outline in place of each
+such tensor, and lists its files under `shares`. It is written last, and so names only whole files.
+"""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from hpctrain.base import atomic
+from hpctrain.distributed.broadcast import byte_view
+from hpctrain.distributed.group import Group
+from hpctrain.distributed.shares import InPieces, Piece, Share, whole, with_shares
+from hpctrain.models.scaled import State
+from hpctrain.runs.saving import Damaged
+
+FOLDER = "shares"
+_NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
+_OUTLINE = "tensor in shares"
+Keys = tuple[object, ...]
+
+
+class ShareWriter:
+    """Writes one rank's shares."""
+
+    def __init__(self, run: Path, group: Group) -> None:
+        self._folder, self._group = run / FOLDER, group
+        self._known_whole: set[str] = set()
+
+    def take_out(self, state: State, frozen: Collection[str], like: Path | None) -> State:
+        """Write all ranks' shares, and return the state with outlines in their place. Collective.
+
+        `frozen` names the weights that are not trained. The files get the permissions of `like`.
+        An OSError of any rank is raised on all.
+        """
+        sets: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+
+        def outline(keys: Keys, share: Share) -> State:
+            kind = "frozen" if keys[-1] in frozen else str(keys[0])
+            # Weights keep their names wherever they stand, so that equal sets give equal files.
+            name = "/".join(map(str, keys[1:] if kind == "optimizers" else keys[-1:]))
+            sets[kind].update({f"{name}@{start}": v for start, v in share.own if len(v)})
+            return {_OUTLINE: (kind, name, tuple(share.shape), share.dtype, share.stride)}
+
+        rest = _replaced(with_shares(state), lambda value: isinstance(value, Share), outline)
+        try:
+            mine: Any = {kind: self._write(some, like) for kind, some in sets.items() if some}
+        except OSError as error:
+            mine = error
+        everyone = self._group.allgather(mine)
+        if failure := next((one for one in everyone if isinstance(one, OSError)), None):
+            raise failure
+        return dict(rest, shares={kind: [of[kind] for of in everyone if kind in of] for kind in sets})
+
+    def _write(self, tensors: Mapping[str, Tensor], like: Path | None) -> str:
+        # As bytes, since safetensors lacks some types, and refuses tied weights.
+        content = _unshared({name: byte_view(values) for name, values in tensors.items()})
+        name = _name_for((key, content[key]) for key in sorted(content))
+        path = self._folder / name
+        if not (path.exists() and (name in self._known_whole or _is_whole(path))):
+            self._folder.mkdir(exist_ok=True)
+            with atomic.replacing(path, like) as draft:
+                mode = draft.stat().st_mode
+                try:
+                    save_file(content, draft)
+                except SafetensorError as error:
+                    code = re.search(r"os error (\d+)", str(error))
+                    raise OSError(int(code[1]) if code else 0, str(error)) from None
+                draft.chmod(mode)  # The library puts a file of its own in its place.
+        self._known_whole.add(name)
+        return name
+
+
+class _ShareFiles:
+    """The files of one set of tensors. Their tables of contents are read when first needed."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths = paths
+        self._places: dict[str, list[tuple[int, int, Path, str]]] | None = None
+
+    def pieces(self, name: str, dtype: torch.dtype, start: int, stop: int) -> Iterator[Piece]:
+        for first, size, path, key in self._table().get(name, ()):
+            low, high = max(start, first), min(stop, first + size // dtype.itemsize)
+            if low < high:
+                part = slice((low - first) * dtype.itemsize, (high - first) * dtype.itemsize)
+                with _opened(path) as file:
+                    yield low, file.get_slice(key)[part].clone().view(dtype)
+
+    def _table(self) -> dict[str, list[tuple[int, int, Path, str]]]:
+        if self._places is None:
+            self._places = defaultdict(list)
+            for path in self._paths:
+                with _opened(path) as file:
+                    for key in file.keys():  # noqa: SIM118  # It is no dict.
+                        name, _, first = key.rpartition("@")
+                        (size,) = file.get_slice(key).get_shape()
+                        self._places[name].append((int(first), size, path, key))
+        return self._places
+
+
+class _Stored(InPieces):
+    def __init__(self, files: _ShareFiles, name: str, *form: Any) -> None:
+        super().__init__(*form)
+        self._files, self._name = files, name
+
+    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+        return self._files.pieces(self._name, self.dtype, start, stop)
+
+
+def put_back(state: State, run: Path) -> State:
+    """Return a stored state with an `InPieces` for each outline. No value is read yet."""
+    if not state["shares"]:
+        return state
+    files = {kind: _ShareFiles(_paths(names, run)) for kind, names in state["shares"].items()}
+
+    def stored(_: Keys, outline: State) -> _Stored:
+        kind, *description = outline[_OUTLINE]
+        return _Stored(files[kind], *description)
+
+    return dict(_replaced(state, lambda v: isinstance(v, dict) and _OUTLINE in v, stored))
+
+
+def made_whole(state: State) -> State:
+    """Read all the tensors that `put_back` has left in their files."""
+    return dict(_replaced(state, lambda v: isinstance(v, InPieces), lambda _, v: whole(v)))
+
+
+def require_whole(listed: Mapping[str, list[str]], run: Path) -> None:
+    """Check the files that a state lists under `shares` against their names."""
+    for path in _paths(names_in(listed), run):
+        if not _is_whole(path):
+            raise Damaged(
+                f"{path} is {'damaged' if path.exists() else 'missing'}. It holds one rank's share "
+                f"of the saved tensors, so copy a run together with its folder {FOLDER}."
+            )
+
+
+def names_in(listed: Mapping[str, list[str]]) -> set[str]:
+    return {name for names in listed.values() for name in names}
+
+
+def remove_unused(run: Path, in_use: Collection[str]) -> None:
+    """Remove the other files, and what a killed save has left. No rank may be writing."""
+    for path in (run / FOLDER).glob("*"):
+        if path.name.startswith(".") or (_NAME.fullmatch(path.name) and path.name not in in_use):
+            path.unlink(missing_ok=True)
+
+
+def _paths(names: Iterable[str], run: Path) -> list[Path]:
+    if not all(_NAME.fullmatch(str(name)) for name in names):
+        raise Damaged(f"A file in {run} names shares that were not written by hpctrain.")
+    return [run / FOLDER / name for name in names]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (OSError, SafetensorError) as error:
+        raise Damaged(f"Cannot read {path}: {error}. All ranks must see that folder.") from None
+
+
+def _is_whole(path: Path) -> bool:
+    def entries(keys: list[str]) -> Iterator[tuple[str, Tensor]]:
+        for key in keys:
+            with _opened(path) as file:  # anew each time, so that one tensor is mapped at once
+                yield key, file.get_tensor(key)
+
+    try:
+        with _opened(path) as file:
+            keys = sorted(file.keys())
+        return _name_for(entries(keys)) == path.name
+    except Damaged:
+        return False
+
+
+def _name_for(entries: Iterable[tuple[str, Tensor]]) -> str:
+    found = hashlib.sha256()
+    for key, values in entries:
+        found.update(f"{key} {len(values)}\n".encode())
+        found.update(values.numpy().data)
+    return f"{found.hexdigest()[:32]}.safetensors"
+
+
+def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    seen: set[int] = set()
+    for name, values in tensors.items():
+        if values.data_ptr() in seen:
+            tensors[name] = values.clone()
+        seen.add(values.data_ptr())
+        tensors[name] = torch.from_numpy(tensors[name].numpy())  # with a storage of its own
+    return tensors
+
+
+def _replaced(
+    value: Any, is_wanted: Callable[[Any], bool], change: Callable[[Keys, Any], Any], keys: Keys = ()
+) -> Any:
+    if is_wanted(value):
+        return change(keys, value)
+    if isinstance(value, dict):
+        items = {k: _replaced(v, is_wanted, change, (*keys, k)) for k, v in value.items()}
+        return value if all(items[key] is value[key] for key in items) else items
+    if type(value) is list:
+        return [_replaced(v, is_wanted, change, (*keys, n)) for n, v in enumerate(value)]
+    return value
