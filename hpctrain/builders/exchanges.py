@@ -15,6 +15,8 @@ from hpctrain.optim.assigned import class_name
 from hpctrain.optim.builtin import FusedAdam
 from hpctrain.parallel.buckets import BucketExchange, Bucketing, buffer_bytes
 from hpctrain.parallel.exchange import GradientExchange
+from hpctrain.parallel.lockstep import has_shards
+from hpctrain.parallel.model_shards import ModelShards
 from hpctrain.parallel.optimizer_shards import ELEMENTWISE, SHARED_MEMORY, overlap_in_memory
 from hpctrain.parallel.parallel import Parallel
 from hpctrain.parallel.sharded import ShardedExchange
@@ -40,6 +42,8 @@ def build_exchange(
     `is_watched` says whether the user's code may look at gradients between steps.
     """
     group, stats = backend.group, len(StepStats._fields)
+    if has_shards(modules):
+        return ModelShards(parameters, backend, stats, modules)
     refusal = _why_not_to_shard(parameters, optimizers)
     if slicing and not refusal:
         refusal = _why_pieces_differ(parameters, optimizers)

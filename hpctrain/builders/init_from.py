@@ -7,23 +7,26 @@ from torch import nn
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.builders import models
-from hpctrain.distributed.broadcast import broadcast
+from hpctrain.builders.sharding import Placement
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.shares import broadcast_lazily
 from hpctrain.models.scaled import ScaledModel, State
-from hpctrain.runs import model_file, upgrade
+from hpctrain.runs import model_file, share_files, upgrade
 from hpctrain.runs.weights_file import read_weights
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
 
 
-def read(source: str, group: Group) -> State:
+def read(source: str, group: Group, is_sharded: bool) -> State:
     """Read a run's folder, a `model.pt` or a plain state dict on rank 0, for all. Collective."""
     if not group.run_on_root(Path(source).is_file):
-        return model_file.read_on_root(group, source)
-    saved = broadcast(
+        return model_file.read_on_root(group, source, lambda _: is_sharded)
+    saved: State = broadcast_lazily(
         group, group.run_on_all(lambda: {} if group.rank else read_weights(Path(source)))
     )
-    return saved if is_plain_state_dict(saved) else upgrade.model(saved)
+    if not is_plain_state_dict(saved):
+        return model_file.received(upgrade.model(saved), is_sharded)
+    return saved if is_sharded else share_files.made_whole(saved)
 
 
 def is_plain_state_dict(saved: State) -> bool:
@@ -32,10 +35,10 @@ def is_plain_state_dict(saved: State) -> bool:
 
 
 def restored_model(
-    saved: State, spec: RunSpec, model: nn.Module | None, group: Group
+    saved: State, spec: RunSpec, model: nn.Module | None, group: Group, placement: Placement
 ) -> ScaledModel:
     """Return the new run's model, with the weights and the scaling of a `model.pt`."""
-    scaled = models.restore_model(saved, spec, model, resizes_buffers=False)
+    scaled = models.restore_model(saved, spec, model, resizes_buffers=False, placement=placement)
     scaled.has_former_scoring = False  # This is a new run, whatever began the weights.
     if len(spec.settings.inputs) != len(scaled.ports.inputs):
         scaled.ports = models.unscaled_model(spec, scaled.model, scaled.layout).ports

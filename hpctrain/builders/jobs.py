@@ -20,11 +20,13 @@ from hpctrain.builders.optimizers import (
 from hpctrain.builders.precision_checks import require_digits
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.shape_checks import require_fitting_rows
+from hpctrain.builders.sharding import Placement
 from hpctrain.builders.steps import actions_after_update, build_stepper
 from hpctrain.builders.tasks import TaskBuilder, own_function
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import moved_to
 from hpctrain.loaders.randomness import seed_all
+from hpctrain.models.meta_device import meta_tensors
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Schedule, ScheduleContext
@@ -50,6 +52,7 @@ class JobBuilder:
     `resumed_job` then builds the model and everything around it.
 
     Attributes:
+        divides_model: Whether each rank holds only a share of the model.
         spec: The given spec, with the settings that the model decides filled in.
         made: A description of the optimizers and schedulers that the user's functions have made
             for the latest job.
@@ -74,6 +77,9 @@ class JobBuilder:
         dtype = models.dtype_for(spec.settings, self._model)
         spec = self.spec = spec.changed(dtype=models.setting_for(dtype))
         self._choices = optimizer_choices(spec)
+        self._placement = Placement(spec, runtime)
+        self._placement.require_possible(self._model, self._choices.values())
+        self.divides_model = self._placement.divides(self._model)
         self._tasks = group.run_on_all(lambda: TaskBuilder(spec, self._choices, runtime.device))
         self._descriptions = self._describe_objects()
         self.made: State = {}
@@ -87,7 +93,7 @@ class JobBuilder:
         self.train, self.valid = self._loaders.for_training(
             train, valid, needs_jacobian(self._choices)
         )
-        self.backend = runtime.backend()
+        self.backend = runtime.backend("torch" if self.divides_model else None)
 
     def run_identity(self, with_data: bool = True) -> State:
         """Return what a resume must match. Without `with_data`, the data's values are left out."""
@@ -102,19 +108,20 @@ class JobBuilder:
         spec, group, rows = self.spec, self._group, scaling_rows or self.train
         if self._start:
             self._adapt_gaps(self._start, rows)
+            self._placement.place(self._start.model)
             return self._job(self._start)
         group.phase = "the first pass over the data"
         labels = self._labels()
         if not (source := spec.settings.init_from):
             return self._job(self._new_model(labels, rows), labels, is_new=True)
-        saved = init_from.read(source, group)
+        saved = init_from.read(source, group, self.divides_model)
         is_plain = init_from.is_plain_state_dict(saved)
-        scaled = self._new_model(labels, rows) if is_plain else None
+        scaled = self._new_model(labels, rows, is_loaded=True) if is_plain else None
         try:
             if scaled:
                 models.load_foreign_weights(scaled.model, saved, warns=group.rank == 0)
             else:
-                scaled = init_from.restored_model(saved, spec, self._model, group)
+                scaled = init_from.restored_model(saved, spec, self._model, group, self._placement)
             self._require_fit(scaled, self.train)
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
@@ -127,7 +134,7 @@ class JobBuilder:
 
         The weights are removed from `checkpoint`, so that they are not held twice.
         """
-        scaled = models.restore_model(checkpoint["model"], self.spec, self._model)
+        scaled = models.restore_model(checkpoint["model"], self.spec, self._model, placement=self._placement)
         of_loss = checkpoint.pop("model")["loss"]
         job = self._job(scaled, trains_loss=of_loss is not None, resumes=True)
         if of_loss and job.task.criterion is not None:
@@ -162,15 +169,20 @@ class JobBuilder:
             self._tasks.loss, self._loaders.by_roles(self.train), valid, self._group
         )
 
-    def _new_model(self, labels: Labels, rows: Loader) -> ScaledModel:
+    def _new_model(self, labels: Labels, rows: Loader, is_loaded: bool = False) -> ScaledModel:
         spec, group, model, loss = self.spec, self._group, self._model, self._tasks.loss
         split = self._loaders.by_roles(rows)
         layout = subjects.new_layout(spec.settings, loss, lambda: shared_schema(split, group))
+        if model is not None and meta_tensors(model):
+            self._placement.place(model)
+            if not is_loaded:
+                self._placement.initialise(model)
         if model is not None and models.is_lazy(model):
             one_call = subjects.framing(spec.settings).one_application(rows)
             self._call_once(models.unscaled_model(spec, model, layout), one_call)
         scaled = models.new_model(spec, model, layout, loss, labels, split, group)
         require_digits(scaled, rows, group)
+        self._placement.place(scaled.model)
         return scaled
 
     def _call_once(self, unscaled: ScaledModel, rows: Loader) -> None:

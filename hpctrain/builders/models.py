@@ -15,8 +15,10 @@ from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.builders import data_scan, subjects
 from hpctrain.builders.data_scan import Labels
 from hpctrain.builders.script_classes import as_the_script_has_it
+from hpctrain.builders.sharding import Placement
 from hpctrain.builders.tasks import own_function
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.shares import whole
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.loaders.schema import Schema
@@ -29,6 +31,7 @@ from hpctrain.models.named_inputs import keywords_for
 from hpctrain.models.protocols import adapts_to_data
 from hpctrain.models.scaled import InputSpec, Ports, Scale, ScaledModel, State, dtype_of
 from hpctrain.models.state import add_buffers, assign, load_weights, weightless_parts, weights_of
+from hpctrain.parallel.lockstep import has_shards
 from hpctrain.parallel.trained_values import restore_values
 from hpctrain.runs.weights_file import named_like
 from hpctrain.settings.definitions import Settings, is_set
@@ -73,7 +76,7 @@ def convert(model: nn.Module, dtype_name: str) -> None:
     """Convert a model in place. Unlike `Module.to`, keep complex and half-precision tensors so."""
     conversions = _conversions(getattr(torch, dtype_name))
     for tensor in chain(model.parameters(), model.buffers()):
-        if tensor.dtype in conversions:
+        if conversions.get(tensor.dtype, tensor.dtype) != tensor.dtype:
             tensor.data = tensor.data.to(conversions[tensor.dtype])
 
 
@@ -183,7 +186,11 @@ def adapt_gaps(scaled: ScaledModel, settings: Settings, train: Loader, group: Gr
 
 
 def restore_model(
-    saved: State, spec: RunSpec, model: nn.Module | None = None, resizes_buffers: bool = True
+    saved: State,
+    spec: RunSpec,
+    model: nn.Module | None = None,
+    resizes_buffers: bool = True,
+    placement: Placement | None = None,
 ) -> ScaledModel:
     """Load saved weights and scales into `model`, or into a new model as the spec describes it."""
     settings, columns = spec.settings, [InputSpec(*column) for column in saved["columns"]]
@@ -216,8 +223,9 @@ def restore_model(
     elif resizes_buffers:
         _take_types(model, saved)
     scaled = _with_scales_in(scaled, dtype_name)
+    (placement or Placement(spec)).place(model)
     if resizes_buffers:
-        add_buffers(model, {n: weights[n] for n in saved["buffers"] if n in weights})
+        add_buffers(model, {n: whole(weights[n]) for n in saved["buffers"] if n in weights})
     load_weights(model, weights, resizes_buffers)
     is_own = settings.model not in (*BUILTINS, *subjects.MODELS)
     if resizes_buffers and is_own:
@@ -235,12 +243,12 @@ def _take_fixed_buffers(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
     for name, buffer in model.named_buffers():
         values = saved.get(uncompiled_name(name))
         if values is not None and values.shape == buffer.shape:
-            assign(buffer, values)
+            assign(buffer, whole(values))
 
 
 def _take_types(model: nn.Module, saved: State) -> None:
     """Give each tensor the type that it was trained in, which need not be that of the others."""
-    types = {n: w.dtype for n, w in saved["weights"].items() if isinstance(w, Tensor)}
+    types = {n: w.dtype for n, w in saved["weights"].items() if hasattr(w, "dtype")}
     types |= saved["buffer_types"]
     dtype = getattr(torch, saved["settings"]["dtype"])
     # Earlier releases did not store the types of buffers outside the state dict.
@@ -264,7 +272,7 @@ def other_parts(saved: State, model: nn.Module) -> str:
 
 def load_foreign_weights(model: nn.Module, weights: State, warns: bool) -> None:
     """Load a plain state dict. The module may know older names, and rename weights as it loads."""
-    weights, left_out = named_like(weights, weights_of(model))
+    weights, left_out = named_like(weights, weights_of(model, keep_vars=has_shards(model)))
     if "scales.0.deviation" in left_out:
         raise InputError("Its weights need the scaling of their run. Give that run's folder.")
     if left_out and warns:
@@ -272,8 +280,10 @@ def load_foreign_weights(model: nn.Module, weights: State, warns: bool) -> None:
     try:
         load_weights(model, weights, resizes_buffers=False)
     except InputError as misfit:
+        if has_shards(model):
+            raise
         try:
-            model.load_state_dict(weights)
+            model.load_state_dict({name: whole(values) for name, values in weights.items()})
         except RuntimeError:
             raise misfit from None
 

@@ -33,9 +33,9 @@ class Runtime:
     _backend_name: str
     _at_the_end: ExitStack
 
-    def backend(self) -> Backend:
+    def backend(self, name: str | None = None) -> Backend:
         """Start the backend, which is closed when the job ends. Collective."""
-        backend = start_backend(self._backend_name, self.group, self.device)
+        backend = start_backend(name or self._backend_name, self.group, self.device)
         self._at_the_end.callback(backend.close)
         return backend
 

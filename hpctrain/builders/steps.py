@@ -80,7 +80,7 @@ def build_stepper(
         update = subjects.gathered_update(optimizers, backpropagation, settings)
     elif (
         has_one_loss
-        and not (is_exposed or slices or settings.compile)
+        and not (is_exposed or slices or settings.compile or parallel.divides_model)
         and WrittenOutStep.suits(task)
     ):
         update = WrittenOutStep(optimizers, backpropagation)

@@ -1,10 +1,14 @@
-"""Finds how much more memory this process may take."""
+"""Finds how much more memory this process may take, and gives back what it has freed."""
 
+import ctypes
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+_M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 1 << 20  # The first is from malloc.h.
 
 
 def available_memory() -> int:
@@ -44,3 +48,14 @@ def _text(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def return_freed_memory() -> None:
+    """Make the C library give large blocks back to the system as soon as they are freed.
+
+    Otherwise the weights that a sharded model gathers and frees leave holes in the heap, and a rank
+    takes as much memory as for the whole model.
+    """
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        with suppress(AttributeError):  # Only glibc has this.
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.base.errors import InputError
-from hpctrain.base.torch_compat import map_tensors
+from hpctrain.base.torch_compat import local_part, map_tensors
 from hpctrain.distributed.group import Group
 
 T = TypeVar("T")
@@ -97,8 +97,11 @@ def digest_of_all(state: Mapping[str, object]) -> str:
 
 
 def byte_view(tensor: Tensor) -> Tensor:
-    """Return a tensor's bytes: a view if it is contiguous and on the CPU, and otherwise a copy."""
-    flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1)
+    """Return a tensor's bytes: a view if it is contiguous and on the CPU, and otherwise a copy.
+
+    Of a sharded tensor, these are the bytes of this rank's share.
+    """
+    flat = local_part(tensor).detach().cpu().resolve_conj().contiguous().view(-1)
     if len(flat) < 2:  # whose stride may be anything
         flat = flat.as_strided(flat.shape, (1,))
     return flat.view(torch.uint8)

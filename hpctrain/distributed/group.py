@@ -3,8 +3,8 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
@@ -59,12 +59,22 @@ class Group:
 
     def wait(self, name: str, collective: Callable[..., T], *arguments: object) -> T:
         """Run a collective where the watchdog can see it."""
-        self.waiting_in = name
-        self.waits += 1
+        self.waiting_in, step = name, 1 + self.waits % 2  # It may be inside `waiting`.
+        self.waits += step
         try:
             return collective(*arguments)
         finally:
-            self.waits += 1
+            self.waits += step
+
+    @contextmanager
+    def waiting(self, name: str) -> Iterator[None]:
+        """Let the watchdog see a block in which other code calls collectives of its own."""
+        self.waiting_in, step = name, 1 + self.waits % 2
+        self.waits += step
+        try:
+            yield
+        finally:
+            self.waits += step
 
     def is_waiting(self) -> bool:
         """Return whether this rank or its GPU waits in a collective. Only the watchdog asks."""

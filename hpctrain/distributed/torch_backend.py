@@ -75,10 +75,16 @@ class _TorchChannel(Channel):
 
 @cache
 def _process_group(group: Group, name: str, device_type: str) -> Any:
-    import torch.distributed as dist
-
     atexit.register(_process_group.cache_clear)
     atexit.register(group.queued.clear)
+    device = device_of(torch.device(device_type))
+    return device.process_group(new_store(group), group.rank, group.size, NO_TIMEOUT)
+
+
+def new_store(group: Group) -> Any:
+    """Return a store of torch's through which these ranks can meet. Collective."""
+    import torch.distributed as dist
+
     one_node = not group.spans_nodes
     address = None
     if group.rank == 0:
@@ -88,6 +94,4 @@ def _process_group(group: Group, name: str, device_type: str) -> Any:
     descriptor = server.detach() if group.rank == 0 else None
     # Before torch 2.8, a store with libuv takes no socket of ours.
     options: dict[str, Any] = {"master_listen_fd": descriptor, "use_libuv": False}
-    store = dist.TCPStore(host, port, group.size, group.rank == 0, **options)
-    device = device_of(torch.device(device_type))
-    return device.process_group(store, group.rank, group.size, NO_TIMEOUT)
+    return dist.TCPStore(host, port, group.size, group.rank == 0, **options)

@@ -34,6 +34,9 @@ class SlicePosition(NamedTuple):
     slot: int = 0
 
 
+STAND_IN = SlicePosition(-1, -1)  # of rows that only keep a rank in step with the others
+
+
 class MicroBatch(NamedTuple):
     """Rows that go through the model at once. There is one weight, or None, for each target.
 

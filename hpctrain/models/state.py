@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils import prune
 
 from hpctrain.base.errors import InputError, listing
-from hpctrain.base.torch_compat import persistent_buffers, uncompiled_name
+from hpctrain.base.torch_compat import is_sharded, persistent_buffers, uncompiled_name
+from hpctrain.distributed.shares import fill, whole
 from hpctrain.models.scaled import State
 
 # torch.nn.utils.prune keeps a pruned NAME as the parameter NAME_orig and the buffer NAME_mask.
@@ -61,9 +62,9 @@ def _set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
             module.train(training)
 
 
-def weights_of(model: nn.Module) -> State:
+def weights_of(model: nn.Module, keep_vars: bool = False) -> State:
     """Return the state dict, under the uncompiled model's names and without its descriptions."""
-    entries = model.state_dict().items()
+    entries = (model.state_dict(keep_vars=True) if keep_vars else model.state_dict()).items()
     return {uncompiled_name(n): value for n, value in entries if not _is_description(n, value)}
 
 
@@ -73,14 +74,19 @@ def load_weights(model: nn.Module, weights: State, resizes_buffers: bool = True)
         model.train()  # as it was when the weights were taken
     weights = _with_pruning_matched(model, weights)
     for name, buffer in saved_buffers(model).items():
-        saved = weights.get(uncompiled_name(name))
+        if (stored := uncompiled_name(name)) in weights:
+            weights[stored] = whole(weights[stored])
+        saved = weights.get(stored)
         if not isinstance(saved, Tensor) or isinstance(buffer, nn.UninitializedBuffer):
             continue
         if resizes_buffers or buffer is None or not buffer.numel() or buffer.shape == saved.shape:
             set_buffer(model, name, saved if buffer is None else saved.to(buffer))
     _require_fit(weights_of(model), weights)
     state = model.state_dict()  # this one has the descriptions, and the modules' versions
-    state.update({name: weights.get(uncompiled_name(name), own) for name, own in state.items()})
+    for name, own in list(state.items()):
+        saved = weights.get(uncompiled_name(name), own)
+        # Filling in place takes no room for a second copy of a large model.
+        state[name] = fill(own, saved) if is_sharded(own) else whole(saved)
     model.load_state_dict(state)
 
 
@@ -135,7 +141,9 @@ def set_buffer(model: nn.Module, name: str, values: Tensor) -> None:
 
 def assign(tensor: Tensor, values: Tensor) -> None:
     """Give a tensor new values, even of another shape or if its elements share memory."""
-    if tensor.shape == values.shape and not _is_expanded(tensor):
+    if is_sharded(tensor):
+        fill(tensor, values)
+    elif tensor.shape == values.shape and not _is_expanded(tensor):
         tensor.detach().copy_(values)
     else:
         tensor.data = values.to(tensor.device, tensor.dtype, copy=True).contiguous()

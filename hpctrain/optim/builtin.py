@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hpctrain.base.torch_compat import LeanOptimizer, fused_adam_kernel
+from hpctrain.base.torch_compat import LeanOptimizer, fused_adam_kernel, is_sharded, local_part
 
 _CLASSES = {
     "adam": "Adam",
@@ -71,6 +71,7 @@ class FusedAdam(LeanOptimizer):
         super().__init__(parameters, options)
         self._kernel = kernel
         self._operands: dict[Tensor, _Operands] = {}  # by a group's first parameter
+        self._is_sharded = any(map(is_sharded, parameters))
         self.takes_factor = parameters[0].dtype == torch.float32
 
     def step(self, closure: None = None, factor: float = 1.0) -> None:  # type: ignore[override]
@@ -82,6 +83,8 @@ class FusedAdam(LeanOptimizer):
         gradients = [gradient for one in parameters if (gradient := one.grad) is not None]
         if not gradients:
             return
+        if self._is_sharded:  # The kernel takes this rank's parts.
+            gradients = list(map(local_part, gradients))
         used: Sequence[int] = range(len(parameters))
         if len(gradients) < len(parameters):
             used = [index for index in used if parameters[index].grad is not None]
@@ -119,19 +122,19 @@ class FusedAdam(LeanOptimizer):
         values, copies = [], []
         for parameter, state, count in zip(parameters, states, all_steps, strict=True):
             assert parameter.grad is not None
-            state["step"] = count
+            state["step"], gradient, own = count, local_part(parameter.grad), local_part(parameter)
             for key in ("exp_avg", "exp_avg_sq"):
                 average = state[key] if key in state else torch.zeros_like(parameter.grad)
                 state[key] = _laid_out_like(parameter.grad, average)
-            values.append(_laid_out_like(parameter.grad, parameter.detach()))
-            if not values[-1].is_set_to(parameter):
-                copies.append((parameter, values[-1]))
-        averages = [state["exp_avg"] for state in states]
-        squares = [state["exp_avg_sq"] for state in states]
+            values.append(_laid_out_like(gradient, own.detach()))
+            if not values[-1].is_set_to(own):
+                copies.append((own, values[-1]))
+        averages = [local_part(state["exp_avg"]) for state in states]
+        squares = [local_part(state["exp_avg_sq"]) for state in states]
         steps, ones = list(all_steps), torch.ones_like(all_steps)
         return _Operands(
             used,
-            parameters,
+            list(map(local_part, parameters)),
             values,
             copies,
             averages,

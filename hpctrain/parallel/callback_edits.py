@@ -21,7 +21,8 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hpctrain.base.torch_compat import Hooks, changes_of, gradient_hooks
+from hpctrain.base.errors import RunError
+from hpctrain.base.torch_compat import Hooks, changes_of, gradient_hooks, is_sharded
 from hpctrain.distributed.broadcast import digest
 from hpctrain.models.state import assign
 
@@ -73,6 +74,11 @@ class JobObjects:
             for name in old | new:
                 if name in old and name in new and old[name] == new[name]:
                     continue
+                if is_sharded(thing) and name != "requires_grad":
+                    raise RunError(
+                        "A callback has changed a sharded weight, of which its rank holds only a "
+                        "share. Make that change in after_update, which all ranks call."
+                    )
                 values = [_attributes(thing)[name]] if name in new else []
                 try:
                     edits.pickled.append(self._pickled((thing, name, values), edits.tensors))

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hpctrain.distributed.group import Group
+from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.parallel.replicas import copy_from_rank_0
 
 Number = float | Tensor  # A tensor without axes stays on its device until the step's one read.
@@ -20,7 +21,7 @@ class Parallel(ABC):
     A job calls `place`, then makes its optimizers, and then makes its `Parallel`. A step calls, in
     this order:
 
-    1. `admit_unfrozen` and `start`.
+    1. `admit_unfrozen`, and `start` inside `passes`, which lasts until step 3.
     2. For each micro-batch: the forward pass, `before_backward` and the backward pass. With the
        setting `slices`, `end_slice` stands between the passes of two slices.
     3. `collect`, or `abandon` on a rank that has failed, so that it still meets the others.
@@ -39,13 +40,15 @@ class Parallel(ABC):
     Attributes:
         description: How the gradients travel, for the header. None for one plain all-reduce.
         is_sharded: Whether each rank updates only its shard of the parameters.
+        divides_model: Whether each rank also holds only its share of them. A pass through the
+            model is then a collective, which a rank that has failed cannot `abandon`.
         runs_ahead: Whether the model starts before all of its new weights have arrived.
         seconds_alone: The time of one exchange with nothing beside it, if exchanges overlap.
         seconds_waited: The time spent so far in waiting for transfers outside `finish`.
     """
 
     description: str | None = None
-    is_sharded = runs_ahead = False
+    is_sharded = divides_model = runs_ahead = False
     seconds_alone: float | None = None
     seconds_waited = 0.0
 
@@ -73,6 +76,10 @@ class Parallel(ABC):
         """Make room for parameters that have become trainable on all ranks. Collective."""
 
     # This rank's gradients
+
+    def passes(self, batches: list[MicroBatch]) -> AbstractContextManager[list[MicroBatch]]:
+        """Return the context of a step's passes, which gives the micro-batches to run. Collective."""
+        return nullcontext(batches)
 
     @abstractmethod
     def start(self) -> None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from hpctrain.base.errors import RunError, listing
 from hpctrain.base.log import logger
+from hpctrain.base.torch_compat import is_sharded
 from hpctrain.distributed.broadcast import (
     broadcast,
     broadcast_parameters,
@@ -42,7 +43,7 @@ def copy_from_rank_0(group: Group, module: nn.Module) -> None:
     """Give every rank the parameters and buffers of rank 0. Collective."""
     parameters = dict(module.named_parameters())
     require_same_layout(group, parameters)
-    broadcast_parameters(group, parameters)
+    broadcast_parameters(group, _replicated(parameters))
     _share_buffers(group, module)
 
 
@@ -185,6 +186,7 @@ class Replicas:
             return []
         averages = self._average.named().items() if self._average else ()
         parameters = {**self.named_parameters(), **{f"{n} (average)": v for n, v in averages}}
+        parameters = _replicated(parameters)
         mine = {name: digest(parameter) for name, parameter in parameters.items()}
         first = group.bcast(mine)
         differing = group.allgather([name for name in first if mine.get(name) != first[name]])
@@ -196,6 +198,10 @@ class Replicas:
                 far_apart.append(name)
             ours.copy_(theirs)
         return far_apart
+
+
+def _replicated(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: one for name, one in tensors.items() if not is_sharded(one)}
 
 
 def _forms(parameters: Mapping[str, Tensor]) -> dict[str, _Form]:

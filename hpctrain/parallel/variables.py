@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
-from hpctrain.base.torch_compat import buffer_table
+from hpctrain.base.torch_compat import buffer_table, local_part
 from hpctrain.models.state import assign
 from hpctrain.parallel.bytecode import words_in
 from hpctrain.parallel.variable_holders import (
@@ -190,7 +190,7 @@ class Variables:
         """Record an object, and return the keys and objects that it leads to."""
         if isinstance(thing, Tensor | np.ndarray):
             if is_dense(thing) and thing.nbytes <= _MOST_BYTES:
-                self._arrays[id(thing)] = thing
+                self._arrays[id(thing)] = local_part(thing) if isinstance(thing, Tensor) else thing
             return []
         if isinstance(thing, _GENERATORS):
             if not isinstance(thing, random.SystemRandom):
@@ -201,7 +201,7 @@ class Variables:
             self._modules.append(thing)
         if isinstance(thing, nn.Module):
             own = [*thing.parameters(recurse=False), *thing.buffers(recurse=False)]
-            self._arrays |= {id(tensor): tensor for tensor in own if is_dense(tensor)}
+            self._arrays |= {id(tensor): local_part(tensor) for tensor in own if is_dense(tensor)}
         if holder := holder_of(thing):
             self._holders[path], self._things[path] = holder, thing
             if isinstance(thing, FunctionType):

@@ -16,8 +16,9 @@ from hpctrain.cluster.memory import available_memory
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.shares import broadcast_lazily
 from hpctrain.models.scaled import State
-from hpctrain.runs import saving, upgrade
+from hpctrain.runs import saving, share_files, upgrade
 from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.frozen_weights import FrozenWeights
 
@@ -50,6 +51,9 @@ class Checkpoints:
         for path in self.paths():
             try:
                 saving.require_whole(path)
+                if (self._folder.parent / share_files.FOLDER).exists():
+                    listed = saving.read(path, upgrade.CHECKPOINT_FORMAT, True).get("shares", {})
+                    share_files.require_whole(listed, self._folder.parent)
                 return path
             except saving.Damaged as damage:
                 logger.warning(f"{damage} It is passed over.")
@@ -75,7 +79,7 @@ class Checkpoints:
         self.wait()
         self._frozen_names = frozen
         target, started = self._folder / f"step-{step:09}.pt", monotonic()
-        state = {"format": upgrade.CHECKPOINT_FORMAT, **state}
+        state = {"format": upgrade.CHECKPOINT_FORMAT, "shares": {}, **state}
         copy = None if wait else self._snapshots.take(state)
         if copy is None:
             self._write(state, target)
@@ -89,14 +93,17 @@ class Checkpoints:
         if pending:
             pending.result()
 
+    def most_private(self) -> Path | None:
+        """Return the file whose permissions new weights get. A user's choice holds for those too."""
+        model = RunFolder(self._folder.parent).model
+        weights = filter(Path.exists, [*self.paths()[:1], model, *self._frozen.paths()])
+        return min(weights, key=lambda path: path.stat().st_mode & 0o077, default=None)
+
     def _write(self, state: State, target: Path) -> None:
         self._folder.mkdir(exist_ok=True)
         for leftover in self._folder.glob(".*.partial"):
             leftover.unlink()
-        # A user who has made the weights private means those to come too.
-        model = RunFolder(self._folder.parent).model
-        weights = filter(Path.exists, [*self.paths()[:1], model, *self._frozen.paths()])
-        like = min(weights, key=lambda path: path.stat().st_mode & 0o077, default=None)
+        like = self.most_private()
         self._partial = atomic.new_draft(target, like)
         try:
             rest = self._frozen.take_out(state, self._frozen_names, like)
@@ -127,12 +134,15 @@ class Checkpoints:
         for old in [path for path in self.paths() if path != target][self._keep - 1 :]:
             old.unlink()
         self._frozen.remove_unused(self._frozen_in_use)
+        share_files.remove_unused(self._folder.parent)
 
 
 def read(path: Path, mapped: bool = False) -> State:
     """Read a checkpoint of any version. If `mapped`, tensors are read only when they are used."""
     saved = upgrade.checkpoint(saving.read(path, upgrade.CHECKPOINT_FORMAT, mapped))
-    return FrozenWeights(path.parent).put_back(saved, mapped)
+    saved = FrozenWeights(path.parent).put_back(saved, mapped)
+    saved = share_files.put_back(saved, path.parent.parent)
+    return saved if mapped else share_files.made_whole(saved)
 
 
 def read_on_root(group: Group, path: Path, for_other_ranks: Callable[[State], State]) -> State:
@@ -144,6 +154,15 @@ def read_on_root(group: Group, path: Path, for_other_ranks: Callable[[State], St
     optimizers = list(map(for_other_ranks, state.get("optimizers", ())))
     shared = broadcast(group, {**state, "optimizers": optimizers, "best": None})
     return shared if group.rank else state
+
+
+def read_in_pieces(group: Group, path: Path) -> State:
+    """Read a checkpoint for a sharded model, whose ranks take its large tensors one by one."""
+    state = broadcast_lazily(group, group.run_on_all(lambda: {} if group.rank else read(path, True)))
+    large = {name: state.pop(name) for name in ("optimizers", "average", "best")}
+    weights = state["model"].pop("weights")
+    state = share_files.made_whole(state)
+    return state | large | {"model": state["model"] | {"weights": weights}}
 
 
 class Snapshots:

@@ -149,7 +149,7 @@ def _of_module(role: str, module: nn.Module) -> Iterator[tuple[str, object]]:
     frozen = (uncompiled_name(n) for n, p in module.named_parameters() if not p.requires_grad)
     yield "frozen parameters", _short(list(frozen))
     for name, part in parts.items():
-        yield f"part {name}" if name else "class", type(part).__name__
+        yield f"part {name}" if name else "class", type(part).__name__.removeprefix("FSDP")
         yield from _arguments(role, part, f"{name}." if name else "")
 
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic, sleep
 from typing import Any
 
 import torch
@@ -23,11 +24,14 @@ from hpctrain.distributed.broadcast import byte_view
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.shares import InPieces, Piece, Share, whole, with_shares
 from hpctrain.models.scaled import State
+from hpctrain.runs import saving, upgrade
+from hpctrain.runs.folder import RunFolder
 from hpctrain.runs.saving import Damaged
 
 FOLDER = "shares"
 _NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 _OUTLINE = "tensor in shares"
+_SECONDS_TO_SHOW = 60  # A network file system may take that long to show a new file.
 Keys = tuple[object, ...]
 
 
@@ -38,6 +42,13 @@ class ShareWriter:
         self._folder, self._group = run / FOLDER, group
         self._known_whole: set[str] = set()
 
+    def is_seen_by_all(self) -> bool:
+        """Return whether all ranks see the run's folder, once rank 0 has begun it. Collective."""
+        identity, deadline = RunFolder(self._folder.parent).identity, monotonic() + _SECONDS_TO_SHOW
+        while not (is_seen := identity.exists()) and monotonic() < deadline:
+            sleep(0.5)
+        return all(self._group.allgather(is_seen))
+
     def take_out(self, state: State, frozen: Collection[str], like: Path | None) -> State:
         """Write all ranks' shares, and return the state with outlines in their place. Collective.
 
@@ -47,7 +58,7 @@ class ShareWriter:
         sets: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
 
         def outline(keys: Keys, share: Share) -> State:
-            kind = "frozen" if keys[-1] in frozen else str(keys[0])
+            kind = f"frozen {keys[0]}" if keys[-1] in frozen else str(keys[0])
             # Weights keep their names wherever they stand, so that equal sets give equal files.
             name = "/".join(map(str, keys[1:] if kind == "optimizers" else keys[-1:]))
             sets[kind].update({f"{name}@{start}": v for start, v in share.own if len(v)})
@@ -136,6 +147,11 @@ def made_whole(state: State) -> State:
     return dict(_replaced(state, lambda v: isinstance(v, InPieces), lambda _, v: whole(v)))
 
 
+def without_shares(state: object) -> Any:
+    """Return the part of a state that stays in the checkpoint itself."""
+    return _replaced(with_shares(state), lambda v: isinstance(v, Share), lambda *_: None)
+
+
 def require_whole(listed: Mapping[str, list[str]], run: Path) -> None:
     """Check the files that a state lists under `shares` against their names."""
     for path in _paths(names_in(listed), run):
@@ -150,8 +166,19 @@ def names_in(listed: Mapping[str, list[str]]) -> set[str]:
     return {name for names in listed.values() for name in names}
 
 
-def remove_unused(run: Path, in_use: Collection[str]) -> None:
-    """Remove the other files, and what a killed save has left. No rank may be writing."""
+def remove_unused(run: Path) -> None:
+    """Remove the files that nothing in the run names. No rank may be writing."""
+    folder, in_use = RunFolder(run), set[str]()
+    if not (run / FOLDER).is_dir():
+        return
+    for path in [*run.glob("*.pt"), *folder.checkpoints.glob("*.pt")]:  # also the user's copies
+        try:
+            newest = max(upgrade.MODEL_FORMAT, upgrade.CHECKPOINT_FORMAT)
+            in_use |= names_in(saving.read(path, newest, mapped=True).get("shares", {}))
+        except Damaged:
+            continue
+        except Exception:  # The file may need any of them.
+            return
     for path in (run / FOLDER).glob("*"):
         if path.name.startswith(".") or (_NAME.fullmatch(path.name) and path.name not in in_use):
             path.unlink(missing_ok=True)

@@ -35,6 +35,11 @@ def _model_2_to_3(saved: Stored) -> Stored:
     return added | saved | {"settings": settings}
 
 
+def _model_3_to_4(saved: Stored) -> Stored:
+    """Version 3 passed all inputs in order, and held every tensor itself."""
+    return {"keywords": [], "shares": {}} | saved
+
+
 def _checkpoint_1_to_2(saved: Stored) -> Stored:
     """Version 1 had one unnamed loss term, and took each step for an update."""
     progress = json.loads(saved["progress"])
@@ -52,6 +57,10 @@ def _checkpoint_2_to_3(saved: Stored) -> Stored:
     return saved | added | {"frozen": {}, "progress": json.dumps(progress)}
 
 
+def _checkpoint_3_to_4(saved: Stored) -> Stored:
+    return saved | {"shares": {}}
+
+
 def _sweep_1_to_2(saved: Stored) -> Stored:
     return {"prune": {}, "average_over": []} | saved
 
@@ -61,8 +70,8 @@ def _sweep_2_to_3(saved: Stored) -> Stored:
     return saved | {"has_former_ranking": True}
 
 
-_MODEL_UPGRADES = (_model_1_to_2, _model_2_to_3)
-_CHECKPOINT_UPGRADES = (_checkpoint_1_to_2, _checkpoint_2_to_3)
+_MODEL_UPGRADES = (_model_1_to_2, _model_2_to_3, _model_3_to_4)
+_CHECKPOINT_UPGRADES = (_checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4)
 _SWEEP_UPGRADES = (_sweep_1_to_2, _sweep_2_to_3)
 
 MODEL_FORMAT = len(_MODEL_UPGRADES) + 1
@@ -72,7 +81,8 @@ SWEEP_FORMAT = len(_SWEEP_UPGRADES) + 1
 
 def model(saved: Stored) -> Stored:
     """Upgrade the content of a `model.pt`."""
-    saved = {"keywords": []} | _upgraded(saved, _MODEL_UPGRADES)  # Without any, inputs go in order.
+        saved = _upgraded(saved, _MODEL_UPGRADES)
+
     return saved | {"settings": FORMER_DEFAULTS | saved["settings"]}
 
 

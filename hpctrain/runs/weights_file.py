@@ -1,14 +1,17 @@
 """Weights that other programs have saved: a state dict in a `.pt` or `.safetensors` file."""
 
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError, file_errors
-from hpctrain.base.torch_compat import uncompiled_name
+from hpctrain.base.torch_compat import is_sharded, uncompiled_name
+from hpctrain.distributed.shares import InPieces
 from hpctrain.models.scaled import State
+from hpctrain.runs import share_files
 from hpctrain.runs.frozen_weights import FrozenWeights
 
 # Where training scripts, Lightning and DeepChem keep the weights in a checkpoint.
@@ -21,7 +24,8 @@ def read_weights(path: Path) -> State:
         if path.suffix.lower() == ".safetensors":
             return _read_safetensors(path)
         try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
+            # Mapped, a file that is larger than the memory can be handed out tensor by tensor.
+            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
         except Exception:  # torch meets other content with errors of many types
             content = None
     if not isinstance(content, Mapping):
@@ -31,6 +35,10 @@ def read_weights(path: Path) -> State:
         )
     if {"format", "model", "progress"} <= content.keys() and content.get("frozen"):
         content = FrozenWeights(path.parent).put_back(dict(content))
+    if "format" in content and content.get("shares"):
+        run = path.parent.parent if "progress" in content else path.parent
+        share_files.require_whole(content["shares"], run)
+        content = share_files.put_back(dict(content), run)
     holders = (content[key] for key in _HOLDERS if isinstance(content.get(key), Mapping))
     return dict(next(holders, content))
 
@@ -54,7 +62,7 @@ def named_like(weights: State, ours: State) -> tuple[State, list[str]]:
     other tensors, which are left out.
     """
     weights = {uncompiled_name(str(name)): values for name, values in weights.items()}
-    names = [name for name, values in weights.items() if isinstance(values, Tensor)]
+    names = [name for name, values in weights.items() if isinstance(values, Tensor | InPieces)]
     # The file may lack a tied weight's first name.
     first = next((name for name, values in ours.items() if isinstance(values, Tensor)), "")
     aliases = next((tied for tied in _tied_names(ours) if first in tied), [first])
@@ -83,7 +91,9 @@ def _tied_names(weights: State) -> list[list[str]]:
     """Return each group of names that stand for one tensor."""
     groups: dict[object, list[str]] = {}
     for name, values in weights.items():
-        if type(values) is Tensor and values.layout == torch.strided and values.data_ptr():
+        if is_sharded(values):  # which `ours` holds as the parameter itself
+            groups.setdefault(id(values), []).append(name)
+        elif type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided and values.data_ptr():
             place = values.data_ptr(), values.shape, values.stride(), values.dtype
             groups.setdefault(place, []).append(name)
     return [names for names in groups.values() if len(names) > 1]

@@ -1,6 +1,7 @@
 """Claims the run folder and writes all its files, on rank 0."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import torch
 from hpctrain.base import atomic
 from hpctrain.base.errors import InputError, RunError
 from hpctrain.base.log import logger
+from hpctrain.distributed.shares import Share
 from hpctrain.models.scaled import State
-from hpctrain.runs import attempts, code_copy, model_file, saving
+from hpctrain.runs import attempts, code_copy, model_file, saving, share_files
 from hpctrain.runs.checkpoints import Checkpoints
 from hpctrain.runs.folder import (
     CODE_FILES,
@@ -28,6 +30,9 @@ from hpctrain.settings.user_code import Code
 from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
+
+
+Content = Callable[[], State]
 
 
 class _Unsaved(RunError):
@@ -74,7 +79,9 @@ class RunWriter(Observer):
             return False
         try:
             saving.require_whole(folder.model)
-            saved_settings = saving.read(folder.model, model_file.FORMAT, mapped=True)["settings"]
+            saved = saving.read(folder.model, model_file.FORMAT, mapped=True)
+            share_files.require_whole(saved.get("shares", {}), folder.path)
+            saved_settings = saved["settings"]
             config = read_settings(folder.config)
             read_json(folder.comparison)
             epochs = [record["epoch"] for record in folder.read_metrics()]
@@ -130,18 +137,22 @@ class RunWriter(Observer):
                 f"Cannot write {self.folder.metrics}: {error.strerror}. It is completed later."
             )
 
-    def save(self, job: Job, summary: State, wait: bool) -> None:
-        """Save a checkpoint. A failure to write is a warning, or with `wait` an error."""
+    def ready_for_shares(self) -> Path | None:
+        """Finish the last save, and return the file whose permissions the ranks' files get."""
         self._lease.require_held()
-        state = {"model": model_file.describe(job, self._settings), **job.state_dict()}
-        if not _is_finite(state["model"]["weights"]):
-            raise RunError(
-                f"The weights are not finite after step {job.progress.step}, and are not saved. "
-                "Lower lr, or set clip_grad."
-            )
         self._finish_last_save()
-        self.summary |= summary
+        return self._checkpoints.most_private()
+
+    def save(self, job: Job, summary: State, wait: bool, content: Content | None = None) -> None:
+        """Save a checkpoint. A failure to write is a warning, or with `wait` an error.
+
+        `content` stands for `checkpoint_of` where all ranks have a part in that.
+        """
+        self._lease.require_held()
+        self._finish_last_save()
         try:
+            state = content() if content else checkpoint_of(job, self._settings)
+            self.summary |= summary
             state["model"] |= {"code": self._kept_code(), "files_read": self._code.files_read}
             frozen = frozen_names(job.scaled.model)
             self._checkpoints.save(job.progress.step, state, frozen, self._before_publishing, wait)
@@ -153,13 +164,13 @@ class RunWriter(Observer):
                 raise _Unsaved(self._unsaved(error)) from None
             logger.warning(self._unsaved(error))
 
-    def save_to_stop(self, job: Job, summary: State) -> State:
+    def save_to_stop(self, job: Job, summary: State, content: Content | None = None) -> State:
         """Save an interrupted job, and return the summary of the step that it will resume from.
 
         If the disk takes no new checkpoint, the job can still come back from an earlier one.
         """
         try:
-            self.save(job, summary, wait=True)
+            self.save(job, summary, True, content)
         except _Unsaved as error:
             if "step" not in self._saved_summary or not self._checkpoints.paths():
                 raise
@@ -169,16 +180,20 @@ class RunWriter(Observer):
         return summary
 
     def save_model(
-        self, job: Job, comparison: dict[str, object] | None, response: torch.Tensor | None = None
+        self,
+        job: Job,
+        comparison: dict[str, object] | None,
+        response: torch.Tensor | None = None,
+        content: Content | None = None,
     ) -> None:
         self._lease.require_held()
         try:
             like = next(iter(self._checkpoints.paths()), None)
             with atomic.replacing(self.folder.model, like) as partial:
-                described = model_file.describe(job, self._settings, self._kept_code())
-                saving.write(
-                    described | {"response": response, "files_read": self._code.files_read}, partial
-                )
+                described = content() if content else model_file.describe(job, self._settings)
+                of_code = {"code": self._kept_code(), "files_read": self._code.files_read}
+                saving.write(described | of_code | {"response": response}, partial)
+            share_files.remove_unused(self.folder.path)
             if comparison:  # which has rows of the data
                 write_json(self.folder.comparison, comparison, like=self.folder.model)
             else:  # an earlier one belongs to other weights
@@ -277,9 +292,20 @@ class RunWriter(Observer):
         )
 
 
+def checkpoint_of(job: Job, settings: Settings) -> State:
+    """Return the content of a checkpoint, but refuse weights that are not finite."""
+    state = {"model": model_file.describe(job, settings), **job.state_dict()}
+    if not _is_finite(state["model"]["weights"]):
+        raise RunError(
+            f"The weights are not finite after step {job.progress.step}, and are not saved. "
+            "Lower lr, or set clip_grad."
+        )
+    return state
+
+
 def require_storable(job: Job, settings: Settings) -> None:
     """Refuse, before any training, a job whose state could not be saved."""
-    saving.storable([model_file.describe(job, settings), job.state_dict()])
+    saving.storable(share_files.without_shares([model_file.describe(job, settings), job.state_dict()]))
 
 
 def require_no_model(folder: RunFolder) -> None:
@@ -293,5 +319,6 @@ def require_no_model(folder: RunFolder) -> None:
 
 def _is_finite(weights: State) -> bool:
     """Whether no weight is NaN or +inf. Attention masks may hold -inf on purpose."""
-    tensors = (w for w in weights.values() if isinstance(w, torch.Tensor) and w.is_floating_point())
+    parts = [values for one in weights.values() if isinstance(one, Share) for _, values in one.own]
+    tensors = (w for w in (*weights.values(), *parts) if isinstance(w, torch.Tensor) and w.is_floating_point())
     return all(w.sum().isfinite() or not (w.isnan() | w.isposinf()).any() for w in tensors)

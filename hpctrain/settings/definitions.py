@@ -264,6 +264,9 @@ class Settings(BaseModel):
     shard_optimizer: AutoOrBool = _free(
         "auto", "auto, true or false: each rank updates, and keeps the state of, its share."
     )
+    shard_model: Texts = _free(
+        [], "Parts of the model, by name, pattern or class: each rank holds only its share of them."
+    )
     compression: Annotated[str, one_of("float16", "bfloat16")] | None = _free(
         None, "Send gradients as float16 or bfloat16. The result then depends on the ranks."
     )

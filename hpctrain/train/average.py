@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from hpctrain.base.torch_compat import uncompiled_name
+from hpctrain.base.torch_compat import local_part, uncompiled_name
+from hpctrain.distributed.shares import fill
 from hpctrain.models.state import assign
 
 
@@ -23,7 +24,8 @@ class MovingAverage:
         }
 
     def update(self) -> None:
-        self._blend(list(self._averages.values()), list(map(_precise, self._averages)), None)
+        averages = list(map(local_part, self._averages.values()))
+        self._blend(averages, [_precise(local_part(one)) for one in self._averages], None)
 
     def named(self) -> dict[str, Tensor]:
         """Return the averages by the parameters' present names, which pruning may have changed."""
@@ -32,7 +34,7 @@ class MovingAverage:
 
     def load(self, saved: Mapping[str, Tensor]) -> None:
         for name, average in self.named().items():
-            average.copy_(saved[name])
+            fill(average, saved[name])
 
     def put_in(self) -> None:
         """Replace the model's weights by their averages."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import backward_hooks, with_gradient_hooks
-from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.micro_batch import STAND_IN, MicroBatch
 from hpctrain.loaders.nested import map_nested
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.state import copy_buffers, set_buffers
@@ -141,8 +141,9 @@ class Backpropagation:
         scale: float,
         after_forward: AfterForward | None,
     ) -> RankLoss:
-        self.parallel.start()
-        with torch.enable_grad(), self.task.forward.compiler.stepping(moment.step):
+        compiling = self.task.forward.compiler.stepping(moment.step)
+        with self.parallel.passes(batches) as batches, torch.enable_grad(), compiling:
+            self.parallel.start()
             if self._groups:
                 parts = self._forward_and_backward(batches, moment, scale, after_forward)
             else:
@@ -247,6 +248,8 @@ class Backpropagation:
             del result
 
     def _forward(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
+        if batch.place == STAND_IN:
+            return self._without_effect(batch, moment)
         if self.slices:
             with self.slices.running(batch, moment):
                 result = self.task.run(batch, moment)
@@ -257,6 +260,21 @@ class Backpropagation:
             scaled.note_inputs(self.task.model_inputs(batch))
         self.term_weights.check(result)
         return result
+
+    def _without_effect(self, stand_in: MicroBatch, moment: StepIndex) -> TaskResult:
+        """Run rows that count for nothing, so that this rank joins the model's collectives."""
+        modules = self.task.modules
+        buffers = copy_buffers(modules)
+        result = self.task.run(stand_in, moment)
+        for name, buffer in modules.named_buffers():
+            if name in buffers and buffers[name].shape == buffer.shape:
+                buffer.data.copy_(buffers[name])  # unseen by autograd, which may have saved it
+        self.term_weights.check(result)
+        zeros = {
+            name: Term(term.total.nan_to_num() * 0, term.weight * 0, term.from_mean)
+            for name, term in result.terms.items()
+        }
+        return result._replace(terms=zeros)
 
     def _backward_by_group(self, result: TaskResult, total: Tensor, scale: float) -> None:
         """Give each group's parameters the gradient of that group's loss, and of no other."""

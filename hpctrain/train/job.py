@@ -7,12 +7,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from torch import nn
+from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.shares import held_like, share_of, with_shares
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import load_weights, weights_of
+from hpctrain.optim.builtin import parameters_of
 from hpctrain.optim.schedule import Schedule
 from hpctrain.parallel.code_digest import CodeDigest
 from hpctrain.parallel.parallel import Parallel
@@ -155,10 +158,15 @@ class Job:
         """Return the model's weights, with the criterion's under the key `CRITERION`."""
         criterion = self.task.criterion
         of_criterion = {} if criterion is None else {CRITERION: weights_of(criterion)}
-        return weights_of(self.scaled.model) | of_criterion
+        return with_shares(weights_of(self.scaled.model)) | of_criterion
+
+    @property
+    def keeps_best(self) -> bool:
+        """Whether this rank keeps the best weights: rank 0 all of them, or each its share."""
+        return self.best is not None and (self.group.rank == 0 or self.parallel.divides_model)
 
     def keep_as_best(self) -> None:
-        """Keep the present weights and plain values as the best. Only rank 0 calls this."""
+        """Keep the present weights and plain values as the best. Only ranks that keep the best."""
         assert self.best
         self.best.keep(self.weights())
         self.trained_values.keep_as_best()
@@ -229,13 +237,27 @@ class Job:
         self.replicas.buffers.load_state_dict(saved["buffers"])
         self.trained_values.set_values(dict(saved["knobs"]))
         self.stepper.refresh()
+        divides = self.parallel.divides_model
         for optimizer, state in zip(self.stepper.optimizers, saved["optimizers"], strict=True):
-            optimizer.load_state_dict(state)
+            optimizer.load_state_dict(_divided(state, optimizer) if divides else state)
         self.schedule.load_state_dict(saved["schedule"])
         vars(self.stepper.scale).update(saved["loss_scale"])
         if self.average:
             self.average.load(saved["average"])
-        if self.best and saved["best"] and self.group.rank == 0:
-            weights = dict(saved["best"])
+        if self.best and saved["best"] and self.keeps_best:
+            weights, own = dict(saved["best"]), weights_of(self.scaled.model)
             self.trained_values.keep_as_best(weights.pop(VALUES, ()))
+            if divides:
+                weights = {n: share_of(held_like(own.get(n), v)) for n, v in weights.items()}
             self.best.keep(weights)
+
+
+def _divided(saved: State, optimizer: Optimizer) -> State:
+    """Return an optimizer's saved state with each tensor sharded like its parameter."""
+    numbers = (number for group in saved["param_groups"] for number in group["params"])
+    held = dict(zip(numbers, parameters_of(optimizer), strict=False))
+    states = {
+        number: {key: held_like(held.get(number), value) for key, value in state.items()}
+        for number, state in saved["state"].items()
+    }
+    return saved | {"state": states}

@@ -197,7 +197,7 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
         record = measure(job)
         watched = record[job.monitor.key] if record else math.nan
         is_best = job.monitor.is_best(watched, progress)
-        if is_best and job.best and rank == 0:
+        if is_best and job.keeps_best:
             job.keep_as_best()  # before a callback changes what was measured
     if record is None:  # a resumed run measures again
         job.stepper.set_mode(training=True)

@@ -27,6 +27,7 @@ from hpctrain.loaders.micro_batch import MicroBatch, Unsplit, moved_to
 from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators, generator_states, seed_all
 from hpctrain.models.state import saved_buffers, set_buffers
+from hpctrain.parallel.lockstep import reshard
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.variables import Path, Variables
 from hpctrain.tasks.task import StepIndex, Task
@@ -205,7 +206,10 @@ class Probe:
     def _without_trace(self) -> Iterator[Variables]:
         variables = Variables(self._roots)
         with borrowing_generators(), variables.preserved():
-            yield variables
+            try:
+                yield variables
+            finally:
+                reshard(self._task.modules)
 
     def _repeated(self, batch: MicroBatch, moment: StepIndex, variables: Variables) -> Reading:
         """Take a reading twice, and return None if the two differ.

@@ -13,6 +13,7 @@ from hpctrain.loaders.nested import tensors_in
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.models.state import evaluating
+from hpctrain.parallel.lockstep import reshard
 from hpctrain.parallel.variables import Variables
 
 _MOST_ROWS, _MOST_INPUTS, _MOST_OUTPUTS = 8, 1 << 16, 64
@@ -70,6 +71,8 @@ def _outputs(scaled: ScaledModel, factors: list[float]) -> list[Tensor]:
                 found.append(values[:: math.ceil(len(values) / _MOST_OUTPUTS)].clone())
         except Exception:  # Not all models take all values.
             return []
+        finally:
+            reshard(model)
     return found
 
 

@@ -302,6 +302,8 @@ class Stepper:
                     return self.update.differentiate(batches, moment, self.scale.value), None
                 except (Exception, SystemExit) as failure:
                     error = failure
+        if self.parallel.divides_model:  # The others may wait for this rank inside the model.
+            raise error
         self.term_weights.abandon()
         self.parallel.abandon()
         return RankLoss(), error

@@ -1,9 +1,11 @@
 """One call of `fit` from start to end: claim the folder, resume, train, and save."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, NoReturn, TypeVar
 
 from hpctrain.base.errors import DataChanged, InputError, Interrupted, listing
@@ -20,9 +22,11 @@ from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import trained_in_half_precision, weights_of
 from hpctrain.report import console
-from hpctrain.runs import attempts, checkpoints, code_copy
+from hpctrain.runs import attempts, checkpoints, code_copy, model_file
 from hpctrain.runs.folder import RunFolder
-from hpctrain.runs.writer import RunWriter, require_storable
+from hpctrain.runs.frozen_weights import frozen_names
+from hpctrain.runs.share_files import ShareWriter
+from hpctrain.runs.writer import Content, RunWriter, checkpoint_of, require_storable
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.train.evaluation import sample_predictions
 from hpctrain.train.job import Job
@@ -87,6 +91,7 @@ class _RunAttempt:
         self._group = builder.runtime.group
         self._writer: RunWriter | None = None
         self._job: Job | None = None
+        self._shares: ShareWriter | None = None  # if each rank saves a part
 
     def run(self) -> Job:
         has_checksums, has_cached_checksums = self._checksum_data()
@@ -154,7 +159,10 @@ class _RunAttempt:
     def _resumed_or_new_job(self) -> Job:
         group, writer = self._group, self._writer
         if path := group.run_on_root(lambda: writer.newest_checkpoint() if writer else None):
-            saved = checkpoints.read_on_root(group, path, subjects.optimizer_state_for_other_ranks)
+            if self._builder.divides_model:
+                saved = checkpoints.read_in_pieces(group, path)
+            else:
+                saved = checkpoints.read_on_root(group, path, subjects.optimizer_state_for_other_ranks)
             has_failed = writer is not None and writer.summary.get("status") == "failed"
             return resumed_job(self._builder, saved, has_failed)
         try:
@@ -208,6 +216,13 @@ class _RunAttempt:
                 _warn_of_half_precision(job)
 
         self._group.run_on_all(begin)
+        if self._settings.out and job.parallel.divides_model:
+            self._shares = ShareWriter(Path(self._settings.out), self._group)
+            if not self._shares.is_seen_by_all():
+                raise InputError(
+                    f"Each rank saves its share of a sharded model, and not all of them see "
+                    f"{self._settings.out}. Set out to a folder on a shared file system."
+                )
         if self._settings.out:
             signals.listen()  # again, in case a library has taken one while it started
 
@@ -232,28 +247,45 @@ class _RunAttempt:
         phase, job.group.phase = job.group.phase, "a save"
         with job.ready_to_save(writes=bool(self._settings.out)):
             summary = standing(job)
+            content = self._with_shares_saved(job, partial(checkpoint_of, job, self._settings))
             if stops:
-                summary = self._with_writer(lambda w: w.save_to_stop(job, summary)) or summary
+                summary = self._with_writer(lambda w: w.save_to_stop(job, summary, content)) or summary
             else:
-                self._with_writer(lambda writer: writer.save(job, summary, wait))
+                self._with_writer(lambda writer: writer.save(job, summary, wait, content))
         if seconds := job.group.bcast(self._writer.save_seconds if self._writer else None):
             self._builder.runtime.pace.note_save(seconds)
         job.group.phase = phase
         job.interrupts.note_save()
         return summary
 
+    def _with_shares_saved(self, job: Job, content: Content) -> Content | None:
+        """Let each rank save its part of `content`, and return the rest. Collective.
+
+        A failure to write is put off to the writer, which knows whether the run can bear it.
+        """
+        if self._shares is None:
+            return None
+        like = self._group.bcast(self._with_writer(RunWriter.ready_for_shares))
+        state, rest = self._group.run_on_all(content), Future[State]()
+        try:
+            rest.set_result(self._shares.take_out(state, frozen_names(job.scaled.model), like))
+        except OSError as error:
+            rest.set_exception(error)
+        return rest.result
+
     def _finish(self, job: Job, summary: State) -> None:
         """Write the model and the last summary, and print the closing lines."""
         _take_final_weights(job)
-        if self._writer:
+        if self._writer and not job.parallel.divides_model:
             summary["weights_digest"] = digest_of_all(weights_of(job.scaled))
         comparison = self._predictions_for_report(job)
         # No call of the model may follow, since it could change a counter that is saved.
         response = response_of(job.scaled) if self._settings.out else None
+        content = self._with_shares_saved(job, partial(model_file.describe, job, self._settings))
 
         def close() -> None:
             if self._writer:
-                self._writer.save_model(job, comparison, response)
+                self._writer.save_model(job, comparison, response, content)
                 self._writer.end("finished", summary)
             if self._group.rank == 0:
                 console.print_close(summary, job.monitor)
@@ -323,5 +355,7 @@ def _take_final_weights(job: Job) -> None:
     job.stepper.set_mode(training=False)
     if job.average:
         job.average.put_in()
-    if job.best and (weights := broadcast(job.group, job.group.run_on_all(job.best_weights))):
-        job.load_weights(weights)
+    if job.best:
+        weights = job.group.run_on_all(job.best_weights)
+        if weights := weights if job.parallel.divides_model else broadcast(job.group, weights):
+            job.load_weights(weights)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from typing import NoReturn
+
 from hpctrain.base.errors import InputError
 from hpctrain.callbacks import TensorBoard, write_other_scores
 from hpctrain.report.console import EpochLines, TimeLeft
@@ -18,6 +20,19 @@ _ARGUMENTS = {
     "epoch_callbacks": ("epoch", "train_loss", "test_loss", "learning_rate", "model", "data"),
     "train_callbacks": ("epoch", "best_epoch", "best_loss", "max_epochs_reached", "history"),
 }
+
+
+class _OnlyAShare:
+    """What a callback gets in place of a sharded model, which one rank alone cannot use."""
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise InputError(
+            "A callback uses the model, but runs only on rank 0, which holds only a share of it. "
+            "Use metrics to score the model, and after_update to change it."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self()
 
 
 class _Callbacks(Observer):
@@ -43,6 +58,7 @@ class _Callbacks(Observer):
             "test_loss": record["valid_loss"],
             "learning_rate": record["lr"],
         }
+        model = _OnlyAShare() if job.parallel.divides_model else job.scaled.plain
         for callback in self._epochs:
             batches = loader.sample(
                 None if job.valid else job.max_n, loader.batching.size, whole=True
@@ -50,7 +66,7 @@ class _Callbacks(Observer):
             data = (batch.as_batch() for batch in batches)
             with job.task.forward.evaluating():
                 try:
-                    _call(callback, numbers | {"model": job.scaled.plain, "data": data}, record)
+                    _call(callback, numbers | {"model": model, "data": data}, record)
                 except StopIteration:
                     job.progress.is_last_epoch = True
             if isinstance(callback, TensorBoard):
