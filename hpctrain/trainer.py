@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -17,6 +18,7 @@ from hpctrain.builders.runtime import running
 from hpctrain.builders.shape_checks import require_fitting_rows
 from hpctrain.builders.tasks import TaskBuilder
 from hpctrain.distributed.failure import failing_together
+from hpctrain.distributed.shares import gathered
 from hpctrain.distributed.startup import join
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.constraint import Constraint
@@ -36,7 +38,7 @@ from hpctrain.tasks.task import StepIndex
 from hpctrain.train.evaluation import evaluate
 from hpctrain.train.progress import History
 from hpctrain.workflows.fitting import fit
-from hpctrain.workflows.loading import Runs, as_one, load_runs, trained_model
+from hpctrain.workflows.loading import Runs, as_one, load_runs, trained_model, will_shard
 from hpctrain.workflows.predicting import EnsemblePrediction, Outputs, for_predicting, predict
 
 Model = nn.Module | Callable[..., nn.Module] | str
@@ -104,13 +106,20 @@ class DistributedTrainer:
         """
         group = join(changes.get("comm"))
         with failing_together(group), borrowing_generators():
-            saved = model_file.read_on_root(group, os.fspath(path), quiet=True)
+            saved = model_file.read_on_root(
+                group, os.fspath(path), partial(will_shard, changes, group), quiet=True
+            )
             changes = {"out": path, **({} if model is None else {"model": model}), **changes}
             changes = with_other_inputs(saved["settings"], changes)
             trainer = cls(**overlaid(saved["settings"], changes))
             trainer._spec = replace(trainer._spec, code=saved["code"])
-            with training(trainer._spec):
-                trainer._scaled = trained_model(saved, trainer._spec, changes)
+            spec = trainer._spec
+            is_sharded = spec.settings.shard_model and group.size > 1
+            with (
+                training(spec),
+                running(spec.settings, group) if is_sharded else nullcontext() as runtime,
+            ):
+                trainer._scaled = trained_model(saved, spec, changes, runtime)
             trainer._restore_evaluation_state(saved)
         return trainer
 
@@ -256,7 +265,8 @@ def _fit_as_a_local_rank(
     """
     spec, job = fit(spec, join(), train, valid, scaled)
     states = [thing.state_dict() for thing in _stateful_objects(spec)]
-    return spec.code, model_file.describe(job, spec.settings), states, job.progress.columns()
+    saved, states = gathered(job.group, [model_file.describe(job, spec.settings), states])
+    return spec.code, saved, states, job.progress.columns()
 
 
 def _stateful_objects(spec: RunSpec) -> list[Any]:

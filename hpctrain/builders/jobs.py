@@ -134,7 +134,9 @@ class JobBuilder:
 
         The weights are removed from `checkpoint`, so that they are not held twice.
         """
-        scaled = models.restore_model(checkpoint["model"], self.spec, self._model, placement=self._placement)
+        scaled = models.restore_model(
+            checkpoint["model"], self.spec, self._model, placement=self._placement
+        )
         of_loss = checkpoint.pop("model")["loss"]
         job = self._job(scaled, trains_loss=of_loss is not None, resumes=True)
         if of_loss and job.task.criterion is not None:

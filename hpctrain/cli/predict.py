@@ -15,7 +15,7 @@ _OF_THE_MACHINE = ("ranks", "parallel_processes", "threads", "device", "workers"
 _OF_THE_RUN = (
     "model", "model_args", "inputs", "row_axis", "trajectory_axis", "constants", "pad", "lengths",
     "decode", "memory_budget", "batch_size", "precision", "series", "rollout", "stride",
-    "concatenate", "period", "dilation", "members", "seed", "constraint",
+    "concatenate", "period", "dilation", "members", "seed", "constraint", "shard_model",
 )  # fmt: skip
 # The choices of training that do not carry over to a prediction.
 _OF_TRAINING = (
@@ -54,19 +54,24 @@ def run(arguments: argparse.Namespace) -> int | None:
 def _predict(arguments: argparse.Namespace, given: dict[str, object]) -> None:
     from hpctrain.builders.runtime import running
     from hpctrain.runs import model_file
-    from hpctrain.workflows.loading import load_runs, paths_of
+    from hpctrain.workflows.loading import load_runs, paths_of, will_shard
     from hpctrain.workflows.output_file import require_target
     from hpctrain.workflows.prediction_file import predict_to_file
 
     group, paths = join(), paths_of(arguments.run)
     for path in paths:
         group.run_on_root(partial(require_target, arguments.file, path, arguments.data))
-    saved = {path: model_file.read_on_root(group, path) for path in paths}
+    saved = {
+        path: model_file.read_on_root(group, path, partial(will_shard, given, group))
+        for path in paths
+    }
     given = dict.fromkeys((*_OF_THE_MACHINE, *_OF_TRAINING)) | given
     trained = saved[paths[0]]["settings"]
     settings = make_settings(overlaid(trained, with_other_inputs(trained, given)))
     with running(settings, group) as runtime:
-        predictors = group.run_on_all(lambda: load_runs(paths, given, saved.pop))
+        load = partial(load_runs, paths, given, saved.pop, runtime)
+        is_collective = any(will_shard(given, group, one["settings"]) for one in saved.values())
+        predictors = load() if is_collective else group.run_on_all(load)
         rows = predict_to_file(predictors, runtime, arguments.data, arguments.file, arguments.ids)
     if group.rank == 0:
         print(f"Wrote {rows:,} rows to {arguments.file}")

@@ -2,7 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from hpctrain.base.torch_compat import is_sharded, local_part, map_tensors
 from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
 
+Keys = tuple[object, ...]
 Piece = tuple[int, Tensor]  # consecutive values in memory order, after the number of the first
 
 _SENT_LATER_BYTES = 1 << 16
@@ -100,7 +103,9 @@ def share_of(value: Any) -> Any:
     """Return a sharded tensor as a `Share` of the same memory, and anything else as it is."""
     if not is_sharded(value):
         return value
-    return Share(value.shape, value.dtype, [(_start_of(value), local_part(value).detach().view(-1))])
+    return Share(
+        value.shape, value.dtype, [(_start_of(value), local_part(value).detach().view(-1))]
+    )
 
 
 def with_shares(state: Any) -> Any:
@@ -134,6 +139,33 @@ def held_like(tensor: Tensor | None, source: Any) -> Any:
     if tensor is None or not is_sharded(tensor) or getattr(source, "shape", None) != tensor.shape:
         return whole(source)
     return fill(torch.empty_like(tensor, dtype=source.dtype, requires_grad=False), source)
+
+
+def gathered(group: Group, state: Any) -> Any:
+    """Return a state with its sharded tensors whole on rank 0. Collective."""
+
+    def gather(_: Keys, share: Share) -> Tensor | None:
+        everyone = group.gather(deepcopy(share).own)
+        return whole(Share(share.shape, share.dtype, [*chain(*everyone)])) if everyone else None
+
+    return replaced(with_shares(state), lambda value: isinstance(value, Share), gather)
+
+
+def replaced(
+    value: Any,
+    is_wanted: Callable[[Any], bool],
+    change: Callable[[Keys, Any], Any],
+    keys: Keys = (),
+) -> Any:
+    """Change the wanted values in nested dicts and lists. `change` also gets the keys to each."""
+    if is_wanted(value):
+        return change(keys, value)
+    if isinstance(value, dict):
+        items = {k: replaced(v, is_wanted, change, (*keys, k)) for k, v in value.items()}
+        return value if all(items[key] is value[key] for key in items) else items
+    if type(value) is list:
+        return [replaced(v, is_wanted, change, (*keys, n)) for n, v in enumerate(value)]
+    return value
 
 
 def _start_of(tensor: Any) -> int:

@@ -26,8 +26,8 @@ def allocate(model: nn.Module, device: torch.device) -> None:
     for path, module in model.named_modules():
         if loose := [n for n, v in vars(module).items() if isinstance(v, Tensor) and v.is_meta]:
             raise InputError(
-                f"The model's {path}.{loose[0]} lies on the meta device, and is neither a parameter "
-                "nor a buffer. Register it as a buffer."
+                f"The model's {path}.{loose[0]} lies on the meta device, and is neither a "
+                "parameter nor a buffer. Register it as a buffer."
             )
     aliases = _aliases(model)
     change_tensors(model, lambda t: torch.empty_like(t, device=device) if t.is_meta else t)
@@ -89,8 +89,8 @@ def _run_initialisers(model: nn.Module) -> None:
             model.apply(reset)  # the parts first, as in a constructor
     except (RuntimeError, TypeError) as error:
         raise InputError(
-            f"The model's initialisation fails while some of it is on the meta device: {error}. Let "
-            "it set each tensor without reading another, or load the weights with init_from."
+            f"The model's initialisation fails while some of it is on the meta device: {error}. "
+            "Let it set each tensor without reading another, or load the weights with init_from."
         ) from None
 
 

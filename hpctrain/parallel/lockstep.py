@@ -1,7 +1,7 @@
 """Makes all ranks call a sharded model equally often, since each call is a collective."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar
@@ -36,7 +36,28 @@ def reshard(model: nn.Module) -> None:
         unit.reshard()
 
 
-class Lockstep:
+class AtWill:
+    """How ranks go through their rows with a model that each holds whole: each at its own pace."""
+
+    def each(
+        self, items: Iterable[tuple[MicroBatch, T]], gives_up: Callable[[], object] = bool
+    ) -> Iterator[tuple[MicroBatch, T]]:
+        """Yield micro-batches, each with a note, until they end or this rank gives up."""
+        for item in items:
+            yield item
+            if gives_up():
+                return
+
+    def passes(self) -> AbstractContextManager[None]:
+        """Return the context in which to use `each`, and to call the model."""
+        return nullcontext()
+
+
+def pace_for(group: Group, model: nn.Module, device: torch.device) -> AtWill:
+    return Lockstep(group, model, device) if has_shards(model) else AtWill()
+
+
+class Lockstep(AtWill):
     """Gives a rank that has run out of rows a stand-in: a copy of another rank's micro-batch.
 
     What is computed from a stand-in counts nowhere. Its `place` is `STAND_IN`.
@@ -59,10 +80,7 @@ class Lockstep:
         items: Iterable[tuple[MicroBatch, T]],
         gives_up: Callable[[], object] = bool,
     ) -> Iterator[tuple[MicroBatch, T]]:
-        """Yield micro-batches, each with a note, until no rank has any or one gives up. Collective.
-
-        Use it inside `passes`.
-        """
+        """Go on until no rank has any rows, or one gives up. Collective."""
         remaining = iter(items)
         while True:
             item = next(remaining, None)
@@ -84,11 +102,17 @@ class Lockstep:
             for number, unit in enumerate(self._units, 1)
         ]
         try:
-            with failing_together(self._group), _explaining(), self._group.waiting("the sharded model"):
+            with (
+                failing_together(self._group),
+                _explaining(),
+                self._group.waiting("the sharded model"),
+                suppress(GeneratorExit),
+            ):
                 yield
         finally:
             for hook in hooks:
                 hook.remove()
+            self.before_backward()
         for unit in self._units:
             unit.reshard()
 
@@ -96,8 +120,16 @@ class Lockstep:
         """Return a number that is the same on ranks that have called the model alike."""
         return hash((self._calls, *more))
 
-    def _note_call(self, number: int, *_: object) -> None:
+    def before_backward(self) -> None:
+        """Let the backward pass that follows free each unit's weights behind it."""
+        for unit in self._units:
+            unit.set_reshard_after_backward(True, recurse=False)
+
+    def _note_call(self, number: int, unit: Any, _: object) -> None:
         self._calls = hash((self._calls, number))
+        # A derivative that the user's code takes is a backward pass too. The loss will
+        # differentiate it again, and FSDP2 would not fetch the weights for that.
+        unit.set_reshard_after_backward(False, recurse=False)
 
     def _share(self, root: int, item: tuple[MicroBatch, Any] | None) -> None:
         if self._stand_in is None:

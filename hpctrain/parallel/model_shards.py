@@ -31,10 +31,10 @@ class ModelShards(GradientExchange):
     ) -> None:
         super().__init__([one for one in parameters if not is_sharded(one)], backend, stats)
         self._sharded = [one for one in model.parameters() if is_sharded(one)]
-        self._units, self._device = units_of(model), self._sharded[0].device
+        self._device = self._sharded[0].device
         self._lockstep = Lockstep(backend.group, model, self._device)
         self._norm_of_shards, self._has_checked_state = 0.0, False
-        self.description = f"the model is sharded in {len(self._units)} unit(s)"
+        self.description = f"the model is sharded in {len(units_of(model))} unit(s)"
 
     def admit(self, parameters: Iterable[Tensor]) -> None:
         super().admit(one for one in parameters if not is_sharded(one))
@@ -53,6 +53,9 @@ class ModelShards(GradientExchange):
         super().start()
         for parameter in self._sharded:
             parameter.grad = None
+
+    def before_backward(self, is_last: bool) -> None:
+        self._lockstep.before_backward()
 
     def has_gradients(self) -> bool:
         return super().has_gradients() or any(one.grad is not None for one in self._sharded)

@@ -78,7 +78,7 @@ class Parallel(ABC):
     # This rank's gradients
 
     def passes(self, batches: list[MicroBatch]) -> AbstractContextManager[list[MicroBatch]]:
-        """Return the context of a step's passes, which gives the micro-batches to run. Collective."""
+        """Return the context of a step's passes, with the micro-batches to run. Collective."""
         return nullcontext(batches)
 
     @abstractmethod

@@ -94,7 +94,7 @@ class Checkpoints:
             pending.result()
 
     def most_private(self) -> Path | None:
-        """Return the file whose permissions new weights get. A user's choice holds for those too."""
+        """Return the file whose permissions new weights get. A user's choice holds for all."""
         model = RunFolder(self._folder.parent).model
         weights = filter(Path.exists, [*self.paths()[:1], model, *self._frozen.paths()])
         return min(weights, key=lambda path: path.stat().st_mode & 0o077, default=None)
@@ -158,7 +158,9 @@ def read_on_root(group: Group, path: Path, for_other_ranks: Callable[[State], St
 
 def read_in_pieces(group: Group, path: Path) -> State:
     """Read a checkpoint for a sharded model, whose ranks take its large tensors one by one."""
-    state = broadcast_lazily(group, group.run_on_all(lambda: {} if group.rank else read(path, True)))
+    state = broadcast_lazily(
+        group, group.run_on_all(lambda: {} if group.rank else read(path, True))
+    )
     large = {name: state.pop(name) for name in ("optimizers", "average", "best")}
     weights = state["model"].pop("weights")
     state = share_files.made_whole(state)

@@ -128,4 +128,7 @@ def _of_scale(scale: Scale | None) -> dict[str, torch.Tensor] | None:
 
 
 def _on_cpu(weights: State) -> State:
-    return {name: v.cpu() if isinstance(v, torch.Tensor) else v for name, v in with_shares(weights).items()}
+    return {
+        name: v.cpu() if isinstance(v, torch.Tensor) else v
+        for name, v in with_shares(weights).items()
+    }

@@ -8,7 +8,7 @@ such tensor, and lists its files under `shares`. It is written last, and so name
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic, sleep
@@ -22,7 +22,7 @@ from torch import Tensor
 from hpctrain.base import atomic
 from hpctrain.distributed.broadcast import byte_view
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.shares import InPieces, Piece, Share, whole, with_shares
+from hpctrain.distributed.shares import InPieces, Keys, Piece, Share, replaced, whole, with_shares
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving, upgrade
 from hpctrain.runs.folder import RunFolder
@@ -32,7 +32,6 @@ FOLDER = "shares"
 _NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 _OUTLINE = "tensor in shares"
 _SECONDS_TO_SHOW = 60  # A network file system may take that long to show a new file.
-Keys = tuple[object, ...]
 
 
 class ShareWriter:
@@ -64,7 +63,7 @@ class ShareWriter:
             sets[kind].update({f"{name}@{start}": v for start, v in share.own if len(v)})
             return {_OUTLINE: (kind, name, tuple(share.shape), share.dtype, share.stride)}
 
-        rest = _replaced(with_shares(state), lambda value: isinstance(value, Share), outline)
+        rest = replaced(with_shares(state), lambda value: isinstance(value, Share), outline)
         try:
             mine: Any = {kind: self._write(some, like) for kind, some in sets.items() if some}
         except OSError as error:
@@ -72,7 +71,9 @@ class ShareWriter:
         everyone = self._group.allgather(mine)
         if failure := next((one for one in everyone if isinstance(one, OSError)), None):
             raise failure
-        return dict(rest, shares={kind: [of[kind] for of in everyone if kind in of] for kind in sets})
+        return dict(
+            rest, shares={kind: [of[kind] for of in everyone if kind in of] for kind in sets}
+        )
 
     def _write(self, tensors: Mapping[str, Tensor], like: Path | None) -> str:
         # As bytes, since safetensors lacks some types, and refuses tied weights.
@@ -139,17 +140,17 @@ def put_back(state: State, run: Path) -> State:
         kind, *description = outline[_OUTLINE]
         return _Stored(files[kind], *description)
 
-    return dict(_replaced(state, lambda v: isinstance(v, dict) and _OUTLINE in v, stored))
+    return dict(replaced(state, lambda v: isinstance(v, dict) and _OUTLINE in v, stored))
 
 
 def made_whole(state: State) -> State:
     """Read all the tensors that `put_back` has left in their files."""
-    return dict(_replaced(state, lambda v: isinstance(v, InPieces), lambda _, v: whole(v)))
+    return dict(replaced(state, lambda v: isinstance(v, InPieces), lambda _, v: whole(v)))
 
 
 def without_shares(state: object) -> Any:
     """Return the part of a state that stays in the checkpoint itself."""
-    return _replaced(with_shares(state), lambda v: isinstance(v, Share), lambda *_: None)
+    return replaced(with_shares(state), lambda v: isinstance(v, Share), lambda *_: None)
 
 
 def require_whole(listed: Mapping[str, list[str]], run: Path) -> None:
@@ -229,16 +230,3 @@ def _unshared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         seen.add(values.data_ptr())
         tensors[name] = torch.from_numpy(tensors[name].numpy())  # with a storage of its own
     return tensors
-
-
-def _replaced(
-    value: Any, is_wanted: Callable[[Any], bool], change: Callable[[Keys, Any], Any], keys: Keys = ()
-) -> Any:
-    if is_wanted(value):
-        return change(keys, value)
-    if isinstance(value, dict):
-        items = {k: _replaced(v, is_wanted, change, (*keys, k)) for k, v in value.items()}
-        return value if all(items[key] is value[key] for key in items) else items
-    if type(value) is list:
-        return [_replaced(v, is_wanted, change, (*keys, n)) for n, v in enumerate(value)]
-    return value

@@ -81,7 +81,7 @@ SWEEP_FORMAT = len(_SWEEP_UPGRADES) + 1
 
 def model(saved: Stored) -> Stored:
     """Upgrade the content of a `model.pt`."""
-        saved = _upgraded(saved, _MODEL_UPGRADES)
+    saved = _upgraded(saved, _MODEL_UPGRADES)
 
     return saved | {"settings": FORMER_DEFAULTS | saved["settings"]}
 

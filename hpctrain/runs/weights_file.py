@@ -93,7 +93,11 @@ def _tied_names(weights: State) -> list[list[str]]:
     for name, values in weights.items():
         if is_sharded(values):  # which `ours` holds as the parameter itself
             groups.setdefault(id(values), []).append(name)
-        elif type(values) in (Tensor, nn.Parameter) and values.layout == torch.strided and values.data_ptr():
+        elif (
+            type(values) in (Tensor, nn.Parameter)
+            and values.layout == torch.strided
+            and values.data_ptr()
+        ):
             place = values.data_ptr(), values.shape, values.stride(), values.dtype
             groups.setdefault(place, []).append(name)
     return [names for names in groups.values() if len(names) > 1]

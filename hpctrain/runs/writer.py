@@ -31,7 +31,6 @@ from hpctrain.settings.yaml_file import read_settings, to_text
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.progress import Progress, Record
 
-
 Content = Callable[[], State]
 
 
@@ -305,7 +304,9 @@ def checkpoint_of(job: Job, settings: Settings) -> State:
 
 def require_storable(job: Job, settings: Settings) -> None:
     """Refuse, before any training, a job whose state could not be saved."""
-    saving.storable(share_files.without_shares([model_file.describe(job, settings), job.state_dict()]))
+    saving.storable(
+        share_files.without_shares([model_file.describe(job, settings), job.state_dict()])
+    )
 
 
 def require_no_model(folder: RunFolder) -> None:
@@ -320,5 +321,9 @@ def require_no_model(folder: RunFolder) -> None:
 def _is_finite(weights: State) -> bool:
     """Whether no weight is NaN or +inf. Attention masks may hold -inf on purpose."""
     parts = [values for one in weights.values() if isinstance(one, Share) for _, values in one.own]
-    tensors = (w for w in (*weights.values(), *parts) if isinstance(w, torch.Tensor) and w.is_floating_point())
+    tensors = (
+        w
+        for w in (*weights.values(), *parts)
+        if isinstance(w, torch.Tensor) and w.is_floating_point()
+    )
     return all(w.sum().isfinite() or not (w.isnan() | w.isposinf()).any() for w in tensors)

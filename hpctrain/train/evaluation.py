@@ -12,9 +12,10 @@ from torch import Tensor
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.deferred_checks import PutOff
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import EVERY
+from hpctrain.loaders.micro_batch import EVERY, STAND_IN
 from hpctrain.loaders.randomness import seed_place
 from hpctrain.loaders.to_host import to_host
+from hpctrain.parallel.lockstep import AtWill, Lockstep, pace_for
 from hpctrain.tasks.tally import Metrics, Scored, Scorer, Tally
 from hpctrain.tasks.task import StepIndex, Task
 from hpctrain.tasks.terms import sums_of
@@ -40,24 +41,17 @@ def evaluate(
 
     Collective.
     """
-    scorer, device = Scorer(task, metrics), task.forward.device
+    scorer, device, pace = Scorer(task, metrics), task.forward.device, _pace_of(task, group)
+    may_repeat = device.type != "cpu" and not isinstance(pace, Lockstep)
 
-    def tally_of(number: int, stretch: Loader, puts_off: bool = True) -> Tally | None:
-        checks = _Unchecked() if puts_off and device.type != "cpu" else None
-        has_given_up = False
-
-        def scored() -> Iterator[Scored]:
-            nonlocal has_given_up
-            for one in _results(task, stretch, moment, most, checks or _AT_ONCE):
-                yield one
-                if has_given_up := bool(gives_up()):
-                    return
-
+    def tally_of(number: int, stretch: Loader, puts_off: bool = may_repeat) -> Tally | None:
+        checks = _Unchecked() if puts_off else None
         if seed is not None:
             seed_place(seed, "validation", number)
-        with task.evaluating():
-            tally = scorer.tally(scored(), device)
-        if has_given_up:
+        with task.evaluating(), pace.passes():
+            scored = _results(task, stretch, moment, most, pace, gives_up, checks or _AT_ONCE)
+            tally = scorer.tally(scored, device)
+        if gives_up():
             return None
         # The batches are gone, so only another pass can tell which check failed, and why.
         return tally_of(number, stretch, puts_off=False) if checks and checks.failed else tally
@@ -69,7 +63,12 @@ def evaluate(
         return first
 
     scores = over_all_rows(
-        loader, group, tally_of, merged, lambda one: scorer.scores(one) if one else None
+        loader,
+        group,
+        tally_of,
+        merged,
+        lambda one: scorer.scores(one) if one else None,
+        partial(tally_of, 0, loader),
     )
     if seed is not None and loader.batching.slices:
         seed_place(seed, "after validation", moment.step)  # Callbacks draw next.
@@ -82,8 +81,8 @@ def has_targets(
     """Return whether any target of the first `most` rows counts in the loss. Collective."""
 
     def in_my_rows() -> bool:
-        with task.evaluating():
-            results = _results(task, loader, moment, most)
+        with task.evaluating(), (pace := _pace_of(task, group)).passes():
+            results = _results(task, loader, moment, most, pace)
             return bool(sum(term.weight for one in results for term in one.terms.values()))
 
     return any(group.allgather(group.run_on_all(in_my_rows)))
@@ -100,8 +99,9 @@ def sample_predictions(
     sample = Sample(kept_share, group.rank, by_columns=not loader.is_ragged)
 
     def sample_my_rows() -> None:
-        with task.evaluating():
-            for rows, _, compared, predicted in _results(task, loader, moment, _MOST_SAMPLED_ROWS):
+        with task.evaluating(), (pace := _pace_of(task, group)).passes():
+            results = _results(task, loader, moment, _MOST_SAMPLED_ROWS, pace)
+            for rows, _, compared, predicted in results:
                 comparisons = {**compared, **predicted}
                 comparisons = to_host(dict(islice(comparisons.items(), MOST_COLUMNS)))
                 for target, (name, comparison) in enumerate(comparisons.items()):
@@ -131,11 +131,17 @@ class _Unchecked(PutOff):
         self.failed = self.failed | self.any_failed()
 
 
+def _pace_of(task: Task, group: Group) -> AtWill:
+    return pace_for(group, task.modules, task.forward.device)
+
+
 def _results(
     task: Task,
     loader: Loader,
     moment: StepIndex,
     most: int | None,
+    pace: AtWill,
+    gives_up: Callable[[], object] = bool,
     checking: AbstractContextManager[None] = _AT_ONCE,
 ) -> Iterator[Scored]:
     """Yield each micro-batch's rows, terms and both kinds of comparisons.
@@ -144,11 +150,13 @@ def _results(
     """
     conversion = loader.batching.conversion.for_model(task.forward.scaled)
     exact = loader.converting(replace(conversion, exact_targets=EVERY))
-    for true in exact.sample(most, task.rows_at_once(loader.batching.rows_per_micro_batch)):
+    batches = exact.sample(most, task.rows_at_once(loader.batching.rows_per_micro_batch))
+    for true, _ in pace.each(((batch, None) for batch in batches), gives_up):
         batch = conversion.with_rounded_targets(true)
         with checking:
             result = task.forward.lean_graph.call(partial(task.run, batch, moment))
             compared = task.compare(result, batch, true.targets)
             predict = partial(task.compare_predictions, result, batch, true.targets)
             predicted = task.forward.lean_graph.call(predict)
-        yield Scored(batch.rows, sums_of(result.terms), compared, predicted)
+        if batch.place != STAND_IN:
+            yield Scored(batch.rows, sums_of(result.terms), compared, predicted)

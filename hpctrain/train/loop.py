@@ -176,8 +176,9 @@ def _count(job: Job, outcome: Outcome) -> None:
     event = f"At step {progress.step}, in epoch {progress.epoch}, {outcome.fault}."
     if not job.skips_nonfinite:
         raise RunError(
-            f"{event} Non-finite values come from NaN or masked values in the data, or too "
-            "high an lr. To go on past such steps, set on_nonfinite to skip."
+            f"{event} Non-finite values come from NaN or masked values in the data, also "
+            "through a constraint or an objective, or too high an lr. To go on past such steps, "
+            "set on_nonfinite to skip."
         )
     progress.skipped += 1
     if job.group.rank == 0 and progress.skipped <= _WARNINGS_PER_EPOCH:

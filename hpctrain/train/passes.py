@@ -24,18 +24,21 @@ def over_all_rows(
     of_stretch: Callable[[int, Loader], T],
     merged: Callable[[T, T], T],
     finished: Callable[[T], Result],
+    when_idle: Callable[[], object] = bool,
 ) -> Result:
     """Compute a result for each stretch of consecutive rows, and merge them in a fixed order.
 
     `of_stretch` gets a stretch's number and loader. Rank 0 calls `finished` on the merged result,
-    and all ranks return what that gives. Collective.
+    and all ranks return what that gives. A rank without a stretch calls `when_idle`. Collective.
     """
     count = loader.batching.slices or loader.batching.working
     mine, whole = Tree(count, merged), Tree(count, merged)
 
     def take_mine() -> None:
-        for number, stretch in loader.stretches().items():
+        for number, stretch in (stretches := loader.stretches()).items():
             mine.add_leaf(number, of_stretch(number, stretch))
+        if not stretches:
+            when_idle()
 
     def finish() -> Result:
         whole.add(node for nodes in gathered or () for node in nodes)

@@ -162,7 +162,9 @@ class _RunAttempt:
             if self._builder.divides_model:
                 saved = checkpoints.read_in_pieces(group, path)
             else:
-                saved = checkpoints.read_on_root(group, path, subjects.optimizer_state_for_other_ranks)
+                saved = checkpoints.read_on_root(
+                    group, path, subjects.optimizer_state_for_other_ranks
+                )
             has_failed = writer is not None and writer.summary.get("status") == "failed"
             return resumed_job(self._builder, saved, has_failed)
         try:
@@ -249,7 +251,9 @@ class _RunAttempt:
             summary = standing(job)
             content = self._with_shares_saved(job, partial(checkpoint_of, job, self._settings))
             if stops:
-                summary = self._with_writer(lambda w: w.save_to_stop(job, summary, content)) or summary
+                summary = (
+                    self._with_writer(lambda w: w.save_to_stop(job, summary, content)) or summary
+                )
             else:
                 self._with_writer(lambda writer: writer.save(job, summary, wait, content))
         if seconds := job.group.bcast(self._writer.save_seconds if self._writer else None):

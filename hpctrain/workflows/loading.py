@@ -12,14 +12,17 @@ from hpctrain.base.log import logger
 from hpctrain.base.options import CLASSIFICATION_LOSSES
 from hpctrain.builders import subjects
 from hpctrain.builders.models import other_parts, restore_model
+from hpctrain.builders.runtime import Runtime
+from hpctrain.builders.sharding import Placement
 from hpctrain.data.sources.field_metadata import as_plain_values, metadata_from
 from hpctrain.data.sources.matching import Agreement
+from hpctrain.distributed.group import Group
 from hpctrain.loaders.randomness import borrowing_generators
 from hpctrain.models.ensemble import Ensemble
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import copy_of
 from hpctrain.runs import model_file
-from hpctrain.settings.checking import overlaid
+from hpctrain.settings.checking import make_settings, overlaid
 from hpctrain.settings.field_names import require_same_places, with_other_inputs
 from hpctrain.settings.files_read import require_unchanged
 from hpctrain.settings.importing import SourceFile
@@ -41,6 +44,12 @@ class Predictor(NamedTuple):
     scaled: ScaledModel
 
 
+def will_shard(given: Mapping[str, object], group: Group, trained: State) -> bool:
+    """Return whether a run with the settings `trained` is to be divided among these ranks."""
+    parts = overlaid(trained, given).get("shard_model")
+    return group.size > 1 and bool(make_settings({"shard_model": parts}).shard_model)
+
+
 def paths_of(runs: Runs) -> list[str]:
     paths = [os.fspath(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     if not paths:
@@ -58,8 +67,12 @@ def load_runs(
     runs: Runs,
     given: Mapping[str, object],
     read: Callable[[str], State] = model_file.read_model,
+    runtime: Runtime | None = None,
 ) -> list[Predictor]:
-    """Load each run's model, with the settings that the user has `given` laid over its own."""
+    """Load each run's model, with the settings that the user has `given` laid over its own.
+
+    With a `runtime`, `shard_model` divides the model among its ranks, and this is collective.
+    """
     loaded: list[Predictor] = []
     for path in (paths := paths_of(runs)):
         saved = read(path)
@@ -67,7 +80,7 @@ def load_runs(
         settings = subjects.with_presets(overlaid(saved["settings"], changes))
         spec = RunSpec.of(settings, code=saved["code"])
         with borrowing_generators():
-            scaled = trained_model(saved, spec, given)
+            scaled = trained_model(saved, spec, given, runtime)
         if scaled.model is spec.objects.get("model") and len(paths) > 1:  # it gets the next weights
             scaled = scaled.around(copy_of(scaled.model))
         loaded.append(Predictor(spec, scaled.eval()))
@@ -103,7 +116,9 @@ def _common_metadata(predictors: Sequence[Predictor], paths: Sequence[str]) -> d
     return {place: as_plain_values(one.meaning) for place, one in agreements.items()}
 
 
-def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> ScaledModel:
+def trained_model(
+    saved: State, spec: RunSpec, given: Mapping[str, object], runtime: Runtime | None = None
+) -> ScaledModel:
     """Restore a run's model, and refuse code that differs from what it was trained with.
 
     Besides the run's own code, the code that the user has `given` may be imported.
@@ -112,7 +127,7 @@ def trained_model(saved: State, spec: RunSpec, given: Mapping[str, object]) -> S
     if saved["keywords"]:
         require_same_places(saved["settings"]["inputs"], spec.settings.inputs)
     try:
-        scaled = restore_model(saved, spec)
+        scaled = restore_model(saved, spec, placement=Placement(spec, runtime))
     finally:  # A changed file is also the better explanation of a failure to build.
         is_built = not isinstance(spec["model"], nn.Module)
         if is_built and spec.settings.model_args == saved["settings"]["model_args"]:

@@ -23,13 +23,14 @@ from hpctrain.builders.shape_checks import require_fitting_inputs
 from hpctrain.builders.tasks import task_to_predict
 from hpctrain.data.periods import Period
 from hpctrain.loaders.loader import Loader
-from hpctrain.loaders.micro_batch import EVERY, FieldRoles, MicroBatch, WholeMappings
+from hpctrain.loaders.micro_batch import EVERY, STAND_IN, FieldRoles, MicroBatch, WholeMappings
 from hpctrain.loaders.randomness import generator_states
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.ensemble import stacked
 from hpctrain.models.named_outputs import by_target
 from hpctrain.models.protocols import rows_outside_training_range
 from hpctrain.models.scaled import ScaledModel, dtype_of
+from hpctrain.parallel.lockstep import pace_for
 from hpctrain.settings.checking import make_settings
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec, are_paths
@@ -115,6 +116,7 @@ def predict(
     alone = loader.interleaves_ranks or spec.settings.per_rank
     predictors = [Predictor(spec, scaled)]
     pieces = group.run_on_all(lambda: list(predictions(predictors, runtime, loader, alone)))
+    pieces = [piece for piece in pieces if piece.rows]
     if not alone:
         pieces = [piece for theirs in group.allgather(pieces) for piece in theirs]
     if not pieces:
@@ -183,7 +185,8 @@ def predictions(
     """Yield the predictions for this rank's rows in order, or with `whole` for all rows.
 
     The members of an ensemble share one pass over the data, and each is rolled out by itself.
-    Those of several runs are numbered through, so that no two draw the same numbers.
+    Those of several runs are numbered through, so that no two draw the same numbers. With a
+    sharded model, all ranks yield equally often, and so some yield pieces without rows.
     """
     settings, conversion = predictors[0].spec.settings, loader.batching.conversion
     orders = []
@@ -207,9 +210,13 @@ def predictions(
     if len(runs) > 1:
         shared = loader.converting(replace(conversion, exact_inputs=EVERY))
     kinds = kinds_of(predictors)
-    for batch, rows in _batches(runs, shared, settings, whole):
+
+    def of_batch(batch: MicroBatch, rows: range) -> Iterator[PredictedRows]:
         each = chain.from_iterable(run.predict(batch, shared, rows) for run in runs)
         for application, members in enumerate(zip(*each, strict=True)):
+            if batch.place == STAND_IN:
+                yield PredictedRows(())
+                continue
             meaning = _meaning_of(members, predictors[0].scaled.ports.targets)
             arrays = _arrays_of(members, kinds, meaning, orders)
             if settings.rollout > 1 and meaning.by_name:  # Only targets have an axis of frames.
@@ -219,6 +226,11 @@ def predictions(
                     for (kind, target), values in zip(places, arrays, strict=True)
                 )
             yield PredictedRows(arrays, application, rows, meaning, _outside(predictors, rows))
+
+    models = torch.nn.ModuleList(one.scaled for one in predictors)
+    with (pace := pace_for(runtime.group, models, runtime.device)).passes():
+        for batch, rows in pace.each(_batches(runs, shared, settings, whole)):
+            yield from of_batch(batch, rows)
 
 
 class _Run(NamedTuple):

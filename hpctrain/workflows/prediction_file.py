@@ -24,6 +24,7 @@ from hpctrain.data.sources.paths import find_files
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.shards import ShardLoader
 from hpctrain.models.scaled import ScaledModel
+from hpctrain.parallel.lockstep import has_shards
 from hpctrain.settings.definitions import Settings
 from hpctrain.workflows.hdf5_store import HDF5Store, NetCDFStore
 from hpctrain.workflows.loading import Predictor
@@ -73,6 +74,10 @@ def predict_to_file(
     writer = _writer(out, plan, loader.data, settings, scaled)
     del loader  # Its rows then go with the last prediction, before the ids are read.
     rounds = _in_rounds(pieces, round_bytes // group.size, seconds)
+    if any(
+        has_shards(one.scaled) for one in predictors
+    ):  # All ranks must stop after the same call.
+        rounds = ([piece] if piece.rows else [] for piece in pieces)
     group.phase = "predicting"
     with ExitStack() as stack:
         group.run_on_root(lambda: writer.create(stack))
