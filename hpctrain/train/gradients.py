@@ -249,8 +249,8 @@ class Backpropagation:
 
     def _forward(self, batch: MicroBatch, moment: StepIndex) -> TaskResult:
         if batch.place == STAND_IN:
-            return self._without_effect(batch, moment)
-        if self.slices:
+            result = self._without_effect(batch, moment)
+        elif self.slices:
             with self.slices.running(batch, moment):
                 result = self.task.run(batch, moment)
         else:
@@ -269,7 +269,6 @@ class Backpropagation:
         for name, buffer in modules.named_buffers():
             if name in buffers and buffers[name].shape == buffer.shape:
                 buffer.data.copy_(buffers[name])  # unseen by autograd, which may have saved it
-        self.term_weights.check(result)
         zeros = {
             name: Term(term.total.nan_to_num() * 0, term.weight * 0, term.from_mean)
             for name, term in result.terms.items()

@@ -96,6 +96,7 @@ def settings_of(name, folder):
         "shuffle": False,
         "epochs": EPOCHS,
         "lr": RATE,
+        "stall_timeout": "60s",
         "print_loss": False,
     } | JOBS[name]
 
@@ -181,12 +182,12 @@ def trained(tmp_path_factory):
     write_h5(folder / "train.h5", x=X, y=Y)
     write_h5(folder / "valid.h5", x=VALID[0], y=VALID[1])
     save_model(plainly_trained("plain")[0], folder / "weights.safetensors")
-    on_ranks(3, on_three, folder, timeout=400)
+    on_ranks(3, on_three, folder, timeout=200)
     whole = folder / "whole"
     saves = {"checkpoint_every": 1, "keep_checkpoints": 99, "shard_model": "none"}
     fit_here(**settings_of("averaged", folder) | saves, out=whole)
     copy_as_if_killed(whole, folder / "unsharded-first", random.Random(1))
-    return folder, on_ranks(2, on_two, folder, timeout=400)
+    return folder, on_ranks(2, on_two, folder, timeout=200)
 
 
 @pytest.mark.timeout(900)
