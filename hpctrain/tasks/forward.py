@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.log import logger
-from hpctrain.base.torch_compat import map_tensors, uncompiled
+from hpctrain.base.torch_compat import is_sharded, map_tensors, uncompiled
 from hpctrain.loaders.nested import map_nested
 from hpctrain.loaders.weights import per_row
 from hpctrain.models import state
@@ -69,7 +69,8 @@ class Forward:
         self._differentiates = differentiates or traits_of(scaled.model).differentiates_inputs
         self.compiler = compiler or Compiler(False, device)
         self._call = self.compiler.wrap(self._through_model)
-        self.lean_graph = LeanGraph()
+        # FSDP2 does not recover from a backward pass that has been broken off.
+        self.lean_graph = LeanGraph(keeps_all=any(map(is_sharded, scaled.parameters())))
         self.warns = warns
         # A compiled model cannot be trained on its own derivatives.
         is_compiled = uncompiled(scaled.model) is not scaled.model

@@ -18,8 +18,8 @@ class LeanGraph:
     `no_grad`, a derivative could silently lack the part of the model that ran without a graph.
     """
 
-    def __init__(self) -> None:
-        self._needs_tensors = False
+    def __init__(self, keeps_all: bool = False) -> None:
+        self._needs_tensors = keeps_all
 
     def call(self, work: Callable[[], T]) -> T:
         if self._needs_tensors or not torch.is_grad_enabled():
