@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -118,8 +119,9 @@ class Placement:
             copy_from_rank_0(group, model)
         # FSDP2 cannot divide a single number, so all ranks keep those.
         whole = {parameter for parameter in model.parameters() if not parameter.ndim}
+        options: dict[str, Any] = {"ignored_params": whole} if whole else {}
         for unit in units:
-            fully_shard(unit, mesh=mesh, **({"ignored_params": whole} if whole else {}))
+            fully_shard(unit, mesh=mesh, **options)
 
     def _require_shardable(self, model: nn.Module) -> None:
         sharded = {name: one for name, one in model.named_parameters() if is_sharded(one)}

@@ -43,9 +43,9 @@ class Net(nn.Module):
             self.gain = nn.Parameter(torch.empty((), dtype=torch.float64))
             self.first = nn.Linear(3, 5, dtype=torch.float64)
             self.blocks = nn.ModuleList(Block(5, 5, dtype=torch.float64) for _ in range(2))
-            self.last, self.twin = (nn.Linear(5, 2, dtype=torch.float64) for _ in range(2))
+            self.last = nn.Linear(5, 2, dtype=torch.float64)
+            self.twin = nn.Linear(5, 2, bias=False, dtype=torch.float64)
         self.twin.weight = self.last.weight
-        self.twin.bias = None
         self.unused = nn.Parameter(torch.empty(4, dtype=torch.float64, device=device))
         self.reset_parameters()
         self.blocks[0].requires_grad_(not frozen)
