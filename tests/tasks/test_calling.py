@@ -137,7 +137,7 @@ def test_inputs_that_go_by_name_cannot_be_swapped_in_predict(run, capsys):
 def test_a_run_from_before_keywords_passes_its_inputs_in_order(run, tmp_path):
     saved = torch.load(run / "model.pt", weights_only=True)
     del saved["keywords"]
-    torch.save(saved, tmp_path / "model.pt")
+    torch.save(saved | {"format": 3}, tmp_path / "model.pt")
     settings = {"init_from": tmp_path / "model.pt", "standardize": True, "epochs": 0}
     trainer = DistributedTrainer(net := Net(), **settings, **FIELDS)
     trainer.fit(DATA)
