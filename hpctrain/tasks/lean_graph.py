@@ -1,7 +1,7 @@
 """Spares validation the activations that autograd keeps, unless the user's code differentiates."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
@@ -38,7 +38,7 @@ class LeanGraph:
         put_back_generators()
         return work()
 
-    def _ask_for_tensor(self, _: object) -> None:
+    def _ask_for_tensor(self, _: object) -> Any:
         """Give no tensor, for which torch raises a TypeError.
 
         An error raised here would be lost on the thread of a device that is written in Python.
