@@ -95,6 +95,10 @@ def leaves_of(structure: object) -> list[object]:
     return tree_leaves(structure)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor]:
     """Return a module's own buffers, faster than its attributes give them."""
     return module.__dict__.get("_buffers") or dict(module.named_buffers(recurse=False))

@@ -29,6 +29,7 @@ from hpctrain.settings.run_spec import RunSpec
 _CONFLICTS = {
     "slices": "slices, since FSDP2 sums the gradients in an order that depends on the ranks",
     "compression": "compression, since FSDP2 sends the gradients itself",
+    "compile": "compile, since one graph of the whole pass would hold all weights at once",
     "gathered": "the Kalman filter or another optimizer that needs all weights on one rank",
     "losses": "optimizers that follow different losses, since FSDP2 takes one backward pass",
     "library": "a DeepChem model, which calls its module in its own way",
@@ -61,6 +62,7 @@ class Placement:
         conflicts = {
             "slices": self._spec.settings.slices,
             "compression": self._spec.settings.compression,
+            "compile": self._spec.settings.compile,
             "gathered": any(map(is_gathered, choices)),
             "losses": len({getattr(one, "loss_function", None) for one in choices}) > 1,
             "library": isinstance(self._spec["objective"], LibraryModel),

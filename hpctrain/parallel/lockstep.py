@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hpctrain.base.errors import InputError, RunError
-from hpctrain.base.torch_compat import is_sharded
+from hpctrain.base.torch_compat import is_sharded, is_view, leaves_of, map_tensors
 from hpctrain.distributed.failure import failing_together
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.micro_batch import STAND_IN, MicroBatch
@@ -72,6 +72,7 @@ class Lockstep(AtWill):
         """Return one step's micro-batches, and as many on every rank. Collective."""
         counts = self._group.allgather(len(batches))
         if min(counts) < max(counts):
+            self._stand_in = None  # An earlier step's may give NaN, which no factor of 0 removes.
             self._share(counts.index(max(counts)), (batches[-1], None) if batches else None)
         return batches + [self._copy()[0] for _ in range(max(counts) - len(batches))]
 
@@ -101,6 +102,7 @@ class Lockstep(AtWill):
             unit.register_forward_pre_hook(partial(self._note_call, number))
             for number, unit in enumerate(self._units, 1)
         ]
+        hooks += [unit.register_forward_hook(_without_views, prepend=True) for unit in self._units]
         try:
             with (
                 failing_together(self._group),
@@ -142,6 +144,17 @@ class Lockstep(AtWill):
         assert self._stand_in is not None
         batch, note = deepcopy(self._stand_in)
         return batch.map(partial(map_nested, lambda one: one.to(self._device))), note
+
+
+def _without_views(_: nn.Module, __: object, output: T) -> T:
+    """Copy the views among a unit's outputs. A change in place would drop FSDP2's hook on them."""
+
+    def is_at_risk(value: object) -> bool:
+        return isinstance(value, Tensor) and value.requires_grad and is_view(value)
+
+    if not any(map(is_at_risk, leaves_of(output))):
+        return output
+    return map_tensors(lambda one: one.clone() if is_at_risk(one) else one, output)
 
 
 def require_same_calls(checksums: Iterable[int]) -> None:

@@ -1,0 +1,53 @@
+"""What cannot work with a sharded model ends with its cause, and leaves the weights alone."""
+
+import torch
+from torch import nn
+
+from hpctrain import DistributedTrainer
+from hpctrain.base.torch_compat import is_sharded
+from tests.ranks import caught, on_ranks
+from tests.sharding.test_features import USUAL, X, Y
+from tests.training import flat, small_net
+
+
+def tied():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3), nn.Linear(3, 2)).double()
+    net[1].weight = net[0].weight
+    return net
+
+
+def hooked():
+    (net := small_net())[0].weight.register_hook(torch.sign)
+    return net
+
+
+REFUSALS = {
+    "slices": (small_net, {"slices": 2}),
+    "compile": (small_net, {"compile": True}),
+    "Kalman": (small_net, {"optimizer": "kalman"}),
+    "'Liner', which is no part": (small_net, {"shard_model": "Liner"}),
+    "0.weight and 1.weight are one weight": (tied, {}),
+    "gradient hooks": (hooked, {}),
+}
+
+
+def fit(net, **settings):
+    DistributedTrainer(net, **USUAL | {"shard_model": "Linear", "lr": None} | settings).fit((X, Y))
+
+
+def refusals():
+    found = {}
+    for words, (make, settings) in REFUSALS.items():
+        before = flat(net := make())
+        found[words] = caught(lambda: fit(net, **settings))  # noqa: B023
+        assert not any(map(is_sharded, net.parameters())) and (flat(net) == before).all()
+    net = small_net().to("meta")
+    net.shift = nn.Parameter(torch.empty(2, device="meta", dtype=torch.float64))
+    found["nothing gives shift a value"] = caught(lambda: fit(net))
+    return found
+
+
+def test_each_conflict_is_refused_on_all_ranks():
+    for found in on_ranks(2, refusals):
+        for words, message in found.items():
+            assert message.startswith("InputError") and words in message
