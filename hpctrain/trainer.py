@@ -84,7 +84,7 @@ class DistributedTrainer:
         self._reached = StepIndex(0, 0)
         with failing_together(self._group):
             self._spec = RunSpec.of(
-                subjects.with_presets({"model": model, **settings}),
+                subjects.with_presets({"model": models.unwrapped(model), **settings}),
                 transform=transform,
                 collate_fn=collate_fn,
                 step_callbacks=_as_sequence(step_callbacks),

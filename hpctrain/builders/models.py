@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,9 @@ from hpctrain.tasks.losses import Loss
 from hpctrain.tasks.original_units import inputs_taken
 from hpctrain.train.describing import shared_schema
 
+T = TypeVar("T")
+
+_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _MOST_CLASSES = 1_000_000
 _COMPLEX = {torch.float32: torch.complex64, torch.float64: torch.complex128}
 
@@ -69,7 +72,21 @@ def _as_made(spec: RunSpec) -> nn.Module | None:
             given = factory(**settings.model_args)
         if not isinstance(given, nn.Module):
             raise InputError(f"{settings.model} must return a torch module, not {given!r}.")
-    return given
+    return unwrapped(given)
+
+
+def unwrapped(model: T) -> T:
+    """Take a module out of torch's data-parallel wrappers, whose work the job does itself."""
+    while type(model) in _WRAPPERS:
+        model = cast(Any, model).module
+    for name, part in model.named_modules() if isinstance(model, nn.Module) else ():
+        for wrapper in (one for one in _WRAPPERS if isinstance(part, one)):
+            raise InputError(
+                f"{uncompiled_name(f'{name}.').strip('.') or 'The model'} is wrapped in "
+                f"{wrapper.__name__}. Give the plain module, as hpctrain itself divides the rows "
+                "and sums the gradients."
+            )
+    return model
 
 
 def convert(model: nn.Module, dtype_name: str) -> None:
@@ -301,6 +318,12 @@ def _with_scales_in(scaled: ScaledModel, dtype_name: str) -> ScaledModel:
     inputs = [scale.to_dtype(dtype) if scale else None for scale in scaled.input_scales]
     targets = [scale.to_dtype(dtype) if scale else None for scale in scaled.target_scales]
     return scaled.changed(input_scales=inputs, target_scales=targets)
+
+
+def outline_of_builtin(settings: Settings) -> nn.Module:
+    """Return the built-in model on the meta device, with one input and one output."""
+    with torch.device("meta"):
+        return _builtin(settings, [(1,)], [(1,)])
 
 
 def _builtin(settings: Settings, inputs: Sequence[Shape], outputs: Sequence[Shape]) -> nn.Module:

@@ -14,6 +14,7 @@ from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.cores import count_threads
 from hpctrain.distributed.failure import failing_together
+from hpctrain.distributed.foreign_collectives import keep_horovod_visible
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.select_backend import start_backend
 from hpctrain.distributed.select_device import take_device
@@ -37,6 +38,7 @@ class Runtime:
         """Start the backend, which is closed when the job ends. Collective."""
         backend = start_backend(name or self._backend_name, self.group, self.device)
         self._at_the_end.callback(backend.close)
+        keep_horovod_visible()
         return backend
 
 

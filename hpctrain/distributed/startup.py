@@ -87,6 +87,8 @@ def _mpi_is_running() -> bool:
 def _over_mpi(comm: Any, borrowed: bool) -> Group:
     from hpctrain.distributed.mpi_group import MpiGroup
 
+    # The first such call on a communicator holds the interpreter lock, and so stops the watchdog.
+    comm.allreduce(0)
     return _guarded(MpiGroup(comm, borrowed))
 
 

@@ -1,7 +1,8 @@
 """A thread on each rank that ends the job when a collective can no longer finish.
 
 A blocked collective cannot tell who is missing. So each rank that has waited long leaves a marker
-file, and the lowest of them names the ranks that left none.
+file, and the lowest of them names the ranks that left none. A wait in a collective of the user's
+counts too, so that such a rank is not taken for a silent one.
 """
 
 import os
@@ -16,42 +17,51 @@ from pathlib import Path
 from hpctrain.base.errors import listing
 from hpctrain.cluster import slurm
 from hpctrain.distributed.failure import Verdict, abort, abort_for_silence
+from hpctrain.distributed.foreign_collectives import foreign_collective
 from hpctrain.distributed.group import Group
 
 _TICK_SECONDS = 0.25
 _TIME_TO_REPORT, _TIME_TO_REQUEUE = 10.0, 90.0
+_FOREIGN = "in your code's "
+_ADVICE = (
+    " Not all ranks reach that collective: a rank without rows does not call the model or the "
+    "loss, and callbacks run on rank 0 alone. Leave it out, as hpctrain itself sums the gradients "
+    "and the metrics, and use BatchNorm in place of SyncBatchNorm."
+)
 
 
 def start(group: Group) -> None:
     """Start this rank's watchdog thread. Collective."""
     folder_name = group.bcast(f".stalled-{os.urandom(6).hex()}")
     hosts = group.allgather(socket.gethostname())
-    threading.Thread(target=_watch, args=(group, folder_name, hosts), daemon=True).start()
+    arguments = (group, folder_name, hosts, threading.get_ident())
+    threading.Thread(target=_watch, args=arguments, daemon=True).start()
 
 
-def _watch(group: Group, folder_name: str, hosts: list[str]) -> None:
+def _watch(group: Group, folder_name: str, hosts: list[str], thread: int) -> None:
     seen, ticks, wait_ended = -1, 0, None
     while True:
         time.sleep(_TICK_SECONDS)
-        if not group.is_waiting() or group.waits != seen:
+        is_ours = group.is_waiting()
+        if group.waits != seen or not (place := _place(group, is_ours, thread)):
             if wait_ended:
                 wait_ended.set()
             seen, ticks, wait_ended = group.waits, 0, None
             continue
         ticks += 1  # not the clock, which also runs while the whole job is suspended
-        if (gone := group.departed()) is not None:
-            reason = f"rank {gone} has exited, and rank {group.rank} waits for it {_where(group)}."
+        if is_ours and (gone := group.departed()) is not None:
+            reason = f"rank {gone} has exited, and rank {group.rank} waits for it {place}."
             abort(group, Verdict(1, reason, ""))
         if group.stall_timeout is None:
             continue
         if ticks * _TICK_SECONDS >= group.stall_timeout / 2 and not wait_ended:
             wait_ended = threading.Event()
             # The file system may be what hangs, so this thread does not touch it.
-            arguments = (group, group.stall_folder / folder_name, hosts, wait_ended)
+            arguments = (group, group.stall_folder / folder_name, hosts, place, wait_ended)
             threading.Thread(target=_mark_then_name, args=arguments, daemon=True).start()
         if ticks * _TICK_SECONDS >= group.stall_timeout + _patience(group):
             group.last_words = None
-            reason = f"rank {group.rank} has waited past stall_timeout {_where(group)}."
+            reason = f"rank {group.rank} has waited past stall_timeout {place}."
             abort_for_silence(group, reason, None)
 
 
@@ -65,11 +75,13 @@ def _patience(group: Group) -> float:
     return _TIME_TO_REQUEUE * (1 if group.rank in (0, group.size - 1) else 2)
 
 
-def _mark_then_name(group: Group, folder: Path, hosts: list[str], ended: threading.Event) -> None:
+def _mark_then_name(
+    group: Group, folder: Path, hosts: list[str], place: str, ended: threading.Event
+) -> None:
     timeout, marker = group.stall_timeout or 0, folder / str(group.rank)
     with suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        marker.write_text(_where(group))
+        marker.write_text(place)
         if any(ended.wait(_TICK_SECONDS) for _ in range(int(timeout / 2 / _TICK_SECONDS) + 2)):
             marker.unlink()
             folder.rmdir()
@@ -82,7 +94,10 @@ def _mark_then_name(group: Group, folder: Path, hosts: list[str], ended: threadi
             places = {rank: path.read_text() for rank, path in markers.items()}
             shutil.rmtree(folder, ignore_errors=True)
             silent = sorted({host for rank, host in enumerate(hosts) if rank not in places})
-            abort_for_silence(group, _explanation(places, hosts, timeout), silent)
+            reason = _explanation(places, hosts, timeout)
+            if not silent and any(one.startswith(_FOREIGN) for one in places.values()):
+                abort(group, Verdict(1, reason + _ADVICE, ""))  # A requeue would end the same way.
+            abort_for_silence(group, reason, silent)
 
 
 def _explanation(places: dict[int, str], hosts: list[str], timeout: float) -> str:
@@ -95,5 +110,10 @@ def _explanation(places: dict[int, str], hosts: list[str], timeout: float) -> st
     return f"{cause} for {timeout:g} s (stall_timeout). {waiting}."
 
 
-def _where(group: Group) -> str:
-    return f"in {group.waiting_in} during {group.phase}"
+def _place(group: Group, is_ours: bool, thread: int) -> str | None:
+    """Return where this rank waits, or None if it does not."""
+    if is_ours:
+        return f"in {group.waiting_in} during {group.phase}"
+    if group.stall_timeout is not None and (call := foreign_collective(thread)):
+        return f"{_FOREIGN}{call}, during {group.phase}"
+    return None
