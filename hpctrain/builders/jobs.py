@@ -95,6 +95,12 @@ class JobBuilder:
         )
         self.backend = runtime.backend("torch" if self.divides_model else None)
 
+    def outline(self) -> torch.nn.Module:
+        """Return the user's model as it was made, or the built-in one without any memory."""
+        if self._model is None:
+            return models.outline_of_builtin(self.spec.settings)
+        return self._model
+
     def run_identity(self, with_data: bool = True) -> State:
         """Return what a resume must match. Without `with_data`, the data's values are left out."""
         choices, lines = self._choices.values(), None

@@ -82,7 +82,7 @@ class Placement:
             self._blueprint, self._unset = None if is_users else copy.deepcopy(model), on_meta
         before = dict(model.named_parameters())
         if self._parts and not is_users:
-            units = _units(model, self._parts)
+            units = units_named(model, self._parts)
             if self._shards:
                 self._shard(model, units, is_real=not on_meta)
         if on_meta:
@@ -146,7 +146,7 @@ class Placement:
             )
 
 
-def _units(model: nn.Module, parts: Iterable[str]) -> list[nn.Module]:
+def units_named(model: nn.Module, parts: Iterable[str]) -> list[nn.Module]:
     """Return the modules that `parts` names, and the model itself, each after those inside it."""
     if any(isinstance(module, ScriptModule) for module in model.modules()):
         raise InputError("shard_model cannot divide a scripted module. Give it without torch.jit.")

@@ -66,6 +66,10 @@ class Device(ABC):
     def process_group(self, store: Any, rank: int, size: int, timeout: timedelta) -> Any:
         """Return a new process group of the collective library for this device. Collective."""
 
+    def total_memory(self) -> int | None:
+        """Return the bytes that the device has, or None if it uses the host's memory."""
+        return None
+
     def deterministic(self) -> AbstractContextManager[None]:
         """Return a context in which an operation gives the same bits each time, or raises."""
         return _deterministic_algorithms()
@@ -122,6 +126,9 @@ class Accelerator(Device):
     def unique_id(self) -> str | None:
         properties = self._module.get_device_properties(self.torch_device)
         return str(properties.uuid) if hasattr(properties, "uuid") else None
+
+    def total_memory(self) -> int | None:
+        return getattr(self._module.get_device_properties(self.torch_device), "total_memory", None)
 
     def peak_memory(self) -> int:
         return self._module.max_memory_reserved(self.torch_device)

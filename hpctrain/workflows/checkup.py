@@ -32,6 +32,7 @@ from hpctrain.runs.identity import require_own_folder
 from hpctrain.runs.writer import require_no_model, require_storable
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.train.epoch_record import rehearse_validation
+from hpctrain.workflows.model_size import judge_size
 from hpctrain.workflows.speed_trials import SpeedTrials, job_to_try, time_steps
 from hpctrain.workflows.summary import versions
 
@@ -74,9 +75,12 @@ def _rehearse(spec: RunSpec, group: Group) -> Generator[Finding, None, SpeedTria
         if spec.settings.out:
             yield _attempt("Run folder", group, rehearsal.folder)
         if rehearsal.builder:
+            yield (size := _attempt("Model size", group, rehearsal.size))
+            if size.verdict == "FAIL":  # A step would only get this process killed.
+                return None
             yield (steps := _attempt("Steps", group, rehearsal.steps))
             if steps.verdict != "FAIL":
-                if group.size > 1:
+                if group.size > 1 and not rehearsal.builder.divides_model:
                     yield _attempt("Overlap", group, rehearsal.overlap)
                 yield _attempt("Memory", group, rehearsal.memory)
                 yield _attempt("Time", group, rehearsal.time)
@@ -181,6 +185,10 @@ class _Rehearsal:
             return words
 
         return self._group.run_on_root(look)
+
+    def size(self) -> str:
+        assert self.builder
+        return judge_size(self.builder.outline(), self.builder.spec, self._runtime)
 
     def steps(self) -> str:
         assert self.builder

@@ -98,8 +98,8 @@ class SpeedTrials:
         """Return the flags that were fastest, and a line for each trial. Collective."""
         given = _Options(self.spec.settings.precision, self.spec.settings.compile)
         best = self._fastest([_Options(precision, False) for precision in self._precisions()])
-        if self.spec.settings.slices:
-            self._lines.append("compile was not tried, as it cannot go with slices")
+        if other := next((n for n in ("slices", "shard_model") if self.spec[n]), None):
+            self._lines.append(f"compile was not tried, as it cannot go with {other}")
         elif given.compile or self._seconds.get(best, 0) >= _SHORTEST_COMPILED_RUN:
             ways: list[bool | str] = [False, True, *(["graphs"] if has_graphs(self.device) else [])]
             best = self._fastest([_Options(best.precision, way) for way in ways])

@@ -24,7 +24,7 @@ def test_a_sound_job_passes_under_srun_and_leaves_nothing(tmp_path, slurm):
     output = finish(start(*command, env=slurm.env)).stdout
     assert list(verdicts(output)) == [
         "Launcher and MPI", "Backend", "Cores and devices", "All-reduce", "Data and model",
-        "Run folder", "Steps", "Overlap", "Memory", "Time", "Fastest flags",
+        "Run folder", "Model size", "Steps", "Overlap", "Memory", "Time", "Fastest flags",
     ]  # fmt: skip
     assert "srun started 2 tasks" in output and "horovod loads" in output
     assert re.search(r"--mem=\d+G(.|\n)*--time=\d\d:\d\d:00", output)
