@@ -6,7 +6,7 @@ import shutil
 import pytest
 import xarray as xr
 
-from hpctrain import DistributedTrainer, InputError
+from hpctrain import DistributedTrainer, InputError, load_model
 from hpctrain.runs import checkpoints, upgrade
 from tests.support import ROOT
 from tests.training import assert_close, flat
@@ -29,13 +29,21 @@ def test_an_upgraded_checkpoint_has_the_keys_of_a_new_one(version, tmp_path):
     assert json.loads(old["progress"]).keys() == json.loads(new["progress"]).keys()
 
 
-def test_a_run_of_version_3_resumes_in_the_middle_of_a_pass(tmp_path):
-    """expected.json holds the results of the same run without an interruption."""
-    kept = shutil.copytree(FORMATS / "3", tmp_path / "kept")
+@pytest.mark.parametrize(
+    ("version", "run"), [("3", "interrupted"), ("4", "interrupted"), ("4", "sharded-interrupted")]
+)
+def test_a_stored_run_resumes_in_the_middle_of_a_pass(tmp_path, version, run):
+    """expected.json holds the results of the same run, unsharded and without an interruption."""
+    kept = shutil.copytree(FORMATS / version, tmp_path / "kept")
     expected = json.loads((kept / "expected.json").read_text())
-    trainer = DistributedTrainer.restore(kept / "interrupted", train=FORMATS / "1/shards")
+    trainer = DistributedTrainer.restore(kept / run, train=FORMATS / "1/shards")
     assert_close(trainer.fit()["valid_loss"], expected["valid_loss"])
     assert_close(flat(trainer.model), expected["weights"])
+
+
+def test_a_model_of_version_4_is_put_together_from_the_shares_of_two_ranks():
+    expected = json.loads((FORMATS / "4/expected.json").read_text())["weights"]
+    assert_close(flat(load_model(FORMATS / "4/sharded-finished")), expected)
 
 
 def test_a_model_of_version_3_keeps_its_code_its_coordinates_and_its_land(tmp_path):
