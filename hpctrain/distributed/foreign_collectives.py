@@ -8,7 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 
-_LIBRARIES = ("torch.distributed.", "torch.nn.parallel.distributed", "horovod.")
+_LIBRARIES = (
+    "horovod.",
+    "torch.distributed.",
+    "torch.nn.parallel.distributed",
+    "torch.nn.modules._functions",  # where SyncBatchNorm reads what a GPU has gathered
+)
 _BETWEEN = ("torch.autograd.function", __name__)
 _MODULE_CALLS = ("torch.nn.modules.module", "torch.nn.modules.container", "torch.autograd")
 # mpi4py is compiled and leaves no frame, so its methods are known by their names.
