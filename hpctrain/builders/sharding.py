@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from inspect import signature
 from typing import Any
 
 import torch
@@ -121,6 +122,11 @@ class Placement:
             copy_from_rank_0(group, model)
         # FSDP2 cannot divide a single number, so all ranks keep those.
         whole = {parameter for parameter in model.parameters() if not parameter.ndim}
+        if whole and "ignored_params" not in signature(fully_shard).parameters:
+            raise InputError(
+                "This version of torch cannot shard a model with a parameter that has no axes. "
+                "Give it the shape [1], or install torch 2.7 or later."
+            )
         options: dict[str, Any] = {"ignored_params": whole} if whole else {}
         for unit in units:
             fully_shard(unit, mesh=mesh, **options)
@@ -204,6 +210,6 @@ def _follow(optimizers: object, before: Mapping[str, Tensor], after: Mapping[str
             continue
         for group in optimizer.param_groups:
             group["params"][:] = [new.get(old, old) for old in group["params"]]
-        for old in new.keys() & optimizer.state.keys():
+        for old in [one for one in new if one in optimizer.state]:  # in one order on all ranks
             state = optimizer.state.pop(old)
             optimizer.state[new[old]] = {k: held_like(new[old], v) for k, v in state.items()}

@@ -19,6 +19,9 @@ from hpctrain.loaders.nested import map_nested
 T = TypeVar("T")
 
 _SAME_CALLS = "With a sharded model, all ranks must call the same parts in the same order"
+# Ranks that fetch parts of different sizes crash in the collective. So in this many first calls
+# of the model they meet before each part. Later, to save time, they compare only afterwards.
+_CAREFUL_CALLS = 8
 
 
 def units_of(model: nn.Module) -> list[Any]:
@@ -67,6 +70,7 @@ class Lockstep(AtWill):
         self._group, self._units, self._device = group, units_of(model), device
         self._stand_in: tuple[MicroBatch, Any] | None = None
         self._calls = 0  # a checksum of the order in which the units were called
+        self._careful_calls, self._is_careful = _CAREFUL_CALLS, False
 
     def filled_up(self, batches: list[MicroBatch]) -> list[MicroBatch]:
         """Return one step's micro-batches, and as many on every rank. Collective."""
@@ -97,12 +101,13 @@ class Lockstep(AtWill):
     @contextmanager
     def passes(self) -> Iterator[None]:
         """Call the model inside. An error on some ranks ends the job, as the others would wait."""
-        self._calls = 0
+        self._calls, self._is_careful = 0, False
         hooks = [
-            unit.register_forward_pre_hook(partial(self._note_call, number))
+            unit.register_forward_pre_hook(partial(self._note_call, number), prepend=True)
             for number, unit in enumerate(self._units, 1)
         ]
         hooks += [unit.register_forward_hook(_without_views, prepend=True) for unit in self._units]
+        hooks += [outermost.register_forward_hook(self._note_end) for outermost in self._units[:1]]
         try:
             with (
                 failing_together(self._group),
@@ -129,9 +134,19 @@ class Lockstep(AtWill):
 
     def _note_call(self, number: int, unit: Any, _: object) -> None:
         self._calls = hash((self._calls, number))
+        if number == 1:
+            self._careful_calls -= 1
+            self._is_careful = self._careful_calls >= 0
+        if self._is_careful:
+            require_same_calls(self._group.allgather(self._calls))
         # A derivative that the user's code takes is a backward pass too. The loss will
         # differentiate it again, and FSDP2 would not fetch the weights for that.
         unit.set_reshard_after_backward(False, recurse=False)
+
+    def _note_end(self, *_: object) -> None:
+        if self._is_careful:
+            self._is_careful = False
+            require_same_calls(self._group.allgather(self._calls))
 
     def _share(self, root: int, item: tuple[MicroBatch, Any] | None) -> None:
         if self._stand_in is None:

@@ -14,6 +14,7 @@ from hpctrain.distributed.select_backend import start_backend
 from hpctrain.distributed.startup import join
 from hpctrain.parallel.buckets import BucketExchange, Bucketing
 from hpctrain.parallel.exchange import GradientExchange
+from hpctrain.parallel.model_shards import ModelShards
 from hpctrain.parallel.own_loop_overlap import OwnLoopExchange
 from hpctrain.parallel.parallel import Parallel
 from hpctrain.parallel.sharded import ShardedExchange
@@ -207,7 +208,11 @@ def implementations(kind):
 
 
 def test_every_implementation_is_tested():
-    assert implementations(Parallel) == {kind for kind, _, _ in CASES}
+    """`ModelShards` is tested in tests/sharding, as it cannot keep this contract.
+
+    No rank has its whole weights, sums or state, and a rank that has failed cannot `abandon`.
+    """
+    assert implementations(Parallel) == {ModelShards, *(kind for kind, _, _ in CASES)}
 
 
 def test_the_stats_are_summed_and_what_is_also_read_is_not(ranks):

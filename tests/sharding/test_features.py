@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch import nn
 
-from hpctrain import DistributedTrainer
+from hpctrain import DistributedTrainer, load_model
 from hpctrain.callbacks import TensorBoard
+from hpctrain.cli.main import main
 from hpctrain.distributed.startup import join
 from tests.ranks import on_ranks
 from tests.support import write_h5
-from tests.training import assert_close, regression, small_net
+from tests.training import assert_close, flat, plain_loop, regression, small_net
 
 # On 2 ranks, the last batch leaves a rank without rows.
 X, Y = regression(13)
@@ -137,3 +138,24 @@ def test_sharding_changes_no_result(found, name):
     for whole, sharded in (of_rank[name] for of_rank in found[1]):
         assert np.isfinite(whole).all()
         assert_close(sharded, whole, 1e-2 if "16" in name else 1e-9)
+
+
+def test_a_sharded_run_opens_whole_in_one_process(found):
+    folder, _ = found
+    x, whole, sharded = torch.tensor(X), folder / "mlp0", folder / "mlp1"
+    expected = load_model(whole)(x).detach()
+    assert_close(load_model(sharded)(x).detach(), expected, 1e-9)
+    words = "--run", sharded, "--format", "torchscript", "--out", folder / "model.ts"
+    assert main(["export", *map(str, words)]) == 0
+    assert_close(torch.jit.load(folder / "model.ts")(x).detach(), expected, 1e-9)
+    assert (sharded / "report.html").exists()
+
+
+def test_local_ranks_take_and_give_back_an_optimizers_state():
+    def of_fit(**settings):
+        optimizer = torch.optim.Adam((net := small_net()).parameters(), 0.02)
+        plain_loop(net, optimizer, [(X, Y)])
+        found = results(net, optimizer=optimizer, lr=None, **settings)
+        return [*found, *flat({p: optimizer.state[p]["exp_avg"] for p in net.parameters()})]
+
+    assert_close(of_fit(ranks=2, shard_model="Linear"), of_fit(), 1e-9)

@@ -1,10 +1,13 @@
 """What cannot work with a sharded model ends with its cause, and leaves the weights alone."""
 
+from functools import partial
+
 import torch
 from torch import nn
 
 from hpctrain import DistributedTrainer
 from hpctrain.base.torch_compat import is_sharded
+from hpctrain.distributed.startup import join
 from tests.ranks import caught, on_ranks
 from tests.sharding.test_features import USUAL, X, Y
 from tests.training import flat, small_net
@@ -19,6 +22,16 @@ def tied():
 def hooked():
     (net := small_net())[0].weight.register_hook(torch.sign)
     return net
+
+
+class Branching(nn.Module):
+    def __init__(self, of_rank_1):
+        super().__init__()
+        self.parts = nn.ModuleList(nn.Linear(3, size).double() for size in (2, 9))
+        self.chosen = of_rank_1 if join().rank else [0]
+
+    def forward(self, x):
+        return sum(self.parts[number](x)[:, :2] for number in self.chosen)
 
 
 REFUSALS = {
@@ -39,15 +52,17 @@ def refusals():
     found = {}
     for words, (make, settings) in REFUSALS.items():
         before = flat(net := make())
-        found[words] = caught(lambda: fit(net, **settings))  # noqa: B023
+        found[words] = caught(partial(fit, net, **settings))
         assert not any(map(is_sharded, net.parameters())) and (flat(net) == before).all()
     net = small_net().to("meta")
     net.shift = nn.Parameter(torch.empty(2, device="meta", dtype=torch.float64))
     found["nothing gives shift a value"] = caught(lambda: fit(net))
-    return found
+    return found, [caught(partial(fit, Branching(parts))) for parts in ([1], [0, 1])]
 
 
 def test_each_conflict_is_refused_on_all_ranks():
-    for found in on_ranks(2, refusals):
+    for found, of_branches in on_ranks(2, refusals):
+        for message in of_branches:
+            assert "all ranks must call the same parts" in message
         for words, message in found.items():
             assert message.startswith("InputError") and words in message
