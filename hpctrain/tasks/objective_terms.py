@@ -88,6 +88,8 @@ def weights_like(given: object, like: Tensor) -> Tensor:
     if not isinstance(given, Tensor | np.ndarray | Real):
         raise InputError(f"Its weights are of type {type(given).__name__}. {_FORMS}")
     dtype = torch.promote_types(like.dtype.to_real(), torch.float32)
+    if isinstance(given, Real):  # To copy a number there would make the host wait for the device.
+        return like.new_full((), float(given), dtype=dtype)
     weights = torch.as_tensor(given, dtype=dtype, device=like.device)
     if weights.requires_grad:
         raise InputError(

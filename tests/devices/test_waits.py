@@ -22,6 +22,10 @@ def two_terms(model, batch):
     return {"fit": Compare(output, batch["y"]), "size": output.square()}
 
 
+def mean_and_count(model, batch):
+    return (model(batch["x"]) - batch["y"]).square().mean(), len(batch["x"])
+
+
 def normed_net():
     return nn.Sequential(small_net(), nn.BatchNorm1d(2)).double()
 
@@ -48,6 +52,7 @@ def two_more_steps(names):
             {"objective": two_terms, "ema": 0.9, "clip_grad": 0.1, "members": 2},
         ),
         "slices": (normed_net, {"slices": 2}),
+        "count": (small_net, {"objective": mean_and_count}),
     }
     found = {}
     for name in names:
@@ -62,7 +67,7 @@ def two_more_steps(names):
 
 
 def test_a_steady_step_waits_once_and_copies_only_its_batch():
-    found = simulation.on_device(two_more_steps, ["all at once", "slices"])
+    found = simulation.on_device(two_more_steps, ["all at once", "slices", "count"])
     for counts in found.values():
         assert counts.of("wait") == 2, counts
         assert counts.of("to device", within="copy_ahead") == 2 * ROWS * (3 + 2) * 8
