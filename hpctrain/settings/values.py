@@ -131,6 +131,11 @@ def one_of(*names: str, or_code: bool = False) -> BeforeValidator:
 def _device_name(value: object) -> str:
     """Return `auto`, or a type of torch's devices with or without a number."""
     kind, colon, number = str(value).strip().lower().removeprefix("torch.").partition(":")
+    if kind in ("gpu", "rocm", "hip") or kind.isdecimal():
+        raise InputError(
+            f"cannot be {str(value)!r}. Write cuda for NVIDIA's and AMD's GPUs, xpu for Intel's, "
+            "or cuda:1 for one of them."
+        )
     if kind not in _DEVICES:
         raise InputError(f"cannot be {str(value)!r}. {near_choices(kind, _DEVICES)}")
     if colon and (kind == "auto" or not number.isdecimal()):

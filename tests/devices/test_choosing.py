@@ -91,6 +91,9 @@ def test_the_setting_takes_torchs_devices():
     for wrong in ("gpu", "cuda:", "cuda:-1", "auto:0"):
         with pytest.raises(InputError, match="cannot be"):
             make_settings({"device": wrong})
+    for usual in ("GPU", "rocm", 1):
+        with pytest.raises(InputError, match="cuda for NVIDIA's and AMD's"):
+            make_settings({"device": usual})
 
 
 def test_the_innermost_launcher_gives_the_rank_on_the_node():
