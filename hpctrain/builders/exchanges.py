@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import has_own_step, has_step_hooks, with_gradient_hooks
 from hpctrain.base.units import parse_size
+from hpctrain.cluster.memory import return_freed_memory
 from hpctrain.distributed.backends import Backend
 from hpctrain.optim.assigned import class_name
 from hpctrain.optim.builtin import FusedAdam
@@ -19,7 +20,7 @@ from hpctrain.parallel.lockstep import has_shards
 from hpctrain.parallel.model_shards import ModelShards
 from hpctrain.parallel.optimizer_shards import ELEMENTWISE, SHARED_MEMORY, overlap_in_memory
 from hpctrain.parallel.parallel import Parallel
-from hpctrain.parallel.sharded import ShardedExchange
+from hpctrain.parallel.sharded import LARGE_BYTES, ShardedExchange
 from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.settings.definitions import Settings
 from hpctrain.train.step import StepStats
@@ -61,6 +62,8 @@ def build_exchange(
         # Weights travel in full precision, so with compression they would be most of the bytes.
         pays = is_large and bucketing.overlaps and not settings.compression
         shards = all(group.allgather(pays and not (refusal or has_hooks or is_watched)))
+    elif shards and buffer_bytes(trainable) >= LARGE_BYTES and trainable[0].is_cpu:
+        return_freed_memory()  # It costs time, which `auto` is there to save.
     if shards:
         # Scripted or compiled code reads its parameters where nothing can make it wait for them.
         is_scripted = any(isinstance(module, ScriptModule) for module in modules.modules())

@@ -9,9 +9,9 @@ from hpctrain.base.log import logger
 from hpctrain.builders import models
 from hpctrain.builders.sharding import Placement
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.shares import broadcast_lazily
+from hpctrain.distributed.shares import broadcast_lazily, made_whole
 from hpctrain.models.scaled import ScaledModel, State
-from hpctrain.runs import model_file, share_files, upgrade
+from hpctrain.runs import model_file, upgrade
 from hpctrain.runs.weights_file import read_weights
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
@@ -26,7 +26,7 @@ def read(source: str, group: Group, is_sharded: bool) -> State:
     )
     if not is_plain_state_dict(saved):
         return model_file.received(upgrade.model(saved), is_sharded)
-    return saved if is_sharded else share_files.made_whole(saved)
+    return saved if is_sharded else made_whole(saved)
 
 
 def is_plain_state_dict(saved: State) -> bool:

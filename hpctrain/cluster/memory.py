@@ -53,8 +53,8 @@ def _text(path: Path) -> str:
 def return_freed_memory() -> None:
     """Make the C library give large blocks back to the system as soon as they are freed.
 
-    Otherwise the weights that a sharded model gathers and frees leave holes in the heap, and a rank
-    takes as much memory as for the whole model.
+    Otherwise the weights and gradients that a sharded step frees leave holes in the heap, and a
+    rank takes as much memory as without sharding.
     """
     if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         with suppress(AttributeError):  # Only glibc has this.

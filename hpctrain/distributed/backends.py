@@ -54,9 +54,9 @@ class Channel(ABC):
     def all_gather(self, flat: Tensor) -> Start:
         """Prepare to fill in the other ranks' shares of `flat`."""
 
-    def reduce_scatter(self, flat: Tensor) -> Start:
-        """Prepare the sum over the ranks of this rank's share of `flat` alone."""
-        incoming = torch.empty_like(flat)
+    def reduce_scatter(self, flat: Tensor, room: Tensor | None = None) -> Start:
+        """Prepare the sum over the ranks of this rank's share of `flat`. It may write in `room`."""
+        incoming = torch.empty_like(flat) if room is None else room[: len(flat)]
         swap = self.all_to_all(flat, incoming)
         add = partial(add_rows, incoming.view(self._group.size, -1), self.share(flat))
         return lambda: swap().then(add)

@@ -122,6 +122,11 @@ def whole(value: Any) -> Any:
     return flat.as_strided(value.shape, value.stride) if value.stride else flat.view(value.shape)
 
 
+def made_whole(state: dict[str, Any]) -> dict[str, Any]:
+    """Make each tensor in pieces of a nested state whole."""
+    return dict(replaced(state, lambda v: isinstance(v, InPieces), lambda _, v: whole(v)))
+
+
 def fill(target: Tensor, source: Tensor | InPieces) -> Tensor:
     """Copy into `target` as much of `source` as this rank holds of it, and return it."""
     local, start = local_part(target).detach(), _start_of(target)

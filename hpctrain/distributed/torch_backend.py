@@ -46,9 +46,9 @@ class _TorchChannel(Channel):
     def all_gather(self, flat: Tensor) -> Start:
         return self._started(lambda: all_gather_into(self._ranks(), flat, self.share(flat)))
 
-    def reduce_scatter(self, flat: Tensor) -> Start:
+    def reduce_scatter(self, flat: Tensor, room: Tensor | None = None) -> Start:
         if not (self._on_gpus and has_reduce_scatter(self._ranks())):  # Gloo's sums all of `flat`
-            return super().reduce_scatter(flat)
+            return super().reduce_scatter(flat, room)
         return self._started(lambda: reduce_scatter_into(self._ranks(), self.share(flat), flat))
 
     def _started(self, collective: Callable[[], Any]) -> Start:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import copy_each
 from hpctrain.data.sizing import in_lists
 from hpctrain.distributed.group import Group
+from hpctrain.distributed.shares import InPieces, Share, whole
 from hpctrain.optim.builtin import FusedAdam, lie_alike, parameters_of
 from hpctrain.parallel.buffer import GradientBuffer
 from hpctrain.parallel.exchange import take_factor
@@ -118,11 +119,38 @@ class OptimizerShard:
                         parts[number].append((start, its_state))
                 for number, its_parts in parts.items():
                     in_order = [part for _, part in sorted(its_parts, key=lambda pair: pair[0])]
-                    whole = _joined(in_order, self._buffer.views[number], to_device=everywhere)
-                    optimizer.state[self._buffer.parameters[number]] = whole
+                    joined = _joined(in_order, self._buffer.views[number], to_device=everywhere)
+                    optimizer.state[self._buffer.parameters[number]] = joined
         self._is_lent = not everywhere
         if everywhere:  # and so may be changed
             self._states = []
+
+    @contextmanager
+    def state_in_shares(self) -> Iterator[None]:
+        """Give the optimizers a `Share` for each tensor of their state inside. Collective."""
+        self._take_back()
+        for optimizer, state in zip(self._optimizers, self._states, strict=True):
+            held = [piece for piece in self._all if state.get(piece.values)]
+            mine = {piece.number: _outline(state[piece.values]) for piece in held}
+            for number, outline in chain(*(one.items() for one in self._group.allgather(mine))):
+                parameter = self._buffer.parameters[number]
+                if not optimizer.state.get(parameter):
+                    own = {p.part.start: state[p.values] for p in self._pieces[parameter]}
+                    optimizer.state[parameter] = _shares(outline, own, self._view_of(parameter))
+        self._is_lent = True
+        try:
+            yield
+        finally:
+            self._take_back()
+
+    def read_state(self) -> None:
+        """Read this rank's pieces of a loaded state whose tensors are still in their files."""
+        for optimizer in self._optimizers:
+            for parameter in optimizer.state.keys() - self._numbers.keys():  # frozen ones
+                state = optimizer.state[parameter]
+                stored = {key: one for key, one in state.items() if isinstance(one, InPieces)}
+                state.update({key: whole(one).to(parameter) for key, one in stored.items()})
+        self._take_back()
 
     def _take_back(self) -> None:
         """Cut the optimizers' whole state into pieces, or drop it if it was a copy for a save."""
@@ -132,10 +160,10 @@ class OptimizerShard:
         for optimizer in self._optimizers:
             states.append(state := defaultdict[Tensor, State](dict))
             for parameter in self._numbers.keys() & optimizer.state.keys():
-                whole, view = optimizer.state.pop(parameter), self._view_of(parameter)
+                uncut, view = optimizer.state.pop(parameter), self._view_of(parameter)
                 if not self._is_lent:
                     for piece in self._pieces[parameter]:
-                        state[piece.values] = _cut(whole, view, piece.part)
+                        state[piece.values] = _cut(uncut, view, piece)
         self._states, self._is_lent = self._states or states, False  # type: ignore[assignment]
 
     def _follow_parameters(self) -> None:
@@ -189,7 +217,27 @@ def _in_memory_order(dense: Tensor) -> Tensor:
 
 def _is_count(key: str, value: object) -> bool:
     """Return whether an entry of an optimizer's state is one number for the whole parameter."""
-    return not isinstance(value, Tensor) or key in ("step", "mu_product", "eta", "mu")
+    return not isinstance(value, Tensor | InPieces) or key in ("step", "mu_product", "eta", "mu")
+
+
+def _stride_of(dense: Tensor) -> tuple[int, ...] | None:
+    return None if dense.is_contiguous() else dense.stride()
+
+
+def _outline(state: State) -> State:
+    """Return a piece's state with its counts on the host, and only the type of its tensors."""
+    counts = _on_host({key: value for key, value in state.items() if _is_count(key, value)}).state
+    return {key: getattr(value, "dtype", None) for key, value in state.items()} | counts
+
+
+def _shares(outline: State, own: dict[int, State], like: Tensor) -> State:
+    """Return a parameter's state. `own` has the states of this rank's pieces, by their start."""
+
+    def share(key: str, dtype: torch.dtype) -> Share:
+        pieces = [(start, state[key]) for start, state in own.items()]
+        return Share(like.shape, dtype, pieces, _stride_of(like))
+
+    return {k: share(k, v) if isinstance(v, torch.dtype) else v for k, v in outline.items()}
 
 
 def _on_host(state: State) -> _Part:
@@ -198,15 +246,19 @@ def _on_host(state: State) -> _Part:
     return _Part(state | copies, {key for key, value in tensors.items() if not value.is_cpu})
 
 
-def _cut(whole: State, like: Tensor, part: slice) -> State:
+def _cut(state: State, like: Tensor, piece: _Piece) -> State:
     def cut(key: str, value: Any) -> Any:
         if _is_count(key, value):
             return value.clone() if isinstance(value, Tensor) else value
-        return _in_memory_order(torch.empty_like(like, dtype=value.dtype).copy_(value))[
-            part
-        ].clone()
+        dtype = piece.values.dtype if isinstance(value, InPieces) else value.dtype
+        values = torch.empty_like(piece.gradient, dtype=dtype)
+        if isinstance(value, InPieces) and value.stride == _stride_of(like):
+            value.copy_into(values, piece.part.start)
+            return values
+        laid_out = torch.empty_like(like, dtype=dtype).copy_(whole(value))
+        return values.copy_(_in_memory_order(laid_out)[piece.part])
 
-    return {key: cut(key, value) for key, value in whole.items()}
+    return {key: cut(key, value) for key, value in state.items()}
 
 
 def _joined(parts: Sequence[_Part], like: Tensor, to_device: bool) -> State:

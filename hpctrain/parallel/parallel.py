@@ -148,6 +148,13 @@ class Parallel(ABC):
         The optimizers' state is whole on rank 0, and with `everywhere` on all ranks.
         """
 
+    def state_in_shares(self) -> AbstractContextManager[None]:
+        """Do as `whole_state`, but leave a divided state where it is, as `Share`s. Collective."""
+        return self.whole_state()
+
+    def read_state(self) -> None:  # noqa: B027
+        """Read this rank's part of the `InPieces` that the optimizers have loaded, if sharded."""
+
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Take steps inside. However they end, the weights are whole afterwards."""

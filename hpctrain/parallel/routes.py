@@ -26,10 +26,13 @@ class ChannelPair(NamedTuple):
     rank: int
     compression: torch.dtype | None
 
-    def to_shares(self, values: Tensor) -> Route:
-        """Return the route that gives each rank the sums of its own share of `values`."""
+    def to_shares(self, values: Tensor, room: Tensor | None = None) -> Route:
+        """Return the route that gives each rank the sums of its own share of `values`.
+
+        It may overwrite `room`, in place of memory of its own.
+        """
         if self.compression is None:
-            start = self.inward.reduce_scatter(values)
+            start = self.inward.reduce_scatter(values, room)
             return lambda: iter([start()])
         shares = values.view(self.ranks, -1)
         outgoing, incoming = _Packed(shares, self.compression), _Packed(shares, self.compression)
@@ -75,20 +78,31 @@ class ChannelPair(NamedTuple):
 
 
 class Traffic:
-    """The routes under way. Each moves on only after those before it, to keep a channel's order."""
+    """The routes under way. Each moves on only after those before it, to keep a channel's order.
 
-    def __init__(self) -> None:
+    With `takes_turns`, a route begins only in `advance`, once the one before it has ended.
+    """
+
+    def __init__(self, takes_turns: bool = False) -> None:
+        self.takes_turns = takes_turns
+        self._queued: deque[Route] = deque()
         self._legs: list[deque[tuple[Transfer, Iterator[Transfer]]]] = [deque(), deque(), deque()]
 
     def is_idle(self) -> bool:
-        return not any(self._legs)
+        return not (self._queued or any(self._legs))
 
     def start(self, route: Route) -> None:
+        if self.takes_turns:
+            self._queued.append(route)
+            return
         transfers = route()
         self._legs[0].append((next(transfers), transfers))
 
     def advance(self, wait: bool) -> None:
         """Move the routes on as far as is possible now, or with `wait` to their end."""
+        while wait and self._queued:
+            for transfer in self._queued.popleft()():
+                transfer.wait()
         for leg, following in zip(self._legs, self._legs[1:], strict=False):
             while leg and (wait or leg[0][0].is_done()):
                 transfer, transfers = leg.popleft()

@@ -6,6 +6,7 @@ the second half of the bytes can travel during the next forward pass.
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from time import perf_counter
 
 import torch
@@ -16,10 +17,11 @@ from hpctrain.distributed.backends import Backend, Transfer
 from hpctrain.parallel.buckets import BucketExchange, Bucketing
 from hpctrain.parallel.buffer import sum_squares
 from hpctrain.parallel.optimizer_shards import OptimizerShard
-from hpctrain.parallel.routes import Route
+from hpctrain.parallel.routes import Route, Traffic
 from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.parallel.weight_prefetch import WeightPrefetch
 
+LARGE_BYTES = 32 << 20  # of trained weights, from which their copies are worth sparing
 _UPDATED_FIRST = 6  # one in so many buckets
 
 
@@ -99,10 +101,22 @@ class ShardedExchange(BucketExchange):
         if self._shard:
             self._shard.gather_state(everywhere)
 
+    def state_in_shares(self) -> AbstractContextManager[None]:
+        assert self._shard
+        self.wait_for_weights()
+        return self._shard.state_in_shares()
+
+    def read_state(self) -> None:
+        assert self._shard
+        self._shard.read_state()
+
     def _connect(self, parameters: list[Tensor]) -> None:
         if self._shard:
             self.gather_state(everywhere=True)
         self._squares_of_shares: list[Tensor] = []
+        # Buckets that nothing would overlap take turns, and so need room to receive only one.
+        self._traffic = Traffic(takes_turns=not self._bucketing.overlaps)
+        self._incoming: Tensor | None = None
         super()._connect(parameters)
         outward, buffer = self._channels.outward, self._buffer
         self._spreads = list(map(outward.all_gather, self._buckets))
@@ -115,7 +129,10 @@ class ShardedExchange(BucketExchange):
     def _route(self, values: Tensor) -> Route:
         if self._slices:
             return self._slices.to_shares(self._channels, values)
-        to_shares, share = self._channels.to_shares(values), self._channels.inward.share(values)
+        if self._incoming is None and self._traffic.takes_turns:
+            self._incoming = torch.empty_like(values)  # No bucket is larger than the first.
+        to_shares = self._channels.to_shares(values, self._incoming)
+        share = self._channels.inward.share(values)
         self._squares_of_shares.append(squares := values.new_zeros(()))
 
         def route() -> Iterator[Transfer]:

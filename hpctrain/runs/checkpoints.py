@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import cast
@@ -16,7 +17,7 @@ from hpctrain.cluster.memory import available_memory
 from hpctrain.data.sources.paths import natural_key
 from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.shares import broadcast_lazily
+from hpctrain.distributed.shares import broadcast_lazily, made_whole
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving, share_files, upgrade
 from hpctrain.runs.folder import RunFolder
@@ -139,18 +140,27 @@ class Checkpoints:
 
 def read(path: Path, mapped: bool = False) -> State:
     """Read a checkpoint of any version. If `mapped`, tensors are read only when they are used."""
+    saved = _read_without_shares(path, mapped)
+    return saved if mapped else made_whole(saved)
+
+
+def _read_without_shares(path: Path, mapped: bool = False) -> State:
     saved = upgrade.checkpoint(saving.read(path, upgrade.CHECKPOINT_FORMAT, mapped))
     saved = FrozenWeights(path.parent).put_back(saved, mapped)
-    saved = share_files.put_back(saved, path.parent.parent)
-    return saved if mapped else share_files.made_whole(saved)
+    return share_files.put_back(saved, path.parent.parent)
 
 
 def read_on_root(group: Group, path: Path, for_other_ranks: Callable[[State], State]) -> State:
     """Read a checkpoint on rank 0, and send the other ranks what they need of it. Collective.
 
-    They need no best weights. `for_other_ranks` gives their part of an optimizer's state.
+    They need no best weights. `for_other_ranks` gives their part of an optimizer's state. What of
+    that state lies in files of shares stays there, as `InPieces`, if all ranks see those files.
     """
-    state = group.run_on_all(lambda: {} if group.rank else read(path))
+    state = group.run_on_all(lambda: {} if group.rank else _read_without_shares(path))
+    listed = group.bcast(state.get("shares"))
+    is_seen = all(group.allgather(share_files.are_in_sight(listed, path.parent.parent)))
+    unread = {"optimizers": state.pop("optimizers")} if state and is_seen else {}
+    state = group.run_on_all(partial(made_whole, state)) | unread
     optimizers = list(map(for_other_ranks, state.get("optimizers", ())))
     shared = broadcast(group, {**state, "optimizers": optimizers, "best": None})
     return shared if group.rank else state
@@ -163,7 +173,7 @@ def read_in_pieces(group: Group, path: Path) -> State:
     )
     large = {name: state.pop(name) for name in ("optimizers", "average", "best")}
     weights = state["model"].pop("weights")
-    state = share_files.made_whole(state)
+    state = made_whole(state)
     return state | large | {"model": state["model"] | {"weights": weights}}
 
 

@@ -10,7 +10,7 @@ from hpctrain.base.errors import InputError, file_errors
 from hpctrain.base.log import logger
 from hpctrain.base.torch_compat import uncompiled_name
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.shares import broadcast_lazily, with_shares
+from hpctrain.distributed.shares import broadcast_lazily, made_whole, with_shares
 from hpctrain.models.base import fixed_output_shapes
 from hpctrain.models.scaled import Scale, State
 from hpctrain.models.state import saved_buffers, weightless_parts, weights_of
@@ -80,7 +80,7 @@ def _read_model(run: str | Path, quiet: bool, mapped: bool) -> tuple[State, Path
                 )
             model = _final_model(checkpoints.read(path, mapped=True))
             # A run that goes on may soon remove the checkpoint.
-            return (model if mapped else share_files.made_whole(copy.deepcopy(model))), path
+            return (model if mapped else made_whole(copy.deepcopy(model))), path
         if not folder.model.exists():
             raise InputError(f"{run} holds no model.pt and no checkpoint. Give the out of a fit.")
     try:
@@ -120,7 +120,7 @@ def read_on_root(
 def received(saved: State, is_sharded: bool) -> State:
     """Fetch what `broadcast_lazily` has put off, except the weights of a sharded model."""
     later = {"weights": saved["weights"]} if is_sharded else {}
-    return share_files.made_whole(saved | dict.fromkeys(later)) | later
+    return made_whole(saved | dict.fromkeys(later)) | later
 
 
 def _of_scale(scale: Scale | None) -> dict[str, torch.Tensor] | None:

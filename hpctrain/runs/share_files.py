@@ -9,10 +9,11 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
+from uuid import uuid4
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,7 +23,7 @@ from torch import Tensor
 from hpctrain.base import atomic
 from hpctrain.distributed.broadcast import byte_view
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.shares import InPieces, Keys, Piece, Share, replaced, whole, with_shares
+from hpctrain.distributed.shares import InPieces, Keys, Piece, Share, replaced, with_shares
 from hpctrain.models.scaled import State
 from hpctrain.runs import saving, upgrade
 from hpctrain.runs.folder import RunFolder
@@ -31,7 +32,6 @@ from hpctrain.runs.saving import Damaged
 FOLDER = "shares"
 _NAME = re.compile(r"[0-9a-f]{32}\.safetensors")
 _OUTLINE = "tensor in shares"
-_SECONDS_TO_SHOW = 60  # A network file system may take that long to show a new file.
 
 
 class ShareWriter:
@@ -41,12 +41,26 @@ class ShareWriter:
         self._folder, self._group = run / FOLDER, group
         self._known_whole: set[str] = set()
 
-    def is_seen_by_all(self) -> bool:
-        """Return whether all ranks see the run's folder, once rank 0 has begun it. Collective."""
-        identity, deadline = RunFolder(self._folder.parent).identity, monotonic() + _SECONDS_TO_SHOW
-        while not (is_seen := identity.exists()) and monotonic() < deadline:
-            sleep(0.5)
-        return all(self._group.allgather(is_seen))
+    def is_seen_by_all(self, seconds: float) -> bool:
+        """Return whether all ranks see a new file of rank 0's within that time. Collective.
+
+        An older file would prove nothing, since a node's own disk may hold an earlier attempt.
+        """
+        mark = self._folder / self._group.bcast(f".{uuid4().hex}")
+        if self._group.rank == 0:
+            with suppress(OSError):  # Then no rank sees it.
+                self._folder.mkdir(exist_ok=True)
+                mark.touch()
+        self._group.allgather(None)  # A file system may remember that a name was missing.
+        deadline = monotonic() + seconds
+        while not (is_seen := mark.exists()) and monotonic() < deadline:
+            sleep(0.2)
+        everyone = self._group.allgather(is_seen)
+        if self._group.rank == 0:
+            with suppress(OSError):
+                mark.unlink()
+                self._folder.rmdir()  # if it is empty
+        return all(everyone)
 
     def take_out(self, state: State, frozen: Collection[str], like: Path | None) -> State:
         """Write all ranks' shares, and return the state with outlines in their place. Collective.
@@ -143,9 +157,9 @@ def put_back(state: State, run: Path) -> State:
     return dict(replaced(state, lambda v: isinstance(v, dict) and _OUTLINE in v, stored))
 
 
-def made_whole(state: State) -> State:
-    """Read all the tensors that `put_back` has left in their files."""
-    return dict(replaced(state, lambda v: isinstance(v, InPieces), lambda _, v: whole(v)))
+def are_in_sight(listed: Mapping[str, list[str]], run: Path) -> bool:
+    """Return whether this rank sees the files that a state lists under `shares`."""
+    return all(map(Path.exists, _paths(names_in(listed), run)))
 
 
 def without_shares(state: object) -> Any:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import uncompiled, uncompiled_name
 from hpctrain.distributed.group import Group
-from hpctrain.distributed.shares import held_like, share_of, with_shares
+from hpctrain.distributed.shares import held_like, made_whole, share_of, with_shares
 from hpctrain.loaders.loader import Loader
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import load_weights, weights_of
@@ -185,10 +185,11 @@ class Job:
         load_weights(self.scaled.model, weights)
 
     @contextmanager
-    def ready_to_save(self, writes: bool) -> Iterator[None]:
+    def ready_to_save(self, writes: bool, in_shares: bool = False) -> Iterator[None]:
         """Make rank 0's model and `state_dict()` stand for all ranks inside the block. Collective.
 
         Training then goes on as if there had been no save. `writes` is false without a run folder.
+        With `in_shares`, each rank keeps its part of a divided optimizer's state, to save it.
         """
         with self.parallel.whole_weights():
             self.replicas.require_same()
@@ -200,7 +201,7 @@ class Job:
                 self.probe.note(self.progress.reached)
                 self.trained_values.note_changes(self.probe.counters)
                 self.replicas.buffers.gather()
-                with self.stepper.whole_state():
+                with self.parallel.state_in_shares() if in_shares else self.stepper.whole_state():
                     yield
 
     def state_dict(self) -> State:
@@ -215,7 +216,7 @@ class Job:
                 [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
                 for optimizer in self.stepper.optimizers
             ],
-            "optimizers": [optimizer.state_dict() for optimizer in self.stepper.optimizers],
+            **self.optimizer_states(),
             "schedule": self.schedule.state_dict(),
             "loss_scale": asdict(self.stepper.scale),
             "average": self.average.named() if self.average else None,
@@ -225,6 +226,9 @@ class Job:
             "code_digest": self.code_digest.stored(self.trained_values.untouched()),
             "probe": self.probe.noted,
         }
+
+    def optimizer_states(self) -> State:
+        return {"optimizers": [optimizer.state_dict() for optimizer in self.stepper.optimizers]}
 
     def load_state_dict(self, saved: State) -> None:
         self.progress.load_state_dict(saved["progress"])
@@ -239,7 +243,11 @@ class Job:
         self.stepper.refresh()
         divides = self.parallel.divides_model
         for optimizer, state in zip(self.stepper.optimizers, saved["optimizers"], strict=True):
-            optimizer.load_state_dict(_divided(state, optimizer) if divides else state)
+            if not self.parallel.is_sharded:
+                state = _divided(state, optimizer) if divides else made_whole(state)
+            optimizer.load_state_dict(state)
+        if "optimizers" in saved.get("shares", ()):
+            self.parallel.read_state()
         self.schedule.load_state_dict(saved["schedule"])
         vars(self.stepper.scale).update(saved["loss_scale"])
         if self.average:

@@ -21,6 +21,7 @@ from hpctrain.distributed.broadcast import broadcast, digest_of_all
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import trained_in_half_precision, weights_of
+from hpctrain.parallel.sharded import LARGE_BYTES
 from hpctrain.report import console
 from hpctrain.runs import attempts, checkpoints, code_copy, model_file
 from hpctrain.runs.folder import RunFolder
@@ -39,6 +40,7 @@ from hpctrain.workflows.summary import facts_of, standing
 
 T = TypeVar("T")
 _COPIES_IN_A_CHECKPOINT = 4  # of the weights, with an optimizer's state and an average
+_SECONDS_TO_SHOW = 60  # A network file system may take that long to show a new file.
 
 
 class Trained(NamedTuple):
@@ -218,15 +220,22 @@ class _RunAttempt:
                 _warn_of_half_precision(job)
 
         self._group.run_on_all(begin)
-        if self._settings.out and job.parallel.divides_model:
-            self._shares = ShareWriter(Path(self._settings.out), self._group)
-            if not self._shares.is_seen_by_all():
-                raise InputError(
-                    f"Each rank saves its share of a sharded model, and not all of them see "
-                    f"{self._settings.out}. Set out to a folder on a shared file system."
-                )
         if self._settings.out:
+            self._shares = self._share_writer(job, Path(self._settings.out))
             signals.listen()  # again, in case a library has taken one while it started
+
+    def _share_writer(self, job: Job, out: Path) -> ShareWriter | None:
+        """Return a writer if each rank is to save its share of the state. Collective."""
+        shares, parallel = ShareWriter(out, self._group), job.parallel
+        if not parallel.divides_model:
+            is_large = sum(one.nbytes for one in parallel.parameters) >= LARGE_BYTES
+            return shares if parallel.is_sharded and is_large and shares.is_seen_by_all(1) else None
+        if not shares.is_seen_by_all(_SECONDS_TO_SHOW):
+            raise InputError(
+                f"Each rank saves its share of a sharded model, and not all of them see {out}. "
+                "Set out to a folder on a shared file system."
+            )
+        return shares
 
     def _train(self, job: Job) -> None:
         with observing(job, self._builder.spec) as observers:
@@ -247,9 +256,13 @@ class _RunAttempt:
     def _save(self, job: Job, wait: bool = False, stops: bool = False) -> State:
         """Write a checkpoint, and return the summary of the run as far as it is saved."""
         phase, job.group.phase = job.group.phase, "a save"
-        with job.ready_to_save(writes=bool(self._settings.out)):
+        in_shares = self._shares is not None and job.parallel.is_sharded
+        own: Content = partial(checkpoint_of, job, self._settings)
+        if in_shares and not self._writer:
+            own = job.optimizer_states
+        with job.ready_to_save(bool(self._settings.out), in_shares):
             summary = standing(job)
-            content = self._with_shares_saved(job, partial(checkpoint_of, job, self._settings))
+            content = self._with_shares_saved(job, own)
             if stops:
                 summary = (
                     self._with_writer(lambda w: w.save_to_stop(job, summary, content)) or summary
@@ -285,7 +298,8 @@ class _RunAttempt:
         comparison = self._predictions_for_report(job)
         # No call of the model may follow, since it could change a counter that is saved.
         response = response_of(job.scaled) if self._settings.out else None
-        content = self._with_shares_saved(job, partial(model_file.describe, job, self._settings))
+        described = partial(model_file.describe, job, self._settings)
+        content = self._with_shares_saved(job, described) if job.parallel.divides_model else None
 
         def close() -> None:
             if self._writer:
