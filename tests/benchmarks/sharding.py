@@ -50,9 +50,10 @@ def peak_above_tiny(way: str, folder: Path) -> float:
     """Train, validate and save in the middle of a run, first a tiny model and then a large one."""
     peaks = []
     for width, layers in ((8, 1), (WIDTH, LAYERS)):
-        data, out = rows(2 * MEMORY_ROWS, width), folder / f"{way}-{width}"
-        settings = {"batch_size": MEMORY_ROWS, "epochs": 2, "checkpoint_every": 2, "out": out}
-        trainer(network(width, layers), **settings, **WAYS[way]).fit(data, data)
+        data, out = rows(3 * MEMORY_ROWS, width), folder / f"{way}-{width}"
+        settings = {"batch_size": MEMORY_ROWS, "epochs": 1, "checkpoint_every": 2, "out": out}
+        valid = rows(MEMORY_ROWS, width)
+        trainer(network(width, layers), **settings, **WAYS[way]).fit(data, valid)
         peaks.append(peak_mebibytes())
     return peaks[1] - peaks[0]
 
@@ -97,7 +98,7 @@ def plain_speed() -> float:
 
 def on_new_ranks(ranks, function, *arguments) -> float:
     """The largest result. Each contender has processes, and so an allocator, of its own."""
-    return max(on_ranks(ranks, function, *arguments, env={}))
+    return max(on_ranks(ranks, function, *arguments, env={}, timeout=600))
 
 
 def memory(folder: Path) -> list[Ratio]:
