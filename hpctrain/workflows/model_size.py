@@ -50,7 +50,8 @@ def judge_size(model: nn.Module, spec: RunSpec, runtime: Runtime) -> str:
     )
     if need <= room:
         return words
-    raise InputError(f"it will not fit: {words}. {_remedy(needs, group.size, _FILLED * room)}")
+    remedy = _remedy(needs, group.size, _FILLED * room, is_sharded=bool(units))
+    raise InputError(f"it will not fit: {words}. {remedy}")
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,8 @@ class _Needs:
         return _bytes(self.model.buffers())[0] + outside[0] + max(largest, outside[1])
 
 
-def _remedy(needs: _Needs, ranks: int, room: float) -> str:
-    if (need := needs.with_whole_model(ranks)) <= room:
+def _remedy(needs: _Needs, ranks: int, room: float, is_sharded: bool) -> str:
+    if not is_sharded and (need := needs.with_whole_model(ranks)) <= room:
         return f"Set --shard_optimizer true, which makes it {format_size(need)}."
     options = [
         (max(fewest, ranks), part, units)
