@@ -34,6 +34,7 @@ _CONFLICTS = {
     "gathered": "the Kalman filter or another optimizer that needs all weights on one rank",
     "losses": "optimizers that follow different losses, since FSDP2 takes one backward pass",
     "library": "a DeepChem model, which calls its module in its own way",
+    "synced": "SyncBatchNorm, which would count the rows that a rank without any has borrowed",
     "measuring": "a model that measures the data before training, such as hdnnp",
 }
 
@@ -59,7 +60,7 @@ class Placement:
         """Refuse what cannot go with a sharded model, also on one rank."""
         if not (self._parts or self.divides(model)):
             return
-        choices = list(optimizers)
+        choices, modules = list(optimizers), [] if model is None else model.modules()
         conflicts = {
             "slices": self._spec.settings.slices,
             "compression": self._spec.settings.compression,
@@ -67,6 +68,7 @@ class Placement:
             "gathered": any(map(is_gathered, choices)),
             "losses": len({getattr(one, "loss_function", None) for one in choices}) > 1,
             "library": isinstance(self._spec["objective"], LibraryModel),
+            "synced": any(isinstance(one, nn.SyncBatchNorm) for one in modules),
             "measuring": adapts_to_data(model),
         }
         if found := next((name for name, applies in conflicts.items() if applies), None):
@@ -145,6 +147,12 @@ class Placement:
                 )
             if self._runtime and mesh.device_type != self._runtime.device.type:
                 raise InputError(f"The model is sharded on {mesh.device_type}. Set device to that.")
+        for name, one in model.named_parameters() if self._parts else ():
+            if not one.is_contiguous():
+                raise InputError(
+                    f"shard_model cannot divide {name}, which is not contiguous in memory. Leave "
+                    "out channels_last, or call contiguous() on that weight."
+                )
         if self._parts and with_gradient_hooks(list(model.parameters())):
             raise InputError(
                 "shard_model replaces the parameters, which would lose their gradient hooks. Use "

@@ -21,6 +21,7 @@ T = TypeVar("T")
 _SAME_CALLS = "With a sharded model, all ranks must call the same parts in the same order"
 # Ranks that fetch parts of different sizes crash in the collective. So in this many first calls
 # of the model they meet before each part. Later, to save time, they compare only afterwards.
+# In those calls, the parts are also watched for changes to their own weights.
 _CAREFUL_CALLS = 8
 
 
@@ -71,6 +72,7 @@ class Lockstep(AtWill):
         self._stand_in: tuple[MicroBatch, Any] | None = None
         self._calls = 0  # a checksum of the order in which the units were called
         self._careful_calls, self._is_careful = _CAREFUL_CALLS, False
+        self._sums_before: dict[nn.Module, dict[str, Tensor]] = {}
 
     def filled_up(self, batches: list[MicroBatch]) -> list[MicroBatch]:
         """Return one step's micro-batches, and as many on every rank. Collective."""
@@ -106,7 +108,10 @@ class Lockstep(AtWill):
             unit.register_forward_pre_hook(partial(self._note_call, number), prepend=True)
             for number, unit in enumerate(self._units, 1)
         ]
-        hooks += [unit.register_forward_hook(_without_views, prepend=True) for unit in self._units]
+        for unit in self._units:  # These three run while FSDP2 holds the unit's weights whole.
+            hooks.append(unit.register_forward_pre_hook(self._note_weights))
+            hooks.append(unit.register_forward_hook(self._require_same_weights, prepend=True))
+            hooks.append(unit.register_forward_hook(_without_views, prepend=True))
         hooks += [outermost.register_forward_hook(self._note_end) for outermost in self._units[:1]]
         try:
             with (
@@ -143,6 +148,21 @@ class Lockstep(AtWill):
         # differentiate it again, and FSDP2 would not fetch the weights for that.
         unit.set_reshard_after_backward(False, recurse=False)
 
+    def _note_weights(self, unit: nn.Module, _: object) -> None:
+        if self._is_careful:
+            self._sums_before[unit] = _sums_of_whole_weights(unit)
+
+    def _require_same_weights(self, unit: nn.Module, *_: object) -> None:
+        if not (before := self._sums_before.pop(unit, None)):
+            return
+        for name, after in _sums_of_whole_weights(unit).items():
+            if not torch.equal(after, before.get(name, after)):
+                raise InputError(
+                    f"{type(unit).__name__.removeprefix('FSDP')} changes its {name} when it is "
+                    "called, and a sharded model would lose that change. Make it before training "
+                    "or in after_update, or use shard_optimizer in place of sharding."
+                )
+
     def _note_end(self, *_: object) -> None:
         if self._is_careful:
             self._is_careful = False
@@ -159,6 +179,14 @@ class Lockstep(AtWill):
         assert self._stand_in is not None
         batch, note = deepcopy(self._stand_in)
         return batch.map(partial(map_nested, lambda one: one.to(self._device))), note
+
+
+def _sums_of_whole_weights(unit: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: one.detach().sum().nan_to_num()
+        for name, one in unit.named_parameters()
+        if one.ndim and not is_sharded(one)
+    }
 
 
 def _without_views(_: nn.Module, __: object, output: T) -> T:

@@ -24,6 +24,17 @@ def hooked():
     return net
 
 
+def transposed():
+    (net := small_net())[0].weight = nn.Parameter(torch.ones(3, 8).double().T)
+    return net
+
+
+class SelfCentring(nn.Linear):
+    def forward(self, x):
+        self.bias.data -= super().forward(x).detach().mean(0)
+        return super().forward(x)
+
+
 class Branching(nn.Module):
     def __init__(self, of_rank_1):
         super().__init__()
@@ -41,6 +52,8 @@ REFUSALS = {
     "'Liner', which is no part": (small_net, {"shard_model": "Liner"}),
     "0.weight and 1.weight are one weight": (tied, {}),
     "gradient hooks": (hooked, {}),
+    "SyncBatchNorm": (lambda: small_net().append(nn.SyncBatchNorm(2).double()), {}),
+    "0.weight, which is not contiguous": (transposed, {}),
 }
 
 
@@ -57,6 +70,9 @@ def refusals():
     net = small_net().to("meta")
     net.shift = nn.Parameter(torch.empty(2, device="meta", dtype=torch.float64))
     found["nothing gives shift a value"] = caught(lambda: fit(net))
+    found["SelfCentring changes its bias"] = caught(
+        partial(fit, SelfCentring(3, 2).double(), shard_model="SelfCentring")
+    )
     return found, [caught(partial(fit, Branching(parts))) for parts in ([1], [0, 1])]
 
 
