@@ -16,3 +16,6 @@ IN_ELECTRONVOLTS = {
     "kJ/mol": 0.010364269656262174,
 }
 IN_ANGSTROMS = {"angstrom": 1.0, "bohr": 0.529177210903, "nm": 10.0}
+
+# The places of xx, yy, zz, yz, xz and xy in a flattened 3 by 3 matrix: ASE's order for a stress.
+VOIGT = [0, 4, 8, 5, 2, 1]

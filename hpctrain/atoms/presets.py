@@ -47,8 +47,10 @@ def hdnnp_preset(settings: Settings) -> dict[str, object]:
         raise InputError(
             "hdnnp scales its symmetry functions as input.nn says. Remove standardize."
         )
-    if not settings.objective and sorted(targets) not in (_TARGETS[:1], _TARGETS):
-        raise InputError("The targets of hdnnp are energy and forces, or only energy.")
+    if settings.precision in ("bfloat16", "float16"):
+        raise InputError("hdnnp needs more digits than half precision has. Remove precision.")
+    if not settings.objective and set(targets) - {"forces", "stress"} != {"energy"}:
+        raise InputError("The targets of hdnnp are energy, and any of forces and stress.")
     values: dict[str, object] = {
         "inputs": list(INPUTS),
         "targets": targets,

@@ -83,7 +83,7 @@ def test_with_the_authors_weights_it_gives_their_energies_and_forces():
     ):
         buffer.copy_(torch.tensor(values))
     structures = ase.io.read(silicon("test.xyz"), ":")
-    energies, forces = model(*inputs_of(structures, BOHR))
+    energies, forces, _ = model(*inputs_of(structures, BOHR))
     assert_allclose(energies, expected["energies"], rtol=0, atol=1e-7)
     of_structure = forces.split(list(map(len, structures)))[expected["forces"]["structure"]]
     assert_allclose(of_structure, expected["forces"]["values"], rtol=0, atol=1e-7)
@@ -112,16 +112,17 @@ def test_energies_ignore_rotation_translation_and_order(pbc):
     turn = Rotation.from_rotvec([0.3, -1.2, 2.0]).as_matrix()
     other = atoms[order]
     other.positions, other.cell = other.positions @ turn + [30, -7, 2], other.cell.array @ turn
-    energies, forces = predicted(model, atoms, other)
+    energies, forces, _ = predicted(model, atoms, other)
     assert energies[0] == pytest.approx(energies[1], abs=1e-11)
     assert_allclose(forces[6:], forces[order] @ turn, atol=1e-10)
 
 
 def test_the_energy_doubles_with_the_cell():
     atoms = water()
-    energies, forces = predicted(potential(), atoms, atoms * (1, 2, 1), atoms * (4, 3, 3))
+    energies, forces, stress = predicted(potential(), atoms, atoms * (1, 2, 1), atoms * (4, 3, 3))
     assert_allclose(energies, energies[0] * np.array([1, 2, 36]), rtol=1e-11)
     assert_allclose(forces, np.tile(forces[:6], (39, 1)), atol=1e-10)
+    assert_allclose(stress, stress[[0, 0, 0]], atol=1e-12)
 
 
 @given(st.integers(0, 10**6), st.tuples(*[st.booleans()] * 3))
@@ -168,7 +169,8 @@ def test_remembered_structures_give_the_same(cache):
     fresh = model(*inputs)
     for _ in range(2):
         for one in (model, copy.deepcopy(model)):
-            torch.testing.assert_close(one(*inputs, remember=True), fresh, rtol=0, atol=0)
+            again = one(*inputs, remember=True)
+            torch.testing.assert_close(again, fresh, rtol=0, atol=0, equal_nan=True)
 
 
 def test_an_input_nn_as_people_write_it(tmp_path):

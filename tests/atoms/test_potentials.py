@@ -84,7 +84,7 @@ def test_three_ranks_that_resume_agree_with_one(folder, tmp_path):
 def test_the_calculator_speaks_ev_and_angstrom_and_conserves_energy(folder, molecules):
     atoms = in_angstrom(molecules[0])
     atoms.calc = Calculator(folder / "run")
-    energy, forces = load_model(folder / "run")(*inputs_of([atoms], BOHR))
+    energy, forces, _ = load_model(folder / "run")(*inputs_of([atoms], BOHR))
     assert atoms.get_potential_energy() == pytest.approx(energy.item() * HARTREE, abs=1e-8)
     assert_allclose(atoms.get_forces(), forces * HARTREE / BOHR, atol=1e-9)
     assert atoms.get_potential_energy() == pytest.approx(molecules[0]["energy"] * HARTREE, abs=0.2)
@@ -164,7 +164,8 @@ def test_energies_alone_and_missing_forces_train():
 
 def test_predict_warns_only_outside_the_range(caplog):
     trainer, data = trained(), dimers()
-    energies, forces = trainer.predict(data)
+    energies, forces, stress = trainer.predict(data)
+    assert stress.shape == (12, 6) and np.isnan(stress).all()
     assert (energies.shape, forces.shape, caplog.messages) == ((12,), (24, 3), [])
     data["positions"][3] = data["positions"][3] / 4
     trainer.predict(data)

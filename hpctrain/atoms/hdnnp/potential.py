@@ -30,6 +30,7 @@ class Prediction(NamedTuple):
 
     energy: Tensor  # of each structure
     forces: Tensor  # on each atom, end to end
+    stress: Tensor  # [structures, 6], in ASE's sign and order; NaN if the cell has no volume
 
 
 class HDNNP(nn.Module):
@@ -78,14 +79,14 @@ class HDNNP(nn.Module):
         lengths: Tensor,
         remember: bool = False,
     ) -> Prediction:
-        """Return energies and forces for structures whose atoms lie end to end.
+        """Return energies, forces and stresses for structures whose atoms lie end to end.
 
         `remember` caches the descriptors, which pays for structures that will come again.
         """
         found = self._descriptors(numbers, positions, cell, pbc, lengths, remember=remember)
         device, dtype = self.output_scale.device, self.output_scale.dtype
-        values, slopes = (torch.from_numpy(array).to(device, dtype) for array in found[:2])
-        centre, moved = (torch.from_numpy(array).to(device) for array in found[2:])
+        values, by_strain, slopes = (torch.from_numpy(one).to(device, dtype) for one in found[:3])
+        centre, moved = (torch.from_numpy(one).to(device) for one in found[3:])
         owners = torch.repeat_interleave(lengths)
         energy, outside = (
             values.new_zeros(len(lengths)),
@@ -107,7 +108,14 @@ class HDNNP(nn.Module):
             (slope,) = torch.autograd.grad(energy.sum(), values, create_graph=trains)
         self.outside_training_range = None if self.training else outside
         forces = -by_positions(slope, slopes, centre, moved)
-        return Prediction(energy if trains else energy.detach(), forces)
+        of_atoms = (by_strain * slope[:, None]).sum(2)
+        stress = _per_volume(of_atoms.new_zeros(len(cell), 6).index_add(0, owners, of_atoms), cell)
+        return Prediction(energy if trains else energy.detach(), forces, stress)
+
+    @property
+    def typical_stress_error(self) -> Tensor:
+        """The error of stress that a filter weighs like `typical_errors`."""
+        return self.typical_errors[1] / self._functions.cutoff**2
 
     def measure_data(self, batch: Mapping[str, Tensor]) -> DataStatistics:
         values = self._descriptors(*(batch[name] for name in INPUTS), remember=True).values
@@ -156,7 +164,7 @@ class HDNNP(nn.Module):
             return found[0]
         starts = accumulate((len(one.values) for one in found), initial=0)
         shifted = (
-            (one.values, one.slopes, one.centre + start, one.moved + start)
+            (*one[:3], one.centre + start, one.moved + start)
             for one, start in zip(found, starts, strict=False)
         )
         return Descriptors(*map(np.concatenate, zip(*shifted, strict=True)))
@@ -189,3 +197,9 @@ class HDNNP(nn.Module):
             np.split(v, cuts) for v in (numbers.astype(np.int64), positions.astype(np.float64))
         )
         return list(map(Structure, *per_atom, cell.astype(np.float64), pbc.astype(bool)))
+
+
+def _per_volume(values: Tensor, cell: Tensor) -> Tensor:
+    """Divide each structure's row by its volume. Without one it is NaN, and has no gradient."""
+    volume = torch.from_numpy(np.abs(np.linalg.det(cell.numpy(force=True)))[:, None]).to(values)
+    return (values / volume.where(volume > 0, 1)).where(volume > 0, torch.nan)

@@ -1,4 +1,4 @@
-"""A structure's symmetry functions, and their derivatives by the positions.
+"""A structure's symmetry functions, and their derivatives by the positions and the strain.
 
 With g(r) = exp(-eta (r - rs)^2) fc(r), type 2 sums g over an atom's neighbours. Type 9 sums
 2^(1 - zeta) (1 + lambda cos)^zeta g g over the pairs of them, and type 3 has a third g, for the
@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from hpctrain.atoms.chemistry import VOIGT
 from hpctrain.atoms.hdnnp.cutoffs import faded
 from hpctrain.atoms.hdnnp.description import NARROW, RADIAL, Description, SymmetryFunction
 from hpctrain.atoms.hdnnp.neighbours import Pairs, Structure, find_pairs
@@ -29,11 +30,13 @@ class Descriptors(NamedTuple):
 
     Attributes:
         values: [atoms, functions].
+        by_strain: [atoms, 6, functions]: how they change with a strain, in the order of `VOIGT`.
         slopes: [blocks, 3, functions]: how the functions of atom `centre` change with the position
             of atom `moved`. The blocks are sorted by `moved`.
     """
 
     values: np.ndarray
+    by_strain: np.ndarray
     slopes: np.ndarray
     centre: np.ndarray
     moved: np.ndarray
@@ -72,7 +75,10 @@ class SymmetryFunctions:
                 starts = np.flatnonzero(np.diff(near.centre, prepend=-1))
                 values[near.centre[starts, None], list(columns)] = np.add.reduceat(terms, starts)
                 by_pair[some[:, None], :, list(columns)] = slopes.swapaxes(1, 2)
-        return Descriptors(values, *_by_atoms(pairs, by_pair, len(numbers)))
+        atoms = len(numbers)
+        return Descriptors(
+            values, _by_strain(pairs, by_pair, atoms), *_by_atoms(pairs, by_pair, atoms)
+        )
 
     def _radial(self, pairs: Pairs, columns: _Columns) -> tuple[np.ndarray, np.ndarray]:
         """Return each pair's term in its centre's functions, and the slopes by its vector."""
@@ -194,6 +200,20 @@ def _by_centres(seen: np.ndarray, centre: np.ndarray) -> Iterator[np.ndarray]:
     pieces = ((counts * counts // 2).cumsum() // _TRIPLETS_AT_ONCE)[centre[seen]]
     edges = [*np.flatnonzero(np.diff(pieces, prepend=-1)), len(seen)]
     return (seen[start:stop] for start, stop in pairwise(edges))
+
+
+def _by_strain(pairs: Pairs, by_pair: np.ndarray, atoms: int) -> np.ndarray:
+    """Turn slopes by the pairs' vectors into each centre's slopes by a strain.
+
+    A strain changes each vector in proportion to itself, also one that points to an image.
+    """
+    count, _, width = by_pair.shape
+    rows = (3 * pairs.centre[:, None] + np.arange(3)).ravel()
+    matrix = sparse.csc_array(
+        (pairs.vectors.ravel(), rows, 3 * np.arange(count + 1)), (3 * atoms, count)
+    )
+    whole = (matrix @ by_pair.reshape(count, 3 * width)).reshape(atoms, 9, width)
+    return whole.take(VOIGT, 1)  # It is symmetric, since a rotation changes no function.
 
 
 def _by_atoms(pairs: Pairs, by_pair: np.ndarray, atoms: int) -> tuple[np.ndarray, ...]:
