@@ -33,6 +33,7 @@ from hpctrain.models.scaled import InputSpec, Ports, Scale, ScaledModel, State, 
 from hpctrain.models.state import add_buffers, assign, load_weights, weightless_parts, weights_of
 from hpctrain.parallel.lockstep import has_shards
 from hpctrain.parallel.trained_values import restore_values
+from hpctrain.runs import upgrade
 from hpctrain.runs.weights_file import named_like
 from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.run_spec import RunSpec
@@ -223,6 +224,8 @@ def restore_model(
         if layout and layout.packs_fields:
             shapes, _ = layout.row_shapes()
         model = _builtin(settings, shapes, saved["output_shapes"])
+    if not hasattr(model, "module"):
+        saved = upgrade.without_wrapper(saved)
     scaled = ScaledModel(
         model,
         [Scale(**scale) if scale else None for scale in saved["input_scales"]],

@@ -98,6 +98,17 @@ def name_trainable_flags(saved: Stored, parameter_names: Iterable[str]) -> None:
         saved["trainable"] = dict(zip(parameter_names, saved["trainable"], strict=False))
 
 
+def without_wrapper(saved: Stored) -> Stored:
+    """Rename the tensors of a model that an earlier release trained inside DataParallel or DDP."""
+    prefix = "module."
+    if not all(name.startswith(prefix) for name in saved["weights"]):
+        return saved
+    renamed: Stored = {"buffers": [name.removeprefix(prefix) for name in saved["buffers"]]}
+    for key in ("weights", "buffer_types", "fixed_buffers"):
+        renamed[key] = {name.removeprefix(prefix): value for name, value in saved[key].items()}
+    return saved | renamed
+
+
 def sweep(saved: Stored) -> Stored:
     """Upgrade the content of a `sweep.json`."""
     return {"has_former_ranking": False} | _upgraded(saved, _SWEEP_UPGRADES)

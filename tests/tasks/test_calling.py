@@ -202,3 +202,12 @@ def test_an_objective_that_ignores_the_rollout_is_refused(tmp_path):
     settings = {"inputs": "u", "targets": "u", "window": [1, 1], "objective": one_call}
     with pytest.raises(InputError, match=r"calls the model 1 time\(s\). Give it the parameter"):
         DistributedTrainer(nn.Linear(3, 3), rollout=2, **settings).fit(path)
+
+
+def test_a_model_that_was_trained_inside_a_wrapper_opens(run, tmp_path):
+    saved = torch.load(run / "model.pt", weights_only=True)
+    saved["weights"] = {f"module.{name}": values for name, values in saved["weights"].items()}
+    torch.save(saved | {"format": 3}, tmp_path / "model.pt")
+    settings = {"init_from": tmp_path / "model.pt", "standardize": True, "epochs": 0}
+    DistributedTrainer(nn.DataParallel(net := Net()), **settings, **FIELDS).fit(DATA)
+    assert_close(flat(net), flat(saved["weights"]), 0)
