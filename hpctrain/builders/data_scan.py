@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.distributed.group import Group
 from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.loaders.named_batch import NamedBatch
 from hpctrain.loaders.schema import FieldSchema, Schema
 from hpctrain.models.protocols import AdaptsToData
 from hpctrain.tasks.losses import LabelRange, Loss
@@ -44,21 +45,25 @@ def survey_labels(loss: Loss, train: Loader, valid: Loader | None, group: Group)
     ]
 
 
-def show_data_to(model: AdaptsToData, train: Loader, group: Group) -> None:
-    """Let a new model measure each batch, and adapt to the sum of the results. Collective."""
+def show_data_to(
+    model: AdaptsToData, adapt: Callable[[Any], None], train: Loader, group: Group
+) -> None:
+    """Let a model measure each batch, and give `adapt` the sum of the results. Collective."""
     roles, conversion = train.batching.roles, replace(train.batching.conversion, masks=False)
     assert isinstance(model, nn.Module)
     model.cpu()  # where its batches are
 
     def of_batch(batch: MicroBatch) -> list[Any]:
         names, members = (*roles.inputs, *roles.targets), (*batch.inputs, *batch.targets)
-        return [model.measure_data(dict(zip(names, members, strict=False)))]
+        named = NamedBatch(zip(names, members, strict=False))
+        named.note_weights(roles.targets, batch.weights)
+        return [model.measure_data(named)]
 
     with torch.no_grad():
         schema, rows = shared_schema(train, group), train.batching.rows_per_micro_batch
         unmasked = train.converting(conversion)
         (measured,) = one_pass(unmasked, group, schema, of_batch, operator.add, rows)
-        group.run_on_all(lambda: model.adapt_to_data(measured))
+        group.run_on_all(lambda: adapt(measured))
 
 
 class _Extent(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.builders import init_from, models, policies, subjects
-from hpctrain.builders.data_scan import Labels, survey_labels
+from hpctrain.builders.data_scan import Labels, show_data_to, survey_labels
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -27,6 +27,7 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import moved_to
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.meta_device import meta_tensors
+from hpctrain.models.protocols import readapts_to_data
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Schedule, ScheduleContext
@@ -114,6 +115,7 @@ class JobBuilder:
         spec, group, rows = self.spec, self._group, scaling_rows or self.train
         if self._start:
             self._adapt_gaps(self._start, rows)
+            self._readapt(self._start, rows)
             self._placement.place(self._start.model)
             return self._job(self._start)
         group.phase = "the first pass over the data"
@@ -133,6 +135,7 @@ class JobBuilder:
             raise InputError(f"init_from {source} does not fit. {error}") from None
         if not is_plain:
             self._adapt_gaps(scaled, rows)
+        self._readapt(scaled, rows)
         return self._job(scaled, labels, is_new=is_plain)
 
     def resumed_job(self, checkpoint: State) -> Job:
@@ -155,6 +158,16 @@ class JobBuilder:
         if scaled.leaves_gaps:
             rows = self._loaders.by_roles(self._loaders.as_trained(scaled, rows))
             models.adapt_gaps(scaled, self.spec.settings, rows, self._group)
+
+    def _readapt(self, scaled: ScaledModel, rows: Loader) -> None:
+        """Show a trained model its new data, unless no epoch will train it on that."""
+        if not (readapts_to_data(model := scaled.model) and self.spec.settings.epochs):
+            return
+        if not self.divides_model:
+            rows = self._loaders.by_roles(self._loaders.as_trained(scaled, rows))
+            show_data_to(model, model.readapt_to_data, rows, self._group)
+        elif self._group.rank == 0:
+            logger.warning("A sharded model keeps the range and the scaling of its earlier data.")
 
     def _describe_objects(self) -> State:
         """Describe the user's objects: those that were given, and those that their code made."""

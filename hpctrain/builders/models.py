@@ -160,7 +160,7 @@ def new_model(
     """Return the user's `model` or else the built-in one, scaled for this data. Collective."""
     settings = spec.settings
     if adapts_to_data(model):
-        data_scan.show_data_to(model, train, group)
+        data_scan.show_data_to(model, model.adapt_to_data, train, group)
     if model is not None and not (settings.standardize or layout):
         return unscaled_model(spec, model)
     schema = shared_schema(train, group)

@@ -15,13 +15,20 @@ class AdaptsToData(Protocol):
     """A model that sets its own scaling or offsets from the training data before a new run."""
 
     def measure_data(self, batch: Mapping[str, Tensor]) -> Any:
-        """Measure one batch, whose fields come by name and on the CPU.
+        """Measure one batch, a `NamedBatch` on the CPU.
 
         Each training row is in one batch on one rank. The results are added up with `+`.
         """
 
     def adapt_to_data(self, total: Any, /) -> None:
         """Take the sum of all measurements, which is the same on every rank."""
+
+
+class ReadaptsToData(AdaptsToData, Protocol):
+    """A model that also follows the data of a later run, as one with `init_from`."""
+
+    def readapt_to_data(self, total: Any, /) -> None:
+        """Take the sum of all measurements, and go on giving the same outputs as before."""
 
 
 class KnowsTrainingRange(Protocol):
@@ -33,6 +40,10 @@ class KnowsTrainingRange(Protocol):
 
 def adapts_to_data(model: object) -> TypeGuard[AdaptsToData]:
     return hasattr(model, "measure_data")
+
+
+def readapts_to_data(model: object) -> TypeGuard[ReadaptsToData]:
+    return adapts_to_data(model) and hasattr(model, "readapt_to_data")
 
 
 def _knows_training_range(model: object) -> TypeGuard[KnowsTrainingRange]:

@@ -14,6 +14,7 @@ from torch.jit import ScriptModule
 from hpctrain.base.errors import InputError, blaming, listing, near_choices
 from hpctrain.base.log import logger
 from hpctrain.loaders.micro_batch import NEXT, FieldRoles, MicroBatch, Unsplit
+from hpctrain.loaders.named_batch import NamedBatch
 from hpctrain.loaders.weights import spread, without_missing
 from hpctrain.models.named_inputs import signature_of
 from hpctrain.models.scaled import ScaledModel, Value, Values, as_tuple
@@ -240,6 +241,7 @@ class Objective(Task):
         if self._is_collated:
             return batch.inputs[0]
         roles, named = self._layout.roles, _Batch()
+        named.note_weights(roles.targets, batch.weights)
         # One field of weights stands beside each target, where padding may have changed it.
         unpadded = [
             w for index, w in enumerate(batch.weights) if index not in self._layout.with_gaps
@@ -276,7 +278,7 @@ class Objective(Task):
         return output, *without_missing(target, weights, self._layout.nan_as_missing)
 
 
-class _Batch(dict[str, Value]):
+class _Batch(NamedBatch):
     def __missing__(self, name: str) -> NoReturn:
         raise InputError(
             f"The objective asks the batch for {name!r}, which is not among inputs, targets or "

@@ -51,14 +51,28 @@ class ElementNetwork(nn.Module):
             if spread.count:
                 buffer.copy_(torch.from_numpy(getattr(spread, name)))
 
+    def readapt(self, spread: ColumnStatistics) -> None:
+        """Adapt, and let the first layer undo the change of the scaling."""
+        origin, factor, low = self._affine()
+        self.adapt(spread)
+        new_origin, new_factor, _ = self._affine()
+        weight, bias = self.layers[0].parameters()
+        ratio = factor / new_factor
+        bias += weight @ ((new_origin - origin) * factor + low * (1 - ratio))
+        weight *= ratio
+
+    @property
+    def ends_linear(self) -> bool:
+        return self._activations[-1] == "l"
+
+    def multiply_output(self, factor: Tensor) -> None:
+        assert self.ends_linear
+        for values in self.layers[-1].parameters():
+            values *= factor
+
     def forward(self, functions: Tensor) -> Tensor:
-        scaling, x = self._scaling, functions
-        if scaling.centres or scaling.by:
-            x = x - (self.mean if scaling.centres else self.lowest)
-        if scaling.by:
-            extent = self.highest - self.lowest if scaling.by == "range" else self.deviation
-            extent = extent.where(extent > _SAME * (1 + self.highest), 1.0)
-            x = x * ((scaling.high - scaling.low) / extent) + scaling.low
+        origin, factor, low = self._affine()
+        x = (functions - origin) * factor + low
         for layer, activation in zip(self.layers, self._activations, strict=True):
             x = _ACTIVATIONS[activation](layer(x))
         return x[:, 0]
@@ -67,3 +81,13 @@ class ElementNetwork(nn.Module):
         """Return for each atom whether any of its functions is beyond the range of training."""
         slack = 1e3 * torch.finfo(functions.dtype).eps * (1 + self.highest)
         return ((functions < self.lowest - slack) | (functions > self.highest + slack)).any(1)
+
+    def _affine(self) -> tuple[Tensor, Tensor, float]:
+        """Return what is subtracted from the functions, their factor, and what is then added."""
+        scaling = self._scaling
+        origin = (self.mean if scaling.centres else self.lowest).clone()
+        if not scaling.by:
+            return origin * scaling.centres, torch.ones_like(origin), 0.0
+        extent = self.highest - self.lowest if scaling.by == "range" else self.deviation
+        extent = extent.where(extent > _SAME * (1 + self.highest), 1.0)
+        return origin, (scaling.high - scaling.low) / extent, scaling.low

@@ -15,7 +15,7 @@ from hpctrain.atoms.hdnnp.chain_rule import by_positions
 from hpctrain.atoms.hdnnp.description import INPUTS, read_description
 from hpctrain.atoms.hdnnp.element import ElementNetwork
 from hpctrain.atoms.hdnnp.neighbours import Structure
-from hpctrain.atoms.hdnnp.statistics import ColumnStatistics, DataStatistics
+from hpctrain.atoms.hdnnp.statistics import DataStatistics
 from hpctrain.atoms.hdnnp.symmetry import Descriptors, SymmetryFunctions
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import parse_size
@@ -119,43 +119,46 @@ class HDNNP(nn.Module):
 
     def measure_data(self, batch: Mapping[str, Tensor]) -> DataStatistics:
         values = self._descriptors(*(batch[name] for name in INPUTS), remember=True).values
-        numbers, lengths = (
-            batch[name].numpy(force=True) for name in ("numbers", "numbers:lengths")
-        )
-        owners = np.arange(len(lengths)).repeat(lengths)
-        counts = [np.bincount(owners, numbers == number, len(lengths)) for number in self.elements]
-        shares = np.stack(counts, 1) / lengths[:, None]
-        energies = batch["energy"].numpy(force=True).reshape(-1) / lengths
-        table = np.column_stack([shares, energies - shares @ self.atom_energies.numpy(force=True)])
-        table = table[np.isfinite(energies)]
-        forces = batch["forces"].numpy(force=True) if "forces" in batch else np.zeros(0)
-        functions = [
-            ColumnStatistics.of(values[numbers == n, : one.width])
-            for n, one in self._networks.items()
-        ]
-        return DataStatistics(
-            len(table), functions, table, ColumnStatistics.of(forces[np.isfinite(forces), None])
-        )
+        widths = {number: network.width for number, network in self._networks.items()}
+        return DataStatistics.of(batch, values, widths, self.atom_energies.numpy(force=True))
 
     def adapt_to_data(self, statistics: DataStatistics) -> None:
         """Set the scaling and the atoms' energies, so that training is the same in any units."""
+        self.output_scale.fill_(self._take_typical_errors(statistics))
+        for network, spread in zip(self._networks.values(), statistics.functions, strict=True):
+            network.adapt(spread)
+        corrections, _ = statistics.fitted_energies()
+        self.atom_energies += torch.from_numpy(corrections).to(self.atom_energies)
+
+    @torch.no_grad()
+    def readapt_to_data(self, statistics: DataStatistics) -> None:
+        """Take the range and the scaling of a new run, while the weights keep the function."""
+        scale, networks = self._take_typical_errors(statistics), self._networks.values()
+        for network, spread in zip(networks, statistics.functions, strict=True):
+            network.readapt(spread)
+        if all(network.ends_linear for network in networks):
+            for network in networks:
+                network.multiply_output(self.output_scale / scale)
+            self.output_scale.fill_(scale)
+
+    def _take_typical_errors(self, statistics: DataStatistics) -> float:
+        """Set `typical_errors`, and return the energy that an output of 1 should stand for."""
+        if not statistics.structures:
+            raise InputError("All training targets are NaN or have a weight of 0.")
         if not any(spread.highest.max() > 0 for spread in statistics.functions):
             raise InputError(
                 "No atom has a neighbour within the cutoff. Are the data and input.nn "
                 "in the same units?"
             )
-        for network, spread in zip(self._networks.values(), statistics.functions, strict=True):
-            network.adapt(spread)
-        corrections, of_energies = statistics.fitted_energies()
-        self.atom_energies += torch.from_numpy(corrections).to(self.atom_energies)
+        _, of_energies = statistics.fitted_energies()
         length = _TYPICAL_LENGTH * self._functions.cutoff
         of_forces = statistics.forces.deviation.item()
         scale = of_forces * length or of_energies or 1.0
-        self.output_scale.fill_(scale)
         # An error in a structure's energy counts as much as one in a force does over that length.
-        atoms = sum(spread.count for spread in statistics.functions) / max(statistics.structures, 1)
+        atoms = sum(spread.count for spread in statistics.functions) / statistics.structures
         self.typical_errors[0] = _TYPICAL_ERROR * scale / atoms
         self.typical_errors[1] = _TYPICAL_ERROR * scale / length
+        return scale
 
     def _descriptors(self, *inputs: Tensor, remember: bool) -> Descriptors:
         structures = self._structures(*(values.numpy(force=True) for values in inputs))

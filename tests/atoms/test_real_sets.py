@@ -1,0 +1,114 @@
+"""Data sets as people have them: weighted, incomplete, of several kinds, and growing."""
+
+import ase.io
+import numpy as np
+import pytest
+import torch
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from ase.calculators.singlepoint import SinglePointCalculator
+from numpy.testing import assert_allclose
+
+from hpctrain import load_model
+from hpctrain.atoms.hdnnp.description import INPUTS
+from hpctrain.atoms.hdnnp.potential import HDNNP
+from hpctrain.cli.main import main
+from tests.atoms.structures import inputs_of
+from tests.training import assert_close, fit_here, saved_weights
+
+COPPER = """\
+elements Cu
+cutoff_type 1
+global_hidden_layers_short 1
+global_nodes_short 3
+symfunction_short Cu 2 Cu 0.05 0 4.5
+symfunction_short Cu 2 Cu 0.5 2.5 4.5
+use_short_forces
+""".splitlines()
+LINEAR, SCALED = "global_activation_short t l", "scale_symmetry_functions"
+
+
+def crystals(count, rattle=0.05, keep=("energy", "forces"), **info):
+    found = []
+    for seed in range(count):
+        atoms = bulk("Cu", cubic=True) if seed % 2 else bulk("Cu") * (2, 1, 1)
+        atoms.rattle(rattle, seed=seed)
+        (calculator := EMT()).get_forces(atoms)
+        atoms.calc = SinglePointCalculator(atoms, **{n: calculator.results[n] for n in keep})
+        atoms.info.update(info)
+        found.append(atoms)
+    return found
+
+
+def packed(folder, structures):
+    ase.io.write(source := folder.with_suffix(".traj"), structures)
+    assert main(["pack", str(source), "--out", str(folder)]) == 0
+    return folder
+
+
+def fit(out, **settings):
+    (input_nn := out.parent / "input.nn").write_text("\n".join([*COPPER, LINEAR, SCALED]))
+    usual = {"model": "hdnnp", "model_args": f"input_nn={input_nn}", "epochs": 1, "shuffle": False}
+    fit_here(**usual | settings, out=out)
+    return out
+
+
+def measured(model, structures):
+    batch = dict(zip(INPUTS, inputs_of(structures), strict=False))
+    batch["energy"] = torch.tensor([one.get_potential_energy() for one in structures])
+    batch["forces"] = torch.tensor(np.concatenate([one.get_forces() for one in structures]))
+    return model.measure_data(batch)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [LINEAR],
+        [LINEAR, "center_symmetry_functions"],
+        [LINEAR, SCALED, "scale_min_short -2", "scale_max_short 3"],
+        [LINEAR, "scale_symmetry_functions_sigma", "scale_min_short 1", "scale_max_short 3"],
+        ["global_activation_short t t", SCALED, "center_symmetry_functions"],
+    ],
+)
+def test_readapting_gives_a_new_runs_statistics_and_keeps_the_function(lines):
+    cold, hot = crystals(3, 0.02), crystals(3, 0.2)
+    model, fresh = HDNNP(COPPER + lines).eval(), HDNNP(COPPER + lines)
+    for values in model.parameters():
+        torch.nn.init.normal_(values)
+    model.adapt_to_data(measured(model, cold))
+    before = model(*inputs_of(hot))
+    assert model.outside_training_range.any()
+
+    model.readapt_to_data(measured(model, cold + hot))
+    torch.testing.assert_close(model(*inputs_of(hot)), before, rtol=1e-10, atol=1e-10)
+    assert not model.outside_training_range.any()
+    fresh.adapt_to_data(measured(fresh, cold + hot))
+    kept = {"atom_energies"} | (set() if LINEAR in lines else {"output_scale"})
+    for name, values in fresh.named_buffers():
+        assert name in kept or torch.allclose(model.get_buffer(name), values), name
+
+
+def test_init_from_renews_the_range_only_if_it_trains(tmp_path):
+    hot = crystals(4, 0.2)
+    sets = [packed(tmp_path / "cold", crystals(4, 0.02)), packed(tmp_path / "hot", hot)]
+    runs = [fit(tmp_path / "first", train=sets[0])]
+    for epochs in (0, 1):
+        more = {"init_from": runs[0], "epochs": epochs, "optimizer": "sgd", "lr": 1e-30}
+        runs.append(fit(tmp_path / f"after{epochs}", train=sets, **more))
+    models = list(map(load_model, runs))
+    energies = [model(*inputs_of(hot)).energy for model in models]
+    assert_allclose(energies[1:], [energies[0]] * 2, rtol=1e-10)
+    assert [bool(model.outside_training_range.any()) for model in models] == [True, True, False]
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "kalman"])
+def test_structures_of_weight_zero_leave_no_trace(tmp_path, optimizer):
+    spoilt = crystals(2, 0.3, weight=0.0)
+    for atoms in spoilt:
+        atoms.calc.results["energy"] += 5
+    once = crystals(3, weight=1.0)
+    weighed = packed(tmp_path / "weighed", [*once, *spoilt])
+    settings = {"optimizer": optimizer, "batch_size": 8, "epochs": 2}
+    ours = fit(tmp_path / "ours", train=weighed, weights="weight", **settings)
+    plain = fit(tmp_path / "plain", train=packed(tmp_path / "once", once), **settings)
+    assert_close(saved_weights(ours), saved_weights(plain), 1e-8)
