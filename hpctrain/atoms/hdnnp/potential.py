@@ -23,6 +23,7 @@ from hpctrain.base.units import parse_size
 # These two values worked well both for a solid and for molecules.
 _TYPICAL_LENGTH = 0.1  # of the cutoff
 _TYPICAL_ERROR = 1 / 3  # of the forces' deviation
+_TYPICAL_AREA = 1 / 3  # of the cutoff's square. A larger one made a metal's stress no better.
 
 
 class Prediction(NamedTuple):
@@ -115,7 +116,7 @@ class HDNNP(nn.Module):
     @property
     def typical_stress_error(self) -> Tensor:
         """The error of stress that a filter weighs like `typical_errors`."""
-        return self.typical_errors[1] / self._functions.cutoff**2
+        return self.typical_errors[1] / (_TYPICAL_AREA * self._functions.cutoff**2)
 
     def measure_data(self, batch: Mapping[str, Tensor]) -> DataStatistics:
         values = self._descriptors(*(batch[name] for name in INPUTS), remember=True).values
