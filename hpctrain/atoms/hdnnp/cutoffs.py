@@ -11,6 +11,7 @@ _POLYNOMIALS = {
     7: Polynomial([1, 0, 0, 0, -35, 84, -70, 20]),
     8: Polynomial([1, 0, 0, 0, 0, -126, 420, -540, 315, -70]),
 }
+_SLOPES = {kind: polynomial.deriv() for kind, polynomial in _POLYNOMIALS.items()}
 
 
 def faded(kind: int, alpha: float, cutoff: float, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -32,4 +33,4 @@ def faded(kind: int, alpha: float, cutoff: float, r: np.ndarray) -> tuple[np.nda
         inverse = 1 / (1 - x * x)
         value = np.exp(1 - inverse)
         return value, (-2 / width) * x * inverse * inverse * value
-    return _POLYNOMIALS[kind](x), _POLYNOMIALS[kind].deriv()(x) / width
+    return _POLYNOMIALS[kind](x), _SLOPES[kind](x) / width

@@ -6,6 +6,7 @@ from itertools import combinations_with_replacement, product
 from typing import NamedTuple
 
 from hpctrain.atoms.chemistry import NUMBERS, SYMBOLS
+from hpctrain.atoms.hdnnp.compact import NAMED_NEIGHBOURS, CompactFunction, compact_function
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.keyword_file import KeywordFile, Line
 
@@ -47,6 +48,9 @@ class SymmetryFunction(NamedTuple):
     neighbours: tuple[int, ...]
 
 
+AnyFunction = SymmetryFunction | CompactFunction
+
+
 class FunctionScaling(NamedTuple):
     """How symmetry functions are scaled: `by` "range", by "deviation", or not at all."""
 
@@ -63,7 +67,7 @@ class Description(NamedTuple):
     were used, and is enough to build the same description again.
     """
 
-    functions: dict[int, list[SymmetryFunction]]
+    functions: dict[int, list[AnyFunction]]
     atom_energies: dict[int, float]
     cutoff_type: int
     cutoff_alpha: float
@@ -136,8 +140,8 @@ def _element(line: Line, index: int, among: Sequence[int]) -> int:
     return number
 
 
-def _functions(file: KeywordFile, elements: list[int]) -> dict[int, list[SymmetryFunction]]:
-    found: dict[int, set[SymmetryFunction]] = {element: set() for element in elements}
+def _functions(file: KeywordFile, elements: list[int]) -> dict[int, list[AnyFunction]]:
+    found: dict[int, set[AnyFunction]] = {element: set() for element in elements}
     keys = "symfunction_short", "element_symfunction_short", "global_symfunction_short"
     for line in file.every(*keys):
         for centre, function in _of_line(line, elements):
@@ -151,15 +155,22 @@ def _functions(file: KeywordFile, elements: list[int]) -> dict[int, list[Symmetr
     return {element: sorted(functions) for element, functions in found.items()}
 
 
-def _of_line(line: Line, elements: list[int]) -> Iterator[tuple[int, SymmetryFunction]]:
+def _of_line(line: Line, elements: list[int]) -> Iterator[tuple[int, AnyFunction]]:
     """Yield each centre element and symmetry function that a line defines.
 
     RuNNer's global and element lines leave out elements, and then stand for all of them.
     """
     at = 0 if line.key.startswith("global") else 1
     centres = [_element(line, 0, elements)] if at else elements
-    if (kind := line.whole(at)) not in (RADIAL, NARROW, WIDE):
-        raise line.refusal(f"hdnnp has symmetry functions of types 2, 3 and 9, and not {kind}.")
+    if (kind := line.whole(at)) in NAMED_NEIGHBOURS and line.key == "symfunction_short":
+        named = sorted(_element(line, 2 + n, elements) for n in range(NAMED_NEIGHBOURS[kind]))
+        yield centres[0], compact_function(line, kind, tuple(named))
+        return
+    if kind not in (RADIAL, NARROW, WIDE):
+        raise line.refusal(
+            f"hdnnp has symmetry functions of types 2, 3 and 9, and not {kind}. Lines that start "
+            "with symfunction_short may also have n2p2's types 20 to 25."
+        )
     count = 1 if kind == RADIAL else 2
     neighbours = list(combinations_with_replacement(elements, count))
     if line.key == "symfunction_short":

@@ -2,11 +2,12 @@
 
 With g(r) = exp(-eta (r - rs)^2) fc(r), type 2 sums g over an atom's neighbours. Type 9 sums
 2^(1 - zeta) (1 + lambda cos)^zeta g g over the pairs of them, and type 3 has a third g, for the
-distance between the two.
+distance between the two. The compact types have the same forms, with other factors.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,13 +15,21 @@ import numpy as np
 from scipy import sparse
 
 from hpctrain.atoms.chemistry import VOIGT
+from hpctrain.atoms.hdnnp.compact import COMPACT_NARROW, COMPACT_RADIAL, CompactFunction
 from hpctrain.atoms.hdnnp.cutoffs import faded
-from hpctrain.atoms.hdnnp.description import NARROW, RADIAL, Description, SymmetryFunction
+from hpctrain.atoms.hdnnp.description import (
+    NARROW,
+    RADIAL,
+    AnyFunction,
+    Description,
+    SymmetryFunction,
+)
 from hpctrain.atoms.hdnnp.neighbours import Pairs, Structure, find_pairs
 
 _TRIPLETS_AT_ONCE = 1 << 14  # so that the work stays in the processor's cache
 
-_Columns = dict[int, SymmetryFunction]
+_Columns = dict[int, AnyFunction]
+_RadialFactors = Callable[[AnyFunction], tuple[np.ndarray, np.ndarray]]
 
 
 class Descriptors(NamedTuple):
@@ -63,15 +72,22 @@ class SymmetryFunctions:
         by_pair = np.zeros((len(pairs.centre), 3, self.width))  # the slopes by its vector
         centres, others = numbers[pairs.centre], numbers[pairs.other]
         for (element, kind, cutoff, neighbours), columns in self._groups.items():
-            is_seen = (others == neighbours[0]) | (others == neighbours[-1])
-            seen = np.flatnonzero((centres == element) & is_seen & (pairs.distances < cutoff))
-            for some in _by_centres(seen, pairs.centre):
-                near = pairs.picked(some)
-                if kind == RADIAL:
-                    terms, slopes = self._radial(near, columns)
+            is_seen = (centres == element) & (pairs.distances < cutoff)
+            if neighbours:
+                is_seen &= (others == neighbours[0]) | (others == neighbours[-1])
+            functions = list(columns.values())
+            for some in _by_centres(np.flatnonzero(is_seen), pairs.centre):
+                near, elements = pairs.picked(some), others[some]
+                radial = self._radial_factors(
+                    functions, near.distances, None if neighbours else elements
+                )
+                if kind == RADIAL or kind in COMPACT_RADIAL:
+                    terms, slopes = _radial(near, map(radial, functions))
                 else:
-                    kinds = others[some] if neighbours[0] != neighbours[1] else None
-                    terms, slopes = self._angular(near, kinds, columns)
+                    kinds = elements if len(set(neighbours)) == 2 else None
+                    is_narrow = kind == NARROW or kind in COMPACT_NARROW
+                    angles = _Angles(near, kinds, cutoff if is_narrow else None)
+                    terms, slopes = self._angular(angles, radial, functions)
                 starts = np.flatnonzero(np.diff(near.centre, prepend=-1))
                 values[near.centre[starts, None], list(columns)] = np.add.reduceat(terms, starts)
                 by_pair[some[:, None], :, list(columns)] = slopes.swapaxes(1, 2)
@@ -80,45 +96,48 @@ class SymmetryFunctions:
             values, _by_strain(pairs, by_pair, atoms), *_by_atoms(pairs, by_pair, atoms)
         )
 
-    def _radial(self, pairs: Pairs, columns: _Columns) -> tuple[np.ndarray, np.ndarray]:
-        """Return each pair's term in its centre's functions, and the slopes by its vector."""
-        r = pairs.distances[:, None]
-        eta, shift = np.array([(one.eta, one.shift) for one in columns.values()]).T
-        g, slope = _gaussian(r, eta, shift, *self._faded(columns, r))
-        return g, (pairs.vectors / r)[:, :, None] * slope[:, None]
-
     def _angular(
-        self, pairs: Pairs, kinds: np.ndarray | None, columns: _Columns
+        self, angles: "_Angles", radial: _RadialFactors, functions: list[AnyFunction]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return each pair's term in its centre's angular functions, and the slopes.
+        """Return each pair's term in its centre's angular functions, and the slopes."""
+        across = self._radial_factors(functions, angles.across) if angles.is_narrow else None
+        by_shape = {_angular_shape(one): one for one in functions}
+        of_angle = {shape: _angle_factor(angles.cosine, one) for shape, one in by_shape.items()}
+        alike = defaultdict(list)
+        for column, one in enumerate(functions):
+            alike[_radial_shape(one)].append(column)
+        sums = np.empty((angles.pairs, 4, len(functions)))
+        for columns in alike.values():
+            one = functions[columns[0]]
+            factors = np.stack([of_angle[_angular_shape(functions[n])] for n in columns], -1)
+            sums[..., columns] = angles.summed(
+                radial(one), across(one) if across else None, factors
+            )
+        return sums[:, 0], sums[:, 1:]
 
-        If `kinds` is given, only two neighbours of different elements make an angle.
-        """
-        functions = list(columns.values())
-        angles = _Angles(pairs, kinds, functions[0].cutoff if functions[0].kind == NARROW else None)
-        fade = self._faded(columns, pairs.distances)
-        fade_across = self._faded(columns, angles.across) if angles.is_narrow else None
-        shapes = {(f.sign, f.zeta): None for f in functions}
-        of_angle = {shape: _angle_factor(angles.cosine, *shape) for shape in shapes}
-        terms = np.empty((len(pairs.centre), len(functions)))
-        slopes = np.empty((len(pairs.centre), 3, len(functions)))
-        for eta, shift in dict.fromkeys((f.eta, f.shift) for f in functions):
-            alike = [n for n, f in enumerate(functions) if (f.eta, f.shift) == (eta, shift)]
-            factors = np.stack([of_angle[functions[n].sign, functions[n].zeta] for n in alike], -1)
-            across = _gaussian(angles.across, eta, shift, *fade_across) if fade_across else None
-            sums = angles.summed(_gaussian(pairs.distances, eta, shift, *fade), across, factors)
-            terms[:, alike], slopes[:, :, alike] = sums[:, 0], sums[:, 1:]
-        return terms, slopes
+    def _radial_factors(
+        self, group: list[AnyFunction], r: np.ndarray, weights: np.ndarray | None = None
+    ) -> _RadialFactors:
+        """Return what gives g and its slope at these distances, for any function of a group."""
+        fade = cache(lambda: faded(*self._fading, group[0].cutoff, r))
 
-    def _faded(self, columns: _Columns, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return faded(*self._fading, next(iter(columns.values())).cutoff, r)
+        def factor(one: AnyFunction) -> tuple[np.ndarray, np.ndarray]:
+            if isinstance(one, SymmetryFunction):
+                return _gaussian(r, one.eta, one.shift, *fade())
+            g, slope = one.of_distance(r)
+            return (g, slope) if weights is None else (g * weights, slope * weights)
+
+        return factor
 
 
 class _Angles:
-    """The angles between every two pairs that share a centre. Vectors are [3, angles]."""
+    """The angles between every two pairs that share a centre. Vectors are [3, angles].
+
+    If `kinds` is given, only two neighbours of different elements make an angle.
+    """
 
     def __init__(self, pairs: Pairs, kinds: np.ndarray | None, within: float | None) -> None:
-        count = self._count = len(pairs.centre)
+        count = self.pairs = len(pairs.centre)
         later = pairs.centre.searchsorted(pairs.centre, "right") - np.arange(count) - 1
         first = np.arange(count).repeat(later)
         second = np.arange(len(first)) + (np.arange(count) + 1 - later.cumsum() + later).repeat(
@@ -168,18 +187,31 @@ class _Angles:
         np.multiply(whole, self._turning[1], out=entries[1, 4:])
         starts = np.arange(0, entries.size + 1, 7, dtype=np.int32)
         matrix = sparse.csc_array(
-            (entries.swapaxes(1, 2).ravel(), self._rows, starts), (4 * self._count, 2 * len(g))
+            (entries.swapaxes(1, 2).ravel(), self._rows, starts), (4 * self.pairs, 2 * len(g))
         )
         functions = factors.shape[-1]
-        return (matrix @ factors.reshape(-1, functions)).reshape(self._count, 4, functions)
+        return (matrix @ factors.reshape(-1, functions)).reshape(self.pairs, 4, functions)
+
+
+def _radial(
+    pairs: Pairs, factors: Iterable[tuple[np.ndarray, np.ndarray]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each pair's term in its centre's radial functions, and the slopes by its vector."""
+    g, slope = (np.stack(values, 1) for values in zip(*factors, strict=True))
+    return g, (pairs.vectors / pairs.distances[:, None])[:, :, None] * slope[:, None]
+
+
+def _radial_shape(one: AnyFunction) -> tuple[object, ...]:
+    """Return what the functions of a group have in common if their radial factor is the same."""
+    return (one.subtype, one.start) if isinstance(one, CompactFunction) else (one.eta, one.shift)
+
+
+def _angular_shape(one: AnyFunction) -> tuple[object, ...]:
+    return (one.subtype, one.angles) if isinstance(one, CompactFunction) else (one.sign, one.zeta)
 
 
 def _gaussian(
-    r: np.ndarray,
-    eta: np.ndarray | float,
-    shift: np.ndarray | float,
-    fade: np.ndarray,
-    fade_slope: np.ndarray,
+    r: np.ndarray, eta: float, shift: float, fade: np.ndarray, fade_slope: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return g(r), the Gaussian times the cutoff function, and its slope."""
     offset = r - shift
@@ -187,8 +219,11 @@ def _gaussian(
     return bell * fade, bell * (fade_slope - 2 * eta * offset * fade)
 
 
-def _angle_factor(cosine: np.ndarray, sign: float, zeta: float) -> np.ndarray:
-    """Return 2^(1 - zeta) (1 + lambda cos)^zeta, stacked on its slope by the cosine."""
+def _angle_factor(cosine: np.ndarray, one: AnyFunction) -> np.ndarray:
+    """Return a function's angular factor, stacked on its slope by the cosine."""
+    if isinstance(one, CompactFunction):
+        return one.of_cosine(cosine)
+    sign, zeta = one.sign, one.zeta
     half = 0.5 + (0.5 * sign) * cosine
     lower = half ** (zeta - 1)
     return np.stack([2 * half * lower, (zeta * sign) * lower])
