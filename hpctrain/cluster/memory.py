@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-_M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 1 << 20  # The first is from malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_LARGE_BLOCK, _MOST_KEPT = 1 << 20, 256 << 20
 
 
 def available_memory() -> int:
@@ -50,12 +51,19 @@ def _text(path: Path) -> str:
         return ""
 
 
-def return_freed_memory() -> None:
+def return_freed_memory(keep: int = 0) -> None:
     """Make the C library give large blocks back to the system as soon as they are freed.
 
     Otherwise the weights and gradients that a sharded step frees leave holes in the heap, and a
-    rank takes as much memory as without sharding.
+    rank takes as much memory as without sharding. Fresh pages are slow, so the heap gets `keep`
+    spare bytes: the library maps a block only if it does not fit there.
     """
-    if "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        with suppress(AttributeError):  # Only glibc has this.
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+    libc = ctypes.CDLL(None)
+    if "MALLOC_MMAP_THRESHOLD_" in os.environ or not hasattr(libc, "gnu_get_libc_version"):
+        return
+    keep, block = min(keep, _MOST_KEPT), _LARGE_BLOCK // 2
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+    libc.mallopt(_M_TRIM_THRESHOLD, keep + 16 * _LARGE_BLOCK)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    for address in [libc.malloc(block) for _ in range(keep // block)]:
+        libc.free(address)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import is_sharded, local_part, with_gradient_hooks
+from hpctrain.cluster.memory import return_freed_memory
 from hpctrain.distributed.backends import Backend
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.optim.assigned import class_name
@@ -17,11 +18,13 @@ from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.lockstep import Lockstep, require_same_calls, units_of
 from hpctrain.parallel.parallel import Number
 
+_SPARE_UNITS = 32  # of heap. A pass copies each unit often, and not every hole fits the next copy.
+
 
 class ModelShards(GradientExchange):
     """Leaves the sharded parameters to FSDP2, and sums the others and the stats as usual.
 
-    FSDP2 gives each rank its share of the mean over the ranks, which this turns into the sum.
+    FSDP2 gives each rank its share of the mean over the ranks, which the update scales to the sum.
     """
 
     divides_model = True
@@ -33,7 +36,8 @@ class ModelShards(GradientExchange):
         self._sharded = [one for one in model.parameters() if is_sharded(one)]
         self._device = self._sharded[0].device
         self._lockstep = Lockstep(backend.group, model, self._device)
-        self._norm_of_shards, self._has_checked_state = 0.0, False
+        self._unit_bytes = sum(one.nbytes for one in self._sharded) // (len(units_of(model)) or 1)
+        self._norm_of_shards, self._has_updated = 0.0, False
         self.description = f"the model is sharded in {len(units_of(model))} unit(s)"
 
     def admit(self, parameters: Iterable[Tensor]) -> None:
@@ -61,7 +65,6 @@ class ModelShards(GradientExchange):
         return super().has_gradients() or any(one.grad is not None for one in self._sharded)
 
     def finish(self, stats: Sequence[Number], also: Tensor | None = None) -> list[float]:
-        self._scale(self._group.size)
         norms = [torch.linalg.vector_norm(one).double() for one in self._gradients()]
         unread = torch.stack([*norms, torch.zeros((), dtype=torch.float64, device=self._device)])
         if also is not None:
@@ -70,7 +73,7 @@ class ModelShards(GradientExchange):
         checksum = self._lockstep.checksum(*(one.grad is None for one in self._sharded))
         everyone = self._group.allgather((math.hypot(*numbers[-own:]), checksum))
         require_same_calls(checksum for _, checksum in everyone)
-        self._norm_of_shards = math.hypot(*(norm for norm, _ in everyone))
+        self._norm_of_shards = self._group.size * math.hypot(*(norm for norm, _ in everyone))
         return numbers[:-own]
 
     def norm(self) -> float:
@@ -81,11 +84,14 @@ class ModelShards(GradientExchange):
         self._scale(factor)
 
     def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
-        super().update(optimizers, factor)
+        self._buffer.values.div_(self._group.size)  # Means too, so that one factor serves all.
+        super().update(optimizers, factor * self._group.size)
         for parameter in self._sharded:  # Validation and saves need the room.
             parameter.grad = None
-        if not self._has_checked_state:
-            self._has_checked_state = True
+        if not self._has_updated:
+            self._has_updated = True
+            if self._device.type == "cpu":  # only now, or the optimizer's state would fill the room
+                return_freed_memory(keep=_SPARE_UNITS * self._unit_bytes)
             for optimizer in optimizers:
                 _require_state_like_parameters(optimizer)
 
