@@ -3,7 +3,6 @@
 import ctypes
 import os
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
