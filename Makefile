@@ -24,6 +24,7 @@ quick: $(INSTALLED)
 test: horovod
 	.ci/system-packages slurm
 	.ci/system-packages browser
+	.ci/system-packages lammps
 	$(PYTEST) --timeout 1200 --durations 25
 	$(PYTEST) -rfE --device cuda --half
 	$(PYTEST) -rfE --device xpu --half

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from hpctrain.atoms.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS, VOIGT
+from hpctrain.atoms.units import unit_of
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.extras import require_extra
 from hpctrain.base.log import logger
 from hpctrain.builders.runtime import device_setting
 from hpctrain.cluster.device import choose_device
 from hpctrain.data.fields import lengths_name, rows_name
-from hpctrain.loaders.schema import place_of
 from hpctrain.models.protocols import rows_outside_training_range
 from hpctrain.models.scaled import as_tuple, dtype_of
 from hpctrain.settings.checking import make_settings
@@ -65,10 +65,13 @@ class Calculator(_calculators.Calculator):
         self._device = choose_device(device_setting(asked.settings), None).torch_device
         for predictor in self._predictors:
             predictor.scaled.to(self._device)
+        trained = first.spec.settings, first.scaled
         self._energy = _size_of(
-            "energy", energy_unit or _unit_of(first, "energy"), IN_ELECTRONVOLTS
+            "energy", energy_unit or unit_of("energy", *trained), IN_ELECTRONVOLTS
         )
-        self._length = _size_of("length", length_unit or _unit_of(first, "positions"), IN_ANGSTROMS)
+        self._length = _size_of(
+            "length", length_unit or unit_of("positions", *trained), IN_ANGSTROMS
+        )
         self._inputs = first.spec.settings.inputs[: len(first.scaled.columns) or None]
         self._has_warned = self._was_asked_for_stress = False
 
@@ -217,14 +220,6 @@ def _stress(slopes: Mapping[str, np.ndarray], fields: Mapping[str, np.ndarray]) 
     virial = sum(fields[name].reshape(-1, 3).T @ slopes[name].reshape(-1, 3) for name in slopes)
     volume = abs(np.linalg.det(fields["cell"][0]))
     return (virial + np.transpose(virial)).ravel()[VOIGT] / (2 * volume)
-
-
-def _unit_of(predictor: Predictor, field: str) -> str | None:
-    settings = predictor.spec.settings
-    for role, names in (("input", settings.inputs), ("target", settings.targets)):
-        if field in names:
-            return predictor.scaled.fields.get(place_of(role, names.index(field)), {}).get("units")
-    return None
 
 
 def _size_of(quantity: str, unit: str | None, sizes: Mapping[str, float]) -> float:

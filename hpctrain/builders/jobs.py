@@ -1,5 +1,6 @@
 """Builds a `Job` from a spec: first the cheap parts that can be wrong, then the model."""
 
+from functools import partial
 from itertools import chain
 
 import torch
@@ -122,11 +123,14 @@ class JobBuilder:
         labels = self._labels()
         if not (source := spec.settings.init_from):
             return self._job(self._new_model(labels, rows), labels, is_new=True)
-        saved = init_from.read(source, group, self.divides_model)
+        load = subjects.foreign_start(spec.settings)
+        saved = {} if load else init_from.read(source, group, self.divides_model)
         is_plain = init_from.is_plain_state_dict(saved)
         scaled = self._new_model(labels, rows, is_loaded=True) if is_plain else None
         try:
-            if scaled:
+            if scaled and load:
+                group.run_on_all(partial(load, scaled.model, group.rank == 0))
+            elif scaled:
                 models.load_foreign_weights(scaled.model, saved, warns=group.rank == 0)
             else:
                 scaled = init_from.restored_model(saved, spec, self._model, group, self._placement)

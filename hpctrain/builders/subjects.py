@@ -11,12 +11,13 @@ The sections come in the order in which a run is built:
     3. layouts and tasks        FieldLayout, ScaleFinder,           grids, integrations
                                 Stepping, Task
     4. gathered optimizers      Optimizer, Update                   kalman
-    5. outputs                  OutputDescription, orders, labels   grids
+    5. outputs                  OutputDescription, orders, labels,  grids, atoms
+                                N2P2Export
 """
 
 import sys
 from collections.abc import Callable, Mapping, Sequence, Set
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
+    from hpctrain.atoms.n2p2.exporting import N2P2Export
     from hpctrain.base.description import OutputDescription
     from hpctrain.data import ShardedDataset
     from hpctrain.distributed.group import Group
@@ -114,7 +116,7 @@ def with_presets(given: Mapping[str, object]) -> Mapping[str, object]:
     from hpctrain.settings.checking import parse_settings
     from hpctrain.settings.run_spec import with_objects_described
 
-    if given.get("model") is None:
+    if (given := _with_start(given)).get("model") is None:
         return given
     if _is_of_deepchem(given["model"], "TorchModel"):
         from hpctrain.integrations.deepchem.presets import with_deepchem_model
@@ -127,6 +129,29 @@ def with_presets(given: Mapping[str, object]) -> Mapping[str, object]:
     return given
 
 
+def _with_start(given: Mapping[str, object]) -> Mapping[str, object]:
+    """Add the settings that `init_from` brings along, if it names another program's files."""
+    if not given.get("init_from"):
+        return given
+    from hpctrain.atoms.n2p2.starting import with_potential
+
+    return with_potential(given)
+
+
+def foreign_start(settings: "Settings") -> Callable[["nn.Module", bool], None] | None:
+    """Return what loads `init_from` into the new model, if it names another program's files.
+
+    That function takes the model, and whether to give warnings.
+    """
+    from hpctrain.atoms.n2p2.files import holds_potential
+
+    if not holds_potential(settings.init_from):
+        return None
+    from hpctrain.atoms.n2p2.reading import start_from
+
+    return partial(start_from, settings)
+
+
 @cache  # A sweep asks for each of its trials.
 def _known_models() -> object:
     from hpctrain.models.builtins import BUILTINS
@@ -137,6 +162,7 @@ def _known_models() -> object:
 
 def warn_of_unused_keys(given: Mapping[str, object]) -> None:
     """Name the keys that nothing reads in a model's or an optimizer's input.nn."""
+    given = _with_start(given)
     if given.get("optimizer_file") or description_key(given.get("model")):
         from hpctrain.atoms import presets
 
@@ -313,6 +339,13 @@ def optimizer_state_for_other_ranks(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 # 5. Outputs
+
+
+def n2p2_export() -> type["N2P2Export"]:
+    """Return the class that writes a potential as n2p2's files."""
+    from hpctrain.atoms.n2p2.exporting import N2P2Export
+
+    return N2P2Export
 
 
 def cf_description(

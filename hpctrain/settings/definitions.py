@@ -122,7 +122,9 @@ class Settings(BaseModel):
         "relu", f"The mlp's activation: {', '.join(_ACTIVATIONS)}."
     )
     init_from: Text | None = _setting(
-        None, "Start from a run folder's weights and scaling, or from a .pt or .safetensors file."
+        None,
+        "Start from a run folder's weights and scaling, a .pt or .safetensors file, or a folder "
+        "of n2p2's or RuNNer's files.",
     )
     standardize: OptionalBoolean = _setting(
         None, "Scale inputs and regression targets. Unset, true for the mlp and with grid_axes."

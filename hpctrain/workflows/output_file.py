@@ -15,7 +15,7 @@ def is_zarr(out: Path) -> bool:
     return out.suffix.lower() == ".zarr"
 
 
-def require_target(out: Path, run: str, data: list[str] | None) -> None:
+def require_target(out: Path, run: str, data: list[str] | None, is_folder: bool = False) -> None:
     """Refuse an `out` that is no file, that is among the data, or whose name a run needs."""
     with naming(out, InputError):
         if out.is_symlink() and not out.exists():
@@ -26,7 +26,7 @@ def require_target(out: Path, run: str, data: list[str] | None) -> None:
             raise InputError(f"{out} is where a run keeps its own files. Give --out another name.")
         if not out.exists():
             return
-    if out.is_dir() and not is_zarr(out):
+    if out.is_dir() and not (is_folder or is_zarr(out)):
         raise InputError(f"{out} is a folder. Give --out the name of a file.")
     if not (out.is_file() or out.is_dir()):
         raise InputError(f"{out} is not a regular file. Give --out another name.")

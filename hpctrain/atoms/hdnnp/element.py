@@ -24,6 +24,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 _SAME = 1e-12  # Functions that vary less, beside their size, are taken for constant.
 
 
+def is_constant(extent: Tensor, highest: Tensor) -> Tensor:
+    """Return for each function whether its range or deviation is too small to divide by."""
+    return extent <= _SAME * (1 + highest)
+
+
 class ElementNetwork(nn.Module):
     """The network that gives the energy of one element's atoms.
 
@@ -89,5 +94,5 @@ class ElementNetwork(nn.Module):
         if not scaling.by:
             return origin * scaling.centres, torch.ones_like(origin), 0.0
         extent = self.highest - self.lowest if scaling.by == "range" else self.deviation
-        extent = extent.where(extent > _SAME * (1 + self.highest), 1.0)
+        extent = extent.where(~is_constant(extent, self.highest), 1.0)
         return origin, (scaling.high - scaling.low) / extent, scaling.low

@@ -71,6 +71,11 @@ class HDNNP(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float64))
         self.outside_training_range: Tensor | None = None
 
+    @property
+    def by_element(self) -> Mapping[int, ElementNetwork]:
+        """The networks by atomic number, from the lowest."""
+        return self._networks
+
     def forward(
         self,
         numbers: Tensor,

@@ -1,0 +1,31 @@
+"""The settings that `init_from` brings along when it names a folder of n2p2's or RuNNer's files."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from hpctrain.atoms.n2p2.files import INPUT_NN, holds_potential
+from hpctrain.base.errors import InputError
+from hpctrain.optim.spec_parser import read_optimizer_lines
+from hpctrain.settings.checking import parse_settings
+
+
+def with_potential(given: Mapping[str, object]) -> Mapping[str, object]:
+    """Let the folder's input.nn describe the model and the optimizer, unless the user has."""
+    if given.get("model") not in (None, "hdnnp") or not holds_potential(given["init_from"]):
+        return given
+    own = parse_settings(
+        {name: given[name] for name in ("init_from", "model_args") if name in given}
+    )
+    if "input_nn" in own.model_args:
+        return {**given, "model": "hdnnp"}
+    path = str(Path(str(own.init_from), INPUT_NN))
+    brought: dict[str, object] = {
+        "model": "hdnnp",
+        "model_args": own.model_args | {"input_nn": path},
+    }
+    if not {"optimizer", "optimizer_file"} & given.keys():
+        with suppress(InputError):  # The warning of unused keys then points to optimizer_file.
+            read_optimizer_lines(path)
+            brought["optimizer_file"] = path
+    return {**given, **brought}
