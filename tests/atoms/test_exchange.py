@@ -47,6 +47,15 @@ kalman_etamax 1
 """
 BY_RANGE = "scale_symmetry_functions\ncenter_symmetry_functions\nglobal_activation_short t p l\n"
 BY_DEVIATION = "scale_symmetry_functions_sigma\nglobal_activation_short s t t\n"
+COMPACT = """\
+symfunction_short Cu 20 Au 2 8 p2a
+symfunction_short Cu 20 Cu -9 9 e
+symfunction_short Au 21 Cu Au 1 9 20 140 p1
+symfunction_short Au 22 Cu Cu 1 8 -90 90 p3
+symfunction_short Au 23 0 9 p4
+symfunction_short Cu 24 2 9 30 150 p2
+symfunction_short Cu 25 2 8 60 180 p2a
+"""
 IN_BAR = 1.6021765e6  # LAMMPS's own value of an eV per cubic angstrom
 
 
@@ -77,7 +86,7 @@ def folder(tmp_path_factory):
     words = "pack", folder / "alloy.xyz", "--units", "atomic", "--out", folder / "shards"
     assert main(list(map(str, words))) == 0
     train(folder, "run", BY_RANGE)
-    train(folder, "other", BY_DEVIATION, epochs=0)
+    train(folder, "other", BY_DEVIATION + COMPACT, epochs=0)
     return folder
 
 
@@ -112,6 +121,7 @@ def in_lammps(folder, printed, atoms, commands):
 @pytest.mark.parametrize("run", ["run", "other"])
 def test_lammps_gives_our_energy_forces_and_stress(folder, run, command, tmp_path):
     printed, atoms = export(command, tmp_path / "a potential", folder / run), alloy(20)
+    assert ("centred on 0 or 180 degrees" in printed) == (run == "other")
     dump = "dump 1 all custom 1 forces id fx fy fz", "dump_modify 1 sort id format float %.17g"
     (step,) = in_lammps(tmp_path, printed, atoms, [*dump, "run 0"])
     energy, forces, stress = results(folder / run, atoms)
@@ -167,7 +177,7 @@ def test_the_page_exports_and_trains_on(folder, command, tmp_path, monkeypatch):
     assert command(*exporting) == blocks(page, "console")[0].replace("/home/me", str(tmp_path))
     edit(tmp_path / "potential" / "input.nn", "elements Cu Au\n", f"elements Cu Au\n{KALMAN}")
     assert all("kalman" in command(*words).lower() for words in fitting)
-    fresh, going_on = (metrics(tmp_path / run)[0]["train_loss"] for run in ("run", "better"))
+    fresh, going_on = (metrics(tmp_path / run)[0]["train_loss"] for run in ("run", "further"))
     assert going_on < fresh / 5
 
 

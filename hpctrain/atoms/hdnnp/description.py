@@ -47,6 +47,13 @@ class SymmetryFunction(NamedTuple):
     sign: float  # lambda
     neighbours: tuple[int, ...]
 
+    @property
+    def parameters(self) -> tuple[object, ...]:
+        """The words of its line in input.nn that follow the elements."""
+        if self.kind == RADIAL:
+            return self.eta, self.shift, self.cutoff
+        return self.eta, self.sign, self.zeta, self.cutoff, self.shift
+
 
 AnyFunction = SymmetryFunction | CompactFunction
 

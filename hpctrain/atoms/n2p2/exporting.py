@@ -3,13 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpctrain.atoms.hdnnp.description import INPUTS, Description, read_description
+from hpctrain.atoms.hdnnp.compact import CompactFunction
+from hpctrain.atoms.hdnnp.description import INPUTS, AnyFunction, Description, read_description
 from hpctrain.atoms.hdnnp.potential import HDNNP
 from hpctrain.atoms.n2p2.files import INPUT_NN, SCALING
 from hpctrain.atoms.n2p2.lammps import lammps_lines
@@ -17,6 +19,7 @@ from hpctrain.atoms.n2p2.reading import description_in, load_potential
 from hpctrain.atoms.n2p2.writing import MARK, write_potential
 from hpctrain.atoms.units import unit_of
 from hpctrain.base.errors import InputError
+from hpctrain.base.log import logger
 from hpctrain.data import Field, ShardedDataset
 from hpctrain.models.scaled import ScaledModel
 from hpctrain.settings.definitions import Settings
@@ -58,6 +61,14 @@ class N2P2Export:
                 )
 
     def usage(self, folder: Path) -> list[str]:
+        """Return the lines for LAMMPS, and warn if it may give other numbers."""
+        functions = chain.from_iterable(self._description.functions.values())
+        if any(map(_counts_straight_angles, functions)):
+            logger.warning(
+                "An angular window of input.nn is centred on 0 or 180 degrees. n2p2 and LAMMPS "
+                "leave out three atoms in an exact line, so their energy differs from the "
+                "model's in a perfect lattice, or in a cell that is shorter than the cutoff."
+            )
         return lammps_lines(folder, self._description, *self._units)
 
     @staticmethod
@@ -68,6 +79,10 @@ class N2P2Export:
             return False
         with (folder / INPUT_NN).open("rb") as file:
             return file.read(len(MARK)) == MARK.encode()
+
+
+def _counts_straight_angles(one: AnyFunction) -> bool:
+    return isinstance(one, CompactFunction) and any(not 0 <= end <= 180 for end in one.angles)
 
 
 def _is_weights(path: Path) -> bool:

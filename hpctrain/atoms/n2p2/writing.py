@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hpctrain.atoms.chemistry import SYMBOLS
-from hpctrain.atoms.hdnnp.description import RADIAL, Description, FunctionScaling, SymmetryFunction
+from hpctrain.atoms.hdnnp.description import Description, FunctionScaling
 from hpctrain.atoms.hdnnp.element import ElementNetwork, is_constant
 from hpctrain.atoms.hdnnp.potential import HDNNP
 from hpctrain.atoms.n2p2.files import INPUT_NN, SCALING, weights_name
@@ -52,13 +52,7 @@ def _keys(model: HDNNP, description: Description) -> Iterator[str]:
     for symbol, functions in zip(symbols, description.functions.values(), strict=True):
         for one in functions:
             neighbours = (SYMBOLS[element] for element in one.neighbours)
-            yield _line("symfunction_short", symbol, one.kind, *neighbours, *_parameters(one))
-
-
-def _parameters(one: SymmetryFunction) -> tuple[object, ...]:
-    if one.kind == RADIAL:
-        return one.eta, one.shift, one.cutoff
-    return one.eta, one.sign, one.zeta, one.cutoff, one.shift
+            yield _line("symfunction_short", symbol, one.kind, *neighbours, *one.parameters)
 
 
 def _without_constants(
