@@ -67,13 +67,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hdf5("--row_axis", type=int, default=0, metavar="N", help="the axis that counts rows (0)")
 
     atoms = parser.add_argument_group(
-        "structures, whose energy and forces --targets may name"
+        "structures, whose energy, forces and stress --targets may name"
     ).add_argument
     atoms(
         "--units",
-        type=str.lower,
-        choices=["atomic"],
-        help="from eV and angstrom to hartree and bohr",
+        help="atomic, metal or ENERGY,LENGTH: those of input.data, or those to convert others to",
     )
     atoms(
         "--format", type=str.lower, metavar="NAME", help="one of ASE's, or runner (default: found)"
@@ -148,7 +146,7 @@ def _pack_structures(
     refuse_repeats(path.absolute() for path in args.sources)
     with tqdm(unit=" structures", leave=False, disable=None) as bar:
         packed = pack_structures(
-            list(filter(None, files)), args.targets, bool(args.units), out, bar.update, new_writer
+            list(filter(None, files)), args.targets, args.units, out, bar.update, new_writer
         )
     _print_size(_count(packed.structures, "structure"), packed.shards, args.out)
     print(*(f"  {field}" for field in packed.fields), *packed.notes, sep="\n")

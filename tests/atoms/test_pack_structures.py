@@ -111,6 +111,50 @@ def test_fields_under_other_names_and_in_only_some_structures(command):
     assert packed(command, "frames.xyz", "--targets", "xtb_energy")[0]["energy"][0] == 3
 
 
+def test_labels_by_their_method_and_stress_in_any_convention(command):
+    head = (
+        '1\nLattice="2 0 0 0 2 0 0 0 2" Properties=species:S:1:pos:R:3:forces_xtb:R:3 energy_xtb=-1'
+    )
+    infos = [
+        'stress_xtb="1 6 5 6 2 4 5 4 3" stress="0 0 0 0 0 0 0 0 0" config_weight=3',
+        'virial_xtb="-8 -48 -40 -48 -16 -32 -40 -32 -24" config_energy_weight=2',
+        'stress_xtb="1 2 3 4 5 6"',
+        'stress_xtb="1 2 3 4 5 6" pbc="F F F"',
+        "energy_sigma=0.1",
+    ]
+    Path("frames.xyz").write_text("".join(f"{head} {info}\nH 0 0 0 1 2 3\n" for info in infos))
+    fields, _ = packed(command, "frames.xyz", "--units", "atomic")
+    assert_allclose(fields["energy"] * HARTREE, -1)
+    assert_allclose(fields["forces"] * HARTREE / BOHR, [[1, 2, 3]] * 5)
+    assert_allclose(fields["stress"] * HARTREE / BOHR**3, [range(1, 7)] * 3 + [[np.nan] * 6] * 2)
+    assert list(fields["weight"]) == [3, 1, 1, 1, 1]
+    assert list(fields["energy_weight"]) == [1, 2, 1, 1, 1]
+
+
+def test_the_named_columns_of_runner_2(command):
+    Path("input.data").write_text(
+        "begin position(3) element forces(3) charge set=test\n"
+        "atom 0 0 0 O 1 2 3 -0.5\natom 0 0.2 1 H 4 5 6 0.5\nenergy -3\nend\n"
+        "begin position(3) element\natom 0 0 0 H\nenergy -1\nend\n"
+    )
+    fields, _ = packed(command, "input.data")
+    assert_array_equal(fields["positions"], [[0, 0, 0], [0, 0.2, 1], [0, 0, 0]])
+    assert_array_equal(fields["forces"], [[1, 2, 3], [4, 5, 6], [np.nan] * 3])
+    assert_array_equal(fields["charges"], [-0.5, 0.5, np.nan])
+    Path("input.data").write_text("begin element position(3)\natom H 0 0 0\nend\n")
+    assert "start with position(3)" in command("pack", "input.data", "--out=shards", status=2)
+
+
+def test_a_programs_output_is_known_by_its_content(command):
+    Path("run.txt").write_text(
+        "ITEM: TIMESTEP\n0\nITEM: NUMBER OF ATOMS\n1\nITEM: BOX BOUNDS pp pp pp\n0 4\n0 4\n0 4\n"
+        "ITEM: ATOMS id element x y z\n1 Si 1 2 3\n"
+    )
+    assert packed(command, "run.txt")[0]["positions"].tolist() == [[1, 2, 3]]
+    Path("run.txt").write_text("# by Program PWSCF\nvolume energy\n1 2\n3 4\n")
+    assert packed(command, "run.txt")[0]["y"].tolist() == [[2], [4]]
+
+
 @pytest.mark.parametrize("name", ["frames.traj", "frames.db"])
 def test_other_formats_of_ase(command, name):
     atoms = Atoms("CO", [[0, 0, 0], [0, 0, 1.1]], cell=[4, 4, 4], pbc=[1, 1, 0])
@@ -162,8 +206,13 @@ def test_a_broken_structure_is_refused_with_its_number_and_line(command, name, t
 def test_units_are_converted_only_where_that_is_right(command):
     Path("input.data").write_text(RUNNER)
     Path("cloud.xyz").write_text("1 2 3\n4 5 6\n")
-    for name, words in (("input.data", "in atomic units already"), ("cloud.xyz", "holds none")):
-        assert words in command("pack", name, "--units", "atomic", "--out", "shards", status=2)
+    assert "holds none" in command("pack", "cloud.xyz", "--units=atomic", "--out=shards", status=2)
+    assert "kJ/mol" in command("pack", "input.data", "--units=Ry,bohr", "--out=shards", status=2)
+    for flag, units in {"": None, "metal": "eV/angstrom", "kj/mol,nm": "kJ/mol/nm"}.items():
+        fields, said = packed(command, "input.data", *(["--units", flag] if flag else []))
+        assert list(fields["energy"]) == [-75.5, -0.5] and ("names no units" in said) == (not flag)
+        with h5py.File("shards/shard-00000-00000.h5") as shard:
+            assert shard["forces"].attrs.get("units") == units
     assert packed(command, "cloud.xyz")[0]["x"].tolist() == [[1, 2], [4, 5]]
 
 

@@ -28,7 +28,19 @@ def settings(folder, **more):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("carbon")
-    assert main(["pack", str(carbon("input.data")), "--out", str(folder / "shards")]) == 0
+    assert (
+        main(
+            [
+                "pack",
+                str(carbon("input.data")),
+                "--out",
+                str(folder / "shards"),
+                "--units",
+                "atomic",
+            ]
+        )
+        == 0
+    )
     fit_here(**settings(folder, out=folder / "run", epochs=2, report=True))
     return folder
 

@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
+from hpctrain.atoms.packing.conventions import WEIGHTS
 from hpctrain.atoms.packing.frame import ParsedStructure
 from hpctrain.base.errors import InputError, listing, near_choices
 
@@ -23,21 +25,20 @@ class FieldForm(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
-    def missing(self, atoms: int) -> np.ndarray:
+    def missing(self, name: str, atoms: int) -> np.ndarray:
         shape = (atoms, *self.shape) if self.per_atom else self.shape
-        return np.full(shape, "" if self.dtype.hasobject else np.nan, self.dtype)
+        number = 1.0 if name in WEIGHTS else np.nan
+        return np.full(shape, "" if self.dtype.hasobject else number, self.dtype)
 
 
+# Each target's form, and the pattern of its word in a field's name.
 _TARGETS = {
-    "energy": (
-        FieldForm(False, (), np.dtype(float)),
-        re.compile(r"(.*[_-])?energy|e", re.IGNORECASE),
-    ),
-    "forces": (
-        FieldForm(True, (3,), np.dtype(float)),
-        re.compile(r"(.*[_-])?forces?", re.IGNORECASE),
-    ),
+    "energy": (FieldForm(False, (), np.dtype(float)), "energy|^e$"),
+    "forces": (FieldForm(True, (3,), np.dtype(float)), "forces?"),
+    "stress": (FieldForm(False, (6,), np.dtype(float)), "stress"),
 }
+# What follows the word may name a method, as in energy_xtb, unless it makes another quantity.
+_METHOD = r"[_-](?!weight|sigma|std|var|dev|err|unc|per[_-]|above|unit|diff|corr|gap|cut|shift).+"
 
 
 @dataclass
@@ -72,10 +73,10 @@ class FieldCollector:
         """Return each field to store, with its name in the source files and its form."""
         forms = {name: form for name, form in self.forms.items() if name not in self.left_out}
         if len(targets) > len(_TARGETS):
-            raise InputError("For structures, --targets names the energy, and then the forces.")
+            raise InputError("For structures, --targets names the energy, forces and stress.")
         sources = {name: name for name in forms}
-        for target, asked in zip(_TARGETS, [*targets, None, None], strict=False):
-            if source := _source_of(target, asked, forms):
+        for target, asked in zip_longest(_TARGETS, targets):
+            if source := _source_of(target, asked, forms, sources.get("energy", "")):
                 if sources.pop(source, None) != target and target in sources:
                     sources[f"other_{target}"] = target
                 sources[target] = source
@@ -84,7 +85,7 @@ class FieldCollector:
 
     def _filled(self, name: str, source: str) -> FieldForm:
         form = self.forms[source]
-        needs_floats = name in _TARGETS or self.counts[source] < self.structures
+        needs_floats = name in (*_TARGETS, *WEIGHTS) or self.counts[source] < self.structures
         return (
             form._replace(dtype=np.dtype(float))
             if needs_floats and not form.dtype.hasobject
@@ -125,7 +126,10 @@ def _fits(target: str, form: FieldForm) -> bool:
     return form[:2] == _TARGETS[target][0][:2] and form.dtype.kind in "if"
 
 
-def _source_of(target: str, asked: str | None, forms: dict[str, FieldForm]) -> str | None:
+def _source_of(
+    target: str, asked: str | None, forms: dict[str, FieldForm], energy: str
+) -> str | None:
+    """Return the field that becomes a target. One that is named like the `energy` comes first."""
     fitting = [name for name, form in forms.items() if _fits(target, form)]
     if asked:
         if asked not in fitting:
@@ -133,9 +137,16 @@ def _source_of(target: str, asked: str | None, forms: dict[str, FieldForm]) -> s
                 f"No field {asked!r} can be the {target}. {near_choices(asked, fitting)}"
             )
         return asked
-    alike = [target] if target in fitting else list(filter(_TARGETS[target][1].fullmatch, fitting))
-    if len(alike) > 1:
-        raise InputError(
-            f"The {target} could be any of {listing(alike)}. Give --targets ENERGY FORCES."
-        )
-    return alike[0] if alike else None
+    word = f"(?:{_TARGETS[target][1]})"
+    sibling = re.sub("energy", lambda _: word, re.escape(energy), flags=re.IGNORECASE)
+    for pattern in (sibling, target, f"(.*[_-])?{word}", f"(.*[_-])?{word}{_METHOD}"):
+        alike = [name for name in fitting if re.fullmatch(pattern, name, re.IGNORECASE)]
+        if len(alike) == 1 or target in alike:
+            return min(alike, key=target.__ne__)
+        if alike and target == "stress":  # Few train on it, so the others need not choose.
+            return None
+        if alike:
+            raise InputError(
+                f"The {target} could be any of {listing(alike)}. Give --targets ENERGY FORCES."
+            )
+    return None

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from itertools import islice
+from importlib.util import find_spec
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from hpctrain.atoms.packing.frame import ParsedStructure
 from hpctrain.atoms.packing.runner import is_runner_data, runner_frames
-from hpctrain.atoms.packing.through_ase import ase_frames, xyz_frames
+from hpctrain.atoms.packing.through_ase import ase_frames, output_format, xyz_frames
 from hpctrain.base.errors import InputError
 from hpctrain.pack.text import TableFormat, TextFile
 
@@ -21,6 +22,8 @@ _ASE_NAME = re.compile(
     rf"(\.(traj|db|cif|pdb|vasp|xsf|pwo|castep|lammpstrj)|vasprun[^.]*\.xml){_COMPRESSED}"
     r"|^(OUTCAR|POSCAR|CONTCAR|XDATCAR)(?!.*\.(csv|tsv|txt|dat|npy|npz|h5|parquet))"
 )
+_TABLE_NAME = re.compile(rf"\.(csv|tsv){_COMPRESSED}", re.IGNORECASE)
+_FIRST_CHARACTERS = 50_000  # as many as ASE looks at
 
 
 class StructureFile(NamedTuple):
@@ -53,4 +56,8 @@ def as_structures(path: Path, kind: str | None, encoding: str) -> StructureFile 
             return StructureFile(text, RUNNER)
         if start and _XYZ_NAME.search(path.name) and start[0].strip().isdecimal():
             return StructureFile(text, XYZ)
+        if start and not _TABLE_NAME.search(path.name) and find_spec("ase"):
+            early = takewhile(lambda _: text.characters_read < _FIRST_CHARACTERS, said)
+            if kind := output_format("".join([*start, *early])):
+                return StructureFile(text, kind)
     return None

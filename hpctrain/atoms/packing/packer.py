@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from hpctrain.atoms.chemistry import IN_ANGSTROMS, IN_ELECTRONVOLTS
+from hpctrain.atoms.packing.conventions import WEIGHTS, in_our_conventions
 from hpctrain.atoms.packing.field_types import FieldCollector, FieldForm
 from hpctrain.atoms.packing.files import RUNNER, StructureFile
 from hpctrain.atoms.packing.frame import require_sound
@@ -26,6 +27,8 @@ _DIMENSIONS = {
     **dict.fromkeys(["stress", "stresses"], (1, -3)),
     "forces": (1, -1),
 }
+_OF_ASE = "eV", "angstrom"
+_SYSTEMS = {"atomic": ("hartree", "bohr"), "metal": _OF_ASE}
 
 
 class Packed(NamedTuple):
@@ -41,7 +44,7 @@ class Packed(NamedTuple):
 def pack_structures(
     files: Sequence[StructureFile],
     targets: Sequence[str],
-    to_atomic: bool,
+    named_units: str | None,
     out: OutputFolder,
     on_structure: Callable[[], object],
     new_writer: Callable[..., ShardWriter],
@@ -49,40 +52,62 @@ def pack_structures(
     """Write the structures of the files as shards in `out`.
 
     They first go to a temporary file, since a field may first appear in the last structure.
+    `named_units` are those of the shards: input.data is in them, and ASE's formats are converted.
     """
     of_runner = [file.text.path for file in files if file.kind == RUNNER]
-    if of_runner and to_atomic:
-        raise InputError(f"{of_runner[0]} is in atomic units already. Remove --units.")
     if 0 < len(of_runner) < len(files):
-        raise InputError(f"{of_runner[0]} is in other units than ASE's formats. Pack it by itself.")
-    units = ("hartree", "bohr") if of_runner or to_atomic else ("eV", "angstrom")
+        raise InputError(
+            f"{of_runner[0]} may be in any units, unlike the others. Pack it by itself."
+        )
+    units = _units(named_units) if named_units else None if of_runner else _OF_ASE
+    converted = None if of_runner or units == _OF_ASE else units
     schema = FieldCollector()
     with out.staging() as staging, tempfile.TemporaryFile(dir=staging) as spool:
         for file in files:
             before = schema.structures
             for frame in file.frames():
                 require_sound(frame)
-                pickle.dump(schema.take(frame), spool)
+                pickle.dump(schema.take(in_our_conventions(frame)), spool)
                 on_structure()
             if schema.structures == before:
                 raise InputError(f"There are no structures in {file.text.path}.")
         layout = schema.settled(targets)
-        factors = {name: _factor(name) for name in layout if to_atomic and name in _DIMENSIONS}
+        factors = {name: _factor(name, *converted) for name in _DIMENSIONS} if converted else {}
         ragged = [name for name, (_, form) in layout.items() if form.per_atom]
         with new_writer(staging, attrs=SIGNATURE, ragged=ragged) as writer:
             for block in _blocks(spool, schema.structures):
                 writer.append(
                     **{name: _column(block, *layout[name], factors.get(name)) for name in layout}
                 )
-        for shard in writer.paths:
-            _note_units(shard, *units)
+        if units:
+            for shard in writer.paths:
+                _note_units(shard, *units)
         replaced = out.replace_shards(writer.paths)
-    notes = _notes(schema, layout, to_atomic)
-    how = "Converted to" if to_atomic else "The units are taken to be"
+    notes = [_note_of_units(units, bool(converted)), *_notes(schema, layout, bool(converted))]
     shards = [out.path / shard.name for shard in writer.paths]
     fields = [_described(name, *layout[name], schema) for name in layout]
-    return Packed(
-        schema.structures, fields, [f"{how} {' and '.join(units)}.", *notes], shards, replaced
+    return Packed(schema.structures, fields, notes, shards, replaced)
+
+
+def _units(named: str) -> tuple[str, str]:
+    """Return the units of energy and length, as they are spelled in the shards."""
+    pairs = {f"{e},{n}".lower(): (e, n) for e in IN_ELECTRONVOLTS for n in IN_ANGSTROMS}
+    if units := (_SYSTEMS | pairs).get(named.lower()):
+        return units
+    raise InputError(
+        f"--units takes atomic, metal or ENERGY,LENGTH, and not {named!r}. The energies are "
+        f"{listing(IN_ELECTRONVOLTS)}, and the lengths {listing(IN_ANGSTROMS)}."
+    )
+
+
+def _note_of_units(units: tuple[str, str] | None, is_converted: bool) -> str:
+    if not units:
+        return (
+            "input.data names no units. Training needs none, but ASE and LAMMPS do: add --units "
+            "atomic for hartree and bohr, or --units metal for eV and angstrom."
+        )
+    return (
+        f"{'Converted to' if is_converted else 'The units are taken to be'} {' and '.join(units)}."
     )
 
 
@@ -100,7 +125,9 @@ def _column(
     block: list[_Fields], source: str, form: FieldForm, factor: float | None
 ) -> list[np.ndarray] | np.ndarray:
     rows = [
-        one[source].astype(form.dtype) if source in one else form.missing(len(one["numbers"]))
+        one[source].astype(form.dtype)
+        if source in one
+        else form.missing(source, len(one["numbers"]))
         for one in block
     ]
     if factor and not form.dtype.hasobject:
@@ -108,9 +135,9 @@ def _column(
     return rows if form.per_atom else np.stack(rows)
 
 
-def _factor(name: str) -> float:
+def _factor(name: str, energy_unit: str, length_unit: str) -> float:
     energy, length = _DIMENSIONS[name]
-    return IN_ELECTRONVOLTS["hartree"] ** -energy * IN_ANGSTROMS["bohr"] ** -length
+    return IN_ELECTRONVOLTS[energy_unit] ** -energy * IN_ANGSTROMS[length_unit] ** -length
 
 
 def _note_units(shard: Path, energy: str, length: str) -> None:
@@ -134,16 +161,18 @@ def _described(name: str, source: str, form: FieldForm, schema: FieldCollector) 
 
 
 def _notes(
-    schema: FieldCollector, layout: Mapping[str, tuple[str, FieldForm]], to_atomic: bool
+    schema: FieldCollector, layout: Mapping[str, tuple[str, FieldForm]], is_converted: bool
 ) -> list[str]:
     notes = []
     for name in ("energy", "forces"):
         if name not in layout:
-            notes.append(f"There is no field {name}.")
+            notes.append(
+                f"There is no field {name}. If it has another name, give --targets ENERGY FORCES."
+            )
         elif missing := schema.structures - schema.counts[layout[name][0]]:
             notes.append(f"{name} is NaN in {missing:,} of them. Train with --nan_as_missing.")
     others = [name for name, (_, form) in layout.items() if form.dtype.kind == "f"]
-    if to_atomic and (others := [name for name in others if name not in _DIMENSIONS]):
+    if is_converted and (others := [n for n in others if n not in (*_DIMENSIONS, *WEIGHTS)]):
         notes.append(f"These stay in their own units: {listing(others)}.")
     for reason in dict.fromkeys(schema.left_out.values()):
         names = (name for name, why in schema.left_out.items() if why == reason)

@@ -1,7 +1,9 @@
-"""Reads RuNNer's and n2p2's input.data."""
+"""Reads RuNNer's and n2p2's input.data. RuNNer 2 names the columns of the atoms after `begin`."""
 
 import math
+import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 import numpy as np
 
@@ -12,6 +14,16 @@ from hpctrain.pack.text import TextFile
 
 _INSIDE = ("atom", "lattice", "energy", "charge", "comment", "end")
 _ATOM = "atom X Y Z ELEMENT CHARGE ENERGY FX FY FZ"
+_USUAL_COLUMNS = {"charges": 1, "energies": 1, "forces": 3}  # after the position and the element
+_COLUMN = re.compile(r"([A-Za-z][\w-]*)(?:\(([1-9]\d{0,3})\))?")
+_OUR_NAMES = {
+    "position": "positions",
+    "elements": "element",
+    "force": "forces",
+    "charge": "charges",
+    "energy": "energies",
+    "atom_energy": "energies",
+}
 _OWN_FIELDS = ("numbers", "positions", "forces", "charges", "energies", "cell", "pbc", *_INSIDE)
 
 
@@ -50,17 +62,21 @@ class _Structure:
         self._atoms: list[list[float]] = []
         self._lattice: list[list[float]] = []
         self._whole: dict[str, object] = {}
-        for option in options:  # such as n2p2's set=test
-            name, _, value = option.partition("=")
+        options = list(takewhile(lambda word: word[0] not in "#!", options))
+        named = [option for option in options if "=" not in option]
+        self._columns = _columns(named) if named else _USUAL_COLUMNS
+        self._form = " ".join(["atom", *named]) if named else _ATOM
+        self._width = 4 + sum(self._columns.values())
+        for name, _, value in (one.partition("=") for one in options if "=" in one):
             if not value or name in _OWN_FIELDS:
-                raise InputError(f"{option!r} after begin is not known. Atoms must be: {_ATOM}.")
-            self._whole[name] = value
+                raise InputError(f"{name}={value} after begin is not known.")
+            self._whole[name] = value  # such as n2p2's set=test
 
     def take(self, key: str, words: list[str]) -> None:
         if key == "comment":
             self._whole[key] = " ".join([str(self._whole.get(key, "")), *words]).strip()
         elif key == "atom":
-            self._take_atom(_counted(words, 9, _ATOM))
+            self._take_atom(_counted(words, self._width, self._form))
         elif key == "lattice":
             self._lattice.append(list(map(_number, _counted(words, 3, "lattice X Y Z"))))
         elif key in ("energy", "charge"):
@@ -75,14 +91,12 @@ class _Structure:
     def finished(self) -> ParsedStructure:
         if len(self._lattice) not in (0, 3):
             raise InputError(f"It has {len(self._lattice)} lattice lines, and needs 3 or none.")
-        table = np.array(self._atoms).reshape(-1, 8)
-        per_atom = {
-            "numbers": np.array(self._numbers, np.int64),
-            "positions": table[:, :3],
-            "forces": table[:, 5:],
-            "charges": table[:, 3],
-            "energies": table[:, 4],
-        }
+        table = np.array(self._atoms).reshape(-1, self._width - 1)
+        per_atom = {"numbers": np.array(self._numbers, np.int64), "positions": table[:, :3]}
+        start = 3
+        for name, width in self._columns.items():
+            per_atom[name] = table[:, start : start + width] if width > 1 else table[:, start]
+            start += width
         cell = np.array(self._lattice) if self._lattice else np.zeros((3, 3))
         return ParsedStructure(
             self.place,
@@ -92,11 +106,25 @@ class _Structure:
 
     def _take_atom(self, words: list[str]) -> None:
         if (symbol := words.pop(3)).lower() not in NUMBERS:
-            raise InputError(f"{symbol!r} is not an element's symbol. Write: {_ATOM}.")
+            raise InputError(f"{symbol!r} is not an element's symbol. Write: {self._form}.")
         if len(self._atoms) == MOST_ATOMS:
             raise InputError(f"A structure may have up to {MOST_ATOMS:,} atoms.")
         self._numbers.append(NUMBERS[symbol.lower()])
         self._atoms.append(list(map(_number, words)))
+
+
+def _columns(words: list[str]) -> dict[str, int]:
+    """Return the name and width of each column that follows the position and the element."""
+    found: dict[str, int] = {}
+    for word in words:
+        match = _COLUMN.fullmatch(word.lower())
+        name = _OUR_NAMES.get(match[1], match[1]) if match else ""
+        if not match or name in (*found, "numbers", "cell", "pbc"):
+            raise InputError(f"{word!r} after begin cannot name a column of the atoms.")
+        found[name] = int(match[2] or 1)
+    if list(found.items())[:2] != [("positions", 3), ("element", 1)]:
+        raise InputError("The columns after begin must start with position(3) element.")
+    return dict(list(found.items())[2:])
 
 
 def _counted(words: list[str], count: int, form: str) -> list[str]:

@@ -12,6 +12,18 @@ from hpctrain.base.extras import require_extra
 from hpctrain.pack.text import TextFile
 
 _PER_ATOM = ("forces", "charges", "magmoms", "energies", "stresses")  # among a calculator's results
+# Outputs whose banner no table has. ASE's marks of some others are words such as "Geometry".
+_OUTPUTS = (
+    *("espresso-out", "aims-output", "abinit-out", "gaussian-out", "gpaw-out", "nwchem-out"),
+    *("onetep-out", "orca-output", "qbox", "lammps-dump-text"),
+)
+
+
+def output_format(start: str) -> str | None:
+    """Return ASE's name for the output of a program that starts with this text, if it is one."""
+    formats = require_extra("ase.io.formats", "atoms", "Reading structures").ioformats
+    known = (name for name in _OUTPUTS if name in formats)
+    return next((name for name in known if formats[name].match_magic(start.encode())), None)
 
 
 def xyz_frames(file: TextFile) -> Iterator[ParsedStructure]:
