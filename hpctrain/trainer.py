@@ -82,6 +82,7 @@ class DistributedTrainer:
         self._scaled: ScaledModel | None = None
         self._loss_state: State = {}
         self._reached = StepIndex(0, 0)
+        self._named_a_fraction = "valid_fraction" in settings
         with failing_together(self._group):
             self._spec = RunSpec.of(
                 subjects.with_presets({"model": models.unwrapped(model), **settings}),
@@ -135,6 +136,8 @@ class DistributedTrainer:
         TrainDataBase or TestDataBase. Without any, the settings `train` and `valid` name it.
         """
         spec = replace(self._spec, started=time.monotonic()).with_paths(train=train, valid=valid)
+        if valid is not None and not self._named_a_fraction:  # A model's file may have had one.
+            spec = spec.changed(valid_fraction=0.0)
         ranks = spec.settings.ranks or 1
         with training(spec) as descriptions:
             spec = replace(spec, descriptions=descriptions)

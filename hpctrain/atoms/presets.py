@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from hpctrain.atoms.chemistry import SYMBOLS
-from hpctrain.atoms.hdnnp.description import INPUTS, describe, read_description
+from hpctrain.atoms.course import Course, course_of
+from hpctrain.atoms.hdnnp.description import INPUTS, describe, read_input_nn
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.keyword_file import KeywordFile
 from hpctrain.base.log import logger
@@ -17,9 +19,11 @@ from hpctrain.optim.spec_parser import (
     read_optimizer_lines,
     uses_jacobian,
 )
+from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.settings.definitions import Settings
 
-_TARGETS = ["energy", "forces"]
+# What runs had before these were taken from input.nn.
+_FORMER_DEFAULTS = {"targets": ["energy", "forces"], "seed": 0, "valid_fraction": 0.0}
 # The keys about the course of training, by how they start, and our setting for each.
 _COUNTERPARTS = {
     "epochs": "epochs",
@@ -29,8 +33,13 @@ _COUNTERPARTS = {
     "force_update_scaling": "loss_weights",
     "short_energy_fraction": "loss_shares",
     "short_force_fraction": "loss_shares",
+    "energy_fraction": "loss_shares",
+    "force_fraction": "loss_shares",
     "task_batch_size": "batch_size",
+    "batchsize_structures": "batch_size",
 }
+# n2p2's own units inside the networks, which leave the potential's form as it is.
+_OF_NORMALIZATION = ("mean_energy", "conv_energy", "conv_length")
 
 
 def hdnnp_preset(settings: Settings) -> dict[str, object]:
@@ -41,8 +50,12 @@ def hdnnp_preset(settings: Settings) -> dict[str, object]:
     if "input_nn" not in settings.model_args:
         raise InputError("hdnnp needs its description. Add --model_args input_nn=input.nn.")
     given: Any = settings.model_args["input_nn"]
-    description = read_description(given)
-    targets = settings.targets if "targets" in settings.model_fields_set else _TARGETS
+    file = read_input_nn(given)
+    description, course = describe(file), course_of(file)
+    if not (resumed := _resumed_identity(settings.out)):
+        course.require_possible(bool(settings.init_from))
+    of_file = course.settings | _kept(course, resumed)
+    targets = settings.targets if "targets" in settings.model_fields_set else of_file["targets"]
     if settings.standardize:
         raise InputError(
             "hdnnp scales its symmetry functions as input.nn says. Remove standardize."
@@ -52,6 +65,7 @@ def hdnnp_preset(settings: Settings) -> dict[str, object]:
     if not settings.objective and set(targets) - {"forces", "stress"} != {"energy"}:
         raise InputError("The targets of hdnnp are energy, and any of forces and stress.")
     values: dict[str, object] = {
+        **of_file,
         "inputs": list(INPUTS),
         "targets": targets,
         "concatenate": ["numbers", "positions", *(["forces"] if "forces" in targets else [])],
@@ -59,6 +73,8 @@ def hdnnp_preset(settings: Settings) -> dict[str, object]:
         "dtype": "float64",
         "batch_size": None if settings.num_batches else 4,
     }
+    if settings.valid or settings.valid_period or settings.folds:
+        values.pop("valid_fraction", None)
     kinds = _optimizer_kinds(settings)
     if len(kinds) == len(description.functions) > 1:
         names = (f"networks.{SYMBOLS[number]}" for number in description.functions)
@@ -71,6 +87,23 @@ def hdnnp_preset(settings: Settings) -> dict[str, object]:
     return unset | {"model_args": settings.model_args | {"input_nn": description.lines}}
 
 
+def _resumed_identity(out: object) -> dict[str, Any]:
+    """Return the stored identity of the run that `out` holds, or else an empty dict."""
+    with suppress(InputError, OSError):
+        if out and (folder := RunFolder(str(out))).has_results():
+            return read_json(folder.identity).get("identity") or {}
+    return {}
+
+
+def _kept(course: Course, resumed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that a resumed run began with, where input.nn says otherwise."""
+    return {
+        name: value
+        for name, value in _FORMER_DEFAULTS.items()
+        if resumed.get(name) == value != course.settings.get(name, value)
+    }
+
+
 def warn_of_unused_keys(given: Mapping[str, Any]) -> None:
     """Warn once for each input.nn that has keys which nothing reads.
 
@@ -78,7 +111,12 @@ def warn_of_unused_keys(given: Mapping[str, Any]) -> None:
     """
     arguments = given.get("model_args") if given.get("model") == "hdnnp" else None
     potential = arguments.get("input_nn") if isinstance(arguments, Mapping) else None
-    readers = ((potential, describe), (given.get("optimizer_file"), optimizer_lines_in))
+    readers = (
+        (potential, partial(_warn_of_course, given=given)),
+        (given.get("optimizer_file"), optimizer_lines_in),
+    )
+    if isinstance(potential, list | tuple):
+        _warn_of_course(read_input_nn(potential), given)
     files: dict[str, KeywordFile] = {}
     for path, read in readers:
         if (
@@ -101,6 +139,29 @@ def warn_of_unused_keys(given: Mapping[str, Any]) -> None:
         if keys:
             advice = f" Our settings for those are {listing(dict.fromkeys(ours))}." if ours else ""
             logger.warning(f"These keys of {file.name} are not used: {listing(keys, 60)}.{advice}")
+
+
+def _warn_of_course(file: KeywordFile, given: Mapping[str, Any]) -> None:
+    """Read all keys about the potential and its training, and warn of those that may surprise."""
+    describe(file)
+    course = course_of(file)
+    file.every(*_OF_NORMALIZATION)
+    kept = _kept(course, _resumed_identity(given.get("out")))
+    if names := [name for name in kept if name not in given]:
+        logger.warning(
+            f"The run keeps the {listing(names)} that it began with, though {file.name} says "
+            "otherwise. To follow the file, set another out."
+        )
+    elif "forces" not in course.settings["targets"] and not given.get("targets"):
+        logger.warning(
+            f"{file.name} has no use_short_forces, so only the energies are fitted. Add that "
+            "line, or confirm with --targets energy."
+        )
+    if course.thresholds:
+        logger.warning(
+            f"RuNNer leaves out the data beyond {listing(course.thresholds)} of {file.name}, but "
+            "here all of it is fitted. If any is beyond, remove it from the data."
+        )
 
 
 def _optimizer_kinds(settings: Settings) -> dict[int, str]:

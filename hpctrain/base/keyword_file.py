@@ -17,6 +17,9 @@ _SYNONYMS = {
     "kalman_nue_short": "kalman_nu",
     "kalman_nue": "kalman_nu",
     "nn_type_short": "nn_type",
+    "nn_type_vdw": "vdw_type",
+    "global_symfunction": "global_symfunction_short",
+    "element_symfunction": "element_symfunction_short",
 }
 _OFF = ("0", "false", ".false.", "f", "no")
 
@@ -97,5 +100,5 @@ def split_lines(text: str) -> list[str]:
 def _lines(texts: Iterable[str], name: str) -> Iterator[Line]:
     for number, text in enumerate(texts, 1):
         if words := text.split():
-            key = words[0].lower()
+            key = words[0].lower().replace("_short_atomic", "_short")  # RuNNer takes both
             yield Line(_SYNONYMS.get(key, key), words[1:], text, f"{name}, line {number}")

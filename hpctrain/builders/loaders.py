@@ -21,7 +21,7 @@ from hpctrain.builders.fields import (
 from hpctrain.builders.periods import period_of
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.shape_checks import require_same_shapes
-from hpctrain.builders.splits import hold_out
+from hpctrain.builders.splits import hold_out, split_of_files
 from hpctrain.data import ShardedDataset, compute_batch_size
 from hpctrain.data.comparing import in_order
 from hpctrain.data.forecasting import other_grid
@@ -205,12 +205,19 @@ class LoaderBuilder:
             source = self._framing.training_rows(source, self._comm)
             if self._has_fixed_shapes():
                 pad_to = source.shapes
+            source, rule = split_of_files(self._settings, source, self._comm, valid is not None)
+            if rule:
+                roles = fitted_roles(self._batching.roles, source)
+                longer = self._framing.validation_rows(source, roles)
+                rest, held_out = split_off(source, rule, self._comm, longer)
+                return rest, None, self._loader(held_out, self._batching)
         if valid is not None:
             valid_source = self._opened(valid, self._framing.for_validation(), pad_to, valid_period)
             if valid_period and isinstance(source, ShardedDataset):
                 source = apart_from(source, valid_source)
             return source, None, self._loader(valid_source, self._batching)
-        if self._settings.valid_fraction or self._settings.folds:
+        is_split = self._settings.valid_fraction or self._settings.folds
+        if is_split and not isinstance(source, ShardedDataset):
             return self._held_out(source, train)
         return source, None, None
 
@@ -323,18 +330,11 @@ class LoaderBuilder:
     def _held_out(
         self, source: OpenData, given: object
     ) -> tuple[OpenData, np.ndarray | None, Loader]:
-        """Split off the validation rows, and return the same as `_opened_and_split`."""
+        """Split data that is not in files, and return the same as `_opened_and_split`."""
         if isinstance(source, TestDataBase):
             raise InputError(
                 "valid_fraction and folds cannot split a TrainDataBase. Give a TestDataBase too."
             )
-        if isinstance(source, ShardedDataset):
-            rule = hold_out(self._settings, source, self._comm)
-            longer = self._framing.validation_rows(
-                source, fitted_roles(self._batching.roles, source)
-            )
-            rest, held_out = split_off(source, rule, self._comm, longer)
-            return rest, None, self._loader(held_out, self._batching)
         rows = source.whole.rows if isinstance(source, Arrays) else len(source)
         selection = hold_out(self._settings, given, self._comm).positions(rows)
         kept, held = (s.rows_at(np.arange(len(s))) for s in (selection.complement(rows), selection))

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
     from hpctrain.atoms.n2p2.exporting import N2P2Export
+    from hpctrain.base.collectives import Communicator
     from hpctrain.base.description import OutputDescription
     from hpctrain.data import ShardedDataset
     from hpctrain.distributed.group import Group
@@ -177,6 +178,19 @@ def suggested_flags(fields: Set[str]) -> tuple[dict[str, list[str]], str] | None
 
 
 # 2. Rows of data
+
+
+def marked_sets(
+    data: "ShardedDataset", comm: "Communicator"
+) -> "tuple[np.ndarray, np.ndarray] | None":
+    """Return which rows their files mark for training and for testing, if any. Collective."""
+    if not {"numbers", "positions"} <= {field.path for field in data.fields.values()}:
+        return None
+    from hpctrain.atoms.marked_sets import marked_sets
+    from hpctrain.base.collectives import run_on_root
+
+    train, test = run_on_root(comm, lambda: marked_sets(data))
+    return (train, test) if train.any() or test.any() else None
 
 
 def framing(settings: "Settings") -> "Framing":

@@ -52,6 +52,10 @@ def _optimizer(file: KeywordFile) -> str | None:
     implied = "standard" if keys & _STANDARD.keys() and not keys & _FADING.keys() else "fading"
     form = _choice(file, "kalman_type", {0: "standard", 1: "fading"}) or implied
     own = _STANDARD if form == "standard" else _FADING
+    if form == "standard" and "kalman_eta" in keys and not keys >= _STANDARD.keys():
+        # n2p2 holds eta unless it has both keys for the growth.
+        held = file.needed("kalman_eta").number()
+        return _with_keys(f"kalman form={form} eta={held!r} etamax={held!r}", file, _OF_BOTH_FORMS)
     return _with_keys(f"kalman form={form}", file, _OF_BOTH_FORMS | own)
 
 

@@ -37,7 +37,17 @@ def _model_2_to_3(saved: Stored) -> Stored:
 
 def _model_3_to_4(saved: Stored) -> Stored:
     """Version 3 passed all inputs in order, and held every tensor itself."""
-    return {"keywords": [], "shares": {}} | saved
+    return {"keywords": [], "shares": {}} | saved | {"settings": _with_sigma(saved["settings"])}
+
+
+def _with_sigma(settings: Stored) -> Stored:
+    """An input.nn's key for centring once left the scaling by sigma on, which centres anyway."""
+    arguments = settings.get("model_args")
+    lines = arguments["input_nn"] if settings.get("model") == "hdnnp" and arguments else []
+    if "scale_symmetry_functions_sigma" not in map(str.lower, lines):
+        return settings
+    kept = [line for line in lines if not line.lower().startswith("center_symmetry_functions")]
+    return settings | {"model_args": settings["model_args"] | {"input_nn": kept}}
 
 
 def _checkpoint_1_to_2(saved: Stored) -> Stored:
@@ -116,7 +126,7 @@ def sweep(saved: Stored) -> Stored:
 
 def identity(saved: Stored, defaults: Mapping[str, object]) -> Stored:
     """Upgrade the identity in a `run.json`. A run had the default of each setting that it lacks."""
-    saved = dict(saved)
+    saved = dict(_with_sigma(saved))
     # The key of the numbers in a lambda once began with a mark for changes that only warned.
     if (literals := saved.pop("perhaps the loss's numbers", None)) is not None:
         saved["the loss's numbers"] = literals

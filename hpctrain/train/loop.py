@@ -177,8 +177,8 @@ def _count(job: Job, outcome: Outcome) -> None:
     if not job.skips_nonfinite:
         raise RunError(
             f"{event} Non-finite values come from NaN or masked values in the data, also "
-            "through a constraint or an objective, or too high an lr. To go on past such steps, "
-            "set on_nonfinite to skip."
+            "through a constraint or an objective, or too high an lr. If NaN marks missing "
+            "targets, set nan_as_missing. To go on past such steps, set on_nonfinite to skip."
         )
     progress.skipped += 1
     if job.group.rank == 0 and progress.skipped <= _WARNINGS_PER_EPOCH:

@@ -11,6 +11,7 @@ from tests.support import shared
 BOHR, HARTREE = 0.529177210903, 27.211386245988
 TWO_ELEMENTS = """\
 elements O H
+use_short_forces
 cutoff_type 1
 scale_symmetry_functions
 global_hidden_layers_short 1

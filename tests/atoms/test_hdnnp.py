@@ -184,7 +184,7 @@ def test_an_input_nn_as_people_write_it(tmp_path):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("use_electrostatics", "line 10 .'use_electrostatics'.: hdnnp has no charges"),
+        ("use_electrostatics", "line 11 .'use_electrostatics'.: hdnnp has no charges"),
         ("symfunction_short H 12 H 0.1 4", "types 2, 3 and 9, and not 12"),
         ("symfunction_short H 2 C 0.1 0 4", "'C' is not among the file's elements"),
         ("symfunction_short H 2 O 0.3 0.0 4.0", "An earlier line has the same function"),

@@ -84,7 +84,7 @@ def test_three_ranks_that_resume_agree_with_one(folder, tmp_path):
     run = tmp_path / "run"
     first = hpctrain("fit", *flags(**settings(folder, out=run, epochs=1, report=False)), ranks=3)
     assert first.stderr.count("are not used: ") == 1
-    assert "test_fraction" in first.stderr and "valid_fraction" in first.stderr
+    assert "force_weight" in first.stderr and "loss_weights" in first.stderr
     assert "kalman" not in first.stderr
     hpctrain("fit", *flags(**settings(folder, out=run, epochs=2, report=False)), ranks=2)
     assert_allclose(saved_weights(run), saved_weights(folder / "run"), rtol=1e-5, atol=1e-6)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from hpctrain.atoms.chemistry import NUMBERS, SYMBOLS
 from hpctrain.atoms.hdnnp.compact import NAMED_NEIGHBOURS, CompactFunction, compact_function
+from hpctrain.atoms.hdnnp.runner2 import in_words_of_n2p2
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.keyword_file import KeywordFile, Line
 
@@ -19,8 +20,9 @@ _MOST_NODES = 10_000
 
 _LACKING = {
     "use_electrostatics": "charges",
-    "use_atom_charges": "charges",
     "use_vdw": "dispersion correction",
+    "vdw_type": "dispersion correction",
+    "use_hamiltonian": "Hamiltonian",
     "use_atom_energies": "energies of single atoms as targets",
     "normalize_nodes": "normalised nodes",
     "element_nodes_short": "layers that differ between elements",
@@ -29,9 +31,9 @@ _LACKING = {
     "node_activation_short": "activations of single nodes",
     "pairsymfunction_short": "networks for pairs",
 }
+_GENERATIONS = "nnp_generation", "nnp_type", "nnp_gen", "nnp_type_gen"
 _ONLY = {
-    "nnp_generation": ("2", "2g", "2g-hdnnp"),
-    "nnp_type": ("2g", "2g-hdnnp"),
+    **dict.fromkeys(_GENERATIONS, ("2", "2g", "2g-hdnnp")),
     "nn_type": ("1",),
 }
 
@@ -86,20 +88,27 @@ class Description(NamedTuple):
 
 def read_description(input_nn: str | os.PathLike[str] | Sequence[str]) -> Description:
     """Read a description from the path of an input.nn, or from a list of its lines."""
+    return describe(read_input_nn(input_nn))
+
+
+def read_input_nn(input_nn: str | os.PathLike[str] | Sequence[str]) -> KeywordFile:
     if isinstance(input_nn, str | os.PathLike):
-        return describe(KeywordFile.read(input_nn, "the potential from"))
+        return KeywordFile.read(input_nn, "the potential from")
     if not (isinstance(input_nn, Sequence) and all(isinstance(line, str) for line in input_nn)):
         raise InputError(f"input_nn must be the path of an input.nn, not {input_nn!r}.")
-    return describe(KeywordFile(input_nn, "input_nn"))
+    return KeywordFile(input_nn, "input_nn")
 
 
 def describe(file: KeywordFile) -> Description:
+    """Return a file's description. The lines of RuNNer 2 are first rewritten in that file."""
     _refuse_what_is_lacking(file)
+    file.lines = in_words_of_n2p2(file)
     elements = _elements(file)
     energies = dict.fromkeys(elements, 0.0)
     for line in file.every("atom_energy"):
         energies[_element(line, 0, list(NUMBERS.values()))] = line.number(1)
-    file.every("remove_atom_energies", "use_short_nn")
+    # RuNNer's template always has use_atom_charges, which does nothing without electrostatics.
+    file.every("remove_atom_energies", "use_short_nn", "use_atom_charges")
     cutoff = file.needed("cutoff_type")
     inner = file.get("cutoff_alpha")
     alpha = cutoff.number(1) if len(cutoff.words) > 1 else inner.number() if inner else 0.0
@@ -199,14 +208,14 @@ def _of_line(line: Line, elements: list[int]) -> Iterator[tuple[int, AnyFunction
 
 def _scaling(file: KeywordFile) -> FunctionScaling:
     by_range = file.switched_on("scale_symmetry_functions")
-    by_deviation = file.switched_on("scale_symmetry_functions_sigma")
-    if by_range and by_deviation:
-        raise by_deviation.refusal("The file also has scale_symmetry_functions. Keep one.")
+    centres = bool(file.switched_on("center_symmetry_functions"))
+    # n2p2 looks at this key only without the other two.
+    by_deviation = not (by_range or centres) and file.switched_on("scale_symmetry_functions_sigma")
     low, high = file.get("scale_min_short"), file.get("scale_max_short")
     ends = low.number() if low else 0.0, high.number() if high else 1.0
     if ends[0] >= ends[1]:
         raise InputError(f"In {file.name}, scale_min_short must be below scale_max_short.")
-    centres = bool(file.switched_on("center_symmetry_functions") or by_deviation)
+    centres = bool(centres or by_deviation)
     return FunctionScaling(
         "range" if by_range else "deviation" if by_deviation else None, centres, *ends
     )

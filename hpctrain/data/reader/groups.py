@@ -49,16 +49,22 @@ class Groups(NamedTuple):
 
 
 class HoldOut(NamedTuple):
-    """The rule for what is validated on: a `fraction` of the rows, or `fold` of so many `folds`."""
+    """The rule for what is validated on: a `fraction` of the rows, or `fold` of so many `folds`.
+
+    Or else the positions are `chosen` already.
+    """
 
     fraction: float = 0.0
     seed: int = 0
     folds: int | None = None
     fold: int = 0
     groups: Groups | None = None
+    chosen: Selection | None = None
 
     def positions(self, rows: int) -> Selection:
         """Return the positions that are held out among so many rows."""
+        if self.chosen is not None:
+            return self.chosen
         if not (self.folds or self.groups):
             return hold_out_rows(rows, self.fraction, self.seed)
         run = 1 + rows // (MOST_HELD_OUT_RUNS * (self.folds or 1))
