@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from hpctrain.atoms.chemistry import VOIGT
 from hpctrain.atoms.packing.frame import ParsedStructure
 
 WEIGHTS = ("weight", "energy_weight", "forces_weight", "stress_weight")
 _TENSOR = re.compile(r"(.*[_-])?(stress|virials?)([_-].*)?", re.IGNORECASE)
-_VOIGT = [0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]  # the rows and columns of xx yy zz yz xz xy
 
 
 def in_our_conventions(frame: ParsedStructure) -> ParsedStructure:
@@ -40,7 +40,7 @@ def _voigt(given: object) -> np.ndarray | None:
         values = np.asarray(given, float)
         if values.shape in ((9,), (3, 3)):
             matrix = values.reshape(3, 3)
-            return (matrix + matrix.T)[_VOIGT] / 2
+            return (matrix + matrix.T).ravel()[VOIGT] / 2
         if values.shape == (6,):
             return values
     return None
