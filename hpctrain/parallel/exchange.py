@@ -120,6 +120,8 @@ class GradientExchange(Parallel):
     def _lay_out(self, parameters: list[Tensor]) -> None:
         chosen = set(parameters)
         self._frozen = [parameter for parameter in self._all if parameter not in chosen]
+        for parameter in self._frozen:  # or each step would apply one from earlier training
+            parameter.grad = None
         self._users = [0.0] * len(parameters)
         self._squares = None
         self._connect(parameters)

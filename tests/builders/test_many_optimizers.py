@@ -207,6 +207,13 @@ def test_a_layer_that_a_callback_freezes_stays(optimizer):
     assert not np.allclose(seen[0][1], seen[-1][1])
 
 
+def test_a_layer_that_is_frozen_between_two_fits_stays():
+    trained(model := small_net())
+    before = flat(model[0].requires_grad_(False))
+    trained(model)
+    np.testing.assert_array_equal(flat(model[0]), before)
+
+
 def test_a_part_that_starts_frozen_trains_once_it_is_unfrozen():
     model, plain = marked(1, 2), small_net()
     model[0].requires_grad_(False)
