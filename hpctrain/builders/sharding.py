@@ -12,7 +12,7 @@ from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
 from hpctrain.base.errors import InputError, listing, near_choices
-from hpctrain.base.torch_compat import is_sharded, uncompiled_name, with_gradient_hooks
+from hpctrain.base.torch_compat import changes_of, is_sharded, uncompiled_name, with_gradient_hooks
 from hpctrain.builders.runtime import Runtime
 from hpctrain.cluster.memory import return_freed_memory
 from hpctrain.distributed.mesh import mesh_of
@@ -50,7 +50,7 @@ class Placement:
         self._parts = spec.settings.shard_model if runtime else []
         self._shards = bool(runtime and self._parts and runtime.group.size > 1)
         self._blueprint: nn.Module | None = None
-        self._unset: list[str] = []
+        self._unset: dict[str, int] = {}  # how often the constructor has changed each tensor
 
     def divides(self, model: nn.Module | None) -> bool:
         """Whether no rank will hold all of this model. None stands for a built-in one."""
@@ -79,7 +79,8 @@ class Placement:
 
         Only the buffers that no saved weights will bring are set here. Collective.
         """
-        on_meta, is_users = list(meta_device.meta_tensors(model)), has_shards(model)
+        on_meta = {name: changes_of(one) for name, one in meta_device.meta_tensors(model).items()}
+        is_users = has_shards(model)
         self._require_shardable(model)
         if on_meta:
             self._blueprint, self._unset = None if is_users else copy.deepcopy(model), on_meta
@@ -98,8 +99,8 @@ class Placement:
     def initialise(self, model: nn.Module) -> None:
         """Give a model that `place` has taken from the meta device its own first values."""
         if self._blueprint is not None:
-            meta_device.require_repeatable(self._blueprint)
-        self._initialise(model, self._unset)
+            meta_device.require_repeatable(self._blueprint, self._unset)
+        self._initialise(model, list(self._unset))
 
     def _initialise(self, model: nn.Module, names: list[str]) -> None:
         if not names:
@@ -167,7 +168,8 @@ def units_named(model: nn.Module, parts: Iterable[str]) -> list[nn.Module]:
     named = {uncompiled_name(f"{n}.").strip("."): module for n, module in model.named_modules()}
     chosen = {model}
     for part in parts:
-        found = [m for n, m in named.items() if fnmatchcase(n, part) or type(m).__name__ == part]
+        found = [named[name] for name in _outermost(n for n in named if n and fnmatchcase(n, part))]
+        found += [module for module in named.values() if type(module).__name__ == part]
         if not found:
             known = {*filter(None, named), *(type(module).__name__ for module in named.values())}
             raise InputError(
@@ -184,6 +186,15 @@ def units_named(model: nn.Module, parts: Iterable[str]) -> list[nn.Module]:
         chosen.remove(model)
     _require_one_unit_each(model, chosen)
     return [module for module in reversed(named.values()) if module in chosen]
+
+
+def _outermost(names: Iterable[str]) -> list[str]:
+    """Leave out each name inside an earlier one. `blocks.*` also matches the blocks' own layers."""
+    kept: list[str] = []
+    for name in names:
+        if not (kept and name.startswith(f"{kept[-1]}.")):
+            kept.append(name)
+    return kept
 
 
 def _require_one_unit_each(model: nn.Module, units: set[nn.Module]) -> None:

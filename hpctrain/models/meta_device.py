@@ -53,22 +53,26 @@ def initialise(model: nn.Module, blueprint: nn.Module, names: Collection[str]) -
         _run_initialisers(twin)
         made = _tensors(twin)
         if unset := [name for name in some if _is_unset(made[name])]:
+            is_saved = blueprint.state_dict().keys() >= set(unset)
             raise InputError(
                 f"The model is built on the meta device, and nothing gives {listing(unset, 4)} a "
-                f"value. {_REMEDY}, or load all weights with init_from."
+                f"value. {_REMEDY}{', or load all weights with init_from' if is_saved else ''}."
             )
         for name in some:
             fill(targets[name], made[name].detach())
 
 
-def require_repeatable(model: nn.Module) -> None:
-    """Refuse a model whose constructor has changed a weight more often than its initialisers do."""
-    twin = copy.deepcopy(model)
+def require_repeatable(blueprint: nn.Module, changes: Mapping[str, int]) -> None:
+    """Refuse a model whose constructor has changed a weight more often than its initialisers do.
+
+    `changes` are the counts of the model itself, since those of a copy start anew.
+    """
+    twin = copy.deepcopy(blueprint)
     before = {name: changes_of(one) for name, one in meta_tensors(twin).items()}
     _run_initialisers(twin)
     after = _tensors(twin)
-    for name, parameter in model.named_parameters():
-        if name in before and 0 < changes_of(after[name]) - before[name] < changes_of(parameter):
+    for name, _ in blueprint.named_parameters():
+        if name in before and 0 < changes_of(after[name]) - before[name] < changes[name]:
             raise InputError(
                 f"The model's constructor sets {name} by itself, which is lost on the meta device. "
                 f"{_REMEDY} or of the model."
