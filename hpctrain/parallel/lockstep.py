@@ -209,6 +209,15 @@ def require_same_calls(checksums: Iterable[int]) -> None:
         )
 
 
+def require_whole(losses: Iterable[Tensor]) -> None:
+    """Refuse a loss that is computed from shares, of which each rank would count only its own."""
+    if any(map(is_sharded, losses)):
+        raise InputError(
+            "The loss uses sharded weights outside the forward of their parts, where a rank has "
+            "only its share. For a penalty on the weights, give the optimizer a weight_decay."
+        )
+
+
 @contextmanager
 def _explaining() -> Iterator[None]:
     try:

@@ -1,6 +1,7 @@
 """The step of a model whose weights, gradients and optimizer state torch's FSDP2 has divided."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -85,7 +86,15 @@ class ModelShards(GradientExchange):
 
     def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
         self._buffer.values.div_(self._group.size)  # Means too, so that one factor serves all.
-        super().update(optimizers, factor * self._group.size)
+        try:
+            super().update(optimizers, factor * self._group.size)
+        except RuntimeError as error:
+            if not re.search("DTensor|[Ss]harding", str(error)):
+                raise
+            raise InputError(
+                "The optimizer's step uses an operation that torch cannot apply to shares of "
+                "weights. With a sharded model, use adam, adamw or sgd."
+            ) from error
         for parameter in self._sharded:  # Validation and saves need the room.
             parameter.grad = None
         if not self._has_updated:

@@ -16,6 +16,7 @@ from hpctrain.loaders.randomness import seed_place
 from hpctrain.models.state import copy_buffers, set_buffers
 from hpctrain.optim.builtin import parameters_of
 from hpctrain.parallel import gradient_hooks
+from hpctrain.parallel.lockstep import require_whole
 from hpctrain.parallel.parallel import Number, Parallel
 from hpctrain.parallel.slices import Slices
 from hpctrain.tasks.losses import Loss
@@ -255,6 +256,8 @@ class Backpropagation:
                 result = self.task.run(batch, moment)
         else:
             result = self.task.run(batch, moment)
+        if self.parallel.divides_model:
+            require_whole(term.total for term in result.terms.values())
         scaled = self.task.forward.scaled
         if not scaled.columns:
             scaled.note_inputs(self.task.model_inputs(batch))

@@ -45,6 +45,11 @@ class Branching(nn.Module):
         return sum(self.parts[number](x)[:, :2] for number in self.chosen)
 
 
+def penalised(model, batch):
+    error = (model(batch["x"]) - batch["y"]).square().mean()
+    return error + sum(one.square().sum() for one in model.parameters())
+
+
 REFUSALS = {
     "slices": (small_net, {"slices": 2}),
     "compile": (small_net, {"compile": True}),
@@ -73,6 +78,9 @@ def refusals():
     found["SelfCentring changes its bias"] = caught(
         partial(fit, SelfCentring(3, 2).double(), shard_model="SelfCentring")
     )
+    found["loss uses sharded weights"] = caught(partial(fit, small_net(), objective=penalised))
+    adafactor = partial(fit, small_net(), optimizer=torch.optim.Adafactor)
+    found["use adam, adamw or sgd"] = caught(adafactor)
     return found, [caught(partial(fit, Branching(parts))) for parts in ([1], [0, 1])]
 
 
