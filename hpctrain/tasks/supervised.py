@@ -51,7 +51,7 @@ class Supervised(Task):
         self._is_one_call = type(self.stepping) is Stepping and not is_constrained
         self.draws_random_numbers = is_own or is_constrained or traits.draws_random_numbers
         self.has_plain_loss = not (factors or is_own)
-        # Otherwise each call of the model is compiled by itself. A whole rollout would take long
+        # Otherwise each call of the model is compiled by itself. A whole forecast would take long
         # to compile, and the check of class labels would cut the graph into many.
         is_one_graph = self._is_one_call and loss.kind != "classes"
         self._run = forward.compiler.wrap(self._result) if is_one_graph else self._result
