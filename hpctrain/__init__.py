@@ -6,6 +6,7 @@ from hpctrain.base.errors import InputError, Interrupted, RunError
 from hpctrain.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from hpctrain.atoms.graph import neighbour_graph
     from hpctrain.atoms.objective import energy_and_forces
     from hpctrain.loaders.own_batches import TestDataBase, TrainDataBase
     from hpctrain.tasks.objective_terms import Compare
@@ -21,6 +22,7 @@ __all__ = [
     "TrainDataBase",
     "energy_and_forces",
     "load_model",
+    "neighbour_graph",
 ]
 
 
@@ -42,4 +44,8 @@ def __getattr__(name: str) -> object:
         from hpctrain.atoms.objective import energy_and_forces
 
         return energy_and_forces
+    if name == "neighbour_graph":
+        from hpctrain.atoms.graph import neighbour_graph
+
+        return neighbour_graph
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
