@@ -114,7 +114,9 @@ def _fields_for(
         # Rows that happen to be equally long must have their lengths too, if the model takes them.
         padded = path in (*settings.pad, *settings.lengths) or lengths_name(name) in roles.inputs
         if name not in implied:
-            fields[name] = field_for(path, some, settings, padded, pad_to.get(name, ()))
+            # A file may lack a target if that can be missing, and if it can have another.
+            optional = settings.nan_as_missing and name in roles.targets and len(roles.targets) > 1
+            fields[name] = field_for(path, some, settings, padded, pad_to.get(name, ()), optional)
     return fields
 
 
@@ -188,7 +190,12 @@ def _unweighted_gaps(data: ShardedDataset, roles: FieldRoles, comm: Communicator
 
 
 def field_for(
-    path: str, frames: range | None, settings: Settings, padded: bool = False, row_shape: Shape = ()
+    path: str,
+    frames: range | None,
+    settings: Settings,
+    padded: bool = False,
+    row_shape: Shape = (),
+    optional: bool = False,
 ) -> Field:
     """Return the reader's field for a path, with the options that the settings give it."""
     constant, concatenate = path in settings.constants, path in settings.concatenate
@@ -207,4 +214,5 @@ def field_for(
         lengths=settings.lengths.get(path),
         concatenate=concatenate,
         decode=settings.decode,
+        optional=optional,
     )

@@ -20,6 +20,7 @@ from hpctrain.data.order import Epoch
 from hpctrain.data.parts import Parts
 from hpctrain.data.periods import Period
 from hpctrain.data.ragged import COUNT, concatenated, sizes_of
+from hpctrain.data.reader.absent_fields import warning_of_absent
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.digests import Fingerprint
@@ -100,7 +101,8 @@ class ShardedDataset:
             crowding = blocks.crowding(self.size, lanes) if lanes else None
             cut = warning_of_unwritten(stored.files)
             unread = warning_of_coordinates(stored.files)
-            said = [gap, cut, unread, *table.catalog.doubts, blocks.warning, crowding]
+            absent = warning_of_absent(stored.files)
+            said = [gap, cut, unread, absent, *table.catalog.doubts, blocks.warning, crowding]
             for warning in filter(None, said):
                 warnings.warn(warning, stacklevel=2)
 

@@ -26,6 +26,7 @@ class Field:
         concatenate: In a batch, rows lie end to end, unpadded. `NAME:lengths` then holds their
             lengths, and `NAME:rows` each element's row in the batch.
         decode: Apply netCDF's packing, give its fill values as NaN, and heed coordinates.
+        optional: Files that lack it give NaN, or empty text. At least one file must have it.
     """
 
     path: str
@@ -38,6 +39,7 @@ class Field:
     lengths: str | None = None
     concatenate: bool = False
     decode: bool = True
+    optional: bool = False
 
     def __post_init__(self) -> None:
         if not self.path.strip("/"):

@@ -5,21 +5,23 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hpctrain.base.collectives import Communicator, run_on_all
+from hpctrain.base.collectives import Communicator, run_on_all, run_on_root
 from hpctrain.base.errors import InputError
 from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.groups import Groups, HoldOut
+from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.splitting import positions_outside
 from hpctrain.data.reader.timed_files import timed_files
 from hpctrain.data.reader.windows import Windows
 from hpctrain.data.sizing import share
-from hpctrain.data.sources.paths import identity
+from hpctrain.data.sources.paths import identity, natural_key
 
 PLACES = ("file", "group")
 _LABEL = "the label of a split"
 _LABELS_AT_ONCE = 4096
+_MOST_LABELS = 200
 
 
 def split_off(
@@ -57,6 +59,28 @@ def groups_by_place(data: ShardedDataset, place: str) -> Groups:
 
 def groups_by_field(data: ShardedDataset, label: Field, comm: Communicator) -> Groups:
     """Group the rows by the values of a field, which need not be among the data's. Collective."""
+    return _groups_of(_labels_of(data, label, comm), label.path, comm)
+
+
+def rows_by_label(data: ShardedDataset, label: Field, comm: Communicator) -> dict[str, Selection]:
+    """Return the positions of the rows for each value of a field, in natural order. Collective."""
+    labels = _labels_of(data, label, comm)
+    groups = _groups_of(labels, label.path, comm)
+    firsts = groups.edges[np.unique(groups.numbers, return_index=True)[1]].tolist()
+    if len(firsts) > _MOST_LABELS:
+        raise InputError(f"It has {len(firsts):,} values. Choose a field of up to {_MOST_LABELS}.")
+
+    def text_at(row: int) -> str:
+        (batch,) = labels.subset(row, row + 1).batches(1, 0, False, rank=0, size=1)
+        return " ".join(map(str, batch[_LABEL].ravel().tolist()))
+
+    texts = run_on_root(comm, lambda: list(map(text_at, firsts)))
+    order = sorted(range(len(texts)), key=lambda number: natural_key(texts[number]))
+    return {texts[number]: groups.positions(np.array([number])) for number in order}
+
+
+def _labels_of(data: ShardedDataset, label: Field, comm: Communicator) -> ShardedDataset:
+    """Return the same rows, with the label as their only field. Collective."""
     table, catalog = data.reader.table, data.reader.table.catalog
     fields = {**catalog.fields, _LABEL: label}
     before = catalog.stored if isinstance(catalog, Windows) else catalog
@@ -73,13 +97,16 @@ def groups_by_field(data: ShardedDataset, label: Field, comm: Communicator) -> G
     else:
         wider = stored
     of_labels = table.changed(catalog=wider, outputs={_LABEL: wider.outputs[_LABEL]})
-    labels = with_reader(data, data.reader.of_table(of_labels))
-    mine = share(len(data), comm.rank, comm.size)
+    return with_reader(data, data.reader.of_table(of_labels))
+
+
+def _groups_of(labels: ShardedDataset, name: str, comm: Communicator) -> Groups:
+    mine = share(len(labels), comm.rank, comm.size)
     batches = labels.subset(mine.start, mine.stop).batches(
         _LABELS_AT_ONCE, 0, False, rank=0, size=1
     )
     runs = comm.allgather(run_on_all(comm, lambda: _runs((b[_LABEL] for b in batches), mine.start)))
-    return _of_runs(runs, len(data), label.path)
+    return _of_runs(runs, len(labels), name)
 
 
 def groups_by_values(values: np.ndarray, name: str) -> Groups:
@@ -99,7 +126,7 @@ def _runs(pieces: Iterable[np.ndarray], first: int) -> tuple[list[int], list[byt
     for piece in filter(len, pieces):
         rows = piece.reshape(len(piece), -1)
         if (rows != rows).any():
-            raise InputError("A label of split_by is missing. Give every row one.")
+            raise InputError("A label is missing. Give every row one.")
         changes = np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]).any(1)))
         starts += (first + changes).tolist()
         texts = (ascii(label).encode() for label in rows[changes].tolist())

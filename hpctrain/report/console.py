@@ -92,6 +92,18 @@ def print_close(summary: State, monitor: Monitor) -> None:
                 for label, errors in curves.items()
             ),
         )
+    for label, scores in summary.get("by_label", {}).items():
+        shown = [key for key in scores if is_score(key) and not pools_units(key, scores)]
+        main = [key for key in shown if metric_of(key) in ("rmse", "accuracy")] or ["valid_loss"]
+        say(
+            label or "(no label)",
+            f"Validation rows: {scores['valid_rows']:,}",
+            *(f"{_with_part(key)}: {scores[key]:.4g}" for key in main),
+        )
+
+
+def _with_part(key: str) -> str:
+    return "/".join(filter(None, (_plain_label(key), part_of(key))))
 
 
 def _plain_label(key: str) -> str:

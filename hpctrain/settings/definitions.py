@@ -58,7 +58,9 @@ class Settings(BaseModel):
     inputs: Texts = _setting(["x"], "The fields that the model gets.", min_length=1)
     targets: Texts = _setting(["y"], "The fields that it should give. An objective may need none.")
     weights: Texts = _setting([], "A field of weights per row or element, or one for each target.")
-    nan_as_missing: Boolean = _setting(False, "Give targets that are NaN a weight of 0.")
+    nan_as_missing: Boolean = _setting(
+        False, "Give a weight of 0 to targets that are NaN, or that some files lack."
+    )
     period: Dates = _setting(
         [], "START END: take only these times of train. In predict, the forecasts' starts."
     )
@@ -79,6 +81,9 @@ class Settings(BaseModel):
     split_seed: Natural = _setting(0, "Picks the held-out rows, which seed never changes.")
     metrics: Metrics = _free(
         [], "More for validation: nrmse, vrmse, max_error, roc_auc, pr_auc, or file.py:name."
+    )
+    metrics_by: Text | None = _free(
+        None, "A field, such as config_type. At the end, validate on each of its values apart."
     )
 
     row_axis: Axis = _setting(

@@ -34,6 +34,7 @@ from hpctrain.train.job import Job
 from hpctrain.train.loop import train
 from hpctrain.train.policies import Requests
 from hpctrain.train.response import response_of
+from hpctrain.workflows.label_scores import labelled_rows, scores_by_label
 from hpctrain.workflows.observers import observing, require_fitting_callbacks
 from hpctrain.workflows.resuming import resumed_job
 from hpctrain.workflows.summary import facts_of, standing
@@ -94,6 +95,7 @@ class _RunAttempt:
         self._writer: RunWriter | None = None
         self._job: Job | None = None
         self._shares: ShareWriter | None = None  # if each rank saves a part
+        self._labels = labelled_rows(self._settings, builder.valid, self._group)
 
     def run(self) -> Job:
         has_checksums, has_cached_checksums = self._checksum_data()
@@ -295,6 +297,8 @@ class _RunAttempt:
         _take_final_weights(job)
         if self._writer and not job.parallel.divides_model:
             summary["weights_digest"] = digest_of_all(weights_of(job.scaled))
+        if self._labels:
+            summary["by_label"] = scores_by_label(job, self._labels)
         comparison = self._predictions_for_report(job)
         # No call of the model may follow, since it could change a counter that is saved.
         response = response_of(job.scaled) if self._settings.out else None

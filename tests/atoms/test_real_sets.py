@@ -14,7 +14,8 @@ from hpctrain.atoms.hdnnp.description import INPUTS
 from hpctrain.atoms.hdnnp.potential import HDNNP
 from hpctrain.cli.main import main
 from tests.atoms.structures import inputs_of
-from tests.training import assert_close, fit_here, saved_weights
+from tests.support import hpctrain
+from tests.training import assert_close, fit_here, flags, saved_weights, summary
 
 COPPER = """\
 elements Cu
@@ -46,10 +47,13 @@ def packed(folder, structures):
     return folder
 
 
-def fit(out, **settings):
+def fit(out, ranks=1, **settings):
     (input_nn := out.parent / "input.nn").write_text("\n".join([*COPPER, LINEAR, SCALED]))
     usual = {"model": "hdnnp", "model_args": f"input_nn={input_nn}", "epochs": 1, "shuffle": False}
-    fit_here(**usual | settings, out=out)
+    if ranks > 1:
+        hpctrain("fit", *flags(**usual | settings, out=out, report=False), ranks=ranks, timeout=200)
+    else:
+        fit_here(**usual | settings, out=out)
     return out
 
 
@@ -112,3 +116,46 @@ def test_structures_of_weight_zero_leave_no_trace(tmp_path, optimizer):
     ours = fit(tmp_path / "ours", train=weighed, weights="weight", **settings)
     plain = fit(tmp_path / "plain", train=packed(tmp_path / "once", once), **settings)
     assert_close(saved_weights(ours), saved_weights(plain), 1e-8)
+
+
+def test_sets_that_lack_targets_train_as_if_packed_together_and_are_scored_by_kind(tmp_path):
+    kinds = {
+        "": crystals(2, 0.1, ["energy"]),
+        "bulk": crystals(3, 0.05, ["energy", "forces", "stress"], config_type="bulk"),
+        "hot": crystals(3, 0.2, config_type="hot"),
+    }
+    apart = [packed(tmp_path / f"set{n}", some) for n, some in enumerate(kinds.values())]
+    whole = packed(tmp_path / "whole", [one for some in kinds.values() for one in some])
+    settings = {"targets": ["energy", "forces", "stress"], "optimizer": "kalman"}
+    settings |= {"nan_as_missing": True, "metrics_by": "config_type"}
+    ours = fit(tmp_path / "apart", ranks=2, train=apart, valid=apart, **settings)
+    together = fit(tmp_path / "together", train=whole, valid=whole, **settings)
+    assert_close(saved_weights(ours), saved_weights(together), 1e-8)
+
+    model, scores = load_model(ours), summary(ours)["by_label"]
+    assert list(scores) == list(kinds)
+    for kind, some in kinds.items():
+        energy, forces, _ = (values.numpy(force=True) for values in model(*inputs_of(some)))
+        errors = (energy - [one.get_potential_energy() for one in some]) / list(map(len, some))
+        assert scores[kind]["valid_rows"] == len(some)
+        assert_allclose(scores[kind]["valid_rmse/energy"], np.sqrt(np.mean(errors**2)))
+        if kind:
+            errors = forces - np.concatenate([one.get_forces() for one in some])
+            assert_allclose(scores[kind]["valid_rmse/forces"], np.sqrt(np.mean(errors**2)))
+    assert scores[""].get("valid_rmse/forces") is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "there is no field 'forces'"),
+        ({"nan_as_missing": True, "targets": ["energy", "stress"]}, "there is no field 'stress'"),
+        ({"targets": "energy", "metrics_by": "kind"}, "metrics_by needs validation data"),
+        ({"targets": "energy", "metrics_by": "kind", "valid_fraction": 0.5}, "no field 'kind'"),
+    ],
+)
+def test_fields_that_may_not_be_absent_are_refused(tmp_path, capsys, settings, message):
+    full, bare = crystals(2), crystals(2, keep=["energy"])
+    sets = packed(tmp_path / "full", full), packed(tmp_path / "bare", bare)
+    fit(tmp_path / "run", train=sets, status=2, **settings)
+    assert message in capsys.readouterr().err

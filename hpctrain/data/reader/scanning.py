@@ -8,6 +8,7 @@ from hpctrain.base.collectives import Communicator, run_on_all, run_on_root
 from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.reader import holdings
+from hpctrain.data.reader.absent_fields import scan_what_is_there, with_stand_ins
 from hpctrain.data.reader.joining import ScannedSet, joined
 from hpctrain.data.sizing import share
 from hpctrain.data.sources.scan import ScannedFile, scan_files
@@ -20,7 +21,8 @@ def scan_shards(
 ) -> list[ScannedFile]:
     """Scan each file on one rank, and give all ranks shards that hold all fields. Collective.
 
-    Most files hold all fields, so only a failed scan makes us look for files to join.
+    Most files hold all fields, so only a failed scan makes us look for files to join, and
+    then for files that lack an optional field.
     """
     failures: list[InputError] = []
 
@@ -39,8 +41,21 @@ def scan_shards(
     if None in shares:
         if files := _scan_and_join(paths, fields, comm):
             return files
+        if files := _scan_with_absent_fields(paths, fields, comm, reads_times):
+            return files
         run_on_all(comm, raise_failure)
     return [file for theirs in shares for file in theirs or ()]
+
+
+def _scan_with_absent_fields(
+    paths: list[str], fields: list[Field], comm: Communicator, reads_times: bool
+) -> list[ScannedFile]:
+    """Return shards with stand-ins for the optional fields, or none if that does not help."""
+    if not any(field.optional for field in fields):
+        return []
+    scan = partial(scan_what_is_there, fields=fields, reads_times=reads_times)
+    files = [file for theirs in _on_each_share(paths, scan, comm) for file in theirs]
+    return run_on_all(comm, partial(with_stand_ins, files, fields))
 
 
 def _scan_and_join(paths: list[str], fields: list[Field], comm: Communicator) -> list[ScannedFile]:

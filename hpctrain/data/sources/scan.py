@@ -49,6 +49,7 @@ class ScannedFile(NamedTuple):
     groups: tuple[RowGroup, ...]
     join: Join | None = None
     unwritten_rows: int = 0  # The last rows that no field has written, which are left out.
+    absent: tuple[str, ...] = ()  # The paths of the optional fields that it lacks.
 
     @property
     def path(self) -> str:
