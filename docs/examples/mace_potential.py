@@ -7,11 +7,15 @@ hpctrain fit --train shards --valid_fraction 0.2 --out mace_run --dtype float64 
   --batch_size 4 --lr 0.01 --epochs 100
 """
 
+from collections import namedtuple
+
 import torch
 from mace.modules import MACE, RealAgnosticResidualInteractionBlock
 from mace.modules.models import o3  # e3nn loads only after MACE
 
 from hpctrain import neighbour_graph
+
+Outputs = namedtuple("Outputs", "energy forces stress")  # These name the datasets of predict.
 
 
 class Potential(MACE):
@@ -41,4 +45,4 @@ class Potential(MACE):
         if not graph["node_attrs"].any(1).all():
             raise ValueError("A structure has an element that is not among elements.")
         found = super().forward(graph, training=self.training, compute_stress=True)
-        return found["energy"], found["forces"], found["stress"]
+        return Outputs(found["energy"], found["forces"], found["stress"])
