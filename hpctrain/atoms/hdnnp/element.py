@@ -63,8 +63,8 @@ class ElementNetwork(nn.Module):
         new_origin, new_factor, _ = self._affine()
         weight, bias = self.layers[0].parameters()
         ratio = factor / new_factor
-        bias += weight @ ((new_origin - origin) * factor + low * (1 - ratio))
-        weight *= ratio
+        bias.add_(weight @ ((new_origin - origin) * factor + low * (1 - ratio)))
+        weight.mul_(ratio)
 
     @property
     def ends_linear(self) -> bool:
@@ -73,7 +73,7 @@ class ElementNetwork(nn.Module):
     def multiply_output(self, factor: Tensor) -> None:
         assert self.ends_linear
         for values in self.layers[-1].parameters():
-            values *= factor
+            values.mul_(factor)
 
     def forward(self, functions: Tensor) -> Tensor:
         origin, factor, low = self._affine()

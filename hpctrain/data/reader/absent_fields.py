@@ -78,7 +78,7 @@ def _stand_in(
             )
         row_shape = (twins[0].row_shape[0], *row_shape[1:])
         shape = (int(end_to_end.marks[-1]), *row_shape[1:])
-    value = np.bytes_(b"") if dtype == TEXT else dtype.type(np.nan)
+    value = np.bytes_(b"") if dtype == TEXT else np.full(1, np.nan, dtype)[0]
     storage = Storage(like.storage.path, shape, dtype, is_raw=False, value=value)
     return Column(
         storage, 0, None, rows, row_shape, dtype, end_to_end=end_to_end, meaning=like.meaning
