@@ -28,7 +28,7 @@ from hpctrain.loaders.loader import Loader
 from hpctrain.loaders.micro_batch import moved_to
 from hpctrain.loaders.randomness import seed_all
 from hpctrain.models.meta_device import meta_tensors
-from hpctrain.models.protocols import readapts_to_data
+from hpctrain.models.protocols import readapts_to_data, shares_on_node
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import enter_training_mode, load_weights
 from hpctrain.optim.schedule import Schedule, ScheduleContext
@@ -76,6 +76,8 @@ class JobBuilder:
         # The model comes first, because its file may register an optimizer. A built-in one is
         # None for now, as it needs the data.
         self._model = start.model if start else group.run_on_all(lambda: models.own_model(spec))
+        if shares_on_node(self._model) and group.size > 1:
+            self._model.share_on_node(group.allgather_on_node)
         dtype = models.dtype_for(spec.settings, self._model)
         spec = self.spec = spec.changed(dtype=models.setting_for(dtype))
         self._choices = optimizer_choices(spec)

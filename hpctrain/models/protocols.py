@@ -4,7 +4,7 @@ Members are looked up with `getattr` and not `isinstance`, which would miss a mo
 whatever a wrapper such as `torch.compile` passes on.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeGuard
 
 import torch
@@ -36,6 +36,17 @@ class KnowsTrainingRange(Protocol):
 
     outside_training_range: Tensor | None
     """One boolean for each row of the last call, or None if that call did not check."""
+
+
+class SharesOnNode(Protocol):
+    """A model whose copies on one node have something in common, such as a cache."""
+
+    def share_on_node(self, allgather: Callable[[Any], list[Any]], /) -> None:
+        """Called on all ranks before training. `allgather` reaches the ranks of this node."""
+
+
+def shares_on_node(model: object) -> TypeGuard[SharesOnNode]:
+    return hasattr(model, "share_on_node")
 
 
 def adapts_to_data(model: object) -> TypeGuard[AdaptsToData]:

@@ -160,7 +160,7 @@ def test_the_jacobian_of_many_forces_at_once_is_that_of_each_alone():
     assert_allclose(slope, expected[:, 0, 0], atol=1e-5)
 
 
-@pytest.mark.parametrize("cache", ["1GiB", "3KiB"])
+@pytest.mark.parametrize("cache", ["1GiB", "3KiB", 0])
 def test_remembered_structures_give_the_same(cache):
     model, inputs = (
         HDNNP(TWO_ELEMENTS, cache).eval(),

@@ -1,9 +1,9 @@
 """The potential as a torch module."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class HDNNP(nn.Module):
 
     Args:
         input_nn: The path of an input.nn, or its lines.
-        cache: How much disk each rank may fill with the symmetry functions of training data.
+        cache: How much disk each node may fill with the symmetry functions of training data, or 0.
 
     Attributes:
         atom_energies: Each element's energy, which is added to its network's output.
@@ -61,7 +61,9 @@ class HDNNP(nn.Module):
         self._networks = {n: ElementNetwork(description, n) for n in self.elements}
         self.networks = nn.ModuleDict({SYMBOLS[n]: one for n, one in self._networks.items()})
         self._functions = SymmetryFunctions(description)
-        self._cache = DescriptorCache(self._functions, parse_size(cache))
+        self._cache = DescriptorCache(
+            self._functions, 0 if str(cache) == "0" else parse_size(cache)
+        )
         energies = list(description.atom_energies.values())
         for name, values in {
             "atom_energies": energies,
@@ -122,6 +124,9 @@ class HDNNP(nn.Module):
     def typical_stress_error(self) -> Tensor:
         """The error of stress that a filter weighs like `typical_errors`."""
         return self.typical_errors[1] / (_TYPICAL_AREA * self._functions.cutoff**2)
+
+    def share_on_node(self, allgather: Callable[[Any], list[Any]]) -> None:
+        self._cache.share(allgather)
 
     def measure_data(self, batch: Mapping[str, Tensor]) -> DataStatistics:
         values = self._descriptors(*(batch[name] for name in INPUTS), remember=True).values

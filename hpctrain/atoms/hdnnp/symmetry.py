@@ -50,6 +50,11 @@ class Descriptors(NamedTuple):
     centre: np.ndarray
     moved: np.ndarray
 
+    @classmethod
+    def empty(cls, atoms: int, functions: int, blocks: int) -> "Descriptors":
+        shapes = (atoms, functions), (atoms, 6, functions), (blocks, 3, functions)
+        return cls._make([*map(np.empty, shapes), *np.empty((2, blocks), np.int64)])
+
 
 class SymmetryFunctions:
     """Computes a structure's descriptors.
