@@ -24,6 +24,7 @@ from hpctrain.workflows.loading import Predictor, Runs, load_runs
 __all__ = ["Calculator"]
 
 _calculators: Any = require_extra("ase.calculators.calculator", "atoms", "The calculator")
+_LENGTHS = ["positions", "cell"]  # what a strain changes
 _NO_STRESS = (
     "The run's model gives no stress, and autograd cannot differentiate its energy by the "
     "positions and the cell. Let it return an output named stress, or detach neither, and take "
@@ -127,7 +128,7 @@ class Calculator(_calculators.Calculator):
             ).to(self._device)
             for name in self._inputs
         }
-        lengths = {n: inputs[n].requires_grad_() for n in ("positions", "cell") if n in inputs}
+        lengths = {n: inputs[n].requires_grad_() for n in _LENGTHS if n in inputs}
         with torch.enable_grad():
             given = _properties_in(predictor.scaled(*inputs.values()), len(fields["numbers"]))
             found = {name: values.numpy(force=True) for name, values in given.items()}

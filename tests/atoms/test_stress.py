@@ -20,9 +20,9 @@ center_symmetry_functions
 global_hidden_layers_short 1
 global_nodes_short 5
 global_activation_short t l
-symfunction_short Cu 2 Cu 0.05 0 4.5
-symfunction_short Cu 2 Cu 0.5 0 4.5
-symfunction_short Cu 2 Cu 0.5 2.5 4.5
+symfunction_short Cu 2 Cu 1.5 1.8 5.2
+symfunction_short Cu 2 Cu 1.5 3.0 5.2
+symfunction_short Cu 2 Cu 1.5 4.2 5.2
 """.splitlines()
 
 
@@ -68,7 +68,7 @@ def strained_copper(count=16):
 def test_the_filter_learns_from_the_stress_in_either_form():
     data = strained_copper()
     matrices = data.pop("matrix")
-    given = {"model_args": {"input_nn": COPPER}, "optimizer": "kalman", "epochs": 3, "ema": None}
+    given = {"model_args": {"input_nn": COPPER}, "optimizer": "kalman", "epochs": 6, "seed": 0}
     trainers = [
         trained(data=data | {"stress": stress}, targets=["energy", "stress"], **given)
         for stress in (data["stress"], matrices)
@@ -79,6 +79,8 @@ def test_the_filter_learns_from_the_stress_in_either_form():
     )
     assert of_six == pytest.approx(trainers[0].evaluate(data)["rmse/stress"])
     assert of_six == pytest.approx(of_matrices)
+    without = trained(data=data, targets=["energy"], **given).predict(data)[2]
+    assert of_six < 0.7 * np.sqrt(np.mean(np.square(without - data["stress"])))
 
 
 def test_the_stress_of_a_structure_without_volume_is_not_learnt():
