@@ -84,7 +84,7 @@ def test_the_filter_learns_from_the_stress_in_either_form():
 
 
 def test_the_stress_of_a_structure_without_volume_is_not_learnt():
-    data = dimers() | {"stress": np.ones((12, 6))}
+    data = dimers() | {"stress": np.arange(72.0).reshape(12, 6)}
     ours, theirs = (
         trained(data=data, targets=targets, optimizer="kalman").predict(data)[1]
         for targets in (["energy", "forces", "stress"], ["energy", "forces"])

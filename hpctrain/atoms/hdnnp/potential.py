@@ -61,6 +61,7 @@ class HDNNP(nn.Module):
         self._networks = {n: ElementNetwork(description, n) for n in self.elements}
         self.networks = nn.ModuleDict({SYMBOLS[n]: one for n, one in self._networks.items()})
         self._functions = SymmetryFunctions(description)
+        self._typical_area = _TYPICAL_AREA * self._functions.cutoff**2
         self._cache = DescriptorCache(
             self._functions, 0 if str(cache) == "0" else parse_size(cache)
         )
@@ -123,7 +124,7 @@ class HDNNP(nn.Module):
     @property
     def typical_stress_error(self) -> Tensor:
         """The error of stress that a filter weighs like `typical_errors`."""
-        return self.typical_errors[1] / (_TYPICAL_AREA * self._functions.cutoff**2)
+        return self.typical_errors[1] / self._typical_area
 
     def share_on_node(self, allgather: Callable[[Any], list[Any]]) -> None:
         self._cache.share(allgather)
@@ -163,7 +164,9 @@ class HDNNP(nn.Module):
             )
         _, of_energies = statistics.fitted_energies()
         length = _TYPICAL_LENGTH * self._functions.cutoff
-        of_forces = statistics.forces.deviation.item()
+        # Perfect crystals have no forces, and their stress shows how steep the energy is.
+        of_stress = statistics.stress.deviation.item() * self._typical_area
+        of_forces = max(statistics.forces.deviation.item(), of_stress)
         scale = of_forces * length or of_energies or 1.0
         # An error in a structure's energy counts as much as one in a force does over that length.
         atoms = sum(spread.count for spread in statistics.functions) / statistics.structures

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from hpctrain.atoms.chemistry import VOIGT
 from hpctrain.base.moments import Moments
 from hpctrain.loaders.named_batch import weights_of
 from hpctrain.loaders.weights import require_not_negative, spread
@@ -54,6 +55,7 @@ class DataStatistics:
         energies: A row for each structure, with its share of each element and then its energy per
             atom, times the root of its weight. Or any rows with the same least squares.
         forces: The statistics of all force components.
+        stress: Likewise, for the structures whose cell has a volume.
     """
 
     structures: int
@@ -61,6 +63,7 @@ class DataStatistics:
     functions: list[ColumnStatistics]
     energies: np.ndarray
     forces: ColumnStatistics
+    stress: ColumnStatistics
 
     @classmethod
     def of(
@@ -78,7 +81,11 @@ class DataStatistics:
         owners = np.arange(len(lengths)).repeat(lengths)
         energies, weights = (one.reshape(-1) for one in _known(batch, "energy", (len(lengths), 1)))
         forces, of_forces = _known(batch, "forces", (len(numbers), 3))
-        _, of_stress = _known(batch, "stress", (len(lengths), 6))
+        stress, of_stress = (
+            one[:, VOIGT] if one.shape[1] == 9 else one
+            for one in _known(batch, "stress", (len(lengths), 6))
+        )
+        of_stress *= np.linalg.det(batch["cell"].numpy())[:, None] != 0
         counts = weights + of_stress.sum(1) + np.bincount(owners, of_forces.sum(1)) > 0
         shares = np.stack([np.bincount(owners, numbers == n) / lengths for n in widths], 1)
         table = np.column_stack([shares, energies / lengths - shares @ atom_energies])
@@ -91,6 +98,7 @@ class DataStatistics:
             ],
             table * np.sqrt(weights)[:, None],
             ColumnStatistics.of(forces[of_forces > 0, None]),
+            ColumnStatistics.of(stress[of_stress > 0, None]),
         )
 
     def __add__(self, other: "DataStatistics") -> "DataStatistics":
@@ -100,6 +108,7 @@ class DataStatistics:
             [ours + theirs for ours, theirs in zip(self.functions, other.functions, strict=True)],
             np.linalg.qr(np.vstack([self.energies, other.energies])).R,
             self.forces + other.forces,
+            self.stress + other.stress,
         )
 
     def fitted_energies(self) -> tuple[np.ndarray, float]:
