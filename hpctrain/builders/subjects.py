@@ -170,6 +170,17 @@ def warn_of_unused_keys(given: Mapping[str, object]) -> None:
         presets.warn_of_unused_keys(given)
 
 
+def warn_of_unused_weights(settings: "Settings", train: "Loader") -> None:
+    """Warn if the files of a potential's structures have weights that the run does not apply."""
+    from hpctrain.loaders.shards import ShardLoader
+
+    is_unweighted = settings.objective == "hpctrain:energy_and_forces" and not settings.weights
+    if is_unweighted and isinstance(train, ShardLoader):
+        from hpctrain.atoms import advice
+
+        advice.warn_of_unused_weights(file.path for file in train.data.reader.table.catalog.files)
+
+
 def suggested_flags(fields: Set[str]) -> tuple[dict[str, list[str]], str] | None:
     """Return the flags and the note with which `inspect` answers fields that a subject knows."""
     from hpctrain.atoms.advice import advice_for_structures

@@ -220,6 +220,7 @@ class _RunAttempt:
             if self._group.rank == 0:
                 console.print_header(facts, progress.step)
                 _warn_of_half_precision(job)
+                subjects.warn_of_unused_weights(self._settings, job.train)
 
         self._group.run_on_all(begin)
         if self._settings.out:

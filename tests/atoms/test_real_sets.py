@@ -106,7 +106,7 @@ def test_init_from_renews_the_range_only_if_it_trains(tmp_path):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "kalman"])
-def test_structures_of_weight_zero_leave_no_trace(tmp_path, optimizer):
+def test_structures_of_weight_zero_leave_no_trace(tmp_path, caplog, optimizer):
     spoilt = crystals(2, 0.3, weight=0.0)
     for atoms in spoilt:
         atoms.calc.results["energy"] += 5
@@ -114,7 +114,9 @@ def test_structures_of_weight_zero_leave_no_trace(tmp_path, optimizer):
     weighed = packed(tmp_path / "weighed", [*once, *spoilt])
     settings = {"optimizer": optimizer, "batch_size": 8, "epochs": 2}
     ours = fit(tmp_path / "ours", train=weighed, weights="weight", **settings)
+    assert "weighs them all alike" not in caplog.text
     plain = fit(tmp_path / "plain", train=packed(tmp_path / "once", once), **settings)
+    assert "The structures have weight, and this run weighs them all alike" in caplog.text
     assert_close(saved_weights(ours), saved_weights(plain), 1e-8)
 
 
