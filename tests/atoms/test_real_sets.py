@@ -96,13 +96,16 @@ def test_init_from_renews_the_range_only_if_it_trains(tmp_path):
     hot = crystals(4, 0.2)
     sets = [packed(tmp_path / "cold", crystals(4, 0.02)), packed(tmp_path / "hot", hot)]
     runs = [fit(tmp_path / "first", train=sets[0])]
-    for epochs in (0, 1):
-        more = {"init_from": runs[0], "epochs": epochs, "optimizer": "sgd", "lr": 1e-30}
-        runs.append(fit(tmp_path / f"after{epochs}", train=sets, **more))
+    files = tmp_path / "n2p2"
+    assert main(["export", *flags(run=runs[0], format="n2p2", out=files)]) == 0
+    for start, epochs in [(runs[0], 0), (runs[0], 1), (files, 1)]:
+        more = {"init_from": start, "epochs": epochs, "optimizer": "sgd", "lr": 1e-30}
+        runs.append(fit(tmp_path / f"after{len(runs)}", train=sets, **more))
     models = list(map(load_model, runs))
     energies = [model(*inputs_of(hot)).energy for model in models]
-    assert_allclose(energies[1:], [energies[0]] * 2, rtol=1e-10)
-    assert [bool(model.outside_training_range.any()) for model in models] == [True, True, False]
+    assert_allclose(energies[1:], [energies[0]] * 3, rtol=1e-10)
+    are_outside = [bool(model.outside_training_range.any()) for model in models]
+    assert are_outside == [True, True, False, False]
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "kalman"])
