@@ -117,6 +117,7 @@ class JobBuilder:
         """Return a job at step 0, scaled by all training rows unless other rows are given."""
         spec, group, rows = self.spec, self._group, scaling_rows or self.train
         if self._start:
+            subjects.require_trained_units(spec.settings, self._start, self.train)
             self._adapt_gaps(self._start, rows)
             self._readapt(self._start, rows)
             self._placement.place(self._start.model)
@@ -136,6 +137,7 @@ class JobBuilder:
                 models.load_foreign_weights(scaled.model, saved, warns=group.rank == 0)
             else:
                 scaled = init_from.restored_model(saved, spec, self._model, group, self._placement)
+                subjects.require_trained_units(spec.settings, scaled, self.train)
             self._require_fit(scaled, self.train)
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None

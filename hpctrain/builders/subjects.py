@@ -139,6 +139,15 @@ def _with_start(given: Mapping[str, object]) -> Mapping[str, object]:
     return with_potential(given)
 
 
+def require_trained_units(settings: "Settings", scaled: "ScaledModel", train: "Loader") -> None:
+    """Refuse other units for a trained model whose definition holds lengths and energies."""
+    if settings.model == "hdnnp":
+        from hpctrain.atoms import units
+        from hpctrain.builders import column_matching
+
+        units.require_trained_units(column_matching.metadata_of(train), settings, scaled)
+
+
 def foreign_start(settings: "Settings") -> Callable[["nn.Module", bool], None] | None:
     """Return what loads `init_from` into the new model, if it names another program's files.
 

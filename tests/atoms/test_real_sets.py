@@ -108,6 +108,19 @@ def test_init_from_renews_the_range_only_if_it_trains(tmp_path):
     assert are_outside == [True, True, False, False]
 
 
+@pytest.mark.parametrize(
+    ("units", "problem"),
+    [("atomic", "positions in angstrom"), ("kcal/mol,angstrom", "energy in eV")],
+)
+def test_init_from_refuses_data_in_other_units(tmp_path, capsys, units, problem):
+    first = fit(tmp_path / "first", train=packed(tmp_path / "metal", crystals(2)), epochs=0)
+    other = tmp_path / "other"
+    assert main(["pack", str(tmp_path / "metal.traj"), *flags(units=units, out=other)]) == 0
+    model = {"model": "hdnnp", "model_args": f"input_nn={tmp_path / 'input.nn'}"}
+    assert main(["fit", *flags(**model, train=other, init_from=first, out=tmp_path / "next")]) == 2
+    assert problem in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("optimizer", ["adam", "kalman"])
 def test_structures_of_weight_zero_leave_no_trace(tmp_path, caplog, optimizer):
     spoilt = crystals(2, 0.3, weight=0.0)

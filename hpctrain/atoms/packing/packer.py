@@ -172,7 +172,8 @@ def _notes(
         elif missing := schema.structures - schema.counts[layout[name][0]]:
             notes.append(f"{name} is NaN in {missing:,} of them. Train with --nan_as_missing.")
     others = [name for name, (_, form) in layout.items() if form.dtype.kind == "f"]
-    if is_converted and (others := [n for n in others if n not in (*_DIMENSIONS, *WEIGHTS)]):
+    others = [n for n in others if n.removeprefix("config_") not in WEIGHTS]
+    if is_converted and (others := [n for n in others if n not in _DIMENSIONS]):
         notes.append(f"These stay in their own units: {listing(others)}.")
     for reason in dict.fromkeys(schema.left_out.values()):
         names = (name for name, why in schema.left_out.items() if why == reason)
