@@ -1,7 +1,7 @@
 """Sets up a rank's threads, device and watchdog for the length of a job."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +33,10 @@ class Runtime:
     pace: Pace
     _backend_name: str
     _at_the_end: ExitStack
+
+    def until_the_end(self, context: AbstractContextManager[None]) -> None:
+        """Enter a context, and leave it when the job ends."""
+        self._at_the_end.enter_context(context)
 
     def backend(self, name: str | None = None) -> Backend:
         """Start the backend, which is closed when the job ends. Collective."""

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.base.torch_compat import changes_of, is_sharded, uncompiled_name, with_gradient_hooks
 from hpctrain.builders.runtime import Runtime
-from hpctrain.cluster.memory import return_freed_memory
+from hpctrain.cluster.memory import bounding_freed_memory
 from hpctrain.distributed.mesh import mesh_of
 from hpctrain.distributed.shares import held_like
 from hpctrain.loaders.randomness import seed_all
@@ -23,7 +23,7 @@ from hpctrain.models.library_model import LibraryModel
 from hpctrain.models.protocols import adapts_to_data
 from hpctrain.models.state import saved_buffers
 from hpctrain.optim.spec_parser import is_gathered
-from hpctrain.parallel.lockstep import has_shards
+from hpctrain.parallel.lockstep import has_shards, units_of
 from hpctrain.parallel.replicas import copy_from_rank_0
 from hpctrain.settings.run_spec import RunSpec
 
@@ -89,6 +89,9 @@ class Placement:
             units = units_named(model, self._parts)
             if self._shards:
                 self._shard(model, units, is_real=not on_meta)
+        if self._runtime and self._runtime.device.type == "cpu" and has_shards(model):
+            per_unit = sum(one.nbytes for one in model.parameters()) // (len(units_of(model)) or 1)
+            self._runtime.until_the_end(bounding_freed_memory(_spare_bytes(per_unit)))
         if on_meta:
             device = self._runtime.device if self._runtime and has_shards(model) else "cpu"
             meta_device.allocate(model, torch.device(device))
@@ -119,8 +122,6 @@ class Placement:
         assert self._runtime is not None
         group, device = self._runtime.group, self._runtime.device
         mesh = mesh_of(group, device)
-        if device.type == "cpu":
-            return_freed_memory()
         if is_real:
             copy_from_rank_0(group, model)
         # FSDP2 cannot divide a single number, so all ranks keep those.
@@ -219,6 +220,11 @@ def _require_one_unit_each(model: nn.Module, units: set[nn.Module]) -> None:
                     f"{other} is {dtype} and {name} is {parameter.dtype}, and one unit of "
                     "shard_model trains weights of one type. Name their parts apart."
                 )
+
+
+def _spare_bytes(per_unit: int) -> int:
+    """A pass copies each unit often, and not every hole in the heap fits the next copy."""
+    return min(max(32 * per_unit, 16 << 20), 256 << 20)
 
 
 def _follow(optimizers: object, before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> None:

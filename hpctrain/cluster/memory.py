@@ -2,13 +2,15 @@
 
 import ctypes
 import os
+import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
-_LARGE_BLOCK, _MOST_KEPT = 1 << 20, 256 << 20
+_M_MMAP_THRESHOLD = -3  # from malloc.h
+_LARGE_BLOCK, _SECONDS_BETWEEN_LOOKS = 1 << 20, 0.02
 
 
 def available_memory() -> int:
@@ -50,19 +52,37 @@ def _text(path: Path) -> str:
         return ""
 
 
-def return_freed_memory(keep: int = 0) -> None:
-    """Make the C library give large blocks back to the system as soon as they are freed.
+def return_freed_memory() -> None:
+    """Make the C library give large blocks back to the system as soon as they are freed."""
+    if (libc := _untuned_glibc()) is not None:
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
 
-    Otherwise the weights and gradients that a sharded step frees leave holes in the heap, and a
-    rank takes as much memory as without sharding. Fresh pages are slow, so the heap gets `keep`
-    spare bytes: the library maps a block only if it does not fit there.
+
+@contextmanager
+def bounding_freed_memory(most: int) -> Iterator[None]:
+    """Give freed memory back to the system whenever about `most` bytes of it have piled up.
+
+    The weights that a sharded step gathers and frees leave holes in the heap, so a rank would take
+    as much memory as without sharding. But fresh pages are slow, so a few holes are worth keeping.
     """
+    libc, process, has_ended = _untuned_glibc(), psutil.Process(), threading.Event()
+
+    def watch() -> None:
+        in_use = process.memory_info().rss
+        while libc and not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
+            if process.memory_info().rss > in_use + most:
+                libc.malloc_trim(0)
+                in_use = process.memory_info().rss
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        watcher.join()
+
+
+def _untuned_glibc() -> ctypes.CDLL | None:
     libc = ctypes.CDLL(None)
-    if "MALLOC_MMAP_THRESHOLD_" in os.environ or not hasattr(libc, "gnu_get_libc_version"):
-        return
-    keep, block = min(keep, _MOST_KEPT), _LARGE_BLOCK // 2
-    libc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
-    libc.mallopt(_M_TRIM_THRESHOLD, keep + 16 * _LARGE_BLOCK)
-    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
-    for address in [libc.malloc(block) for _ in range(keep // block)]:
-        libc.free(address)
+    is_ours = "MALLOC_MMAP_THRESHOLD_" not in os.environ and hasattr(libc, "gnu_get_libc_version")
+    return libc if is_ours else None

@@ -11,15 +11,12 @@ from torch.optim import Optimizer
 
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import is_sharded, local_part, with_gradient_hooks
-from hpctrain.cluster.memory import return_freed_memory
 from hpctrain.distributed.backends import Backend
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.optim.assigned import class_name
 from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.lockstep import Lockstep, require_same_calls, units_of
 from hpctrain.parallel.parallel import Number
-
-_SPARE_UNITS = 32  # of heap. A pass copies each unit often, and not every hole fits the next copy.
 
 
 class ModelShards(GradientExchange):
@@ -37,7 +34,6 @@ class ModelShards(GradientExchange):
         self._sharded = [one for one in model.parameters() if is_sharded(one)]
         self._device = self._sharded[0].device
         self._lockstep = Lockstep(backend.group, model, self._device)
-        self._unit_bytes = sum(one.nbytes for one in self._sharded) // (len(units_of(model)) or 1)
         self._norm_of_shards, self._has_updated = 0.0, False
         self.description = f"the model is sharded in {len(units_of(model))} unit(s)"
 
@@ -99,8 +95,6 @@ class ModelShards(GradientExchange):
             parameter.grad = None
         if not self._has_updated:
             self._has_updated = True
-            if self._device.type == "cpu":  # only now, or the optimizer's state would fill the room
-                return_freed_memory(keep=_SPARE_UNITS * self._unit_bytes)
             for optimizer in optimizers:
                 _require_state_like_parameters(optimizer)
 

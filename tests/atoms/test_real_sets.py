@@ -116,8 +116,7 @@ def test_init_from_refuses_data_in_other_units(tmp_path, capsys, units, problem)
     first = fit(tmp_path / "first", train=packed(tmp_path / "metal", crystals(2)), epochs=0)
     other = tmp_path / "other"
     assert main(["pack", str(tmp_path / "metal.traj"), *flags(units=units, out=other)]) == 0
-    model = {"model": "hdnnp", "model_args": f"input_nn={tmp_path / 'input.nn'}"}
-    assert main(["fit", *flags(**model, train=other, init_from=first, out=tmp_path / "next")]) == 2
+    assert main(["fit", *flags(train=other, init_from=first, out=tmp_path / "next")]) == 2
     assert problem in capsys.readouterr().err
 
 

@@ -1,4 +1,4 @@
-"""The settings that `init_from` brings along when it names a folder of n2p2's or RuNNer's files."""
+"""The settings that `init_from` brings along when it names a potential."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,13 +7,17 @@ from pathlib import Path
 from hpctrain.atoms.n2p2.files import INPUT_NN, holds_potential
 from hpctrain.base.errors import InputError
 from hpctrain.optim.spec_parser import read_optimizer_lines
+from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.checking import parse_settings
+from hpctrain.settings.yaml_file import read_settings
 
 
 def with_potential(given: Mapping[str, object]) -> Mapping[str, object]:
     """Let the folder's input.nn describe the model and the optimizer, unless the user has."""
-    if given.get("model") not in (None, "hdnnp") or not holds_potential(given["init_from"]):
+    if given.get("model") not in (None, "hdnnp"):
         return given
+    if not holds_potential(given["init_from"]):
+        return _with_model_of_run(given)
     own = parse_settings(
         {name: given[name] for name in ("init_from", "model_args") if name in given}
     )
@@ -29,3 +33,14 @@ def with_potential(given: Mapping[str, object]) -> Mapping[str, object]:
             read_optimizer_lines(path)
             brought["optimizer_file"] = path
     return {**given, **brought}
+
+
+def _with_model_of_run(given: Mapping[str, object]) -> Mapping[str, object]:
+    """Take the description from a run of hdnnp, if the user has given no model."""
+    if given.get("model_args"):
+        return given
+    with suppress(InputError, OSError):  # Loading the weights will say what is wrong.
+        theirs = read_settings(RunFolder(str(given["init_from"])).config)
+        if theirs.get("model") == "hdnnp":
+            return {**given, "model": "hdnnp", "model_args": theirs["model_args"]}
+    return given
