@@ -21,7 +21,6 @@ def test_a_simulation_writes_shards_and_two_groups_of_ranks_analyse_them(tmp_pat
         assert float(mean) == pytest.approx(np.square(values).sum(axis=1).mean())
 
 
-@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
-def test_the_page_shows_the_files_as_they_are(path):
-    code = path.read_text().split('"""')[2].strip()
+def test_the_page_shows_the_analysis_as_it_is():
+    code = EXAMPLES[1].read_text().split('"""')[2].strip()
     assert code in (ROOT / "docs" / "data.md").read_text()

@@ -12,7 +12,6 @@ from ase import Atoms
 from ase.calculators.fd import calculate_numerical_forces
 from numpy.testing import assert_allclose
 
-import hpctrain.data
 from hpctrain.ase import Calculator
 from hpctrain.cli.flags import default_text
 from hpctrain.settings.definitions import Settings, is_free, sections
@@ -75,9 +74,9 @@ def test_python_examples_run(name, tmp_path, monkeypatch):
     (script := tmp_path / "example.py").write_text(SCRIPTS[name])
     if re.search("mpi4py|register_optimizer", SCRIPTS[name]):  # these would change this process
         python(script, ranks=3)
-    elif name.startswith("data"):  # that page assumes some shards and its first import
+    elif name.startswith("data"):  # that page assumes some shards
         numbered_shards(tmp_path / "run", [5, 3])
-        runpy.run_path(str(script), {"comm": None, **vars(hpctrain.data)})
+        runpy.run_path(str(script))
     else:
         runpy.run_path(str(script))
 
