@@ -2,13 +2,16 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any
+from urllib.parse import unquote
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.base.log import logger
@@ -17,14 +20,16 @@ from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import State
 from hpctrain.optim.assigned import Assigned, class_name
 from hpctrain.optim.builtin import make_averaged, parameters_of
+from hpctrain.optim.named import is_named
 from hpctrain.optim.spec_parser import (
+    CLOSURE_KEY,
     OptimizerLine,
     gathered_class,
     is_gathered,
-    keys_of,
     parse_optimizers,
 )
-from hpctrain.parallel.distributed_optimizer import DistributedOptimizer, require_plain_steps
+from hpctrain.parallel.distributed_optimizer import DistributedOptimizer
+from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.settings.values import is_object
@@ -50,6 +55,24 @@ def optimizer_choices(spec: RunSpec) -> dict[int, Choice]:
     return {line.index: line for line in parse_optimizers(given)}
 
 
+def imported_choices(spec: RunSpec) -> dict[int, Choice]:
+    """Return the same, with the code that their lines name imported. Only training needs that."""
+    with spec.code.in_use():
+        return {number: _imported(choice) for number, choice in optimizer_choices(spec).items()}
+
+
+def _imported(choice: Choice) -> Choice:
+    if not (isinstance(choice, OptimizerLine) and is_named(choice.kind)):
+        return choice
+    factory = find("optimizer", unquote(choice.kind))
+    if is_gathered(factory):
+        if choice.loss_function:
+            raise InputError(f"To give {choice.kind} a loss_function, use register_optimizer.")
+        return partial(factory, **choice.options)
+    # The line identifies the run, and a project may move to another folder.
+    return replace(choice, kind=choice.kind.rpartition("/")[2], factory=factory)
+
+
 def needs_jacobian(choices: Mapping[int, Choice]) -> bool:
     """Return whether any optimizer needs the derivative of each output by itself."""
     kinds = (
@@ -64,7 +87,7 @@ def runs_own_code(spec: RunSpec) -> bool:
     lines = [one for one in optimizer_choices(spec).values() if isinstance(one, OptimizerLine)]
     kinds = filter(None, (gathered_class(line.kind) for line in lines))
     is_own_type = any(not kind.__module__.startswith("hpctrain.") for kind in kinds)
-    return is_own_type or any(":" in (line.loss_function or "") for line in lines)
+    return is_own_type or any(":" in f"{line.kind} {line.loss_function}" for line in lines)
 
 
 def main_loss(spec: RunSpec, choices: Mapping[int, Choice]) -> object:
@@ -96,12 +119,16 @@ def build_optimizers(
         if is_gathered(choice):
             optimizer = gathered.get(number)
         else:
-            optimizer = _build(choice, list(offered[number].values()), spec.settings.lr)
+            parameters = list(offered[number].values())
+            optimizer = _build(choice, parameters, spec.settings, warns=group.rank == 0)
         if optimizer is None:
             if not offered[number] and group.rank == 0:
                 logger.warning(f"Optimizer {number} has no parameters, and so no effect.")
             continue
-        require_plain_steps(optimizer)
+        if isinstance(optimizer, SparseAdam):
+            raise InputError(
+                "SparseAdam needs sparse gradients, which ranks cannot share. Use adam."
+            )
         _require_holding(optimizer, number, owned)
         if is_line := isinstance(choice, OptimizerLine):
             name = str(choice).split(maxsplit=2)[2]  # without `optimizer N`
@@ -145,20 +172,23 @@ def check_ownership(named: Mapping[str, Tensor], assigned: list[Assigned], group
         )
 
 
-def _build(choice: Choice, parameters: list[Tensor], lr: float) -> Optimizer | None:
+def _build(
+    choice: Choice, parameters: list[Tensor], settings: Settings, warns: bool
+) -> Optimizer | None:
     """Make one of torch's optimizers, or return None if it would have nothing to update."""
     if not parameters:
         return None
+    if isinstance(choice, OptimizerLine) and choice.factory:
+        return _from_named_code(choice, parameters, settings, warns)
     if isinstance(choice, OptimizerLine):
-        defaults: State = {"lr": lr} if "lr" in keys_of(choice.kind).rules else {}
+        defaults: State = {"lr": settings.lr} if choice.takes_lr else {}
         return make_averaged(choice.kind, parameters, defaults | choice.options)
     if isinstance(choice, Optimizer):
         given = choice.optimizer if isinstance(choice, DistributedOptimizer) else choice
         return _with_state_in_place(given)
     kind = getattr(choice, "func", choice)
-    takes_lr = isinstance(kind, type) and "lr" in inspect.signature(kind).parameters
-    if takes_lr and "lr" not in getattr(choice, "keywords", {}):
-        made = choice(parameters, lr=lr)
+    if isinstance(kind, type) and _takes_lr(kind) and "lr" not in getattr(choice, "keywords", {}):
+        made = choice(parameters, lr=settings.lr)
     else:
         made = choice(parameters) if callable(choice) else choice
     if not isinstance(made, Optimizer):
@@ -166,6 +196,38 @@ def _build(choice: Choice, parameters: list[Tensor], lr: float) -> Optimizer | N
             f"optimizer must be a name, an optimizer or a factory of one, not {made!r}."
         )
     return _with_state_in_place(made)
+
+
+def _from_named_code(
+    line: OptimizerLine, parameters: list[Tensor], settings: Settings, warns: bool
+) -> Optimizer:
+    """Call the class or function that a line names, with the line's keys as keywords."""
+    assert line.factory is not None
+    keywords: State = dict(line.options)
+    wants_closure = keywords.pop(CLOSURE_KEY, False)
+    if line.takes_lr and _takes_lr(line.factory):
+        keywords["lr"] = settings.lr
+    elif line.takes_lr and is_set(settings, "lr") and warns:
+        logger.warning(f"The setting lr does not reach {line.kind}. Put lr=... into its line.")
+    try:
+        made = line.factory(parameters, **keywords)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Cannot make the optimizer {line.kind}: {error}") from None
+    if not isinstance(made, Optimizer):
+        raise InputError(f"{line.kind} must give a torch optimizer, not a {type(made).__name__}.")
+    if wants_closure:
+        vars(made)["needs_closure"] = True
+    return made
+
+
+def _takes_lr(factory: Any) -> bool:
+    """Return whether a factory gets the setting `lr`. The rate of L-BFGS means something else."""
+    if isinstance(factory, type) and issubclass(factory, LBFGS):
+        return False
+    try:
+        return "lr" in inspect.signature(factory).parameters
+    except ValueError:  # it has no signature
+        return False
 
 
 def _with_state_in_place(optimizer: Optimizer) -> Optimizer:

@@ -13,7 +13,8 @@ from hpctrain.builders.tasks import make_loss
 from hpctrain.distributed.backends import Backend
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.randomness import seed_place
-from hpctrain.optim.assigned import Assigned, Derivative, derivative_for
+from hpctrain.optim.assigned import Assigned, Derivative, class_name, derivative_for, needs_closure
+from hpctrain.parallel.lockstep import has_shards
 from hpctrain.parallel.replicas import Replicas
 from hpctrain.parallel.slice_sums import Slicing
 from hpctrain.parallel.slices import Slices
@@ -21,6 +22,7 @@ from hpctrain.settings.definitions import Settings
 from hpctrain.settings.user_code import require_call
 from hpctrain.tasks.task import StepIndex, Task
 from hpctrain.train.average import MovingAverage
+from hpctrain.train.closure_step import ClosureStep
 from hpctrain.train.gradients import Backpropagation, LossGroup
 from hpctrain.train.step import LossScale, Stepper
 from hpctrain.train.term_weights import TermWeights
@@ -54,6 +56,10 @@ def build_stepper(
             "Set compile to false."
         )
     loss_groups = _loss_groups(settings, task, on_loss)
+    has_one_loss = [one.loss for one in loss_groups] == [task.loss]
+    if with_closure := next(filter(needs_closure, optimizers), None):
+        _require_fit_for_closure(with_closure, settings, task, len(optimizers), has_one_loss)
+        is_watched = True  # The optimizer reads whole gradients, so its update is not sharded.
     parameters = [parameter for one in loss_groups for parameter in one.parameters]
     slicing = slices = None
     if batching.slices:
@@ -74,9 +80,10 @@ def build_stepper(
         rank=group.rank,
         is_exposed=is_exposed,
     )
-    has_one_loss = [one.loss for one in loss_groups] == [task.loss]
     update: Update
-    if any(derivative_for(one) is not Derivative.SUMMED_GRADIENT for one in optimizers):
+    if with_closure:
+        update = ClosureStep(optimizers, backpropagation, group)
+    elif any(derivative_for(one) is not Derivative.SUMMED_GRADIENT for one in optimizers):
         update = subjects.gathered_update(optimizers, backpropagation, settings)
     elif (
         has_one_loss
@@ -124,6 +131,29 @@ def _call_after_update(
     seed_place(seed, "after_update", moment.step)
     with replicas.editing(), torch.no_grad():
         function(model)
+
+
+def _require_fit_for_closure(
+    optimizer: torch.optim.Optimizer, settings: Settings, task: Task, count: int, has_one_loss: bool
+) -> None:
+    """Refuse what would keep a closure from giving one loss with its whole, true gradient."""
+    searches = isinstance(optimizer, torch.optim.LBFGS)
+    conflicts = {
+        "other optimizers, which would move the weights that it searches from": count > 1,
+        "a loss_function that differs from the setting loss": not has_one_loss,
+        "clip_grad, since it needs the true slope of the loss": settings.clip_grad,
+        "precision float16, whose gradients overflow now and then": settings.precision == "float16",
+        "precision bfloat16 or compression, which have too few digits for it": searches
+        and (settings.precision == "bfloat16" or settings.compression),
+        "shard_optimizer or a sharded model, since one rank takes its steps": (
+            settings.shard_optimizer is True or settings.shard_model or has_shards(task.modules)
+        ),
+    }
+    if found := next((name for name, applies in conflicts.items() if applies), None):
+        raise InputError(
+            f"{class_name(optimizer)} evaluates the loss itself, and cannot go with {found}. "
+            "Leave one out."
+        )
 
 
 def _loss_groups(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> list[LossGroup]:

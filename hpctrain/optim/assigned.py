@@ -1,5 +1,6 @@
 """An optimizer that has been given its parameters, and what it needs from each step."""
 
+import inspect
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -35,6 +36,13 @@ def derivative_for(optimizer: Optimizer) -> Derivative:
     """Return what an optimizer needs. One that differs from torch's says so in `needs`."""
     needs = getattr(optimizer, "needs", None)
     return needs if isinstance(needs, Derivative) else Derivative.SUMMED_GRADIENT
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Return whether `step` requires an argument, or the attribute `needs_closure` is set."""
+    _, *arguments = inspect.signature(type(optimizer).step).parameters.values()
+    is_required = any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments)
+    return is_required or bool(getattr(optimizer, "needs_closure", False))
 
 
 def class_name(optimizer: Optimizer) -> str:

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import LeanOptimizer, fused_adam_kernel, is_sharded, local_part
+from hpctrain.optim.lbfgs import LBFGS
+from hpctrain.optim.muon import Muon
 
 _CLASSES = {
     "adam": "Adam",
@@ -24,9 +26,14 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def make_averaged(kind: str, parameters: Sequence[Tensor], options: dict[str, Any]) -> Optimizer:
-    if kind in ("adam", "adamw"):
+    if kind == "lbfgs":
+        return LBFGS(parameters, **options)
+    if kind in ("adam", "adamw", "muon"):
         options = dict(options)
         options["betas"] = options.pop("beta1", 0.9), options.pop("beta2", 0.999)
+    if kind == "muon":
+        return Muon(parameters, **options)
+    if kind in ("adam", "adamw"):
         sorts = {(parameter.dtype, parameter.device) for parameter in parameters}
         fusable = len(sorts) == 1 and parameters[0].dtype in (torch.float32, torch.float64)
         kernel = fused_adam_kernel(decoupled=kind == "adamw")

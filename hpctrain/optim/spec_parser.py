@@ -3,6 +3,7 @@
     default_optimizer adam lr=0.001 loss_function=mae
     optimizer 1 kalman nue=0.9987 p_initial=1.0 lambda=0.98   # a comment
     optimizer 2 lr=0.01
+    optimizer 3 torch.optim:NAdam betas=0.9,0.99
 
 The default line gives its type to the lines that name none, and each of its keys to every line
 whose type has that key. Its loss_function passes over the Kalman filter, which fits squared errors.
@@ -10,40 +11,55 @@ whose type has that key. Its loss_function passes over the Kalman filter, which 
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
-from hpctrain.base.checker import Keys, Value, read_by
+from hpctrain.base.checker import NOT_NEGATIVE, Boolean, Keys, Value, read_by
 from hpctrain.base.errors import InputError, blaming, listing
 from hpctrain.base.keyword_file import KeywordFile, split_lines
 from hpctrain.base.options import LOSSES
 from hpctrain.optim.gathered import GatheredOptimizer
 from hpctrain.optim.gathered.registry import AVERAGED, REGISTERED, check_nesterov
 from hpctrain.optim.n2p2_keys import translated
+from hpctrain.optim.named import REFERENCE, OpenKeys, as_word, is_named, spelled
 
 _NUMBERED, _DEFAULT = "optimizer", "default_optimizer"
 _EXAMPLE = "'optimizer 1 kalman lambda=0.98'"
 _DEFAULT_KIND = "adam"
 _LOSS_KEY = "loss_function"
+CLOSURE_KEY = "closure"
+# The start of a line, up to its type.
+_OPENING = rf"\s*(?i:{_NUMBERED}\s+\d+\s+|{_DEFAULT}\s+)?"
+_NAMING = re.compile(rf"^({_OPENING})({REFERENCE})(?![^\s#!])")
 
 
 @dataclass(frozen=True)
 class OptimizerLine:
-    """One optimizer. `options` holds the keys that its own line or the default line gave."""
+    """One optimizer.
+
+    Attributes:
+        kind: The name of a type, or a reference to code.
+        options: The keys that its own line or the default line gave.
+        factory: What that reference names, once it has been imported.
+    """
 
     index: int
     kind: str
     options: dict[str, Value]
     loss_function: str | None = None
+    factory: Callable[..., Any] | None = None
 
     @property
     def takes_lr(self) -> bool:
         """Whether its learning rate is the setting `lr`."""
-        return "lr" in keys_of(self.kind).rules and "lr" not in self.options
+        has_key = "lr" in keys_of(self.kind).rules
+        return has_key and "lr" not in self.options and not _is_lbfgs(self.kind)
 
     def __str__(self) -> str:
-        pairs = [f"{key}={_written(value)}" for key, value in _values(self).items()]
+        written = spelled if is_named(self.kind) else _written
+        pairs = [f"{key}={written(value)}" for key, value in _values(self).items()]
         return " ".join([_NUMBERED, str(self.index), self.kind, *pairs])
 
 
@@ -60,6 +76,28 @@ def parse_optimizers(lines: Sequence[str]) -> list[OptimizerLine]:
                 f"{_DEFAULT}, or with {_NUMBERED} and a number, as in {_EXAMPLE}."
             )
     return _resolved([_split(text, f"In {_quoted(text)}") for text in texts or [_DEFAULT_KIND]])
+
+
+def lines_naming_code(lines: str | Sequence[str]) -> dict[str, str]:
+    """Return each line whose type is a reference to code, with that reference. Checks nothing."""
+    found = map(_NAMING.match, _whole_lines([lines] if isinstance(lines, str) else lines))
+    return {one.string: unquote(one[2]) for one in found if one}
+
+
+def with_references(line: str, change: Callable[[str], str]) -> str:
+    """Return a line with `change` applied to its type, if that is a reference to code."""
+    return _NAMING.sub(lambda found: found[1] + as_word(change(unquote(found[2]))), line)
+
+
+def wants_full_batch(lines: str | Sequence[str]) -> bool:
+    """Return whether the lines, or an object's description, stand for L-BFGS. Checks nothing."""
+    texts = _whole_lines([lines] if isinstance(lines, str) else lines)
+    kinds = (re.match(rf"{_OPENING}<?([^\s(>]*)", text) for text in texts)
+    return any(kind and _is_lbfgs(kind[1]) for kind in kinds)
+
+
+def _is_lbfgs(kind: str) -> bool:
+    return kind.rpartition(":")[2].lower() == "lbfgs"
 
 
 def read_optimizer_lines(path: str | os.PathLike[str]) -> list[str]:
@@ -88,7 +126,8 @@ def with_option(
     optimizers, key = parse_optimizers(lines), key.lower()
     if index is None:
         # If none has the key, reading it for the first one lists the choices.
-        chosen = [line for line in optimizers if _inherits(line.kind, key)] or optimizers[:1]
+        chosen = [line for line in optimizers if _inherits(line.kind, key) or key in _keys_in(line)]
+        chosen = chosen or [line for line in optimizers if is_named(line.kind)] or optimizers[:1]
     elif not (chosen := [line for line in optimizers if line.index == index]):
         indices = listing(line.index for line in optimizers)
         raise InputError(
@@ -97,9 +136,11 @@ def with_option(
     changed = {line.index: line for line in optimizers}
     for line in chosen:
         with blaming(f"Setting {key} in {_quoted(str(line))}"):
-            values = _values(line) | keys_of(line.kind).read(line.kind, [(key, value)])
+            pair = _keys_in(line).get(key, key), value
+            values = _values(line) | keys_of(line.kind).read(line.kind, [pair])
             changed[line.index] = _checked(line.index, line.kind, values)
-            if any(re.search(r"^$|[\s=#!]", text) for text in map(_written, values.values())):
+            texts = map(spelled if is_named(line.kind) else _written, values.values())
+            if any(re.search(r"^$|[\s=#!]", text) for text in texts):
                 raise InputError(f"{key} must be one word without =, # or !, not {value!r}.")
     return [str(line) for line in changed.values()]
 
@@ -116,9 +157,13 @@ def gathered_class(kind: str) -> type[GatheredOptimizer] | None:
 
 def keys_of(kind: str) -> Keys:
     """Return the keys that a line of this kind takes."""
+    if is_named(kind):
+        return OpenKeys({"lr": NOT_NEGATIVE, CLOSURE_KEY: Boolean, _LOSS_KEY: _LOSS_NAME})
     if kind not in kind_names():
-        choices = ", ".join(kind_names())
-        raise InputError(f"There is no optimizer type {kind!r}. The choices are: {choices}.")
+        raise InputError(
+            f"There is no optimizer type {kind!r}. The choices are: {', '.join(kind_names())}. "
+            "Any other is named as package.module:Class or file.py:name."
+        )
     own = AVERAGED[kind] if kind in AVERAGED else REGISTERED[kind]._keys()
     return Keys({**own.rules, _LOSS_KEY: _LOSS_NAME}, own.aliases)
 
@@ -132,10 +177,15 @@ class _Fields:
     kind: str | None
     pairs: list[tuple[str, str]]
 
+    def pairs_for(self, kind: str) -> list[tuple[str, str]]:
+        """Return the keys and values. Only the keywords of named code keep their capitals."""
+        return self.pairs if is_named(kind) else [(k.lower(), value) for k, value in self.pairs]
+
 
 def _has_keyword(text: str) -> bool:
     # A slip such as `optimizer1` or `optimizer=adam` must be refused rather than passed over.
-    return bool(re.match(rf"({_NUMBERED}|{_DEFAULT})(?![a-z_])", text.lower()))
+    is_reference = is_named(text.partition(" ")[0])  # such as optimizer.py:Lion
+    return not is_reference and bool(re.match(rf"({_NUMBERED}|{_DEFAULT})(?![a-z_])", text.lower()))
 
 
 def _whole_lines(items: Sequence[str]) -> list[str]:
@@ -166,15 +216,15 @@ def _split(text: str, place: str) -> _Fields:
                     f"A line starts with the word {_DEFAULT}, or with the word {_NUMBERED} and a "
                     f"number from 1 up, as in {_EXAMPLE}."
                 )
-        kind = words.pop(0).lower() if words and "=" not in words[0] else None
-        if kind:
-            keys_of(kind)
+        kind = words.pop(0) if words and "=" not in words[0] else None
+        if kind and not is_named(kind):
+            keys_of(kind := kind.lower())
         pairs = []
         for word in words:
             key, _, value = word.partition("=")
             if not key or not value or "=" in value:
                 raise InputError(f"Write key=value after the type, not {_quoted(word)}.")
-            pairs.append((key.lower(), value))
+            pairs.append((key, value))
     return _Fields(place, index, kind, pairs)
 
 
@@ -194,12 +244,13 @@ def _resolved(lines: list[_Fields]) -> list[OptimizerLine]:
     optimizers = []
     for index, kind in sorted(kinds.items()):
         keys, line = keys_of(kind), numbered[index]
+        takes_all = is_named(kind) and kind == default.kind
+        passed_on = [p for p in default.pairs_for(kind) if takes_all or _inherits(kind, p[0])]
         with blaming(default.place):
-            inherited = keys.read(
-                kind, [pair for pair in default.pairs if _inherits(kind, pair[0])]
-            )
+            inherited = keys.read(kind, passed_on)
         with blaming(line.place):
-            optimizers.append(_checked(index, kind, inherited | keys.read(kind, line.pairs)))
+            own = keys.read(kind, line.pairs_for(kind))
+            optimizers.append(_checked(index, kind, inherited | own))
     return optimizers
 
 
@@ -207,7 +258,7 @@ def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> Non
     """Refuse a default key that suits neither the line's type nor, without one, any in use."""
     kind = default.kind or _DEFAULT_KIND
     others = set() if default.kind else kinds_in_use - {kind}
-    pairs = [pair for pair in default.pairs if not any(_inherits(k, pair[0]) for k in others)]
+    pairs = [p for p in default.pairs_for(kind) if not any(_inherits(k, p[0]) for k in others)]
     for key, _ in pairs:
         if others and key not in keys_of(kind).names:
             names = dict.fromkeys(name for k in sorted(kinds_in_use) for name in keys_of(k).names)
@@ -222,7 +273,14 @@ def _check_default(default: _Fields, kinds_in_use: set[str], alone: bool) -> Non
 
 def _inherits(kind: str, key: str) -> bool:
     """Return whether a key that is meant for all optimizers reaches one of this kind."""
-    return key in keys_of(kind).names and not (key == _LOSS_KEY and uses_jacobian(kind))
+    return (key := key.lower()) in keys_of(kind).names and not (
+        key == _LOSS_KEY and uses_jacobian(kind)
+    )
+
+
+def _keys_in(line: OptimizerLine) -> dict[str, str]:
+    """Return the keys that a line gives, by their spelling in lower case."""
+    return {key.lower(): key for key in line.options}
 
 
 def _values(line: OptimizerLine) -> dict[str, Value]:

@@ -25,7 +25,7 @@ from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.own_loop_overlap import OwnLoopExchange
 
 
-def require_plain_steps(optimizer: Optimizer) -> None:
+def _require_plain_steps(optimizer: Optimizer) -> None:
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise InputError(
             f"{type(optimizer).__name__} needs a closure or sparse gradients, which ranks cannot "
@@ -85,7 +85,7 @@ class DistributedOptimizer(Optimizer):
             )
         self.optimizer, self._named = optimizer, dict(pairs)
         self._group = join(comm)
-        require_plain_steps(optimizer)
+        _require_plain_steps(optimizer)
         require_at_least(1, parallel_processes=parallel_processes)
         device = next((one.device for one in self._parameters()), torch.device("cpu"))
         require_one_kind(self._group, device.type)

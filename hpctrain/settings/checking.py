@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import as_float, checked_path, merged_value
 from hpctrain.data.fields import companions
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.optim.spec_parser import read_optimizer_lines
+from hpctrain.optim.spec_parser import read_optimizer_lines, wants_full_batch, with_references
 from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.field_names import FIELD_OPTIONS, fed_inputs, with_options_respelt
 from hpctrain.settings.values import is_object
@@ -177,13 +178,16 @@ def _resolved(settings: Settings) -> dict[str, object]:
     }.items():
         if getattr(settings, name) is None:
             update[name] = value
-    if settings.batch_size is None and settings.num_batches is None:
-        update["batch_size"] = DEFAULT_BATCH_SIZE
+    lines = settings.optimizer
     if settings.optimizer_file:
-        update |= {
-            "optimizer": read_optimizer_lines(settings.optimizer_file),
-            "optimizer_file": None,
-        }
+        lines, update["optimizer_file"] = read_optimizer_lines(settings.optimizer_file), None
+    absolute = partial(with_references, change=partial(absolute_code, "optimizer"))
+    made_absolute = absolute(lines) if isinstance(lines, str) else list(map(absolute, lines))
+    if made_absolute != settings.optimizer:
+        update["optimizer"] = made_absolute
+    is_full = wants_full_batch(lines) and settings.step_freq == 1
+    if settings.batch_size is None and settings.num_batches is None and not is_full:
+        update["batch_size"] = DEFAULT_BATCH_SIZE
     return update
 
 

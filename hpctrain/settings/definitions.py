@@ -161,7 +161,9 @@ class Settings(BaseModel):
     )
 
     optimizer: OptimizerLines = _setting(
-        "adam", "A name with KEY=VALUE words, or several optimizer lines.", "Updates"
+        "adam",
+        "A name or module:Class or file.py:name, with KEY=VALUE words. Or several optimizer lines.",
+        "Updates",
     )
     optimizer_file: Text | None = _setting(
         None, "Read the optimizer from this file, such as an input.nn."
@@ -189,7 +191,7 @@ class Settings(BaseModel):
     )
 
     batch_size: Count | None = _setting(
-        None, "The rows of all ranks together in one batch. Unset, 64.", "Batches"
+        None, "The rows of all ranks together in one batch. Unset, 64, or all for lbfgs.", "Batches"
     )
     num_batches: Count | None = _setting(None, "Instead, about this many batches per epoch.")
     step_freq: Count = _setting(1, "Batches that one update accumulates.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from hpctrain.base.errors import InputError, near_choices
 from hpctrain.base.run_names import without_run_names
-from hpctrain.optim.spec_parser import read_optimizer_lines
+from hpctrain.optim.spec_parser import lines_naming_code, read_optimizer_lines
 from hpctrain.settings.checking import NAMING_CODE, absolute_code
 from hpctrain.settings.files_read import Digests, recording
 from hpctrain.settings.importing import Importer, SourceFile
@@ -105,12 +105,22 @@ class Code:
 def references_in(settings: Mapping[str, Any]) -> frozenset[str]:
     """Return all references to code in the settings, which need not have been checked."""
     texts = list(_texts([settings.get(name) for name in (*NAMING_CODE, "metrics")]))
-    lines = list(_texts(settings.get("optimizer")))
-    if file := settings.get("optimizer_file"):
-        lines += read_optimizer_lines(file)
+    lines = _optimizer_lines(settings)
+    texts += lines_naming_code(lines).values()
     texts += re.findall(r"loss_function\s*=\s*(\S+)", " ".join(lines), re.IGNORECASE)
     named = (text.strip() for text in texts if ":" in text and not is_object(text))
     return frozenset(absolute_code("model", text) for text in named) - _BUILT_IN
+
+
+def optimizer_calls(settings: Mapping[str, Any]) -> list[str]:
+    """Return the optimizer's lines if any names code, since they then hold its arguments."""
+    lines = _optimizer_lines(settings)
+    return lines if lines_naming_code(lines) else []
+
+
+def _optimizer_lines(settings: Mapping[str, Any]) -> list[str]:
+    file = settings.get("optimizer_file")
+    return [*_texts(settings.get("optimizer")), *(read_optimizer_lines(file) if file else ())]
 
 
 def _texts(value: object) -> Iterator[str]:

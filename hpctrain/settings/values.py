@@ -80,7 +80,7 @@ def _optimizer_lines(value: object) -> object:
     items = [line for item in _many(value) for line in str(item).splitlines() if line.strip()]
     lines: list[str] = []
     for item in items:
-        if lines and not re.match(r"\s*((default_)?optimizer\b|[#!])", item, re.IGNORECASE):
+        if lines and not re.match(r"(?i)\s*((default_)?optimizer\b(?!\S*:\w)|[#!])", item):
             lines[-1] += f" {item}"
         else:
             lines.append(item)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from hpctrain.base.checker import NOT_NEGATIVE, Boolean, Keys, number
+from hpctrain.base.checker import NOT_NEGATIVE, Boolean, Keys, choice, number, whole_number
 from hpctrain.base.errors import InputError
 from hpctrain.optim.gathered.base import GatheredOptimizer
 
@@ -39,8 +39,21 @@ RMSPROP = Keys(
     | {"alpha": number(at_least=0, at_most=1), "eps": NOT_NEGATIVE}
     | {"momentum": NOT_NEGATIVE, "centered": Boolean}
 )
+MUON = Keys(
+    _COMMON
+    | {"momentum": _BETA, "nesterov": Boolean, "ns_steps": whole_number(at_least=1)}
+    | {"adjust_lr_fn": choice("match_rms_adamw", "original")}
+    | {"beta1": _BETA, "beta2": _BETA, "eps": NOT_NEGATIVE},
+    {"betas": _split_betas},
+)
+LBFGS = Keys(
+    dict.fromkeys(["lr", "tolerance_grad", "tolerance_change"], NOT_NEGATIVE)
+    | dict.fromkeys(["max_iter", "max_eval", "history_size"], whole_number(at_least=1))
+    | {"line_search_fn": choice("strong_wolfe", "none")}
+)
 
 AVERAGED = {"adam": ADAM, "adamw": ADAM, "adagrad": ADAGRAD, "rmsprop": RMSPROP, "sgd": SGD}
+AVERAGED |= {"muon": MUON, "lbfgs": LBFGS}
 
 Subclass = TypeVar("Subclass", bound=type[GatheredOptimizer])
 
