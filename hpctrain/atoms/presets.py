@@ -18,6 +18,7 @@ from hpctrain.optim.spec_parser import (
     parse_optimizers,
     read_optimizer_lines,
     uses_jacobian,
+    wants_full_batch,
 )
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.settings.definitions import Settings
@@ -71,7 +72,7 @@ def hdnnp_preset(settings: Settings) -> dict[str, object]:
         "concatenate": ["numbers", "positions", *(["forces"] if "forces" in targets else [])],
         "objective": "hpctrain:energy_and_forces",
         "dtype": "float64",
-        "batch_size": None if settings.num_batches else 4,
+        "batch_size": None if settings.num_batches or wants_full_batch(settings.optimizer) else 4,
     }
     if settings.valid or settings.valid_period or settings.folds:
         values.pop("valid_fraction", None)

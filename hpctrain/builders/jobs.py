@@ -14,9 +14,10 @@ from hpctrain.builders.optimizers import (
     Assigned,
     build_optimizers,
     check_ownership,
+    imported_choices,
     learned_by,
     needs_jacobian,
-    optimizer_choices,
+    runs_own_code,
 )
 from hpctrain.builders.precision_checks import require_digits
 from hpctrain.builders.runtime import Runtime
@@ -80,7 +81,7 @@ class JobBuilder:
             self._model.share_on_node(group.allgather_on_node)
         dtype = models.dtype_for(spec.settings, self._model)
         spec = self.spec = spec.changed(dtype=models.setting_for(dtype))
-        self._choices = optimizer_choices(spec)
+        self._choices = group.run_on_all(lambda: imported_choices(spec))
         self._placement = Placement(spec, runtime)
         self._placement.require_possible(self._model, self._choices.values())
         self.divides_model = self._placement.divides(self._model)
@@ -333,7 +334,7 @@ class JobBuilder:
     def _is_exposed(self, to_callbacks: bool) -> bool:
         """Whether any code of the user's can reach the model."""
         has_code = self._tasks.objective is not None or self._after_update is not None
-        has_code = has_code or self.spec.settings.constraint is not None
+        has_code = has_code or self.spec.settings.constraint is not None or runs_own_code(self.spec)
         return self._model is not None or bool(self.spec.objects) or has_code or to_callbacks
 
     def _callback_times(self) -> CallbackTimes:

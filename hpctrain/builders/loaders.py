@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import InputError
-from hpctrain.builders import column_matching, subjects
+from hpctrain.builders import column_matching, full_batch, subjects
 from hpctrain.builders.fields import (
     check_file_settings,
     fitted_roles,
@@ -243,7 +243,7 @@ class LoaderBuilder:
         crop = None
         if isinstance(source, ShardedDataset):
             crop = self._framing.crop(source, plain.batching.roles)
-        return replace(
+        batching = replace(
             self._batching,
             step_freq=settings.step_freq,
             shuffle=settings.shuffle,
@@ -254,6 +254,7 @@ class LoaderBuilder:
             rows_alone=needs_jacobian and has_elements,
             crop=crop,
         )
+        return full_batch.for_optimizer(batching, plain, settings, self._group)
 
     def _metadata_of(self, train: Loader) -> StoredMetadata:
         """Return what other data is held to, which says whether it may lie on another region."""

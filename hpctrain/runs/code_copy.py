@@ -20,7 +20,7 @@ from hpctrain.runs import signing
 from hpctrain.runs.folder import RunFolder, read_json
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.importing import Importer, SourceFile
-from hpctrain.settings.user_code import Code, references_in
+from hpctrain.settings.user_code import Code, optimizer_calls, references_in
 from hpctrain.settings.yaml_file import read_settings
 
 Record = dict[str, Any]
@@ -45,6 +45,8 @@ def keep(folder: RunFolder, code: Code, settings: Settings, last: Record | None)
         "model_args": settings.model_args,
         "files": {n: {"path": str(one.path), "sha256": one.digest} for n, one in sources.items()},
     }
+    if calls := optimizer_calls(dict(settings)):
+        record["optimizer"] = calls
     if last and _signed_part(last) == record:
         return last
     for name, source in sources.items():
@@ -61,6 +63,7 @@ def code_of(folder: RunFolder, saved: Mapping[str, Any], file: Path) -> Code:
         return Code(allowed=frozenset(), obstacle=_foreign(folder, settings, None))
     if record and record.get("signature"):
         is_own = _is_signed(record) and record["model_args"] == settings["model_args"]
+        is_own = is_own and record.get("optimizer", []) == optimizer_calls(settings)
     else:  # from an earlier release, or from a node that could not reach the user's home
         is_own = _lies_where_trained(folder, settings, file)
     if not is_own:
@@ -186,6 +189,7 @@ def _lies_where_trained(folder: RunFolder, settings: Mapping[str, Any], file: Pa
             and out.samefile(folder.path)
             and all(map(_is_mine, (folder.path, folder.config, file)))
             and references_in(config) == references_in(settings)
+            and optimizer_calls(config) == optimizer_calls(settings)
             and (config.get("model_args") or {}) == settings["model_args"]
         )
     except (InputError, OSError):
@@ -210,4 +214,6 @@ def _request(settings: Mapping[str, Any]) -> str:
     named = listing(map(json.dumps, sorted(references_in(settings)))) or "no code"
     arguments = settings.get("model_args")
     shown = f", with the model_args {json.dumps(arguments, default=repr)}" if arguments else ""
+    if calls := optimizer_calls(settings):
+        shown += f", with the optimizer {json.dumps(calls)}"
     return f"The run names {named}{shown}."

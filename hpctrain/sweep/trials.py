@@ -29,6 +29,7 @@ from hpctrain.base.scores import (
 from hpctrain.builders import subjects
 from hpctrain.optim.spec_parser import (
     OptimizerLine,
+    lines_naming_code,
     parse_optimizers,
     read_optimizer_lines,
     with_option,
@@ -77,6 +78,8 @@ def make_sweep(source: dict[str, object], out: Path, runs_code: bool) -> Sweep:
     identity = {n: v for n, v in settings.items() if not is_free(n) or n in _FREE_BUT_DECISIVE}
     paths = [str(path) for name in _PATHS for path in all_of(name)]
     paths += [str(code) for name in NAMING_CODE for code in all_of(name) if ":" in str(code)]
+    lines = (str(line) for one in all_of("optimizer") for line in as_list(one))
+    paths += [code for line in lines for code in lines_naming_code(line).values()]
     if key := subjects.description_key(settings.get("model")):
         paths += [
             str(one[key]) for one in all_of("model_args") if isinstance(one, dict) and key in one
