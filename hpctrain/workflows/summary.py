@@ -17,6 +17,7 @@ def facts_of(job: Job, builder: JobBuilder) -> State:
     rows = [(job.train.rows, job.valid.rows if job.valid else 0)]
     if job.train.batching.per_rank:
         rows = job.group.allgather(rows[0])
+    is_full_batch = not (builder.spec.settings.batch_size or builder.spec.settings.num_batches)
     return {
         "ranks": job.group.size,
         "working": builder.runtime.working,
@@ -28,7 +29,7 @@ def facts_of(job: Job, builder: JobBuilder) -> State:
         "device": builder.runtime.device.type,
         "train_rows": sum(train for train, _ in rows),
         "valid_rows": sum(valid for _, valid in rows),
-        "batch_size": job.train.batching.size,
+        "batch_size": job.train.rows if is_full_batch else job.train.batching.size,
         "parameters": sum(parameter.numel() for parameter in job.scaled.parameters()),
         "layout": job.scaled.layout.summary() if job.scaled.layout else [],
         "leads": _leads(builder.spec.settings) if job.valid else None,

@@ -11,6 +11,7 @@ from torch.optim import LBFGS, SGD
 
 from hpctrain import DistributedTrainer, InputError, RunError
 from hpctrain.builders import full_batch
+from hpctrain.distributed.startup import join
 from hpctrain.tasks import compiling
 from tests.ranks import caught, on_ranks
 from tests.support import PROGRAMS, hpctrain
@@ -32,8 +33,8 @@ SEARCH = {"line_search_fn": "strong_wolfe", "tolerance_grad": 0, "tolerance_chan
 
 
 def trained(model, data=(X, Y), **settings):
-    settings = {"optimizer": "lbfgs max_iter=4", "epochs": 3, "print_loss": False} | settings
-    DistributedTrainer(model, **settings).fit(data)
+    usual = {"optimizer": "lbfgs max_iter=4", "epochs": 3, "print_loss": False, "backend": "mpi"}
+    DistributedTrainer(model, **usual | settings).fit(data)
     return flat(model)
 
 
@@ -89,9 +90,9 @@ AT_THE_CLIFF = np.ones((5, 1)), np.full((5, 1), -6.0)
 OWN = f"{__name__}:Sharp closure=true lr=0.1"
 MINI = {"batch_size": 20, "shuffle": False, "epochs": 1}  # whose last leaves ranks without rows
 LIKE_THE_PLAIN_LOOP = {
-    "as it is": {},
+    "as it is": {"backend": "auto"},
     "slices": {"slices": 4},
-    "buckets": {"bucket_size": "64", "backend": "mpi"},
+    "buckets": {"bucket_size": "64"},
     "idle rank": {"parallel_processes": 2},
     "micro-batches": {"batch_size": 7, "step_freq": 6},
     "named": {
@@ -101,9 +102,22 @@ LIKE_THE_PLAIN_LOOP = {
 }
 
 
-def run_everything():
+def resumed(out):
+    trained(small_net(), out=out, epochs=1, report=False, epoch_callbacks=lambda *_: None)
+    return trained(small_net(), out=out, report=False, epoch_callbacks=lambda *_: None)
+
+
+def with_own_rows():
+    rank, size = join().rank, join().size
+    mine = slice(41 * rank**2 // size**2, 41 * (rank + 1) ** 2 // size**2)
+    return trained(small_net(), (X[mine], Y[mine]), per_rank=True)
+
+
+def run_everything(out):
     found = {name: trained(small_net(), **more) for name, more in LIKE_THE_PLAIN_LOOP.items()}
     return found | {
+        "resumed": resumed(out),
+        "own rows": with_own_rows(),
         "sharp": trained(small_net(), optimizer=OWN, **MINI),
         "cliff": trained(Cliff(), AT_THE_CLIFF, optimizer="lbfgs"),
         "noisy": trained(
@@ -114,11 +128,13 @@ def run_everything():
 
 
 @pytest.fixture(scope="module")
-def results():
-    return [run_everything(), *on_ranks(3, run_everything)]
+def results(tmp_path_factory):
+    alone, together = map(tmp_path_factory.mktemp, ("alone", "together"))
+    return [run_everything(alone), *on_ranks(3, run_everything, together)]
 
 
-@pytest.mark.parametrize("name", LIKE_THE_PLAIN_LOOP)
+@pytest.mark.main_on_ranks
+@pytest.mark.parametrize("name", [*LIKE_THE_PLAIN_LOOP, "resumed", "own rows"])
 def test_lbfgs_takes_the_steps_of_a_plain_loop_on_1_and_3_ranks(results, name):
     expected = plain(small_net())
     for result in results:
@@ -177,12 +193,13 @@ def test_magnifying_the_loss_changes_no_step(monkeypatch):
     assert_close(trained(small_net()), plain(small_net()), 1e-8)
 
 
-def test_the_full_batch_goes_through_the_model_in_parts(monkeypatch):
+def test_the_full_batch_goes_through_the_model_in_parts(monkeypatch, capsys):
     monkeypatch.setattr(full_batch, "_MOST_ROWS", 16)
     model, sizes = small_net(), set()
     model.register_forward_pre_hook(lambda m, x: sizes.add(len(x[0])) if m.training else None)
     assert_close(trained(model), plain(small_net()), 1e-8)
     assert 13 in sizes and 41 not in sizes
+    assert "Batch: 41 " in capsys.readouterr().out
     monkeypatch.setattr(full_batch, "available_memory", lambda: 1000)
     with pytest.raises(InputError, match=r"keeps all 41 rows in memory.*set batch_size"):
         trained(small_net())
