@@ -9,7 +9,11 @@ from torch import Tensor
 
 from hpctrain.base.torch_compat import LeanOptimizer
 
-_DEFAULTS = {"line_search_fn": "strong_wolfe", "tolerance_grad": 0.0, "tolerance_change": 0.0}
+_DEFAULTS: dict[str, Any] = {
+    "line_search_fn": "strong_wolfe",
+    "tolerance_grad": 0.0,
+    "tolerance_change": 0.0,
+}
 _SMALLEST_EXPONENT, _MOST_DOUBLINGS = -10, 60
 
 
