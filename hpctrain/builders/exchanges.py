@@ -12,9 +12,12 @@ from hpctrain.base.torch_compat import has_own_step, has_step_hooks, with_gradie
 from hpctrain.base.units import parse_size
 from hpctrain.cluster.memory import return_freed_memory
 from hpctrain.distributed.backends import Backend
+from hpctrain.distributed.group import Group
 from hpctrain.optim.assigned import class_name
 from hpctrain.optim.builtin import FusedAdam
+from hpctrain.optim.soap import Soap
 from hpctrain.parallel.buckets import BucketExchange, Bucketing, buffer_bytes
+from hpctrain.parallel.divided import DividedExchange, deal
 from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.lockstep import has_shards
 from hpctrain.parallel.model_shards import ModelShards
@@ -27,6 +30,8 @@ from hpctrain.train.step import StepStats
 
 # Below these bytes for each rank, a second collective costs more than it hides.
 _SMALLEST_SHARE = 256 << 10
+# What it costs to spread the weights of soap, in flops: once, and for each weight.
+_SPREADING, _WITHIN_A_NODE, _BETWEEN_NODES = 10**8, 100, 2000
 
 
 def build_exchange(
@@ -38,7 +43,7 @@ def build_exchange(
     is_watched: bool,
     slicing: Slicing | None = None,
 ) -> Parallel:
-    """Return the plain, bucketed or sharded exchange that suits the job. Collective.
+    """Return the plain, bucketed, sharded or divided exchange that suits the job. Collective.
 
     `is_watched` says whether the user's code may look at gradients between steps.
     """
@@ -46,7 +51,8 @@ def build_exchange(
     if has_shards(modules):
         return ModelShards(parameters, backend, stats, modules)
     refusal = _why_not_to_shard(parameters, optimizers)
-    if slicing and not refusal:
+    soaps = [one for one in optimizers if type(one) is Soap]
+    if slicing and not (refusal or soaps):
         refusal = _why_pieces_differ(parameters, optimizers)
     if settings.shard_optimizer is True and refusal:
         raise InputError(refusal)
@@ -61,9 +67,13 @@ def build_exchange(
         is_large = buffer_bytes(trainable) >= _SMALLEST_SHARE * group.size
         # Weights travel in full precision, so with compression they would be most of the bytes.
         pays = is_large and bucketing.overlaps and not settings.compression
+        if soaps:
+            pays = _pays_to_divide(trainable, soaps, group)
         shards = all(group.allgather(pays and not (refusal or has_hooks or is_watched)))
     elif shards and buffer_bytes(trainable) >= LARGE_BYTES and trainable[0].is_cpu:
         return_freed_memory()  # It costs time, which `auto` is there to save.
+    if shards and soaps:
+        return DividedExchange(parameters, backend, stats, bucketing, soaps, slicing)
     if shards:
         # Scripted or compiled code reads its parameters where nothing can make it wait for them.
         is_scripted = any(isinstance(module, ScriptModule) for module in modules.modules())
@@ -74,13 +84,21 @@ def build_exchange(
     return GradientExchange(parameters, backend, stats)
 
 
+def _pays_to_divide(parameters: Sequence[Tensor], soaps: Sequence[Soap], group: Group) -> bool:
+    _, loads = deal(parameters, soaps, group.size)
+    each = _BETWEEN_NODES if group.spans_nodes else _WITHIN_A_NODE
+    return sum(loads) - max(loads) > _SPREADING + each * sum(one.numel() for one in parameters)
+
+
 def _why_not_to_shard(parameters: Sequence[Tensor], optimizers: Sequence[Optimizer]) -> str | None:
+    kinds = (Soap,) if all(type(one) is Soap for one in optimizers) else ELEMENTWISE
     for one in optimizers:
-        if type(one) not in ELEMENTWISE or has_own_step(one):
+        if type(one) not in kinds or has_own_step(one):
             kind = class_name(one)
             return (
-                "shard_optimizer needs an optimizer of torch's, unchanged, that updates each value "
-                f"by itself, such as adam or sgd. This {kind} is none. Set shard_optimizer to auto."
+                "shard_optimizer needs soap alone, or an optimizer of torch's, unchanged, that "
+                f"updates each value by itself, such as adam or sgd. This {kind} is none. Set "
+                "shard_optimizer to auto."
             )
     return SHARED_MEMORY if overlap_in_memory(parameters) else None
 

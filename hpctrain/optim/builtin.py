@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from hpctrain.base.torch_compat import LeanOptimizer, fused_adam_kernel, is_sharded, local_part
 from hpctrain.optim.lbfgs import LBFGS
 from hpctrain.optim.muon import Muon
+from hpctrain.optim.soap import DEFAULTS, Soap
 
 _CLASSES = {
     "adam": "Adam",
@@ -19,6 +20,7 @@ _CLASSES = {
     "rmsprop": "RMSprop",
     "sgd": "SGD",
 }
+_BETAS = 0.9, 0.999
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -28,9 +30,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def make_averaged(kind: str, parameters: Sequence[Tensor], options: dict[str, Any]) -> Optimizer:
     if kind == "lbfgs":
         return LBFGS(parameters, **options)
-    if kind in ("adam", "adamw", "muon"):
-        options = dict(options)
-        options["betas"] = options.pop("beta1", 0.9), options.pop("beta2", 0.999)
+    if kind in ("adam", "adamw", "muon", "soap"):
+        options, (beta1, beta2) = dict(options), DEFAULTS["betas"] if kind == "soap" else _BETAS
+        options["betas"] = options.pop("beta1", beta1), options.pop("beta2", beta2)
+    if kind == "soap":
+        return Soap(parameters, **options)
     if kind == "muon":
         return Muon(parameters, **options)
     if kind in ("adam", "adamw"):

@@ -53,9 +53,9 @@ class OptimizerLine:
 
     @property
     def takes_lr(self) -> bool:
-        """Whether its learning rate is the setting `lr`."""
-        has_key = "lr" in keys_of(self.kind).rules
-        return has_key and "lr" not in self.options and not _is_lbfgs(self.kind)
+        """Whether its learning rate is the setting `lr`. That of soap or L-BFGS is not Adam's."""
+        has_own = "lr" in self.options or self.kind == "soap" or _is_lbfgs(self.kind)
+        return "lr" in keys_of(self.kind).rules and not has_own
 
     def __str__(self) -> str:
         written = spelled if is_named(self.kind) else _written

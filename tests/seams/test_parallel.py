@@ -12,7 +12,9 @@ from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.select_backend import start_backend
 from hpctrain.distributed.startup import join
+from hpctrain.optim.soap import Soap
 from hpctrain.parallel.buckets import BucketExchange, Bucketing
+from hpctrain.parallel.divided import DividedExchange
 from hpctrain.parallel.exchange import GradientExchange
 from hpctrain.parallel.model_shards import ModelShards
 from hpctrain.parallel.own_loop_overlap import OwnLoopExchange
@@ -30,6 +32,8 @@ CASES = [
     (BucketExchange, 3, True),
     (ShardedExchange, 3, False),
     (ShardedExchange, 3, True),
+    (DividedExchange, 3, False),
+    (DividedExchange, 3, True),
     (OwnLoopExchange, 3, False),
 ]
 MICRO_BATCHES = 6
@@ -50,8 +54,10 @@ class Model(nn.Module):
         return self.last(self.frozen(self.first(x).tanh()).tanh()) + self.offset
 
 
-def optimizer_for(model):
+def optimizer_for(model, is_soap):
     """Weight decay would move an unused parameter that was given zeros for a gradient."""
+    if is_soap:
+        return Soap(model.parameters(), lr=0.01, weight_decay=0.1, max_side=0)
     return torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1)
 
 
@@ -69,7 +75,8 @@ def flat(tensors):
 
 def state_of(optimizer):
     state = optimizer.state_dict()["state"]
-    return flat(state[number][key] for number in sorted(state) for key in sorted(state[number]))
+    values = (state[number][key] for number in sorted(state) for key in sorted(state[number]))
+    return flat(map(torch.as_tensor, values))
 
 
 def edit(model, optimizer):
@@ -78,9 +85,9 @@ def edit(model, optimizer):
 
 
 @cache
-def plain_pytorch():
+def plain_pytorch(is_soap):
     model = Model(seed=0)
-    optimizer, seen = optimizer_for(model), {"stats": [], "norms": []}
+    optimizer, seen = optimizer_for(model, is_soap), {"stats": [], "norms": []}
     for step in range(1, len(ROWS) + 1):
         rows = rows_of(step)
         optimizer.zero_grad()
@@ -110,7 +117,7 @@ class Rank:
         self.group, self.has_slices = backend.group, has_slices
         self.model = Model(seed=self.group.rank)
         kind.place(self.model, torch.device("cpu"), self.group)
-        self.optimizer = optimizer_for(self.model)
+        self.optimizer = optimizer_for(self.model, kind is DividedExchange)
         each = MICRO_BATCHES // self.group.size
         of_ranks = [range(start, start + each) for start in range(0, MICRO_BATCHES, each)]
         self.mine = of_ranks[self.group.rank]
@@ -119,6 +126,8 @@ class Rank:
             options["bucketing"] = Bucketing(4096, overlaps=True)
         if kind is ShardedExchange:
             options |= {"optimizers": [self.optimizer], "may_run_ahead": True}
+        if kind is DividedExchange:
+            options["optimizers"] = [self.optimizer]
         self.parallel = kind(list(self.model.parameters()), backend, stats=2, **options)
 
     def evaluate(self, rows, step=0, fails=False):
@@ -156,6 +165,7 @@ class Rank:
                     seen["sums"] = flat(parallel.sums().values())
                 parallel.update([self.optimizer], 1 / len(rows))
                 self.between_steps(step, seen)
+        seen["is soap"] = isinstance(self.optimizer, Soap)
         seen["are plain"] = all(type(p) is nn.Parameter for p in model.parameters())
         return seen | {"weights": flat(model.parameters())}
 
@@ -200,7 +210,8 @@ def ranks(request):
 
 def assert_as_in_plain_pytorch(ranks, key):
     for seen in ranks:
-        np.testing.assert_allclose(seen[key], plain_pytorch()[key], rtol=1e-10, atol=1e-12)
+        expected = plain_pytorch(seen["is soap"])[key]
+        np.testing.assert_allclose(seen[key], expected, rtol=1e-10, atol=1e-12)
 
 
 def implementations(kind):
@@ -244,5 +255,6 @@ def test_all_ranks_end_with_the_same_plain_weights(ranks):
 
 
 def test_slices_give_the_same_bits_on_any_ranks():
-    weights = [results_on(case[1])[0][case]["weights"] for case in CASES if case[2]]
+    cases = [case for case in CASES if case[2] and case[0] is not DividedExchange]  # with Adam
+    weights = [results_on(case[1])[0][case]["weights"] for case in cases]
     assert len({one.tobytes() for one in weights}) == 1

@@ -51,9 +51,18 @@ LBFGS = Keys(
     | dict.fromkeys(["max_iter", "max_eval", "history_size"], whole_number(at_least=1))
     | {"line_search_fn": choice("strong_wolfe", "none")}
 )
+SOAP = Keys(
+    _COMMON
+    | dict.fromkeys(["beta1", "beta2", "shampoo_beta"], _BETA)
+    | dict.fromkeys(["nesterov", "norm_beta"], number(at_least=0, at_most=1))
+    | dict.fromkeys(["width", "max_side", "ramp"], whole_number(at_least=0))
+    | dict.fromkeys(["sample", "refresh"], whole_number(at_least=1))
+    | {"eps": number(above=0), "turn_squares": Boolean},
+    {"betas": _split_betas},
+)
 
 AVERAGED = {"adam": ADAM, "adamw": ADAM, "adagrad": ADAGRAD, "rmsprop": RMSPROP, "sgd": SGD}
-AVERAGED |= {"muon": MUON, "lbfgs": LBFGS}
+AVERAGED |= {"muon": MUON, "lbfgs": LBFGS, "soap": SOAP}
 
 Subclass = TypeVar("Subclass", bound=type[GatheredOptimizer])
 

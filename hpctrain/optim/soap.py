@@ -1,0 +1,100 @@
+"""The optimizer `soap`: its defaults, and which parameters are updated together."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hpctrain.base.errors import InputError
+from hpctrain.base.torch_compat import LeanOptimizer, is_sharded
+from hpctrain.data.sizing import in_lists
+from hpctrain.optim.soap_stack import Stack, State, axes_of, rotated_axes
+
+DEFAULTS: State = {
+    "lr": 0.05,
+    "betas": (0.95, 0.9),
+    "eps": 1e-6,
+    "weight_decay": 0.0,
+    "nesterov": 0.1,
+    "norm_beta": 0.7,
+    "width": 32,
+    "max_side": 512,
+    "shampoo_beta": 0.92,
+    "sample": 4,
+    "refresh": 32,
+    "ramp": 8,
+    "turn_squares": True,
+}
+_STACKED_VALUES = 1 << 17  # Beyond these, arithmetic takes far longer than the calls.
+
+
+class Bundle(NamedTuple):
+    """Parameters whose update must stay together to keep its bits, and its rough cost in flops."""
+
+    parameters: list[Tensor]
+    cost: int
+
+
+class Soap(LeanOptimizer):
+    """SOAP with Nesterov's momentum and normalized gradients. `DEFAULTS` has the keywords."""
+
+    def __init__(self, parameters: Iterable[Any], **options: Any) -> None:
+        if unknown := options.keys() - DEFAULTS.keys():
+            raise TypeError(f"soap has no keyword {min(unknown)}.")
+        super().__init__(parameters, DEFAULTS | options)
+        if any(is_sharded(one) for group in self.param_groups for one in group["params"]):
+            raise InputError("soap needs each tensor whole, and so cannot update a sharded model.")
+        self._stacks: dict[tuple[int, ...], Stack] = {}
+
+    def __setstate__(self, state: State) -> None:
+        super().__setstate__(state)
+        self._stacks = {}
+
+    def bundles(self) -> Iterator[Bundle]:
+        """Yield the parts into which ranks may divide the parameters."""
+        for group in self.param_groups:
+            for parameters in _alike(group["params"]):
+                axes = axes_of(parameters[0])
+                sides = sum(axes[axis] for axis in rotated_axes(axes, group["max_side"]))
+                yield Bundle(parameters, len(parameters) * math.prod(axes) * (50 + 5 * sides))
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        stacks = {}
+        for group in self.param_groups:
+            for bundle in _alike(group["params"]):
+                by_step = defaultdict(list)
+                for parameter in bundle:
+                    if parameter.grad is not None:
+                        by_step[self.state[parameter].get("step", 0) + 1].append(parameter)
+                for step, parameters in by_step.items():
+                    key, states = tuple(map(id, parameters)), [self.state[p] for p in parameters]
+                    stack = self._stacks.pop(key, None)
+                    if not (stack and stack.holds(states)):
+                        stack = Stack(parameters, states, group["max_side"])
+                    stack.step(step, group)
+                    stacks[key] = stack
+                    for state in states:
+                        state["step"] = step
+        self._stacks = stacks
+
+    def load_state_dict(self, saved: State) -> None:  # type: ignore[override]
+        """Keep the state's type, which torch would round to that of a parameter in bfloat16."""
+        super().load_state_dict(saved | {"state": {}})
+        for stored, group in zip(saved["param_groups"], self.param_groups, strict=True):
+            for number, parameter in zip(stored["params"], group["params"], strict=True):
+                if number in saved["state"]:
+                    self.state[parameter] = dict(saved["state"][number])
+
+
+def _alike(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield lists of parameters that can be stacked, whichever of them are trained just now."""
+    kinds = defaultdict(list)
+    for parameter in parameters:
+        kinds[parameter.shape, parameter.dtype, parameter.device].append(parameter)
+    for (shape, *_), same in kinds.items():
+        if shape.numel():
+            yield from in_lists(same, max(_STACKED_VALUES // shape.numel(), 1))
