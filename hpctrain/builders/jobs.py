@@ -266,8 +266,8 @@ class JobBuilder:
         for module in modules.values():
             Parallel.place(module, self.runtime.device, group)
 
-        cadence = policies.cadence_for(spec)
-        epoch_lengths = group.allgather(cadence.steps_per_epoch(train.steps_per_epoch))
+        cadence = policies.cadence_for(settings)
+        epoch_lengths = group.allgather(cadence.steps_per_epoch(train.steps_per_pass))
         of_loss = learned_by(task.criterion, model) if trains_loss else {}
         assigned = build_optimizers(spec, self._choices, model, of_loss, group, epoch_lengths[0])
         optimizers = [one.optimizer for one in assigned]

@@ -14,8 +14,8 @@ from hpctrain.train.cadence import Cadence, EveryNSteps, EveryPass
 from hpctrain.train.policies import InterruptPolicy, StopPolicy
 
 
-def cadence_for(spec: RunSpec) -> Cadence:
-    return EveryPass() if spec.epoch_steps is None else EveryNSteps(spec.epoch_steps)
+def cadence_for(settings: Settings) -> Cadence:
+    return EveryNSteps(settings.epoch_steps) if settings.epoch_steps else EveryPass()
 
 
 def stop_policy(spec: RunSpec) -> StopPolicy:

@@ -43,7 +43,7 @@ class Loader(ABC):
 
     Attributes:
         rows: The number of rows, of all ranks together unless each has its own data.
-        steps_per_epoch: The number of steps in a pass over the data, or None if it is not known.
+        steps_per_pass: The number of steps in a pass over the data, or None if it is not known.
         in_lockstep: Whether that number is exact and the same on all ranks.
         reads_files: Whether the rows come through the reader, where no code of the user's can
             change them.
@@ -60,7 +60,7 @@ class Loader(ABC):
 
     def __init__(self, rows: int, batching: Batching) -> None:
         self.rows, self.batching = rows, batching
-        self.steps_per_epoch: int | None = count_steps(
+        self.steps_per_pass: int | None = count_steps(
             rows, batching.rows_per_step, batching.drop_last
         )
         self.in_lockstep = not batching.per_rank
@@ -79,7 +79,7 @@ class Loader(ABC):
         """Return this rank's micro-batches for each step from `start` on. Epochs count from 1."""
         if self.batching.rank < self.batching.working:
             return on_device(self._prepared(epoch, start), self.batching.device)
-        idle_steps = (self.steps_per_epoch or 0) - start if self.in_lockstep else 0
+        idle_steps = (self.steps_per_pass or 0) - start if self.in_lockstep else 0
         return ([] for _ in range(idle_steps))
 
     def sample(

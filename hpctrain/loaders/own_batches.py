@@ -84,7 +84,7 @@ class OwnBatchLoader(Loader):
         self._seed(epoch, -1)
         match source(size, each, epoch):
             case (Integral() | None as number, batches):
-                self.steps_per_epoch = None if number is None else ceil_div(int(number), each)
+                self.steps_per_pass = None if number is None else ceil_div(int(number), each)
             case _:
                 raise InputError(
                     f"{type(source).__name__}.__call__ must return (the number of batches or None, "

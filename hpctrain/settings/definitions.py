@@ -193,13 +193,13 @@ class Settings(BaseModel):
     batch_size: Count | None = _setting(
         None, "The rows of all ranks together in one batch. Unset, 64, or all for lbfgs.", "Batches"
     )
-    num_batches: Count | None = _setting(None, "Instead, about this many batches per epoch.")
+    num_batches: Count | None = _setting(None, "Instead, about this many batches in a pass.")
     step_freq: Count = _setting(1, "Batches that one update accumulates.")
-    shuffle: Boolean = _setting(True, "Take the rows in a new order in each epoch.")
+    shuffle: Boolean = _setting(True, "Take the rows in a new order in each pass.")
     seed: Natural = _setting(0, "Seeds the model, the shuffle and every random draw.")
     drop_last: Boolean = _setting(False, "Leave out a short last batch.")
     allow_duplicates: Boolean = _setting(
-        False, "Fill a short last batch from the epoch's first rows."
+        False, "Fill a short last batch from the pass's first rows."
     )
     slices: Annotated[Count, Field(le=65536)] | None = _setting(
         None, "Cut each batch into this many, for the same bits on any number of ranks."
@@ -207,6 +207,9 @@ class Settings(BaseModel):
 
     epochs: Natural = _free(
         DEFAULT_EPOCHS, "Stop after this many epochs. Raise it to extend a run.", "Stopping"
+    )
+    epoch_steps: Count | None = _setting(
+        None, "An epoch is this many steps. Unset, it is one pass over the data."
     )
     rel_loss_tol: Number = _setting(0.0, "Stop when the loss falls to this share of epoch 1's.")
     patience: Count | None = _setting(

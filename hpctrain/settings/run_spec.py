@@ -28,7 +28,6 @@ class RunSpec:
         code: Where the code that the settings name comes from.
         started: When `max_time` began to count, by `time.monotonic`.
         should_continue: A sweep's say, from an epoch's record, in whether the run goes on.
-        epoch_steps: The number of steps in an epoch, or None for one pass over the data.
         check_identity: A sweep's check, on rank 0, that the run compares with its other trials.
     """
 
@@ -43,7 +42,6 @@ class RunSpec:
     code: Code = field(default_factory=Code)
     started: float | None = None
     should_continue: Callable[[dict[str, Any]], bool] | None = None
-    epoch_steps: int | None = None
     check_identity: Callable[[dict[str, Any]], None] | None = None
 
     def __post_init__(self) -> None:

@@ -115,7 +115,7 @@ class Job:
     @property
     def steps_per_epoch(self) -> int | None:
         """The length of an epoch, as far as it is known."""
-        return self.cadence.steps_per_epoch(self.train.steps_per_epoch)
+        return self.cadence.steps_per_epoch(self.train.steps_per_pass)
 
     @cached_property
     def trained_values(self) -> TrainedValues:

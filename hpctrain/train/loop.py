@@ -70,7 +70,7 @@ class _DataWalk:
             self._batches = loader.steps(progress.data_pass, progress.pass_step)
         left_in_pass = UNLIMITED
         if loader.in_lockstep:
-            left_in_pass = (loader.steps_per_epoch or 0) - progress.pass_step
+            left_in_pass = (loader.steps_per_pass or 0) - progress.pass_step
 
         for left in reversed(range(min(most, left_in_pass))):
             lr = stepper.lr if step_observers else math.nan

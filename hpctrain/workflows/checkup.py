@@ -16,6 +16,7 @@ import torch
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.units import format_duration, format_size, parse_size
 from hpctrain.builders.jobs import JobBuilder
+from hpctrain.builders.policies import cadence_for
 from hpctrain.builders.runtime import Runtime, device_setting, running
 from hpctrain.cluster.device import device_of
 from hpctrain.cluster.launcher import find_launcher
@@ -229,7 +230,8 @@ class _Rehearsal:
         train, valid, epochs = self.builder.train, self.builder.valid, self._spec.settings.epochs
         # A forward pass alone takes about a third of a step.
         evaluated = (valid.rows if valid else 0) + min(self._spec.settings.max_n or 0, train.rows)
-        epoch = self._step_seconds * (train.steps_per_epoch or 1) * (1 + evaluated / train.rows / 3)
+        rows_per_step = train.rows / (train.steps_per_pass or 1)
+        epoch = self._step_seconds * (self._steps_per_epoch() + evaluated / rows_per_step / 3)
         minutes = math.ceil((self._start_up_seconds + 1.5 * (epochs + 1) * epoch) / 60) + 5
         return (
             f"about {epoch:.3g} s per epoch. For {epochs:,} epochs, ask for "
@@ -238,9 +240,13 @@ class _Rehearsal:
 
     def trials(self) -> SpeedTrials:
         assert self.builder
-        per_epoch = self.builder.train.steps_per_epoch or 1
-        steps = self._group.bcast(per_epoch * max(1, self._spec.settings.epochs))
+        steps = self._group.bcast(self._steps_per_epoch() * max(1, self._spec.settings.epochs))
         return SpeedTrials(self.builder.spec, self._group, self._runtime.device, steps)
+
+    def _steps_per_epoch(self) -> int:
+        assert self.builder
+        cadence = cadence_for(self._spec.settings)
+        return cadence.steps_per_epoch(self.builder.train.steps_per_pass) or 1
 
     def _streams(self) -> bool:
         loader = self.builder.train if self.builder else None

@@ -44,7 +44,7 @@ def job_to_try(builder: JobBuilder) -> Job:
 
 def time_steps(job: Job, most_seconds: float, fewest: int = 1) -> Timing:
     """Take steps for about so long, apart from compiling, and give rank 0's times. Collective."""
-    compiler, per_epoch = job.task.forward.compiler, job.train.steps_per_epoch or 1
+    compiler, per_pass = job.task.forward.compiler, job.train.steps_per_pass or 1
     fewest = _FEWEST_COMPILED_STEPS if compiler.is_wanted else fewest
     deadline, seconds, compiling = time.monotonic() + most_seconds, [], 0.0
 
@@ -53,7 +53,7 @@ def time_steps(job: Job, most_seconds: float, fewest: int = 1) -> Timing:
         return Requests(end=is_late and step >= fewest)
 
     for step in count(1):
-        epoch, position = divmod(step - 1, per_epoch)
+        epoch, position = divmod(step - 1, per_pass)
         if not position:
             rows = job.train.steps(1 + epoch, 0)
         started, graphs = time.perf_counter(), compiler.graphs

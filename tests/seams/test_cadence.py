@@ -41,7 +41,7 @@ each_cadence = pytest.mark.parametrize("cadence", CADENCES, ids=repr)
 def trained(cadence, model, data=DATA, steps=STEPS, step_callbacks=(), **settings):
     epoch_steps, length = CADENCES[cadence]
     settings = SETTINGS | {"model": model, "epochs": steps // length} | settings
-    spec = RunSpec.of(settings, epoch_steps=epoch_steps, step_callbacks=step_callbacks)
+    spec = RunSpec.of(settings | {"epoch_steps": epoch_steps}, step_callbacks=step_callbacks)
     job = fit(spec, join(), data, DATA).job
     assert job.cadence == cadence
     return job
