@@ -25,7 +25,7 @@ from hpctrain.models.constraint import Constraint
 from hpctrain.models.library_model import LibraryModel
 from hpctrain.models.scaled import ScaledModel, State, dtype_of
 from hpctrain.models.state import load_weights, weights_of
-from hpctrain.runs import model_file
+from hpctrain.runs import file_record, model_file
 from hpctrain.runs.object_fingerprints import training
 from hpctrain.settings.checking import overlaid
 from hpctrain.settings.field_names import with_other_inputs
@@ -113,7 +113,8 @@ class DistributedTrainer:
             changes = {"out": path, **({} if model is None else {"model": model}), **changes}
             changes = with_other_inputs(saved["settings"], changes)
             trainer = cls(**overlaid(saved["settings"], changes))
-            trainer._spec = replace(trainer._spec, code=saved["code"])
+            files = group.run_on_root(partial(file_record.read, os.fspath(path)))
+            trainer._spec = replace(trainer._spec, code=saved["code"], earlier_files=files)
             spec = trainer._spec
             is_sharded = spec.settings.shard_model and group.size > 1
             with (
@@ -235,8 +236,9 @@ class DistributedTrainer:
         from hpctrain.distributed.local import run_on_ranks
 
         work = partial(_fit_as_a_local_rank, all_importers(), spec, train, valid, self._scaled)
-        code, saved, states, history = run_on_ranks(ranks, work)
-        self._spec = replace(spec, code=code).changed(dtype=saved["settings"]["dtype"])
+        code, files, saved, states, history = run_on_ranks(ranks, work)
+        spec = replace(spec, code=code, earlier_files=files)
+        self._spec = spec.changed(dtype=saved["settings"]["dtype"])
         self._restore_evaluation_state(saved)
         with borrowing_generators():
             self._scaled = models.restore_model(
@@ -261,7 +263,7 @@ def load_model(
 
 def _fit_as_a_local_rank(
     _: Sequence[Importer], spec: RunSpec, train: object, valid: object, scaled: ScaledModel | None
-) -> tuple[Code, State, list[State], History]:
+) -> tuple[Code, file_record.FileRecord | None, State, list[State], History]:
     """Train on one local rank, and return what the parent process needs of the result.
 
     The importers come first, so that the classes of the other arguments can be unpickled.
@@ -269,7 +271,7 @@ def _fit_as_a_local_rank(
     spec, job = fit(spec, join(), train, valid, scaled)
     states = [thing.state_dict() for thing in _stateful_objects(spec)]
     saved, states = gathered(job.group, [model_file.describe(job, spec.settings), states])
-    return spec.code, saved, states, job.progress.columns()
+    return spec.code, spec.earlier_files, saved, states, job.progress.columns()
 
 
 def _stateful_objects(spec: RunSpec) -> list[Any]:

@@ -6,7 +6,7 @@ The reader, the gathered optimizers and the trainer share this. Nothing here imp
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from hpctrain.base.errors import DataChanged, InputError, RowCountError, RunError
+from hpctrain.base.errors import DataChanged, InputError, RowCountError, RunError, TooLittleData
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class Alone:
 
 def _as_peer_failure(rank: int, error: BaseException) -> Exception:
     """Return the error for the other ranks to raise. Bad input keeps its type and message."""
-    if isinstance(error, DataChanged | RowCountError):
+    if isinstance(error, DataChanged | RowCountError | TooLittleData):
         return type(error)(str(error))
     if isinstance(error, InputError):
         return InputError(str(error))

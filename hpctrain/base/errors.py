@@ -18,6 +18,10 @@ class RowCountError(InputError):
     """A field does not have one row for each row of the other fields."""
 
 
+class TooLittleData(InputError):
+    """The data is sound, but the settings need more of it. A run that follows its data waits."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on, for a reason that the message gives in full."""
 
@@ -38,7 +42,8 @@ def blaming(place: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        kind = TooLittleData if isinstance(error, TooLittleData) else InputError
+        raise kind(f"{place}: {error}") from None
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def open_shards(
         period: The times to take, if not all.
     """
     framing = framing or subjects.framing(settings)
-    fields = _fields_for(framing.frames(roles, *extra), settings, roles, pad_to or {})
+    fields = fields_for(framing.frames(roles, *extra), settings, roles, pad_to or {})
     options = {name: getattr(settings, name) for name in _DATASET_OPTIONS}
 
     def opened() -> ShardedDataset:
@@ -96,7 +96,7 @@ def open_shards(
     return data
 
 
-def _fields_for(
+def fields_for(
     frames: Mapping[str, range | None],
     settings: Settings,
     roles: FieldRoles,

@@ -9,6 +9,8 @@ from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.builders import init_from, models, policies, subjects
 from hpctrain.builders.data_scan import Labels, show_data_to, survey_labels
+from hpctrain.builders.files.first_files import FirstFiles
+from hpctrain.builders.files.following import GrowingFiles
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.optimizers import (
     Assigned,
@@ -46,16 +48,19 @@ from hpctrain.train.average import MovingAverage
 from hpctrain.train.describing import first_row, shared_schema
 from hpctrain.train.job import CallbackTimes, Job
 from hpctrain.train.policies import Monitor
+from hpctrain.train.supply import Supply
 
 
 class JobBuilder:
     """Builds a `Job` in two stages. All its public methods are collective.
 
     Creating the builder opens the data and makes the checks that are cheap. `new_job` or
-    `resumed_job` then builds the model and everything around it.
+    `resumed_job` then builds the model and everything around it. Without `waits`, a run that
+    follows its data gives up soon if there is none yet.
 
     Attributes:
         divides_model: Whether each rank holds only a share of the model.
+        files: The data that the run begins with, and the record of its files.
         spec: The given spec, with the settings that the model decides filled in.
         made: A description of the optimizers and schedulers that the user's functions have made
             for the latest job.
@@ -68,6 +73,7 @@ class JobBuilder:
         train: object = None,
         valid: object = None,
         start: ScaledModel | None = None,
+        waits: bool = True,
     ) -> None:
         self.runtime, self._start = runtime, start
         group = self._group = runtime.group
@@ -95,9 +101,15 @@ class JobBuilder:
         self._loaders = LoaderBuilder(
             spec, runtime, dtype, self._tasks.loss, order_version=self._order_version
         )
-        self.train, self.valid = self._loaders.for_training(
-            train, valid, needs_jacobian(self._choices)
+        open_data = partial(
+            self._loaders.for_training, needs_jacobian=needs_jacobian(self._choices)
         )
+        self.files = FirstFiles(spec.settings, group, self._loaders, open_data)
+        if self._resumed_identity:
+            self.files.open_again(train, valid)
+        else:
+            self.files.open_anew(train, valid, spec.earlier_files, waits)
+        self.train, self.valid = self.files.train, self.files.valid
         self.backend = runtime.backend("torch" if self.divides_model else None)
 
     def outline(self) -> torch.nn.Module:
@@ -300,8 +312,7 @@ class JobBuilder:
         return Job(
             group=group,
             task=task,
-            train=train,
-            valid=valid,
+            supply=self._supply(scaled, train, valid),
             cadence=cadence,
             schedule=schedule,
             stepper=stepper,
@@ -320,6 +331,12 @@ class JobBuilder:
             saves=bool(settings.out),
             may_change={name: value for name, value in settings if is_free(name)},
         )
+
+    def _supply(self, scaled: ScaledModel, train: Loader, valid: Loader | None) -> Supply:
+        settings, record = self.spec.settings, self.files.record
+        if not (record and (settings.follow or record.is_followed)):
+            return Supply(train, valid)
+        return GrowingFiles(train, valid, scaled, self.files, self._loaders, settings, self._group)
 
     def _schedule(self, assigned: list[Assigned], updates: int, monitor: Monitor) -> Schedule:
         settings, rated = self.spec.settings, [one.optimizer for one in assigned if one.has_rate]

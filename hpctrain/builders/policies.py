@@ -7,7 +7,7 @@ from pathlib import Path
 from hpctrain.base.errors import InputError
 from hpctrain.base.units import parse_duration
 from hpctrain.builders.runtime import Runtime
-from hpctrain.settings.definitions import Settings
+from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.train.best import BestInMemory, BestOnDisk
 from hpctrain.train.cadence import Cadence, EveryNSteps, EveryPass
@@ -35,7 +35,9 @@ def interrupt_policy(spec: RunSpec, runtime: Runtime) -> InterruptPolicy:
     if isinstance(every := settings.checkpoint_every, int):
         return InterruptPolicy(runtime.pace, deadline, save_steps=every)
     if settings.out and runtime.group.rank == 0:
-        return InterruptPolicy(runtime.pace, deadline, save_seconds=parse_duration(every))
+        # A simulation may be waiting for the newest model.
+        is_eager = settings.follow and not is_set(settings, "checkpoint_every")
+        return InterruptPolicy(runtime.pace, deadline, parse_duration(every), is_eager=is_eager)
     return InterruptPolicy(runtime.pace, deadline)
 
 

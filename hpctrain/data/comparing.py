@@ -69,9 +69,9 @@ def matched(
     ) in old.outputs.items():  # Columns that are left open stay as they are.
         meaning = expected.get(name, FieldMetadata())
         expected[name] = meaning._replace(columns=meaning.columns or output.meaning.columns)
-    before = old.stored if isinstance(old, Windows) else old
+    before = old.stored
     stored = Catalog(old.files, old.fields, expected, origin)
-    stored.checksums = before.checksums
+    stored.checksums, stored.digests = before.checksums, before.digests
     catalog: Catalog | Windows = stored
     if isinstance(old, Windows):
         catalog = Windows(stored, old.fields, old.series, old.stride)
@@ -121,15 +121,16 @@ def has_packed_gaps(data: ShardedDataset, target: str, comm: Communicator) -> bo
     table = data.reader.table
     place = table.outputs[target].column
     marked = [f.path for f, group in table.catalog.groups if group.columns[place].has_missing_marks]
+    mine = (has_packed_gap(file, table.budget) for file in marked[comm.rank :: comm.size])
+    return bool(marked) and any(comm.allgather(run_on_all(comm, lambda: any(mine))))
 
-    def has_gap(file: str) -> bool:
-        catalog = Catalog(scan_files([file], _MARKED.values()), _MARKED)
-        rows = Table(catalog, Selection.first(len(catalog)), catalog.outputs, table.budget)
-        blocks = starmap(rows.read, pairwise(rows.blocks.edges.tolist()))
-        return any(((block["y"] == 0) & (block[MARKS] == 0)).any() for block in blocks)
 
-    mine = marked[comm.rank :: comm.size]
-    return bool(marked) and any(comm.allgather(run_on_all(comm, lambda: any(map(has_gap, mine)))))
+def has_packed_gap(file: str, budget: int) -> bool:
+    """Whether a shard that has the weights of `pack` has a missing target."""
+    catalog = Catalog(scan_files([file], _MARKED.values()), _MARKED)
+    rows = Table(catalog, Selection.first(len(catalog)), catalog.outputs, budget)
+    blocks = starmap(rows.read, pairwise(rows.blocks.edges.tolist()))
+    return any(((block["y"] == 0) & (block[MARKS] == 0)).any() for block in blocks)
 
 
 def _parts_of_files(data: ShardedDataset) -> dict[str, Fraction]:

@@ -24,6 +24,7 @@ from hpctrain.data.reader.absent_fields import warning_of_absent
 from hpctrain.data.reader.blocks import DEFAULT_BUDGET
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.digests import Fingerprint
+from hpctrain.data.reader.extents import Extents
 from hpctrain.data.reader.groups import HoldOut
 from hpctrain.data.reader.reading import Table
 from hpctrain.data.reader.row_reader import AnyTable, RowReader
@@ -78,7 +79,8 @@ class ShardedDataset:
     ) -> None:
         comm = Alone() if comm is None else comm
         require_at_least(1, lanes=lanes, stride=stride)
-        budget, paths, fields = parse_size(memory_budget), as_paths(paths), named_fields(fields)
+        budget, fields = parse_size(memory_budget), named_fields(fields)
+        paths = paths if isinstance(paths, Extents) else as_paths(paths)
         if not (has_windows := any(f.steps for f in fields.values())) and (series or stride > 1):
             raise InputError("series and stride apply to windows. Give a Field its steps.")
         self.period = Period.of(period) if period else None

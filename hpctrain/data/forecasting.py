@@ -27,8 +27,7 @@ def frame_shape_of(data: ShardedDataset, name: str) -> FrameShape:
 
 def other_grid(data: ShardedDataset) -> str | None:
     """Return a sentence if some files hold a field at different coordinates."""
-    catalog = data.reader.table.catalog
-    return (catalog.stored if isinstance(catalog, Windows) else catalog).other_grid
+    return data.reader.table.catalog.stored.other_grid
 
 
 def narrowed_in_time(data: ShardedDataset, frames: Mapping[str, range | None]) -> ShardedDataset:
@@ -169,7 +168,7 @@ def column_of(data: ShardedDataset, name: str) -> Column:
 def in_order_of_files(data: ShardedDataset, names: Iterable[str]) -> list[str]:
     """Sort fields by the first of the given files that holds them, with the constants last."""
     table = data.reader.table
-    catalog = table.catalog.stored if isinstance(table.catalog, Windows) else table.catalog
+    catalog = table.catalog.stored
     shard = next(file for file, group in catalog.groups if group.rows)
     numbers = {path: number for number, path in enumerate(catalog.given_paths)}
 

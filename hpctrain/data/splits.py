@@ -10,6 +10,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.data.dataset import ShardedDataset, with_reader
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import Catalog
+from hpctrain.data.reader.extents import Extents
 from hpctrain.data.reader.groups import Groups, HoldOut
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.splitting import positions_outside
@@ -83,9 +84,11 @@ def _labels_of(data: ShardedDataset, label: Field, comm: Communicator) -> Sharde
     """Return the same rows, with the label as their only field. Collective."""
     table, catalog = data.reader.table, data.reader.table.catalog
     fields = {**catalog.fields, _LABEL: label}
-    before = catalog.stored if isinstance(catalog, Windows) else catalog
-    places = {file.path: place for place, file in enumerate(before.files)}
-    files = timed_files(before.given_paths, fields, comm, period=data.period)
+    before = catalog.stored
+    places, paths = before.places, before.given_paths
+    if before.digests:  # The files may have grown since they were scanned.
+        paths = Extents(paths, {file.path: file.rows for file in before.files}, data.period)
+    files = timed_files(paths, fields, comm, period=data.period)
     stored = Catalog(sorted(files, key=lambda file: places.get(file.path, -1)), fields)
     if len(stored) != len(before) or [file.path for file in stored.files] != list(places):
         raise InputError(

@@ -10,10 +10,11 @@ import torch
 from hpctrain.base.collectives import Communicator
 from hpctrain.data import ShardedDataset
 from hpctrain.data.batch import Batch, view
-from hpctrain.data.comparing import matched, metadata_of, shared_files
+from hpctrain.data.comparing import Meanings, matched, metadata_of, shared_files
 from hpctrain.data.fields import lengths_name, rows_name
 from hpctrain.data.forecasting import cropped, each_frame, narrowed_in_time, read_windows
 from hpctrain.data.ragged import concatenated, sizes_of
+from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.checksums import ChecksumPass
 from hpctrain.data.reader.digests import Fingerprint
 from hpctrain.data.sizing import in_lists
@@ -46,6 +47,11 @@ class ShardLoader(Loader):
     @property
     def streams(self) -> bool:
         return self.data.streams
+
+    @property
+    def catalog(self) -> Catalog:
+        """All stored rows of the files, of which this loader may have a part, or windows."""
+        return self.data.reader.table.catalog.stored
 
     def with_first_frames(self, of_inputs: int, of_others: int) -> Loader:
         fields, frames = self.data.fields, {}
@@ -81,6 +87,11 @@ class ShardLoader(Loader):
     def matched_to(self, known: StoredMetadata, origin: str, comm: Communicator) -> Loader:
         if not known:
             return self
+        data = matched(self.data, self.by_field(known), origin, comm)
+        return self if data is self.data else ShardLoader(data, self.batching)
+
+    def by_field(self, known: StoredMetadata) -> Meanings:
+        """Return what is known of each place, under the names of the data's fields."""
         schema = self.schema
         places = schema.by_place()
         expected = {field.name: known[place] for place, field in places.items() if place in known}
@@ -92,8 +103,7 @@ class ShardLoader(Loader):
             alike = weights.metadata._replace(attributes=target.metadata.attributes)
             if alike == target.metadata:  # It is reordered with its target.
                 expected[weights.name] = expected[target.name]
-        data = matched(self.data, expected, origin, comm)
-        return self if data is self.data else ShardLoader(data, self.batching)
+        return expected
 
     def files_shared_with(self, other: Loader) -> list[str]:
         return shared_files(self.data, other.data) if isinstance(other, ShardLoader) else []

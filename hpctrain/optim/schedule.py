@@ -76,6 +76,12 @@ class Schedule:
         elif self._context.monitor_mode:  # the monitored score is known only after an epoch
             self._step_with_score(watched)
 
+    def forget_scores(self) -> None:
+        """Keep a plateau from being judged against the score of other rows."""
+        for scheduler in self._by_score:
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.best = scheduler.mode_worse
+
     def state_dict(self) -> dict[str, Any]:
         return {"advances": self._advances, "schedulers": [s.state_dict() for s in self.schedulers]}
 

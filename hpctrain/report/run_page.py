@@ -53,6 +53,7 @@ def write_run_page(folder: Path) -> Path:
         figures = {
             "losses": _losses(epochs, summary),
             "curves": _other_curves(epochs),
+            "rows": _rows_over_time(epochs),
             "learning_rate": _learning_rate(epochs),
             "by_lead": fields.errors_by_lead(latest),
             "maps": fields.maps(comparison),
@@ -168,6 +169,24 @@ def _other_curves(epochs: list[Record]) -> dict[str, Markup]:
         drawing.legend_above(axes)
         drawn[heading] = drawing.to_svg(axes)
     return drawn
+
+
+def _rows_over_time(epochs: list[Record]) -> Markup | None:
+    """Draw the size of the data in each epoch, if the run has followed it."""
+    curves = {
+        "Training": _column(epochs, "train_rows"),
+        "Validation": _column(epochs, "valid_rows"),
+    }
+    if not np.isfinite(curves["Training"]).any():
+        return None
+    axes = drawing.new_axes("Epoch", "Rows")
+    for (name, curve), colour in zip(curves.items(), drawing.COLOURS, strict=False):
+        if np.isfinite(curve).any():
+            drawing.plot_by_epoch(axes, curve, colour, name)
+    axes.set_ylim(bottom=0)
+    drawing.whole_ticks(axes.xaxis)
+    drawing.legend_above(axes)
+    return drawing.to_svg(axes)
 
 
 def _learning_rate(epochs: list[Record]) -> Markup | None:

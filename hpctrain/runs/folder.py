@@ -29,6 +29,7 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
         self.identity = self.path / "run.json"
+        self.files = self.path / "files.jsonl"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.comparison = self.path / "comparison.json"
@@ -47,7 +48,14 @@ class RunFolder:
 
     def remove_leftovers(self) -> None:
         """Remove the partial files of a killed job. Only the job that owns the folder may do so."""
-        for path in (self.config, self.identity, self.metrics, self.summary, self.model):
+        for path in (
+            self.config,
+            self.identity,
+            self.files,
+            self.metrics,
+            self.summary,
+            self.model,
+        ):
             for leftover in self.path.glob(f".{path.name}.*.partial"):
                 leftover.unlink(missing_ok=True)
 

@@ -108,7 +108,14 @@ def require_own_folder(folder: RunFolder, identity: State, settings: Settings) -
     if theirs is None:
         if folder.has_checkpoints():
             raise InputError(f"{folder.identity} is missing. {_WITHOUT_IDENTITY}")
-        names = (folder.config, folder.metrics, folder.summary, folder.model, folder.checkpoints)
+        names = (
+            folder.config,
+            folder.files,
+            folder.metrics,
+            folder.summary,
+            folder.model,
+            folder.checkpoints,
+        )
         if taken := [path.name for path in names if path.exists()]:
             raise InputError(
                 f"{folder.path} holds {listing(taken)} from something else. Set another out."

@@ -16,6 +16,7 @@ from hpctrain.models.scaled import Scale, State
 from hpctrain.models.state import saved_buffers, weightless_parts, weights_of
 from hpctrain.runs import checkpoints, code_copy, saving, share_files, upgrade
 from hpctrain.runs.folder import DamagedJson, RunFolder, read_json
+from hpctrain.runs.lease import is_in_use
 from hpctrain.settings.definitions import Settings
 from hpctrain.train.job import CRITERION, VALUES, Job
 
@@ -59,9 +60,16 @@ def read_model(run: str | Path, quiet: bool = False, mapped: bool = False) -> St
     Its `code` is a `Code`, which imports only what the run may. Weights that ranks have saved by
     shares are `InPieces`. If `mapped`, the others too are read only when they are used.
     """
-    with file_errors(f"Cannot read the run {run}"):
-        saved, file = _read_model(run, quiet, mapped)
-        return saved | {"code": code_copy.code_of(RunFolder(run), saved, file)}
+    saves = checkpoints.Checkpoints(RunFolder(run).checkpoints)
+    while True:
+        before = saves.paths()
+        try:
+            with file_errors(f"Cannot read the run {run}"):
+                saved, file = _read_model(run, quiet, mapped)
+                return saved | {"code": code_copy.code_of(RunFolder(run), saved, file)}
+        except InputError:
+            if saves.paths() == before:  # or else the run has replaced what was being read
+                raise
 
 
 def _read_model(run: str | Path, quiet: bool, mapped: bool) -> tuple[State, Path]:
@@ -74,7 +82,7 @@ def _read_model(run: str | Path, quiet: bool, mapped: bool) -> tuple[State, Path
         unfinished = False
     if unfinished or not folder.model.exists():
         if path := checkpoints.Checkpoints(folder.checkpoints).newest():
-            if not quiet:
+            if not (quiet or is_in_use(folder.path)):
                 logger.warning(
                     f"{run} has no finished model, so the weights are those of {path.name}."
                 )

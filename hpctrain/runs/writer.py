@@ -12,8 +12,9 @@ from hpctrain.base.errors import InputError, RunError
 from hpctrain.base.log import logger
 from hpctrain.distributed.shares import Share
 from hpctrain.models.scaled import State
-from hpctrain.runs import attempts, code_copy, model_file, saving, share_files
+from hpctrain.runs import attempts, code_copy, file_record, model_file, saving, share_files
 from hpctrain.runs.checkpoints import Checkpoints
+from hpctrain.runs.file_record import FileRecord, Instalment
 from hpctrain.runs.folder import (
     CODE_FILES,
     DamagedJson,
@@ -99,7 +100,9 @@ class RunWriter(Observer):
                 )
         return found
 
-    def begin(self, facts: State, history: list[Record], step: int) -> None:
+    def begin(
+        self, facts: State, history: list[Record], step: int, files: FileRecord | None = None
+    ) -> None:
         earlier_and_this = self._with_new_attempt(facts.get("ranks"), step)
         self.summary = {"status": "running", **facts, "attempts": earlier_and_this}
         self._saved_summary = dict(self.summary)
@@ -107,6 +110,10 @@ class RunWriter(Observer):
             self.folder.remove_leftovers()
             self._write_identity(code_copy.keep(self.folder, self._code, self._settings, None))
             atomic.write_text(self.folder.config, to_text(self._settings.model_dump()))
+            if files:
+                file_record.write(self.folder, files)
+            elif not self.folder.has_results():  # That of a start that failed.
+                self.folder.files.unlink(missing_ok=True)
             self.folder.write_metrics(history)
             write_json(self.folder.summary, self.summary)
         except OSError as error:
@@ -124,6 +131,16 @@ class RunWriter(Observer):
         else:
             self.begin({"ranks": ranks}, [], 0)
         return {key: self.summary.get(key, 0) for key in ("epochs", "step")}
+
+    def add_files(self, instalment: Instalment) -> None:
+        self._lease.require_held()
+        try:
+            file_record.append(self.folder, instalment)
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {self.folder.files}: {error.strerror}. Make room, and run the same "
+                "command again."
+            ) from None
 
     def epoch(self, record: Record) -> None:
         self._lease.require_held()

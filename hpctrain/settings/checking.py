@@ -113,6 +113,11 @@ def _check_together(settings: Settings) -> None:
         raise InputError("precision applies to float32. Remove it, or set dtype to float32.")
     if settings.per_rank and (settings.parallel_processes or settings.num_batches):
         raise InputError("per_rank goes with neither parallel_processes nor num_batches.")
+    if settings.follow and settings.batch_step and settings.schedule and not settings.epoch_steps:
+        raise InputError(
+            "With follow, epochs grow, so a schedule with batch_step cannot know the run's steps. "
+            "Set epoch_steps."
+        )
     for name, reason in _RANK_DEPENDENT.items():
         if settings.slices and getattr(settings, name):
             raise InputError(f"slices cannot go with {name}, since {reason}. Remove one.")

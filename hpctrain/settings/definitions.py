@@ -64,6 +64,9 @@ class Settings(BaseModel):
     period: Dates = _setting(
         [], "START END: take only these times of train. In predict, the forecasts' starts."
     )
+    follow: Boolean = _free(
+        False, "Begin each pass by taking in the whole files that have appeared under train."
+    )
     per_rank: Boolean = _setting(False, "In Python, each rank brings its own data.")
 
     valid: Texts = _free([], "Files, folders or patterns to validate on.", "Validation")

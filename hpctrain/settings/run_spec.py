@@ -4,13 +4,16 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from hpctrain.base.errors import InputError
 from hpctrain.optim.factors import WarmedUp
 from hpctrain.settings.checking import NAMING_CODE, make_settings
 from hpctrain.settings.definitions import Settings
 from hpctrain.settings.user_code import Code
+
+if TYPE_CHECKING:
+    from hpctrain.runs.file_record import FileRecord
 
 Callback = Callable[..., object]
 _MAY_BE_OBJECTS = (*NAMING_CODE, "optimizer", "schedule", "metrics")
@@ -29,6 +32,7 @@ class RunSpec:
         started: When `max_time` began to count, by `time.monotonic`.
         should_continue: A sweep's say, from an epoch's record, in whether the run goes on.
         check_identity: A sweep's check, on rank 0, that the run compares with its other trials.
+        earlier_files: What the model that a trainer goes on with has been trained on.
     """
 
     settings: Settings
@@ -43,6 +47,7 @@ class RunSpec:
     started: float | None = None
     should_continue: Callable[[dict[str, Any]], bool] | None = None
     check_identity: Callable[[dict[str, Any]], None] | None = None
+    earlier_files: "FileRecord | None" = None
 
     def __post_init__(self) -> None:
         hooks = [*self.step_callbacks, *self.epoch_callbacks, *self.train_callbacks]

@@ -250,6 +250,8 @@ def _checked_trials(sweep: Sweep, runs_code: bool) -> Iterator[Settings]:
         values = ", ".join(f"{key}={value}" for key, value in sweep.values(number).items())
         with blaming(f"In trial {number} ({values})"):
             settings = settings_of(sweep, number, runs_code)
+            if settings.follow:
+                raise InputError("Trials are ranked on the same rows, so a sweep cannot follow.")
             for name, key in (("metric", sweep.metric), ("monitor", settings.monitor)):
                 _require_measured(name, key, settings)
             if (text := str(settings.optimizer)) not in parsed:

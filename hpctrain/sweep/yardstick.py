@@ -20,7 +20,7 @@ _OF_THE_LOSS = (
     *("loss", "objective", "reduction", "loss_shares", "optimizer", "optimizer_file"),
     *("standardize", "train", "period", "model", "init_from", "grid_axes", "residual"),
 )
-_OF_TRAINING = ("train", "period", "rollout", "crop", "max_n")
+_OF_TRAINING = ("train", "period", "rollout", "crop", "max_n", "epoch_steps")
 
 _REMEDIES = {
     "train": "Set valid, so that all trials are validated on the same files.",

@@ -41,8 +41,36 @@ def measure(job: Job) -> Record | None:
         "seconds": progress.seconds + perf_counter() - started,
         "rows_per_second": progress.rows / progress.seconds,
     }
+    if job.supply.may_grow:
+        record["train_rows"] = job.train.rows
     record.setdefault(job.monitor.key, math.nan)  # as for a term, if every step was skipped
     return record
+
+
+def has_other_rows(job: Job, record: Record) -> bool:
+    """Return whether the monitored number is of other rows than it was in the last epoch."""
+    key = "valid_rows" if job.monitor.key.startswith("valid_") else "train_rows"
+    history = job.progress.history
+    return job.supply.may_grow and bool(history) and history[-1].get(key) != record.get(key)
+
+
+def measure_best_again(job: Job) -> bool:
+    """Make the best number so far one of the present rows. Return False if a signal came first.
+
+    Where the best weights are kept, they are validated again. Otherwise the contest starts anew.
+    """
+    progress, key = job.progress, job.monitor.key
+    if job.best and job.valid and progress.best_epoch and key.startswith("valid_"):
+        with job.best_weights_in_use():
+            if (scores := _score(job, "valid", job.valid, job.metrics, None)) is None:
+                return False
+        progress.best_loss = scores.get(key.removeprefix("valid_"), math.nan)
+        if math.isnan(progress.best_loss):
+            progress.best_epoch = 0
+    else:
+        progress.best_epoch = 0
+    job.schedule.forget_scores()
+    return True
 
 
 def rehearse_validation(job: Job) -> None:

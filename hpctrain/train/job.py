@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from hpctrain.base.torch_compat import uncompiled, uncompiled_name
+from hpctrain.distributed.broadcast import broadcast
 from hpctrain.distributed.group import Group
 from hpctrain.distributed.shares import held_like, made_whole, share_of, with_shares
 from hpctrain.loaders.loader import Loader
@@ -31,6 +32,7 @@ from hpctrain.train.policies import InterruptPolicy, Monitor, StopPolicy
 from hpctrain.train.probe import Probe, Reading
 from hpctrain.train.progress import Progress, Record
 from hpctrain.train.step import Stepper
+from hpctrain.train.supply import Supply
 
 CRITERION = ".loss"  # No name in a module starts with a dot.
 VALUES = ".values"
@@ -78,8 +80,7 @@ class Job:
 
     group: Group
     task: Task
-    train: Loader
-    valid: Loader | None
+    supply: Supply
     stepper: Stepper
     optimizer_names: list[str]
     cadence: Cadence
@@ -103,6 +104,14 @@ class Job:
         _ = self.trained_values  # Both must see the objects before any step.
         if self.saves:
             _ = self.code_digest
+
+    @property
+    def train(self) -> Loader:
+        return self.supply.train
+
+    @property
+    def valid(self) -> Loader | None:
+        return self.supply.valid
 
     @property
     def parallel(self) -> Parallel:
@@ -135,7 +144,7 @@ class Job:
             and not (self.train.batching.transform or has_callbacks)
         )
         roots = {} if is_built_in else self._code()
-        return Probe(self.group, self.task, self.train, self.replicas, roots, has_callbacks)
+        return Probe(self.group, self.task, self.supply.first, self.replicas, roots, has_callbacks)
 
     def take_probe(self) -> Reading:
         """Take a reading that `probe.agree` can compare with a checkpoint's. Collective."""
@@ -175,6 +184,23 @@ class Job:
         """Return the best weights on rank 0, with that epoch's plain values under `VALUES`."""
         weights = self.best.weights() if self.best else None
         return weights and weights | {VALUES: self.trained_values.best()}
+
+    def load_best_weights(self) -> None:
+        """Give all ranks the best weights, if the run has any. Collective."""
+        weights = self.group.run_on_all(self.best_weights)
+        if weights := weights if self.parallel.divides_model else broadcast(self.group, weights):
+            self.load_weights(weights)
+
+    @contextmanager
+    def best_weights_in_use(self) -> Iterator[None]:
+        """Give the model the best weights inside the block, and its own afterwards. Collective."""
+        present, values = BestInMemory(), self.trained_values.current()
+        present.keep(self.weights())
+        self.load_best_weights()
+        try:
+            yield
+        finally:
+            self.load_weights((present.weights() or {}) | {VALUES: values})
 
     def load_weights(self, weights: State) -> None:
         """Load what `weights` or `best_weights` gave."""

@@ -12,7 +12,12 @@ from hpctrain.loaders.micro_batch import Steps
 from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import add_sums
 from hpctrain.train.cadence import UNLIMITED
-from hpctrain.train.epoch_record import measure, rehearse_validation
+from hpctrain.train.epoch_record import (
+    has_other_rows,
+    measure,
+    measure_best_again,
+    rehearse_validation,
+)
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.policies import Requests
 from hpctrain.train.progress import Progress
@@ -61,8 +66,11 @@ class _DataWalk:
     def take_steps(self, most: int) -> Requests | None:
         """Take `most` steps, or fewer if the pass ends. Return the request to stop, if any."""
         job, step_observers, first_step = self._job, self._step_observers, self._first_step
-        progress, stepper, loader = job.progress, job.stepper, job.train
+        progress, stepper = job.progress, job.stepper
         started = perf_counter() - progress.seconds
+        if not progress.pass_step:
+            job.supply.begin_pass(progress)
+        loader = job.train
         check = None
         if job.parallel.is_sharded:
             check = partial(_check_before_update, job, first_step)
@@ -195,7 +203,8 @@ def _close_epoch(job: Job, observers: Sequence[Observer]) -> Requests | None:
         logger.warning(f"Epoch 1 made no update, since {_why_no_update(progress)}.")
     job.stepper.set_mode(training=False)
     with job.average.in_use() if job.average else nullcontext():
-        record = measure(job)
+        if (record := measure(job)) and has_other_rows(job, record):
+            record = record if measure_best_again(job) else None
         watched = record[job.monitor.key] if record else math.nan
         is_best = job.monitor.is_best(watched, progress)
         if is_best and job.keeps_best:

@@ -73,10 +73,14 @@ class Requests(NamedTuple):
 
 
 _NOTHING = Requests()
+_SHORTEST_PAUSE, _SHARE_FOR_SAVING = 10.0, 0.05
 
 
 class InterruptPolicy:
-    """Turns this rank's signals and clock into requests. `deadline` is by `time.monotonic`."""
+    """Turns this rank's signals and clock into requests. `deadline` is by `time.monotonic`.
+
+    One that `is_eager` saves after the first step, and then as often as costs little.
+    """
 
     def __init__(
         self,
@@ -84,18 +88,19 @@ class InterruptPolicy:
         deadline: float = math.inf,
         save_seconds: float = math.inf,
         save_steps: int = 0,
+        is_eager: bool = False,
     ) -> None:
         self._deadline, self._save_seconds, self._save_steps = deadline, save_seconds, save_steps
-        self._pace = pace
-        self.note_save()
+        self._pace, self._is_eager = pace, is_eager
+        self._save_in(0 if is_eager else save_seconds)
 
     def is_signalled(self) -> bool:
         self._pace.look(monotonic())
         return bool(signals.received)
 
     def note_save(self) -> None:
-        self._next_save = monotonic() + self._save_seconds
-        self._quiet_until = min(self._next_save, self._deadline)
+        soon = max(_SHORTEST_PAUSE, self._pace.save_seconds / _SHARE_FOR_SAVING)
+        self._save_in(min(self._save_seconds, soon if self._is_eager else math.inf))
 
     def saves_after(self, step: int) -> bool:
         """Return whether a save is due after this step. All ranks agree without an exchange."""
@@ -110,3 +115,7 @@ class InterruptPolicy:
             requeue=signals.any_of(signals.WARNINGS) or now >= self._deadline,
             save=now >= self._next_save,
         )
+
+    def _save_in(self, seconds: float) -> None:
+        self._next_save = monotonic() + seconds
+        self._quiet_until = min(self._next_save, self._deadline)

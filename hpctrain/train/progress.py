@@ -22,6 +22,7 @@ class Progress:
         step: The steps taken since the run began.
         data_pass: The pass over the training data that is under way, from 1.
         pass_step: The steps taken in that pass. With `data_pass`, it is the place in the data.
+        instalments: How many times data has been taken in, if it grows.
         epoch_step: The steps taken in this epoch, which `terms`, `rows`, `skipped` and `seconds`
             are sums over.
         updates: The steps since the run began that have changed the weights.
@@ -35,6 +36,7 @@ class Progress:
     step: int = 0
     data_pass: int = 1
     pass_step: int = 0
+    instalments: int = 1
     epoch_step: int = 0
     terms: dict[str, Sums] = field(default_factory=dict)
     rows: int = 0

@@ -156,7 +156,9 @@ class _Rehearsal:
         return words
 
     def data(self) -> str:
-        builder = self.builder = JobBuilder(self._spec.changed(max_time=None), self._runtime)
+        builder = self.builder = JobBuilder(
+            self._spec.changed(max_time=None), self._runtime, waits=False
+        )
         valid = f" and {builder.valid.rows:,} for validation" if builder.valid else ""
         how = "streamed" if self._streams() else "held in memory"
         return f"all shards open, with {builder.train.rows:,} rows for training{valid}, {how}"

@@ -11,13 +11,14 @@ from typing import NamedTuple, NoReturn, TypeVar
 from hpctrain.base.errors import DataChanged, InputError, Interrupted, listing
 from hpctrain.base.log import logger
 from hpctrain.builders import subjects
+from hpctrain.builders.files.following import GrowingFiles
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.runtime import running
 from hpctrain.cluster import requeueing, signals, slurm
 from hpctrain.cluster.time_limit import warning_before
 from hpctrain.data.reader.checksums import ChecksumPass
 from hpctrain.distributed import failure
-from hpctrain.distributed.broadcast import broadcast, digest_of_all
+from hpctrain.distributed.broadcast import digest_of_all
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import ScaledModel, State
 from hpctrain.models.state import trained_in_half_precision, weights_of
@@ -45,7 +46,7 @@ _SECONDS_TO_SHOW = 60  # A network file system may take that long to show a new 
 
 
 class Trained(NamedTuple):
-    """The result of `fit`. The spec also has the settings that the model has decided."""
+    """The result of `fit`. The spec also has what the model has decided, and its files."""
 
     spec: RunSpec
     job: Job
@@ -71,7 +72,8 @@ def fit(
             spec = replace(spec, code=code)
         with warning_before(seconds_left, runtime.pace):
             builder = JobBuilder(spec, runtime, data, valid, start)
-            return Trained(builder.spec, _RunAttempt(builder).run())
+            job = _RunAttempt(builder).run()
+            return Trained(replace(builder.spec, earlier_files=builder.files.record), job)
 
 
 def require_unchanged(spec: RunSpec, group: Group) -> None:
@@ -109,6 +111,7 @@ class _RunAttempt:
             job = self._job = self._resumed_or_new_job()
             self._require_resumable(job)
             if not self._keep_finished_run(job):
+                self._catch_up(job)
                 self._begin(job)
                 self._train(job)
                 self._group.run_on_all(self._write_report)
@@ -183,6 +186,18 @@ class _RunAttempt:
         self._group.run_on_root(lambda: writer.add_to_identity(made) if writer else None)
         if (begun := job.progress.epochs_begun) > self._settings.epochs:
             raise InputError(f"The run has reached epoch {begun}, so epochs must be at least that.")
+        files, out = self._builder.files, self._settings.out
+        if not (files.record and files.found and files.found.unrecorded) or self._settings.follow:
+            return
+        new = f"{len(files.found.unrecorded):,} more file(s), such as {files.found.unrecorded[0]}"
+        has_finished = self._group.bcast(writer and writer.summary.get("status") == "finished")
+        if has_finished and not (files.record.is_followed and job.stopping.reached(job.progress)):
+            raise InputError(
+                f"{out} has finished, and its data has changed: there are {new}. To train on with "
+                "the new files of train, set follow and raise epochs. Or set another out."
+            )
+        if self._group.rank == 0:
+            logger.warning(f"The run goes on with its own files, and leaves out {new}. See follow.")
 
     def _keep_finished_run(self, job: Job) -> bool:
         """Return whether the folder already holds the finished run, and if so load its weights."""
@@ -205,6 +220,13 @@ class _RunAttempt:
         self._with_writer(release)
         return True
 
+    def _catch_up(self, job: Job) -> None:
+        """Take in the data that came before the checkpoint, and record what comes from now on."""
+        self._builder.files.read_later_instalments()
+        job.supply.catch_up(job.progress)
+        if isinstance(job.supply, GrowingFiles):
+            job.supply.keep = lambda new: self._with_writer(lambda writer: writer.add_files(new))
+
     def _begin(self, job: Job) -> None:
         """Record the attempt in the folder, and print the header."""
         facts, progress = facts_of(job, self._builder), job.progress
@@ -216,7 +238,8 @@ class _RunAttempt:
         def begin() -> None:
             if self._writer:
                 require_storable(job, self._settings)
-                self._writer.begin(facts, progress.history, progress.step)
+                record = self._builder.files.record
+                self._writer.begin(facts, progress.history, progress.step, record)
             if self._group.rank == 0:
                 console.print_header(facts, progress.step)
                 _warn_of_half_precision(job)
@@ -298,6 +321,8 @@ class _RunAttempt:
         _take_final_weights(job)
         if self._writer and not job.parallel.divides_model:
             summary["weights_digest"] = digest_of_all(weights_of(job.scaled))
+        if self._labels and job.supply.may_grow:
+            self._labels = labelled_rows(self._settings, job.valid, self._group)
         if self._labels:
             summary["by_label"] = scores_by_label(job, self._labels)
         comparison = self._predictions_for_report(job)
@@ -379,6 +404,4 @@ def _take_final_weights(job: Job) -> None:
     if job.average:
         job.average.put_in()
     if job.best:
-        weights = job.group.run_on_all(job.best_weights)
-        if weights := weights if job.parallel.divides_model else broadcast(job.group, weights):
-            job.load_weights(weights)
+        job.load_best_weights()

@@ -58,6 +58,8 @@ def standing(job: Job) -> State:
     record = progress.history[kept - 1] if done else {"train_loss": None, "valid_loss": None}
     scores = {k: v for k, v in record.items() if k.startswith(("train_", "valid_"))}
     scores.pop("valid_rows", None)  # the facts have it
+    if job.supply.may_grow:
+        scores |= {"train_rows": job.train.rows, "valid_rows": job.valid.rows if job.valid else 0}
     seconds = sum(epoch["seconds"] for epoch in progress.history) + progress.seconds
     rows = sum(epoch["rows"] for epoch in progress.history) + progress.rows
     return {

@@ -194,8 +194,7 @@ class Blocks:
 def _chunk_rows(catalog: Catalog | Windows) -> tuple[np.ndarray, np.ndarray]:
     """Return each group's rows per chunk in its costliest column, and that column's number."""
     row_bytes = {o.column: o.row_bytes for o in reversed(catalog.outputs.values())}
-    rows = np.array([c.rows_per_chunk for _, group in catalog.groups for c in group.columns])
-    rows = rows.reshape(len(catalog.groups), -1)
+    rows = catalog.chunk_rows
     heaviest = ((rows - 1) * [row_bytes[place] for place in range(rows.shape[1])]).argmax(axis=1)
     return rows[np.arange(len(rows)), heaviest], heaviest
 

@@ -1,10 +1,12 @@
 """All shards as one table: its fields, and which file holds which rows."""
 
+import copy
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -25,6 +27,9 @@ from hpctrain.data.sources.source import require_unchanged
 
 if TYPE_CHECKING:
     from hpctrain.data.reader.checksums import Checksums
+    from hpctrain.data.reader.file_digests import FileDigests
+
+_Groups = list[tuple[ScannedFile, RowGroup]]
 
 _BYTES_PER_TEXT = 80  # A short string, and the pointer to it.
 
@@ -40,6 +45,7 @@ class BatchField(NamedTuple):
     meaning: FieldMetadata = UNKNOWN
     text_bytes: int = 0  # The size of a typical string, and of the pointer to it.
     elements: Elements | None = None  # Of a concatenated field, whose rows are held as objects.
+    is_padded: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -76,9 +82,12 @@ class Catalog:
         doubts: Warnings of rows that were left out.
         other_grid: A sentence, if some files hold a field at different coordinates.
         checksums: The checksums of its blocks, once some have been taken.
+        digests: What stands in for those checksums where files may still be added or extended.
+        chunk_rows: The rows of a chunk, by group and column.
     """
 
     checksums: "Checksums | None" = None
+    digests: "FileDigests | None" = None
 
     def __init__(
         self,
@@ -96,13 +105,48 @@ class Catalog:
         if (join := files[0].join) and join.warning:
             self.doubts.append(join.warning)
         self.other_grid = matcher.other_grid
-        self.trajectories = np.array([group.trajectories for _, group in self.groups], np.int64)
-        self.trajectory_rows = np.array([group.rows for _, group in self.groups], np.int64)
-        self.group_edges = edges_of(self.trajectories * self.trajectory_rows)
-        self.outputs = dict(self._outputs(matcher.meanings))
+        self._meanings = matcher.meanings
+        self._count(_counts_of(self.groups), np.array([len(file.groups) for file in files]))
+        self.outputs = dict(self._outputs(self.groups))
 
     def __len__(self) -> int:
         return int(self.group_edges[-1])
+
+    @property
+    def stored(self) -> "Catalog":
+        """The catalog of the stored rows, as `Windows` has one."""
+        return self
+
+    def of_files(self, files: list[ScannedFile], kept: int = 0) -> "Catalog":
+        """Return a catalog of files that are matched already. The first `kept` are all of this one.
+
+        The work in Python is then only for the other files.
+        """
+        other, new = copy.copy(self), [(f, group) for f in files[kept:] for group in f.groups]
+        counts, sizes = _counts_of(new), np.array([len(file.groups) for file in files[kept:]])
+        other.files, other.groups, other.checksums = files, new, None
+        for name in ("trajectory_edges", "places"):
+            vars(other).pop(name, None)
+        other.outputs = dict(self._outputs(new))
+        if kept:
+            other.groups = self.groups + new
+            other.places = self.places | {f.path: n for n, f in enumerate(files[kept:], kept)}
+            counts, sizes = np.vstack([self._counts, counts]), np.append(self._group_counts, sizes)
+            is_mean = any(output.elements or output.text_bytes for output in self.outputs.values())
+            if is_mean or other.outputs != self.outputs:
+                other.outputs = dict(self._outputs(other.groups))
+        other._count(counts, sizes)
+        return other
+
+    def matched_files(self) -> list[ScannedFile]:
+        """Return the files with their columns in the agreed form."""
+        groups = (group for _, group in self.groups)
+        return [f._replace(groups=tuple(islice(groups, len(f.groups)))) for f in self.files]
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """The number of each file, by its path."""
+        return {file.path: place for place, file in enumerate(self.files)}
 
     @property
     def given_paths(self) -> list[str]:
@@ -112,7 +156,7 @@ class Catalog:
 
     @property
     def file_edges(self) -> np.ndarray:
-        return self.group_edges[edges_of(np.array([len(file.groups) for file in self.files]))]
+        return self.group_edges[edges_of(self._group_counts)]
 
     @cached_property
     def trajectory_edges(self) -> np.ndarray:
@@ -141,14 +185,22 @@ class Catalog:
 
         See `Checksums.vouches_for`. Without checksums, a touched file counts as changed.
         """
+        if self.digests:
+            return self.digests.vouches_for(file)
         if self.checksums:
             return self.checksums.vouches_for(file, rows)
         require_unchanged(file.stamps)
         return True
 
-    def _outputs(self, meanings: list[FieldMetadata]) -> Iterator[tuple[str, BatchField]]:
+    def _count(self, counts: np.ndarray, group_counts: np.ndarray) -> None:
+        self._counts, self._group_counts = counts, group_counts
+        self.trajectories, self.trajectory_rows = counts[:, 0], counts[:, 1]
+        self.chunk_rows = counts[:, 2:]
+        self.group_edges = edges_of(self.trajectories * self.trajectory_rows)
+
+    def _outputs(self, every: _Groups) -> Iterator[tuple[str, BatchField]]:
         # An empty shard often has some other shape, such as (0,), which does no harm.
-        groups = [(file, group) for file, group in self.groups if group.rows] or self.groups[:1]
+        groups = [(file, group) for file, group in every if group.rows] or every[:1]
         fields, lengths = self.fields, {}
         for place, (name, field) in enumerate(fields.items()):
             kinds: dict[tuple[object, ...], tuple[str, Column]] = {}
@@ -162,15 +214,13 @@ class Catalog:
             shape, is_padded = _common_shape(field, examples)
             dtype = _common_type(examples)
             text_bytes = _typical_text(groups, place) if dtype == TEXT and not field.constant else 0
-            meaning = meanings[place]
+            meaning = self._meanings[place]
             if field.concatenate:
                 elements = Elements(shape[1:], dtype, _mean_length(groups, place))
                 yield name, BatchField(field, place, (), TEXT, meaning=meaning, elements=elements)
                 continue
-            yield (
-                name,
-                BatchField(field, place, shape, dtype, meaning=meaning, text_bytes=text_bytes),
-            )
+            output = BatchField(field, place, shape, dtype, meaning=meaning, text_bytes=text_bytes)
+            yield name, output._replace(is_padded=is_padded)
             if is_padded and lengths_name(name) not in fields:
                 measure = replace(field, path=lengths_name(field.path))
                 lengths[lengths_name(name)] = BatchField(
@@ -188,6 +238,12 @@ def scan_together(
     if any(len(file.stamps) > 1 for file in files):
         run_on_root(comm, lambda: _refuse_borrowed_rows(files))
     return files
+
+
+def _counts_of(groups: _Groups) -> np.ndarray:
+    """Return a line for each group: its trajectories, their rows, and each column's chunk rows."""
+    lines = [(g.trajectories, g.rows, *(c.rows_per_chunk for c in g.columns)) for _, g in groups]
+    return np.array(lines, np.int64)
 
 
 def _shards(files: list[str], fields: Mapping[str, Field]) -> list[str]:
@@ -231,13 +287,13 @@ def _refuse_borrowed_rows(files: list[ScannedFile]) -> None:
                 )
 
 
-def _typical_text(groups: list[tuple[ScannedFile, RowGroup]], place: int) -> int:
+def _typical_text(groups: _Groups, place: int) -> int:
     rows = [group.rows * group.trajectories for _, group in groups]
     sizes = [group.columns[place].text_bytes for _, group in groups]
     return 8 + sum(map(operator.mul, rows, sizes)) // max(1, sum(rows))
 
 
-def _mean_length(groups: list[tuple[ScannedFile, RowGroup]], place: int) -> float:
+def _mean_length(groups: _Groups, place: int) -> float:
     rows = [group.rows * group.trajectories for _, group in groups]
     lengths = [group.columns[place].mean_length for _, group in groups]
     return sum(map(operator.mul, rows, lengths)) / max(1, sum(rows))

@@ -60,7 +60,7 @@ class Checksums:
     def __init__(self, catalog: Catalog) -> None:
         outputs = {name: with_frames(output, None) for name, output in catalog.outputs.items()}
         rows = Selection.first(len(catalog))
-        self._table = _Unchecked(catalog, rows, outputs, _BUDGET, rules=_RULES)
+        self._table = Unchecked(catalog, rows, outputs, _BUDGET, rules=_RULES)
         self._files, self._edges = catalog.files, self._table.blocks.edges
         self._owners = catalog.file_edges.searchsorted(self._edges[:-1], "right") - 1
         self._sums = np.full(len(self._edges) - 1, _UNKNOWN)
@@ -153,7 +153,7 @@ class Checksums:
         return _Cache(hashlib.sha256(ascii(what).encode() + self._edges.data).hexdigest(), states)
 
 
-class _Unchecked(Table):
+class Unchecked(Table):
     """A table that reads whatever the files hold now."""
 
     def _vouches_for(self, file: ScannedFile, rows: Iterable[np.ndarray]) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hpctrain.base.errors import InputError
+from hpctrain.base.errors import TooLittleData
 from hpctrain.data.order import Purpose, generator
 from hpctrain.data.reader.selection import (
     MOST_HELD_OUT_RUNS,
@@ -51,7 +51,8 @@ class Groups(NamedTuple):
 class HoldOut(NamedTuple):
     """The rule for what is validated on: a `fraction` of the rows, or `fold` of so many `folds`.
 
-    Or else the positions are `chosen` already.
+    Or else the positions are `chosen` already, of which the files have `marked` some for a side.
+    Or the `stored_rows` are, which are frames if the data has windows.
     """
 
     fraction: float = 0.0
@@ -60,6 +61,8 @@ class HoldOut(NamedTuple):
     fold: int = 0
     groups: Groups | None = None
     chosen: Selection | None = None
+    marked: Selection | None = None
+    stored_rows: Selection | None = None
 
     def positions(self, rows: int) -> Selection:
         """Return the positions that are held out among so many rows."""
@@ -72,7 +75,7 @@ class HoldOut(NamedTuple):
         sizes, needed = groups.sizes(), self.folds or 2
         if len(sizes) < needed:
             remedy = "Lower folds" if len(sizes) > 1 else "Split by something else"
-            raise InputError(
+            raise TooLittleData(
                 f"The data has {len(sizes)} {groups.noun}(s), which cannot make {needed} parts. "
                 f"{remedy}, or give validation data of its own."
             )

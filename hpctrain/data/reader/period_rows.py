@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctrain.base.errors import InputError
+from hpctrain.base.errors import InputError, TooLittleData
 from hpctrain.data.periods import Period
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.selection import Selection
@@ -20,15 +20,15 @@ def cut_to(files: list[ScannedFile], period: Period, series: bool, span: int) ->
     groups = [(file, group) for file in files for group in file.groups]
     wanted = [_rows_in(period, file, group) for file, group in groups]
     if not any(wanted):
-        raise InputError(f"The data has no time in {period}.{_extent(groups)}")
+        raise TooLittleData(f"The data has no time in {period}.{_extent(groups)}")
     if period.frame is not None:
         lengths = [group.rows for _, group in groups]
         wanted = _widened(wanted, lengths, period.frame, span - 1 - period.frame, series)
     rows, kept = iter(wanted), []
     for file in files:
-        parts = tuple(_part(group, some) for group in file.groups if (some := next(rows)))
-        if parts:
-            kept.append(file._replace(groups=parts))
+        if taken := [(group, some) for group in file.groups if (some := next(rows))]:
+            parts = tuple(part_of(group, some) for group, some in taken)
+            kept.append(file._replace(groups=parts, first_row=taken[0][1].start))
     return kept
 
 
@@ -75,7 +75,8 @@ def _widened(
     ]
 
 
-def _part(group: RowGroup, rows: range) -> RowGroup:
+def part_of(group: RowGroup, rows: range) -> RowGroup:
+    """Return the group as if each of its trajectories had only these rows."""
     if len(rows) == group.rows:
         return group
     if ragged := [column.storage.path for column in group.columns if column.end_to_end]:

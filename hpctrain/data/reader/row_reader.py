@@ -1,14 +1,14 @@
 """The inside of a ShardedDataset: a table, and its rows in memory if they fit."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
 from hpctrain.base.collectives import Communicator, run_on_all
 from hpctrain.base.errors import InputError, near_choices
-from hpctrain.data.batch import Batch
+from hpctrain.data.batch import Batch, view
 from hpctrain.data.fields import companions
 from hpctrain.data.grids import Crop
 from hpctrain.data.order import Epoch, OrderRules
@@ -46,6 +46,7 @@ class RowReader:
         lanes: The lanes that the user asked for, if any.
         memory: The rows, if they have been read already.
         crop: The patch that is served of each row, if not all of it.
+        earlier: Rows that were read when the files were fewer, under the same numbers.
     """
 
     def __init__(
@@ -54,8 +55,10 @@ class RowReader:
         lanes: int | None = None,
         memory: _Memory | None = None,
         crop: Crop | None = None,
+        earlier: Sequence[Batch] = (),
     ) -> None:
         self.table, self._lanes, self._memory, self._crop = table, lanes, memory, crop
+        self._earlier = earlier
 
     @property
     def streams(self) -> bool:
@@ -100,27 +103,32 @@ class RowReader:
         if isinstance(self.table, WindowTable):
             self._memory = self.table.load_together(comm)
         else:
-            self._memory = RowsInMemory(read_together(self.table, comm))
+            self._memory = RowsInMemory(read_together(self.table, comm, self._take_head()))
 
     def pin_values(self, comm: Communicator, this_pass: ChecksumPass) -> None:
         """Read the rows into memory or take their checksums, so a touch is harmless. Collective."""
-        if self.streams:
-            take_checksums(self.table, comm, this_pass)
-        else:
+        if not self.streams:
             run_on_all(comm, self._in_memory)
+        elif not self.table.catalog.stored.digests:
+            take_checksums(self.table, comm, this_pass)
 
     def fingerprint(self) -> Fingerprint:
         """Return the counts and digests that tell these rows from any others."""
-        if self.streams:
-            digests: Fingerprint = {DIGEST_KEY: digest_in_files(self.table)}
-        else:
+        digests: Fingerprint = {}
+        if not self.streams:
             digests = digests_in_memory(self.table, self._in_memory())
+        elif not self.table.catalog.stored.digests:
+            digests = {DIGEST_KEY: digest_in_files(self.table)}
         read = (self._memory if isinstance(self._memory, RowsInMemory) else self.table).read
         return fingerprint(self.table, read) | digests
 
-    def of_table(self, table: AnyTable) -> "RowReader":
-        """Return a reader of another table, which shares no memory with this one."""
-        return RowReader(table, self._lanes)
+    def of_table(self, table: AnyTable, earlier: Sequence["RowReader"] = ()) -> "RowReader":
+        """Return a reader of another table, which shares no memory with this one.
+
+        It copies what the `earlier` readers hold, whose files must be the first of the table's.
+        """
+        held = [one._memory.rows for one in earlier if isinstance(one._memory, RowsInMemory)]
+        return RowReader(table, self._lanes, earlier=held)
 
     def with_rules(self, rules: OrderRules, comm: Communicator) -> "RowReader":
         """Return a reader of the same rows in another version of the order. Collective."""
@@ -163,7 +171,8 @@ class RowReader:
         if isinstance(memory, RowsInMemory):  # Windows find their frames by number.
             memory = memory.narrowed(positions, names)
         part = table.changed(selection=selection, outputs=outputs, room=room or table.room)
-        return RowReader(part, self._lanes, memory)
+        earlier = self._earlier if part.blocks.is_kept else ()
+        return RowReader(part, self._lanes, memory, earlier=earlier)
 
     def split(
         self, rule: HoldOut, comm: Communicator | None, longer: "RowReader", warns: bool
@@ -210,8 +219,29 @@ class RowReader:
             if isinstance(table, WindowTable):
                 self._memory = table.load(table.needs(table.selection.rows()))
             else:
-                self._memory = RowsInMemory(table.read(0, len(table)))
+                rows, known = table.allocate(len(table)), 0
+                if (head := self._take_head()) is not None:
+                    known = len(head.index)
+                    rows.index[:known] = head.index
+                    for name, values in rows.items():
+                        values[:known] = head[name]
+                table.read_into(view(rows, known, len(table)), known)
+                self._memory = RowsInMemory(rows)
         return self._memory
+
+    def _take_head(self) -> Batch | None:
+        """Return the earlier rows with which the table begins, if any, and forget the others."""
+        table, earlier, self._earlier = self.table, self._earlier, ()
+        forms = {name: (output.shape, output.dtype) for name, output in table.outputs.items()}
+        for rows in earlier:
+            count = len(rows.index)
+            if (
+                {name: (values.shape[1:], values.dtype) for name, values in rows.items()} == forms
+                and count in table.blocks.edges
+                and np.array_equal(rows.index, table.selection.rows_at(np.arange(count)))
+            ):
+                return rows
+        return None
 
     def _rooms(self, first: int, second: int) -> tuple[int, int]:
         """Divide the memory between two parts of so many rows. The larger part chooses first."""

@@ -14,6 +14,7 @@ from hpctrain.data.sizing import share
 from hpctrain.data.sources.scan import ScannedFile, scan_files
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 def scan_shards(
@@ -37,7 +38,7 @@ def scan_shards(
         if failures:
             raise failures[0]
 
-    shares = _on_each_share(paths, scan, comm)
+    shares = on_each_share(paths, scan, comm)
     if None in shares:
         if files := _scan_and_join(paths, fields, comm):
             return files
@@ -54,7 +55,7 @@ def _scan_with_absent_fields(
     if not any(field.optional for field in fields):
         return []
     scan = partial(scan_what_is_there, fields=fields, reads_times=reads_times)
-    files = [file for theirs in _on_each_share(paths, scan, comm) for file in theirs]
+    files = [file for theirs in on_each_share(paths, scan, comm) for file in theirs]
     return run_on_all(comm, partial(with_stand_ins, files, fields))
 
 
@@ -62,7 +63,7 @@ def _scan_and_join(paths: list[str], fields: list[Field], comm: Communicator) ->
     """Return the joined shards, or none if the files do not keep their variables apart."""
     if len(paths) < 2 or not run_on_root(comm, partial(holdings.names_its_axes, paths[0])):
         return []
-    shares = _on_each_share(paths, holdings.contents_of, comm)
+    shares = on_each_share(paths, holdings.contents_of, comm)
     contents: Mapping[str, frozenset[str]] = {p: n for some in shares for p, n in some.items()}
     held = run_on_root(comm, partial(holdings.holdings_of, contents, fields))
     if held is None:
@@ -70,7 +71,7 @@ def _scan_and_join(paths: list[str], fields: list[Field], comm: Communicator) ->
 
     def scanned(one: holdings.FileSet) -> ScannedSet:
         scan = partial(scan_files, fields=[fields[n] for n in one.places], reads_times=True)
-        shares = _on_each_share(one.paths, scan, comm)
+        shares = on_each_share(one.paths, scan, comm)
         return ScannedSet([file for theirs in shares for file in theirs], one.places)
 
     varying, static = list(map(scanned, held.varying)), list(map(scanned, held.static))
@@ -81,8 +82,8 @@ def _scan_and_join(paths: list[str], fields: list[Field], comm: Communicator) ->
     return run_on_all(comm, partial(joined, varying, static, fields, paths))
 
 
-def _on_each_share(
-    paths: Sequence[str], work: Callable[[Sequence[str]], T], comm: Communicator
+def on_each_share(
+    paths: Sequence[Item], work: Callable[[Sequence[Item]], T], comm: Communicator
 ) -> list[T]:
     """Do `work` on this rank's share of the paths, and return the results of all ranks."""
     mine = share(len(paths), comm.rank, comm.size)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctrain.base.errors import InputError
+from hpctrain.base.errors import InputError, TooLittleData
 from hpctrain.data.order import Purpose, generator
 from hpctrain.data.sizing import ceil_div, edges_of
 
@@ -73,6 +73,24 @@ class Selection:
         """Select the other rows below `total`."""
         return Selection(np.append(0, self.stops), np.append(self.starts, total))
 
+    def __or__(self, other: "Selection") -> "Selection":
+        starts, stops = np.append(self.starts, other.starts), np.append(self.stops, other.stops)
+        return Selection.covering(starts, stops)
+
+    def without(self, other: "Selection") -> "Selection":
+        """Select the rows that `other` does not."""
+        total = int(max(self.stops.max(initial=0), other.stops.max(initial=0)))
+        return (self.complement(total) | other).complement(total)
+
+    def runs_between(self, start: int, stop: int) -> np.ndarray:
+        """Return the start and stop of each range, cut to these rows and counted from `start`."""
+        first = max(int(self.starts.searchsorted(start, "right")) - 1, 0)
+        last = int(self.starts.searchsorted(stop))
+        starts = self.starts[first:last]
+        runs = np.stack([starts, starts + np.diff(self._edges[first : last + 1])], 1)
+        runs = runs.clip(start, stop) - start
+        return runs[runs[:, 1] > runs[:, 0]]
+
 
 def hold_out_rows(rows: int, fraction: float, seed: int) -> Selection:
     """Select a fraction of the rows, spread over all of them."""
@@ -114,7 +132,7 @@ def _held_out_count(total: int, fraction: float, unit: str) -> int:
         remedy = "Give validation data of its own, or set valid_fraction to 0."
         if unit == "trajectory":
             remedy += " With series, the end of the trajectory is held out."
-        raise InputError(f"The data has {total} {unit}, so none can be held out. {remedy}")
+        raise TooLittleData(f"The data has {total} {unit}, so none can be held out. {remedy}")
     return min(max(round(total * fraction), 1), total - 1)
 
 

@@ -29,8 +29,11 @@ _Kinds = dict[str | None, tuple[tuple[int, ...], np.dtype]]
 _Arrays = dict[str | None, np.ndarray]
 
 
-def read_together(table: Table, comm: Communicator) -> Batch:
-    """Give every rank all rows, read-only. Text and ragged rows are not shared. Collective."""
+def read_together(table: Table, comm: Communicator, head: Batch | None = None) -> Batch:
+    """Give every rank all rows, read-only. Text and ragged rows are not shared. Collective.
+
+    `head` holds the rows of the first blocks, if all ranks have those already.
+    """
     kinds: _Kinds = {name: (o.shape, o.dtype) for name, o in table.outputs.items()}
     kinds[None] = (), np.dtype(np.int64)
     texts = [name for name, (_, dtype) in kinds.items() if dtype.hasobject]
@@ -45,7 +48,12 @@ def read_together(table: Table, comm: Communicator) -> Batch:
 
     sent = texts if len(set(owners)) == 1 else list(kinds)
     writes_numbers = owners.index(owners[comm.rank]) == comm.rank
-    for turn in _turns(table) if sent else [table.blocks.edges]:
+    edges = table.blocks.edges
+    if head is not None:
+        edges = edges[edges >= len(head.index)]
+        for name in kinds if writes_numbers else texts:
+            arrays[name][: edges[0]] = head.index if name is None else head[name]
+    for turn in _turns(table, edges) if sent else [edges]:
         blocks = share(len(turn) - 1, comm.rank, comm.size)
         start, stop = int(turn[blocks.start]), int(turn[blocks.stop])
         run_on_all(comm, partial(table.read_into, view(rows, start, stop), start))
@@ -70,11 +78,11 @@ def _laid_out(kinds: _Kinds, rows: int, memory: mmap.mmap | None, offsets: list[
     return arrays
 
 
-def _turns(table: Table) -> list[np.ndarray]:
+def _turns(table: Table, edges: np.ndarray) -> list[np.ndarray]:
     """Return the edges of a few blocks at a time. A turn is in memory as sent and as received."""
     blocks, turn_bytes = table.blocks, min(_SENT_AT_ONCE, table.scratch_bytes // 2)
     each = max(1, turn_bytes // (blocks.row_bytes * blocks.typical_rows))
-    return [blocks.edges[n : n + each + 1] for n in range(0, len(blocks.edges) - 1, each)]
+    return [edges[n : n + each + 1] for n in range(0, len(edges) - 1, each)]
 
 
 class NodeMemory(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from hpctrain.base.errors import InputError
+from hpctrain.base.errors import TooLittleData
 from hpctrain.data.periods import Period
 from hpctrain.data.reader.groups import Groups, HoldOut
 from hpctrain.data.reader.period_rows import frames_in
@@ -24,24 +24,39 @@ def split_positions(
 
     Both tables have the same frames, but their windows may differ in length.
     """
-    if isinstance(table, WindowTable) and any(f.steps for f in table.catalog.fields.values()):
+    if isinstance(table, WindowTable) and has_windows(table):
         assert isinstance(longer, WindowTable)
         frames = _held_out_frames(table, rule)
         others = _positions_inside(table, frames.complement(len(table.catalog.stored)), "training")
         return others, _positions_inside(longer, frames, "validation")
-    held_out = rule.positions(len(table))
+    if (rows := rule.stored_rows) is None:
+        held_out = rule.positions(len(table))
+    else:
+        held_out = Selection(*map(table.selection.positions_of, (rows.starts, rows.stops)))
     return held_out.complement(len(table)), held_out
+
+
+def held_out_rows(table: Table | WindowTable, rule: HoldOut) -> Selection:
+    """Select the stored rows that the rule holds out."""
+    if isinstance(table, WindowTable) and has_windows(table):
+        return _held_out_frames(table, rule)
+    return table.selection.within(split_positions(table, table, rule)[1])
+
+
+def has_windows(table: WindowTable) -> bool:
+    """Return whether the rows are windows over time, and not just plain rows to be cropped."""
+    return any(field.steps for field in table.catalog.fields.values())
 
 
 def positions_outside(table: Table | WindowTable, period: Period) -> Selection:
     """Select the positions of the rows or windows that lie wholly outside the period."""
-    stored = table.catalog.stored if isinstance(table, WindowTable) else table.catalog
+    stored = table.catalog.stored
     rows = frames_in(stored, period).complement(len(stored))
     if isinstance(table, WindowTable):
         rows = table.catalog.inside(rows)
     found = Selection(*map(table.selection.positions_of, (rows.starts, rows.stops)))
     if not len(found):
-        raise InputError(f"{period} leaves nothing to train on. Shorten it, or give more data.")
+        raise TooLittleData(f"{period} leaves nothing to train on. Shorten it, or give more data.")
     return found
 
 
@@ -70,6 +85,8 @@ def frames_under(table: WindowTable, positions: Selection) -> Selection:
 
 
 def _held_out_frames(table: WindowTable, rule: HoldOut) -> Selection:
+    if rule.stored_rows is not None:
+        return rule.stored_rows
     if not (rule.folds or rule.groups):
         return _fraction_of_frames(table, rule.fraction, rule.seed)
     if rule.folds and table.catalog.series and not rule.groups:
@@ -102,7 +119,7 @@ def _positions_inside(table: WindowTable, frames: Selection, part: str) -> Selec
     rows, selection = table.catalog.inside(frames), table.selection
     found = Selection(selection.positions_of(rows.starts), selection.positions_of(rows.stops))
     if not len(found):
-        raise InputError(
+        raise TooLittleData(
             f"The split leaves {len(frames):,} steps for {part}, and no window of "
             f"{table.catalog.span} fits in them. Change valid_fraction or folds, or "
             "shorten the window or the rollout."

@@ -7,6 +7,7 @@ from hpctrain.base.errors import InputError
 from hpctrain.data.fields import Field
 from hpctrain.data.periods import Period
 from hpctrain.data.reader.catalog import scan_together
+from hpctrain.data.reader.extents import Extents
 from hpctrain.data.reader.period_rows import cut_to
 from hpctrain.data.reader.timeline import dates_axis, in_time_order
 from hpctrain.data.sources.axes import Axis
@@ -36,11 +37,15 @@ def timed_files(
                 "one more that has rows."
             )
     files = scan_together(paths, stored, comm, reads_times=bool(period or clocks))
+    if isinstance(paths, Extents) and not paths.period:
+        files = paths.cut(files)
     if series:
         files = in_time_order(files)
     if period:
         span = max(field.steps[-1] + 1 if field.steps else 1 for field in stored.values())
         files = cut_to(files, period, series, span)
+    if isinstance(paths, Extents) and paths.period and paths.period == period:
+        files = paths.cut(files)
     if not clocks:
         return files
     places = {place: clocks[name].path for place, name in enumerate(fields) if name in clocks}

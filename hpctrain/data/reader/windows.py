@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from hpctrain.base.errors import InputError, listing
+from hpctrain.base.errors import InputError, TooLittleData, listing
 from hpctrain.data.fields import Field
 from hpctrain.data.reader.catalog import BatchField, Catalog
 from hpctrain.data.reader.selection import Selection
@@ -39,7 +39,7 @@ class Windows:
     ) -> None:
         """Lay windows over `stored`. `fields` are its fields, but may have other `steps`."""
         self.stored, self.fields, self.series, self.stride = stored, fields, series, stride
-        self.files, self.groups = stored.files, stored.groups
+        self.files, self.groups, self.chunk_rows = stored.files, stored.groups, stored.chunk_rows
         self.outputs = {
             name: with_frames(output, list(fields.values())[output.column].steps)
             for name, output in stored.outputs.items()
@@ -54,7 +54,7 @@ class Windows:
         self.trajectory_edges = edges_of(np.maximum(lengths - self.span + stride, 0) // stride)
         if len(stored) and not len(self):
             self._require_forcings(int(lengths.max()))
-            raise InputError(
+            raise TooLittleData(
                 f"A window of {self.span} steps is longer than the longest trajectory, which "
                 f"has {lengths.max()}. Shorten it, or check row_axis, trajectory_axis and series. "
                 f"{self._jumps() or ''}".rstrip()

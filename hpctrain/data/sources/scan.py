@@ -50,6 +50,11 @@ class ScannedFile(NamedTuple):
     join: Join | None = None
     unwritten_rows: int = 0  # The last rows that no field has written, which are left out.
     absent: tuple[str, ...] = ()  # The paths of the optional fields that it lacks.
+    first_row: int = 0  # Where its first group begins in the file, if a period has cut it.
+
+    @property
+    def rows(self) -> int:
+        return _rows_in(self.groups)
 
     @property
     def path(self) -> str:

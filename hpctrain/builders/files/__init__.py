@@ -1,0 +1,1 @@
+"""Which files a run has: at its start, after `init_from` or a resume, and as its data grows."""

@@ -1,0 +1,201 @@
+"""The supply of a run whose data grows: recorded instalments first, and then new ones."""
+
+from collections.abc import Callable
+from functools import partial
+
+from hpctrain.base.errors import InputError, plural
+from hpctrain.base.log import logger
+from hpctrain.builders.files.admission import Admission, Admitted, each_on_one_rank, seen_by_all
+from hpctrain.builders.files.entries import sides_in, with_side
+from hpctrain.builders.files.first_files import FirstFiles, gone
+from hpctrain.builders.files.watch import Watch
+from hpctrain.builders.loaders import LoaderBuilder
+from hpctrain.data import ShardedDataset
+from hpctrain.data.growing import with_files
+from hpctrain.data.reader.selection import Selection
+from hpctrain.data.reader.sides import Sides
+from hpctrain.data.sources.arrivals import Arrival
+from hpctrain.distributed.group import Group
+from hpctrain.loaders.loader import Loader
+from hpctrain.loaders.shards import ShardLoader
+from hpctrain.models.scaled import ScaledModel
+from hpctrain.report import console
+from hpctrain.runs.file_record import Instalment, RecordedFile, latest_of
+from hpctrain.settings.definitions import Settings
+from hpctrain.train.progress import Progress
+from hpctrain.train.supply import Supply
+
+
+class GrowingFiles(Supply):
+    """Gives each pass the files that the run's record has for it, and with `follow` adds to that.
+
+    Attributes:
+        keep: Stores a new instalment, before any step is taken with it. Collective.
+    """
+
+    may_grow = True
+    train: ShardLoader
+
+    def __init__(
+        self,
+        train: Loader,
+        valid: Loader | None,
+        scaled: ScaledModel,
+        files: FirstFiles,
+        loaders: LoaderBuilder,
+        settings: Settings,
+        group: Group,
+    ) -> None:
+        super().__init__(train, valid)
+        assert files.record
+        self._files, self._record, self._loaders = files, files.record, loaders
+        self._settings, self._group = settings, group
+        self._fit = loaders.fit_of_new_files(self.train, scaled)
+        self._taken = latest_of(self._record.instalments[:1])
+        self._held: Selection | None = None
+        self._watch: Watch | None = None  # on rank 0, from its first look on
+        self.keep: Callable[[Instalment], object] = bool
+
+    def catch_up(self, progress: Progress) -> None:
+        self._files.take_digests()
+        for ours, first in ((self.train, self._files.train), (self.valid, self._files.valid)):
+            if isinstance(ours, ShardLoader) and isinstance(first, ShardLoader):
+                ours.catalog.digests = first.catalog.digests
+        self._taken = latest_of(self._record.instalments[:1])
+        gaps = {path for entry in self._record.first for path in entry.not_finite}
+        gaps.update(self._settings.targets if self._settings.nan_as_missing else ())
+        self._admission = Admission(self._fit, gaps, bool(self.train.batching.roles.weights))
+
+        instalments, had = self._record.instalments, progress.instalments
+        if len(instalments) < had:
+            raise InputError(
+                f"The record of the files in {self._settings.out} is cut short. Restore "
+                "files.jsonl, or set another out, with init_from to start from this run's weights."
+            )
+        missing = self._files.found.missing if self._files.found else set()
+        for number, instalment in enumerate(instalments):
+            if lost := [file.path for file in instalment.files if file.path in missing]:
+                if number < had:
+                    raise gone(lost, self._settings)
+                del instalments[number:]  # The checkpoint has learned nothing from these.
+                break
+        self._repeat(instalments[1:had])
+
+    def begin_pass(self, progress: Progress) -> None:
+        instalments, had = self._record.instalments, progress.instalments
+        due = [one for one in instalments[had:] if one.data_pass <= progress.data_pass]
+        self._repeat(due)
+        progress.instalments += len(due)
+        is_new_ground = len(instalments) == had and progress.data_pass > 1
+        if self._settings.follow and is_new_ground and self._take_in(progress.data_pass):
+            progress.instalments += 1
+
+    def _repeat(self, instalments: list[Instalment]) -> None:
+        """Take in recorded files, with the rows and the sides that they had."""
+        if entries := list(latest_of(instalments).values()):
+            again = partial(self._admission.again, data=self.train.data)
+            admitted = each_on_one_rank(entries, again, self._group)
+            whole = with_files(self.train.data, [one.matched for one in admitted], self._in_memory)
+            self._note(admitted, whole)
+            self._split(whole, sides_in(whole.reader.table.catalog.stored, self._taken))
+
+    def _take_in(self, data_pass: int) -> bool:
+        """Take in the files that have arrived, and return whether the record has a new line."""
+        group = self._group
+        if group.rank == 0 and not self._watch:
+            self._watch = Watch(self._settings, self._taken.values())
+        if not (arrivals := seen_by_all(self._watch, group)):
+            return False
+        phase, group.phase = group.phase, "taking in new files"
+
+        def judged(arrival: Arrival) -> Admitted | str | None:
+            return self._admission.judged(arrival, self.train.data, self._taken.get(arrival.path))
+
+        verdicts = each_on_one_rank(arrivals, judged, group)
+        reasons = {a.path: v for a, v in zip(arrivals, verdicts, strict=True) if isinstance(v, str)}
+        whole, admitted = self._joined([v for v in verdicts if isinstance(v, Admitted)], reasons)
+        entries = self._add(admitted, whole) if admitted else []
+        if self._watch:
+            for entry in entries:
+                self._watch.note_taken(entry)
+            for path, state, _ in (one for one in arrivals if one.path in reasons):
+                self._watch.set_aside(path, state)
+        instalment = Instalment(data_pass, entries, self._not_yet_said(reasons))
+        if has_news := bool(entries or instalment.left_out):
+            self._record.instalments.append(instalment)
+            self.keep(instalment)
+            group.run_on_root(partial(self._tell, instalment))
+        group.phase = phase
+        return has_news
+
+    def _joined(
+        self, admitted: list[Admitted], reasons: dict[str, str]
+    ) -> tuple[ShardedDataset, list[Admitted]]:
+        """Return all the data, and the files that are in it. Add to `reasons` those that clash."""
+        whole, joined = self.train.data, []
+        try:
+            files = [one.matched for one in admitted]
+            return with_files(whole, files, self._in_memory) if files else whole, admitted
+        except InputError:
+            for one in admitted:
+                try:
+                    whole = with_files(whole, [one.matched])
+                    joined.append(one)
+                except InputError as error:
+                    reasons[one.entry.path] = str(error)
+        return whole, joined
+
+    def _add(self, admitted: list[Admitted], whole: ShardedDataset) -> list[RecordedFile]:
+        """Split the new rows, and return the files' entries."""
+        before, catalog = self.train.catalog, whole.reader.table.catalog.stored
+        are_appended = not (
+            self._settings.series or any(a.entry.path in before.places for a in admitted)
+        )
+        if self._held is not None and are_appended:
+            earlier = Sides(Selection.first(len(before)), self._held)
+        else:
+            earlier = sides_in(catalog, self._taken)
+        held, starts = self._split(whole, earlier), catalog.file_edges
+        admitted = [
+            one._replace(
+                entry=with_side(one.entry, int(starts[catalog.places[one.entry.path]]), held)
+            )
+            for one in admitted
+        ]
+        self._note(admitted, whole)
+        return [one.entry for one in admitted]
+
+    def _note(self, admitted: list[Admitted], whole: ShardedDataset) -> None:
+        digests = whole.reader.table.catalog.stored.digests
+        assert digests
+        for scanned, _, entry in admitted:
+            self._taken[entry.path] = entry
+            digests.add(scanned, entry.digest or "")
+
+    def _split(self, whole: ShardedDataset, earlier: Sides) -> Selection:
+        self.train, self.valid, self._held = self._loaders.grown(
+            whole, earlier, self.train, self.valid
+        )
+        return self._held
+
+    @property
+    def _in_memory(self) -> list[ShardedDataset]:
+        """The parts of the data so far, whose rows need not be read again."""
+        parts = (one for one in (self.train, self.valid) if isinstance(one, ShardLoader))
+        return [one.data for one in parts if one.catalog is self.train.catalog]
+
+    def _not_yet_said(self, reasons: dict[str, str]) -> dict[str, str]:
+        said = (
+            {path for one in self._record.instalments for path in one.left_out} if reasons else ()
+        )
+        return {path: why for path, why in reasons.items() if why and path not in said}
+
+    def _tell(self, instalment: Instalment) -> None:
+        for path, reason in instalment.left_out.items():
+            logger.warning(f"{path} is left out until it changes. {reason}")
+        if (count := len(instalment.files)) and self._settings.print_loss:
+            console.say(
+                f"Pass {instalment.data_pass:,} takes in {count:,} {plural('file', count)}",
+                f"Rows: {self.train.rows:,}",
+                f"Validation rows: {self.valid.rows:,}" if self.valid else None,
+            )

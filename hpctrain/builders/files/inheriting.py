@@ -1,0 +1,96 @@
+"""Keeps the rows that a model has learned out of the validation of a run that starts from it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hpctrain.base.collectives import Communicator
+from hpctrain.base.errors import InputError, listing
+from hpctrain.base.log import logger
+from hpctrain.builders.files.entries import entries_of, same_files, signatures_of
+from hpctrain.data.reader.catalog import Catalog
+from hpctrain.runs import file_record, identity
+from hpctrain.runs.file_record import FileRecord, RecordedFile
+from hpctrain.runs.folder import RunFolder
+from hpctrain.settings.definitions import Settings
+
+# With another value of these, the user asks for other rows to validate on.
+_KIND_OF_SPLIT = ("folds", "fold", "split_by", "split_seed", "series", "has_windows")
+
+REMEDY = (
+    "Add new files, or give valid. To validate on rows that were trained on, copy that run's "
+    "model.pt to another folder, and give the copy as init_from."
+)
+
+
+def split_of(settings: Settings) -> dict[str, Any]:
+    """Return the settings that a record keeps beside the sides of its rows."""
+    known = {**dict(settings), "has_windows": bool(settings.window)}
+    return {name: known[name] for name in ("targets", "valid_fraction", *_KIND_OF_SPLIT)}
+
+
+def record_of_source(settings: Settings) -> FileRecord | None:
+    """Return the record of the run that `init_from` names, by its folder or by its model."""
+    if not settings.init_from:
+        return None
+    source = Path(settings.init_from)
+    run = RunFolder(source.parent if source == RunFolder(source.parent).model else source)
+    record = file_record.read(run.path)
+    may_leak = not record and run.identity.is_file() and (settings.valid_fraction or settings.folds)
+    if may_leak and any("rows per file" in key for key in identity.of_run_in(str(run.path))):
+        logger.warning(
+            f"{run.path} has no record of its files. If these are the same files with more added, "
+            "some validation rows were trained on. Then give the new files as valid."
+        )
+    return record
+
+
+def earlier_entries(
+    source: FileRecord, catalog: Catalog, settings: Settings, comm: Communicator
+) -> dict[str, RecordedFile]:
+    """Return the source's entry for each of the catalog's files that it had too. Collective."""
+    ours, theirs = split_of(settings), source.split
+    now = {path: entry for path, (_, entry) in entries_of(catalog).items()}
+    entries = other_entries(source, {}, settings)
+    paths, found = same_files(entries, signatures_of(list(now), comm)), {}
+    for entry in entries:
+        if (path := paths.get(entry.path)) is None and _has_grown(entry, now.get(entry.path)):
+            path = entry.path
+        if path and _counts_rows_alike(entry, now[path]):
+            found[path] = entry
+
+    changed = [name for name in _KIND_OF_SPLIT if ours[name] != theirs[name]]
+    if found and changed and (ours["folds"] or theirs["folds"] or theirs["valid_fraction"]):
+        names = ["window" if name == "has_windows" else name for name in changed]
+        raise InputError(
+            f"The model was trained on {listing(found, 2)} with another split, so validation would "
+            f"get rows that it has learned. Set {listing(names)} as in that run. Or: {REMEDY}"
+        )
+    if found and comm.rank == 0 and ours["valid_fraction"] != theirs["valid_fraction"]:
+        logger.warning(
+            f"The model was trained on {len(found):,} of the files, whose rows keep their sides. "
+            "valid_fraction applies to the other files."
+        )
+    return found
+
+
+def other_entries(
+    source: FileRecord, shared: Mapping[str, RecordedFile], settings: Settings
+) -> list[RecordedFile]:
+    """Return the files that the source's model has learned these targets from, beyond `shared`."""
+    if settings.targets and set(settings.targets).isdisjoint(source.split["targets"]):
+        return []
+    taken_over = set(map(id, shared.values()))
+    entries = (*source.inherited, *source.latest().values())
+    return [entry for entry in entries if entry.rows and id(entry) not in taken_over]
+
+
+def _has_grown(before: RecordedFile, now: RecordedFile | None) -> bool:
+    return now is not None and now.first_row + now.rows > before.first_row + before.rows
+
+
+def _counts_rows_alike(before: RecordedFile, now: RecordedFile) -> bool:
+    """Whether a row has one number in both. Several trajectories must have kept their times."""
+    if before.trajectory_rows != now.trajectory_rows:
+        return False
+    return not now.trajectory_rows or before.first_row == now.first_row
