@@ -71,6 +71,11 @@ def _checkpoint_3_to_4(saved: Stored) -> Stored:
     return saved | {"shares": {}}
 
 
+def _checkpoint_4_to_5(saved: Stored) -> Stored:
+    """In version 4, the data of a run never grew."""
+    return saved | {"progress": json.dumps(json.loads(saved["progress"]) | {"instalments": 1})}
+
+
 def _sweep_1_to_2(saved: Stored) -> Stored:
     return {"prune": {}, "average_over": []} | saved
 
@@ -81,7 +86,12 @@ def _sweep_2_to_3(saved: Stored) -> Stored:
 
 
 _MODEL_UPGRADES = (_model_1_to_2, _model_2_to_3, _model_3_to_4)
-_CHECKPOINT_UPGRADES = (_checkpoint_1_to_2, _checkpoint_2_to_3, _checkpoint_3_to_4)
+_CHECKPOINT_UPGRADES = (
+    _checkpoint_1_to_2,
+    _checkpoint_2_to_3,
+    _checkpoint_3_to_4,
+    _checkpoint_4_to_5,
+)
 _SWEEP_UPGRADES = (_sweep_1_to_2, _sweep_2_to_3)
 
 MODEL_FORMAT = len(_MODEL_UPGRADES) + 1

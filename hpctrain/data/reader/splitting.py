@@ -86,7 +86,7 @@ def frames_under(table: WindowTable, positions: Selection) -> Selection:
 
 def _held_out_frames(table: WindowTable, rule: HoldOut) -> Selection:
     if rule.stored_rows is not None:
-        return rule.stored_rows
+        return Selection.covering(rule.stored_rows.starts, rule.stored_rows.stops)
     if not (rule.folds or rule.groups):
         return _fraction_of_frames(table, rule.fraction, rule.seed)
     if rule.folds and table.catalog.series and not rule.groups:

@@ -2,12 +2,12 @@
 
 import glob
 import os
-import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from time import monotonic, time
 from typing import NamedTuple
 
 from hpctrain.data.sources.file_states import FileState, is_open_for_writing, state_of
@@ -102,9 +102,9 @@ class Arrivals:
             self.set_aside(path, state)
             return None
         if state != before:
-            self._pending[path] = state, (since := time.monotonic())
-        age = time.time() - state.modified / 1e9 - _CLOCK_SKEW_SECONDS
-        is_quiet = max(age, time.monotonic() - since) >= QUIET_SECONDS
+            self._pending[path] = state, (since := monotonic())
+        age = time() - state.modified / 1e9 - _CLOCK_SKEW_SECONDS
+        is_quiet = max(age, monotonic() - since) >= QUIET_SECONDS
         if is_written_whole(path) or (is_quiet and not is_open_for_writing(path)):
             return Arrival(path, state, is_quiet)
         return None
