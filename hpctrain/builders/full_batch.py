@@ -33,6 +33,11 @@ def for_optimizer(batching: Batching, rows: Loader, settings: Settings, group: G
                 "and num_batches."
             )
         return batching
+    if settings.follow:
+        raise InputError(
+            "L-BFGS learns the curvature of one set of rows, so it cannot follow. Follow with "
+            "another optimizer, and then finish that run with init_from."
+        )
     batching = replace(batching, size=max(count, 1), drop_last=False, allow_duplicates=False)
     if not count or isinstance(rows, OwnBatchLoader):  # which would drop a short last batch
         return batching

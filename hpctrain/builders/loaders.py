@@ -19,23 +19,20 @@ from hpctrain.builders.fields import (
     require_weighted_gaps,
     trained_shapes,
 )
+from hpctrain.builders.file_splits import EarlierSides, FileSplitter
 from hpctrain.builders.periods import period_of
 from hpctrain.builders.runtime import Runtime
 from hpctrain.builders.shape_checks import require_same_shapes
-from hpctrain.builders.splits import SplitHistory, hold_out, split_of_files
+from hpctrain.builders.splits import hold_out
 from hpctrain.data import Field, ShardedDataset, compute_batch_size
 from hpctrain.data.comparing import in_order
 from hpctrain.data.forecasting import other_grid
 from hpctrain.data.growing import Fit
 from hpctrain.data.order import ORDER_VERSION
 from hpctrain.data.periods import Period
-from hpctrain.data.reader.groups import HoldOut
-from hpctrain.data.reader.period_rows import frames_in
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.reader.sides import Sides
-from hpctrain.data.reader.splitting import frames_under
 from hpctrain.data.sources.field_metadata import metadata_from
-from hpctrain.data.splits import PLACES, apart_from, split_off
+from hpctrain.data.splits import PLACES
 from hpctrain.loaders.array_forms import are_arrays, lists_as_arrays
 from hpctrain.loaders.batching import Batching
 from hpctrain.loaders.foreign import ForeignData
@@ -69,6 +66,10 @@ class LoaderBuilder:
         loss: The loss, which decides whether integer targets become floats.
         roles: The fields to read, if they are not those of the settings, as in prediction.
         order_version: The version of the order in which files give their rows.
+
+    Attributes:
+        splitter: What has split the training files, and splits them again if they grow.
+        held: The stored rows that are not trained on, if the training data is whole files.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class LoaderBuilder:
         settings = self._settings = spec.settings
         self._spec, self._group = spec, runtime.group
         self._framing = subjects.framing(settings)
-        self._order_version, self._has_own_valid = order_version, False
+        self._order_version = order_version
         self._comm = Alone() if settings.per_rank else runtime.group
         self._is_for_objective = bool(settings.objective) and roles is None
         float_targets = loss is not None and loss.kind in ("regression", "binary")
@@ -104,11 +105,10 @@ class LoaderBuilder:
         )
         if spec.collate_fn and settings.concatenate:
             raise InputError("Give collate_fn or concatenate, not both.")
-
-    @property
-    def validates_on_part_of_train(self) -> bool:
-        """Whether the validation rows are among those that the training files are opened with."""
-        return not (self._has_own_valid or (self._settings.valid_period and self._settings.period))
+        self.splitter = FileSplitter(
+            settings, self._framing, self._batching.roles, self._comm, False
+        )
+        self.held: Selection | None = None
 
     def fields_of_files(self) -> dict[str, Field]:
         """Return the fields that training reads of each file."""
@@ -119,18 +119,16 @@ class LoaderBuilder:
         self,
         train: object,
         valid: object,
-        history: SplitHistory | None = None,
+        earlier: EarlierSides = lambda _: None,
         needs_jacobian: bool = False,
     ) -> tuple[Loader, Loader | None]:
         """Return the loaders for training and for validation, matched to each other.
 
-        `needs_jacobian` says whether each predicted value is differentiated by itself.
+        `needs_jacobian` says whether each predicted value is differentiated by itself. Rows to
+        which `earlier` gives a side stay on that side.
         """
         train, valid = self._chosen_data(train, valid)
-        self._has_own_valid = valid is not None
-        source, chosen, valid_loader = self._opened_and_split(
-            train, valid, history or SplitHistory()
-        )
+        source, chosen, valid_loader = self._opened_and_split(train, valid, earlier)
         loader = self._loader(
             source, self._training_batching(source, chosen, needs_jacobian), chosen
         )
@@ -170,27 +168,6 @@ class LoaderBuilder:
         one_grid = bool(settings.series or (settings.grid_axes and settings.window))
         labels = [name for name in [settings.split_by] if name and name not in PLACES]
         return Fit(meanings, self._has_fixed_shapes(), one_grid, labels)
-
-    def grown(
-        self, whole: ShardedDataset, earlier: Sides, train: ShardLoader, valid: Loader | None
-    ) -> tuple[ShardLoader, Loader | None, Selection]:
-        """Return loaders like these for data that has grown, and the rows not trained on."""
-        settings, history = self._settings, SplitHistory(lambda _: earlier)
-        has_valid = self._has_own_valid or bool(settings.valid_period)
-        source, rule = split_of_files(settings, whole, self._comm, has_valid)
-        period = period_of(settings, "valid_period", settings.train)
-        if period and self.validates_on_part_of_train:
-            history.earlier = lambda _: None
-            rule = HoldOut(stored_rows=frames_in(whole.reader.table.catalog.stored, period))
-        if rule and valid:
-            source, held_out = self._split(source, rule, history)
-            valid = ShardLoader(held_out, valid.batching)
-        elif rule:  # The first files had no rows that are marked for testing.
-            source, _ = self._split(source, rule, history)
-        elif period and isinstance(valid, ShardLoader):
-            source = apart_from(source, valid.data)
-        source.reader.share_if_small(self._comm)
-        return ShardLoader(source, train.batching), valid, _untrained(whole, source, history.held)
 
     def as_trained(self, scaled: ScaledModel, loader: Loader) -> Loader:
         """Return the loader with the axes and places that a model knows in the model's order."""
@@ -247,45 +224,30 @@ class LoaderBuilder:
         return train, valid
 
     def _opened_and_split(
-        self, train: object, valid: object, history: SplitHistory
+        self, train: object, valid: object, earlier: EarlierSides
     ) -> tuple[OpenData, np.ndarray | None, Loader | None]:
         """Return the open training data, the rows of it to use or None, and the other loader."""
-        period = period_of(self._settings, "period", train)
-        valid_period = period_of(self._settings, "valid_period", train if valid is None else valid)
-        source = self._opened(train, self._framing, period=period)
-        if valid_period and valid is None:
-            valid = train
+        settings, framing, pad_to = self._settings, self._framing, {}
+        period = period_of(settings, "period", train)
+        valid_period = period_of(settings, "valid_period", train if valid is None else valid)
+        self.splitter = replace(self.splitter, has_valid=valid is not None)
+        source = self._opened(train, framing, period=period)
         if isinstance(source, ShardedDataset):
-            return self._split_files(source, valid, valid_period, history)
-        if valid is not None:
-            valid_source = self._opened(valid, self._framing.for_validation(), {}, valid_period)
-            return source, None, self._loader(valid_source, self._batching)
-        if self._settings.valid_fraction or self._settings.folds:
+            source = framing.training_rows(source, self._comm)
+            pad_to = source.shapes if self._has_fixed_shapes() else {}
+        if valid_period or valid is not None:
+            given = train if valid is None else valid
+            valid = self._opened(given, framing.for_validation(), pad_to, valid_period)
+        if isinstance(source, ShardedDataset):
+            # A part of the files, or one rank's own, has no history.
+            is_whole = len(source) == len(source.reader.table.catalog) and not settings.per_rank
+            source, valid, held = self.splitter.split(
+                source, valid, earlier if is_whole else lambda _: None
+            )
+            self.held = held if is_whole else None
+        elif valid is None and (settings.valid_fraction or settings.folds):
             return self._held_out(source, train)
-        return source, None, None
-
-    def _split_files(
-        self, whole: ShardedDataset, valid: object, period: Period | None, history: SplitHistory
-    ) -> tuple[ShardedDataset, None, Loader | None]:
-        whole, held_out = self._framing.training_rows(whole, self._comm), None
-        pad_to = whole.shapes if self._has_fixed_shapes() else {}
-        # A part of the files, or one rank's own, has no history.
-        is_whole = len(whole) == len(whole.reader.table.catalog) and not self._settings.per_rank
-        source, rule = split_of_files(self._settings, whole, self._comm, valid is not None)
-        if rule:
-            source, held_out = self._split(source, rule, history if is_whole else SplitHistory())
-        elif valid is not None:
-            held_out = self._opened(valid, self._framing.for_validation(), pad_to, period)
-            source = apart_from(source, held_out) if period else source
-        history.held = _untrained(whole, source, history.held) if is_whole else None
-        return source, None, None if held_out is None else self._loader(held_out, self._batching)
-
-    def _split(
-        self, data: ShardedDataset, rule: HoldOut, history: SplitHistory
-    ) -> tuple[ShardedDataset, ShardedDataset]:
-        longer = self._framing.validation_rows(data, fitted_roles(self._batching.roles, data))
-        longer = data if longer is None else longer
-        return split_off(data, history.settled(data, longer, rule), self._comm, longer)
+        return source, None, None if valid is None else self._loader(valid, self._batching)
 
     def _has_fixed_shapes(self) -> bool:
         """Return whether the scaling or a built-in model will take only one shape of row."""
@@ -423,17 +385,6 @@ class LoaderBuilder:
         if isinstance(source, ForeignData):
             return source.loader(batching, chosen)
         return DatasetLoader(source, batching, chosen)
-
-
-def _untrained(whole: ShardedDataset, train: ShardedDataset, held: Selection | None) -> Selection:
-    """Select the stored rows that are not trained on, given those that a rule has held out."""
-    table = train.reader.table
-    if not any(field.steps for field in train.fields.values()):
-        return table.selection.complement(len(table.catalog))
-    if held is not None or len(train) == len(whole):
-        return held or Selection.first(0)
-    used = frames_under(train.reader.windows, Selection.first(len(train)))
-    return used.complement(len(table.catalog.stored))
 
 
 def _require_usable(train: Loader, valid: Loader | None, rows_of_ranks: list[int]) -> None:

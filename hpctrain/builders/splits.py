@@ -1,53 +1,21 @@
 """Turns the settings of a split into the rule for which rows are held out."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from hpctrain.base.collectives import Communicator
-from hpctrain.base.errors import InputError, RowCountError, TooLittleData, blaming, near_choices
+from hpctrain.base.errors import InputError, RowCountError, blaming, near_choices
 from hpctrain.base.log import logger
 from hpctrain.builders import subjects
 from hpctrain.builders.fields import field_for
 from hpctrain.data import ShardedDataset, splits
 from hpctrain.data.dataset import with_reader
-from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.groups import Groups, HoldOut
 from hpctrain.data.reader.selection import Selection
-from hpctrain.data.reader.sides import Sides, held_out_after
-from hpctrain.data.reader.splitting import held_out_rows
 from hpctrain.settings.definitions import Settings
-
-
-@dataclass
-class SplitHistory:
-    """What a split of files takes over from earlier ones, and leaves for later ones.
-
-    Attributes:
-        earlier: Gives the sides that some of a catalog's rows have already. Collective.
-        remedy: What to do if all rows have been trained on.
-        held: Afterwards, the stored rows that are not trained on. It stays None for other data.
-    """
-
-    earlier: Callable[[Catalog], Sides | None] = lambda _: None
-    remedy: str = ""
-    held: Selection | None = None
-
-    def settled(self, data: ShardedDataset, longer: ShardedDataset, rule: HoldOut) -> HoldOut:
-        """Return a rule that leaves all earlier rows on their sides. Collective."""
-        table = data.reader.table
-        if (sides := self.earlier(table.catalog.stored)) is None:
-            self.held = held_out_rows(table, rule)
-            return rule
-        self.held = held_out_after(sides, table, longer.reader.table, rule)
-        if not len(self.held) and self.remedy:
-            raise TooLittleData(
-                f"The model has been trained on all of these rows, or the others are too few, so "
-                f"none is left for validation. {self.remedy}"
-            )
-        return HoldOut(stored_rows=self.held)
 
 
 def hold_out(settings: Settings, data: object, comm: Communicator) -> HoldOut:

@@ -37,7 +37,7 @@ from hpctrain.train.policies import Requests
 from hpctrain.train.response import response_of
 from hpctrain.workflows.label_scores import labelled_rows, scores_by_label
 from hpctrain.workflows.observers import observing, require_fitting_callbacks
-from hpctrain.workflows.resuming import resumed_job
+from hpctrain.workflows.resuming import judge_new_files, resumed_job
 from hpctrain.workflows.summary import facts_of, standing
 
 T = TypeVar("T")
@@ -182,22 +182,12 @@ class _RunAttempt:
 
     def _require_resumable(self, job: Job) -> None:
         """Make the checks of a resume that need the built job."""
-        writer, made = self._writer, self._builder.made
-        self._group.run_on_root(lambda: writer.add_to_identity(made) if writer else None)
+        group, writer, made = self._group, self._writer, self._builder.made
+        group.run_on_root(lambda: writer.add_to_identity(made) if writer else None)
         if (begun := job.progress.epochs_begun) > self._settings.epochs:
             raise InputError(f"The run has reached epoch {begun}, so epochs must be at least that.")
-        files, out = self._builder.files, self._settings.out
-        if not (files.record and files.found and files.found.unrecorded) or self._settings.follow:
-            return
-        new = f"{len(files.found.unrecorded):,} more file(s), such as {files.found.unrecorded[0]}"
-        has_finished = self._group.bcast(writer and writer.summary.get("status") == "finished")
-        if has_finished and not (files.record.is_followed and job.stopping.reached(job.progress)):
-            raise InputError(
-                f"{out} has finished, and its data has changed: there are {new}. To train on with "
-                "the new files of train, set follow and raise epochs. Or set another out."
-            )
-        if self._group.rank == 0:
-            logger.warning(f"The run goes on with its own files, and leaves out {new}. See follow.")
+        has_finished = writer is not None and writer.summary.get("status") == "finished"
+        group.run_on_root(partial(judge_new_files, self._builder, job, has_finished))
 
     def _keep_finished_run(self, job: Job) -> bool:
         """Return whether the folder already holds the finished run, and if so load its weights."""

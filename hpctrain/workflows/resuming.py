@@ -1,9 +1,9 @@
-"""Resumes a job, and checks that its code is what the checkpoint was trained with."""
+"""Resumes a job, and checks that its code and files are what the checkpoint was trained with."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from hpctrain.base.errors import InputError, listing
+from hpctrain.base.errors import InputError, listing, plural
 from hpctrain.base.log import logger
 from hpctrain.builders.jobs import JobBuilder
 from hpctrain.builders.optimizers import runs_own_code
@@ -55,6 +55,21 @@ def resumed_job(builder: JobBuilder, checkpoint: State, has_failed: bool = False
 
     job.group.run_on_root(compare)
     return job
+
+
+def judge_new_files(builder: JobBuilder, job: Job, has_finished: bool) -> None:
+    """Without `follow`, say that new files are left out, or refuse to extend a finished run."""
+    settings, record, found = builder.spec.settings, builder.files.record, builder.files.found
+    if settings.follow or not (record and found and found.unrecorded):
+        return
+    count = len(found.unrecorded)
+    new = f"{count:,} more {plural('file', count)} ({listing(found.unrecorded, 2)})"
+    if has_finished and not (record.is_followed and job.stopping.reached(job.progress)):
+        raise InputError(
+            f"{settings.out} has finished, and its data has changed: it now has {new}. To train on "
+            f"with new files under train, set follow and raise epochs. Otherwise {_NEW_RUN}."
+        )
+    logger.warning(f"The run keeps the files that it had, and leaves out {new}. See follow.")
 
 
 def _require_same_gaps(builder: JobBuilder) -> None:

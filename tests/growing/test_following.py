@@ -89,7 +89,7 @@ def test_known_files_are_neither_scanned_nor_read_again(folder, monkeypatch):
 
 
 def attempt(folder, events, settings):
-    events = growing(folder) | {epoch: stop for epoch in events}
+    events = growing(folder) | dict.fromkeys(events, stop)
     try:
         return fit(folder, events, **settings)[1]
     except Interrupted:

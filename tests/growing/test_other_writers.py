@@ -140,7 +140,10 @@ def follow_series(folder, data, first, later, ending=".nc", **settings):
         return model(batch["t"]).square().flatten(1).mean(1)
 
     add(first)
-    events = {n: lambda part=part: add(*part(data)) if callable(part) else add(part) for n, part in enumerate(later, 1)}  # fmt: skip
+    events = {
+        n: lambda part=part: add(*part(data)) if callable(part) else add(part)
+        for n, part in enumerate(later, 1)
+    }
     settings = QUIET | SERIES | {"epochs": len(later) + 1, "out": folder / "run"} | settings
     trainer = DistributedTrainer(
         objective=objective, epoch_callbacks=after_epochs(events), **settings
@@ -162,7 +165,9 @@ def test_new_files_extend_a_series_in_time_even_out_of_order(tmp_path, ending):
 
 def test_validation_grows_with_a_series_of_short_files_and_shares_no_step(tmp_path):
     later = [slice(start, start + 8) for start in range(20, 140, 8)]
-    history, seen = follow_series(tmp_path, weather(140, 2, 2), slice(0, 20), later, valid_fraction=0.25)  # fmt: skip
+    history, seen = follow_series(
+        tmp_path, weather(140, 2, 2), slice(0, 20), later, valid_fraction=0.25
+    )
     assert history["valid_rows"][0] == 3 and history["valid_rows"][-1] >= 27
     assert not frames(seen[True]) & frames(seen[False])
     assert frames(seen[True]) | frames(seen[False]) == set(range(140))

@@ -73,7 +73,9 @@ def test_a_second_fit_of_one_trainer_keeps_the_sides(tmp_path):
 
 
 def test_a_file_that_has_become_longer_keeps_the_sides_of_its_first_rows(tmp_path):
-    first = sides(write_h5(tmp_path / "a.h5", **rows(100, 100)), valid_fraction=0.2, out=tmp_path / "1")  # fmt: skip
+    first = sides(
+        write_h5(tmp_path / "a.h5", **rows(100, 100)), valid_fraction=0.2, out=tmp_path / "1"
+    )
     path = write_h5(tmp_path / "a.h5", **rows(100, 150))
     second = sides(path, valid_fraction=0.2, init_from=tmp_path / "1")
     assert len(second[1]) == 30 and not second[1] & first[0]

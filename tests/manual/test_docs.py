@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import os
 import re
 import runpy
@@ -112,6 +113,14 @@ def test_the_page_on_atoms_trains_both_potentials(tmp_path):
     assert built_in > 0.9 and own > 0.65
     atoms = Atoms("CH", [(0, 0, 0), (0, 0, 1.1)], calculator=Calculator(tmp_path / "net"))
     assert_allclose(atoms.get_forces(), calculate_numerical_forces(atoms, 1e-4), atol=1e-5)
+
+
+def test_the_page_on_a_running_simulation_ends_with_all_its_rows(tmp_path):
+    output = run_page("live.md", tmp_path)
+    assert "Epoch: 22" in output
+    found = json.loads((tmp_path / "run/summary.json").read_text())
+    assert (found["train_rows"], found["valid_rows"]) == (900, 100)
+    assert found["valid_r2"] > 0.99
 
 
 def test_the_tutorial_runs_from_top_to_bottom(tmp_path):

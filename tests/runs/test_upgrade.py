@@ -41,6 +41,14 @@ def test_a_stored_run_resumes_in_the_middle_of_a_pass(tmp_path, version, run):
     assert_close(flat(trainer.model), expected["weights"])
 
 
+def test_a_stored_run_that_followed_its_data_resumes_with_its_record_of_files(tmp_path):
+    kept = shutil.copytree(FORMATS / "5", tmp_path / "kept")
+    expected = json.loads((kept / "expected.json").read_text())
+    trainer = DistributedTrainer.restore(kept / "interrupted", train=kept / "shards")
+    assert_close(trainer.fit()["valid_loss"], expected["valid_loss"])
+    assert_close(flat(trainer.model), expected["weights"])
+
+
 def test_a_model_of_version_4_is_put_together_from_the_shares_of_two_ranks():
     expected = json.loads((FORMATS / "4/expected.json").read_text())["weights"]
     assert_close(flat(load_model(FORMATS / "4/sharded-finished")), expected)

@@ -6,6 +6,7 @@ from functools import partial
 from hpctrain.base.collectives import Alone
 from hpctrain.base.errors import InputError, Interrupted, listing
 from hpctrain.base.units import parse_duration
+from hpctrain.builders.file_splits import EarlierSides
 from hpctrain.builders.files import inheriting
 from hpctrain.builders.files.admission import each_on_one_rank, with_contents
 from hpctrain.builders.files.entries import entries_of, sides_in, signatures_of, with_side
@@ -13,7 +14,6 @@ from hpctrain.builders.files.waiting import open_once_there
 from hpctrain.builders.files.whereabouts import Whereabouts, whereabouts
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.builders.periods import period_of
-from hpctrain.builders.splits import SplitHistory
 from hpctrain.cluster import signals
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.extents import Extents
@@ -30,7 +30,7 @@ from hpctrain.runs import file_record
 from hpctrain.runs.file_record import FileRecord, Instalment, RecordedFile
 from hpctrain.settings.definitions import Settings
 
-Opener = Callable[[object, object, SplitHistory], tuple[Loader, Loader | None]]
+Opener = Callable[[object, object, EarlierSides], tuple[Loader, Loader | None]]
 
 
 class FirstFiles:
@@ -101,7 +101,7 @@ class FirstFiles:
             first = {file.path: file for file in record.first}
             return sides_in(catalog, first) if record.keeps_sides else None
 
-        self.train, self.valid = self._open_data(train, valid, SplitHistory(sides))
+        self.train, self.valid = self._open_data(train, valid, sides)
         if record.is_followed:
             self.take_digests()
 
@@ -138,7 +138,10 @@ class FirstFiles:
             catalog.digests.add(file, entry.digest or "")
             first[file.path] = entry
         self.record.first[:] = first.values()
-        if isinstance(self.valid, ShardLoader) and self._loaders.validates_on_part_of_train:
+        if (
+            isinstance(self.valid, ShardLoader)
+            and self._loaders.splitter.validates_on_part_of_train
+        ):
             self.valid.catalog.digests = catalog.digests
 
     def _listed(self, paths: list[str]) -> list[str]:
@@ -159,11 +162,10 @@ class FirstFiles:
                 shared.update(inheriting.earlier_entries(source, catalog, settings, self._group))
             return sides_in(catalog, shared) if shared else None
 
-        history = SplitHistory(sides, inheriting.REMEDY)
-        self.train, self.valid = self._open_data(train, valid, history)
-        if history.held is None or not isinstance(self.train, ShardLoader):
+        self.train, self.valid = self._open_data(train, valid, sides)
+        if (held := self._loaders.held) is None or not isinstance(self.train, ShardLoader):
             return
-        first = Instalment(1, self._entries(self.train.catalog, listed, history.held))
+        first = Instalment(1, self._entries(self.train.catalog, listed, held))
         self.record = FileRecord([first], inheriting.split_of(settings), keeps_sides=bool(shared))
         if settings.valid and isinstance(self.valid, ShardLoader):
             nothing = Selection.first(0)

@@ -173,9 +173,14 @@ class GrowingFiles(Supply):
             digests.add(scanned, entry.digest or "")
 
     def _split(self, whole: ShardedDataset, earlier: Sides) -> Selection:
-        self.train, self.valid, self._held = self._loaders.grown(
-            whole, earlier, self.train, self.valid
-        )
+        """Make the loaders for all the data, and return the stored rows that are held out."""
+        splitter, valid = self._loaders.splitter, self.valid
+        so_far = valid.data if isinstance(valid, ShardLoader) else None
+        rest, held_out, self._held = splitter.split_grown(whole, so_far, earlier)
+        rest.reader.share_if_small(self._group)
+        self.train = ShardLoader(rest, self.train.batching)
+        if valid and held_out is not None and held_out is not so_far:
+            self.valid = ShardLoader(held_out, valid.batching)
         return self._held
 
     @property

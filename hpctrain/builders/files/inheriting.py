@@ -7,6 +7,7 @@ from typing import Any
 from hpctrain.base.collectives import Communicator
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
+from hpctrain.builders.file_splits import TO_VALIDATE_ANYWAY
 from hpctrain.builders.files.entries import entries_of, same_files, signatures_of
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.runs import file_record, identity
@@ -16,11 +17,6 @@ from hpctrain.settings.definitions import Settings
 
 # With another value of these, the user asks for other rows to validate on.
 _KIND_OF_SPLIT = ("folds", "fold", "split_by", "split_seed", "series", "has_windows")
-
-REMEDY = (
-    "Add new files, or give valid. To validate on rows that were trained on, copy that run's "
-    "model.pt to another folder, and give the copy as init_from."
-)
 
 
 def split_of(settings: Settings) -> dict[str, Any]:
@@ -64,7 +60,8 @@ def earlier_entries(
         names = ["window" if name == "has_windows" else name for name in changed]
         raise InputError(
             f"The model was trained on {listing(found, 2)} with another split, so validation would "
-            f"get rows that it has learned. Set {listing(names)} as in that run. Or: {REMEDY}"
+            f"get rows that it has learned. Set {listing(names)} as in that run, or do one of "
+            f"these. {TO_VALIDATE_ANYWAY}"
         )
     if found and comm.rank == 0 and ours["valid_fraction"] != theirs["valid_fraction"]:
         logger.warning(
