@@ -44,6 +44,11 @@ class LeanOptimizer(Optimizer):
         self._zero_grad_profile_name = type(self).__name__
 
 
+def native_library() -> str:
+    """Return the file through which the symbols of torch and of its own libraries are found."""
+    return torch._C.__file__
+
+
 def fused_adam_kernel(decoupled: bool) -> Callable[..., None] | None:
     """Return the fused kernel of AdamW or Adam, or None if this torch lacks it."""
     return getattr(torch, "_fused_adamw_" if decoupled else "_fused_adam_", None)

@@ -10,6 +10,7 @@ import torch
 from hpctrain.base.units import parse_duration
 from hpctrain.builders import subjects
 from hpctrain.cluster.arithmetic import arithmetic
+from hpctrain.cluster.spinning import yielding_busy_cores
 from hpctrain.cluster.time_limit import Pace
 from hpctrain.distributed.backends import Backend
 from hpctrain.distributed.cores import count_threads
@@ -67,6 +68,10 @@ def running(settings: Settings, group: Group) -> Iterator[Runtime]:
             asked = settings.threads or (1 if settings.slices else None)
             threads = count_threads(group, asked, threads_before)
             torch.set_num_threads(threads)
+            if (
+                group.size == 1
+            ):  # Among ranks, a thread that polls for messages always lacks a core.
+                at_the_end.enter_context(yielding_busy_cores(threads))
             device = take_device(device_setting(settings), group)
             at_the_end.enter_context(borrowing_generators())  # which now include the device's
             at_the_end.enter_context(arithmetic(settings.precision, device.torch_device))
