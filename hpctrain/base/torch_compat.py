@@ -90,6 +90,14 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
                 target.copy_(source)
 
 
+def add_each(targets: list[Tensor], sources: list[Tensor], factor: float) -> None:
+    if targets and hasattr(torch, "_foreach_add_"):
+        torch._foreach_add_(targets, sources, alpha=factor)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.add_(source, alpha=factor)
+
+
 def map_tensors(change: Callable[[Tensor], Tensor], structure: T) -> T:
     """Apply `change` to each tensor in nested tuples, lists and dicts."""
     return tree_map_only(Tensor, change, structure)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -11,16 +12,18 @@ from torch import Tensor
 from hpctrain.base.errors import InputError
 from hpctrain.base.torch_compat import LeanOptimizer, is_sharded
 from hpctrain.data.sizing import in_lists
-from hpctrain.optim.soap_stack import Stack, State, axes_of, rotated_axes
+from hpctrain.optim.soap_layers import Layer, axes_of, layers_of, rotated_axes
+from hpctrain.optim.soap_stack import Stack, State
 
 DEFAULTS: State = {
     "lr": 0.05,
     "betas": (0.95, 0.9),
     "eps": 1e-6,
     "weight_decay": 0.0,
-    "nesterov": 0.1,
+    "nesterov": 0.07,
     "norm_beta": 0.7,
     "width": 32,
+    "join_bias": True,
     "max_side": 512,
     "shampoo_beta": 0.92,
     "sample": 4,
@@ -39,7 +42,10 @@ class Bundle(NamedTuple):
 
 
 class Soap(LeanOptimizer):
-    """SOAP with Nesterov's momentum and normalized gradients. `DEFAULTS` has the keywords."""
+    """SOAP with Nesterov's momentum and normalized gradients. `DEFAULTS` has the keywords.
+
+    A bias that is joined to its weight has its state in that of the weight.
+    """
 
     def __init__(self, parameters: Iterable[Any], **options: Any) -> None:
         if unknown := options.keys() - DEFAULTS.keys():
@@ -47,39 +53,47 @@ class Soap(LeanOptimizer):
         super().__init__(parameters, DEFAULTS | options)
         if any(is_sharded(one) for group in self.param_groups for one in group["params"]):
             raise InputError("soap needs each tensor whole, and so cannot update a sharded model.")
+        self._members: object = None
         self._stacks: dict[tuple[int, ...], Stack] = {}
 
     def __setstate__(self, state: State) -> None:
         super().__setstate__(state)
-        self._stacks = {}
+        self._members = None
 
     def bundles(self) -> Iterator[Bundle]:
         """Yield the parts into which ranks may divide the parameters."""
         for group in self.param_groups:
-            for parameters in _alike(group["params"]):
-                axes = axes_of(parameters[0])
-                sides = sum(axes[axis] for axis in rotated_axes(axes, group["max_side"]))
-                yield Bundle(parameters, len(parameters) * math.prod(axes) * (50 + 5 * sides))
+            for layers in _alike(group):
+                axes = axes_of(layers[0])
+                sides = sum(axes[axis] for axis in rotated_axes(layers[0], group["max_side"]))
+                yield Bundle([*chain(*layers)], len(layers) * math.prod(axes) * (50 + 5 * sides))
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         stacks = {}
-        for group in self.param_groups:
-            for bundle in _alike(group["params"]):
-                by_step = defaultdict(list)
-                for parameter in bundle:
-                    if parameter.grad is not None:
-                        by_step[self.state[parameter].get("step", 0) + 1].append(parameter)
-                for step, parameters in by_step.items():
-                    key, states = tuple(map(id, parameters)), [self.state[p] for p in parameters]
-                    stack = self._stacks.pop(key, None)
-                    if not (stack and stack.holds(states)):
-                        stack = Stack(parameters, states, group["max_side"])
-                    stack.step(step, group)
-                    stacks[key] = stack
-                    for state in states:
-                        state["step"] = step
+        for group, bundle in self._planned():
+            by_step = defaultdict(list)
+            for layer in bundle:
+                if layer[0].grad is not None or layer[-1].grad is not None:
+                    by_step[self.state[layer[0]].get("step", 0) + 1].append(layer)
+            for step, layers in by_step.items():
+                key, states = tuple(map(id, layers)), [self.state[layer[0]] for layer in layers]
+                stack = self._stacks.pop(key, None)
+                if not (stack and stack.holds(states)):
+                    stack = Stack(layers, states, group["max_side"])
+                stack.step(step, group)
+                stacks[key] = stack
+                for state in states:
+                    state["step"] = step
         self._stacks = stacks
+
+    def _planned(self) -> list[tuple[State, list[Layer]]]:
+        """Return the layers that can be stacked, with their groups. Callbacks may change those."""
+        members = [(id(group), *map(id, group["params"])) for group in self.param_groups]
+        if members != self._members:
+            self._plan = [(group, some) for group in self.param_groups for some in _alike(group)]
+            self._members, self._stacks = members, {}
+        return self._plan
 
     def load_state_dict(self, saved: State) -> None:  # type: ignore[override]
         """Keep the state's type, which torch would round to that of a parameter in bfloat16."""
@@ -90,11 +104,10 @@ class Soap(LeanOptimizer):
                     self.state[parameter] = dict(saved["state"][number])
 
 
-def _alike(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Yield lists of parameters that can be stacked, whichever of them are trained just now."""
+def _alike(group: State) -> Iterator[list[Layer]]:
+    """Yield lists of layers that can be stacked, whichever of them are trained just now."""
     kinds = defaultdict(list)
-    for parameter in parameters:
-        kinds[parameter.shape, parameter.dtype, parameter.device].append(parameter)
+    for layer in layers_of(group["params"], group["join_bias"]):
+        kinds[layer[0].shape, len(layer), layer[0].dtype, layer[0].device].append(layer)
     for (shape, *_), same in kinds.items():
-        if shape.numel():
-            yield from in_lists(same, max(_STACKED_VALUES // shape.numel(), 1))
+        yield from in_lists(same, max(_STACKED_VALUES // shape.numel(), 1))

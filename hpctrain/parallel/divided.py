@@ -22,10 +22,10 @@ def deal(
     trained, owners, loads = set(parameters), {}, [0] * ranks
     bundles = [bundle for optimizer in optimizers for bundle in optimizer.bundles()]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):
-        if members := [one for one in bundle.parameters if one in trained]:
+        if share := sum(one.numel() for one in bundle.parameters if one in trained):
             rank = loads.index(min(loads))
-            owners |= dict.fromkeys(members, rank)
-            loads[rank] += bundle.cost * len(members) // len(bundle.parameters)
+            owners |= dict.fromkeys(bundle.parameters, rank)
+            loads[rank] += bundle.cost * share // sum(map(Tensor.numel, bundle.parameters))
     return owners, loads
 
 
@@ -109,9 +109,10 @@ class DividedExchange(BucketExchange):
         super()._connect(parameters)
         self._spreads = list(map(self._channels.outward.all_reduce, self._buckets))
         self._owners, _ = deal(parameters, self._optimizers, self._group.size)
-        self._own = [one for one, owner in self._owners.items() if owner == self._group.rank]
         self._of_others = [one for one, owner in self._owners.items() if owner != self._group.rank]
-        self._places = dict(zip(parameters, self._buffer.views, strict=True))
+        places = zip(parameters, self._buffer.views, strict=True)
+        self._places = {one: place for one, place in places if one in self._owners}
+        self._own = [one for one in self._places if self._owners[one] == self._group.rank]
 
     def _forget_others(self) -> None:
         for optimizer in self._optimizers:
@@ -124,7 +125,7 @@ class DividedExchange(BucketExchange):
         for transfer in [spread() for spread in self._spreads]:
             self._group.wait("the exchange of weights", transfer.wait)
         # Owners take the sums too, in which a negative zero has lost its sign.
-        copy_each(list(self._owners), [self._places[one] for one in self._owners])
+        copy_each(list(self._places), list(self._places.values()))
 
 
 def _as_share(values: Tensor) -> Any:

@@ -21,6 +21,7 @@ from tests.training import assert_close, flat, in_order, plain_loop, regression,
 # The keywords that leave out all that is not in the paper.
 AS_IN_THE_PAPER = {
     "nesterov": 0, "norm_beta": 1, "width": 0, "sample": 1, "ramp": 0, "turn_squares": False,
+    "join_bias": False,
 }  # fmt: skip
 DATA = regression(44)
 SETTINGS = {"batch_size": 6, "shuffle": False, "epochs": 3, "print_loss": False, "report": False}
@@ -39,14 +40,15 @@ class Awkward(nn.Module):
         self.first, self.unused = nn.Linear(3, 96), nn.Linear(4, 4)
         self.convolutions = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1) for _ in range(2))
         self.norm, self.frozen = nn.InstanceNorm2d(16), nn.Linear(96, 96).requires_grad_(False)
-        self.wide, self.last = nn.Linear(96, 96), nn.Linear(96, 2)
+        self.wide, self.choice, self.last = nn.Linear(96, 96), nn.Linear(96, 2), nn.Linear(2, 2)
         self.double().convolutions.to(memory_format=torch.channels_last)
+        self.last.weight.requires_grad_(False)  # and yet it has the state of its bias
         self.phases = nn.Parameter(torch.randn(16, 2, 3, dtype=torch.complex128))
 
     def forward(self, x):
         x = self.convolutions[0](self.first(x).tanh().view(-1, 16, 2, 3)).tanh()
         x = (self.norm(self.convolutions[1](x)) * self.phases).real.flatten(1)
-        return self.last(self.wide(self.frozen(x)).tanh()).softmax(1)
+        return self.last(self.choice(self.wide(self.frozen(x)).tanh()).softmax(1))
 
 
 def stepped(optimizer, gradients):
@@ -113,6 +115,13 @@ def test_a_complex_weight_moves_as_its_pairs_do():
     gradients = random_gradients(weights, 10)
     pairs = [[torch.view_as_real(one)] for (one,) in gradients]
     assert_close(stepped(Soap(weights), gradients), stepped(Soap(ones((4, 3, 2))), pairs))
+
+
+def test_a_bias_moves_as_one_more_column_of_its_weight():
+    gradients = random_gradients(ones((4, 3), (4,)), 10)
+    columns = [[torch.column_stack(pair)] for pair in gradients]
+    stepped(Soap(apart := ones((4, 3), (4,))), gradients)
+    assert_close(torch.column_stack(apart).detach().flatten(), stepped(Soap(ones((4, 4))), columns))
 
 
 def test_the_scale_of_the_loss_does_not_matter_and_zeros_move_nothing():
@@ -212,7 +221,7 @@ def test_a_run_resumes_exactly_on_other_ranks(results, name):
 
 def test_ranks_divide_the_state_and_give_it_back_whole(results):
     (everything, _), *others = (result["held"] for result in results)
-    assert sum(held for held, _ in others) == everything == 11
+    assert sum(held for held, _ in others) == everything == 9
     assert all(held and given_back == everything for held, given_back in others)
 
 

@@ -57,7 +57,7 @@ class Model(nn.Module):
 def optimizer_for(model, is_soap):
     """Weight decay would move an unused parameter that was given zeros for a gradient."""
     if is_soap:
-        return Soap(model.parameters(), lr=0.01, weight_decay=0.1, max_side=0)
+        return Soap(model.parameters(), lr=0.01, weight_decay=0.1, max_side=0, eps=1e-3)
     return torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.1)
 
 

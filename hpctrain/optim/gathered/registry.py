@@ -57,7 +57,7 @@ SOAP = Keys(
     | dict.fromkeys(["nesterov", "norm_beta"], number(at_least=0, at_most=1))
     | dict.fromkeys(["width", "max_side", "ramp"], whole_number(at_least=0))
     | dict.fromkeys(["sample", "refresh"], whole_number(at_least=1))
-    | {"eps": number(above=0), "turn_squares": Boolean},
+    | {"eps": number(above=0), "join_bias": Boolean, "turn_squares": Boolean},
     {"betas": _split_betas},
 )
 
