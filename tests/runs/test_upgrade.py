@@ -16,7 +16,7 @@ VERSIONS = range(1, upgrade.CHECKPOINT_FORMAT + 1)
 
 
 def checkpoint_of(version):
-    return checkpoints.read(FORMATS / f"{version}/interrupted/checkpoints/step-000000013.pt")
+    return checkpoints.read(max(FORMATS.glob(f"{version}/interrupted/checkpoints/step-*.pt")))
 
 
 @pytest.mark.parametrize("version", VERSIONS)

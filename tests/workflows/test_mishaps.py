@@ -51,7 +51,8 @@ def test_the_same_command_brings_back_a_lost_file(settings, name):
     np.testing.assert_array_equal(saved_weights(run), weights)
     assert (results(run), summary(run)["status"]) == (epochs, "finished")
     assert sorted(path.name for path in run.iterdir()) == [
-        "checkpoints", "config.yaml", "metrics.jsonl", "model.pt", "run.json", "summary.json",
+        "checkpoints", "config.yaml", "files.jsonl", "metrics.jsonl", "model.pt", "run.json",
+        "summary.json",
     ]  # fmt: skip
 
 

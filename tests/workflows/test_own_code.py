@@ -105,7 +105,9 @@ def test_a_run_keeps_its_code_through_edits_and_moves():
     assert set(files) == {"net.py", "parts/__init__.py", "parts/first.py", "late.py", "later.py"}
 
 
-def test_runs_in_one_process_share_no_file():
+def test_runs_in_one_process_share_no_file(monkeypatch):
+    for name in ("net", "parts", "late", "later"):  # which another test may have imported
+        monkeypatch.delitem(sys.modules, name, raising=False)
     write_project("other", act="sin", gain=3, shift=1)
     fit_here(**OWN, epochs=1)
     fit_here(**OWN | {"model": "other/net.py:Net", "loss": "mse", "out": "second"}, epochs=1)

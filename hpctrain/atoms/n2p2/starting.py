@@ -39,7 +39,7 @@ def _with_model_of_run(given: Mapping[str, object]) -> Mapping[str, object]:
     """Take the description from a run of hdnnp, if the user has given no model."""
     if given.get("model_args"):
         return given
-    with suppress(InputError, OSError):  # Loading the weights will say what is wrong.
+    with suppress(OSError, ValueError):  # Loading the weights will say what is wrong.
         theirs = read_settings(RunFolder(str(given["init_from"])).config)
         if theirs.get("model") == "hdnnp":
             return {**given, "model": "hdnnp", "model_args": theirs["model_args"]}
