@@ -27,7 +27,7 @@ from hpctrain.settings.run_spec import RunSpec
 
 # How many tensors of a weight's size an optimizer keeps, and the options that add one.
 _STATE = dict.fromkeys(("adam", "adamw", "adamax", "nadam", "radam", "adadelta"), 2)
-_STATE |= {"soap": 3, "rmsprop": 1, "adagrad": 1}
+_STATE |= {"soap": 3, "muon": 1, "rmsprop": 1, "adagrad": 1}
 _MORE_STATE = ("momentum", "amsgrad", "centered")
 _FILLED = 0.8  # Advice leaves the rest of the memory to activations.
 
