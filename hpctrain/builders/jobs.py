@@ -131,7 +131,7 @@ class JobBuilder:
         spec, group, rows = self.spec, self._group, scaling_rows or self.train
         if self._start:
             subjects.require_trained_units(spec.settings, self._start, self.train)
-            self._adapt_gaps(self._start, rows)
+            self._adapt_gaps(self._start, self._loaders.as_trained(self._start, rows))
             self._readapt(self._start, rows)
             self._placement.place(self._start.model)
             return self._job(self._start)
@@ -155,7 +155,7 @@ class JobBuilder:
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
         if not is_plain:
-            self._adapt_gaps(scaled, rows)
+            self._adapt_gaps(scaled, self._loaders.as_trained(scaled, rows))
         self._readapt(scaled, rows)
         return self._job(scaled, labels, is_new=is_plain)
 
@@ -177,8 +177,7 @@ class JobBuilder:
 
     def _adapt_gaps(self, scaled: ScaledModel, rows: Loader) -> None:
         if scaled.leaves_gaps:
-            rows = self._loaders.by_roles(self._loaders.as_trained(scaled, rows))
-            models.adapt_gaps(scaled, self.spec.settings, rows, self._group)
+            models.adapt_gaps(scaled, self.spec.settings, self._loaders.by_roles(rows), self._group)
 
     def _readapt(self, scaled: ScaledModel, rows: Loader) -> None:
         """Show a trained model its new data, unless no epoch will train it on that."""
@@ -336,7 +335,16 @@ class JobBuilder:
         settings, record = self.spec.settings, self.files.record
         if not (record and (settings.follow or record.is_followed)):
             return Supply(train, valid)
-        return GrowingFiles(train, valid, scaled, self.files, self._loaders, settings, self._group)
+        return GrowingFiles(
+            train,
+            valid,
+            scaled,
+            self.files,
+            self._loaders,
+            settings,
+            self._group,
+            partial(self._adapt_gaps, scaled),
+        )
 
     def _schedule(self, assigned: list[Assigned], updates: int, monitor: Monitor) -> Schedule:
         settings, rated = self.spec.settings, [one.optimizer for one in assigned if one.has_rate]

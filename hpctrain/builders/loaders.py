@@ -167,7 +167,8 @@ class LoaderBuilder:
         meanings = {name: metadata_from(one) for name, one in train.by_field(scaled.fields).items()}
         one_grid = bool(settings.series or (settings.grid_axes and settings.window))
         labels = [name for name in [settings.split_by] if name and name not in PLACES]
-        return Fit(meanings, self._has_fixed_shapes(), one_grid, labels)
+        example = next(file for file in train.catalog.files if file.rows)
+        return Fit(example, meanings, self._has_fixed_shapes(), one_grid, labels)
 
     def as_trained(self, scaled: ScaledModel, loader: Loader) -> Loader:
         """Return the loader with the axes and places that a model knows in the model's order."""

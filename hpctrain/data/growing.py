@@ -24,12 +24,14 @@ class Fit(NamedTuple):
     """What a new file must have in common with the earlier ones, beyond its fields.
 
     Attributes:
+        example: One of the first files, as it was scanned.
         meanings: What each field means, where more is known than the earlier files say.
         one_shape: Whether padded rows may be no longer than the earlier ones.
         one_grid: Whether the points of a grid must be the same.
         more_fields: The paths of fields that it must hold, though they are not read with it.
     """
 
+    example: ScannedFile
     meanings: Mapping[str, FieldMetadata]
     one_shape: bool
     one_grid: bool
@@ -57,7 +59,7 @@ def matched_file(data: ShardedDataset, file: ScannedFile, fit: Fit) -> ScannedFi
     """Return a file with its fields in the form of the data, or refuse it if they disagree."""
     stored = data.reader.table.catalog.stored
     expected = {name: output.meaning for name, output in stored.outputs.items()} | {**fit.meanings}
-    own = Catalog([file], stored.fields, expected, _ORIGIN)
+    own = Catalog([fit.example, file], stored.fields, expected, _ORIGIN)
     if fit.one_grid and own.other_grid:
         raise InputError(own.other_grid)
     for name, ours in own.outputs.items():
@@ -69,7 +71,7 @@ def matched_file(data: ShardedDataset, file: ScannedFile, fit: Fit) -> ScannedFi
     for path in fit.more_fields:
         if not holds_any(file.path, [path]):
             raise InputError(f"{file.path} has no field {path!r}.")
-    return file._replace(groups=tuple(group for _, group in own.groups))
+    return own.matched_files()[1]
 
 
 def with_files(
@@ -98,6 +100,22 @@ def with_files(
         catalog=catalog, selection=Selection.first(len(catalog)), outputs=catalog.outputs, room=None
     )
     return with_reader(data, data.reader.of_table(whole, [part.reader for part in read_before]))
+
+
+def rows_from(data: ShardedDataset, paths: Sequence[str]) -> ShardedDataset:
+    """Return the rows or windows of whole data that take any value from these files."""
+    catalog = data.reader.table.catalog
+    places, edges = (
+        np.array([catalog.stored.places[path] for path in paths]),
+        catalog.stored.file_edges,
+    )
+    starts, stops = edges[places], edges[places + 1]
+    if isinstance(catalog, Windows):
+        starts, stops = (
+            catalog.before(np.maximum(starts - catalog.span + 1, 0)),
+            catalog.before(stops),
+        )
+    return with_reader(data, data.reader.narrowed(Selection.covering(starts, stops)))
 
 
 def _fits(ours: BatchField, theirs: BatchField, one_shape: bool) -> bool:

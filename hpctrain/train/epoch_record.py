@@ -3,7 +3,7 @@
 import math
 from time import perf_counter
 
-from hpctrain.base.errors import InputError, RunError, near_choices
+from hpctrain.base.errors import InputError, Interrupted, RunError, near_choices
 from hpctrain.base.scores import METRICS, OF_ENSEMBLES, USUAL_METRICS, is_score, metric_of
 from hpctrain.loaders.loader import Loader
 from hpctrain.tasks.tally import Metrics
@@ -71,6 +71,33 @@ def measure_best_again(job: Job) -> bool:
         progress.best_epoch = 0
     job.schedule.forget_scores()
     return True
+
+
+def try_rows(job: Job, rows: Loader) -> None:
+    """Refuse rows on which the task fails, or gives a loss that is not finite. See `Trial`."""
+    task, group, moment = job.task, job.group, job.progress.reached
+    with job.parallel.whole_weights(), job.probe.without_trace():
+        scores = evaluate(
+            task, rows, group, moment, (), None, job.interrupts.is_signalled, job.seed
+        )
+        if scores is None:
+            raise Interrupted
+        if not math.isfinite(scores["loss"]) and has_targets(task, rows, group, moment, None):
+            raise InputError(f"The loss of its rows is {scores['loss']}.")
+
+
+def final_scores(job: Job) -> Record:
+    """Validate the final weights, if validation has grown since their epoch."""
+    history, best = job.progress.history, job.progress.best_epoch
+    if (
+        not (job.best and job.valid and best)
+        or history[best - 1]["valid_rows"] == history[-1]["valid_rows"]
+    ):
+        return {}
+    scores = evaluate(
+        job.task, job.valid, job.group, job.progress.reached, job.metrics, seed=job.seed
+    )
+    return {f"valid_{name}": value for name, value in (scores or {}).items() if name != "rows"}
 
 
 def rehearse_validation(job: Job) -> None:

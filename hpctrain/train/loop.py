@@ -17,6 +17,7 @@ from hpctrain.train.epoch_record import (
     measure,
     measure_best_again,
     rehearse_validation,
+    try_rows,
 )
 from hpctrain.train.job import Job, Observer
 from hpctrain.train.policies import Requests
@@ -69,7 +70,7 @@ class _DataWalk:
         progress, stepper = job.progress, job.stepper
         started = perf_counter() - progress.seconds
         if not progress.pass_step:
-            job.supply.begin_pass(progress)
+            job.supply.begin_pass(progress, partial(try_rows, job))
         loader = job.train
         check = None
         if job.parallel.is_sharded:

@@ -90,7 +90,7 @@ class Probe:
         buffers = _copied_buffers(modules)
         for differentiates in (False, True):
             with (
-                self._without_trace() as variables,
+                self.without_trace() as variables,
                 uncompiled_calls(),
                 self._task.evaluating(),
                 torch.set_grad_enabled(differentiates),
@@ -111,7 +111,7 @@ class Probe:
         with self._replicas.buffers.pooled():
             # Most code needs no graph, which could take more memory than a rank's own rows do.
             for differentiates in (False, True):
-                with self._without_trace() as variables, uncompiled_calls():
+                with self.without_trace() as variables, uncompiled_calls():
                     try:
                         with torch.set_grad_enabled(differentiates):
                             return self._repeated(batch, moment, variables)
@@ -203,7 +203,8 @@ class Probe:
         return None
 
     @contextmanager
-    def _without_trace(self) -> Iterator[Variables]:
+    def without_trace(self) -> Iterator[Variables]:
+        """Put the generators and the variables of the user's code back after the block."""
         variables = Variables(self._roots)
         with borrowing_generators(), variables.preserved():
             try:

@@ -1,7 +1,13 @@
 """The data of each pass."""
 
+from collections.abc import Callable
+
 from hpctrain.loaders.loader import Loader
 from hpctrain.train.progress import Progress
+
+# Calls the model on some rows without a trace, and raises an InputError if they would stop the run,
+# or Interrupted if a signal comes first. Collective.
+Trial = Callable[[Loader], None]
 
 
 class Supply:
@@ -23,5 +29,5 @@ class Supply:
     def catch_up(self, progress: Progress) -> None:
         """Take in the data that the run had at its checkpoint. Collective."""
 
-    def begin_pass(self, progress: Progress) -> None:
+    def begin_pass(self, progress: Progress, trial: Trial) -> None:
         """Take in what belongs to the pass that is about to begin. Collective."""

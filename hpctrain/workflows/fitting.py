@@ -30,6 +30,7 @@ from hpctrain.runs.frozen_weights import frozen_names
 from hpctrain.runs.share_files import ShareWriter
 from hpctrain.runs.writer import Content, RunWriter, checkpoint_of, require_storable
 from hpctrain.settings.run_spec import RunSpec
+from hpctrain.train.epoch_record import final_scores
 from hpctrain.train.evaluation import sample_predictions
 from hpctrain.train.job import Job
 from hpctrain.train.loop import train
@@ -311,7 +312,8 @@ class _RunAttempt:
         _take_final_weights(job)
         if self._writer and not job.parallel.divides_model:
             summary["weights_digest"] = digest_of_all(weights_of(job.scaled))
-        if self._labels and job.supply.may_grow:
+        if job.supply.may_grow:
+            summary |= final_scores(job)
             self._labels = labelled_rows(self._settings, job.valid, self._group)
         if self._labels:
             summary["by_label"] = scores_by_label(job, self._labels)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import shutil
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hpctrain.distributed.startup import join
 from hpctrain.runs import file_record
 from hpctrain.runs.folder import RunFolder
 from hpctrain.settings.run_spec import RunSpec
+from hpctrain.train.epoch_record import try_rows
 from hpctrain.workflows.fitting import fit
 from tests.benchmarks.measure import Ratio, interleave, seconds
 
@@ -41,7 +43,8 @@ class Followed:
 
     def look(self) -> float:
         self._job.progress.close_pass()
-        return 1e3 * seconds(lambda: self._job.supply.begin_pass(self._job.progress))
+        job = self._job
+        return 1e3 * seconds(lambda: job.supply.begin_pass(job.progress, partial(try_rows, job)))
 
     def take_in(self) -> float:
         """The milliseconds until the rows of the new files are ready for a pass and validation."""

@@ -1,6 +1,7 @@
 """Rows that carry their own numbers, a model that notes what it sees, and a plain loop."""
 
 import json
+import traceback
 
 import h5py
 import numpy as np
@@ -32,6 +33,11 @@ def after_epochs(events):
     return lambda metrics: events.get(metrics["epoch"], bool)() and None
 
 
+def is_a_trial():
+    """Whether the model is being tried on new files, which is neither training nor validation."""
+    return any(frame.f_code.co_name == "try_rows" for frame, _ in traceback.walk_stack(None))
+
+
 def sides(folder, **settings):
     """Fit, and return the numbers of the rows that were trained on and of those validated on."""
     model, seen = small_net(), {True: set(), False: set()}
@@ -39,7 +45,8 @@ def sides(folder, **settings):
     def note(module, inputs):
         x = inputs[0].detach().cpu().numpy()
         is_real = np.isclose(x[:, 1], np.sin(x[:, 0] * SCALE))  # A run also tries made-up rows.
-        seen[module.training].update((x[is_real, 0] * SCALE).astype(int).tolist())
+        if not is_a_trial():
+            seen[module.training].update((x[is_real, 0] * SCALE).astype(int).tolist())
 
     model.register_forward_pre_hook(note)
     DistributedTrainer(model, **QUIET | {"epochs": 1} | settings).fit(folder)

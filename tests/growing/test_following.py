@@ -15,6 +15,7 @@ import torch
 from hpctrain import DistributedTrainer, InputError, Interrupted, load_model
 from hpctrain.builders.files import admission
 from hpctrain.cli.main import main
+from hpctrain.data import ShardWriter
 from hpctrain.data.sources import scan
 from hpctrain.distributed.startup import join
 from tests.growing.simulating import (
@@ -168,8 +169,9 @@ def test_without_follow_a_run_goes_on_with_its_own_files(folder, caplog):
 
 MISFITS = {
     "has no field|there is no field": {"x": rows(0, 5)["x"]},
-    r"shape \(4,\)": rows(0, 5) | {"x": np.zeros((5, 4))},
+    r"have \(4,\)": rows(0, 5) | {"x": np.zeros((5, 4))},
     "NaN or infinity in 'y'": rows(0, 5) | {"y": np.full((5, 2), np.nan)},
+    "loss of its rows is inf": rows(0, 5) | {"y": np.full((5, 2), 1e200)},
     "complex": rows(0, 5) | {"x": np.zeros((5, 3), complex)},
 }
 
@@ -186,9 +188,37 @@ def test_a_file_that_does_not_fit_is_left_out_with_one_message(folder, caplog, r
         fit(folder, growing(folder) | {3: add_misfit, 4: stop})
     history, _ = fit(folder)
     assert history["rows"][-1] == 57
-    assert caplog.text.count("misfit.h5 is left out") == 1
+    assert caplog.text.count("is left out") == caplog.text.count("misfit.h5") == 1
     (said,) = [why for one in recorded(folder / "run") for why in one["left_out"].values()]
     assert re.search(reason, said)
+
+
+def labelled(folder):
+    def add(first, highest):
+        with ShardWriter(folder) as writer:
+            writer.append(x=rows(first, 20)["x"], y=np.minimum(np.arange(20), highest))
+
+    if join().rank == 0:
+        add(0, 1)
+    events = after_epochs({1: lambda: [add(20, 1), add(40, 2), add(60, 1)]})
+    settings = QUIET | {"loss": "cross_entropy", "follow": True, "epochs": 2}
+    return DistributedTrainer(epoch_callbacks=events, **settings).fit(folder)["rows"]
+
+
+@pytest.mark.main_on_ranks
+def test_only_the_file_with_a_label_beyond_the_classes_is_left_out(tmp_path):
+    assert on_ranks(2, labelled, tmp_path) == [[20, 60]] * 2
+
+
+def test_a_target_that_only_later_files_have_is_predicted(tmp_path):
+    first = rows(0, 20)
+    first["y"][:, 1] = np.nan
+    with ShardWriter(tmp_path) as writer:
+        writer.append(**first)
+    events = after_epochs({1: lambda: add_shard(tmp_path, 20, 20)})
+    settings = QUIET | {"nan_as_missing": True, "follow": True, "epochs": 2}
+    (trainer := DistributedTrainer(epoch_callbacks=events, **settings)).fit(tmp_path)
+    assert np.isfinite(trainer.predict(first["x"])).all()
 
 
 def test_other_names_of_a_file_and_validation_files_are_not_taken_in(folder):
@@ -267,7 +297,7 @@ def test_a_best_epoch_on_fewer_rows_wins_if_it_is_still_the_best(folder):
     found = summary(folder / "run")
     assert (found["kept_epoch"], found["epochs"]) == (2, 4)
     assert_close(found["best_loss"], errors.square().mean().item())
-    assert found["best_loss"] != history["valid_loss"][1]
+    assert found["valid_loss"] == found["best_loss"] != history["valid_loss"][1]
 
 
 @pytest.mark.cpu_only("a thread of the test loads models on the CPU")

@@ -6,11 +6,20 @@ import signal
 import h5py
 import numpy as np
 import pytest
+import torch
 
 from hpctrain import DistributedTrainer, Interrupted
 from hpctrain.data.sources import arrivals
 from hpctrain.data.sources.arrivals import Arrivals
-from tests.growing.simulating import QUIET, add_shard, after_epochs, plain_weights, recorded, rows
+from tests.growing.simulating import (
+    QUIET,
+    add_shard,
+    after_epochs,
+    is_a_trial,
+    plain_weights,
+    recorded,
+    rows,
+)
 from tests.support import write_h5
 from tests.training import assert_close, flat, small_net, summary
 from tests.weather import save, weather
@@ -136,9 +145,12 @@ def follow_series(folder, data, first, later, ending=".nc", **settings):
 
     def objective(model, batch):
         firsts = batch["t"][:, 0, 0, 0].round().long().tolist()
-        seen[model.training].update((first, first + 2) for first in firsts)
+        if not is_a_trial():
+            seen[model.training].update((first, first + 2) for first in firsts)
         return model(batch["t"]).square().flatten(1).mean(1)
 
+    if settings.get("grid_axes"):
+        settings["model"] = torch.nn.Conv2d(2, 1, 1)
     add(first)
     events = {
         n: lambda part=part: add(*part(data)) if callable(part) else add(part)
@@ -194,7 +206,7 @@ MISFITS = {
 @pytest.mark.parametrize("reason", MISFITS)
 def test_a_file_that_does_not_continue_the_series_is_left_out(tmp_path, reason):
     later = [lambda data: (MISFITS[reason](data), "misfit"), slice(10, 14)]
-    history, _ = follow_series(tmp_path, weather(20), slice(0, 10), later)
+    history, _ = follow_series(tmp_path, weather(20), slice(0, 10), later, grid_axes=[0, 1])
     assert history["rows"] == [8, 8, 12]
     assert reason in recorded(tmp_path / "run")[1]["left_out"][f"{tmp_path}/data/misfit.nc"]
     assert summary(tmp_path / "run")["status"] == "finished"

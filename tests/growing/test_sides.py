@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from hpctrain import DistributedTrainer, InputError, Interrupted
 from hpctrain.data.reader.selection import Selection
-from tests.growing.simulating import QUIET, SCALE, add_shard, after_epochs, rows, sides
+from tests.growing.simulating import QUIET, SCALE, add_shard, after_epochs, is_a_trial, rows, sides
 from tests.support import write_h5
 from tests.training import assert_close, flat, small_net
 
@@ -81,11 +82,35 @@ def test_a_file_that_has_become_longer_keeps_the_sides_of_its_first_rows(tmp_pat
     assert len(second[1]) == 30 and not second[1] & first[0]
 
 
+def test_an_edited_file_and_one_that_comes_late_keep_their_sides(tmp_path, caplog):
+    add(data := tmp_path / "data", range(10))
+    first = sides(data, valid_fraction=0.2, out=tmp_path / "1")
+    with h5py.File(data / "shard-00000-00000.h5", "r+") as file:
+        file["notes"] = np.arange(5000)
+    late = [path.rename(tmp_path / path.name) for path in data.glob("shard-00001*")]
+    events = after_epochs({1: lambda: [path.rename(data / path.name) for path in late]})
+    settings = {"init_from": tmp_path / "1", "epoch_callbacks": events, "epochs": 2}
+    assert sides(data, valid_fraction=0.2, follow=True, **settings) == first
+    add_shard(tmp_path / "other", 500, 10)
+    sides(tmp_path / "other", valid=data, init_from=tmp_path / "1")
+    assert "trained on 80 of the validation rows" in caplog.text
+
+
 def test_other_files_of_the_same_names_are_split_anew(tmp_path):
     add_shard(tmp_path / "a", 0, 50)
     add_shard(tmp_path / "b", 50, 50)
     sides(tmp_path / "a", out=tmp_path / "1")
     assert len(sides(tmp_path / "b", valid_fraction=0.2, init_from=tmp_path / "1")[1]) == 10
+
+
+def test_groups_stay_whole_in_a_folder_that_was_written_anew(tmp_path):
+    settings = {"valid_fraction": 0.2, "split_by": "case"}
+    add_shard(tmp_path / "data", 0, 50, case=np.arange(50) // 5)
+    sides(tmp_path / "data", out=tmp_path / "1", **settings)
+    shutil.rmtree(tmp_path / "data")
+    add_shard(tmp_path / "data", 0, 50, case=np.arange(50) // 2)
+    trained, validated = sides(tmp_path / "data", init_from=tmp_path / "1", **settings)
+    assert validated and not {n // 2 for n in trained} & {n // 2 for n in validated}
 
 
 def test_a_split_that_would_validate_on_learned_rows_is_refused(tmp_path):
@@ -125,7 +150,8 @@ def test_whole_trajectories_are_held_out_one_file_at_a_time(tmp_path):
         os.utime(write_h5(tmp_path / f"{number}.h5", u=steps), (0, 0))
 
     def objective(model, batch):
-        seen[model.training].update((batch["u"][:, 0, 0] // 100).tolist())
+        if not is_a_trial():
+            seen[model.training].update((batch["u"][:, 0, 0] // 100).tolist())
         return model(batch["u"]).square().flatten(1).mean(1)
 
     seen = {True: set(), False: set()}

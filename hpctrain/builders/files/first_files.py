@@ -131,12 +131,11 @@ class FirstFiles:
             return with_contents(first[file.path], file, catalog, (states or {}).get(file.path))
 
         entries = each_on_one_rank(range(len(catalog.files)), checked, self._group)
-        catalog.digests = FileDigests(catalog.fields)
-        for file, entry in zip(catalog.files, entries, strict=True):
-            if entry is None:
-                raise Interrupted
-            catalog.digests.add(file, entry.digest or "")
-            first[file.path] = entry
+        if None in entries:
+            raise Interrupted
+        first |= {entry.path: entry for entry in entries if entry}
+        digests = ((file, first[file.path].digest or "") for file in catalog.files)
+        catalog.digests = FileDigests(catalog.fields).including(digests)
         self.record.first[:] = first.values()
         if (
             isinstance(self.valid, ShardLoader)
@@ -172,6 +171,12 @@ class FirstFiles:
             self.record.valid = self._entries(self.valid.catalog, listed_for_validation, nothing)
         if source:
             self.record.inherited = inheriting.other_entries(source, shared, settings)
+        if (
+            source
+            and isinstance(self.valid, ShardLoader)
+            and (settings.valid or settings.valid_period)
+        ):
+            inheriting.warn_of_learned_rows(source, self.valid.catalog, settings, self._group)
 
     def _entries(self, catalog: Catalog, listed: list[str], held: Selection) -> list[RecordedFile]:
         files = {path: RecordedFile(path) for path in catalog.given_paths}

@@ -1,13 +1,16 @@
 """The supply of a run whose data grows: recorded instalments first, and then new ones."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
-from hpctrain.base.errors import InputError, plural
+from hpctrain.base.errors import InputError, Interrupted, plural
 from hpctrain.base.log import logger
 from hpctrain.builders.files.admission import Admission, Admitted, each_on_one_rank, seen_by_all
 from hpctrain.builders.files.entries import sides_in, with_side
 from hpctrain.builders.files.first_files import FirstFiles, gone
+from hpctrain.builders.files.inheriting import same_entries
+from hpctrain.builders.files.joining import joined, note_digests
 from hpctrain.builders.files.watch import Watch
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.data import ShardedDataset
@@ -23,11 +26,14 @@ from hpctrain.report import console
 from hpctrain.runs.file_record import Instalment, RecordedFile, latest_of
 from hpctrain.settings.definitions import Settings
 from hpctrain.train.progress import Progress
-from hpctrain.train.supply import Supply
+from hpctrain.train.supply import Supply, Trial
 
 
 class GrowingFiles(Supply):
     """Gives each pass the files that the run's record has for it, and with `follow` adds to that.
+
+    Args:
+        adapt_gaps: Tells the model which places have targets in the training data. Collective.
 
     Attributes:
         keep: Stores a new instalment, before any step is taken with it. Collective.
@@ -45,15 +51,16 @@ class GrowingFiles(Supply):
         loaders: LoaderBuilder,
         settings: Settings,
         group: Group,
+        adapt_gaps: Callable[[Loader], None],
     ) -> None:
         super().__init__(train, valid)
         assert files.record
         self._files, self._record, self._loaders = files, files.record, loaders
-        self._settings, self._group = settings, group
+        self._settings, self._group, self._adapt_gaps = settings, group, adapt_gaps
         self._fit = loaders.fit_of_new_files(self.train, scaled)
         self._taken = latest_of(self._record.instalments[:1])
         self._held: Selection | None = None
-        self._watch: Watch | None = None  # on rank 0, from its first look on
+        self._watch: Watch | None = None  # on rank 0
         self.keep: Callable[[Instalment], object] = bool
 
     def catch_up(self, progress: Progress) -> None:
@@ -63,6 +70,7 @@ class GrowingFiles(Supply):
                 ours.catalog.digests = first.catalog.digests
         self._taken = latest_of(self._record.instalments[:1])
         gaps = {path for entry in self._record.first for path in entry.not_finite}
+        self._has_gaps = bool(gaps or self.train.batching.roles.weights)
         gaps.update(self._settings.targets if self._settings.nan_as_missing else ())
         self._admission = Admission(self._fit, gaps, bool(self.train.batching.roles.weights))
 
@@ -80,14 +88,18 @@ class GrowingFiles(Supply):
                 del instalments[number:]  # The checkpoint has learned nothing from these.
                 break
         self._repeat(instalments[1:had])
+        if self._settings.follow and self._group.rank == 0:
+            self._watch = Watch(self._settings, latest_of(instalments).values())
+            if progress.step:
+                self._watch.settle()
 
-    def begin_pass(self, progress: Progress) -> None:
+    def begin_pass(self, progress: Progress, trial: Trial) -> None:
         instalments, had = self._record.instalments, progress.instalments
         due = [one for one in instalments[had:] if one.data_pass <= progress.data_pass]
         self._repeat(due)
         progress.instalments += len(due)
         is_new_ground = len(instalments) == had and progress.data_pass > 1
-        if self._settings.follow and is_new_ground and self._take_in(progress.data_pass):
+        if self._settings.follow and is_new_ground and self._take_in(progress.data_pass, trial):
             progress.instalments += 1
 
     def _repeat(self, instalments: list[Instalment]) -> None:
@@ -96,14 +108,13 @@ class GrowingFiles(Supply):
             again = partial(self._admission.again, data=self.train.data)
             admitted = each_on_one_rank(entries, again, self._group)
             whole = with_files(self.train.data, [one.matched for one in admitted], self._in_memory)
-            self._note(admitted, whole)
+            note_digests(admitted, whole)
+            self._taken |= {entry.path: entry for entry in entries}
             self._split(whole, sides_in(whole.reader.table.catalog.stored, self._taken))
 
-    def _take_in(self, data_pass: int) -> bool:
+    def _take_in(self, data_pass: int, trial: Trial) -> bool:
         """Take in the files that have arrived, and return whether the record has a new line."""
         group = self._group
-        if group.rank == 0 and not self._watch:
-            self._watch = Watch(self._settings, self._taken.values())
         if not (arrivals := seen_by_all(self._watch, group)):
             return False
         phase, group.phase = group.phase, "taking in new files"
@@ -113,8 +124,16 @@ class GrowingFiles(Supply):
 
         verdicts = each_on_one_rank(arrivals, judged, group)
         reasons = {a.path: v for a, v in zip(arrivals, verdicts, strict=True) if isinstance(v, str)}
-        whole, admitted = self._joined([v for v in verdicts if isinstance(v, Admitted)], reasons)
-        entries = self._add(admitted, whole) if admitted else []
+        entries = []
+        with suppress(Interrupted):  # The files come again, and the next step answers the signal.
+            whole, admitted, clashes = joined(
+                self.train.data,
+                [verdict for verdict in verdicts if isinstance(verdict, Admitted)],
+                self._in_memory,
+                lambda rows: trial(ShardLoader(rows, self.train.batching)) if len(rows) else None,
+            )
+            reasons |= clashes
+            entries = self._add(admitted, whole) if admitted else []
         if self._watch:
             for entry in entries:
                 self._watch.note_taken(entry)
@@ -128,49 +147,20 @@ class GrowingFiles(Supply):
         group.phase = phase
         return has_news
 
-    def _joined(
-        self, admitted: list[Admitted], reasons: dict[str, str]
-    ) -> tuple[ShardedDataset, list[Admitted]]:
-        """Return all the data, and the files that are in it. Add to `reasons` those that clash."""
-        whole, joined = self.train.data, []
-        try:
-            files = [one.matched for one in admitted]
-            return with_files(whole, files, self._in_memory) if files else whole, admitted
-        except InputError:
-            for one in admitted:
-                try:
-                    whole = with_files(whole, [one.matched])
-                    joined.append(one)
-                except InputError as error:
-                    reasons[one.entry.path] = str(error)
-        return whole, joined
-
     def _add(self, admitted: list[Admitted], whole: ShardedDataset) -> list[RecordedFile]:
         """Split the new rows, and return the files' entries."""
         before, catalog = self.train.catalog, whole.reader.table.catalog.stored
-        are_appended = not (
-            self._settings.series or any(a.entry.path in before.places for a in admitted)
-        )
-        if self._held is not None and are_appended:
+        entries = [one.entry for one in admitted]
+        learned = same_entries(self._record.inherited, entries, has_same_split=True)
+        is_renewed = any(entry.path in before.places for entry in entries)
+        if self._held is None or self._settings.series or is_renewed or learned:
+            earlier = sides_in(catalog, learned | {p: e for p, e in self._taken.items() if e.rows})
+        else:  # The same, without a walk over all files.
             earlier = Sides(Selection.first(len(before)), self._held)
-        else:
-            earlier = sides_in(catalog, self._taken)
         held, starts = self._split(whole, earlier), catalog.file_edges
-        admitted = [
-            one._replace(
-                entry=with_side(one.entry, int(starts[catalog.places[one.entry.path]]), held)
-            )
-            for one in admitted
-        ]
-        self._note(admitted, whole)
-        return [one.entry for one in admitted]
-
-    def _note(self, admitted: list[Admitted], whole: ShardedDataset) -> None:
-        digests = whole.reader.table.catalog.stored.digests
-        assert digests
-        for scanned, _, entry in admitted:
-            self._taken[entry.path] = entry
-            digests.add(scanned, entry.digest or "")
+        entries = [with_side(one, int(starts[catalog.places[one.path]]), held) for one in entries]
+        self._taken |= {entry.path: entry for entry in entries}
+        return entries
 
     def _split(self, whole: ShardedDataset, earlier: Sides) -> Selection:
         """Make the loaders for all the data, and return the stored rows that are held out."""
@@ -181,6 +171,9 @@ class GrowingFiles(Supply):
         self.train = ShardLoader(rest, self.train.batching)
         if valid and held_out is not None and held_out is not so_far:
             self.valid = ShardLoader(held_out, valid.batching)
+        if self._has_gaps:  # Places that had no target so far may have one now.
+            with suppress(Interrupted):  # A resume does this again.
+                self._adapt_gaps(self.train)
         return self._held
 
     @property
@@ -197,7 +190,8 @@ class GrowingFiles(Supply):
 
     def _tell(self, instalment: Instalment) -> None:
         for path, reason in instalment.left_out.items():
-            logger.warning(f"{path} is left out until it changes. {reason}")
+            which = "A new file" if path in reason else path
+            logger.warning(f"{which} is left out until it changes. {reason}")
         if (count := len(instalment.files)) and self._settings.print_loss:
             console.say(
                 f"Pass {instalment.data_pass:,} takes in {count:,} {plural('file', count)}",

@@ -1,6 +1,6 @@
 """Keeps the rows that a model has learned out of the validation of a run that starts from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ from hpctrain.base.collectives import Communicator
 from hpctrain.base.errors import InputError, listing
 from hpctrain.base.log import logger
 from hpctrain.builders.file_splits import TO_VALIDATE_ANYWAY
-from hpctrain.builders.files.entries import entries_of, same_files, signatures_of
+from hpctrain.builders.files.entries import entries_of, same_files, sides_in, signatures_of
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.runs import file_record, identity
 from hpctrain.runs.file_record import FileRecord, RecordedFile
@@ -46,16 +46,11 @@ def earlier_entries(
 ) -> dict[str, RecordedFile]:
     """Return the source's entry for each of the catalog's files that it had too. Collective."""
     ours, theirs = split_of(settings), source.split
-    now = {path: entry for path, (_, entry) in entries_of(catalog).items()}
-    entries = other_entries(source, {}, settings)
-    paths, found = same_files(entries, signatures_of(list(now), comm)), {}
-    for entry in entries:
-        if (path := paths.get(entry.path)) is None and _has_grown(entry, now.get(entry.path)):
-            path = entry.path
-        if path and _counts_rows_alike(entry, now[path]):
-            found[path] = entry
-
     changed = [name for name in _KIND_OF_SPLIT if ours[name] != theirs[name]]
+    has_same_split = not changed and ours["valid_fraction"] == theirs["valid_fraction"]
+    found = same_entries(
+        other_entries(source, {}, settings), _signed(catalog, comm), has_same_split
+    )
     if found and changed and (ours["folds"] or theirs["folds"] or theirs["valid_fraction"]):
         names = ["window" if name == "has_windows" else name for name in changed]
         raise InputError(
@@ -82,8 +77,54 @@ def other_entries(
     return [entry for entry in entries if entry.rows and id(entry) not in taken_over]
 
 
-def _has_grown(before: RecordedFile, now: RecordedFile | None) -> bool:
-    return now is not None and now.first_row + now.rows > before.first_row + before.rows
+def same_entries(
+    earlier: Sequence[RecordedFile], present: Sequence[RecordedFile], has_same_split: bool
+) -> dict[str, RecordedFile]:
+    """Return the earlier entry of each present file that has one, by its present path.
+
+    A file that has been edited is known by its path. Where the splits are the same, a mistake does
+    no harm, so a name and a number of rows are enough.
+    """
+    now = {entry.path: entry for entry in present}
+    moved = same_files(earlier, {entry.path: entry.signature for entry in present})
+    alike = {_name_and_rows(entry): entry.path for entry in present if has_same_split}
+    found = {}
+    for find in (  # The better evidence comes later, and wins.
+        lambda entry: alike.get(_name_and_rows(entry)),
+        lambda entry: entry.path if _is_no_shorter(now.get(entry.path), entry) else None,
+        lambda entry: moved.get(entry.path),
+    ):
+        for entry in earlier:
+            if (path := find(entry)) and _counts_rows_alike(entry, now[path]):
+                found[path] = entry
+    return found
+
+
+def warn_of_learned_rows(
+    source: FileRecord, valid: Catalog, settings: Settings, comm: Communicator
+) -> None:
+    """Warn if the source's model was trained on validation data that is given apart. Collective."""
+    entries = same_entries(other_entries(source, {}, settings), _signed(valid, comm), False)
+    known, held = sides_in(valid, entries)
+    if comm.rank == 0 and len(known) > len(held):
+        logger.warning(
+            f"The model has been trained on {len(known) - len(held):,} of the validation rows, as "
+            f"in {listing(entries, 2)}, so their loss says nothing about new data."
+        )
+
+
+def _signed(catalog: Catalog, comm: Communicator) -> list[RecordedFile]:
+    entries = entries_of(catalog)
+    signatures = signatures_of(list(entries), comm)
+    return [entry._replace(signature=signatures[path]) for path, (_, entry) in entries.items()]
+
+
+def _name_and_rows(entry: RecordedFile) -> tuple[str, int]:
+    return Path(entry.path).name, entry.rows
+
+
+def _is_no_shorter(now: RecordedFile | None, before: RecordedFile) -> bool:
+    return now is not None and now.first_row + now.rows >= before.first_row + before.rows
 
 
 def _counts_rows_alike(before: RecordedFile, now: RecordedFile) -> bool:

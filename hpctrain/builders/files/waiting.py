@@ -29,6 +29,8 @@ def open_once_there(
     nothing has come for `patience` seconds.
     """
     arrivals = None if group.rank else Arrivals(paths)
+    if arrivals:
+        arrivals.settle()
     tried: list[Arrival] = []
     lack = nothing = f"There is no whole file in {listing(paths)}."
     since, has_said_so = time.monotonic(), False

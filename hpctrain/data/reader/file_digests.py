@@ -4,7 +4,8 @@ The checksums of blocks belong to one list of files. These digests hold for any 
 first rows of a file that has become longer.
 """
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
@@ -57,8 +58,11 @@ class FileDigests:
         self._known: dict[str, tuple[ScannedFile, str]] = {}
         self._compared: dict[str, tuple[Stamp, ...]] = {}
 
-    def add(self, file: ScannedFile, digest: str) -> None:
-        self._known[file.path] = file, digest
+    def including(self, files: Iterable[tuple[ScannedFile, str]]) -> "FileDigests":
+        """Return digests that also know these files, each of which comes with its digest."""
+        other = copy.copy(self)
+        other._known = self._known | {file.path: (file, digest) for file, digest in files}
+        return other
 
     def vouches_for(self, file: ScannedFile) -> bool:
         """Answer as `Checksums.vouches_for` does."""

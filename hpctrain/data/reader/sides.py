@@ -11,8 +11,8 @@ from hpctrain.data.reader.selection import MOST_HELD_OUT_RUNS, Selection
 from hpctrain.data.reader.splitting import has_windows
 from hpctrain.data.reader.window_table import WindowTable
 
-# A series is dealt out in stretches of so many windows' lengths, since no window spans two sides.
-_SPANS_PER_STRETCH = 4
+# A series is held out in stretches of at least so many windows, since none spans two sides.
+_SPANS_PER_STRETCH = 3
 
 
 class Sides(NamedTuple):
@@ -36,28 +36,57 @@ def held_out_after(
         return held.without(free.complement(total)) | table.selection.within(rule.chosen).without(
             free
         )
+    if rule.groups and isinstance(table, Table):
+        # A group is never cut, even if the earlier sides were those of other rows in such files.
+        unused = table.selection.complement(total)
+        groups = _groups_of_rows(table, longer, rule, total)
+        assert groups
+        return _held_groups(groups, Sides(known.without(unused), held.without(unused)), rule)
     if not len(new := known.complement(total)):
         return held
-    order = generator(rule.seed, Purpose.SPLIT, len(known))
+    is_series = isinstance(table, WindowTable) and table.catalog.series
+    if is_series and not (rule.groups or rule.folds):
+        return _with_end_of_series(held, new, rule.fraction, total, _stretch(table, longer))
     if (groups := _groups_of_rows(table, longer, rule, total)) is None:
+        order = generator(rule.seed, Purpose.SPLIT, len(known))
         run = 1 + int(len(new) * (rule.fraction or 1 / (rule.folds or 1))) // MOST_HELD_OUT_RUNS
         runs = Groups.between(np.append(np.arange(0, len(new), run), len(new)), "row")
         chosen = order.permutation(_turns(len(known) // run, len(runs.numbers), rule))
         return held | new.within(runs.positions(np.flatnonzero(chosen)))
+    return held | _held_groups(groups, earlier, rule).without(known)
 
+
+def _held_groups(groups: Groups, earlier: Sides, rule: HoldOut) -> Selection:
+    """Select the groups that were held out, and the rule's share of those that are new."""
     in_known, in_held = (
         np.bincount(groups.numbers, np.diff(rows.positions_of(groups.edges))) for rows in earlier
     )
     is_held = 2 * in_held > in_known  # New rows of an earlier group join it.
     fresh = np.flatnonzero(in_known == 0)
     turns = _turns(len(in_known) - len(fresh), len(fresh), rule)
-    if isinstance(table, WindowTable) and table.catalog.series and not rule.groups:
-        is_held[fresh] = (
-            turns if rule.folds else np.sort(turns)
-        )  # The end is held out, as at first.
-    else:
-        is_held[fresh] = order.permutation(turns)
-    return held | groups.positions(np.flatnonzero(is_held)).without(known)
+    is_held[fresh] = generator(rule.seed, Purpose.SPLIT, len(earlier.known)).permutation(turns)
+    return groups.positions(np.flatnonzero(is_held))
+
+
+def _with_end_of_series(
+    held: Selection, new: Selection, fraction: float, total: int, stretch: int
+) -> Selection:
+    """Hold out the newest steps, once validation lacks enough for half a stretch.
+
+    A stretch that earlier files have begun is completed first, since its windows lie within it.
+    """
+    start, stop = new.starts[-1:], new.stops[-1:]
+    begun = held.starts[held.stops == start]
+    held |= Selection(start[: len(begun)], np.minimum(begun + stretch, stop[: len(begun)]))
+    lacking = min(round(fraction * total) - len(held), round(fraction * len(new)) + stretch)
+    if 2 * lacking < stretch:
+        return held
+    return held | new.within(Selection.first(len(new)).without(Selection.first(len(new) - lacking)))
+
+
+def _stretch(table: Table | WindowTable, longer: Table | WindowTable) -> int:
+    assert isinstance(table, WindowTable) and isinstance(longer, WindowTable)
+    return _SPANS_PER_STRETCH * max(table.catalog.span, longer.catalog.span, table.catalog.stride)
 
 
 def _turns(before: int, count: int, rule: HoldOut) -> np.ndarray:
@@ -81,6 +110,5 @@ def _groups_of_rows(
         return None
     if not table.catalog.series:
         return Groups.between(table.catalog.segment_edges, "trajectory")
-    assert isinstance(longer, WindowTable)
-    length = _SPANS_PER_STRETCH * max(table.catalog.span, longer.catalog.span, table.catalog.stride)
-    return Groups.between(np.append(np.arange(0, total, length), total), "stretch")
+    edges = np.append(np.arange(0, total, _stretch(table, longer)), total)
+    return Groups.between(edges, "stretch")

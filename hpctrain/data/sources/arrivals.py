@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from time import monotonic, time
+from time import monotonic, sleep, time
 from typing import NamedTuple
 
 from hpctrain.data.sources.file_states import FileState, is_open_for_writing, state_of
@@ -50,6 +50,11 @@ class Arrivals:
             self._pending[path] = None, 0.0
         arrivals = map(self._arrival, sorted(self._pending, key=natural_key))
         return [one for one in arrivals if one]
+
+    def settle(self) -> None:
+        """Wait once for the files that have only just been written, so that a look offers them."""
+        if len(self.look()) < len(self._pending):
+            sleep(QUIET_SECONDS)
 
     def present(self) -> list[str]:
         """Return all files of data that a first look would find, whether whole or not."""
