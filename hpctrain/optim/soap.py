@@ -95,7 +95,7 @@ class Soap(LeanOptimizer):
             self._members, self._stacks = members, {}
         return self._plan
 
-    def load_state_dict(self, saved: State) -> None:  # type: ignore[override]
+    def load_state_dict(self, saved: State) -> None:
         """Keep the state's type, which torch would round to that of a parameter in bfloat16."""
         super().load_state_dict(saved | {"state": {}})
         for stored, group in zip(saved["param_groups"], self.param_groups, strict=True):

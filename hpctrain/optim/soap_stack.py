@@ -5,7 +5,7 @@ the eigenvectors of the gradient's covariance.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -71,7 +71,7 @@ class Stack:
         is_due = step % _interval(step, options["refresh"], options["ramp"]) == 0
         if is_due or step % options["sample"] == 0:
             self._observe(options["shampoo_beta"])
-        rate = options["lr"] * self._precondition(step, *options["betas"], options["nesterov"], eps)
+        rate = options["lr"] * self._precondition(step, options["betas"], options["nesterov"], eps)
         # The same change of each weight does more to a layer's output, the more inputs it has.
         if 0 < options["width"] < self._inputs:
             rate *= math.sqrt(options["width"] / self._inputs)
@@ -106,10 +106,9 @@ class Stack:
             samples = self._work.movedim(axis + 1, 1).flatten(2)
             covariance.baddbmm_(samples, samples.mT, beta=beta, alpha=1 - beta)
 
-    def _precondition(
-        self, step: int, beta1: float, beta2: float, ahead: float, eps: float
-    ) -> float:
+    def _precondition(self, step: int, betas: Sequence[float], ahead: float, eps: float) -> float:
         """Replace the gradients by Adam's steps in the rotated basis. Return their factor."""
+        beta1, beta2 = betas
         rotated = _times(self._work, self._inverses, self._bases)
         self._average.lerp_(rotated, 1 - beta1)
         self._squares.mul_(beta2).addcmul_(rotated, rotated, value=1 - beta2)

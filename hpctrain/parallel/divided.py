@@ -19,7 +19,7 @@ def deal(
     parameters: Sequence[Tensor], optimizers: Sequence[Soap], ranks: int
 ) -> tuple[dict[Tensor, int], list[int]]:
     """Return the rank that updates each parameter, and the cost of each rank's work."""
-    trained, owners, loads = set(parameters), {}, [0] * ranks
+    trained, owners, loads = set(parameters), dict[Tensor, int](), [0] * ranks
     bundles = [bundle for optimizer in optimizers for bundle in optimizer.bundles()]
     for bundle in sorted(bundles, key=lambda bundle: -bundle.cost):
         if share := sum(one.numel() for one in bundle.parameters if one in trained):

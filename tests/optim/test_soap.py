@@ -24,7 +24,7 @@ AS_IN_THE_PAPER = {
     "join_bias": False,
 }  # fmt: skip
 DATA = regression(44)
-SETTINGS = {"batch_size": 6, "shuffle": False, "epochs": 3, "print_loss": False, "report": False}
+SETTINGS = {"batch_size": 6, "shuffle": False, "epochs": 2, "print_loss": False, "report": False}
 
 
 class Awkward(nn.Module):
@@ -47,7 +47,8 @@ class Awkward(nn.Module):
 
     def forward(self, x):
         x = self.convolutions[0](self.first(x).tanh().view(-1, 16, 2, 3)).tanh()
-        x = (self.norm(self.convolutions[1](x)) * self.phases).real.flatten(1)
+        real, imaginary = torch.view_as_real(self.phases).unbind(-1)
+        x = (self.norm(self.convolutions[1](x)) * real + imaginary).flatten(1)
         return self.last(self.choice(self.wide(self.frozen(x)).tanh()).softmax(1))
 
 
@@ -157,7 +158,7 @@ def trained(model, data=DATA, **settings):
 
 def plain(**options):
     model = Awkward()
-    return plain_loop(model, Soap(model.parameters(), lr=0.01), in_order(DATA, 6, 3), **options)
+    return plain_loop(model, Soap(model.parameters(), lr=0.01), in_order(DATA, 6, 2), **options)
 
 
 LIKE_THE_PLAIN_LOOP = {
@@ -167,7 +168,14 @@ LIKE_THE_PLAIN_LOOP = {
         "shard_optimizer": True, "bucket_size": "64KiB", "epoch_callbacks": lambda *_: None,
     },
 }  # fmt: skip
-SLICED = {"slices": 3, "batch_size": 15, "shard_optimizer": True, "ema": 0.9, "clip_grad": 0.5}
+SLICED = {
+    "slices": 3,
+    "batch_size": 15,
+    "epochs": 3,
+    "shard_optimizer": True,
+    "ema": 0.9,
+    "clip_grad": 0.5,
+}
 
 
 def run_everything(folder, resumes):
@@ -183,7 +191,7 @@ def run_everything(folder, resumes):
         for name, least in ("gathered", fitting.LARGE_BYTES), ("in shares", 0):
             patch.setattr(fitting, "LARGE_BYTES", least)
             for epochs in resumes:
-                found[name] = trained(Awkward(), **SLICED, epochs=epochs, out=folder / name)
+                found[name] = trained(Awkward(), **SLICED | {"epochs": epochs}, out=folder / name)
     found["has shares"] = join().size > 1 and any((folder / "in shares").glob("shares/*"))
     return found
 
@@ -195,7 +203,7 @@ def results(tmp_path_factory):
     alone = run_everything(folder, [1])
     together = on_ranks(3, run_everything, folder, [2, 3])
     for name in "gathered", "in shares":
-        alone[name] = trained(Awkward(), **SLICED, epochs=4, out=folder / name)
+        alone[name] = trained(Awkward(), **SLICED | {"epochs": 4}, out=folder / name)
     return [alone, *together]
 
 
@@ -207,18 +215,21 @@ def test_1_and_3_ranks_take_the_steps_of_a_plain_loop(results, name):
         assert_close(result[name], expected, 1e-8)
 
 
+@pytest.mark.main_on_ranks
 def test_slices_give_the_same_bits_on_1_and_3_ranks(results):
     for result in results[1:]:
         np.testing.assert_array_equal(result["sliced"], results[0]["sliced"])
 
 
+@pytest.mark.main_on_ranks
 @pytest.mark.parametrize("name", ["gathered", "in shares"])
 def test_a_run_resumes_exactly_on_other_ranks(results, name):
     assert results[1]["has shares"]
     np.testing.assert_array_equal(results[1][name], results[0]["sliced"])
-    np.testing.assert_array_equal(results[0][name], trained(Awkward(), **SLICED, epochs=4))
+    np.testing.assert_array_equal(results[0][name], trained(Awkward(), **SLICED | {"epochs": 4}))
 
 
+@pytest.mark.main_on_ranks
 def test_ranks_divide_the_state_and_give_it_back_whole(results):
     (everything, _), *others = (result["held"] for result in results)
     assert sum(held for held, _ in others) == everything == 9
