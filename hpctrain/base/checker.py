@@ -107,10 +107,11 @@ def number(
     return Annotated[Real, Field(ge=at_least, gt=above, le=at_most, lt=below), must_be(wanted)]
 
 
-def whole_number(at_least: int | None = None) -> Rule:
+def whole_number(at_least: int | None = None, below: int | None = None) -> Rule:
     """Return the rule for a whole number, which may be written like `1e3`."""
     wanted = "a whole number" if at_least is None else f"a whole number of at least {at_least}"
-    return Annotated[Integer, Field(ge=at_least), must_be(wanted)]
+    wanted += "" if below is None else f", below {below}"
+    return Annotated[Integer, Field(ge=at_least, lt=below), must_be(wanted)]
 
 
 def choice(*words: str) -> Rule:

@@ -211,7 +211,7 @@ def _from_named_code(
         logger.warning(f"The setting lr does not reach {line.kind}. Put lr=... into its line.")
     try:
         made = line.factory(parameters, **keywords)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot make the optimizer {line.kind}: {error}") from None
     if not isinstance(made, Optimizer):
         raise InputError(f"{line.kind} must give a torch optimizer, not a {type(made).__name__}.")

@@ -145,6 +145,7 @@ def _require_fit_for_closure(
         "precision float16, whose gradients overflow now and then": settings.precision == "float16",
         "precision bfloat16 or compression, which have too few digits for it": searches
         and (settings.precision == "bfloat16" or settings.compression),
+        "ema, whose average would lag far behind its few steps": searches and settings.ema,
         "shard_optimizer or a sharded model, since one rank takes its steps": (
             settings.shard_optimizer is True or settings.shard_model or has_shards(task.modules)
         ),
@@ -154,6 +155,16 @@ def _require_fit_for_closure(
             f"{class_name(optimizer)} evaluates the loss itself, and cannot go with {found}. "
             "Leave one out."
         )
+    if searches and any(map(_has_slow_statistics, task.modules.modules())):
+        raise InputError(
+            "L-BFGS moves the weights too far in one step for BatchNorm's running statistics, so "
+            "predictions would get worse. Call eval() on those layers to freeze their statistics."
+        )
+
+
+def _has_slow_statistics(layer: torch.nn.Module) -> bool:
+    is_running = layer.training and getattr(layer, "track_running_stats", False)
+    return is_running and getattr(layer, "momentum", None) != 1
 
 
 def _loss_groups(settings: Settings, task: Task, assigned: Sequence[Assigned]) -> list[LossGroup]:

@@ -14,9 +14,10 @@ from hpctrain.base.torch_compat import LeanOptimizer, is_sharded
 from hpctrain.data.sizing import in_lists
 from hpctrain.optim.soap_layers import Layer, axes_of, layers_of, rotated_axes
 from hpctrain.optim.soap_stack import Stack, State
+from hpctrain.optim.spec_parser import SOAP_LR
 
 DEFAULTS: State = {
-    "lr": 0.05,
+    "lr": SOAP_LR,
     "betas": (0.95, 0.9),
     "eps": 1e-6,
     "weight_decay": 0.0,

@@ -25,6 +25,9 @@ class Stack:
 
     Each layer's entries in the optimizer's state are views of that piece. The averages of the
     gradient and of its square are kept in the rotated basis.
+
+    A step in that basis reaches every weight. So those that have never had a gradient, such as an
+    embedding's padding or a masked weight, are held still, as Adam would hold them.
     """
 
     def __init__(self, layers: list[Layer], states: list[State], max_side: int) -> None:
@@ -34,7 +37,7 @@ class Stack:
         self._views: list[State] = [{} for _ in layers]
 
         def stacked(key: str, start: Tensor) -> Tensor:
-            whole = torch.stack([state.get(key, start).to(**like) for state in states])
+            whole = torch.stack([state.get(key, start).to(start) for state in states])
             for state, views, view in zip(states, self._views, whole, strict=True):
                 state[key] = views[key] = view
             return whole
@@ -45,6 +48,8 @@ class Stack:
         self._size = stacked("gradient_norm", zeros(*[1] * len(axes)))
         self._average = stacked("exp_avg", zeros(*axes))
         self._squares = stacked("exp_avg_sq", zeros(*axes))
+        self._is_free = stacked("has_had_gradient", zeros(*axes).bool())
+        self._are_all_free = False
         sides = {axis: axes[axis] for axis in rotated_axes(layers[0], max_side)}
         self._covariances = {a: stacked(f"covariance_{a}", zeros(n, n)) for a, n in sides.items()}
         self._bases = {a: stacked(f"basis_{a}", torch.eye(n, **like)) for a, n in sides.items()}
@@ -65,6 +70,8 @@ class Stack:
     def step(self, step: int, options: Mapping[str, Any]) -> None:
         parameters, places = self._take_gradients()
         eps = options["eps"]
+        if not self._are_all_free:
+            self._is_free.logical_or_(self._work)
         if options["norm_beta"] < 1:
             self._normalize(max(1 - options["norm_beta"], 1 / step))
             eps /= math.sqrt(self._count)
@@ -75,6 +82,10 @@ class Stack:
         # The same change of each weight does more to a layer's output, the more inputs it has.
         if 0 < options["width"] < self._inputs:
             rate *= math.sqrt(options["width"] / self._inputs)
+        if not self._are_all_free:
+            self._work.mul_(self._is_free)
+            # This only spares work, which on a GPU would cost more in waiting.
+            self._are_all_free = is_due and self._work.is_cpu and bool(self._is_free.all())
         if options["weight_decay"]:
             for parameter in parameters:
                 parameter.mul_(1 - options["lr"] * options["weight_decay"])

@@ -30,6 +30,7 @@ _EXAMPLE = "'optimizer 1 kalman lambda=0.98'"
 _DEFAULT_KIND = "adam"
 _LOSS_KEY = "loss_function"
 CLOSURE_KEY = "closure"
+SOAP_LR = 0.05
 # The start of a line, up to its type.
 _OPENING = rf"\s*(?i:{_NUMBERED}\s+\d+\s+|{_DEFAULT}\s+)?"
 _NAMING = re.compile(rf"^({_OPENING})({REFERENCE})(?![^\s#!])")
@@ -53,8 +54,8 @@ class OptimizerLine:
 
     @property
     def takes_lr(self) -> bool:
-        """Whether its learning rate is the setting `lr`. That of soap or L-BFGS is not Adam's."""
-        has_own = "lr" in self.options or self.kind == "soap" or _is_lbfgs(self.kind)
+        """Whether its learning rate is the setting `lr`. That of L-BFGS is a search's start."""
+        has_own = "lr" in self.options or _is_lbfgs(self.kind)
         return "lr" in keys_of(self.kind).rules and not has_own
 
     def __str__(self) -> str:
@@ -91,9 +92,18 @@ def with_references(line: str, change: Callable[[str], str]) -> str:
 
 def wants_full_batch(lines: str | Sequence[str]) -> bool:
     """Return whether the lines, or an object's description, stand for L-BFGS. Checks nothing."""
+    return any(map(_is_lbfgs, _kinds_in(lines)))
+
+
+def is_only_soap(lines: str | Sequence[str]) -> bool:
+    """Return whether soap is the one type that the lines name. Checks nothing."""
+    return {kind.lower() for kind in _kinds_in(lines)} == {"soap"}
+
+
+def _kinds_in(lines: str | Sequence[str]) -> list[str]:
     texts = _whole_lines([lines] if isinstance(lines, str) else lines)
-    kinds = (re.match(rf"{_OPENING}<?([^\s(>]*)", text) for text in texts)
-    return any(kind and _is_lbfgs(kind[1]) for kind in kinds)
+    words = (re.match(rf"{_OPENING}<?([^\s(>]*)", text) for text in texts)
+    return [word[1] for word in words if word and word[1] and "=" not in word[1]]
 
 
 def _is_lbfgs(kind: str) -> bool:
@@ -162,7 +172,7 @@ def keys_of(kind: str) -> Keys:
     if kind not in kind_names():
         raise InputError(
             f"There is no optimizer type {kind!r}. The choices are: {', '.join(kind_names())}. "
-            "Any other is named as package.module:Class or file.py:name."
+            "Any other is named with a colon, as in torch.optim:NAdam or file.py:name."
         )
     own = AVERAGED[kind] if kind in AVERAGED else REGISTERED[kind]._keys()
     return Keys({**own.rules, _LOSS_KEY: _LOSS_NAME}, own.aliases)
@@ -223,7 +233,11 @@ def _split(text: str, place: str) -> _Fields:
         for word in words:
             key, _, value = word.partition("=")
             if not key or not value or "=" in value:
-                raise InputError(f"Write key=value after the type, not {_quoted(word)}.")
+                is_second = word.lower() in kind_names()
+                hint = (
+                    f" Give several optimizers as lines, such as {_EXAMPLE}." if is_second else ""
+                )
+                raise InputError(f"Write key=value after the type, not {_quoted(word)}.{hint}")
             pairs.append((key, value))
     return _Fields(place, index, kind, pairs)
 

@@ -14,7 +14,13 @@ from hpctrain.base.errors import InputError, blaming, near_choices
 from hpctrain.base.options import as_float, checked_path, merged_value
 from hpctrain.data.fields import companions
 from hpctrain.models.builtins import BUILTINS
-from hpctrain.optim.spec_parser import read_optimizer_lines, wants_full_batch, with_references
+from hpctrain.optim.spec_parser import (
+    SOAP_LR,
+    is_only_soap,
+    read_optimizer_lines,
+    wants_full_batch,
+    with_references,
+)
 from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.field_names import FIELD_OPTIONS, fed_inputs, with_options_respelt
 from hpctrain.settings.values import is_object
@@ -190,6 +196,9 @@ def _resolved(settings: Settings) -> dict[str, object]:
     made_absolute = absolute(lines) if isinstance(lines, str) else list(map(absolute, lines))
     if made_absolute != settings.optimizer:
         update["optimizer"] = made_absolute
+    # So high a rate would undo what earlier weights have learned.
+    if is_only_soap(lines) and "lr" not in settings.model_fields_set and not settings.init_from:
+        update["lr"] = SOAP_LR
     is_full = wants_full_batch(lines) and settings.step_freq == 1
     if settings.batch_size is None and settings.num_batches is None and not is_full:
         update["batch_size"] = DEFAULT_BATCH_SIZE

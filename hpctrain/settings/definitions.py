@@ -157,7 +157,7 @@ class Settings(BaseModel):
         {}, "NAME=NUMBER: a term's weight, or else 1. Without objective, each target is a term."
     )
     loss_shares: dict[Text, Annotated[Number, Field(gt=0)]] = _setting(
-        {}, "NAME=NUMBER: a Kalman filter draws this share of a term, or above 1, so many per row."
+        {}, "NAME=NUMBER: the share of a term's values that a Kalman update uses. Above 1, per row."
     )
     reduction: Annotated[str, one_of("mean", "sum")] = _setting(
         "mean", "mean or sum of the loss over the global batch."
@@ -174,12 +174,15 @@ class Settings(BaseModel):
     optimizer_of: dict[Text, Natural] = _setting(
         {}, "PART=N: optimizer N updates the model's parts of that name or pattern."
     )
-    lr: Number = _setting(0.001, "The learning rate, where an optimizer line gives none.")
+    lr: Number = _setting(
+        0.001,
+        "The learning rate, where a line gives none. A new soap run has 0.05. lbfgs has its own.",
+    )
     schedule: ScheduleWords | None = _setting(
         None, "inverse, exponential, cosine or plateau, with KEY=VALUE words."
     )
     warmup: Natural = _setting(0, "Updates over which the learning rate rises.")
-    batch_step: Boolean = _setting(False, "After the warm-up, step the schedule per update.")
+    batch_step: Boolean = _setting(False, "Change the rate after every update, not every epoch.")
     clip_grad: Annotated[Number, Field(gt=0)] | None = _setting(
         None, "A cap on the norm of the global gradient."
     )
@@ -205,7 +208,7 @@ class Settings(BaseModel):
         False, "Fill a short last batch from the pass's first rows."
     )
     slices: Annotated[Count, Field(le=65536)] | None = _setting(
-        None, "Cut each batch into this many, for the same bits on any number of ranks."
+        None, "Cut each batch into this many slices, for the same bits on any number of ranks."
     )
 
     epochs: Natural = _free(

@@ -135,6 +135,8 @@ def _state_copies(choice: object) -> int:
         kind, options = choice.kind, choice.options
     else:
         kind, options = class_name(choice).lower(), getattr(choice, "defaults", {})  # type: ignore[arg-type]
+    if kind == "lbfgs":  # on rank 0
+        return 2 * int(options.get("history_size", 100))
     return _STATE.get(kind, 0) + sum(bool(options.get(name)) for name in _MORE_STATE)
 
 

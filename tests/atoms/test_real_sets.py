@@ -1,5 +1,7 @@
 """Data sets as people have them: weighted, incomplete, of several kinds, and growing."""
 
+import json
+
 import ase.io
 import numpy as np
 import pytest
@@ -118,6 +120,14 @@ def test_init_from_refuses_data_in_other_units(tmp_path, capsys, units, problem)
     assert main(["pack", str(tmp_path / "metal.traj"), *flags(units=units, out=other)]) == 0
     assert main(["fit", *flags(train=other, init_from=first, out=tmp_path / "next")]) == 2
     assert problem in capsys.readouterr().err
+
+
+def test_a_run_brings_its_targets_and_its_split_to_one_that_starts_from_it(tmp_path):
+    data = packed(tmp_path / "metal", crystals(4))
+    first = fit(tmp_path / "first", train=data, epochs=0, valid_fraction=0.25)
+    assert main(["fit", *flags(train=data, init_from=first, epochs=1, out=tmp_path / "next")]) == 0
+    record = json.loads((tmp_path / "next/metrics.jsonl").read_text())
+    assert record["valid_rows"] == 1 and "valid_rmse/forces" in record
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "kalman"])

@@ -32,7 +32,7 @@ Names of files and fields are taken as written, so `007`, `1.10` and `2025-01-31
 The values of `model_args` are typed as YAML types them, and quotes keep them text.
 
 A warning names a flag or a `KEY=VALUE` key that is given twice with different values, of which the
-last wins. So it does a setting that the others leave without effect, such as `keep_best` without
+last wins. A warning also names a setting that has no effect, such as `keep_best` without
 `patience`, or `ranks` under a launcher that has started another number.
 
 Those marked ↻ may change when a run resumes.

@@ -121,7 +121,7 @@ def run_everything(out):
         "sharp": trained(small_net(), optimizer=OWN, **MINI),
         "cliff": trained(Cliff(), AT_THE_CLIFF, optimizer="lbfgs"),
         "noisy": trained(
-            nn.Sequential(nn.BatchNorm1d(3).double(), small_net(dropout=0.2)), slices=3
+            nn.Sequential(nn.BatchNorm1d(3, momentum=1).double(), small_net(dropout=0.2)), slices=3
         ),
         "broken": caught(lambda: trained(small_net(), optimizer=Broken)),
     }
@@ -211,7 +211,7 @@ def test_a_smaller_batch_is_taken_with_a_warning(capsys):
     assert "only 20 of the 41 rows" in capsys.readouterr().err
 
 
-def test_a_schedule_and_an_average_follow_whole_steps():
+def test_a_schedule_acts_between_whole_steps():
     model, steps = small_net(), []
     optimizer = LBFGS(model.parameters(), max_iter=4, **SEARCH)
     for lr in (1, 0.5, 0.25):
@@ -219,10 +219,6 @@ def test_a_schedule_and_an_average_follow_whole_steps():
         steps.append(plain(model, lambda _: optimizer, [(X, Y)]))
     settings = {"schedule": "exponential gamma=0.5"}
     assert_close(trained(small_net(), **settings), steps[-1], 1e-8)
-    averaged = trained(small_net(), **settings, ema=0.5)
-    shares, *_ = np.linalg.lstsq(np.transpose([flat(small_net()), *steps]), averaged, rcond=None)
-    assert_close(shares @ [flat(small_net()), *steps], averaged, 1e-8)
-    assert 0 < shares[-1] < 1 and shares.sum() == pytest.approx(1)
 
 
 def test_weights_in_channels_last_are_trained():
@@ -257,6 +253,17 @@ def test_a_compiled_model_takes_the_same_steps(monkeypatch):
 def test_what_would_spoil_the_closure_is_refused(settings, words):
     with pytest.raises(InputError, match=f"LBFGS evaluates the loss itself.*go with {words}"):
         trained(small_net().float(), **settings)
+
+
+def test_averages_that_would_lag_behind_lbfgs_are_refused():
+    with pytest.raises(InputError, match="go with ema"):
+        trained(small_net(), ema=0.99)
+    model = nn.Sequential(nn.BatchNorm1d(3).double(), small_net())
+    with pytest.raises(InputError, match=r"Call eval\(\) on those layers"):
+        trained(model)
+    model[0].eval()
+    trained(model)
+    assert not model[0].running_mean.any()
 
 
 def test_one_flag_finishes_a_run(tmp_path):

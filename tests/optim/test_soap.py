@@ -135,6 +135,33 @@ def test_the_scale_of_the_loss_does_not_matter_and_zeros_move_nothing():
     assert (zero == 1).all()
 
 
+def test_weights_that_never_have_a_gradient_stay_where_they_are():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(6, 4, padding_idx=2), nn.Linear(4, 4))
+    model[1].weight.register_hook(torch.tril)
+    start = [one.detach().clone() for one in model.parameters()]
+    optimizer, tokens = Soap(model.parameters()), torch.arange(6)
+    for _ in range(40):
+        optimizer.zero_grad()
+        (model(tokens) - tokens[:, None]).square().mean().backward()
+        optimizer.step()
+    table, weight, _ = (
+        now != before for now, before in zip(model.parameters(), start, strict=True)
+    )
+    assert table.all(1).tolist() == [True, True, False, True, True, True] and not table[2].any()
+    assert torch.equal(weight, torch.ones(4, 4, dtype=torch.bool).tril())
+
+
+@pytest.mark.parametrize(
+    ("given", "rate"),
+    [({}, 0.05), ({"lr": 0.001}, 0.001), ({"optimizer": "soap lr=0.2"}, 0.2)],
+)
+def test_soap_has_its_own_rate_unless_one_is_given(given, rate, tmp_path):
+    data, settings = (torch.ones(4, 2), torch.ones(4, 1)), {"epochs": 1, "optimizer": "soap"}
+    assert DistributedTrainer(**settings | given, out=tmp_path).fit(data)["lr"] == [rate]
+    assert DistributedTrainer(**settings, init_from=tmp_path).fit(data)["lr"] == [0.001]
+
+
 def test_long_axes_get_no_basis():
     optimizer = Soap(parameters := ones((2000, 40), (300,), (300, 2), (0, 3), dtype=torch.float32))
     stepped(optimizer, random_gradients(parameters, 2))

@@ -49,6 +49,15 @@ def test_a_stored_run_that_followed_its_data_resumes_with_its_record_of_files(tm
     assert_close(flat(trainer.model), expected["weights"])
 
 
+@pytest.mark.parametrize("optimizer", ["soap", "lbfgs"])
+def test_the_stored_state_of_an_optimizer_resumes(tmp_path, optimizer):
+    kept = shutil.copytree(FORMATS / "5", tmp_path / "kept")
+    trainer = DistributedTrainer.restore(kept / optimizer, train=kept / "shards")
+    trainer.fit()
+    expected = json.loads((kept / "expected.json").read_text())[optimizer]
+    assert_close(flat(trainer.model), expected, 1e-8)
+
+
 def test_a_model_of_version_4_is_put_together_from_the_shares_of_two_ranks():
     expected = json.loads((FORMATS / "4/expected.json").read_text())["weights"]
     assert_close(flat(load_model(FORMATS / "4/sharded-finished")), expected)

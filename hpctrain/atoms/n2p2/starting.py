@@ -8,7 +8,7 @@ from hpctrain.atoms.n2p2.files import INPUT_NN, holds_potential
 from hpctrain.base.errors import InputError
 from hpctrain.optim.spec_parser import read_optimizer_lines
 from hpctrain.runs.folder import RunFolder
-from hpctrain.settings.checking import parse_settings
+from hpctrain.settings.checking import overlaid, parse_settings
 from hpctrain.settings.yaml_file import read_settings
 
 
@@ -36,11 +36,14 @@ def with_potential(given: Mapping[str, object]) -> Mapping[str, object]:
 
 
 def _with_model_of_run(given: Mapping[str, object]) -> Mapping[str, object]:
-    """Take the description from a run of hdnnp, if the user has given no model."""
+    """Take from a run of hdnnp what its input.nn had said, if the user has given no model."""
     if given.get("model_args"):
         return given
-    with suppress(OSError, ValueError):  # Loading the weights will say what is wrong.
+    with suppress(OSError, ValueError, KeyError):  # Loading the weights will say what is wrong.
         theirs = read_settings(RunFolder(str(given["init_from"])).config)
         if theirs.get("model") == "hdnnp":
-            return {**given, "model": "hdnnp", "model_args": theirs["model_args"]}
+            names = ["model_args", "valid_fraction"]
+            names += [] if "targets" in given else ["targets", "loss_weights"]
+            own = {name: value for name, value in given.items() if name != "model_args"}
+            return overlaid({name: theirs[name] for name in names}, own) | {"model": "hdnnp"}
     return given

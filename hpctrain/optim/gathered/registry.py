@@ -41,7 +41,7 @@ RMSPROP = Keys(
 )
 MUON = Keys(
     _COMMON
-    | {"momentum": _BETA, "nesterov": Boolean, "ns_steps": whole_number(at_least=1)}
+    | {"momentum": _BETA, "nesterov": Boolean, "ns_steps": whole_number(1, below=100)}
     | {"adjust_lr_fn": choice("match_rms_adamw", "original")}
     | {"beta1": _BETA, "beta2": _BETA, "eps": NOT_NEGATIVE},
     {"betas": _split_betas},
