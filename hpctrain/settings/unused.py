@@ -9,7 +9,13 @@ from hpctrain.base.log import logger
 from hpctrain.base.options import as_list, warn_of_repeats
 from hpctrain.distributed.group import Group
 from hpctrain.optim.factors import split_schedule
-from hpctrain.optim.spec_parser import OptimizerLine, parse_optimizers, uses_jacobian
+from hpctrain.optim.spec_parser import (
+    SOAP_LR,
+    OptimizerLine,
+    is_only_soap,
+    parse_optimizers,
+    uses_jacobian,
+)
 from hpctrain.settings.definitions import Settings, is_set
 from hpctrain.settings.values import is_object
 
@@ -56,7 +62,8 @@ def _reasons(settings: Settings) -> dict[str, str]:
     if not (settings.valid_fraction or settings.folds):
         found |= dict.fromkeys(["split_seed", "split_by"], "without valid_fraction or folds")
     if lines := _known_lines(*map(str, as_list(settings.optimizer))):
-        if not any(line.takes_lr for line in lines):
+        is_soaps_default = settings.lr == SOAP_LR and is_only_soap(settings.optimizer)
+        if not (is_soaps_default or any(line.takes_lr for line in lines)):
             found["lr"] = "here, since each optimizer has its own or takes none"
         if not any(uses_jacobian(line.kind) for line in lines):
             found["loss_shares"] = "without a Kalman filter"

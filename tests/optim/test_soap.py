@@ -156,10 +156,11 @@ def test_weights_that_never_have_a_gradient_stay_where_they_are():
     ("given", "rate"),
     [({}, 0.05), ({"lr": 0.001}, 0.001), ({"optimizer": "soap lr=0.2"}, 0.2)],
 )
-def test_soap_has_its_own_rate_unless_one_is_given(given, rate, tmp_path):
+def test_soap_has_its_own_rate_unless_one_is_given(given, rate, tmp_path, caplog):
     data, settings = (torch.ones(4, 2), torch.ones(4, 1)), {"epochs": 1, "optimizer": "soap"}
     assert DistributedTrainer(**settings | given, out=tmp_path).fit(data)["lr"] == [rate]
     assert DistributedTrainer(**settings, init_from=tmp_path).fit(data)["lr"] == [0.001]
+    assert "no effect" not in caplog.text
 
 
 def test_long_axes_get_no_basis():
