@@ -10,7 +10,8 @@ DEMO := runs/demo
 WORKERS := auto
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo quick test test-simulated test-gpu test-oldest-torch test-mpich bench lint horovod
+.PHONY: demo quick test test-long test-simulated test-gpu test-oldest-torch test-mpich bench lint \
+	test-programs horovod
 
 demo: horovod
 	rm -rf $(DEMO)
@@ -21,13 +22,13 @@ demo: horovod
 quick: $(INSTALLED)
 	$(PYTEST) --quick -rfE
 
-test: horovod
-	.ci/system-packages slurm
-	.ci/system-packages browser
-	.ci/system-packages lammps
-	$(PYTEST) --timeout 1200 --durations 25
-	$(PYTEST) -rfE --device cuda --half
-	$(PYTEST) -rfE --device xpu --half
+test: test-programs
+	$(PYTEST) -m 'not long' --timeout 1200 --durations 25
+	$(PYTEST) -m 'not long' -rfE --device cuda --half
+	$(PYTEST) -m 'not long' -rfE --device xpu --half
+
+test-long: test-programs
+	$(PYTEST) -m long --timeout 1200
 
 test-simulated: horovod
 	$(PYTEST) -rfE --device cuda
@@ -52,6 +53,11 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy hpctrain
 	$(BIN)/lint-imports
+
+test-programs: horovod
+	.ci/system-packages slurm
+	.ci/system-packages browser
+	.ci/system-packages lammps
 
 horovod: $(INSTALLED)
 	.ci/system-packages horovod

@@ -23,7 +23,8 @@ _BEFORE_A_VALUE = re.compile(rb"[,\[{]|[-?:]\0?\s")
 NAMING = (
     *("train", "valid", "out", "init_from", "optimizer_file"),
     *("inputs", "targets", "weights", "constants", "pad", "lengths"),
-    *("concatenate", "split_by", "monitor", "period", "valid_period", "shard_model"),
+    *("concatenate", "split_by", "metrics_by", "monitor"),
+    *("period", "valid_period", "shard_model"),
 )
 # The types that stay text under each key. A sweep's `slurm` has names and flags.
 _AS_WRITTEN: dict[str, tuple[type, ...]] = {

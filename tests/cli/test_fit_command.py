@@ -61,7 +61,8 @@ def test_only_rank_0_prints_and_the_folder_holds_the_run(here):
         "train_loss": losses[-1],
     }
     assert {path.name for path in run.iterdir()} == {
-        "checkpoints", "comparison.json", "config.yaml", "metrics.jsonl", "model.pt",
+        "checkpoints", "comparison.json", "config.yaml", "files.jsonl", "metrics.jsonl",
+        "model.pt",
         "report.html", "run.json", "summary.json",
     }  # fmt: skip
 

@@ -193,7 +193,7 @@ def compressed(kind, **settings):
     return flat(model) - flat(made(Layers)), loss
 
 
-@pytest.fixture(scope="module", params=[1, 2, 5])
+@pytest.fixture(scope="module", params=[1, 2, pytest.param(5, marks=pytest.mark.long)])
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exchanges")
     everyone = on_ranks(request.param, all_cases, folder, timeout=400)

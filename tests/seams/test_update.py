@@ -16,6 +16,7 @@ from hpctrain.builders import steps
 from hpctrain.kalman.update import GatheredUpdate
 from hpctrain.loaders.micro_batch import MicroBatch
 from hpctrain.tasks.task import StepIndex
+from hpctrain.train.closure_step import ClosureStep
 from hpctrain.train.policies import Requests
 from hpctrain.train.step import Stepper
 from hpctrain.train.update import GradientStep, Update
@@ -73,6 +74,11 @@ def plain_momentum(model):
     return plain_loop(model, SGD(model.parameters(), 0.1, momentum=0.9), BATCHES, clip=0.3)
 
 
+def plain_descent():
+    model = small_net()
+    return plain_loop(model, SGD(model.parameters(), 0.1), BATCHES)
+
+
 def untrained_mlp():
     trainer = DistributedTrainer(**USUAL | MLP, optimizer="sgd lr=0")
     trainer.fit((X, Y))
@@ -112,6 +118,7 @@ CASES = {
         },
         plain_filter_beside_sgd,
     ),
+    "closure": (ClosureStep, {"optimizer": "torch.optim:SGD lr=0.1 closure=true"}, plain_descent),
     "line search": (LineSearch, {}, plain_line_search),
 }
 

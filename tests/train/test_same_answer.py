@@ -59,7 +59,7 @@ def assert_agreement(of_ranks, alone):
             np.testing.assert_array_equal(other[backend, name][0], weights)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 5])
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(5, marks=pytest.mark.long)])
 def test_any_rank_count_and_backend_agree(shards, alone, ranks):
     assert_agreement(on_ranks(ranks, run_cases, shards, BACKENDS), alone)
 
@@ -70,6 +70,7 @@ def test_two_gpus_agree_with_one(shards, alone):
     assert_agreement(on_ranks(2, run_cases, shards, ["auto"]), alone)
 
 
+@pytest.mark.long
 def test_sixteen_ranks_agree_over_tcp(shards, alone):
     tcp = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}
     assert_agreement(on_ranks(16, run_cases, shards, ["horovod"], env=tcp, timeout=400), alone)

@@ -47,7 +47,10 @@ def everything(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 3, 5, 7])
+@pytest.mark.parametrize(
+    "ranks",
+    [2, 3, pytest.param(5, marks=pytest.mark.long), pytest.param(7, marks=pytest.mark.long)],
+)
 def test_any_ranks_and_backends_give_the_same_bits(alone, ranks):
     folder, expected = alone
     assert expected["plain"] == expected["overlapped"]

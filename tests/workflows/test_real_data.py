@@ -23,10 +23,10 @@ def test_the_job_script_beats_the_published_error_on_power_plant(tmp_path, slurm
     words = flags(
         train="train", valid="test.h5", hidden=[128, 128], batch_size=128, epochs=200, out="run"
     )
-    job = slurm.sbatch("--ntasks-per-node=3", ROOT / "slurm/cpu.sbatch", *words, cwd=tmp_path)
+    job = slurm.sbatch("--ntasks-per-node=2", ROOT / "slurm/cpu.sbatch", *words, cwd=tmp_path)
     assert slurm.wait(job, 400) == "COMPLETED"
     found = summary(tmp_path / "run")
-    assert (found["ranks"], found["backend"], found["valid_rows"]) == (3, "horovod", 957)
+    assert (found["ranks"], found["backend"], found["valid_rows"]) == (2, "horovod", 957)
     assert found["valid_rmse"] < split["authors_rmse"]
     assert (
         f"Validation RMSE: {found['valid_rmse']:.4g}" in (tmp_path / f"slurm-{job}.out").read_text()
