@@ -1,10 +1,13 @@
 """`make test-gpu`, at a tiny size on the simulated GPU."""
 
+import pytest
+
 from tests import simulation
 from tests.gpu import checks
 from tests.support import ROOT, python
 
 
+@pytest.mark.long
 def test_checks_and_races_run_without_pytest_mpi_or_horovod(tmp_path):
     for name in ("pytest", "mpi4py", "horovod"):
         (tmp_path / f"{name}.py").write_text("raise ImportError('not on this node')")

@@ -51,6 +51,7 @@ def test_zeros_give_the_errors_of_persistence(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_small_net_is_as_good_as_in_plain_pytorch_and_xarray_finds_its_errors(tmp_path):
     settings, run, out = era5(), tmp_path / "run", tmp_path / "forecast.nc"
     fit_here(**settings | {"valid": "none"}, model=NET, lr=0.003, epochs=20, out=tmp_path / "first")
@@ -79,6 +80,7 @@ def test_the_small_net_is_as_good_as_in_plain_pytorch_and_xarray_finds_its_error
         ("pdebench", ".", "--inputs */data --targets */data --window 2 1 --grid_axes 0 1"),
     ],
 )
+@pytest.mark.long
 def test_a_stock_operator_beats_persistence_from_the_line_of_inspect(
     tmp_path, capsys, layout, folder, flagged
 ):

@@ -115,6 +115,7 @@ def shuffled_runs(dataset):
     return found
 
 
+@pytest.mark.long
 def test_on_two_ranks_it_scores_as_well_as_its_own_fit(tmp_path):
     dc, (x, y, w) = deepchem(), tox21()
     train = dc.data.DiskDataset.from_numpy(

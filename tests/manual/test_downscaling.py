@@ -1,6 +1,7 @@
 """The page on downscaling runs as printed, and its members are better than interpolation."""
 
 import numpy as np
+import pytest
 import xarray as xr
 
 from tests.manual.test_docs import blocks, run_page
@@ -11,6 +12,7 @@ def rms(values):
     return np.sqrt(np.mean(np.square(np.asarray(values))))
 
 
+@pytest.mark.long
 def test_the_flow_draws_fields_with_the_detail_that_interpolation_lacks(tmp_path):
     (tmp_path / "era5").symlink_to(shared("data/fields/era5"))
     printed = run_page("downscaling.md", tmp_path).splitlines()

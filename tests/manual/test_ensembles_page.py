@@ -1,5 +1,6 @@
 """The page on ensembles runs as printed, and its ensemble beats a single forecast."""
 
+import pytest
 import torch
 import xarray as xr
 
@@ -10,6 +11,7 @@ from tests.training import fit_here, summary
 from tests.weather import windows
 
 
+@pytest.mark.long
 def test_the_crps_on_era5_is_below_the_mae_of_the_net_trained_on_mse(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Threads wait long for each other on busy cores.
     (era5 := tmp_path / "era5").symlink_to(shared("data/fields/era5"))

@@ -33,6 +33,7 @@ def printed(name, *words):
     return result.stdout, {label: float(number) for label, number in numbers}
 
 
+@pytest.mark.long
 def test_the_physics_informed_net_finds_the_diffusivity():
     lines, numbers = printed("physics_informed")
     assert numbers["Temperature R2"] > 0.999
@@ -40,6 +41,7 @@ def test_the_physics_informed_net_finds_the_diffusivity():
     assert all(f"Loss/{term}: " in lines for term in ("data", "residual", "boundary"))
 
 
+@pytest.mark.long
 def test_tox21_is_stopped_by_its_roc_auc():
     lines, numbers = printed("tox21", shared("data/deepchem/tox21_descriptors.csv"))
     assert "Stopped by patience" in lines

@@ -84,6 +84,7 @@ def test_the_update_is_that_of_plain_pytorch_on_the_whole_batch(ranks, tmp_path)
     assert losses[-1] < losses[0] - 0.01
 
 
+@pytest.mark.long
 def test_the_page_predicts_what_its_adapter_gives_in_peft(tmp_path):
     import peft
     import transformers

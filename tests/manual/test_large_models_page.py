@@ -1,6 +1,7 @@
 """The page on large models runs as printed, and all its ways to open the model agree."""
 
 import h5py
+import pytest
 import torch
 
 from hpctrain import load_model
@@ -9,6 +10,7 @@ from tests.support import ROOT
 from tests.training import assert_close
 
 
+@pytest.mark.long
 def test_a_meta_model_is_sharded_trained_further_and_opened(tmp_path):
     (shown,) = blocks(ROOT / "docs/large-models.md", "py")
     assert shown == (ROOT / "docs/examples/large_net.py").read_text()

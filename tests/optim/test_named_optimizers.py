@@ -113,7 +113,7 @@ def test_a_part_of_the_model_gets_an_optimizer_from_a_file(project, name):
         ("torch.optim:NAdan", "has no 'NAdan' for optimizer"),
         ("absent.py:Lion", "There is no file"),
         ("builtins:len", "must give a torch optimizer"),
-        ("lion", "package.module:Class"),
+        ("lion", "torch.optim:NAdam"),
     ],
 )
 def test_mistakes_are_named(line, words):

@@ -138,6 +138,7 @@ def test_a_users_loop_is_right_whatever_it_does(everyone, habit):
             assert_close(found[backend, habit], expected, 1e-9)
 
 
+@pytest.mark.long
 def test_between_hosts_it_needs_no_setting_and_compression_halves_the_bytes(tmp_path, monkeypatch):
     x, y = regression(64)
     job = {"train": write_h5(tmp_path / "data.h5", x=x, y=y), "hidden": [600, 600], "epochs": 4}

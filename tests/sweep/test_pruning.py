@@ -245,6 +245,7 @@ def test_a_stored_sweep_goes_on(command, monkeypatch, version):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_an_array_on_two_hosts_prunes_and_outlives_a_requeue():
     slurm = {"nodes": 2, "ntasks": 2, "hold": True}
     space = {"model_args.width": [3], "lr": [0.01, 1e-5]}

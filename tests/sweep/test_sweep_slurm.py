@@ -104,6 +104,7 @@ def test_an_array_in_which_one_trial_fails_and_one_is_requeued(sweep, slurm):
     assert not list(Path().rglob("ran"))
 
 
+@pytest.mark.long
 def test_a_task_of_several_trials_outlives_a_crash_and_warnings(sweep, slurm):
     write_sweep(
         {"model_args.width": [2, 3, 4]}, model=FATED, threads=None,

@@ -37,6 +37,7 @@ def test_random_interference_on_one_rank(expected):
     assert_all_agree(all_plans(), expected)
 
 
+@pytest.mark.long
 def test_random_interference_on_three_ranks(expected):
     for found in on_ranks(3, all_plans):
         assert_all_agree(found, expected)

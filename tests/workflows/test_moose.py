@@ -75,8 +75,9 @@ def test_every_case_on_one_rank(cases, tmp_path):
 
 @pytest.mark.parametrize(
     ("ranks", "run"),
-    [(2, run_cases), pytest.param(3, run_cases, marks=pytest.mark.long), (3, run_capped)],
+    [(2, run_cases), (3, run_cases), (3, run_capped)],
 )
+@pytest.mark.long
 def test_the_four_optimizers_on_more_ranks(cases, tmp_path, ranks, run):
     chosen = [case for case in cases if case["name"].startswith("trainer_")]
     assert len(chosen) == 4

@@ -13,6 +13,7 @@ from tests.support import ROOT, shared, write_h5
 from tests.training import fit_here, flags, summary
 
 
+@pytest.mark.long
 def test_the_job_script_beats_the_published_error_on_power_plant(tmp_path, slurm):
     table = np.loadtxt(ROOT / "docs/examples/power-plant/data.csv", delimiter=",", skiprows=1)
     split = json.loads(shared("data/uci/power-plant/splits.json").read_text())["splits"][0]
