@@ -4,6 +4,7 @@ import re
 import sys
 
 import numpy as np
+import pytest
 
 from hpctrain.cli.main import main
 from tests.support import finish, start
@@ -79,6 +80,7 @@ def test_the_fastest_flags_are_those_of_the_users_model(tmp_path, capsys):
     assert main(["fit", *given, *fastest.split(), *flags(out=tmp_path / "run", report=False)]) == 0
 
 
+@pytest.mark.cpu_only("only the CPU needs a C++ compiler")
 def test_a_long_run_tries_compile_and_a_failed_trial_says_why(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("CXX", "absent++")
     given = flags(train=uneven_shards(tmp_path / "data"), dtype="float64", epochs=10**8)

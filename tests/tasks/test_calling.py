@@ -204,6 +204,7 @@ def test_an_objective_that_ignores_the_rollout_is_refused(tmp_path):
         DistributedTrainer(nn.Linear(3, 3), rollout=2, **settings).fit(path)
 
 
+@pytest.mark.cpu_only("DataParallel asks for properties that the simulated GPU lacks")
 def test_a_model_that_was_trained_inside_a_wrapper_opens(run, tmp_path):
     saved = torch.load(run / "model.pt", weights_only=True)
     saved["weights"] = {f"module.{name}": values for name, values in saved["weights"].items()}
