@@ -131,7 +131,7 @@ class JobBuilder:
         spec, group, rows = self.spec, self._group, scaling_rows or self.train
         if self._start:
             subjects.require_trained_units(spec.settings, self._start, self.train)
-            self._adapt_gaps(self._start, self._loaders.as_trained(self._start, rows))
+            self._match_and_adapt_gaps(self._start, rows)
             self._readapt(self._start, rows)
             self._placement.place(self._start.model)
             return self._job(self._start)
@@ -155,7 +155,7 @@ class JobBuilder:
         except InputError as error:
             raise InputError(f"init_from {source} does not fit. {error}") from None
         if not is_plain:
-            self._adapt_gaps(scaled, self._loaders.as_trained(scaled, rows))
+            self._match_and_adapt_gaps(scaled, rows)
         self._readapt(scaled, rows)
         return self._job(scaled, labels, is_new=is_plain)
 
@@ -174,6 +174,10 @@ class JobBuilder:
         upgrade.name_trainable_flags(checkpoint, job.named_parameters())
         job.load_state_dict(checkpoint)
         return job
+
+    def _match_and_adapt_gaps(self, scaled: ScaledModel, rows: Loader) -> None:
+        if scaled.leaves_gaps:  # Matching may read the data again.
+            self._adapt_gaps(scaled, self._loaders.as_trained(scaled, rows))
 
     def _adapt_gaps(self, scaled: ScaledModel, rows: Loader) -> None:
         if scaled.leaves_gaps:

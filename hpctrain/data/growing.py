@@ -105,16 +105,12 @@ def with_files(
 def rows_from(data: ShardedDataset, paths: Sequence[str]) -> ShardedDataset:
     """Return the rows or windows of whole data that take any value from these files."""
     catalog = data.reader.table.catalog
-    places, edges = (
-        np.array([catalog.stored.places[path] for path in paths]),
-        catalog.stored.file_edges,
-    )
+    places = np.array([catalog.stored.places[path] for path in paths])
+    edges = catalog.stored.file_edges
     starts, stops = edges[places], edges[places + 1]
     if isinstance(catalog, Windows):
-        starts, stops = (
-            catalog.before(np.maximum(starts - catalog.span + 1, 0)),
-            catalog.before(stops),
-        )
+        starts = catalog.before(np.maximum(starts - catalog.span + 1, 0))
+        stops = catalog.before(stops)
     return with_reader(data, data.reader.narrowed(Selection.covering(starts, stops)))
 
 

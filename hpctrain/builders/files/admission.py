@@ -1,7 +1,7 @@
 """Judges new files. Each is read on one rank, and all ranks get the verdict."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from hpctrain.base.errors import DataChanged, InputError, listing
 from hpctrain.builders.files.entries import entry_of
@@ -12,15 +12,11 @@ from hpctrain.data.growing import Fit, matched_file, scan_new_file
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.extents import first_rows
 from hpctrain.data.reader.file_digests import contents_of
-from hpctrain.data.reader.scanning import on_each_share
 from hpctrain.data.sources.arrivals import Arrival, Arrivals
 from hpctrain.data.sources.file_states import signature_of, state_of
 from hpctrain.data.sources.scan import ScannedFile
 from hpctrain.distributed.group import Group
 from hpctrain.runs.file_record import RecordedFile
-
-T = TypeVar("T")
-Item = TypeVar("Item")
 
 
 class Admitted(NamedTuple):
@@ -40,12 +36,6 @@ def seen_by_all(arrivals: Arrivals | None, group: Group) -> list[Arrival]:
         return []
     seen = group.allgather([state_of(one.path) == one.state for one in found])
     return [one for one, *by_rank in zip(found, *seen, strict=True) if all(by_rank)]
-
-
-def each_on_one_rank(items: Sequence[Item], work: Callable[[Item], T], group: Group) -> list[T]:
-    """Share the work out, and return all results in order. Collective."""
-    shares = on_each_share(items, lambda some: list(map(work, some)), group)
-    return [result for theirs in shares for result in theirs]
 
 
 def with_contents(

@@ -8,7 +8,7 @@ import numpy as np
 
 from hpctrain.base.collectives import Communicator
 from hpctrain.data.reader.catalog import Catalog
-from hpctrain.data.reader.scanning import on_each_share
+from hpctrain.data.reader.scanning import each_on_one_rank
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.sides import Sides
 from hpctrain.data.sources.file_states import signature_of
@@ -54,8 +54,7 @@ def sides_in(catalog: Catalog, earlier: Mapping[str, RecordedFile]) -> Sides:
 
 def signatures_of(paths: Sequence[str], comm: Communicator) -> dict[str, str]:
     """Return each file's signature. Collective."""
-    shares = on_each_share(paths, lambda some: list(map(signature_of, some)), comm)
-    return dict(zip(paths, (one for theirs in shares for one in theirs), strict=True))
+    return dict(zip(paths, each_on_one_rank(paths, signature_of, comm), strict=True))
 
 
 def same_files(entries: Iterable[RecordedFile], signatures: Mapping[str, str]) -> dict[str, str]:

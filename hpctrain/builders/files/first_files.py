@@ -8,7 +8,7 @@ from hpctrain.base.errors import InputError, Interrupted, listing
 from hpctrain.base.units import parse_duration
 from hpctrain.builders.file_splits import EarlierSides
 from hpctrain.builders.files import inheriting
-from hpctrain.builders.files.admission import each_on_one_rank, with_contents
+from hpctrain.builders.files.admission import with_contents
 from hpctrain.builders.files.entries import entries_of, sides_in, signatures_of, with_side
 from hpctrain.builders.files.waiting import open_once_there
 from hpctrain.builders.files.whereabouts import Whereabouts, whereabouts
@@ -18,6 +18,7 @@ from hpctrain.cluster import signals
 from hpctrain.data.reader.catalog import Catalog
 from hpctrain.data.reader.extents import Extents
 from hpctrain.data.reader.file_digests import FileDigests
+from hpctrain.data.reader.scanning import each_on_one_rank
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.sides import Sides
 from hpctrain.data.reader.timed_files import timed_files

@@ -6,7 +6,7 @@ from functools import partial
 
 from hpctrain.base.errors import InputError, Interrupted, plural
 from hpctrain.base.log import logger
-from hpctrain.builders.files.admission import Admission, Admitted, each_on_one_rank, seen_by_all
+from hpctrain.builders.files.admission import Admission, Admitted, seen_by_all
 from hpctrain.builders.files.entries import sides_in, with_side
 from hpctrain.builders.files.first_files import FirstFiles, gone
 from hpctrain.builders.files.inheriting import same_entries
@@ -15,6 +15,7 @@ from hpctrain.builders.files.watch import Watch
 from hpctrain.builders.loaders import LoaderBuilder
 from hpctrain.data import ShardedDataset
 from hpctrain.data.growing import with_files
+from hpctrain.data.reader.scanning import each_on_one_rank
 from hpctrain.data.reader.selection import Selection
 from hpctrain.data.reader.sides import Sides
 from hpctrain.data.sources.arrivals import Arrival
@@ -58,7 +59,7 @@ class GrowingFiles(Supply):
         self._files, self._record, self._loaders = files, files.record, loaders
         self._settings, self._group, self._adapt_gaps = settings, group, adapt_gaps
         self._fit = loaders.fit_of_new_files(self.train, scaled)
-        self._taken = latest_of(self._record.instalments[:1])
+        self._taken: dict[str, RecordedFile] = {}
         self._held: Selection | None = None
         self._watch: Watch | None = None  # on rank 0
         self.keep: Callable[[Instalment], object] = bool

@@ -6,8 +6,9 @@ from contextlib import closing, suppress
 
 from hpctrain.base.errors import DataChanged, InputError, Interrupted, TooLittleData, listing
 from hpctrain.base.log import logger
-from hpctrain.builders.files.admission import each_on_one_rank, seen_by_all
+from hpctrain.builders.files.admission import seen_by_all
 from hpctrain.cluster import signals
+from hpctrain.data.reader.scanning import each_on_one_rank
 from hpctrain.data.sources.arrivals import Arrival, Arrivals
 from hpctrain.data.sources.file_states import FileState
 from hpctrain.data.sources.formats import source_of

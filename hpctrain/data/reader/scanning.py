@@ -82,6 +82,14 @@ def _scan_and_join(paths: list[str], fields: list[Field], comm: Communicator) ->
     return run_on_all(comm, partial(joined, varying, static, fields, paths))
 
 
+def each_on_one_rank(
+    items: Sequence[Item], work: Callable[[Item], T], comm: Communicator
+) -> list[T]:
+    """Share the work out, and return all results in order. Collective."""
+    shares = on_each_share(items, lambda some: list(map(work, some)), comm)
+    return [result for theirs in shares for result in theirs]
+
+
 def on_each_share(
     paths: Sequence[Item], work: Callable[[Sequence[Item]], T], comm: Communicator
 ) -> list[T]:
