@@ -37,6 +37,7 @@ class OnSimulatedDevice(LeaveOutSlowTests):
         self._name, self._is_half = name, is_half
         simulation.load(name)
         support.simulated_name = name
+        _give_the_device_one_thread()
         _let_tests_look_at_results(simulation.simulator())
 
     def pytest_ignore_collect(self, collection_path):
@@ -52,6 +53,19 @@ class OnSimulatedDevice(LeaveOutSlowTests):
         self.allows_programs = bool(item.get_closest_marker("main_on_ranks"))
         if not self.allows_programs:
             super().pytest_runtest_setup(item)
+
+
+def _give_the_device_one_thread():
+    """The thread of the backward pass keeps the thread count that torch had when it first ran.
+
+    The simulation's kernels round by that count, which would depend on the tests that came before.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    weight = torch.ones(1, device=simulation.simulator().DEVICE, requires_grad=True)
+    weight.register_hook(lambda _: torch.get_num_threads() and None)
+    weight.sum().backward()
+    torch.set_num_threads(threads)
 
 
 def _let_tests_look_at_results(simulator):
@@ -85,6 +99,7 @@ def _hpctrain_is_at_work():
 
 
 if __name__ == "__main__":
+    _give_the_device_one_thread()
     _let_tests_look_at_results(simulation.simulator())
     sys.argv = sys.argv[1:]
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
