@@ -14,6 +14,8 @@ from tests.benchmarks.measure import Ratio
 from tests.benchmarks.science_runs import JOBS, OWN_JOBS, SEEDS, Run, longer, task_of
 from tests.support import ROOT, finish, start
 
+Entry = tuple[str, str]  # a job and a contender
+
 
 class Found(NamedTuple):
     """Adam's best setting, and the epochs that the two SOAPs need. See science_search.py."""
@@ -46,18 +48,15 @@ class Race:
             for job in self._jobs
             for contender in ("adam", "soap", *(PEERS if job in JOBS else ()))
         }
-        self._results: dict[tuple[str, str], list[list[float]]] = {}
+        self._results: dict[Entry, list[list[float]]] = {}
 
     def run(self) -> None:
-        """Lengthen the runs that fall short, ever faster, as far as Adam's epochs."""
-        entries, tries = list(self._epochs), 0
-        while entries:
-            self._race(entries)
-            short = [entry for entry in entries if not self._reaches(*entry)]
-            entries = [one for one in short if self._epochs[one] < task_of(one[0]).epochs]
-            tries += 1
-            for entry in entries * tries:
-                self._epochs[entry] = min(longer(self._epochs[entry]), task_of(entry[0]).epochs)
+        """Errors depend on the ranks and the CPU, so the known lengths are only the first try."""
+        self._race(list(self._epochs))
+        soaps = [entry for entry in self._epochs if "soap" in entry[1]]
+        long_enough = [entry for entry in soaps if self._reaches(*entry)]
+        self._lengthen(soaps)
+        self._shorten(long_enough)
         for (job, contender), epochs in self._epochs.items():
             seconds, error = median(self._seconds(job, contender)), self._error(job, contender)
             remark = "" if self._reaches(job, contender) else ", which does not reach Adam's"
@@ -86,14 +85,34 @@ class Race:
             found += with_mean(peer, name, of_peers, None)
         return found + [sooner(job, "adam", "our Adam", None) for job in self._jobs[len(JOBS) :]]
 
-    def _race(self, entries: list[tuple[str, str]]) -> None:
-        """In turns, forwards and backwards. DDP's Adam only repeats ours, and so runs once."""
+    def _lengthen(self, entries: list[Entry]) -> None:
+        """By a tenth at a time, until a run reaches Adam's error or has Adam's epochs."""
+        while entries := [
+            (job, contender)
+            for job, contender in entries
+            if not self._reaches(job, contender)
+            and self._epochs[job, contender] < task_of(job).epochs
+        ]:
+            self._epochs |= {entry: longer(self._epochs[entry]) for entry in entries}
+            self._race(entries)
+
+    def _shorten(self, entries: list[Entry]) -> None:
+        """By a tenth at a time, and keep the last run that reaches Adam's error."""
+        while entries := [entry for entry in entries if self._epochs[entry] > 1]:
+            before = {entry: (self._epochs[entry], self._results[entry]) for entry in entries}
+            self._epochs |= {entry: int(self._epochs[entry] / 1.1) for entry in entries}
+            self._race(entries)
+            for entry in [entry for entry in entries if not self._reaches(*entry)]:
+                self._epochs[entry], self._results[entry] = before[entry]
+                entries.remove(entry)
+
+    def _race(self, entries: list[Entry]) -> None:
+        """In turns, forwards and backwards."""
         self._results |= {entry: [] for entry in entries}
         for seed in SEEDS:
             turn = -1 if seed % 2 else 1
-            due = [entry for entry in entries[::turn] if entry[1] != "ddp_adam" or seed == SEEDS[1]]
             for are_peers in (False, True)[::turn]:  # Our ranks would borrow the peers' group.
-                if some := [entry for entry in due if (entry[1] in PEERS) == are_peers]:
+                if some := [entry for entry in entries[::turn] if (entry[1] in PEERS) == are_peers]:
                     runs = [Run(*one, self._epochs[one], seed, *FOUND[one[0]][:2]) for one in some]
                     for entry, result in zip(some, self._launch(runs), strict=True):
                         self._results[entry].append(result)
@@ -110,6 +129,7 @@ class Race:
         return median(error for _, error in self._results[job, contender])
 
     def _reaches(self, job: str, contender: str) -> bool:
+        """DDP's Adam is the same algorithm, so only its seeds' luck could miss."""
         return contender == "ddp_adam" or self._error(job, contender) <= self._error(job, "adam")
 
 
