@@ -1,10 +1,23 @@
 """An optimizer that has been given its parameters, and what it needs from each step."""
 
 import inspect
+import re
+import traceback
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from torch.optim import Optimizer
+
+from hpctrain.base.errors import InputError
+
+# No signature shows these needs, so they are known by the words of the error in `step`.
+_UNMET_NEEDS = {
+    r"closure": "If it needs a closure, add the word closure=true to the setting optimizer, or "
+    "set the object's attribute needs_closure to True.",
+    r"grad_fn|create_graph": "It differentiates the gradient again, which a gradient summed over "
+    "ranks does not allow. Choose another optimizer.",
+}
 
 
 class Derivative(Enum):
@@ -43,6 +56,17 @@ def needs_closure(optimizer: Optimizer) -> bool:
     _, *arguments = inspect.signature(type(optimizer).step).parameters.values()
     is_required = any(a.default is a.empty and a.kind is a.POSITIONAL_OR_KEYWORD for a in arguments)
     return is_required or bool(getattr(optimizer, "needs_closure", False))
+
+
+def refuse_unmet_need(optimizers: Sequence[Optimizer], error: Exception) -> None:
+    """Raise an InputError if an optimizer's step has failed for want of more than a gradient."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    failed = [one for one in optimizers if any(f.f_locals.get("self") is one for f in frames)]
+    line = traceback.extract_tb(error.__traceback__)[-1].line  # such as `loss = closure()`
+    for pattern, advice in _UNMET_NEEDS.items():
+        if failed and re.search(pattern, f"{error} {line}", re.IGNORECASE):
+            reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+            raise InputError(f"{class_name(failed[0])} cannot step: {reason}. {advice}") from None
 
 
 def class_name(optimizer: Optimizer) -> str:

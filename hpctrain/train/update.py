@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch.optim import Optimizer
 
 from hpctrain.loaders.micro_batch import MicroBatch
+from hpctrain.optim.assigned import refuse_unmet_need
 from hpctrain.tasks.task import StepIndex
 from hpctrain.train.gradients import Backpropagation, RankLoss
 
@@ -81,4 +82,8 @@ class GradientStep(Update):
     """Steps torch's optimizers once, with the gradient of the global batch."""
 
     def apply(self, loss: GlobalLoss, evaluate: Callable[[], GlobalLoss]) -> None:
-        self.parallel.update(self.optimizers, loss.factor)
+        try:
+            self.parallel.update(self.optimizers, loss.factor)
+        except Exception as error:
+            refuse_unmet_need(self.optimizers, error)
+            raise

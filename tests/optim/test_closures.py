@@ -148,6 +148,30 @@ def test_an_optimizer_whose_closure_is_optional_gets_one_on_request(results):
         assert_close(result["sharp"], expected)
 
 
+class Curious(SGD):
+    def step(self, closure=None):
+        weights = self.param_groups[0]["params"]
+        torch.autograd.grad([one.grad.sum() for one in weights], weights)
+
+
+class Slipping(SGD):
+    def step(self, closure=None):
+        raise KeyError("a slip")
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "words"),
+    [
+        ("Sharp", InputError, "Sharp cannot step: .* add the word closure=true"),
+        ("Curious", InputError, "Curious cannot step: .* differentiates the gradient again"),
+        ("Slipping", KeyError, "a slip"),
+    ],
+)
+def test_a_step_that_wants_more_than_a_gradient_says_what_to_do(name, error, words):
+    with pytest.raises(error, match=words):
+        trained(small_net(), optimizer=f"{__name__}:{name} lr=0.1")
+
+
 def test_the_search_steps_back_from_a_loss_that_is_not_finite(results):
     for result in results:
         np.testing.assert_allclose(result["cliff"], np.exp(-6), rtol=1e-6)
@@ -155,7 +179,6 @@ def test_the_search_steps_back_from_a_loss_that_is_not_finite(results):
     assert np.isnan(plain(Cliff(), LBFGS, batches)).all(), "the cliff must be in the way"
 
 
-@pytest.mark.cpu_only("on the simulated GPU the last bit sometimes differs")
 def test_dropout_and_batch_norm_give_the_same_bits_with_slices(results):
     for result in results[1:]:
         np.testing.assert_array_equal(result["noisy"], results[0]["noisy"])
