@@ -32,12 +32,9 @@ def uneven_own_data(rank, _):
 
 
 def global_means(*_):
-    trainer = trainer_of(zero_line(), lr=0, batch_size=4)
-    train, valid = (
-        (column(0, 0, 0, 0), column(0, 0, 2, 2)),
-        (column(*[0] * 5), column(1, 1, 1, 5**0.5, 2**0.5)),
-    )
-    history = trainer.fit(train, valid)
+    """The last batch is one row with a large error, which a mean of batch means would overrate."""
+    trainer, x = trainer_of(zero_line(), lr=0, batch_size=4), column(*[0] * 5)
+    history = trainer.fit((x, column(0, 1, 2, 3, 4)), (x, column(1, 1, 2, 2, 5)))
     return [history[name][0] for name in ("train_loss", "valid_loss", "valid_rows")]
 
 
@@ -191,7 +188,7 @@ def test_a_rank_whose_own_data_ends_early_idles(found):
 
 
 def test_losses_are_means_over_all_rows(found):
-    assert_close(found["global_means"], [[2, 2, 5]] * 2)
+    assert_close(found["global_means"], [[30 / 5, 35 / 5, 5]] * 2)
 
 
 def test_ranks_stop_by_the_global_loss(found):
