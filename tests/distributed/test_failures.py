@@ -1,14 +1,22 @@
 """No hang and no silent serial run, whatever happens to one rank."""
 
+import io
+import os
 import re
 import sys
+from contextlib import redirect_stdout
 
+import numpy as np
+import psutil
 import pytest
+import torch
 
+from hpctrain import DistributedTrainer
 from hpctrain.cluster.launcher import find_launcher
 from hpctrain.distributed.cores import fair_share
-from tests.support import PROGRAMS, ROOT, finish, hpctrain, python, start
-from tests.training import flags, summary, uneven_shards
+from tests.ranks import on_ranks
+from tests.support import PROGRAMS, ROOT, finish, hpctrain, python, start, write_h5
+from tests.training import flags, flat, regression, small_net, summary, uneven_shards
 
 
 @pytest.fixture
@@ -116,6 +124,57 @@ def test_each_rank_takes_its_share_of_the_cores():
     assert fair_share([[0, 1]] * 3, 0) == 0
 
 
+def threads_in_training():
+    torch.set_num_threads(os.cpu_count() + 1)  # On two cores, torch's own choice would pass too.
+    model, seen = small_net(), set()
+
+    def note(*_):
+        seen.add(torch.get_num_threads())
+
+    def noting(batch):  # Callbacks run only on rank 0.
+        note()
+        return batch
+
+    with redirect_stdout(io.StringIO()) as printed:
+        DistributedTrainer(model, epochs=1, step_callbacks=note, transform=noting).fit(regression())
+    return seen, printed.getvalue()
+
+
+def test_ranks_use_and_report_their_share_of_the_cores_by_default(monkeypatch):
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("OMPI_MCA_hwloc_base_binding_policy", "none")  # or each gets one core
+    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False))
+    share = max(cores // 2, 1)
+    (first, printed), (second, _) = on_ranks(2, threads_in_training, timeout=120)
+    assert first == second == {share}
+    assert f"Threads: {share} per rank" in printed
+
+
 def test_the_users_own_thread_count_wins(words):
     done = hpctrain("fit", *words, "--epochs", 1, ranks=2, env={"OMP_NUM_THREADS": "3"})
     assert "Threads: 3 per rank" in done.stdout
+
+
+def test_an_infinite_loss_on_one_rank_is_skipped_by_all_and_reaches_no_checkpoint(tmp_path):
+    x, y = regression(12)
+    y[5] = np.inf  # rank 2's row of step 2
+    settings = flags(
+        train=write_h5(tmp_path / "data.h5", x=x, y=y), standardize=False, batch_size=3,
+        shuffle=False, optimizer="adam", on_nonfinite="skip", epochs=1, checkpoint_every=1,
+        keep_checkpoints=9, report=False, out=tmp_path / "run",
+    )  # fmt: skip
+    done = hpctrain("fit", *settings, ranks=3, timeout=120)
+    (warning,) = done.stderr.splitlines()
+    assert "At step 2, in epoch 1, the loss is inf on rank 2" in warning
+    assert warning.endswith("All ranks skip this step.")
+
+    states, updates = [], []
+    for step in range(1, 5):
+        saved = torch.load(tmp_path / f"run/checkpoints/step-{step:09}.pt")
+        adam = saved["optimizers"][0]["state"].values()
+        states.append(np.concatenate([flat(saved["model"]["weights"]), *map(flat, adam)]))
+        updates.append({int(moments["step"]) for moments in adam})
+    assert np.isfinite(states).all()
+    assert updates == [{1}, {1}, {2}, {3}]
+    assert np.array_equal(states[0], states[1])
