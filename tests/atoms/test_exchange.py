@@ -14,7 +14,7 @@ from hpctrain.ase import Calculator
 from hpctrain.atoms.n2p2 import writing
 from hpctrain.cli.main import main
 from tests.atoms.structures import HARTREE, silicon
-from tests.manual.test_docs import blocks
+from tests.manual.pages import blocks
 from tests.support import ROOT, finish, start, unavailable
 from tests.training import fit_here, flags, metrics
 

@@ -20,6 +20,7 @@ from tests.growing.simulating import (
     rows_of_pass,
 )
 from tests.hosts import cluster
+from tests.manual.pages import like_a_clone, words_of
 from tests.programs.models import net
 from tests.support import PROGRAMS, ROOT, finish, start
 from tests.training import assert_close, flags, flat, metrics, saved_weights, small_net, summary
@@ -29,15 +30,17 @@ ROUNDS = 12
 
 def test_the_example_on_two_hosts_through_a_requeue(tmp_path):
     shards, run, log = tmp_path / "shards", tmp_path / "run", tmp_path / "log"
-    example = ROOT / "docs/examples/pendulums.py"
-    simulation = ["python", "-m", "mpi4py", example, shards, run, ROUNDS, 0.3]
-    settings = {"train": shards, "out": run, "valid_fraction": 0.2, "epochs": 3 * ROUNDS}
+    # The expected weights are worked out pass by pass, so an epoch must be one pass.
+    changes = {"shards run": f"shards run {ROUNDS} 0.3", "--epoch_steps 500 --epochs 20": ""}
+    _, *words = words_of("live.md", "sbatch", changes)
+    settings = {"epochs": 3 * ROUNDS}
     settings |= {"model": f"{PROGRAMS}/models.py:net", "dtype": "float64", "lr": 0.01}
     settings |= {"after_update": f"{PROGRAMS}/pacing.py:keep_pace", "batch_size": 128}
     with cluster() as hosts:
         job = hosts.sbatch(
-            *("-o", log, ROOT / "slurm/live.sbatch", *simulation, "--", *flags(**settings)),
+            *("-o", log, *words, *flags(**settings)),
             env={"SHARDS": str(shards), "ROUNDS": str(ROUNDS)},
+            cwd=like_a_clone(tmp_path),
         )
         assert hosts.wait(job, 240) == "COMPLETED", log.read_text()
 

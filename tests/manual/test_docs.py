@@ -3,10 +3,8 @@
 import importlib
 import inspect
 import json
-import os
 import re
 import runpy
-import sysconfig
 
 import pytest
 from ase import Atoms
@@ -16,7 +14,9 @@ from numpy.testing import assert_allclose
 from hpctrain.ase import Calculator
 from hpctrain.cli.flags import default_text
 from hpctrain.settings.definitions import Settings, is_free, sections
-from tests.support import ROOT, finish, numbered_shards, python, shared, start
+from tests.manual.pages import blocks, run_page, shown
+from tests.support import ROOT, numbered_shards, python, shared
+from tests.workflows import test_mixtures
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ROOT / "docs" / "settings.md"
@@ -52,10 +52,6 @@ def reference():
     return "\n".join(lines)
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
-
-
 def test_the_settings_reference_is_current():
     assert REFERENCE.read_text() == reference()
 
@@ -82,19 +78,14 @@ def test_python_examples_run(name, tmp_path, monkeypatch):
         runpy.run_path(str(script))
 
 
-def run_page(name, folder):
-    """What the page's shell commands print."""
-    (folder / "docs").symlink_to(ROOT / "docs")
-    commands = "".join(blocks(ROOT / "docs" / name, "sh"))
-    env = {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])}
-    return finish(start("bash", "-ec", commands, cwd=folder, env=env), timeout=300).stdout
+def test_the_growing_objective_is_the_one_that_is_compared_with_a_plain_loop():
+    assert inspect.getsource(test_mixtures.growing) in blocks("objectives.md", "python")
 
 
 def test_the_page_on_fields_makes_a_forecast_from_the_line_of_inspect(tmp_path):
     (tmp_path / "era5").symlink_to(shared("data/fields/era5"))
     advice = python("-m", "hpctrain", "inspect", "era5", cwd=tmp_path).stdout.splitlines()
-    shown = blocks(ROOT / "docs" / "fields.md", "console")[0].splitlines()
-    assert set(shown[2:]) <= set(advice)
+    assert set(shown("fields.md", "hpctrain inspect")) <= set(advice)
     output = run_page("fields.md", tmp_path)
     ours, persistence = re.search(
         r"RMSE by lead: (\S+),.*Persistence by lead: (\S+),", output

@@ -1,14 +1,28 @@
 """The page on ensembles runs as printed, and its ensemble beats a single forecast."""
 
+import re
+
 import pytest
 import torch
 import xarray as xr
 
 from hpctrain import load_model
-from tests.manual.test_docs import run_page
+from tests.manual.pages import run_page, shown
 from tests.support import ROOT, shared
 from tests.training import fit_here, summary
 from tests.weather import windows
+
+
+def test_one_epoch_gives_the_scores_and_members_of_the_page(run_here, tmp_path):
+    (tmp_path / "era5").symlink_to(shared("data/fields/era5"))
+    changes = {"--epochs 3": "--epochs 1", "--members 4": "--members 2"}
+    printed = run_here("ensembles.md", changes=changes)
+    scores, *rest = shown("ensembles.md")
+    assert printed.splitlines()[-2:] == rest
+    assert re.search(".*".join(re.findall(r"\w+ by lead", scores)), printed)
+    crps = summary("ensemble")["valid_crps_by_lead/t2m"]
+    assert len(crps) == 6 and 0 < crps[0] < crps[-1]
+    assert "CRPS" in (tmp_path / "ensemble/report.html").read_text()
 
 
 @pytest.mark.long

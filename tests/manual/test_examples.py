@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.manual.pages import changed, printed_by
 from tests.support import ROOT, python, shared
 
 # The lowest R2 on held-out data.
@@ -29,8 +30,30 @@ def printed(name, *words):
     script = ROOT / "docs" / "examples" / f"{name}.py"
     result = python(script, *words, ranks=2, env={"OMP_NUM_THREADS": "1"})
     assert result.stderr == ""
-    numbers = re.findall(r"^([\w -]+): (\d\.\d+)", result.stdout, re.MULTILINE)
-    return result.stdout, {label: float(number) for label, number in numbers}
+    return with_numbers(result.stdout)
+
+
+def printed_here(name, changes):
+    code = (ROOT / "docs" / "examples" / f"{name}.py").read_text()
+    return with_numbers(printed_by(changed(code, changes)))
+
+
+def with_numbers(lines):
+    numbers = re.findall(r"^([\w -]+): (\d\.\d+)", lines, re.MULTILINE)
+    return lines, {label: float(number) for label, number in numbers}
+
+
+def test_a_short_physics_informed_run_moves_towards_the_diffusivity():
+    lines, numbers = printed_here("physics_informed", {"epochs=300": "epochs=20"})
+    assert numbers["Temperature R2"] > 0.5
+    assert numbers["Diffusivity"] < 0.25  # It starts at 0.3.
+    assert all(f"Loss/{term}: " in lines for term in ("data", "residual", "boundary"))
+
+
+def test_a_short_tox21_run_beats_chance(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["", str(shared("data/deepchem/tox21_descriptors.csv"))])
+    _, numbers = printed_here("tox21", {"patience=4": "patience=4, epochs=2"})
+    assert numbers["Test ROC-AUC"] > 0.6
 
 
 @pytest.mark.long

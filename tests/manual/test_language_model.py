@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hpctrain import DistributedTrainer, load_model
-from tests.manual.test_docs import run_page
+from tests.manual.pages import run_page
 from tests.support import ROOT, hpctrain, write_h5
 from tests.training import assert_close, flags, flat, metrics
 
@@ -84,18 +84,21 @@ def test_the_update_is_that_of_plain_pytorch_on_the_whole_batch(ranks, tmp_path)
     assert losses[-1] < losses[0] - 0.01
 
 
-@pytest.mark.long
-def test_the_page_predicts_what_its_adapter_gives_in_peft(tmp_path):
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_page_predicts_what_its_adapter_gives_in_peft(is_whole, run_here, tmp_path):
     import peft
     import transformers
 
     save_base(tmp_path / "base", dropout=0.1)
     batch = write_tokens(tmp_path / "tokens.h5", [8, 5, 3, 6] * 10)
-    run_page("pretrained.md", tmp_path)
+    if is_whole:
+        run_page("pretrained.md", tmp_path)
+    else:
+        run_here("pretrained.md", changes={"--epochs 5": "--epochs 1 --report false"})
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     before = model(**batch).loss
     tuned = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")(**batch)
-    assert tuned.loss < before - 0.05
+    assert tuned.loss < before - (0.05 if is_whole else 0)
     with h5py.File(tmp_path / "scores.h5") as file:
         assert_close(file["logits"], tuned.logits.detach(), 1e-6)
 

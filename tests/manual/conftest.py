@@ -1,0 +1,1 @@
+from tests.manual.pages import run_here  # noqa: F401
