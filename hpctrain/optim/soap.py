@@ -32,6 +32,7 @@ DEFAULTS: State = {
     "ramp": 8,
     "turn_squares": True,
 }
+_USUAL_EXPONENTS = range(-10, 20)  # of two, for the largest value of a first gradient
 _STACKED_VALUES = 1 << 17  # Beyond these, arithmetic takes far longer than the calls.
 
 
@@ -69,9 +70,24 @@ class Soap(LeanOptimizer):
                 sides = sum(axes[axis] for axis in rotated_axes(layers[0], group["max_side"]))
                 yield Bundle([*chain(*layers)], len(layers) * math.prod(axes) * (50 + 5 * sides))
 
+    def gradient_scale(self) -> float:
+        """Return the power of two that brings the gradients of a tiny or huge loss near to 1.
+
+        Their squares would overflow, or be taken for rounding. The first gradient decides for the
+        whole run, so a rank that updates only some parameters must ask while it has them all.
+        """
+        first = self.param_groups[0]
+        if "gradient_scale" not in first:
+            gradients = [one.grad for group in self.param_groups for one in group["params"]]
+            sizes = (float(g.abs().max()) for g in gradients if g is not None and g.numel())
+            if largest := max(sizes, default=0):
+                exponent = min(max(math.frexp(largest)[1], -120), 120)  # which float32 can hold
+                first["gradient_scale"] = 1.0 if exponent in _USUAL_EXPONENTS else 2.0**-exponent
+        return first.get("gradient_scale", 1.0)
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        stacks = {}
+        stacks, scale = {}, self.gradient_scale()
         for group, bundle in self._planned():
             by_step = defaultdict(list)
             for layer in bundle:
@@ -82,7 +98,7 @@ class Soap(LeanOptimizer):
                 stack = self._stacks.pop(key, None)
                 if not (stack and stack.holds(states)):
                     stack = Stack(layers, states, group["max_side"])
-                stack.step(step, group)
+                stack.step(step, group, scale)
                 stacks[key] = stack
                 for state in states:
                     state["step"] = step

@@ -67,9 +67,11 @@ class Stack:
         pairs = zip(states, self._views, strict=True)
         return all(state.get(key) is view for state, views in pairs for key, view in views.items())
 
-    def step(self, step: int, options: Mapping[str, Any]) -> None:
+    def step(self, step: int, options: Mapping[str, Any], scale: float) -> None:
         parameters, places = self._take_gradients()
         eps = options["eps"]
+        if scale != 1:
+            self._work.mul_(scale)
         if not self._are_all_free:
             self._is_free.logical_or_(self._work)
         if options["norm_beta"] < 1:

@@ -61,6 +61,8 @@ class DividedExchange(BucketExchange):
 
     def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
         self.deliver(factor)
+        for soap in self._optimizers:
+            soap.gradient_scale()
         self._forget_others()
         for parameter in self._of_others:
             parameter.grad = None
