@@ -94,11 +94,10 @@ def _why_not_to_shard(parameters: Sequence[Tensor], optimizers: Sequence[Optimiz
     kinds = (Soap,) if all(type(one) is Soap for one in optimizers) else ELEMENTWISE
     for one in optimizers:
         if type(one) not in kinds or has_own_step(one):
-            kind = class_name(one)
             return (
-                "shard_optimizer needs soap alone, or an optimizer of torch's, unchanged, that "
-                f"updates each value by itself, such as adam or sgd. This {kind} is none. Set "
-                "shard_optimizer to auto."
+                f"shard_optimizer cannot divide this {class_name(one)}. It needs soap alone, or an "
+                "optimizer of torch's, unchanged, that updates each value by itself, such as adam "
+                "or sgd. Set shard_optimizer to auto."
             )
     return SHARED_MEMORY if overlap_in_memory(parameters) else None
 

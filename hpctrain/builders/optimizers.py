@@ -1,6 +1,5 @@
 """A run's numbered optimizers, and which parameters each one updates."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -11,11 +10,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer, SparseAdam
+from torch.optim import Optimizer, SparseAdam
 
 from hpctrain.base.errors import InputError, listing, near_choices
 from hpctrain.base.log import logger
 from hpctrain.builders import subjects
+from hpctrain.builders.rates import rate_parameter, warn_of_unsuited_rate
 from hpctrain.distributed.group import Group
 from hpctrain.models.scaled import State
 from hpctrain.optim.assigned import Assigned, class_name
@@ -29,7 +29,7 @@ from hpctrain.optim.spec_parser import (
     parse_optimizers,
 )
 from hpctrain.parallel.distributed_optimizer import DistributedOptimizer
-from hpctrain.settings.definitions import Settings, is_set
+from hpctrain.settings.definitions import Settings
 from hpctrain.settings.run_spec import RunSpec
 from hpctrain.settings.user_code import find
 from hpctrain.settings.values import is_object
@@ -120,7 +120,7 @@ def build_optimizers(
             optimizer = gathered.get(number)
         else:
             parameters = list(offered[number].values())
-            optimizer = _build(choice, parameters, spec.settings, warns=group.rank == 0)
+            optimizer = _build(choice, parameters, spec.settings)
         if optimizer is None:
             if not offered[number] and group.rank == 0:
                 logger.warning(f"Optimizer {number} has no parameters, and so no effect.")
@@ -131,7 +131,9 @@ def build_optimizers(
             )
         _require_holding(optimizer, number, owned)
         if is_line := isinstance(choice, OptimizerLine):
-            name = str(choice).split(maxsplit=2)[2]  # without `optimizer N`
+            name = _described(choice, optimizer)
+            if group.rank == 0:
+                warn_of_unsuited_rate(choice, spec.settings, updates)
         else:
             name = class_name(optimizer)
         count = sum(parameter.numel() for parameter in owned[number].values())
@@ -172,14 +174,19 @@ def check_ownership(named: Mapping[str, Tensor], assigned: list[Assigned], group
         )
 
 
-def _build(
-    choice: Choice, parameters: list[Tensor], settings: Settings, warns: bool
-) -> Optimizer | None:
+def _described(line: OptimizerLine, optimizer: Optimizer) -> str:
+    """Return a line without `optimizer N`, and with the rate where users might expect another."""
+    words, rate = str(line).split(maxsplit=2)[2], optimizer.param_groups[0].get("lr")
+    shows_rate = line.takes_lr and rate is not None and (line.kind == "soap" or line.factory)
+    return f"{words} lr={rate:g}" if shows_rate else words
+
+
+def _build(choice: Choice, parameters: list[Tensor], settings: Settings) -> Optimizer | None:
     """Make one of torch's optimizers, or return None if it would have nothing to update."""
     if not parameters:
         return None
     if isinstance(choice, OptimizerLine) and choice.factory:
-        return _from_named_code(choice, parameters, settings, warns)
+        return _from_named_code(choice, parameters, settings)
     if isinstance(choice, OptimizerLine):
         defaults: State = {"lr": settings.lr} if choice.takes_lr else {}
         return make_averaged(choice.kind, parameters, defaults | choice.options)
@@ -187,7 +194,11 @@ def _build(
         given = choice.optimizer if isinstance(choice, DistributedOptimizer) else choice
         return _with_state_in_place(given)
     kind = getattr(choice, "func", choice)
-    if isinstance(kind, type) and _takes_lr(kind) and "lr" not in getattr(choice, "keywords", {}):
+    if (
+        isinstance(kind, type)
+        and rate_parameter(kind)
+        and "lr" not in getattr(choice, "keywords", {})
+    ):
         made = choice(parameters, lr=settings.lr)
     else:
         made = choice(parameters) if callable(choice) else choice
@@ -199,35 +210,27 @@ def _build(
 
 
 def _from_named_code(
-    line: OptimizerLine, parameters: list[Tensor], settings: Settings, warns: bool
+    line: OptimizerLine, parameters: list[Tensor], settings: Settings
 ) -> Optimizer:
     """Call the class or function that a line names, with the line's keys as keywords."""
     assert line.factory is not None
     keywords: State = dict(line.options)
     wants_closure = keywords.pop(CLOSURE_KEY, False)
-    if line.takes_lr and _takes_lr(line.factory):
+    if line.takes_lr and rate_parameter(line.factory):
         keywords["lr"] = settings.lr
-    elif line.takes_lr and is_set(settings, "lr") and warns:
-        logger.warning(f"The setting lr does not reach {line.kind}. Put lr=... into its line.")
     try:
         made = line.factory(parameters, **keywords)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"Cannot make the optimizer {line.kind}: {error}") from None
+        raise InputError(
+            f"Cannot make the optimizer {line.kind}: {str(error).rstrip('.')}. It gets a list of "
+            "the parameters and the line's keywords. If it needs more, such as parameter groups, "
+            "name a function of your own that makes it."
+        ) from None
     if not isinstance(made, Optimizer):
         raise InputError(f"{line.kind} must give a torch optimizer, not a {type(made).__name__}.")
     if wants_closure:
         vars(made)["needs_closure"] = True
     return made
-
-
-def _takes_lr(factory: Any) -> bool:
-    """Return whether a factory gets the setting `lr`. The rate of L-BFGS means something else."""
-    if isinstance(factory, type) and issubclass(factory, LBFGS):
-        return False
-    try:
-        return "lr" in inspect.signature(factory).parameters
-    except ValueError:  # it has no signature
-        return False
 
 
 def _with_state_in_place(optimizer: Optimizer) -> Optimizer:

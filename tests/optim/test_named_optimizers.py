@@ -94,6 +94,16 @@ def test_a_class_gets_its_keywords_and_the_setting_lr():
     )
 
 
+@pytest.mark.parametrize(
+    ("words", "more", "warns"), [("", {}, True), (" lr=0.001", {}, False), ("", {"lr": 0.1}, False)]
+)
+def test_a_default_rate_that_replaces_the_codes_own_is_pointed_out(words, more, warns, capsys):
+    trained(small_net(), optimizer=f"torch.optim:Adadelta{words}", **more)
+    printed = capsys.readouterr()
+    assert ("its own default is 1" in printed.err) == warns
+    assert f"Adadelta lr={more.get('lr', 0.001)}" in printed.out
+
+
 @pytest.mark.parametrize("name", ["Heavy Mass=0.5", "Gathered momentum=0.5"])
 def test_a_part_of_the_model_gets_an_optimizer_from_a_file(project, name):
     lines = [f"optimizer 1 optimizer.py:{name}", "optimizer 2 sgd lr=0.2"]
@@ -207,7 +217,7 @@ def test_muon_is_torchs_muon_beside_adamw_on_any_ranks(tmp_path):
 
 @needs_muon
 def test_muon_refuses_to_be_divided():
-    with pytest.raises(InputError, match="This Muon is none"):
+    with pytest.raises(InputError, match="cannot divide this Muon"):
         with_muon(shard_optimizer=True)
     with pytest.raises(InputError, match="muon, which needs each matrix whole"):
         trained(small_net(), optimizer="muon", shard_model=["Linear"])

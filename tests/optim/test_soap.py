@@ -135,6 +135,17 @@ def test_the_scale_of_the_loss_does_not_matter_and_zeros_move_nothing():
     assert (zero == 1).all()
 
 
+@pytest.mark.parametrize("scale", [1e-25, 1e-12, 1e12, 1e25])
+def test_a_loss_in_any_units_trains_alike_in_float32(scale):
+    gradients = random_gradients(ones((5, 4), dtype=torch.float32), 10)
+    found, expected = (
+        stepped(Soap(ones((5, 4), dtype=torch.float32)), [[by * one] for (one,) in gradients])
+        for by in (scale, 1)
+    )
+    assert_close(found, expected, 1e-2)
+    assert np.abs(expected - 1).max() > 0.1
+
+
 def test_weights_that_never_have_a_gradient_stay_where_they_are():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(6, 4, padding_idx=2), nn.Linear(4, 4))
@@ -161,6 +172,16 @@ def test_soap_has_its_own_rate_unless_one_is_given(given, rate, tmp_path, caplog
     assert DistributedTrainer(**settings | given, out=tmp_path).fit(data)["lr"] == [rate]
     assert DistributedTrainer(**settings, init_from=tmp_path).fit(data)["lr"] == [0.001]
     assert "no effect" not in caplog.text
+
+
+def test_the_high_default_rate_asks_for_a_schedule(capsys):
+    data, settings = (torch.ones(40, 2), torch.ones(40, 1)), {"epochs": 4, "batch_size": 2}
+    DistributedTrainer(optimizer="soap", **settings).fit(data)
+    printed = capsys.readouterr()
+    assert "Optimizer: soap lr=0.05" in printed.out and "--warmup 4." in printed.err
+    advised = {"schedule": "cosine cooldown=all", "batch_step": True, "warmup": 4}
+    DistributedTrainer(optimizer="soap", **settings, **advised).fit(data)
+    assert not capsys.readouterr().err
 
 
 def test_long_axes_get_no_basis():
@@ -192,6 +213,7 @@ def plain(**options):
 LIKE_THE_PLAIN_LOOP = {
     "whole": {"shard_optimizer": False},
     "divided": {"shard_optimizer": True, "clip_grad": 0.5},
+    "tiny loss": {"shard_optimizer": True, "loss": lambda x, y: 2.0**-50 * (x - y).square()},
     "called back": {
         "shard_optimizer": True, "bucket_size": "64KiB", "epoch_callbacks": lambda *_: None,
     },

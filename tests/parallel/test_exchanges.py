@@ -299,12 +299,12 @@ def test_faults_end_all_ranks_with_their_cause(run):
 
 def test_an_optimizer_that_cannot_be_sharded_is_refused():
     model = made(Layers)
-    with pytest.raises(InputError, match="Adafactor is none"):
+    with pytest.raises(InputError, match="cannot divide this Adafactor"):
         trained(model, optimizer=torch.optim.Adafactor(model.parameters()), shard_optimizer=True)
     optimizer = torch.optim.Adam(model.parameters())
     trained(model, optimizer=optimizer, schedule="cosine", shard_optimizer=True)
     optimizer.step = partial(optimizer.step)
-    with pytest.raises(InputError, match="This Adam is none"):
+    with pytest.raises(InputError, match="cannot divide this Adam"):
         trained(model, optimizer=optimizer, shard_optimizer=True)
     with pytest.raises(InputError, match="share their memory"):
         trained(made(awkward.SharingMemory), shard_optimizer=True, device="cpu")
