@@ -9,6 +9,7 @@ from time import perf_counter
 from hpctrain.base.errors import InputError, RunError
 from hpctrain.base.log import logger
 from hpctrain.loaders.micro_batch import Steps
+from hpctrain.optim.faint import warn_if_faint
 from hpctrain.tasks.task import StepIndex
 from hpctrain.tasks.terms import add_sums
 from hpctrain.train.cadence import UNLIMITED
@@ -179,6 +180,8 @@ def _count(job: Job, outcome: Outcome) -> None:
     progress.rows += round(outcome.sums.rows)
     if outcome.gradient_norm is not None and outcome.sums.has_gradients:
         progress.updates += 1
+        if progress.step == 1 and job.group.rank == 0:
+            warn_if_faint(job.stepper.optimizers, outcome.gradient_norm)
     if outcome.fault is None:
         add_sums(progress.terms, outcome.terms)
         return

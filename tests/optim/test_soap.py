@@ -184,6 +184,17 @@ def test_the_high_default_rate_asks_for_a_schedule(capsys):
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("optimizer", "learns"), [("adam", False), ("adam eps=1e-30", True), ("soap", True)]
+)
+def test_a_tiny_loss_is_learned_or_warned_of(optimizer, learns, capsys):
+    settings = SETTINGS | {"optimizer": optimizer, "lr": 0.01, "epochs": 5}
+    trainer = DistributedTrainer(small_net(), loss=lambda x, y: 1e-14 * (x - y) ** 2, **settings)
+    first, *_, last = trainer.fit(DATA)["train_loss"]
+    assert (last < 0.9 * first) == learns
+    assert ("will hardly learn" in capsys.readouterr().err) != learns
+
+
 def test_long_axes_get_no_basis():
     optimizer = Soap(parameters := ones((2000, 40), (300,), (300, 2), (0, 3), dtype=torch.float32))
     stepped(optimizer, random_gradients(parameters, 2))
