@@ -53,14 +53,14 @@ def test_each_fault_gets_its_own_line(tmp_path, capsys):
         assert [subject for subject, verdict in found.items() if verdict == "FAIL"] == failed
 
 
-SLOW_IN_FLOAT32 = """
+FAST_IN_BFLOAT16 = """
 import time
 import torch
 
 class Net(torch.nn.Linear):
     def forward(self, x):
         output = super().forward(x)
-        if output.dtype == torch.float32:
+        if output.dtype != torch.bfloat16:
             time.sleep(0.3)
         return output
 
@@ -70,7 +70,7 @@ def make():
 
 
 def test_the_fastest_flags_are_those_of_the_users_model(tmp_path, capsys):
-    (tmp_path / "net.py").write_text(SLOW_IN_FLOAT32)
+    (tmp_path / "net.py").write_text(FAST_IN_BFLOAT16)
     given = flags(train=uneven_shards(tmp_path / "data"), model=tmp_path / "net.py:make", epochs=1)
     assert main(["check", *given]) == 0
     output = capsys.readouterr().out
