@@ -29,7 +29,7 @@ class Found(NamedTuple):
 FOUND = {
     "surrogate": Found(0.01, 0.8, 7, 8),
     "physics_informed": Found(0.01, 0.95, 19, 49),
-    "forecast": Found(0.01, 0.8, 2, 4),
+    "forecast": Found(0.01, 0.8, 1, 4),
     "operator": Found(0.01, 0.95, 22, 29),
     "potential": Found(0.03, 0.95, 38, 66),
     "power_plant": Found(0.06, 0.8, 16),
