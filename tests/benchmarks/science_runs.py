@@ -24,6 +24,7 @@ from tests.support import shared
 JOBS = ("surrogate", "physics_informed", "forecast", "operator", "potential")
 OWN_JOBS = ("power_plant", "particles")  # which had no part in choosing the defaults of soap
 SEEDS = (0, 1, 2)
+_STRETCH = 1.1  # between two lengths of a run
 # One setting that was tuned on the five jobs, as that of soap was.
 LIBRARY_SOAP = {"lr": 0.02, "weight_decay": 0.0, "max_precondition_dim": 256}
 RANK, RANKS = int(os.environ.get("SLURM_PROCID", 0)), int(os.environ.get("SLURM_NTASKS", 1))
@@ -39,7 +40,11 @@ class Run(NamedTuple):
 
 
 def longer(epochs):
-    return math.ceil(1.1 * epochs)
+    return math.ceil(_STRETCH * epochs)
+
+
+def shorter(epochs):
+    return math.floor(epochs / _STRETCH)
 
 
 @cache

@@ -11,7 +11,7 @@ from statistics import geometric_mean, median
 from typing import NamedTuple
 
 from tests.benchmarks.measure import Ratio
-from tests.benchmarks.science_runs import JOBS, OWN_JOBS, SEEDS, Run, longer, task_of
+from tests.benchmarks.science_runs import JOBS, OWN_JOBS, SEEDS, Run, longer, shorter, task_of
 from tests.support import ROOT, finish, start
 
 Entry = tuple[str, str]  # a job and a contender
@@ -93,14 +93,15 @@ class Race:
             if not self._reaches(job, contender)
             and self._epochs[job, contender] < task_of(job).epochs
         ]:
-            self._epochs |= {entry: longer(self._epochs[entry]) for entry in entries}
+            for entry in entries:
+                self._epochs[entry] = min(longer(self._epochs[entry]), task_of(entry[0]).epochs)
             self._race(entries)
 
     def _shorten(self, entries: list[Entry]) -> None:
         """By a tenth at a time, and keep the last run that reaches Adam's error."""
         while entries := [entry for entry in entries if self._epochs[entry] > 1]:
             before = {entry: (self._epochs[entry], self._results[entry]) for entry in entries}
-            self._epochs |= {entry: int(self._epochs[entry] / 1.1) for entry in entries}
+            self._epochs |= {entry: shorter(self._epochs[entry]) for entry in entries}
             self._race(entries)
             for entry in [entry for entry in entries if not self._reaches(*entry)]:
                 self._epochs[entry], self._results[entry] = before[entry]
