@@ -63,7 +63,7 @@ def _give_the_device_one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     weight = torch.ones(1, device=simulation.simulator().DEVICE, requires_grad=True)
-    weight.register_hook(lambda _: torch.get_num_threads() and None)
+    weight.register_hook(lambda _: torch.get_num_threads() and None)  # Asking fixes the count.
     weight.sum().backward()
     torch.set_num_threads(threads)
 

@@ -62,7 +62,7 @@ class DividedExchange(BucketExchange):
     def update(self, optimizers: Sequence[Optimizer], factor: float) -> None:
         self.deliver(factor)
         for soap in self._optimizers:
-            soap.gradient_scale()
+            soap.gradient_scale()  # All ranks must settle it alike, from all the gradients.
         self._forget_others()
         for parameter in self._of_others:
             parameter.grad = None

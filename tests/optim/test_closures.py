@@ -179,6 +179,7 @@ def test_the_search_steps_back_from_a_loss_that_is_not_finite(results):
     assert np.isnan(plain(Cliff(), LBFGS, batches)).all(), "the cliff must be in the way"
 
 
+@pytest.mark.main_on_ranks
 def test_dropout_and_batch_norm_give_the_same_bits_with_slices(results):
     for result in results[1:]:
         np.testing.assert_array_equal(result["noisy"], results[0]["noisy"])
